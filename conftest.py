@@ -1,0 +1,9 @@
+"""Scenarios are collected by the `vllm-harness` plugin; only the project's own flag lives here."""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real-vllm",
+        action="store_true",
+        help="also run the project's tests that start real vLLM (minutes each)",
+    )

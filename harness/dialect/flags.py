@@ -1,0 +1,131 @@
+"""The flags and variables of `vllm serve` that the harness has to understand."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from pydantic import JsonValue
+
+_SHORT_FLAGS = {
+    "ac": "attention-config",
+    "asc": "api-server-count",
+    "cc": "compilation-config",
+    "dcp": "decode-context-parallel-size",
+    "dp": "data-parallel-size",
+    "dpa": "data-parallel-address",
+    "dpb": "data-parallel-backend",
+    "dpe": "data-parallel-external-lb",
+    "dph": "data-parallel-hybrid-lb",
+    "dpl": "data-parallel-size-local",
+    "dpn": "data-parallel-rank",
+    "dpp": "data-parallel-rpc-port",
+    "dpr": "data-parallel-start-rank",
+    "ep": "enable-expert-parallel",
+    "n": "nnodes",
+    "pcp": "prefill-context-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "q": "quantization",
+    "r": "node-rank",
+    "sc": "speculative-config",
+    "tp": "tensor-parallel-size",
+}
+
+PARALLEL_FLAGS = {
+    "data-parallel-size": "dp",
+    "tensor-parallel-size": "tp",
+    "pipeline-parallel-size": "pp",
+    "enable-expert-parallel": "ep",
+}
+
+_ADDRESS = "the harness serves plain HTTP on a fresh loopback port; remove it"
+_NODES = "the harness lays out the nodes; remove it"
+RESERVED_FLAGS = {
+    "model": "use the scenario's `model` key",
+    "revision": "write `model: {name: ..., revision: ...}`",
+    "seed": "use the scenario's `seed` key",
+    "served-model-name": "a unique name proves that our own server answers; remove it",
+    "disable-log-stats": "the engines' counters prove that each one generates; remove it",
+    "config": "the harness cannot check what that file sets; move its entries into `args`",
+    "prefill-context-parallel-size": "the harness does not count its extra ranks; remove it",
+    **dict.fromkeys(("host", "port", "uds", "ssl-keyfile", "ssl-certfile", "grpc"), _ADDRESS),
+    **dict.fromkeys(
+        (
+            "headless",
+            "nnodes",
+            "node-rank",
+            "master-addr",
+            "master-port",
+            "data-parallel-address",
+            "data-parallel-rpc-port",
+            "data-parallel-rank",
+            "data-parallel-start-rank",
+            "data-parallel-size-local",
+            "data-parallel-external-lb",
+            "data-parallel-hybrid-lb",
+        ),
+        _NODES,
+    ),
+}
+
+# These describe one model, so they would break the stand-in that replaces it.
+MODEL_SPECIFIC_FLAGS = frozenset(
+    {
+        "chat-template",
+        "code-revision",
+        "config-format",
+        "enable-auto-tool-choice",
+        "hf-config-path",
+        "hf-overrides",
+        "load-format",
+        "quantization",
+        "reasoning-parser",
+        "tokenizer",
+        "tokenizer-mode",
+        "tokenizer-revision",
+        "tool-call-parser",
+    }
+)
+
+# Each compiler's cache variable, and the folder that it gets.
+COMPILE_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "torch-extensions",
+    "TRITON_CACHE_DIR": "triton",
+    "CUDA_CACHE_PATH": "cuda",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+}
+
+
+def canonical_flag(name: str) -> str:
+    """`-tp`, `tensor_parallel_size` and `--tensor-parallel-size` are one flag."""
+    flag, dot, field = name.lstrip("-").partition(".")
+    return _SHORT_FLAGS.get(flag, flag.replace("_", "-")) + dot + field
+
+
+def render_flags(flags: Mapping[str, JsonValue]) -> list[str]:
+    words = []
+    for name, value in flags.items():
+        if isinstance(value, bool) and "." not in name:
+            negated = name.removeprefix("no-") if name.startswith("no-") else f"no-{name}"
+            words.append(f"--{name if value else negated}")
+        else:
+            values = value if isinstance(value, list) and "." not in name else [value]
+            words += [f"--{name}", *(v if isinstance(v, str) else json.dumps(v) for v in values)]
+    return words
+
+
+def turns_graphs_off(flag: str, value: JsonValue) -> bool:
+    setting = f"{flag} {value}"
+    return bool(re.search(r"(?i)^compilation-config.*cudagraph.mode\W+NONE\b", setting))
+
+
+def why_variable_is_reserved(name: str, value: str) -> str | None:
+    if name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        return "the harness assigns GPUs (set CUDA_VISIBLE_DEVICES in your shell to limit it)"
+    if name.startswith("VLLM_DP_") and name.endswith(("_SIZE", "_RANK", "_RANK_LOCAL")):
+        return "`parallel` sets the topology"
+    silences_log = (name == "VLLM_CONFIGURE_LOGGING" and value == "0") or (
+        name == "VLLM_LOGGING_LEVEL" and value.upper() not in ("INFO", "DEBUG")
+    )
+    return "the checks need vLLM's INFO lines" if silences_log else None

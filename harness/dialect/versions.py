@@ -1,0 +1,68 @@
+"""Which vLLM release has what."""
+
+from enum import Enum
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+CPU_RELEASE = "0.19.1"  # the default on the CPU, where its MoE runs with data parallelism
+_NEWEST = Version("9999")
+
+
+class Feature(Enum):
+    """Each value is the first release that has the feature, and its name for people."""
+
+    EXPERT_PARALLEL = "0.8.0", "--enable-expert-parallel"
+    DATA_PARALLEL = "0.8.3", "--data-parallel-size"
+    GRAPHS_WITH_DP = "0.9.1", "CUDA graphs with data parallelism"
+    HEADLESS_DP = "0.9.0", "--headless"
+    LOGS_ARGUMENTS = "0.9.0", "the `non-default args` line"
+    LOGS_EXPERT_MAP = "0.10.2", "the `Expert parallelism is enabled` line"
+    KV_CACHE_BYTES = "0.10.2", "--kv-cache-memory-bytes"
+    NODE_RANKS = "0.11.1", "--nnodes"
+    DP_RANK_HEADER = "0.11.1", "X-data-parallel-rank"
+    CPU_NOBIND = "0.11.2", "VLLM_CPU_OMP_THREADS_BIND=nobind"
+    SHUTDOWN_TIMEOUT = "0.18.0", "--shutdown-timeout"
+    WORKER_GRACE = "0.24.0", "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
+
+    @property
+    def since(self) -> str:
+        return self.value[0]
+
+    @property
+    def label(self) -> str:
+        return self.value[1]
+
+
+def has(version: str, feature: Feature) -> bool:
+    return _comparable(version) >= Version(feature.since)
+
+
+def in_range(version: str, versions: str) -> bool:
+    return SpecifierSet(versions).contains(_comparable(version), prereleases=True)
+
+
+def cpu_threads_binding(version: str, cores: list[int], ranks: int) -> str:
+    """A VLLM_CPU_OMP_THREADS_BIND that works with fewer NUMA nodes than ranks."""
+    if not has(version, Feature.CPU_NOBIND):
+        return "|".join(["all"] * ranks)
+    if in_range(version, "==0.20.0"):  # raises IndexError on "nobind"
+        return "|".join(str(cores[rank % len(cores)]) for rank in range(ranks))
+    return "nobind"
+
+
+def supports_python(version: str, python: tuple[int, int]) -> bool:
+    first_release = {(3, 13): "0.10.2", (3, 14): "0.20.0"}.get(python)
+    return python <= (3, 12) or bool(first_release and in_range(version, f">={first_release}"))
+
+
+def _comparable(version: str) -> Version:
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return _NEWEST
+    # A checkout without tags calls itself 0.1.devN, and is most likely a recent main.
+    if parsed.is_devrelease and parsed < Version("0.2"):
+        return _NEWEST
+    # Post-releases and local builds (+cpu, +cu129) speak the dialect of their release.
+    return Version(parsed.public if parsed.is_prerelease else parsed.base_version)

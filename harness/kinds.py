@@ -1,0 +1,34 @@
+"""The kinds of failure that a verdict can name."""
+
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
+    DEVICE_ASSERT = "device-assert"
+    CUDA_ERROR = "cuda-error"
+    GPU_OOM = "gpu-oom"
+    KV_CACHE_TOO_SMALL = "kv-cache-too-small"
+    HOST_OOM = "host-oom"
+    NCCL_ERROR = "nccl-error"
+    COLLECTIVE_TIMEOUT = "collective-timeout"
+    DEVICE_OVERLAP = "device-overlap"
+    CUDA_GRAPH_CAPTURE = "cuda-graph-capture"
+    COMPILE_ERROR = "compile-error"
+    PORT_IN_USE = "port-in-use"
+    SHM_EXHAUSTED = "shm-exhausted"
+    MODEL_LOAD = "model-load"
+    BAD_CONFIG = "bad-config"
+    NATIVE_CRASH = "native-crash"
+    GPU_HARDWARE = "gpu-hardware"
+    HANG = "hang"
+    PEER_LOST = "peer-lost"
+    PYTHON_EXCEPTION = "python-exception"
+    RESOURCE_LEAK = "resource-leak"
+    DISK_FULL = "disk-full"
+    PROCESS_DIED = "process-died"  # ended without a word, as after SIGKILL
+    FORCED_KILL = "forced-kill"  # would not stop, so vLLM killed it
+    REQUEST_FAILED = "request-failed"
+    WRONG_TOPOLOGY = "wrong-topology"  # ran, but not as the scenario asked
+    MACHINE = "machine"
+    INTERRUPTED = "interrupted"

@@ -1,0 +1,1 @@
+"""The model of a case, as a folder on this machine."""

@@ -1,0 +1,58 @@
+"""The options that pytest, the command line and pyproject.toml share.
+
+pytest imports this module in every project that has the plugin, so it has to stay light.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Option(NamedTuple):
+    name: str
+    help: str
+    metavar: str | None = None  # None for a switch
+    choices: tuple[str, ...] = ()
+
+    @property
+    def attribute(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def pytest_flag(self) -> str:
+        return "--vllm" if self.name == "vllm" else f"--vllm-{self.name}"
+
+    def argparse_keywords(self) -> dict[str, Any]:
+        if self.metavar is None:
+            return {"action": "store_true", "default": None, "help": self.help}
+        return {"metavar": self.metavar, "choices": self.choices or None, "help": self.help}
+
+
+OPTIONS = (
+    Option(
+        "vllm",
+        "which vLLM: a release, latest, nightly, a commit hash, image:REF, python:PATH or "
+        "community-cpu:RELEASE (default: latest on GPUs, a pinned release on the CPU)",
+        "TARGET",
+    ),
+    Option(
+        "runtime",
+        "where to run (default: docker for an image, else local)",
+        "docker|local",
+        ("docker", "local"),
+    ),
+    Option(
+        "device",
+        "what to run on (default: cuda where NVIDIA hardware is present, else cpu)",
+        "cuda|cpu",
+        ("cuda", "cpu"),
+    ),
+    Option("tiny", "use each scenario's stand-in model on a GPU too"),
+    Option("share-gpu", "run every rank as its own vLLM node, all on one GPU (or on the CPU)"),
+    Option("share-compile-cache", "keep compile caches from one case to the next"),
+    Option("strict", "let vLLM's known shutdown findings fail a case"),
+    Option("results", "where recordings go (default: results)", "DIR"),
+    Option(
+        "base-image",
+        "the image for a wheel or python: target under Docker (default: this host's /usr)",
+        "REF",
+    ),
+)

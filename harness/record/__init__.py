@@ -1,0 +1,1 @@
+"""The recording: what a run writes down, and how it is read back."""

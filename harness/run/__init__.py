@@ -1,0 +1,1 @@
+"""Planning a case and carrying the plan out."""

@@ -1,0 +1,1 @@
+"""Where supervisors run. A runtime only starts, reaches and destroys them."""

@@ -1,0 +1,61 @@
+"""Finding scenarios by name, in the user's project and in the bundled catalogue."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.project import SCENARIO_SUFFIXES, Project
+from harness.scenario.cases import Case, load_cases
+from harness.text import did_you_mean
+
+
+def select_cases(project: Project, names: Sequence[str]) -> list[Case]:
+    """Each name is a scenario, one case of it, a file or a folder. No names means all."""
+    own = [file for file in _files_in(project.scenario_folders) if project.owns(file)]
+    bundled = _files_in([_bundled_folder()])
+    if not names:
+        names = [str(file) for file in own or bundled]
+    cases: dict[tuple[Path, str], Case] = {}
+    problems = []
+    for name in names:
+        try:
+            cases |= {(c.file.resolve(), c.id): c for c in _cases_named(name, own, bundled)}
+        except UsageError as error:
+            problems.append(str(error))
+    if problems:
+        raise UsageError("\n".join(problems))
+    return list(cases.values())
+
+
+def _cases_named(name: str, own: list[Path], bundled: list[Path]) -> list[Case]:
+    path = Path(name)
+    if path.is_file():
+        return load_cases(path)
+    stem = name.partition("[")[0]
+    files = [f for f in own if f.stem == stem] or [f for f in bundled if f.stem == stem]
+    if len(files) > 1:
+        raise UsageError(f"'{stem}' is both {files[0]} and {files[1]}; name the file")
+    if files:
+        cases = load_cases(files[0])
+        if chosen := [case for case in cases if name in (stem, case.id)]:
+            return chosen
+        raise UsageError(f"there is no case '{name}'; {did_you_mean(name, (c.id for c in cases))}")
+    if path.is_dir():
+        if files := _files_in([path]):
+            return [case for file in files for case in load_cases(file)]
+        raise UsageError(f"{name}: this folder has no scenario files")
+    if "/" in name or path.suffix in SCENARIO_SUFFIXES:
+        raise UsageError(f"{name}: there is no such file")
+    stems = {file.stem for file in own + bundled}
+    raise UsageError(f"there is no scenario '{name}'; {did_you_mean(stem, stems)}")
+
+
+def _files_in(folders: Iterable[Path]) -> list[Path]:
+    files = (file for folder in folders for file in folder.rglob("*"))
+    return sorted(f for f in files if f.suffix.lower() in SCENARIO_SUFFIXES and f.is_file())
+
+
+def _bundled_folder() -> Path:
+    package = Path(__file__).parents[1]
+    in_wheel = package / "catalogue"
+    return in_wheel if in_wheel.is_dir() else package.parent / "scenarios"

@@ -1,0 +1,97 @@
+"""Mistakes that lie between keys, each of which is fine by itself."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from harness.dialect import flags
+from harness.scenario.document import KeyPath
+from harness.scenario.schema import TINY_MODELS, Model, Scenario
+from harness.text import did_you_mean
+
+_Conflict = tuple[KeyPath, str]
+
+
+def conflicts(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+    yield from _expert_parallelism(scenario)
+    yield from _args(scenario)
+    yield from _env(scenario)
+    for key, model in (("model", scenario.model), ("stand_in", scenario.stand_in)):
+        if model and (cause := _model(model, scenario, folder)):
+            yield (key,), f"{key}: {cause}"
+
+
+def model_folder(model: Model, scenario_folder: Path) -> Path | None:
+    """The folder that a model names, or None for a hub id or a tiny model."""
+    if model.is_tiny:
+        return None
+    folder = scenario_folder / Path(model.name).expanduser()
+    return folder.resolve() if model.name.startswith(("/", ".", "~")) or folder.is_dir() else None
+
+
+def _model(model: Model, scenario: Scenario, scenario_folder: Path) -> str | None:
+    if model.name == "tiny-dense" and scenario.parallel.ep:
+        return "tiny-dense has no experts to share; use tiny-moe, or turn parallel.ep off"
+    if folder := model_folder(model, scenario_folder):
+        return None if folder.is_dir() else f"there is no folder {folder}; check the path"
+    if model.name.lower().startswith("tiny") and "/" not in model.name and not model.is_tiny:
+        return f"there is no model '{model.name}'; {did_you_mean(model.name, TINY_MODELS)}"
+    return None
+
+
+def _expert_parallelism(scenario: Scenario) -> Iterator[_Conflict]:
+    parallel = scenario.parallel
+    size = parallel.dp * parallel.tp
+    if not isinstance(parallel.ep, bool) and parallel.ep != size:
+        yield (
+            ("parallel", "ep"),
+            f"parallel.ep is {parallel.ep}, but vLLM fixes it at dp x tp = {size}; "
+            "write `ep: true`, or change dp or tp",
+        )
+    elif parallel.ep and size == 1:
+        yield ("parallel", "ep"), "parallel.ep needs two ranks to share experts; raise dp or tp"
+
+
+def _args(scenario: Scenario) -> Iterator[_Conflict]:
+    spellings: dict[str, str] = {}
+    for name, value in scenario.args.items():
+        flag = flags.canonical_flag(name)
+        if spellings.setdefault(flag, name) != name:
+            yield ("args", name), f"args.{name} repeats args.{spellings[flag]}; keep one"
+        elif cause := _flag(flag, value, scenario):
+            yield ("args", name), f"args.{name} {cause}"
+
+
+def _flag(flag: str, value: JsonValue, scenario: Scenario) -> str | None:
+    if value is None:
+        return "has no value; write `true` for a switch"
+    if "\0" in json.dumps(value).replace("\\u0000", "\0"):
+        return "holds a NUL character, which no command line can; remove it"
+    if flag.startswith("no-") and isinstance(value, bool):
+        flag, value = flag.removeprefix("no-"), not value
+    topology = scenario.parallel.topology
+    if key := flags.PARALLEL_FLAGS.get(flag):
+        if value == getattr(topology, key):
+            return None
+        return (
+            f"is {json.dumps(value)}, which contradicts parallel.{key} "
+            f"({json.dumps(getattr(topology, key))}); remove it, and set parallel.{key}"
+        )
+    if flag == "enforce-eager" and value != (scenario.mode == "eager"):
+        return "contradicts mode; remove it, and write `mode: eager` or `mode: graph`"
+    if scenario.mode != "eager" and flags.turns_graphs_off(flag, value):
+        return "turns CUDA graphs off, which contradicts graph mode; write `mode: eager`"
+    if flag in flags.RESERVED_FLAGS and value is not False:
+        return f"cannot be set: {flags.RESERVED_FLAGS[flag]}"
+    needed = scenario.load.tokens_per_request
+    if flag == "max-model-len" and isinstance(value, int) and 0 < value < needed:
+        return f"is {value}, but each request takes {needed} tokens; raise it, or shorten the load"
+    return None
+
+
+def _env(scenario: Scenario) -> Iterator[_Conflict]:
+    for name, value in scenario.env.items():
+        if reason := flags.why_variable_is_reserved(name, value):
+            yield ("env", name), f"env.{name} cannot be set to this: {reason}; remove it"

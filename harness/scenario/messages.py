@@ -1,0 +1,71 @@
+"""Turning pydantic's errors into a line, a cause and the likely fix."""
+
+import re
+import typing
+from collections.abc import Iterator
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from harness.scenario.document import Document, KeyPath, Mistake
+from harness.scenario.expansion import EXPANDING_KEYS
+from harness.scenario.schema import SCENARIO_FORMAT, Scenario
+from harness.text import did_you_mean, shorten
+
+_EXPECTED = {
+    "int_type": "a whole number, without quotes",
+    "string_type": "text; put it in quotes",
+    "dict_type": "`key: value` entries",
+    "model_type": "`key: value` entries",
+    "list_type": "a list, such as [a, b]",
+    "byte_size": "a size, such as 16GiB",
+    "byte_size_unit": "a size, such as 16GiB",
+}
+
+
+def explain(error: ValidationError, document: Document) -> Iterator[Mistake]:
+    for details in error.errors():
+        path = tuple(part for part in details["loc"] if part != "[key]")
+        yield Mistake(document.line_of(path), _cause(details, path))
+
+
+def _cause(details: ErrorDetails, path: KeyPath) -> str:
+    key = ".".join(part for part in path if isinstance(part, str))
+    given = "nothing" if details["input"] is None else shorten(repr(details["input"]), 60)
+    match details["type"]:
+        case "extra_forbidden":
+            return f"unknown key '{key}'; {_fix_for_unknown_key(path)}"
+        case "missing":
+            return f"'{key}' is missing; add it"
+        case "value_error":
+            return f"{key}: {details['ctx']['error']}"
+        case "literal_error" if key == "format":
+            return f"this vllm-harness reads format {SCENARIO_FORMAT}, not {given}; upgrade it"
+        case "literal_error" | "enum":
+            choices = re.findall(r"'([^']+)'", details["ctx"]["expected"])
+            return f"{key}: {given} is not allowed; {did_you_mean(str(details['input']), choices)}"
+        case kind if kind in _EXPECTED:
+            return f"{key}: got {given}, but expected {_EXPECTED[kind]}"
+    return f"{key}: got {given}, but {details['msg'].replace('Input', 'it', 1)}"
+
+
+def _fix_for_unknown_key(path: KeyPath) -> str:
+    key = str(path[-1])
+    section: type[BaseModel] = Scenario
+    for part in path[:-1]:
+        if isinstance(part, str):
+            section = _section_of(section, part) or section
+    if section is not Scenario:
+        return did_you_mean(key, section.model_fields)
+    for name in Scenario.model_fields:
+        if (inner := _section_of(Scenario, name)) and key in inner.model_fields:
+            return f"it belongs under '{name}'"
+    return did_you_mean(key, [*Scenario.model_fields, *EXPANDING_KEYS])
+
+
+def _section_of(parent: type[BaseModel], key: str) -> type[BaseModel] | None:
+    annotation = parent.model_fields[key].annotation
+    for candidate in (annotation, *typing.get_args(annotation)):
+        if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+            return candidate
+    return None

@@ -1,0 +1,1 @@
+"""Which devices and ports a case gets."""

@@ -1,0 +1,80 @@
+"""One run's settings: options over `[tool.vllm-harness]` over defaults."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from harness.project import Project
+from harness.text import did_you_mean
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, alias_generator=lambda name: name.replace("_", "-")
+    )
+
+
+class CpuFallback(_Table):
+    """The third-party build that a project accepts when vLLM's own cannot be reached."""
+
+    vllm: Annotated[str, Field(pattern=r"^community-cpu:")]
+    sha256: Annotated[list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]], Field(min_length=1)]
+    constraints: Path | None = None
+
+
+class Settings(_Table):
+    vllm: str | None = None
+    runtime: Literal["docker", "local"] | None = None
+    device: Literal["cuda", "cpu"] | None = None
+    tiny: bool = False
+    share_gpu: bool = False
+    share_compile_cache: bool = False
+    strict: bool = False
+    results: Path = Path("results")
+    base_image: str | None = None
+    scenarios: list[str] = ["scenarios"]
+    wheel_index: str = "https://wheels.vllm.ai"
+    image_repository: str = "vllm/vllm-openai"
+    cpu_fallback: CpuFallback | None = None
+
+
+def load_settings(project: Project, options: Mapping[str, Any]) -> Settings:
+    """`options` holds the command line's values by attribute name; None means not given."""
+    try:
+        settings = Settings.model_validate(project.table or {})
+    except ValidationError as error:
+        raise project.mistake(_explain(error)) from error
+
+    # Paths in the table start at the project's root; those in options at the working folder.
+    update: dict[str, Any] = {"results": project.root / settings.results}
+    if settings.vllm and settings.vllm.startswith("python:"):
+        path = Path(settings.vllm.removeprefix("python:")).expanduser()
+        update["vllm"] = f"python:{project.root / path}"
+    if (fallback := settings.cpu_fallback) and fallback.constraints:
+        constraints = project.root / fallback.constraints
+        if not constraints.is_file():
+            raise project.mistake(f"cpu-fallback.constraints: {constraints} does not exist")
+        update["cpu_fallback"] = fallback.model_copy(update={"constraints": constraints})
+    update |= {name: value for name, value in options.items() if value is not None}
+    update["results"] = Path(update["results"]).absolute()
+    return settings.model_copy(update=update)
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    key = ".".join(map(str, first["loc"]))
+    if first["type"] != "extra_forbidden":
+        return f"{key}: {first['msg']}"
+    table = Settings if len(first["loc"]) == 1 else CpuFallback
+    known = [field.alias or name for name, field in table.model_fields.items()]
+    return f"unknown key '{key}'; {did_you_mean(str(first['loc'][-1]), known)}"
+
+
+def cache_folder() -> Path:
+    """Where environments, tiny models and shared compile caches are kept."""
+    chosen = os.environ.get("VLLM_HARNESS_CACHE")
+    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("vllm-harness")

@@ -1,0 +1,1 @@
+"""Which vLLM: resolving, installing and caching it."""

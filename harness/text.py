@@ -1,0 +1,35 @@
+"""Small helpers for text that people read."""
+
+import difflib
+import re
+import sys
+from collections.abc import Iterable
+
+ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+# Control characters, and what XML 1.0 or UTF-8 cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Make text from a log or a file inert in a terminal and legal in XML."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], ANSI_ESCAPE.sub("", text))
+
+
+def progress(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The likely fix for a word that is not among the choices."""
+    ordered = sorted(choices)
+    if close := difflib.get_close_matches(word.lower(), ordered, n=1):
+        return f"did you mean '{close[0]}'?"
+    return f"choose from: {', '.join(ordered)}"

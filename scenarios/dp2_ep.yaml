@@ -1,0 +1,22 @@
+# The configuration of https://github.com/vllm-project/vllm/issues/24694,
+# in which startup died in the symmetric-memory rendezvous.
+description: Two data-parallel engines that share their experts.
+model: deepseek-ai/DeepSeek-V2-Lite
+stand_in: tiny-moe
+parallel: {dp: 2, ep: true}
+mode: [eager, graph]
+args: {max-num-seqs: 512, gpu-memory-utilization: 0.9}
+load: {pattern: burst, requests: 20, prompt_tokens: 1000, output_tokens: 64}
+
+known_failure:
+  - device: cpu
+    kind: native-crash
+    message: cpu_fused_moe
+    reason: vLLM's CPU MoE kernel ignores the expert map, and reads experts that its rank lacks.
+
+variants:
+  control:
+    description: The same engines without expert parallelism, to tell an EP fault from a DP one.
+    parallel: {ep: false}
+    mode: eager
+    known_failure: []
