@@ -24,10 +24,20 @@ def expand(document: Document) -> list[tuple[list[str], Document]]:
         source = ("variants", name)
         if not isinstance(changes, dict) or "variants" in changes:
             raise document.error(source, f"variant '{name}' must hold the keys that differ")
-        variant = base.overlaid((), changes, source)
+        variant = _without_axes_set_by(changes, base).overlaid((), changes, source)
         cases += [([_slug(name), *labels], case) for labels, case in _crossed(variant)]
         _refuse_too_many(len(cases), document, source)
     return cases
+
+
+def _without_axes_set_by(changes: dict[str, Any], document: Document) -> Document:
+    def is_set(axis: str) -> bool:
+        key, _, inner = axis.partition(".")
+        value = changes.get(key)
+        return key in changes and (not inner or not isinstance(value, dict) or inner in value)
+
+    matrix = {k: v for k, v in (document.data.get("matrix") or {}).items() if not is_set(k)}
+    return replace(document, data=document.data | {"matrix": matrix})
 
 
 def _crossed(document: Document) -> Iterator[tuple[list[str], Document]]:

@@ -1,0 +1,73 @@
+"""The command's arguments and exit codes. Each subcommand is imported only when it is used."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from harness.errors import MachineError, UsageError
+from harness.options import OPTIONS
+from harness.text import progress
+
+_SCENARIOS = "a scenario's name, one case such as 'dp2_ep[eager]', a file or a folder"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    module, function = options.handler
+    try:
+        exit_code: int = getattr(importlib.import_module(f"harness.cli.{module}"), function)(options)
+        sys.stdout.flush()
+    except UsageError as error:
+        progress(str(error))
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (MachineError, OSError) as error:
+        progress(f"error: {error}")
+        return 3
+    except KeyboardInterrupt as interrupt:
+        return 128 + int(getattr(interrupt, "number", signal.SIGINT))
+    return exit_code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-harness",
+        description="A reproducible multi-GPU regression harness for vLLM.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, function: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.add_argument("--json", action="store_true", help="print the result as JSON")
+        added.set_defaults(handler=(module, function))
+        return added
+
+    run = command("run", "run", "run", "run scenarios and judge them")
+    run.add_argument("scenarios", nargs="+", metavar="SCENARIO", help=_SCENARIOS)
+    for name, function, summary in (
+        ("list", "list_cases", "list the cases of all scenarios, or of those named"),
+        ("validate", "validate", "check all scenario files, or those named, for mistakes"),
+    ):
+        added = command(name, "scenarios", function, summary)
+        added.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=_SCENARIOS)
+    doctor = command("doctor", "doctor", "doctor", "check that this machine can run scenarios")
+    command("clean", "clean", "clean", "remove containers and half-built caches of killed runs")
+    for option in OPTIONS:
+        for added in (run, doctor):
+            added.add_argument(f"--{option.name}", **option.argparse_keywords())
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        print(f"vllm-harness {metadata.version('vllm-harness')}")
+        parser.exit()

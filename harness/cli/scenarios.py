@@ -1,0 +1,44 @@
+"""vllm-harness list, and vllm-harness validate"""
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Sequence
+
+from harness.cli import common
+from harness.run.environment import masker_for
+from harness.scenario.cases import Case
+from harness.scenario.catalogue import select_cases
+from harness.text import counted, printable
+
+
+def list_cases(options: Namespace) -> int:
+    cases = select_cases(common.project(), options.scenarios)
+    if options.json:
+        return _print_resolved(cases)
+    width = max((len(case.id) for case in cases), default=0)
+    for case in cases:
+        scenario = case.scenario
+        description = " ".join(scenario.description.split())
+        row = f"{case.id:<{width}}  {scenario.parallel.topology!s:<22}  {description}"
+        print(printable(row.rstrip()))
+    return 0
+
+
+def validate(options: Namespace) -> int:
+    cases = select_cases(common.project(), options.scenarios)
+    if options.json:
+        return _print_resolved(cases)
+    for file, count in Counter(case.file for case in cases).items():
+        print(printable(f"{file}: valid, {counted(count, 'case')}"))
+    return 0
+
+
+def _print_resolved(cases: Sequence[Case]) -> int:
+    common.print_json(
+        [
+            {"case": case.id, "marks": case.marks}
+            | masker_for(case.scenario).value(case.scenario.model_dump(mode="json"))
+            for case in cases
+        ]
+    )
+    return 0

@@ -1,0 +1,22 @@
+# Flaws that a vLLM version shows on a normal stop. They are reported by name, and fail a case
+# only under --strict. An entry covers exactly what was seen, so all of its keys are required.
+
+- name: worker-killed-after-graphs-with-ep
+  kind: forced-kill
+  message: '^(?:rank|engine)[01] did not stop by itself|^\[shutdown\] '
+  versions: "==0.26.0"
+  device: cuda
+  mode: graph
+  topology: dp=2 tp=1 pp=1 ep=on
+  nodes: 2
+  reason: With two ranks sharing one GPU, neither worker finishes its teardown, and vLLM kills both.
+
+- name: follower-killed-after-head
+  kind: forced-kill
+  message: '^rank1 did not stop by itself|^\[shutdown\] Executor: '
+  versions: "==0.26.0"
+  device: cuda
+  mode: eager
+  topology: dp=1 tp=2 pp=1 ep=off
+  nodes: 2
+  reason: With two ranks sharing one GPU, rank 1 loses the head's TCPStore, hangs, and is killed.

@@ -1,0 +1,75 @@
+"""Startup: it came in time, every engine generated, and what ran is what was asked for."""
+
+import math
+from collections.abc import Iterator
+
+from harness.dialect.versions import Feature, has
+from harness.judge.story import Problem, Story
+from harness.judge.verdict import Check
+from harness.kinds import Kind
+from harness.record.format import EventKind
+from harness.text import counted, shorten
+
+
+def startup_problems(story: Story) -> Iterator[Problem]:
+    for event in story.recording.all(EventKind.GAVE_UP):
+        if event["stage"] == "startup":
+            state = "answers, but gave no tokens" if story.listening < math.inf else "was not ready"
+            problem = Problem(Kind.HANG, event.time, f"the server {state} in {event['seconds']:g} s")
+            if last := story.last_line_before_stop:
+                problem.excerpt = [(last.number, shorten(last.text, 1000))]
+            yield problem
+
+    proof = story.recording.first(EventKind.ENGINES)
+    if proof and (idle := [engine for engine, tokens in enumerate(proof["tokens"]) if not tokens]):
+        yield Problem(Kind.WRONG_TOPOLOGY, proof.time, f"DP engines {idle} generated no tokens")
+    if story.ready < math.inf:
+        for message in (*_settings(story), *_ranks(story), *_experts(story), *_graphs(story)):
+            yield Problem(Kind.WRONG_TOPOLOGY, story.ready, message, check=Check.STARTUP)
+
+
+def _settings(story: Story) -> Iterator[str]:
+    configs = story.detector.evidence.configs
+    if not configs:
+        yield "vLLM did not log its engine's configuration, so the topology is unproven"
+    # Not the DP size: the engines of a dense model each report 1. Their tokens prove it.
+    asked = {
+        "tensor_parallel_size": str(story.topology.tp),
+        "pipeline_parallel_size": str(story.topology.pp),
+        "enforce_eager": str(story.manifest["mode"] == "eager"),
+        "device_config": story.manifest["device"],
+    }
+    for name, value in asked.items():
+        for seen in sorted({config.get(name, "nothing") for config in configs} - {value}):
+            yield f"the scenario needs {name}={value}, but vLLM ran with {seen}"
+
+
+def _ranks(story: Story) -> Iterator[str]:
+    holders = [process for process in story.roster.processes if process.holds_rank]
+    ranks = [rank for process in holders if (rank := story.roster.rank(process)) is not None]
+    wanted = story.topology.world_size
+    if len(holders) != wanted:
+        yield f"the scenario needs {counted(wanted, 'rank')}, but {len(holders)} ran"
+    elif len(set(ranks)) != len(ranks) or any(rank >= wanted for rank in ranks):
+        yield f"the scenario needs ranks 0 to {wanted - 1}, but these ran: {sorted(ranks)}"
+
+
+def _experts(story: Story) -> Iterator[str]:
+    evidence, topology = story.detector.evidence, story.topology
+    size = topology.dp * topology.tp
+    if not topology.ep:
+        if evidence.ep_sizes or evidence.has_ep_argument:
+            yield "the scenario has expert parallelism off, but vLLM ran with it"
+    elif has(story.version, Feature.LOGS_EXPERT_MAP):
+        if evidence.ep_sizes != {size}:
+            seen = f"over {sorted(evidence.ep_sizes)}" if evidence.ep_sizes else "none"
+            yield f"the scenario needs experts shared over {size} ranks, but vLLM shared {seen}"
+    elif has(story.version, Feature.LOGS_ARGUMENTS) and not evidence.has_ep_argument:
+        yield "the scenario needs expert parallelism, but vLLM did not take the flag"
+
+
+def _graphs(story: Story) -> Iterator[str]:
+    has_graphs = story.detector.evidence.has_captured_graphs
+    if has_graphs != (story.manifest["mode"] == "graph"):
+        captured = "captured" if has_graphs else "captured no"
+        yield f"the scenario needs {story.manifest['mode']} mode, but vLLM {captured} CUDA graphs"

@@ -1,0 +1,143 @@
+"""An OpenAI-style client that trusts nothing but tokens."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Self
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from harness.dialect.markers import GENERATED_TOKENS_METRIC
+from harness.schedule.ports import LOOPBACK
+from harness.text import shorten
+
+_QUICK = aiohttp.ClientTimeout(total=10)
+_NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    output_tokens: int
+    engine: int | None = None  # the DP engine that must serve it
+
+
+@dataclass
+class Result:
+    """What came back. Whether that is enough is for the judge to say."""
+
+    asked: int
+    tokens: int | None = None  # by the server's own count
+    chunks: int = 0
+    finish_reason: str | None = None
+    error: str | None = None
+    first_token_seconds: float | None = None
+    seconds: float = 0.0
+
+
+class Client:
+    def __init__(self, port: int, model: str, api_key: str | None) -> None:
+        self._model = model
+        self._session = aiohttp.ClientSession(
+            f"http://{LOOPBACK}:{port}",
+            # No reuse: the server may close an idle connection just as a request goes out.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        await self._session.close()
+
+    async def served_models(self) -> list[str] | None:
+        """None while nothing answers."""
+        try:
+            async with self._session.get("/v1/models", timeout=_QUICK) as response:
+                if response.status != 200:
+                    return None
+                return [model["id"] for model in (await response.json())["data"]]
+        except (*_NETWORK_ERRORS, ValueError, KeyError, TypeError):
+            return None
+
+    async def tokens_by_engine(self) -> dict[int, int]:
+        tokens: dict[int, int] = {}
+        try:
+            async with self._session.get("/metrics", timeout=_QUICK) as response:
+                rows = (await response.text()).splitlines()
+            wanted = "".join(f"{row}\n" for row in rows if row.startswith(GENERATED_TOKENS_METRIC))
+            for family in text_string_to_metric_families(wanted):
+                for sample in family.samples:
+                    engine = int(sample.labels.get("engine", 0))
+                    tokens[engine] = tokens.get(engine, 0) + int(sample.value)
+        except (*_NETWORK_ERRORS, ValueError):
+            return {}
+        return tokens
+
+    async def complete(self, request: Request, on_progress: Callable[[], None]) -> Result:
+        result = Result(asked=request.output_tokens)
+        began = time.monotonic()
+        try:
+            async for chunk in self._stream(request):
+                if _absorb(chunk, result):
+                    if result.first_token_seconds is None:
+                        result.first_token_seconds = round(time.monotonic() - began, 6)
+                    on_progress()
+        except _Refused as refusal:
+            result.error = shorten(str(refusal), 500)
+        except _NETWORK_ERRORS as error:
+            result.error = f"the connection broke: {error or type(error).__name__}"
+        except (ValueError, TypeError, AttributeError, KeyError) as error:
+            result.error = f"the stream is malformed: {error}"
+        result.seconds = round(time.monotonic() - began, 6)
+        return result
+
+    async def _stream(self, request: Request) -> AsyncIterator[Any]:
+        body = {
+            "model": self._model,
+            "prompt": request.prompt,
+            "max_tokens": request.output_tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        pin = {} if request.engine is None else {"X-data-parallel-rank": str(request.engine)}
+        async with self._session.post("/v1/completions", json=body, headers=pin) as response:
+            if response.status != 200:
+                raise _Refused(f"HTTP {response.status}: {await response.text(errors='replace')}")
+            async for line in response.content:
+                if line.startswith(b"data:"):
+                    data = line.removeprefix(b"data:").strip()
+                    if data == b"[DONE]":
+                        return
+                    yield json.loads(data)
+        raise _Refused("the stream ended without [DONE]")
+
+
+class _Refused(Exception):
+    pass
+
+
+def _absorb(chunk: Any, result: Result) -> bool:
+    """Returns whether the chunk carried output."""
+    # An error in mid-stream comes under HTTP 200, as one more event.
+    if "error" in chunk or chunk.get("object") == "error":
+        raise _Refused(f"error in mid-stream: {json.dumps(chunk.get('error', chunk))}")
+    if usage := chunk.get("usage"):
+        result.tokens = int(usage["completion_tokens"])
+    if not chunk.get("choices"):
+        return False
+    result.chunks += 1
+    result.finish_reason = chunk["choices"][0].get("finish_reason") or result.finish_reason
+    # Chunked prefill can send empty chunks, so allow for those before calling a stream endless.
+    if result.chunks > result.asked + 10_000:
+        raise _Refused("the stream does not end")
+    return True

@@ -1,0 +1,66 @@
+"""The files of a recording. docs/recordings.md is their manual."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+RECORDING_FORMAT = 1
+
+MANIFEST = "manifest.json"
+EVENTS = "events.jsonl"
+COMBINED_LOG = "combined.log"
+LINE_INDEX = "lines.tsv"
+RANK_LOGS = "ranks"
+VERDICT = "verdict.json"
+
+
+class EventKind(StrEnum):
+    SKIPPED = "skipped"
+    MACHINE_ERROR = "machine-error"
+    GPU_MEMORY = "gpu-memory"
+    SPAWNED = "spawned"  # a node's top process
+    PROCESS = "process"  # any process, when it is born or changes its title
+    EXIT = "exit"
+    LISTENING = "listening"  # our own server answers; that is not yet proof that it works
+    ENGINES = "engines"  # how many tokens each DP engine has generated
+    READY = "ready"
+    REQUEST = "request"
+    LOAD_DONE = "load-done"
+    GAVE_UP = "gave-up"  # the run stopped waiting for something
+    SIGNAL = "signal"  # the request to stop
+    LEFTOVERS = "leftovers"
+    CLEAN_UP = "clean-up"  # from here on, the harness is the one that kills
+    INTERRUPTED = "interrupted"
+    CLOSED = "closed"
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float  # seconds since the recording began
+    kind: str
+    fields: dict[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    number: int
+    time: float
+    node: int
+    pid: int  # of the writer; 0 where unknown
+    text: str
+
+
+def write_atomically(file: Path, content: str) -> None:
+    draft = file.with_name(f".{file.name}.draft")
+    draft.write_text(content, "utf-8")
+    os.replace(draft, file)
+
+
+def write_json(file: Path, value: Any) -> None:
+    write_atomically(file, json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,45 @@
+"""Reading a recording, also one that was cut off."""
+
+import heapq
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.record import format as files
+from harness.record.format import Event, EventKind, Line
+
+
+class Recording:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest: dict[str, Any] = json.loads((folder / files.MANIFEST).read_text())
+        if self.manifest["format"] > files.RECORDING_FORMAT:
+            raise UsageError(f"{folder} was recorded by a newer vllm-harness; upgrade to read it")
+        rows = map(json.loads, _whole_lines(folder / files.EVENTS))
+        self.events = [Event(row.pop("time"), row.pop("kind"), row) for row in rows]
+
+    def all(self, kind: EventKind) -> list[Event]:
+        return [event for event in self.events if event.kind == kind]
+
+    def first(self, kind: EventKind) -> Event | None:
+        return next(iter(self.all(kind)), None)
+
+    def lines(self) -> Iterator[Line]:
+        index = _whole_lines(self.folder / files.LINE_INDEX)
+        next(index, None)
+        log = _whole_lines(self.folder / files.COMBINED_LOG)
+        for number, (row, raw) in enumerate(zip(index, log, strict=False), 1):
+            time, node, pid, *_ = row.split(b"\t")
+            yield Line(number, float(time), int(node), int(pid), raw.decode(errors="replace"))
+
+    def replay(self) -> Iterator[Line | Event]:
+        """Lines and events in the order in which they happened."""
+        streams: list[Iterator[Line | Event]] = [self.lines(), iter(self.events)]
+        return heapq.merge(*streams, key=lambda item: item.time)
+
+
+def _whole_lines(file: Path) -> Iterator[bytes]:
+    with file.open("rb") as stream:
+        yield from (line[:-1] for line in stream if line.endswith(b"\n"))

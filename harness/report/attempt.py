@@ -1,0 +1,43 @@
+"""One run of one case, as the reporters see it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.judge.verdict import Verdict, machine_verdict
+from harness.topology import Topology
+
+
+@dataclass
+class Attempt:
+    case: str
+    manifest: dict[str, Any]
+    verdict: Verdict = field(default_factory=lambda: machine_verdict("it was never judged"))
+    folder: Path | None = None  # None where the results folder cannot be written
+    seconds: float = 0.0
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(**self.manifest["topology"])
+
+    @property
+    def properties(self) -> dict[str, str]:
+        """What a machine that reads JUnit XML wants to know."""
+        manifest, cause = self.manifest, self.verdict.root_cause
+        target = manifest.get("target", {})
+        known = {
+            "vllm_version": target.get("version"),
+            "vllm_target": target.get("spec"),
+            "image_digest": target.get("image_digest"),
+            "topology": self.topology,
+            "mode": manifest.get("mode"),
+            "device": manifest["device"],
+            "runtime": manifest.get("runtime"),
+            "stand_ins": "; ".join(self.verdict.stand_ins) or None,
+            "known_findings": ", ".join(f.name for f in self.verdict.known_findings) or None,
+            "unexpected_pass": "true" if self.verdict.unexpected_pass else None,
+            **{f"check.{check}": status for check, status in self.verdict.checks.items()},
+            **(cause.model_dump(include={"kind", "rank", "phase", "signature"}) if cause else {}),
+            "recording": self.folder,
+        }
+        return {name: str(value) for name, value in known.items() if value is not None}

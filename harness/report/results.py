@@ -1,0 +1,68 @@
+"""A run's folder: one folder for each attempt, an index of them, and JUnit XML."""
+
+import re
+import secrets
+from collections import Counter
+from datetime import UTC, datetime
+from pathlib import Path
+
+from harness.judge.verdict import Outcome
+from harness.record.format import VERDICT, write_atomically, write_json
+from harness.report.attempt import Attempt
+from harness.report.junit import junit_xml
+
+INDEX_FORMAT = 1
+
+
+class Results:
+    def __init__(self, root: Path) -> None:
+        self.folder = root / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+        self.attempts: list[Attempt] = []
+
+    def new_folder(self, case_id: str) -> Path:
+        """`dp2_ep[eager]` gives `dp2_ep-eager`, which needs no quoting in a shell."""
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "-", case_id).strip("-.")[:150] or "case"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        folder, number = self.folder / name, 1
+        while folder.exists() or folder.name in ("index.json", "junit.xml"):
+            number += 1
+            folder = self.folder / f"{name}-{number}"
+        folder.mkdir()
+        return folder
+
+    def add(self, attempt: Attempt) -> None:
+        """The index and the XML are whole after every case, in case the run is killed."""
+        self.attempts.append(attempt)
+        if attempt.folder:
+            write_json(attempt.folder / VERDICT, attempt.verdict.model_dump(mode="json"))
+        write_json(self.folder / "index.json", {"format": INDEX_FORMAT, "attempts": self.index()})
+        write_atomically(self.folder / "junit.xml", junit_xml(self.attempts))
+
+    def index(self) -> list[dict[str, object]]:
+        numbers: Counter[str] = Counter()
+        entries: list[dict[str, object]] = []
+        for attempt in self.attempts:
+            numbers[attempt.case] += 1
+            entries.append(
+                {
+                    "case": attempt.case,
+                    "target": attempt.manifest.get("target", {}).get("spec"),
+                    "number": numbers[attempt.case],
+                    "folder": attempt.folder.name if attempt.folder else None,
+                    "outcome": attempt.verdict.outcome,
+                    "stand_ins": attempt.verdict.stand_ins,
+                }
+            )
+        return entries
+
+    @property
+    def has_run_any(self) -> bool:
+        return any(attempt.verdict.has_run for attempt in self.attempts)
+
+    @property
+    def exit_code(self) -> int:
+        verdicts = [attempt.verdict for attempt in self.attempts]
+        if any(verdict.is_unexpected_failure for verdict in verdicts):
+            return 1
+        has_error = any(verdict.outcome is Outcome.ERROR for verdict in verdicts)
+        return 3 if has_error or not self.has_run_any else 0

@@ -1,0 +1,105 @@
+"""A plan's nodes while they run: starting, watching, signalling and ending them."""
+
+import asyncio
+import base64
+import signal
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from harness.errors import MachineError
+from harness.logs.detector import Detector
+from harness.logs.splitter import RankLogs
+from harness.record.format import RANK_LOGS, EventKind, Line
+from harness.record.writer import Recorder
+from harness.run.plan import Plan
+from harness.runtime.base import Runtime
+from harness.runtime.node import Message, Node
+from harness.topology import Topology
+
+
+class Deployment:
+    def __init__(self, plan: Plan, topology: Topology, runtime: Runtime, recorder: Recorder):
+        self.plan = plan
+        self.crashed = asyncio.Event()
+        self.emptied = asyncio.Event()  # every process of every node is gone
+        self.broken = asyncio.Event()  # the machine has failed us; `close` raises the cause
+        self.last_output_time = 0.0
+        self._runtime = runtime
+        self._recorder = recorder
+        self._detector = Detector(topology)
+        self._rank_logs = RankLogs(recorder.folder / RANK_LOGS, self._detector.roster)
+        self._nodes: list[Node] = []
+        self._empty_nodes: set[int] = set()
+        self._faults: list[Exception] = []
+
+    def record(self, kind: EventKind, **fields: Any) -> None:
+        self._detector.feed_event(self._recorder.event(kind, **fields))
+
+    def now(self) -> float:
+        return self._recorder.now()
+
+    async def start(self) -> None:
+        for index, node in enumerate(self.plan.nodes):
+            channel = await self._runtime.start(node.needs)
+            self._nodes.append(Node(channel, partial(self._on_message, index)))
+        for running, node in zip(self._nodes, self.plan.nodes, strict=True):
+            running.request(
+                "spawn", command=node.command, env=node.env, private_folders=node.private_folders
+            )
+
+    def ask_to_stop(self) -> None:
+        """Signal each node's top process alone, as a service manager or Kubernetes does."""
+        self.record(EventKind.SIGNAL, signal=signal.SIGTERM.name)
+        for node in self._nodes:
+            node.request("signal", signal=signal.SIGTERM)
+
+    async def inspect(self) -> list[Message]:
+        return list(await asyncio.gather(*(node.inspect() for node in self._nodes)))
+
+    async def close(self) -> None:
+        """Ends everything, whatever has gone wrong, and only then raises what went wrong."""
+        try:
+            self.record(EventKind.CLEAN_UP)
+        finally:
+            closing = (node.close() for node in self._nodes)
+            results = await asyncio.gather(*closing, return_exceptions=True)
+        self._keep(self._recorder.unfinished_lines())
+        self._rank_logs.settle_names()
+        for fault in (*self._faults, *results):
+            if isinstance(fault, BaseException):
+                raise fault
+
+    def _on_message(self, node: int, message: Message) -> None:
+        try:
+            self._handle(node, message)
+        except Exception as fault:  # such as a full disk; the node must still be heard out
+            if not self._faults:
+                self._faults.append(fault)
+            self.broken.set()
+        if self._detector.has_crashed:
+            self.crashed.set()
+
+    def _handle(self, node: int, message: Message) -> None:
+        match message.pop("kind"):
+            case "output":
+                data = base64.b64decode(message["data"])
+                self._keep(self._recorder.output(node, message["pid"], data))
+                self.last_output_time = self.now()
+            case "exit":
+                self._keep(self._recorder.unfinished_lines((node, message["pid"])))
+                self.record(EventKind.EXIT, node=node, **message)
+            case "spawned" | "process" as kind:
+                self.record(EventKind(kind), node=node, **message)
+            case "empty":
+                self._empty_nodes.add(node)
+                if len(self._empty_nodes) == len(self.plan.nodes):
+                    self.emptied.set()
+            case "failure":
+                raise MachineError(message["message"])
+            case "lost":
+                self.broken.set()
+
+    def _keep(self, lines: Iterable[tuple[Line, bytes]]) -> None:
+        for line, raw in lines:
+            self._rank_logs.write(self._detector.feed_line(line), raw)

@@ -1,0 +1,70 @@
+"""What a recording says about how its case was run."""
+
+import os
+import platform
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from harness.models.choice import ReadyModel
+from harness.run.plan import Allocation, Plan
+from harness.scenario.cases import Case
+from harness.settings import Settings
+from harness.targets.target import Target
+
+
+def describe_case(case: Case, settings: Settings, device: str) -> dict[str, Any]:
+    """The part that is known even of a case that never starts."""
+    return {
+        "harness": metadata.version("vllm-harness"),
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "case": case.id,
+        "file": str(case.file),
+        "scenario": case.scenario.model_dump(mode="json"),
+        "topology": asdict(case.scenario.parallel.topology),
+        "seed": case.scenario.seed,
+        "device": device,
+        "share_gpu": settings.share_gpu,
+        "strict": settings.strict,
+        "host": {
+            "kernel": platform.release(),
+            "architecture": platform.machine(),
+            "cores": len(os.sched_getaffinity(0)),
+        },
+        "stand_ins": ["device: the CPU, not a GPU"] if device == "cpu" else [],
+    }
+
+
+def describe_launch(
+    target: Target, runtime: str, model: ReadyModel, allocation: Allocation, plan: Plan
+) -> dict[str, Any]:
+    return {
+        "target": asdict(target),
+        "runtime": runtime,
+        "model": asdict(model),
+        "mode": plan.mode,
+        "gpus": [asdict(gpu) for gpu in allocation.gpus],
+        "driver": allocation.gpus[0].driver if allocation.gpus else None,
+        "nodes": [
+            {"command": node.command, "env": node.env, "private_folders": list(node.private_folders)}
+            for node in plan.nodes
+        ],
+        "overrides": plan.overrides,
+        "stand_ins": _stand_ins(target, model, allocation, plan),
+    }
+
+
+def _stand_ins(target: Target, model: ReadyModel, allocation: Allocation, plan: Plan) -> list[str]:
+    notes = []
+    if allocation.device == "cpu":
+        notes.append("device: the CPU, not a GPU")
+    elif len(plan.nodes) > 1:
+        notes.append(f"device: one GPU shared by {len(plan.nodes)} ranks")
+    if model.stands_in_for:
+        notes.append(f"model: {model.name}, not {model.stands_in_for}")
+    elif model.dummy_weights:
+        notes.append(f"model: {model.name} with dummy weights")
+    if target.is_community_build:
+        notes.append("build: community-cpu, a third party's, not vLLM's own")
+    return notes

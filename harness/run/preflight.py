@@ -1,0 +1,98 @@
+"""What `doctor` looks at. It pulls and installs nothing."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from harness.errors import MachineError, UsageError
+from harness.project import Project
+from harness.run.session import choose_device
+from harness.runtime import engine
+from harness.runtime.base import NodeNeeds
+from harness.runtime.local import LocalRuntime
+from harness.scenario.catalogue import select_cases
+from harness.schedule import gpus
+from harness.settings import Settings, cache_folder
+from harness.targets.probe import probe
+from harness.targets.resolve import Resolver
+from harness.targets.spec import Form, Spec
+from harness.text import counted
+
+_Status = Literal["ok", "warning", "error"]
+_Answer = tuple[_Status, str]
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Observation:
+    name: str
+    status: _Status
+    detail: str
+
+
+def examine(project: Project, settings: Settings) -> Iterator[Observation]:
+    device = choose_device(settings)
+    spec = Resolver(settings, device).spec
+    needs_engine = settings.runtime == "docker" or spec.form is Form.IMAGE
+    questions: dict[str, Callable[[], _Answer]] = {
+        "device": lambda: _device(device),
+        "docker": lambda: _docker(device, needs_engine),
+        "target": lambda: _target(spec),
+        "scenarios": lambda: ("ok", counted(len(select_cases(project, [])), "valid case")),
+        "results": lambda: _space(settings.results, 1, "for recordings"),
+        "cache": lambda: _space(cache_folder(), 20, "for vLLM's environments"),
+        "shm": lambda: _space(Path("/dev/shm"), 1, "for the local runtime's ranks"),
+    }
+    for name, ask in questions.items():
+        try:
+            yield Observation(name, *ask())
+        except (MachineError, UsageError, OSError) as error:
+            yield Observation(name, "error", str(error))
+
+
+def _device(device: str) -> _Answer:
+    if device == "cpu":
+        cores = counted(len(os.sched_getaffinity(0)), "core")
+        return "warning", f"the CPU ({cores}) stands in for a GPU; graph mode will be skipped"
+    visible = gpus.visible_gpus()
+    used = gpus.memory_used(visible)
+    listed = ", ".join(f"{g.index}: {g.name} ({used[g.uuid] >> 20} MiB in use)" for g in visible)
+    return "ok", f"driver {visible[0].driver}; {listed}"
+
+
+def _docker(device: str, is_needed: bool) -> _Answer:
+    try:
+        client = engine.connect()
+        with engine.engine_errors("describe itself"):
+            info = client.info()
+    except MachineError as error:
+        return "error" if is_needed else "warning", str(error)
+    detail = f"engine {info['ServerVersion']}"
+    has_toolkit = "nvidia" in info.get("Runtimes", {}) or shutil.which("nvidia-ctk")
+    if device == "cuda" and not has_toolkit:
+        return "warning", f"{detail}, but no sign of the NVIDIA Container Toolkit"
+    return "ok", detail
+
+
+def _target(spec: Spec) -> _Answer:
+    if spec.form is Form.PYTHON:
+        found = probe(LocalRuntime(), NodeNeeds(str(spec), spec.value))
+        return "ok", f"{spec} has vLLM {found.version}"
+    return "ok", f"{spec}, which the first run fetches unless it is cached"
+
+
+def _space(folder: Path, wanted_gib: int, purpose: str) -> _Answer:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    try:
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
+            file.write(b"x")
+    except OSError as error:
+        return "error", f"cannot write to {folder}: {error.strerror}"
+    free = shutil.disk_usage(existing).free / _GIB
+    if free < wanted_gib:
+        return "warning", f"{folder} has {free:.1f} GiB free; {wanted_gib} GiB is wise {purpose}"
+    return "ok", f"{folder} has {free:.0f} GiB free"

@@ -1,0 +1,52 @@
+"""What every runtime offers."""
+
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+SUPERVISOR_FOLDER = Path(__file__).parent / "supervisor"
+
+
+@dataclass(frozen=True)
+class NodeNeeds:
+    """What a node's surroundings must offer. Only a container has to be told most of it."""
+
+    name: str
+    python: str
+    image: str | None = None
+    gpu_uuids: tuple[str, ...] = ()
+    shm_bytes: int = 1 << 26
+    read_only: tuple[str, ...] = ()  # host paths, visible under the same names
+    volumes: Mapping[str, str] = field(default_factory=dict)  # by name, the path inside
+
+
+class Channel(Protocol):
+    """The standard streams of one supervisor."""
+
+    def send(self, data: bytes) -> None: ...
+
+    def end_input(self) -> None: ...
+
+    def output(self) -> AsyncIterator[bytes]: ...
+
+    def saw_process(self, pid: int) -> None:
+        """A descendant, for `destroy` to end if the supervisor cannot."""
+
+    async def destroy(self) -> str:
+        """Leave nothing running, and return the supervisor's own error output."""
+
+
+class Runtime(Protocol):
+    name: str
+
+    async def start(self, needs: NodeNeeds) -> Channel:
+        """Start a supervisor."""
+
+    def run_python(self, needs: NodeNeeds, script: str) -> str:
+        """Run a short script where a node would run, and return what it prints."""
+
+
+def supervisor_command(python: str, parent_folder: str) -> list[str]:
+    bootstrap = "import sys; sys.path.append(sys.argv[1]); from supervisor.main import main; main()"
+    return [python, "-I", "-S", "-B", "-c", bootstrap, parent_folder]

@@ -1,0 +1,142 @@
+"""Nodes as Docker containers.
+
+A container runs the supervisor, which outlives the server. It can write to no folder of the
+host, so it leaves no file owned by root, and it gets its secrets through standard input, so
+`docker inspect` shows none.
+"""
+
+import asyncio
+import secrets
+import socket
+import struct
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import docker
+from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
+
+from harness.errors import MachineError
+from harness.runtime.base import SUPERVISOR_FOLDER, Channel, NodeNeeds, supervisor_command
+from harness.runtime.engine import LABEL, engine_errors, owner_labels, remove_container
+
+_INSIDE = "/.vllm-harness"
+_FRAME_HEADER = struct.Struct(">BxxxI")  # the stream's number and the payload's length
+_STDOUT = 1
+
+
+class DockerRuntime:
+    name = "docker"
+
+    def __init__(self, client: docker.DockerClient) -> None:
+        self._client = client
+
+    async def start(self, needs: NodeNeeds) -> Channel:
+        container, connection = self._launch(needs, supervisor_command(needs.python, _INSIDE))
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        return _ContainerChannel(self._client, container, reader, writer)
+
+    def run_python(self, needs: NodeNeeds, script: str) -> str:
+        async def run() -> tuple[bytes, str]:
+            container, connection = self._launch(needs, [needs.python, "-c", script])
+            streams = await asyncio.open_unix_connection(sock=connection)
+            channel = _ContainerChannel(self._client, container, *streams)
+            try:
+                async with asyncio.timeout(120):
+                    printed = b"".join([data async for data in channel.output()])
+            finally:
+                errors = await channel.destroy()
+            return printed, errors
+
+        printed, errors = asyncio.run(run())
+        if not printed:
+            raise MachineError(f"{needs.python} does not run in the container: {errors[-500:]}")
+        return printed.decode(errors="replace")
+
+    def _launch(self, needs: NodeNeeds, command: list[str]) -> tuple[str, socket.socket]:
+        api = self._client.api
+        with engine_errors(f"start a container for {needs.name}"):
+            container = api.create_container(
+                needs.image or "",
+                name=f"{LABEL}-{secrets.token_hex(6)}",
+                entrypoint=command,
+                # Input closes when we detach, so the supervisor notices even our SIGKILL.
+                stdin_open=True,
+                detach=False,
+                labels=owner_labels() | {f"{LABEL}.node": needs.name},
+                healthcheck={"test": ["NONE"]},
+                # vLLM's images ask for all GPUs; only the device request may grant any.
+                environment={} if needs.gpu_uuids else {"NVIDIA_VISIBLE_DEVICES": "void"},
+                host_config=api.create_host_config(**host_config(needs)),
+            )["Id"]
+            try:
+                streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+                attached: Any = api.attach_socket(container, params=streams)
+                connection = socket.socket(fileno=socket.dup(attached.fileno()))
+                attached._response.close()
+                api.start(container)
+            except BaseException:
+                remove_container(self._client, container)
+                raise
+        return container, connection
+
+
+def host_config(needs: NodeNeeds) -> dict[str, Any]:
+    mounts = [Mount(f"{_INSIDE}/supervisor", str(SUPERVISOR_FOLDER), "bind", read_only=True)]
+    mounts += [Mount(path, path, "bind", read_only=True) for path in needs.read_only]
+    mounts += [Mount(path, name, labels={LABEL: "1"}) for name, path in needs.volumes.items()]
+    config: dict[str, Any] = {
+        "auto_remove": True,
+        "network_mode": "host",
+        "ipc_mode": "private",
+        "shm_size": needs.shm_bytes,
+        "mounts": mounts,
+        "log_config": LogConfig(type="none"),
+    }
+    if needs.gpu_uuids:
+        gpus = DeviceRequest(device_ids=list(needs.gpu_uuids), capabilities=[["gpu"]])
+        config |= {"device_requests": [gpus], "ulimits": [Ulimit(name="memlock", soft=-1, hard=-1)]}
+    return config
+
+
+class _ContainerChannel:
+    def __init__(
+        self,
+        client: docker.DockerClient,
+        container: str,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self._client, self._container = client, container
+        self._reader, self._writer = reader, writer
+        self._errors = b""
+        self._is_open = True
+
+    def send(self, data: bytes) -> None:
+        if self._is_open and not self._writer.is_closing():
+            self._writer.write(data)
+
+    def end_input(self) -> None:
+        self._is_open = False
+        with suppress(OSError):
+            self._writer.write_eof()
+
+    async def output(self) -> AsyncIterator[bytes]:
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                header = await self._reader.readexactly(_FRAME_HEADER.size)
+                stream, length = _FRAME_HEADER.unpack(header)
+                payload = await self._reader.readexactly(length)
+                if stream == _STDOUT:
+                    yield payload
+                else:
+                    self._errors += payload
+
+    def saw_process(self, pid: int) -> None:
+        """Removing the container ends all of its processes."""
+
+    async def destroy(self) -> str:
+        self._writer.close()
+        with engine_errors("remove a container"):
+            await asyncio.to_thread(remove_container, self._client, self._container)
+        return self._errors.decode(errors="replace")

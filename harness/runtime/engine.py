@@ -1,0 +1,84 @@
+"""The Docker engine: reaching it, its errors, and the labels on what the harness puts there."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import docker
+from docker.errors import APIError, DockerException, NotFound
+from urllib3.exceptions import HTTPError
+
+from harness.errors import MachineError
+from harness.runtime.supervisor import procfs
+
+LABEL = "vllm-harness"
+_OWNER_LABEL = f"{LABEL}.owner"
+
+
+def connect() -> docker.DockerClient:
+    address = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+    if not address.startswith("unix://"):
+        raise MachineError(
+            f"DOCKER_HOST is {address}, but the harness needs an engine on this machine (unix://)"
+        )
+    try:
+        return docker.from_env(timeout=300)
+    except DockerException as error:
+        cause = "permission denied" if "Permission" in str(error) else "nothing answers"
+        raise MachineError(
+            f"no Docker engine at {address}: {cause}. Start one or set DOCKER_HOST, "
+            "or use the local runtime with a wheel or python: target"
+        ) from error
+
+
+@contextmanager
+def engine_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (DockerException, OSError, HTTPError) as error:
+        cause = str(error.explanation if isinstance(error, APIError) else error)
+        if "could not select device driver" in cause:
+            cause += "; install the NVIDIA Container Toolkit"
+        raise MachineError(f"Docker could not {doing}: {cause}") from error
+
+
+def owner_labels() -> dict[str, str]:
+    return {LABEL: "1", _OWNER_LABEL: f"{_pid_space()} {os.getpid()} {_start_tick(os.getpid())}"}
+
+
+def remove_abandoned_containers(client: docker.DockerClient) -> list[str]:
+    removed = []
+    with engine_errors("remove a container"):
+        for container in client.api.containers(all=True, filters={"label": _OWNER_LABEL}):
+            if _is_abandoned(container["Labels"][_OWNER_LABEL], container["State"]):
+                remove_container(client, container["Id"])
+                removed.append(container["Names"][0].lstrip("/"))
+    return removed
+
+
+def remove_container(client: docker.DockerClient, container: str) -> None:
+    with suppress(NotFound):
+        try:
+            client.api.remove_container(container, force=True, v=True)
+        except APIError as error:
+            if error.status_code != 409:  # the engine is already removing it
+                raise
+            client.api.wait(container, condition="removed", timeout=60)
+
+
+def _is_abandoned(owner: str, state: str) -> bool:
+    space, pid, started = owner.split()
+    if space != _pid_space():  # another boot or another job's container: we cannot see its pids
+        return state in ("exited", "dead")
+    return _start_tick(int(pid)) != started
+
+
+def _pid_space() -> str:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.readlink('/proc/self/ns/pid')}"
+
+
+def _start_tick(pid: int) -> str | None:
+    stat = procfs.stat(pid)
+    return str(stat.started) if stat and not stat.is_dead else None

@@ -1,0 +1,73 @@
+"""The harness's end of the conversation with one supervisor."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any
+
+from harness.errors import MachineError
+from harness.runtime.base import Channel
+
+Message = dict[str, Any]
+
+_ANSWER_PATIENCE = 60.0  # also covers the 30 s for which a supervisor tries to kill
+
+
+class Node:
+    """Passes the supervisor's messages on, and a last one of kind `lost` if it breaks off."""
+
+    def __init__(self, channel: Channel, on_message: Callable[[Message], None]) -> None:
+        self._channel = channel
+        self._on_message = on_message
+        self._inspections: asyncio.Queue[Message | None] = asyncio.Queue()
+        self._farewell: Message | None = None
+        self._listener = asyncio.create_task(self._listen())
+
+    def request(self, kind: str, **fields: Any) -> None:
+        self._channel.send(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+    async def inspect(self) -> Message:
+        """The node's live `pids`, their listening `ports`, and the new files in its `shm`."""
+        self.request("inspect")
+        try:
+            answer = await asyncio.wait_for(self._inspections.get(), _ANSWER_PATIENCE)
+        except TimeoutError:
+            answer = None
+        if answer is None:
+            raise MachineError("a node's supervisor does not answer")
+        return answer
+
+    async def close(self) -> None:
+        """Kill what is left, read its last output, and take the node down."""
+        self._channel.end_input()
+        await asyncio.wait([self._listener], timeout=_ANSWER_PATIENCE)
+        self._listener.cancel()
+        await asyncio.wait([self._listener])
+        errors = (await self._channel.destroy()).strip()
+        if not self._listener.cancelled():
+            self._listener.result()
+        if self._farewell is None:
+            raise MachineError(f"a node's supervisor was lost: {errors[-1000:] or 'no message'}")
+        if pids := self._farewell["unkillable"]:
+            raise MachineError(f"processes {pids} survive SIGKILL; the GPU driver may be stuck")
+
+    async def _listen(self) -> None:
+        pending = b""
+        try:
+            async for data in self._channel.output():
+                *lines, pending = (pending + data).split(b"\n")
+                for line in lines:
+                    self._dispatch(json.loads(line))
+        finally:
+            self._inspections.put_nowait(None)
+            self._on_message({"kind": "lost"})
+
+    def _dispatch(self, message: Message) -> None:
+        if message["kind"] == "inspection":
+            self._inspections.put_nowait(message)
+        elif message["kind"] == "finished":
+            self._farewell = message
+        else:
+            if message["kind"] == "process":
+                self._channel.saw_process(message["pid"])
+            self._on_message(message)

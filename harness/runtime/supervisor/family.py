@@ -1,0 +1,128 @@
+"""Every descendant of the supervisor, from its birth to its exit code.
+
+vLLM before 0.23 kills its workers without a word, so their exit codes are the only evidence.
+A grandchild's code is read while it exits or is a zombie, or afterwards from its pidfd.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+from . import procfs
+
+_PR_SET_CHILD_SUBREAPER = 36
+_TITLE_LENGTH = 200
+
+
+@dataclass
+class _Member:
+    ppid: int
+    started: int
+    pidfd: int | None
+    title: str | None = None
+    wait_status: int | None = None
+
+
+def become_subreaper() -> None:
+    """Orphans then become our children, so not even a daemon can leave the family."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+class Family:
+    def __init__(self) -> None:
+        self._members: dict[int, _Member] = {}
+        self._seen = procfs.pids()
+        self.has_children = False
+
+    @property
+    def pids(self) -> list[int]:
+        return list(self._members)
+
+    @property
+    def pidfds(self) -> list[int]:
+        return [member.pidfd for member in self._members.values() if member.pidfd is not None]
+
+    def has_seen(self, pid: int) -> bool:
+        return pid in self._seen
+
+    def births(self) -> list[dict[str, Any]]:
+        """A message for each new descendant, and for each one whose title has changed."""
+        present = procfs.pids()
+        stats = {pid: procfs.stat(pid) for pid in present - self._seen}
+        newcomers = {pid: stat for pid, stat in stats.items() if stat}
+        self._seen = present
+        while True:
+            parents = {os.getpid(), *self._members}
+            born = [pid for pid, stat in newcomers.items() if stat.ppid in parents]
+            if not born:
+                break
+            for pid in sorted(born, key=lambda pid: (newcomers[pid].started, pid)):
+                stat = newcomers.pop(pid)
+                self._members[pid] = _Member(stat.ppid, stat.started, procfs.open_pidfd(pid))
+        # A newcomer whose parent has just gone may be ours by the next look.
+        known = {pid for pid in present if stats.get(pid, True)}
+        self._seen -= {pid for pid, stat in newcomers.items() if stat.ppid not in known | {0}}
+
+        messages = []
+        for pid, member in self._members.items():
+            title = _shortened(procfs.title(pid))
+            if member.title is None or (title and title != member.title):
+                member.title = title
+                messages.append(dict(kind="process", pid=pid, ppid=member.ppid, title=title))
+        return messages
+
+    def deaths(self) -> list[dict[str, Any]]:
+        self._reap()
+        messages = []
+        for pid, member in list(self._members.items()):
+            stat = procfs.stat(pid)
+            if stat and stat.started == member.started:
+                if stat.wait_status is not None:
+                    member.wait_status = stat.wait_status
+                if not stat.is_dead:
+                    continue
+            status = member.wait_status
+            if member.pidfd is not None:
+                if status is None:
+                    status = procfs.status_after_reaping(member.pidfd)
+                os.close(member.pidfd)
+            del self._members[pid]
+            code = None if status is None else procfs.exit_code(status)
+            messages.append(dict(kind="exit", pid=pid, code=code))
+        return messages
+
+    def send_signal(self, pid: int, number: int) -> None:
+        member, stat = self._members.get(pid), procfs.stat(pid)
+        if member and stat and stat.started == member.started:
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+
+    def kill(self) -> None:
+        # Stopped first, so that none of them reports the death of another as an error.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in self.pids:
+                self.send_signal(pid, number)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                self.has_children = False
+                return
+            self.has_children = True
+            if pid == 0:
+                return
+            if pid in self._members:
+                self._members[pid].wait_status = status
+
+
+def _shortened(title: str) -> str:
+    """Whole words only, since half a secret could not be masked."""
+    return title if len(title) <= _TITLE_LENGTH else title[:_TITLE_LENGTH].rpartition(" ")[0]

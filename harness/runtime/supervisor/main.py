@@ -1,0 +1,154 @@
+"""The supervisor's loop. It speaks JSON lines with the harness on standard input and output.
+
+Requests: spawn, signal, inspect. Messages: hello, spawned, process, output, exit, empty,
+inspection, failure, finished. The end of input, whatever its cause, kills the family.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from typing import Any
+
+from . import procfs
+from .capture import Capture
+from .family import Family, become_subreaper
+from .shm import SharedMemory
+
+_TICK = 0.1
+_TICK_WHILE_STOPPING = 0.01
+_KILL_PATIENCE = 30.0
+_LONGEST_TEMP_FOLDER = 40  # vLLM puts sockets there, and their paths end at 107 bytes
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._family = Family()
+        self._capture = Capture()
+        self._shm = SharedMemory()
+        self._scratch: str | None = None
+        self._server: subprocess.Popen[bytes] | None = None
+        self._tick = _TICK
+        self._is_dismissed = False
+        self._is_empty = True
+        self._is_heard = True
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._dismiss)
+        try:
+            self._send(dict(kind="hello"))
+            self._serve()
+        finally:
+            self._clean_up()
+
+    def _dismiss(self, *_: object) -> None:
+        self._is_dismissed = True
+
+    def _serve(self) -> None:
+        pending = b""
+        next_look = 0.0
+        output = self._capture.reader.fileno()
+        while not self._is_dismissed:
+            poller = select.poll()
+            for descriptor in (0, output, *self._family.pidfds):
+                poller.register(descriptor, select.POLLIN)
+            ready = {descriptor for descriptor, _ in poller.poll(self._tick * 1000)}
+            if ready - {0, output} or time.monotonic() >= next_look:
+                self._look()
+                next_look = time.monotonic() + self._tick
+            self._forward_output()
+            if 0 in ready:
+                received = os.read(0, 1 << 16)
+                if not received:
+                    return
+                *requests, pending = (pending + received).split(b"\n")
+                for request in requests:
+                    self._handle(json.loads(request))
+
+    def _handle(self, request: dict[str, Any]) -> None:
+        if request["kind"] == "spawn":
+            try:
+                self._spawn(request["command"], request["env"], request["private_folders"])
+            except OSError as error:
+                self._send(dict(kind="failure", message=f"cannot start vLLM: {error}"))
+        elif request["kind"] == "signal" and self._server:
+            self._tick = _TICK_WHILE_STOPPING
+            self._family.send_signal(self._server.pid, request["signal"])
+        elif request["kind"] == "inspect":
+            self._look()
+            pids = self._family.pids
+            ports = procfs.listening_ports(pids)
+            self._send(dict(kind="inspection", pids=pids, ports=ports, shm=self._shm.leftovers()))
+
+    def _spawn(self, command: list[str], env: dict[str, str], folders: dict[str, str]) -> None:
+        temp = tempfile.gettempdir()
+        self._scratch = tempfile.mkdtemp(
+            prefix="vllm-harness-", dir=temp if len(temp) <= _LONGEST_TEMP_FOLDER else "/tmp"
+        )
+        private = {name: os.path.join(self._scratch, folder) for name, folder in folders.items()}
+        for folder in private.values():
+            os.makedirs(folder, exist_ok=True)
+        self._server = subprocess.Popen(
+            command,
+            env={**os.environ, **private, **env},
+            stdin=subprocess.DEVNULL,
+            stdout=self._capture.writer,
+            stderr=self._capture.writer,
+            start_new_session=True,
+        )
+        self._is_empty = False
+        self._send(dict(kind="spawned", pid=self._server.pid))
+        self._send(*self._family.births())
+
+    def _look(self) -> None:
+        self._send(*self._family.births())
+        deaths = self._family.deaths()
+        # A process's last words go before its exit.
+        self._forward_output()
+        self._send(*deaths)
+        self._shm.attribute(self._family.pids)
+        if not (self._is_empty or self._family.pids or self._family.has_children):
+            self._is_empty = True
+            self._send(dict(kind="empty"))
+
+    def _forward_output(self) -> None:
+        chunks = self._capture.read()
+        if any(pid and not self._family.has_seen(pid) for pid, _ in chunks):
+            self._send(*self._family.births())
+        self._send(
+            *(dict(kind="output", pid=p, data=base64.b64encode(d).decode()) for p, d in chunks)
+        )
+
+    def _clean_up(self) -> None:
+        deadline = time.monotonic() + _KILL_PATIENCE
+        self._look()
+        while not self._is_empty and time.monotonic() < deadline:
+            self._family.kill()
+            time.sleep(_TICK_WHILE_STOPPING)
+            self._look()
+        self._shm.remove_ours()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        self._send(dict(kind="finished", unkillable=self._family.pids))
+
+    def _send(self, *messages: dict[str, Any]) -> None:
+        data = "".join(json.dumps(message) + "\n" for message in messages).encode()
+        try:
+            while data and self._is_heard:
+                data = data[os.write(1, data) :]
+        except OSError:
+            self._is_heard = False
+            self._dismiss()
+
+
+def main() -> None:
+    become_subreaper()
+    Supervisor().run()

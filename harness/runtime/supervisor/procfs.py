@@ -1,0 +1,109 @@
+"""What the kernel says about a process. Any process can vanish between two reads."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import struct
+from typing import NamedTuple
+
+_PF_EXITING = 0x4
+_PIDFD_GET_INFO = 0xC040FF0B  # _IOWR(0xFF, 11, the first 64 bytes of struct pidfd_info)
+_PIDFD_INFO_EXIT = 1 << 3
+_TCP_LISTEN = "0A"
+
+
+class Stat(NamedTuple):
+    state: str
+    ppid: int
+    threads: int
+    started: int
+    wait_status: int | None  # set from the moment that the process starts to exit
+
+    @property
+    def is_dead(self) -> bool:
+        # The main thread alone can be a zombie while the others still hold the GPU.
+        return self.state in "ZX" and self.threads <= 1
+
+
+def pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def stat(pid: int) -> Stat | None:
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    if len(fields) < 20:
+        return None
+    is_exiting = int(fields[6]) & _PF_EXITING and len(fields) > 49
+    status = int(fields[49]) if is_exiting else None
+    return Stat(fields[0], int(fields[1]), int(fields[17]), int(fields[19]), status)
+
+
+def title(pid: int) -> str:
+    return _read(f"/proc/{pid}/cmdline").replace("\0", " ").strip()
+
+
+def open_pidfd(pid: int) -> int | None:
+    try:
+        return os.pidfd_open(pid)
+    except (AttributeError, OSError):
+        return None
+
+
+def status_after_reaping(pidfd: int) -> int | None:
+    """The wait status of a process that its parent has collected. Needs Linux 6.15."""
+    info = bytearray(struct.pack("=Q56x", _PIDFD_INFO_EXIT))
+    try:
+        fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info)
+    except OSError:
+        return None
+    mask, status = struct.unpack("=Q52xi", info)
+    return int(status) if mask & _PIDFD_INFO_EXIT else None
+
+
+def exit_code(wait_status: int) -> int:
+    """As in subprocess: the negated signal for a process that a signal ended."""
+    if os.WIFSIGNALED(wait_status):
+        return -os.WTERMSIG(wait_status)
+    return os.WEXITSTATUS(wait_status)
+
+
+def listening_ports(owners: list[int]) -> list[int]:
+    sockets = {target for pid in owners for _, target in _open_files(pid)}
+    ports = set()
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        for row in map(str.split, _read(table).splitlines()[1:]):
+            if row[3] == _TCP_LISTEN and f"socket:[{row[9]}]" in sockets:
+                ports.add(int(row[1].rpartition(":")[2], 16))
+    return sorted(ports)
+
+
+def inodes_held(pid: int, folder: str) -> set[int]:
+    """The files under `folder` that a process has mapped or open."""
+    prefix = folder.rstrip("/") + "/"
+    maps = _read(f"/proc/{pid}/maps").splitlines()
+    inodes = {int(row.split()[4]) for row in maps if f" {prefix}" in row}
+    for link, target in _open_files(pid):
+        if target.startswith(prefix):
+            with contextlib.suppress(OSError):
+                inodes.add(os.stat(link).st_ino)
+    return inodes
+
+
+def _open_files(pid: int) -> list[tuple[str, str]]:
+    files = []
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            link = f"/proc/{pid}/fd/{name}"
+            with contextlib.suppress(OSError):
+                files.append((link, os.readlink(link)))
+    return files
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as stream:
+            return stream.read().decode(errors="replace")
+    except OSError:
+        return ""

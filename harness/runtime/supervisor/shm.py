@@ -1,0 +1,58 @@
+"""Which files in /dev/shm are this node's. Outside a container the folder is shared."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+from . import procfs
+
+_LOOKS = 3  # a file is created a moment before it is mapped
+
+
+class SharedMemory:
+    def __init__(self, folder: str = "/dev/shm") -> None:
+        self._folder = folder
+        self._foreign = set(self._files())
+        self._ours: set[tuple[str, int]] = set()
+        self._looks: dict[tuple[str, int], int] = {}
+
+    def attribute(self, family: list[int]) -> None:
+        """Give each new file to whoever holds it."""
+        new = set(self._files()) - self._foreign - self._ours
+        self._looks = {file: self._looks.get(file, 0) + 1 for file in new}
+        undecided = {file for file in new if self._looks[file] <= _LOOKS}
+        if undecided:
+            self._ours |= self._held(undecided, set(family))
+            undecided -= self._ours
+        if undecided:
+            self._foreign |= self._held(undecided, procfs.pids() - set(family))
+
+    def leftovers(self) -> list[dict[str, Any]]:
+        """A new file that nobody was seen to hold is listed too: to omit it could hide a leak."""
+        return [
+            dict(name=file[0], bytes=size, held=file in self._ours)
+            for file, size in sorted(self._files().items())
+            if file not in self._foreign
+        ]
+
+    def remove_ours(self) -> None:
+        for name, _ in self._ours & set(self._files()):
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self._folder, name))
+
+    def _held(self, files: set[tuple[str, int]], pids: set[int]) -> set[tuple[str, int]]:
+        inodes = {inode for pid in pids for inode in procfs.inodes_held(pid, self._folder)}
+        return {file for file in files if file[1] in inodes}
+
+    def _files(self) -> dict[tuple[str, int], int]:
+        """The size of each of our user's files, by name and inode."""
+        files = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    status = entry.stat(follow_symlinks=False)
+                    if status.st_uid == os.geteuid():
+                        files[entry.name, status.st_ino] = status.st_size
+        return files

@@ -1,0 +1,108 @@
+"""Images: vLLM's own, pulling one, and the nearly empty one that borrows this host's system."""
+
+import io
+import os
+import platform
+import re
+import tarfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import docker
+from docker.errors import ImageNotFound
+
+from harness import cache
+from harness.errors import MachineError, UnavailableError
+from harness.runtime.engine import LABEL, engine_errors
+from harness.targets.spec import Form, Spec
+from harness.text import progress
+
+_MISSING = re.compile(r"manifest unknown|manifest for .* not found|no matching manifest|: not found")
+_PROGRESS_INTERVAL = 5.0
+_SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib64")
+_SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs")
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    id: str
+    digest: str  # the registry's where there is one; an image that was built here has only its id
+    mounts: tuple[str, ...] = ()
+
+
+def official_image_name(spec: Spec, device: str, repository: str) -> str:
+    tag = {Form.RELEASE: f"v{spec.value}", Form.COMMIT: f"nightly-{spec.value}"}.get(spec.form)
+    if device == "cuda":
+        return f"{repository}:{tag or 'nightly'}"
+    architecture = {"aarch64": "arm64"}.get(platform.machine(), platform.machine())
+    return f"{repository}-cpu:{tag or 'nightly'}-{architecture}"
+
+
+def ensure_image(client: docker.DockerClient, name: str, *, refresh: bool = False) -> Image:
+    with engine_errors(f"find the image {name}"):
+        if refresh or not _exists(client, name):
+            _pull(client, name)
+        details = client.api.inspect_image(name)
+    return Image(name, details["Id"], next(iter(details["RepoDigests"] or []), details["Id"]))
+
+
+def host_system_image(client: docker.DockerClient) -> Image:
+    """A host's environment is built against the host's libraries, so it runs best with them."""
+    links = {path: os.readlink(path) for path in _SYSTEM_FOLDERS if os.path.islink(path)}
+    folders = ["/usr", *(path for path in _SYSTEM_FOLDERS if path not in links), *_SYSTEM_SETTINGS]
+    repository, tag = f"{LABEL}-host", cache.digest(links)
+    with engine_errors("create a base image"):
+        if not _exists(client, f"{repository}:{tag}"):
+            changes = [f"LABEL {LABEL}=1"]
+            client.api.import_image_from_data(_skeleton(links), repository, tag, changes)
+    image = ensure_image(client, f"{repository}:{tag}")
+    return Image(image.name, image.id, image.digest, tuple(f for f in folders if Path(f).exists()))
+
+
+def _exists(client: docker.DockerClient, name: str) -> bool:
+    try:
+        client.api.inspect_image(name)
+    except ImageNotFound:
+        return False
+    return True
+
+
+def _pull(client: docker.DockerClient, name: str) -> None:
+    progress(f"Pulling {name}")
+    layers: dict[str, tuple[int, int]] = {}
+    shown_at = time.monotonic()
+    try:
+        with engine_errors(f"pull {name}"):
+            for update in client.api.pull(name, stream=True, decode=True):
+                if "error" in update:
+                    raise MachineError(f"Docker could not pull {name}: {update['error']}")
+                if update.get("status") == "Downloading":
+                    counts = update.get("progressDetail") or {}
+                    layers[update["id"]] = (counts.get("current", 0), counts.get("total", 0))
+                if layers and time.monotonic() - shown_at > _PROGRESS_INTERVAL:
+                    done, total = (sum(column) >> 20 for column in zip(*layers.values(), strict=True))
+                    progress(f"  {done:,} of {total:,} MiB so far: {update.get('status')}")
+                    shown_at = time.monotonic()
+    except MachineError as error:
+        if _MISSING.search(str(error)):
+            raise UnavailableError(f"there is no image {name}") from error
+        raise
+
+
+def _skeleton(links: dict[str, str]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+
+        def add(name: str, kind: bytes, mode: int, content: bytes = b"", link: str = "") -> None:
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.mode, entry.size, entry.linkname = kind, mode, len(content), link
+            archive.addfile(entry, io.BytesIO(content))
+
+        for folder, mode in (("etc", 0o755), ("root", 0o700), ("tmp", 0o1777)):
+            add(folder, tarfile.DIRTYPE, mode)
+        add("etc/passwd", tarfile.REGTYPE, 0o644, b"root:x:0:0::/root:/bin/sh\n")
+        for path, destination in links.items():
+            add(path.lstrip("/"), tarfile.SYMTYPE, 0o777, link=destination)
+    return buffer.getvalue()

@@ -1,0 +1,103 @@
+"""Environments that hold one of vLLM's own wheels."""
+
+import os
+import platform
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+
+from harness import cache
+from harness.dialect.versions import supports_python
+from harness.errors import MachineError, UnavailableError
+from harness.targets.spec import Form, Spec
+from harness.targets.uv import run_uv
+from harness.text import progress
+
+
+def environment(name: str, version: str, recipe: object, install: Callable[[Path], None]) -> Path:
+    """The Python of a cached environment; `install` gets the Python of an empty one."""
+    is_usable = supports_python(version, sys.version_info[:2])
+    python = os.path.realpath(sys.executable) if is_usable else "3.12"
+    key = cache.digest([recipe, python, platform.machine()])
+    entry = cache.entry_path("environments", f"{name}-{version}-{key}")
+
+    def build(folder: Path) -> None:
+        progress(f"Installing {name} {version} into {entry}")
+        run_uv("create an environment", "venv", "--relocatable", "--python", python, folder)
+        install(folder / "bin/python")
+
+    return cache.build_once(entry, build) / "bin/python"
+
+
+def pip_install(python: Path, what: str, *arguments: str | Path) -> None:
+    # Without bytecode, every one of vLLM's processes takes twice as long to start.
+    run_uv(f"install {what}", "pip", "install", "--python", python, "--compile-bytecode", *arguments)
+
+
+def newest_version(index: str | None = None) -> str:
+    """The newest vLLM on the package index, or on one of vLLM's own indexes."""
+    with tempfile.TemporaryDirectory() as folder:
+        wanted, pinned = Path(folder, "wanted.txt"), Path(folder, "pinned.txt")
+        wanted.write_text("vllm\n")
+        run_uv(
+            f"find vLLM on {index or 'the package index'}",
+            *("pip", "compile", wanted, "--output-file", pinned, "--quiet", "--no-deps"),
+            *("--no-header", "--no-annotate", "--refresh-package", "vllm", "--only-binary", "vllm"),
+            *("--python", sys.executable, *(("--prerelease", "allow") if index else ())),
+            only_index=index,
+        )
+        return pinned.read_text().strip().removeprefix("vllm==")
+
+
+def official_environment(spec: Spec, device: str, wheel_index: str) -> Path:
+    """`spec` is a release, a commit or nightly."""
+    if spec.form is Form.RELEASE and device == "cuda":
+        requirement = f"vllm=={spec.value}"
+        return environment(
+            "vllm",
+            spec.value,
+            requirement,
+            lambda python: pip_install(python, requirement, requirement, "--only-binary", "vllm"),
+        )
+
+    index = f"{wheel_index.rstrip('/')}/{spec}{'/cpu' if device == 'cpu' else ''}"
+    version = _version_on(index, is_fixed=spec.form is not Form.NIGHTLY)
+    # The exact version, so that another index can never slip in another vLLM.
+    arguments = (f"vllm=={version}", "--index", index, "--index-strategy", "first-index")
+    backend = ("--torch-backend", "cpu" if device == "cpu" else "auto")
+    return environment(
+        "vllm",
+        version,
+        index,
+        lambda python: pip_install(python, f"vLLM {spec}", *arguments, *backend),
+    )
+
+
+def _version_on(index: str, is_fixed: bool) -> str:
+    def look_up() -> str:
+        require_reachable(f"{index}/vllm/")
+        return newest_version(index)
+
+    def remember(folder: Path) -> None:
+        (folder / "version").write_text(look_up())
+
+    if not is_fixed:
+        return look_up()
+    entry = cache.build_once(cache.entry_path("versions", cache.digest(index)), remember)
+    return (entry / "version").read_text()
+
+
+def require_reachable(url: str) -> None:
+    """Fails at once where uv would retry for a long time."""
+    if "@" in url:  # uv knows how to log in, and urllib does not
+        return
+    try:
+        urllib.request.urlopen(url, timeout=10).close()
+    except urllib.error.HTTPError as error:
+        if error.code in (403, 404):  # object stores answer 403 for what they do not have
+            raise UnavailableError(f"there is no wheel at {url}") from error
+    except (OSError, ValueError) as error:
+        raise MachineError(f"cannot reach {url}: {getattr(error, 'reason', error)}") from error
