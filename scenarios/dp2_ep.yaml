@@ -13,6 +13,10 @@ known_failure:
     kind: native-crash
     message: cpu_fused_moe
     reason: vLLM's CPU MoE kernel ignores the expert map, and reads experts that its rank lacks.
+  - device: cpu
+    kind: python-exception
+    message: (?s)in cpu_fused_moe_torch.*IndexError
+    reason: vLLM's plain-torch CPU MoE ignores the expert map, and indexes experts that its rank lacks.
 
 variants:
   control:
