@@ -18,7 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     module, function = options.handler
     try:
-        exit_code: int = getattr(importlib.import_module(f"harness.cli.{module}"), function)(options)
+        exit_code: int = getattr(importlib.import_module(f"harness.cli.{module}"), function)(
+            options
+        )
         sys.stdout.flush()
     except UsageError as error:
         progress(str(error))

@@ -100,7 +100,11 @@ COMPILE_CACHES = {
 def canonical_flag(name: str) -> str:
     """`-tp`, `tensor_parallel_size` and `--tensor-parallel-size` are one flag."""
     flag, dot, field = name.lstrip("-").partition(".")
-    return _SHORT_FLAGS.get(flag, flag.replace("_", "-")) + dot + field
+    flag = _SHORT_FLAGS.get(flag, flag.replace("_", "-"))
+    # vLLM accepts abbreviations, and they must not slip past the checks on these flags.
+    checked = (*PARALLEL_FLAGS, *RESERVED_FLAGS, "enforce-eager")
+    completions = [known for known in checked if known.startswith(flag)]
+    return (completions[0] if len(completions) == 1 else flag) + dot + field
 
 
 def render_flags(flags: Mapping[str, JsonValue]) -> list[str]:

@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 from harness.dialect.versions import in_range
 from harness.judge.story import Problem, Story
 from harness.judge.verdict import KnownFinding
-from harness.scenario.schema import KnownFailure, Pattern, Section, VersionRange
 from harness.kinds import Kind
+from harness.scenario.schema import KnownFailure, Pattern, Section, VersionRange
 
 
 class KnownFlaw(Section):

@@ -15,7 +15,9 @@ def startup_problems(story: Story) -> Iterator[Problem]:
     for event in story.recording.all(EventKind.GAVE_UP):
         if event["stage"] == "startup":
             state = "answers, but gave no tokens" if story.listening < math.inf else "was not ready"
-            problem = Problem(Kind.HANG, event.time, f"the server {state} in {event['seconds']:g} s")
+            problem = Problem(
+                Kind.HANG, event.time, f"the server {state} in {event['seconds']:g} s"
+            )
             if last := story.last_line_before_stop:
                 problem.excerpt = [(last.number, shorten(last.text, 1000))]
             yield problem

@@ -35,7 +35,9 @@ class Story:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.manifest: dict[str, Any] = recording.manifest
-        self.topology = Topology(*(self.manifest["topology"][key] for key in ("dp", "tp", "pp", "ep")))
+        self.topology = Topology(
+            *(self.manifest["topology"][key] for key in ("dp", "tp", "pp", "ep"))
+        )
         self.version: str = self.manifest.get("target", {}).get("version", "")
         # Each is infinite if it never came.
         self.listening = self._time_of(EventKind.LISTENING)

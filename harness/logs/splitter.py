@@ -20,7 +20,7 @@ class RankLogs:
         """A title or a parent can name a process that prints nothing more, or nothing at all."""
         # Twice, since a name can be free only once its earlier holder has moved on.
         for process in self._roster.processes * 2:
-            if process in self._files or process.holds_rank:
+            if process in self._files or process.name or process.holds_rank:
                 self._file_of(process).touch()
 
     def _file_of(self, process: Process) -> Path:

@@ -1,7 +1,6 @@
 """Which model a case runs here, and where its files are."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -41,7 +40,9 @@ def prepare_model(model: Model, case: Case, device: str, token: str | None) -> R
         mounts = {folder}
     elif local := model_folder(model, case.file.parent):
         folder = local
-        mounts = {folder} | {file.resolve().parent for file in folder.iterdir() if file.is_symlink()}
+        mounts = {folder} | {
+            file.resolve().parent for file in folder.iterdir() if file.is_symlink()
+        }
     else:
         from harness.models import hub  # slow to import, and most CPU runs never need it
 

@@ -54,7 +54,9 @@ class Recorder:
             pieces.append((masked[:cut], False))
         return self._write(node, pid, pieces)
 
-    def unfinished_lines(self, writer: tuple[int, int] | None = None) -> Iterator[tuple[Line, bytes]]:
+    def unfinished_lines(
+        self, writer: tuple[int, int] | None = None
+    ) -> Iterator[tuple[Line, bytes]]:
         """Record what one process, or every process, left without a line end."""
         for node, pid in [writer] if writer else list(self._unfinished):
             if rest := self._unfinished.pop((node, pid), None):

@@ -47,7 +47,11 @@ def describe_launch(
         "gpus": [asdict(gpu) for gpu in allocation.gpus],
         "driver": allocation.gpus[0].driver if allocation.gpus else None,
         "nodes": [
-            {"command": node.command, "env": node.env, "private_folders": list(node.private_folders)}
+            {
+                "command": node.command,
+                "env": node.env,
+                "private_folders": list(node.private_folders),
+            }
             for node in plan.nodes
         ],
         "overrides": plan.overrides,

@@ -86,9 +86,14 @@ def make_plan(
 
     overrides: list[str] = []
     flags = _default_flags(scenario, target, allocation, mode) | scenario.flags
-    env = _default_env(scenario, target, allocation, node_count) | {**host_variables, **scenario.env}
+    env = _default_env(scenario, target, allocation, node_count) | {
+        **host_variables,
+        **scenario.env,
+    }
     if model.stands_in_for:
-        own = [name for name in scenario.flags if name.split(".")[0] in vllm_flags.MODEL_SPECIFIC_FLAGS]
+        own = [
+            name for name in scenario.flags if name.split(".")[0] in vllm_flags.MODEL_SPECIFIC_FLAGS
+        ]
         _override(flags, dict.fromkeys(own), "the stand-in model", scenario, overrides)
     if model.dummy_weights:
         flags["load-format"] = "dummy"

@@ -82,7 +82,9 @@ class Stages:
             is_proven = all(tokens.get(engine) for engine in range(count))
             deadline = deadline or time.monotonic() + _COUNTER_PATIENCE
             if is_proven or time.monotonic() > deadline:
-                deployment.record(EventKind.ENGINES, tokens=[tokens.get(e, 0) for e in range(count)])
+                deployment.record(
+                    EventKind.ENGINES, tokens=[tokens.get(e, 0) for e in range(count)]
+                )
                 return is_proven
             if not plan.can_pin_engine:  # only a queue makes the balancer turn to another engine
                 pins = [None] * (4 * count)
@@ -119,7 +121,11 @@ class Stages:
         async def send(number: int, request: Request) -> bool:
             result = await client.complete(request, on_progress)
             self._deployment.record(
-                EventKind.REQUEST, stage=stage, number=number, engine=request.engine, **asdict(result)
+                EventKind.REQUEST,
+                stage=stage,
+                number=number,
+                engine=request.engine,
+                **asdict(result),
             )
             return result.error is None
 

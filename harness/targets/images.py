@@ -18,7 +18,9 @@ from harness.runtime.engine import LABEL, engine_errors
 from harness.targets.spec import Form, Spec
 from harness.text import progress
 
-_MISSING = re.compile(r"manifest unknown|manifest for .* not found|no matching manifest|: not found")
+_MISSING = re.compile(
+    r"manifest unknown|manifest for .* not found|no matching manifest|: not found"
+)
 _PROGRESS_INTERVAL = 5.0
 _SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib64")
 _SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs")
@@ -82,7 +84,9 @@ def _pull(client: docker.DockerClient, name: str) -> None:
                     counts = update.get("progressDetail") or {}
                     layers[update["id"]] = (counts.get("current", 0), counts.get("total", 0))
                 if layers and time.monotonic() - shown_at > _PROGRESS_INTERVAL:
-                    done, total = (sum(column) >> 20 for column in zip(*layers.values(), strict=True))
+                    done, total = (
+                        sum(column) >> 20 for column in zip(*layers.values(), strict=True)
+                    )
                     progress(f"  {done:,} of {total:,} MiB so far: {update.get('status')}")
                     shown_at = time.monotonic()
     except MachineError as error:

@@ -34,7 +34,9 @@ def environment(name: str, version: str, recipe: object, install: Callable[[Path
 
 def pip_install(python: Path, what: str, *arguments: str | Path) -> None:
     # Without bytecode, every one of vLLM's processes takes twice as long to start.
-    run_uv(f"install {what}", "pip", "install", "--python", python, "--compile-bytecode", *arguments)
+    run_uv(
+        f"install {what}", "pip", "install", "--python", python, "--compile-bytecode", *arguments
+    )
 
 
 def newest_version(index: str | None = None) -> str:

@@ -74,7 +74,9 @@ class Family:
             title = _shortened(procfs.title(pid))
             if member.title is None or (title and title != member.title):
                 member.title = title
-                messages.append(dict(kind="process", pid=pid, ppid=member.ppid, title=title))
+                messages.append(
+                    {"kind": "process", "pid": pid, "ppid": member.ppid, "title": title}
+                )
         return messages
 
     def deaths(self) -> list[dict[str, Any]]:
@@ -94,7 +96,7 @@ class Family:
                 os.close(member.pidfd)
             del self._members[pid]
             code = None if status is None else procfs.exit_code(status)
-            messages.append(dict(kind="exit", pid=pid, code=code))
+            messages.append({"kind": "exit", "pid": pid, "code": code})
         return messages
 
     def send_signal(self, pid: int, number: int) -> None:

@@ -44,7 +44,7 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._dismiss)
         try:
-            self._send(dict(kind="hello"))
+            self._send({"kind": "hello"})
             self._serve()
         finally:
             self._clean_up()
@@ -78,7 +78,7 @@ class Supervisor:
             try:
                 self._spawn(request["command"], request["env"], request["private_folders"])
             except OSError as error:
-                self._send(dict(kind="failure", message=f"cannot start vLLM: {error}"))
+                self._send({"kind": "failure", "message": f"cannot start vLLM: {error}"})
         elif request["kind"] == "signal" and self._server:
             self._tick = _TICK_WHILE_STOPPING
             self._family.send_signal(self._server.pid, request["signal"])
@@ -86,7 +86,9 @@ class Supervisor:
             self._look()
             pids = self._family.pids
             ports = procfs.listening_ports(pids)
-            self._send(dict(kind="inspection", pids=pids, ports=ports, shm=self._shm.leftovers()))
+            self._send(
+                {"kind": "inspection", "pids": pids, "ports": ports, "shm": self._shm.leftovers()}
+            )
 
     def _spawn(self, command: list[str], env: dict[str, str], folders: dict[str, str]) -> None:
         temp = tempfile.gettempdir()
@@ -100,12 +102,12 @@ class Supervisor:
             command,
             env={**os.environ, **private, **env},
             stdin=subprocess.DEVNULL,
-            stdout=self._capture.writer,
-            stderr=self._capture.writer,
+            stdout=self._capture.writer.fileno(),
+            stderr=self._capture.writer.fileno(),
             start_new_session=True,
         )
         self._is_empty = False
-        self._send(dict(kind="spawned", pid=self._server.pid))
+        self._send({"kind": "spawned", "pid": self._server.pid})
         self._send(*self._family.births())
 
     def _look(self) -> None:
@@ -117,14 +119,14 @@ class Supervisor:
         self._shm.attribute(self._family.pids)
         if not (self._is_empty or self._family.pids or self._family.has_children):
             self._is_empty = True
-            self._send(dict(kind="empty"))
+            self._send({"kind": "empty"})
 
     def _forward_output(self) -> None:
         chunks = self._capture.read()
         if any(pid and not self._family.has_seen(pid) for pid, _ in chunks):
             self._send(*self._family.births())
         self._send(
-            *(dict(kind="output", pid=p, data=base64.b64encode(d).decode()) for p, d in chunks)
+            *({"kind": "output", "pid": p, "data": base64.b64encode(d).decode()} for p, d in chunks)
         )
 
     def _clean_up(self) -> None:
@@ -137,7 +139,7 @@ class Supervisor:
         self._shm.remove_ours()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        self._send(dict(kind="finished", unkillable=self._family.pids))
+        self._send({"kind": "finished", "unkillable": self._family.pids})
 
     def _send(self, *messages: dict[str, Any]) -> None:
         data = "".join(json.dumps(message) + "\n" for message in messages).encode()

@@ -32,7 +32,7 @@ class SharedMemory:
     def leftovers(self) -> list[dict[str, Any]]:
         """A new file that nobody was seen to hold is listed too: to omit it could hide a leak."""
         return [
-            dict(name=file[0], bytes=size, held=file in self._ours)
+            {"name": file[0], "bytes": size, "held": file in self._ours}
             for file, size in sorted(self._files().items())
             if file not in self._foreign
         ]

@@ -1,0 +1,83 @@
+import os
+import secrets
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from fixtures.bundles import make_environment
+from fixtures.nvml import FakeNvml
+from harness.errors import MachineError
+from harness.runtime import engine
+from harness.schedule import gpus
+from tests.support import Workbench
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("real_vllm"):
+        slow = [item for item in items if item.get_closest_marker("real_vllm")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="session")
+def double(tmp_path_factory):
+    return make_environment(tmp_path_factory.mktemp("double") / "env", "0.32.0")
+
+
+@pytest.fixture
+def bench(tmp_path, double, monkeypatch):
+    """An empty project, with its own cache, whose vLLM is the test double."""
+    for name in list(os.environ):
+        if name.startswith(("VLLM_", "UV_", "PIP_", "HF_")) or name == "CUDA_VISIBLE_DEVICES":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("VLLM_HARNESS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    monkeypatch.chdir(tmp_path)
+    bench = Workbench(tmp_path, double, secrets.token_hex(4))
+    yield bench
+    Path(f"/dev/shm/double-{bench.id}").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def simulate_gpus(monkeypatch, tmp_path):
+    def simulate(count):
+        nvml = FakeNvml(count, tmp_path / "gpu-memory")
+        monkeypatch.setattr(gpus, "pynvml", nvml)
+        monkeypatch.setenv("DOUBLE_GPU_MEMORY", str(nvml.memory_file))
+        return nvml
+
+    return simulate
+
+
+@pytest.fixture(scope="session")
+def docker_client():
+    try:
+        return engine.connect()
+    except MachineError as error:
+        if os.environ.get("REQUIRE_DOCKER"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def serve():
+    """Starts a web server on loopback, for a handler or a folder, and returns its URL."""
+    servers = []
+
+    class QuietFiles(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    def start(source):
+        handler = partial(QuietFiles, directory=source) if isinstance(source, Path) else source
+        servers.append(ThreadingHTTPServer(("127.0.0.1", 0), handler))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

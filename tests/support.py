@@ -1,0 +1,98 @@
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from harness.project import find_project
+from harness.run.session import Session
+from harness.scenario.cases import load_cases
+from harness.settings import load_settings
+
+REPOSITORY = Path(__file__).parents[1]
+COMMAND = str(Path(sys.executable).with_name("vllm-harness"))
+ALL_PASSED = dict.fromkeys(("startup", "load", "shutdown", "illegal_memory_access"), "passed")
+
+
+@dataclass
+class Workbench:
+    folder: Path
+    double: Path
+    id: str
+
+    def scenario(self, faults="", name="case", **keys):
+        """Two DP ranks, unless the keys say otherwise."""
+        env = {"DOUBLE_FAULTS": faults, "DOUBLE_ID": self.id} | keys.pop("env", {})
+        timeouts = {"startup": 60, "stall": 60, "shutdown": 30} | keys.pop("timeouts", {})
+        content = {
+            "model": "tiny-moe",
+            "parallel": {"dp": 2},
+            "load": {"requests": 4, "prompt_tokens": 16, "output_tokens": 4},
+            "env": env,
+            "timeouts": timeouts,
+        } | keys
+        file = self.folder / "scenarios" / f"{name}.yaml"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("".join(f"{key}: {json.dumps(value)}\n" for key, value in content.items()))
+        return file
+
+    def settings(self, **options):
+        defaults = {"vllm": f"python:{self.double}", "device": "cpu"}
+        return load_settings(find_project(self.folder), defaults | options)
+
+    def run(self, faults="", options=None, **keys):
+        (case,) = load_cases(self.scenario(faults, **keys))
+        attempt = Session(self.settings(**options or {})).run(case)
+        assert self.processes() == []
+        return attempt
+
+    def command(self, *arguments):
+        return [COMMAND, *arguments, "--vllm", f"python:{self.double}", "--device", "cpu"]
+
+    def pytest_command(self, *arguments):
+        options = ["--vllm", f"python:{self.double}", "--vllm-device", "cpu"]
+        return [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options, *arguments]
+
+    def processes(self):
+        """The live processes of this workbench's cases, in containers too."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("DOUBLE_ID") == self.id
+        ]
+
+    def wait_for_event(self, kind):
+        def find():
+            files = self.folder.glob("results/*/*/events.jsonl")
+            return next((f.parent for f in files if f'"kind": "{kind}"' in f.read_text()), None)
+
+        return wait_until(find)
+
+
+def execute(*command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=900)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def events(folder, kind):
+    rows = map(json.loads, (folder / "events.jsonl").read_text().splitlines())
+    return [row for row in rows if row["kind"] == kind]
+
+
+def cause(attempt):
+    root = attempt.verdict.root_cause
+    return root.kind, root.rank, root.phase
+
+
+def failed_checks(attempt):
+    return {check for check, status in attempt.verdict.checks.items() if status == "failed"}

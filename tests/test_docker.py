@@ -1,0 +1,136 @@
+"""Against a real engine."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+
+import pytest
+
+from fixtures.bundles import image_archive
+from harness.runtime import engine
+from harness.schedule.ports import free_ports
+from tests.support import ALL_PASSED, COMMAND, cause, execute
+
+DOCKER = {"runtime": "docker"}
+
+
+@pytest.fixture(scope="module")
+def image(docker_client):
+    """Named as vLLM's own CPU image of 0.32.0 is, but in a repository of the tests."""
+    repository = f"localhost/harness-test-{secrets.token_hex(4)}"
+    name = f"{repository}-cpu:v0.32.0-{os.uname().machine.replace('aarch', 'arm')}"
+    changes = ['ENTRYPOINT ["vllm", "serve"]', 'CMD ["--help"]']
+    docker_client.api.import_image_from_data(image_archive("0.32.0"), *name.split(":"), changes)
+    yield name
+    docker_client.images.remove(name, force=True)
+
+
+@pytest.fixture
+def containers(docker_client):
+    def list_ours():
+        listed = docker_client.api.containers(all=True, filters={"label": "vllm-harness"})
+        return [c for c in listed if c["Labels"].get("vllm-harness.node", "").startswith("boxed")]
+
+    yield list_ours
+    assert list_ours() == []
+
+
+def test_an_image_runs_and_is_recorded_by_digest(bench, image, docker_client, containers):
+    options = {"vllm": f"image:{image}"}
+    attempt = bench.run("print-shm-size odd-bytes", options, name="boxed", shm_size="3GiB")
+    assert attempt.verdict.checks == ALL_PASSED
+    assert attempt.manifest["runtime"] == "docker"
+    assert attempt.manifest["target"]["image_digest"] == docker_client.images.get(image).id
+    log = (attempt.folder / "combined.log").read_bytes()
+    assert f"/dev/shm has {3 << 30} bytes".encode() in log
+    assert b"invalid \xff\xfe bytes" in log
+
+
+def test_a_release_means_its_image(bench, image, containers):
+    repository = image.partition("-cpu:")[0]
+    table = f'[tool.vllm-harness]\nimage-repository = "{repository}"\n'
+    (bench.folder / "pyproject.toml").write_text(table)
+    attempt = bench.run(options={"vllm": "0.32.0"}, name="boxed")
+    assert (attempt.verdict.outcome, attempt.manifest["target"]["image_name"]) == ("passed", image)
+
+
+def test_an_environment_runs_as_a_container_for_each_node(bench, containers):
+    attempt = bench.run(options=DOCKER | {"share_gpu": True}, name="boxed")
+    assert attempt.verdict.checks == ALL_PASSED
+    assert (attempt.manifest["runtime"], len(attempt.manifest["nodes"])) == ("docker", 2)
+
+
+def test_an_environment_runs_in_a_base_image(bench, image, containers):
+    attempt = bench.run(options=DOCKER | {"base_image": image}, name="boxed")
+    assert (attempt.verdict.outcome, attempt.manifest["target"]["image_name"]) == ("passed", image)
+    assert "/usr" not in attempt.manifest["target"]["mounts"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("segfault:1:load", ("native-crash", 1, "serving")),
+        ("survivor:1", ("resource-leak", 1, "shutdown")),
+        ("stubborn:0", ("forced-kill", 0, "shutdown")),
+        ("leak-shm:0", ("resource-leak", None, "shutdown")),
+    ],
+)
+def test_faults_show_inside_a_container(bench, containers, fault, expected):
+    assert cause(bench.run(fault, DOCKER, name="boxed", timeouts={"shutdown": 1.5})) == expected
+
+
+def test_a_container_can_write_to_no_host_folder_and_shows_no_secret(
+    bench, docker_client, containers, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", "hf_s3cr3tT0k3nValue")
+    bench.scenario("stalled-stream", name="boxed")
+    with subprocess.Popen(bench.command("run", "boxed", "--runtime", "docker")) as harness:
+        folder = bench.wait_for_event("ready")
+        (container,) = containers()
+        details = docker_client.api.inspect_container(container["Id"])
+        tokens = {process.info["environ"].get("HF_TOKEN") for process in bench.processes()}
+        assert engine.remove_abandoned_containers(docker_client) == []
+        engine.remove_container(docker_client, container["Id"])
+    assert tokens == {"hf_s3cr3tT0k3nValue"}
+    assert "s3cr3t" not in json.dumps(details)
+    assert {mount["RW"] for mount in details["Mounts"]} == {False}
+    # Its removal from outside is the machine's fault, not vLLM's.
+    assert harness.returncode == 3
+    assert json.loads((folder / "verdict.json").read_text())["outcome"] == "error"
+
+
+def test_a_shared_compile_cache_is_a_volume(bench, docker_client, containers):
+    before = set(docker_client.volumes.list())
+    options = DOCKER | {"share_compile_cache": True}
+    _, second = (bench.run("write-caches", options, name="boxed") for _ in range(2))
+    (volume,) = set(docker_client.volumes.list()) - before
+    volume.remove()
+    assert "the cache holds 1 files" in (second.folder / "combined.log").read_text()
+
+
+def test_a_failed_pull_is_an_error(bench, docker_client):
+    verdict = bench.run(options={"vllm": f"image:127.0.0.1:{free_ports(1)[0]}/vllm:1"}).verdict
+    assert verdict.outcome == "error"
+    assert "could not pull" in verdict.root_cause.message
+
+
+def test_no_engine_is_an_error(bench, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{bench.folder}/none")
+    verdict = bench.run(options=DOCKER).verdict
+    assert verdict.outcome == "error"
+    assert "no Docker engine" in verdict.root_cause.message
+
+
+def test_clean_removes_only_what_a_dead_run_owned(bench, image, docker_client):
+    script = "import json; from harness.runtime.engine import *; print(json.dumps(owner_labels()))"
+    dead = json.loads(execute(sys.executable, "-c", script).stdout)
+    abandoned, *others = (
+        docker_client.containers.create(image, labels=labels)
+        for labels in (dead, engine.owner_labels(), {})
+    )
+    removed = json.loads(execute(COMMAND, "clean", "--json").stdout)["containers"]
+    for container in others:
+        container.remove()
+    assert removed == [abandoned.name]

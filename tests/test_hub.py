@@ -1,0 +1,83 @@
+"""Model downloads, with the real hub client against a small hub on loopback."""
+
+import hashlib
+import json
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+
+from harness.models.hub import files_to_fetch
+from tests.support import execute
+
+COMMIT = "c" * 40
+FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"again"}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        path, headers = self.path.partition("?")[0], {"X-Repo-Commit": COMMIT}
+        status, size = 200, 1 << 50 if "/huge" in path else 7
+        if "/tree/" in path:
+            entries = [
+                {"type": "file", "path": n, "size": len(b), "oid": n} for n, b in FILES.items()
+            ]
+            body = json.dumps(entries).encode()
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name, "size": size} for name in FILES]
+            body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
+        elif "/gated/" in path and self.headers["Authorization"] != "Bearer hf_letmein123":
+            status, body, headers = 401, b"", {"X-Error-Code": "GatedRepo"}
+        else:
+            body = FILES[path.rpartition("/")[2]]
+            headers["ETag"] = hashlib.sha256(body).hexdigest()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def run(bench, serve, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", serve(Hub))
+
+    def run(model):
+        bench.scenario(model=model)
+        done = execute(*bench.command("run", "case", "--json"))
+        return json.loads(done.stdout)["attempts"][0]["verdict"]
+
+    return run
+
+
+def test_a_model_is_fetched_once_and_its_commit_recorded(bench, run, monkeypatch):
+    assert run("a/open")["outcome"] == "passed"
+    (manifest,) = bench.folder.glob("results/*/case/manifest.json")
+    assert json.loads(manifest.read_text())["model"]["revision"] == COMMIT
+    fetched = {file.name for file in bench.folder.glob("hub/hub/*/snapshots/*/*")}
+    assert fetched == {"config.json", "model.safetensors"}
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert run("a/open")["outcome"] == "passed"
+
+
+def test_a_gated_model_is_an_error_until_there_is_a_token(run, monkeypatch):
+    verdict = run("a/gated")
+    assert verdict["outcome"] == "error"
+    assert "it is gated" in verdict["root_cause"]["message"]
+    monkeypatch.setenv("HF_TOKEN", "hf_letmein123")
+    assert run("a/gated")["outcome"] == "passed"
+
+
+def test_a_model_that_cannot_fit_the_cpu_is_skipped(run):
+    assert "give the scenario a stand_in" in run("a/huge")["reason"]
+
+
+def test_which_files_are_fetched():
+    names = ["config.json", "a.bin", "original/a.pth", "onnx/a.onnx", "tokenizer.model"]
+    assert files_to_fetch(names, with_weights=True) == ["config.json", "tokenizer.model", "a.bin"]
+    assert files_to_fetch(names, with_weights=False) == ["config.json", "tokenizer.model"]

@@ -1,0 +1,224 @@
+"""Reading vLLM's output: prefixes of every generation, rules, tracebacks and real recordings."""
+
+import pytest
+
+from harness.logs.detector import Detector
+from harness.logs.rules import first_match, rules
+from harness.record.format import Event, Line
+from harness.topology import Topology
+from tests.support import REPOSITORY
+
+INFO = "INFO 01-02 03:04:05 [a.py:1] "
+STACK = ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "    g()"]
+
+
+def read(lines, topology=None, parents=None):
+    """Each line is its text, or (the writer's pid, its text)."""
+    detector = Detector(topology or Topology())
+    for pid, ppid in (parents or {}).items():
+        detector.feed_event(Event(0, "process", {"node": 0, "pid": pid, "ppid": ppid, "title": ""}))
+    owners = []
+    for number, line in enumerate(lines, 1):
+        pid, text = line if isinstance(line, tuple) else (0, line)
+        owners.append(detector.feed_line(Line(number, number, 0, pid, text)))
+    return detector, [detector.roster.label(owner) for owner in owners]
+
+
+def recording(topology, *names):
+    detector = Detector(topology)
+    for node, name in enumerate(names):
+        text = (REPOSITORY / f"fixtures/recordings/{name}.log").read_bytes().decode()
+        for number, line in enumerate(text.split("\n"), 1):
+            detector.feed_line(Line(number, number, node, 0, line))
+    return detector
+
+
+@pytest.mark.parametrize(
+    ("names", "topology", "labels"),
+    [
+        pytest.param(
+            {2: "", 3: "VllmWorkerProcess", 4: "VllmWorkerProcess"},
+            Topology(tp=3),
+            ["rank0", "rank1", "rank2"],
+            id="0.6",
+        ),
+        pytest.param(
+            {2: "EngineCore_1", 3: "VllmWorker rank=1", 4: "VllmWorker rank=0"},
+            Topology(dp=2, tp=2),
+            ["engine1", "rank3", "rank2"],
+            id="0.9",
+        ),
+        pytest.param(
+            {1: "ApiServer_1", 2: "EngineCore_1", 3: "VllmWorker PP1_TP0"},
+            Topology(dp=2, tp=2, pp=2),
+            ["api-server1", "engine1", "rank6"],
+            id="0.10.1",
+        ),
+        pytest.param(
+            {1: "APIServer", 2: "EngineCore_DP1", 3: "Worker_DP1_PP0_PCP0_TP1_DCP0_EP3"},
+            Topology(dp=2, tp=2, ep=True),
+            ["api-server0", "engine1", "rank3"],
+            id="0.10.2",
+        ),
+        pytest.param(
+            {2: "EngineCore_DP1", 3: "Worker"}, Topology(dp=2), ["engine1", "rank1"], id="dense-dp"
+        ),
+        pytest.param(
+            {1: "VLLM_DP_Coordinator", 2: "EngineCore", 3: "VllmWorker-1"},
+            Topology(tp=2),
+            ["coordinator", "engine0", "rank1"],
+            id="0.31",
+        ),
+    ],
+)
+@pytest.mark.parametrize("colour", ["{}", "\x1b[1;36m{}\x1b[0;0m"])
+def test_every_generation_of_prefixes(names, topology, labels, colour):
+    lines = [
+        (pid, colour.format(f"({name} pid={pid})") + f" {INFO}hello")
+        if name
+        else (pid, "INFO 01-02 03:04:05 model_runner.py:997] Starting to load model m...")
+        for pid, name in names.items()
+    ]
+    assert read(lines, topology, {1: 0, 2: 1, 3: 2, 4: 2})[1] == labels
+
+
+def test_an_engine_without_workers_is_its_rank():
+    line = f"(EngineCore_DP1 pid=2) {INFO}world_size=1 rank=0 local_rank=0 backend=nccl"
+    assert read([line], Topology(dp=2))[1] == ["rank1"]
+
+
+def test_a_forked_worker_is_not_taken_for_the_parent_whose_prefix_it_has():
+    announcement = f"(EngineCore_DP0 pid=2) {INFO}world_size=2 rank=1 local_rank=1"
+    lines = [(2, "(EngineCore_DP0 pid=2) x"), (3, announcement)]
+    assert read(lines, Topology(tp=2), {2: 1, 3: 2})[1] == ["engine0", "rank1"]
+
+
+def test_the_last_of_nested_prefixes_names_the_writer():
+    line = "(EngineCore_DP0 pid=2) (RayWorkerWrapper pid=9, ip=10.0.0.1) [rank1]: hello"
+    assert read([(2, line)], Topology(tp=2))[1] == ["rank1"]
+
+
+def test_no_rank_is_guessed():
+    assert read(["(Worker pid=5) hello"], Topology(tp=2))[1] == ["node0-pid5"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "example"),
+    [(rule, example) for rule in rules() for example in rule.examples],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_each_rule_decides_its_examples(rule, example):
+    assert first_match(example, rule.scope) is rule
+    detector, _ = read([example] if rule.scope == "line" else [*STACK, example])
+    expected = [] if rule.role == "harmless" else [rule.kind]
+    assert [finding.kind for finding in detector.findings] == expected
+
+
+ACCESS = "CUDA error: an illegal memory access was encountered"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [f"Capturing: 10%|#   |\r{ACCESS}\rCapturing: 20%"],
+        ["x" * 100_000 + ACCESS],
+        [f"WARNING 01-02 03:04:05 a.py:1] Failed to pickle inputs: {ACCESS}"],
+        [f"WARNING 01-02 03:04:05 [a.py:1] {line}" for line in [*STACK, f"RuntimeError: {ACCESS}"]],
+        [*STACK, "RuntimeError: NCCL error", "Last error:", f"Cuda failure '{ACCESS}'"],
+        [*STACK[:2], f"  what():  {ACCESS}"],
+        ["terminate called after throwing an instance of 'c10::Error'", f"  what():  {ACCESS}"],
+        [*STACK, f"OSError: {ACCESS}", "During handling of the above exception", *STACK, "E: x"],
+        [*STACK, "ValueError: 1"] * 100 + [ACCESS] + [*STACK, "ValueError: 1"] * 100,
+    ],
+)
+def test_an_illegal_access_is_found_wherever_it_hides(lines):
+    detector, _ = read(lines)
+    found = [f for f in detector.findings if f.kind == "illegal-memory-access"]
+    assert [(f.is_handled, f.is_consequence) for f in found] == [(False, False)]
+    assert "illegal memory access" in found[0].message
+    assert detector.has_crashed
+
+
+def test_interleaved_tracebacks_are_kept_apart():
+    first, second = [*STACK, "KeyError: 'a'"], [*STACK, "MemoryError"]
+    lines = [line for pair in zip(first, second, strict=True) for line in enumerate(pair, 1)]
+    findings = read(lines)[0].findings
+    assert [(f.process.pid, f.line, f.message) for f in findings] == [
+        (1, 7, "KeyError: 'a'"),
+        (2, 8, "MemoryError"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ("KeyError: 1", "ValueError: no such layer", "ValueError: no such layer"),
+        ("KeyError: 1", "EngineDeadError: see above", "KeyError: 1"),
+        ("RuntimeError: NCCL error", "RuntimeError: wrapped", "RuntimeError: NCCL error"),
+    ],
+)
+def test_a_chain_is_one_error(first, second, cause):
+    link = "The above exception was the direct cause of the following exception:"
+    findings = read([*STACK, first, "", link, "", *STACK, second])[0].findings
+    assert [f.message for f in findings if not f.is_consequence] == [cause]
+
+
+def test_an_exception_group_is_read():
+    lines = ["  + Exception Group " + STACK[0], *(f"  | {s}" for s in [*STACK[1:], "Group: x"])]
+    assert [finding.message for finding in read(lines)[0].findings] == ["Group: x"]
+
+
+def test_a_flood_of_one_error_is_not_all_kept():
+    assert len(read([*STACK, "ValueError: 1"] * 500)[0].findings) < 30
+
+
+@pytest.mark.parametrize(
+    ("names", "topology"),
+    [
+        (["cpu-0.19.1-dp2-moe"], Topology(dp=2)),
+        (["cpu-0.32.0-tp2"], Topology(tp=2)),
+        ([f"gpu-0.26.0-dp2-ep-eager.node{n}" for n in (0, 1)], Topology(dp=2, ep=True)),
+    ],
+)
+def test_healthy_recordings_have_two_ranks_and_no_finding(names, topology):
+    detector = recording(topology, *names)
+    assert detector.findings == []
+    holders = [process for process in detector.roster.processes if process.holds_rank]
+    assert sorted(map(detector.roster.rank, holders)) == [0, 1]
+    assert not detector.evidence.has_captured_graphs
+
+
+def test_a_gpu_recording_proves_graphs_and_ep_and_shows_the_forced_kill():
+    names = [f"gpu-0.26.0-dp2-ep-graph.node{n}" for n in (0, 1)]
+    detector = recording(Topology(dp=2, ep=True), *names)
+    evidence = detector.evidence
+    assert (evidence.has_captured_graphs, evidence.ep_sizes) == (True, {2})
+    assert {(c["enforce_eager"], c["device_config"]) for c in evidence.configs} == {
+        ("False", "cuda")
+    }
+    assert {finding.kind for finding in detector.findings} == {"forced-kill"}
+
+
+def test_graphs_from_memory_profiling_prove_nothing():
+    detector, _ = read([f"{INFO}Graph capturing finished in 1 s", f"{INFO}GPU KV cache size: 1"])
+    assert not detector.evidence.has_captured_graphs
+
+
+@pytest.mark.parametrize(
+    ("names", "topology", "kind", "ranks"),
+    [
+        (["cpu-0.32.0-dp2-ep"], Topology(dp=2, ep=True), "python-exception", {0, 1}),
+        (
+            [f"gpu-0.26.0-tp2-eager-ima1.node{n}" for n in (0, 1)],
+            Topology(tp=2),
+            "illegal-memory-access",
+            {1},
+        ),
+        # The driver's lines have no prefix, and a bare log does not say who wrote them.
+        (["gpu-0.26.0-tp1-graph-ima-core"], Topology(), "illegal-memory-access", {None}),
+    ],
+)
+def test_recorded_crashes(names, topology, kind, ranks):
+    detector = recording(topology, *names)
+    causes = [f for f in detector.findings if f.is_fatal and not f.is_consequence]
+    assert {(f.kind, detector.roster.rank(f.process)) for f in causes} == {(kind, r) for r in ranks}

@@ -1,0 +1,169 @@
+import errno
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from junitparser import Error, Failure, JUnitXml, Properties, Skipped
+
+from harness.judge.judge import judge
+from harness.record import writer
+from harness.record.reader import Recording
+from harness.record.secrets import Masker, secrets_in
+from harness.report.terminal import describe
+from harness.run import session
+from tests.support import events
+
+TOKEN = "hf_s3cr3tT0k3nValue"
+
+
+def test_the_layout(bench):
+    attempt = bench.run(mode="eager")
+    run = attempt.folder.parent
+    files = {str(f.relative_to(run)) for f in run.rglob("*") if f.is_file()}
+    own = ["manifest.json", "events.jsonl", "combined.log", "lines.tsv", "verdict.json"]
+    own += [f"ranks/{n}.log" for n in ("api-server0", "engine0", "engine1", "rank0", "rank1")]
+    assert files == {"index.json", "junit.xml", *(f"case-eager/{name}" for name in own)}
+    (entry,) = json.loads((run / "index.json").read_text())["attempts"]
+    assert (entry["case"], entry["number"], entry["folder"]) == ("case[eager]", 1, "case-eager")
+    manifest = json.loads((attempt.folder / "manifest.json").read_text())
+    assert (manifest["format"], manifest["target"]["packages"]) == (1, {"vllm": "0.32.0"})
+    assert manifest["nodes"][0]["command"][1] == "serve"
+
+
+def test_output_is_kept_unaltered_and_every_line_is_in_one_rank_log(bench):
+    folder = bench.run("odd-bytes").folder
+    combined = (folder / "combined.log").read_bytes()
+    assert b"invalid \xff\xfe bytes, a NUL \0 and \x1b]0;a title\x07\r\n" in combined
+    assert b"10%\r20%\r" + b"x" * 300_000 + b"\n" in combined
+    split = b"".join(file.read_bytes() for file in (folder / "ranks").iterdir())
+    assert sorted(split.split(b"\n")) == sorted(combined.split(b"\n"))
+    times = [line.time for line in Recording(folder).lines()]
+    assert len(times) == combined.count(b"\n")
+    assert times == sorted(times)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 3), st.sampled_from([b"a", b"\n", b"\xff\r", b"b\nc"]))))
+def test_any_interleaving_of_writers_loses_no_byte_and_tears_no_line(writes):
+    with tempfile.TemporaryDirectory() as folder:
+        recorder = writer.Recorder(Path(folder), Masker([]))
+        lines = [line for pid, data in writes for line in recorder.output(0, pid, data)]
+        lines += recorder.unfinished_lines()
+    for pid in (1, 2, 3):
+        written = b"".join(data for writer_pid, data in writes if writer_pid == pid)
+        expected = written.removesuffix(b"\n").split(b"\n") if written else []
+        assert [raw for line, raw in lines if line.pid == pid] == expected
+
+
+def test_a_secret_is_masked_across_the_cut_of_an_endless_line(tmp_path):
+    recorder = writer.Recorder(tmp_path, Masker([TOKEN]))
+    recorder.output(0, 1, b"x" * (1 << 20) + TOKEN[:9].encode())
+    recorder.output(0, 1, TOKEN[9:].encode() + b"\n")
+    assert (tmp_path / "combined.log").read_text().replace("\n", "").lstrip("x") == "[masked]"
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_secrets_reach_vllm_and_no_result_file(bench, monkeypatch, source):
+    if source == "variable":
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+    else:
+        (bench.folder / "hub").mkdir()
+        (bench.folder / "hub/token").write_text(f"{TOKEN}\n")
+    env = {"DB_PASSWORD": "hunter2hunter2", "HTTPS_PROXY": "http://me:pr0xypass@127.0.0.1:1"}
+    attempt = bench.run("print-env", env=env, args={"api-key": "k3y"})
+    assert attempt.verdict.outcome == "passed"
+    assert "env HF_TOKEN=[masked]\n" in (attempt.folder / "combined.log").read_text()
+    kept = b"".join(f.read_bytes() for f in (bench.folder / "results").rglob("*") if f.is_file())
+    assert [s for s in (TOKEN, "hunter2", "pr0xypass", "k3y") if s.encode() in kept] == []
+
+
+def test_settings_that_only_sound_secret_are_left_alone():
+    settings = {"max-num-batched-tokens": 16384, "TOKENIZERS_PARALLELISM": "false", "X_TOKEN": "1"}
+    assert secrets_in(settings) == set()
+    assert Masker(["error"]).text("CUDA error: key='error'") == "CUDA error: key='[masked]'"
+
+
+def test_judging_again_gives_the_same_verdict_whatever_unknown_things_were_added(bench):
+    attempt = bench.run("exception:1:load")
+    with (attempt.folder / "events.jsonl").open("a") as file:
+        file.write('{"time": 999, "kind": "from-the-future", "x": 1}\n')
+    assert judge(Recording(attempt.folder)) == attempt.verdict
+
+
+def test_no_part_of_a_passing_recording_passes(bench):
+    folder = bench.run().folder
+    rows = (folder / "events.jsonl").read_text().splitlines(keepends=True)
+    damaged = ["".join(rows[:count]) + rows[count][:10] for count in range(len(rows))]
+    for kind in ("ready", "request", "load-done", "leftovers"):
+        damaged.append("".join(row for row in rows if f'"kind": "{kind}"' not in row))
+    for text in damaged:
+        (folder / "events.jsonl").write_text(text)
+        assert judge(Recording(folder)).outcome != "passed"
+
+
+def test_a_full_disk_is_an_error_and_leaves_nothing_running(bench, monkeypatch):
+    real_append = writer.append
+
+    def append(file, data):
+        if b"KV cache size" in data:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real_append(file, data)
+
+    monkeypatch.setattr(writer, "append", append)
+    verdict = bench.run().verdict
+    assert verdict.outcome == "error"
+    assert "No space left on device" in verdict.root_cause.message
+
+
+def test_a_results_folder_that_cannot_be_made_is_an_error(bench):
+    (bench.folder / "results").touch()
+    assert bench.run().verdict.outcome == "error"
+
+
+def test_a_crashing_check_is_an_error_and_loses_no_evidence(bench, monkeypatch):
+    monkeypatch.setattr(session, "judge", lambda _: 1 / 0)
+    attempt = bench.run()
+    assert attempt.verdict.outcome == "error"
+    assert events(attempt.folder, "closed")
+
+
+def test_a_signature_is_the_same_on_another_rank_and_differs_for_another_bug(bench):
+    faults = ("sigkill:0:startup", "sigkill:1:startup", "abort:1:startup")
+    first, second, other = (bench.run(fault).verdict.root_cause.signature for fault in faults)
+    assert first == second != other
+
+
+def junit_case(attempt):
+    ((case,),) = JUnitXml.fromfile(str(attempt.folder.parent / "junit.xml"))
+    return case, {entry.name: entry.value for entry in case.child(Properties)}
+
+
+def test_a_failure_names_rank_phase_lines_and_logs_in_the_terminal_and_in_junit(bench):
+    attempt = bench.run("illegal-access:1:load")
+    text = describe(attempt)
+    assert text.startswith("FAILED case: illegal-memory-access on rank 1 (DP1) while serving: ")
+    assert '|   File "/srv/vllm/model.py", line 7, in forward' in text
+    assert f"{attempt.folder.relative_to(bench.folder)}/ranks/rank1.log" in text
+    assert "stand-in: device: the CPU" in text
+    case, properties = junit_case(attempt)
+    assert [(type(result), result.text) for result in case.result] == [(Failure, text)]
+    wanted = {"vllm_version": "0.32.0", "topology": "dp=2 tp=1 pp=1 ep=off", "rank": "1"}
+    assert wanted.items() <= properties.items()
+
+
+@pytest.mark.parametrize(
+    ("keys", "element"), [({"mode": "graph"}, Skipped), ({"faults": "stale-server"}, Error)]
+)
+def test_junit_tells_skips_and_errors_from_failures(bench, keys, element):
+    case, _ = junit_case(bench.run(**keys))
+    assert [type(result) for result in case.result] == [element]
+
+
+def test_a_logs_text_stays_text(bench):
+    attempt = bench.run("hostile-error")
+    (result,) = junit_case(attempt)[0].result
+    assert "<b>&</b> ]]>" in result.message
+    assert not {"\x1b", "\x07", "\0"} & set(describe(attempt) + result.text)
