@@ -254,6 +254,11 @@ class TestKnownFailure:
         assert (verdict.outcome, verdict.expected) == ("failed", False)
         assert len(verdict.other_failures) == 1
 
+    def test_a_failed_request_does_not_explain_an_unclean_stop(self, bench):
+        known = self.known(kind="request-failed", message="HTTP 500")
+        assert bench.run("http-500", known_failure=known).verdict.expected
+        assert not bench.run("http-500 stubborn:1", known_failure=known).verdict.expected
+
     def test_an_unexpected_pass_is_reported(self, bench):
         verdict = bench.run(known_failure=self.known()).verdict
         assert (verdict.outcome, verdict.unexpected_pass) == ("passed", True)

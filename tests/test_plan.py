@@ -52,6 +52,21 @@ def test_vllm_gets_time_to_stop_where_it_can_take_it(version, has_timeout, grace
     assert node.env.get("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS") == grace
 
 
+@pytest.mark.parametrize(
+    ("version", "args", "name"),
+    [
+        ("0.19.1", {}, "SIGINT"),
+        ("0.19.1", {"api-server-count": 1}, "SIGTERM"),
+        ("0.17.1", {}, "SIGTERM"),
+        ("0.22.0", {}, "SIGTERM"),
+    ],
+)
+def test_the_stop_signal_is_one_after_which_the_timeout_counts(version, args, name):
+    planned = plan(version, parallel={"dp": 2}, args=args)
+    assert planned.stop_signal.name == name
+    assert bool(planned.overrides) == (name == "SIGINT")
+
+
 def test_a_container_asks_for_gpus_by_uuid_and_numbers_them_from_0():
     (node,) = plan(image="sha256:1", parallel={"tp": 2}).nodes
     (request,) = host_config(node.needs)["device_requests"]

@@ -95,6 +95,7 @@ def test_a_matrix_crosses_its_axes_and_a_variant_fixes_one(load):
         ("known_failure:\n  - message: '.*'", 3, "matches every failure"),
         ("known_failure:\n  - message: '('", 3, "not a regular expression"),
         ("known_failure:\n  - versions: 0.10", 3, "write a range in quotes"),
+        ("load: {requests: 10000, prompt_tokens: 9999}", 2, "send fewer"),
         ("format: 2", 2, "upgrade it"),
         ("load:\n\trequests: 1", 3, "use spaces, not tabs"),
         ("---\nmodel: x", 2, "a second YAML document"),

@@ -68,7 +68,7 @@ RESERVED_FLAGS = {
 }
 
 # These describe one model, so they would break the stand-in that replaces it.
-MODEL_SPECIFIC_FLAGS = frozenset(
+_MODEL_SPECIFIC_FLAGS = frozenset(
     {
         "chat-template",
         "code-revision",
@@ -117,6 +117,10 @@ def render_flags(flags: Mapping[str, JsonValue]) -> list[str]:
             values = value if isinstance(value, list) and "." not in name else [value]
             words += [f"--{name}", *(v if isinstance(v, str) else json.dumps(v) for v in values)]
     return words
+
+
+def is_model_specific(flag: str) -> bool:
+    return flag.partition(".")[0] in _MODEL_SPECIFIC_FLAGS
 
 
 def turns_graphs_off(flag: str, value: JsonValue) -> bool:

@@ -42,6 +42,14 @@ def in_range(version: str, versions: str) -> bool:
     return SpecifierSet(versions).contains(_comparable(version), prereleases=True)
 
 
+def sigterm_drops_timeout(version: str, api_servers: int) -> bool:
+    """With several API servers, these honour --shutdown-timeout only after SIGINT.
+
+    A handler meant for startup replaces their SIGTERM handler, so engines get 5 s and SIGKILL.
+    """
+    return api_servers > 1 and in_range(version, ">=0.18,<0.22")
+
+
 def cpu_threads_binding(version: str, cores: list[int], ranks: int) -> str:
     """A VLLM_CPU_OMP_THREADS_BIND that works with fewer NUMA nodes than ranks."""
     if not has(version, Feature.CPU_NOBIND):

@@ -9,7 +9,7 @@ from harness.logs.detector import Exit
 
 _FAULT_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
 _CRASH_SIGNALS = _FAULT_SIGNALS | {-signal.SIGABRT}
-_ORDERLY_EXITS = {0, -signal.SIGTERM, 128 + signal.SIGTERM, None}
+_ORDERLY_EXITS = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, None}
 _AFTER_ANY_CRASH = {Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.FORCED_KILL, Kind.HANG}
 
 
@@ -78,7 +78,7 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
 def _follows(problem: Problem, crashed: list[Problem], story: Story) -> bool:
     if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
         return False
-    if problem.time >= story.signalled and story.has_failed_before_stop:
+    if problem.time >= story.signalled and story.was_broken_before_stop:
         return True
     if not crashed:
         return False

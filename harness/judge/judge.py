@@ -30,12 +30,15 @@ def judge(recording: Recording) -> Verdict:
     is_error = bool(causes) and causes[0].is_machine
     outcome = Outcome.ERROR if is_error else Outcome.FAILED if causes else Outcome.PASSED
     failures = fold(causes, story)
+    # vLLM prints most errors more than once, and a repeat is no consequence.
+    named = {failure.signature for failure in failures}
+    consequences = [f for f in fold(problems, story) if f.signature not in named]
     verdict = Verdict(
         outcome=outcome,
         checks=_checks(story, problems, is_error),
         root_cause=failures[0] if failures else None,
         other_failures=failures[1:],
-        consequences=fold([problem for problem in problems if problem not in causes], story),
+        consequences=consequences,
         known_findings=known_findings,
         stand_ins=stand_ins,
     )

@@ -47,7 +47,7 @@ def known_flaws() -> list[KnownFlaw]:
 
 def known_finding(problem: Problem, story: Story) -> KnownFinding | None:
     """Only the normal stop of a server that had worked can have a known finding."""
-    if problem.time < story.signalled or story.has_failed_before_stop:
+    if problem.time < story.signalled or story.was_broken_before_stop:
         return None
     for flaw in known_flaws():
         if flaw.explains(problem, story):

@@ -17,7 +17,7 @@ def leftover_problems(story: Story) -> Iterator[Problem]:
     lingering = list(_processes(story, left))
     yield from lingering
     # What a crashed or a surviving process holds is no news.
-    is_explained = story.has_failed_before_stop or bool(lingering)
+    is_explained = story.was_broken_before_stop or bool(lingering)
     for message in _resources(story, left):
         yield Problem(Kind.RESOURCE_LEAK, left.time, message, is_consequence=is_explained)
 
@@ -25,10 +25,10 @@ def leftover_problems(story: Story) -> Iterator[Problem]:
 def _processes(story: Story, left: Event) -> Iterator[Problem]:
     alive = [story.roster.get(entry["node"], entry["pid"]) for entry in left["processes"]]
     waits = [e for e in story.recording.all(EventKind.GAVE_UP) if e["stage"] == "shutdown"]
-    after = f"{waits[0]['seconds']:g} s after SIGTERM" if waits else "after SIGTERM"
+    after = f"{waits[0]['seconds']:g} s after the signal" if waits else "at the end"
     if waits and not alive:
         message = f"a process was still running {after}"
-        yield Problem(Kind.HANG, left.time, message, is_consequence=story.has_failed_before_stop)
+        yield Problem(Kind.HANG, left.time, message, is_consequence=story.was_broken_before_stop)
 
     hung_nodes = {process.node for process in alive if process.is_top}
     has_vital = any(process.is_vital for process in alive)
@@ -40,7 +40,7 @@ def _processes(story: Story, left: Event) -> Iterator[Problem]:
         is_consequence = has_vital and not process.is_vital
         if process.node in hung_nodes:
             kind, message = Kind.HANG, f"{who} was still running {after}"
-            is_consequence |= story.has_failed_before_stop
+            is_consequence |= story.was_broken_before_stop
         else:
             kind, message = Kind.RESOURCE_LEAK, f"{who} outlived its server: still running {after}"
             # A server that fails while it starts has not yet taken charge of its children.

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from harness.judge.verdict import Check, Phase
@@ -57,11 +58,13 @@ class Story:
                 self.last_line_before_stop = item
         self.roster = self.detector.roster
 
-    @property
-    def has_failed_before_stop(self) -> bool:
-        return self.load_done == math.inf or any(
-            exit.time < self.signalled for exit in self.detector.exits
-        )
+    @cached_property
+    def was_broken_before_stop(self) -> bool:
+        """It had crashed or hung, so an unclean stop is no news."""
+        times = [exit.time for exit in self.detector.exits]
+        times += [finding.time for finding in self.detector.findings if finding.is_fatal]
+        times += [event.time for event in self.recording.all(EventKind.GAVE_UP)]
+        return any(time < self.signalled for time in times)
 
     def phase_at(self, time: float) -> Phase:
         """By what the server was doing: it is serving from the moment that it answers."""

@@ -1,6 +1,8 @@
 """An OpenAI-style client that trusts nothing but tokens."""
 
+import errno
 import json
+import resource
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -11,10 +13,12 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.dialect.markers import GENERATED_TOKENS_METRIC
+from harness.errors import MachineError
 from harness.schedule.ports import LOOPBACK
 from harness.text import shorten
 
 _QUICK = aiohttp.ClientTimeout(total=10)
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 
 
@@ -41,6 +45,9 @@ class Result:
 class Client:
     def __init__(self, port: int, model: str, api_key: str | None) -> None:
         self._model = model
+        # A burst takes a socket for each request, and the usual soft limit is 1024.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._session = aiohttp.ClientSession(
             f"http://{LOOPBACK}:{port}",
             # No reuse: the server may close an idle connection just as a request goes out.
@@ -93,6 +100,8 @@ class Client:
         except _Refused as refusal:
             result.error = shorten(str(refusal), 500)
         except _NETWORK_ERRORS as error:
+            if getattr(error, "errno", None) in _OUT_OF_SOCKETS:
+                raise MachineError(f"this machine cannot open more connections: {error}") from error
             result.error = f"the connection broke: {error or type(error).__name__}"
         except (ValueError, TypeError, AttributeError, KeyError) as error:
             result.error = f"the stream is malformed: {error}"

@@ -1,5 +1,6 @@
 """A verdict in words."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from harness.text import counted, printable, shorten
 
 _WIDTH = 200
 _OTHERS_SHOWN = 5
+_SITE_PACKAGES = re.compile(r'(?<=File ")[^"]*/(?:site|dist)-packages/')
 
 
 def status_word(verdict: Verdict) -> str:
@@ -44,14 +46,15 @@ def tally(attempts: Sequence[Attempt]) -> str:
 def _details(attempt: Attempt) -> Iterator[str]:
     verdict, manifest = attempt.verdict, attempt.manifest
     if cause := verdict.root_cause:
-        yield from (f"{number:>6} | {shorten(text, _WIDTH)}" for number, text in cause.excerpt)
+        for number, text in cause.excerpt:
+            yield f"{number:>6} | {shorten(_SITE_PACKAGES.sub('…/', text), _WIDTH)}"
     for failure in verdict.other_failures[:_OTHERS_SHOWN]:
         yield _row("also", _failure(failure, attempt))
     if (more := len(verdict.other_failures) - _OTHERS_SHOWN) > 0:
         yield _row("also", f"{more} more in verdict.json")
     if verdict.consequences:
         kinds = Counter(failure.kind for failure in verdict.consequences)
-        yield _row("then", ", ".join(f"{count} {kind}" for kind, count in kinds.items()))
+        yield _row("knock-on", ", ".join(f"{count} {kind}" for kind, count in kinds.items()))
     if verdict.expected:
         yield _row("known", verdict.reason or "")
     if verdict.unexpected_pass:

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import signal
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -50,9 +49,9 @@ class Deployment:
 
     def ask_to_stop(self) -> None:
         """Signal each node's top process alone, as a service manager or Kubernetes does."""
-        self.record(EventKind.SIGNAL, signal=signal.SIGTERM.name)
+        self.record(EventKind.SIGNAL, signal=self.plan.stop_signal.name)
         for node in self._nodes:
-            node.request("signal", signal=signal.SIGTERM)
+            node.request("signal", signal=self.plan.stop_signal)
 
     async def inspect(self) -> list[Message]:
         return list(await asyncio.gather(*(node.inspect() for node in self._nodes)))

@@ -1,14 +1,16 @@
 """From a case, a target and an allocation to nodes with their commands. Pure data."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from harness import cache
 from harness.dialect import flags as vllm_flags
-from harness.dialect.versions import Feature, cpu_threads_binding, has
+from harness.dialect.versions import Feature, cpu_threads_binding, has, sigterm_drops_timeout
 from harness.errors import CannotRunHere
 from harness.models.choice import ReadyModel
+from harness.run.node_per_rank import node_flags, sharing_settings
 from harness.runtime.base import NodeNeeds
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
@@ -17,8 +19,6 @@ from harness.schedule.ports import LOOPBACK
 from harness.targets.target import Target
 from harness.topology import Topology
 
-_SHARED_GPU_SHARE = 0.8
-_SHARED_GPU_KV_BYTES = 1 << 30
 _CACHE_IN_CONTAINER = "/.vllm-harness-cache"
 
 
@@ -49,6 +49,7 @@ class Plan:
     served_name: str
     api_key: str | None
     can_pin_engine: bool
+    stop_signal: signal.Signals
     overrides: list[str]  # what differs from the scenario, for people
 
 
@@ -91,31 +92,34 @@ def make_plan(
         **scenario.env,
     }
     if model.stands_in_for:
-        own = [
-            name for name in scenario.flags if name.split(".")[0] in vllm_flags.MODEL_SPECIFIC_FLAGS
-        ]
-        _override(flags, dict.fromkeys(own), "the stand-in model", scenario, overrides)
+        unfit = dict.fromkeys(filter(vllm_flags.is_model_specific, scenario.flags))
+        _override(flags, unfit, "the stand-in model", scenario, overrides)
     if model.dummy_weights:
         flags["load-format"] = "dummy"
     if allocation.device == "cpu":
         _override(flags, {"gpu-memory-utilization": None}, "the CPU", scenario, overrides)
     if is_split:
-        shared_flags, shared_env = _sharing_settings(target, topology, allocation.device)
+        shared_flags, shared_env = sharing_settings(target, topology, allocation.device)
         _override(flags, shared_flags, "one node for each rank", scenario, overrides)
         _override(env, shared_env, "one node for each rank", scenario, overrides)
 
     nodes = []
     for index in range(node_count):
-        node_flags = flags | (_node_flags(index, topology, allocation) if is_split else {})
+        own = flags | (node_flags(index, topology, allocation.ports) if is_split else {})
         if index == 0:
-            node_flags |= {"host": LOOPBACK, "port": allocation.ports[0]}
+            own |= {"host": LOOPBACK, "port": allocation.ports[0]}
         else:
-            node_flags.pop("api-server-count", None)
+            own.pop("api-server-count", None)
         # NCCL refuses two ranks on one GPU of one host, but accepts them as two hosts.
         host_id = {"NCCL_HOSTID": f"node{index}"} if is_split and allocation.gpus else {}
-        command = [target.executable, "serve", model.folder, *vllm_flags.render_flags(node_flags)]
+        command = [target.executable, "serve", model.folder, *vllm_flags.render_flags(own)]
         nodes.append(_node(index, case, target, model, allocation, command, env | host_id))
 
+    stop_signal = signal.SIGTERM
+    api_servers = str(flags.get("api-server-count", topology.dp))
+    if api_servers.isdigit() and sigterm_drops_timeout(target.version, int(api_servers)):
+        stop_signal = signal.SIGINT
+        overrides.append("stopped by SIGINT, since after SIGTERM this vLLM ignores its timeout")
     api_key = flags.get("api-key") or env.get("VLLM_API_KEY")
     return Plan(
         nodes=nodes,
@@ -124,6 +128,7 @@ def make_plan(
         served_name=allocation.served_name,
         api_key=str(api_key[0] if isinstance(api_key, list) else api_key) if api_key else None,
         can_pin_engine=topology.dp > 1 and has(target.version, Feature.DP_RANK_HEADER),
+        stop_signal=stop_signal,
         overrides=overrides,
     )
 
@@ -175,45 +180,6 @@ def _default_env(
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, indices)),
         "NCCL_SOCKET_IFNAME": "lo",
     }
-
-
-def _sharing_settings(
-    target: Target, topology: Topology, device: str
-) -> tuple[dict[str, Any], dict[str, str]]:
-    flags: dict[str, Any] = {}
-    if topology.ranks_per_engine > 1:
-        flags["distributed-executor-backend"] = "mp"
-    if device == "cpu":
-        return flags, {}
-    flags["gpu-memory-utilization"] = round(_SHARED_GPU_SHARE / topology.world_size, 3)
-    if has(target.version, Feature.KV_CACHE_BYTES):
-        # Profiling would take the other ranks' allocations for its own.
-        flags["kv-cache-memory-bytes"] = _SHARED_GPU_KV_BYTES
-    if topology.tp > 1:
-        flags["disable-custom-all-reduce"] = True
-    env = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
-    return flags, env
-
-
-def _node_flags(index: int, topology: Topology, allocation: Allocation) -> dict[str, Any]:
-    _, handshake_port, master_port = allocation.ports
-    flags: dict[str, Any] = {"headless": True} if index > 0 else {}
-    if topology.dp > 1:
-        flags |= {
-            "data-parallel-size-local": 1,
-            "data-parallel-address": LOOPBACK,
-            "data-parallel-rpc-port": handshake_port,
-        }
-    if topology.ranks_per_engine > 1:
-        flags |= {
-            "nnodes": topology.world_size,
-            "node-rank": index,
-            "master-addr": LOOPBACK,
-            "master-port": master_port,
-        }
-    elif index > 0:
-        flags["data-parallel-start-rank"] = index
-    return flags
 
 
 def _node(

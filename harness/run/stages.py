@@ -31,6 +31,7 @@ class Stages:
         self._deployment = deployment
         self._scenario = scenario
         self._gpus = used
+        self._has_hung = False
 
     async def run(self) -> None:
         deployment, plan = self._deployment, self._deployment.plan
@@ -43,7 +44,7 @@ class Stages:
         if not went_well:
             await self._settle()
         if not deployment.broken.is_set():
-            await self._shutdown(went_well)
+            await self._shutdown()
             await self._watch_gpu_memory(memory_before)
 
     async def _startup(self, client: Client) -> bool:
@@ -52,7 +53,7 @@ class Stages:
         try:
             is_ready = await self._unless_crashed(self._prove_ready(client), lambda: began + limit)
         except TimeoutError:
-            self._deployment.record(EventKind.GAVE_UP, stage="startup", seconds=limit)
+            self._give_up("startup", limit)
             return False
         finally:
             heartbeat.cancel()
@@ -103,7 +104,7 @@ class Stages:
         try:
             is_done = await self._unless_crashed(sending, lambda: last_progress + stall)
         except TimeoutError:
-            deployment.record(EventKind.GAVE_UP, stage="load", seconds=stall)
+            self._give_up("load", stall)
             return False
         if is_done:
             deployment.record(EventKind.LOAD_DONE)
@@ -154,6 +155,10 @@ class Stages:
         finally:
             await _cancel([task, *alarms])
 
+    def _give_up(self, stage: str, seconds: float) -> None:
+        self._has_hung = True
+        self._deployment.record(EventKind.GAVE_UP, stage=stage, seconds=seconds)
+
     async def _show_waiting(self, began: float) -> None:
         while True:
             await asyncio.sleep(_HEARTBEAT)
@@ -168,9 +173,9 @@ class Stages:
                 return
             await asyncio.sleep(_POLL)
 
-    async def _shutdown(self, went_well: bool) -> None:
+    async def _shutdown(self) -> None:
         deployment, limit = self._deployment, self._scenario.timeouts.shutdown
-        if not went_well:
+        if self._has_hung or deployment.crashed.is_set():
             limit = min(limit, _SHUTDOWN_AFTER_FAILURE)
         # Whatever has died by now must be on record as having died before the signal.
         await deployment.inspect()
@@ -183,7 +188,7 @@ class Stages:
         if deployment.broken.is_set():
             return
         if not done:
-            deployment.record(EventKind.GAVE_UP, stage="shutdown", seconds=limit)
+            self._give_up("shutdown", limit)
         nodes = await deployment.inspect()
         ports = {port for node in nodes for port in node["ports"]}
         if is_listening(deployment.plan.port):

@@ -24,7 +24,7 @@ class LocalRuntime:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=_environment(needs),
+            env=_environment(),
             # Out of reach of Ctrl-C, which is the harness's to handle.
             start_new_session=True,
         )
@@ -34,7 +34,7 @@ class LocalRuntime:
         try:
             done = subprocess.run(
                 [needs.python, "-c", script],
-                env=_environment(needs),
+                env=_environment(),
                 cwd="/",
                 capture_output=True,
                 text=True,
@@ -48,10 +48,8 @@ class LocalRuntime:
         return done.stdout
 
 
-def _environment(needs: NodeNeeds) -> dict[str, str]:
-    env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
-    # As if the environment were activated: vLLM calls tools such as ninja by name.
-    return env | {"PATH": os.pathsep.join([os.path.dirname(needs.python), *os.get_exec_path()])}
+def _environment() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
 
 
 class _LocalChannel:

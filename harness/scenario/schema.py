@@ -22,6 +22,7 @@ from harness.topology import Topology
 
 SCENARIO_FORMAT = 1
 TINY_MODELS = ("tiny-dense", "tiny-moe")
+_MOST_PROMPT_TOKENS = 50_000_000
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|sec|m|min|h)?")
 _SECONDS = {None: 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _SWITCH_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
@@ -143,6 +144,12 @@ class Load(Section):
     requests: Annotated[int, Field(strict=True, ge=1, le=10_000)] = 8
     prompt_tokens: Tokens = 64
     output_tokens: Tokens = 16
+
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> "Load":
+        if self.requests * self.prompt_tokens > _MOST_PROMPT_TOKENS:
+            raise ValueError(f"its prompts exceed {_MOST_PROMPT_TOKENS:,} tokens; send fewer")
+        return self
 
     @property
     def tokens_per_request(self) -> int:

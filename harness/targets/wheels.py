@@ -45,7 +45,7 @@ def newest_version(index: str | None = None) -> str:
         wanted, pinned = Path(folder, "wanted.txt"), Path(folder, "pinned.txt")
         wanted.write_text("vllm\n")
         run_uv(
-            f"find vLLM on {index or 'the package index'}",
+            f"find vLLM on {index.rpartition('@')[2] if index else 'the package index'}",
             *("pip", "compile", wanted, "--output-file", pinned, "--quiet", "--no-deps"),
             *("--no-header", "--no-annotate", "--refresh-package", "vllm", "--only-binary", "vllm"),
             *("--python", sys.executable, *(("--prerelease", "allow") if index else ())),

@@ -91,8 +91,8 @@ class Family:
                     continue
             status = member.wait_status
             if member.pidfd is not None:
-                if status is None:
-                    status = procfs.status_after_reaping(member.pidfd)
+                final = procfs.status_after_reaping(member.pidfd)
+                status = status if final is None else final
                 os.close(member.pidfd)
             del self._members[pid]
             code = None if status is None else procfs.exit_code(status)

@@ -98,9 +98,11 @@ class Supervisor:
         private = {name: os.path.join(self._scratch, folder) for name, folder in folders.items()}
         for folder in private.values():
             os.makedirs(folder, exist_ok=True)
+        # As if the environment were activated: vLLM calls tools such as ninja by name.
+        path = os.pathsep.join([os.path.dirname(command[0]), *os.get_exec_path()])
         self._server = subprocess.Popen(
             command,
-            env={**os.environ, **private, **env},
+            env={**os.environ, "PATH": path, **private, **env},
             stdin=subprocess.DEVNULL,
             stdout=self._capture.writer.fileno(),
             stderr=self._capture.writer.fileno(),
