@@ -1,0 +1,29 @@
+import re
+
+import pytest
+
+from harness.options import OPTIONS
+from harness.scenario.cases import load_cases
+from harness.scenario.schema import Scenario
+from tests.support import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_load_and_links_lead_somewhere(page, tmp_path):
+    text = page.read_text()
+    ids = set()
+    for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        (tmp_path / "moe.yaml").write_text(example)
+        ids |= {case.id for case in load_cases(tmp_path / "moe.yaml")}
+    assert set(re.findall(r"`(moe\[.*?\])`", text)) <= ids
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_key_and_option_is_in_the_manual():
+    scenarios = (REPOSITORY / "docs/scenarios.md").read_text()
+    running = (REPOSITORY / "docs/running.md").read_text()
+    assert [key for key in Scenario.model_fields if f"`{key}`" not in scenarios] == []
+    assert [option.name for option in OPTIONS if f"`--{option.name}" not in running] == []
