@@ -116,6 +116,13 @@ def test_a_failed_pull_is_an_error(bench, docker_client):
     assert "could not pull" in verdict.root_cause.message
 
 
+def test_gpus_that_the_engine_cannot_grant_are_an_error(bench, simulate_gpus, containers):
+    simulate_gpus(2)
+    verdict = bench.run(options=DOCKER | {"device": "cuda"}, name="boxed").verdict
+    assert verdict.outcome == "error"
+    assert "could not start a container for boxed" in verdict.root_cause.message
+
+
 def test_no_engine_is_an_error(bench, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{bench.folder}/none")
     verdict = bench.run(options=DOCKER).verdict

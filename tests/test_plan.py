@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from fixtures.bundles import make_environment
 from harness.dialect.flags import render_flags
 from harness.dialect.versions import Feature, cpu_threads_binding, has
 from harness.errors import CannotRunHere
@@ -148,6 +149,13 @@ def test_cuda_without_a_working_gpu_is_an_error(bench, simulate_gpus):
     verdict = bench.run(options=CUDA).verdict
     assert verdict.outcome == "error"
     assert "no working GPU" in verdict.root_cause.message
+
+
+def test_a_cpu_build_on_a_gpu_is_an_error_before_the_launch(bench, simulate_gpus):
+    simulate_gpus(2)
+    build = make_environment(bench.folder / "cpu", "0.32.0+cpu")
+    verdict = bench.run(options=CUDA | {"vllm": f"python:{build}"}).verdict
+    assert (verdict.outcome, verdict.checks["startup"]) == ("error", "not-run")
 
 
 def test_busy_and_hidden_gpus_are_left_alone(bench, simulate_gpus, monkeypatch):

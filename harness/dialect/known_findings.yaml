@@ -19,4 +19,24 @@
   mode: eager
   topology: dp=1 tp=2 pp=1 ep=off
   nodes: 2
-  reason: With two ranks sharing one GPU, rank 1 loses the head's TCPStore, hangs, and is killed.
+  reason: The worker of the headless node outlives the head's TCPStore, and its own node kills it.
+
+- name: follower-killed-after-head
+  kind: forced-kill
+  message: '^rank1 did not stop by itself'
+  versions: "==0.19.1"
+  device: cpu
+  mode: eager
+  topology: dp=1 tp=2 pp=1 ep=off
+  nodes: 2
+  reason: The worker of the headless node never leaves its loop, and its own node kills it.
+
+- name: engine-dead-error-on-stop
+  kind: peer-lost
+  message: '(?s)^vllm\.v1\.engine\.exceptions\.EngineDeadError: .* in output_handler\n'
+  versions: "==0.32.0"
+  device: cpu
+  mode: eager
+  topology: dp=1 tp=2 pp=1 ep=off
+  nodes: 1
+  reason: In some runs the API server's output task sees the engine that it stopped as one that died.

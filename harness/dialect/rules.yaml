@@ -154,6 +154,15 @@
   reason: This machine's token does not open a model that vLLM had to fetch by itself.
   examples: ["OSError: You are trying to access a gated repo."]
 
+- name: unusable-device
+  kind: machine
+  machine: true
+  pattern: 'NVIDIA driver on your system is too old|driver version is insufficient|unsupported display driver|Failed to infer device type'
+  reason: This build cannot use this machine's driver, or was made for another kind of device.
+  examples:
+    - "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."
+    - "RuntimeError: Failed to infer device type"
+
 - name: port-in-use
   kind: port-in-use
   pattern: '(?i)address already in use'
@@ -192,8 +201,8 @@
 
 - name: bad-config
   kind: bad-config
-  pattern: 'validation errors? for \w+Config|Failed to infer device type'
-  reason: vLLM refused its settings, or this build has no back end for the device.
+  pattern: 'validation errors? for \w+Config'
+  reason: vLLM refused its settings.
   examples: ["pydantic_core._pydantic_core.ValidationError: 1 validation error for ModelConfig"]
 
 - name: rpc-timeout

@@ -10,7 +10,7 @@ _SECRET_NAME = re.compile(
     r"(?i)(?:^|[_.-])(?:token|secret|password|passwd|credentials?|(?:api|access|secret|private)[_-]?key)$"
 )
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
-_NOT_A_SECRET = re.compile(r"(?i)\d{0,3}|true|false|yes|no|on|off|none")
+_NOT_A_SECRET = re.compile(r"(?i)\d{0,3}|true|false|yes|no|on|off|none|dummy|empty")
 _DISTINCTIVE_LENGTH = 8
 
 

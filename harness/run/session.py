@@ -101,6 +101,8 @@ class Session:
         if isinstance(resolved := self._resolved, MachineError):
             raise resolved
         target, runtime = resolved
+        if visible and target.is_cpu_build:
+            raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
         require_features(target.version, topology, mode, settings.share_gpu)
         variables = forwarded_variables(os.environ)
         token = (variables | scenario.env).get("HF_TOKEN")

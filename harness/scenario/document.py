@@ -175,6 +175,10 @@ def _syntax_error(error: MarkedYAMLError, text: str) -> _Refused:
     source = "".join(text.split("\n")[line - 1 : line])
     if "\t" in source:
         fix = "use spaces, not tabs"
+    elif "\xa0" in "".join(text.split("\n")[max(0, line - 2) : line]):
+        fix = "replace the no-break spaces, on this line or the one above, with plain ones"
+    elif source.startswith("```"):
+        fix = "remove the Markdown fence"
     elif "single document" in (error.context or ""):
         return _Refused(line, "a second YAML document starts here; give it a file of its own")
     else:

@@ -204,6 +204,12 @@ class Scenario(Section):
         list[KnownFailure], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)
     ] = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_sections(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """YAML reads a section whose entries are all commented out as null."""
+        return {k: v for k, v in keys.items() if v is not None or k not in cls.model_fields}
+
     @property
     def flags(self) -> dict[str, JsonValue]:
         """`args` under the long, dashed names of its flags."""
