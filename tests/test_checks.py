@@ -265,7 +265,7 @@ class TestKnownFailure:
 
     def test_it_does_not_excuse_the_machine(self, bench):
         known = self.known(kind="disk-full", message="No space")
-        verdict = bench.run("disk-full:0:startup", known_failure=known).verdict
+        verdict = bench.run("disk-full:0:startup exception:1:load", known_failure=known).verdict
         assert (verdict.outcome, verdict.expected) == ("error", False)
 
 

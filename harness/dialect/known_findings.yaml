@@ -31,6 +31,16 @@
   nodes: 2
   reason: The worker of the headless node never leaves its loop, and its own node kills it.
 
+- name: follower-killed-after-head
+  kind: forced-kill
+  message: '^rank[13] did not stop by itself'
+  versions: "==0.19.1"
+  device: cpu
+  mode: eager
+  topology: dp=2 tp=2 pp=1 ep=off
+  nodes: 4
+  reason: The worker of each node without an engine never leaves its loop, and that node kills it.
+
 - name: engine-dead-error-on-stop
   kind: peer-lost
   message: '(?s)^vllm\.v1\.engine\.exceptions\.EngineDeadError: .* in output_handler\n'

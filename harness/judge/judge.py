@@ -87,8 +87,9 @@ def _causes(problems: list[Problem]) -> list[Problem]:
     causes = [problem for problem in problems if not problem.is_consequence] or problems[:1]
     if not causes:
         return []
-    # An error that the server survived comes second to one that stopped the run.
-    stopping = (cause for cause in causes if cause.is_fatal)
+    # An error that the server survived comes second to one that stopped the run, unless it
+    # shows that the machine was already failing.
+    stopping = (cause for cause in causes if cause.is_fatal or cause.is_machine)
     root = causes[0] if causes[0].kind is Kind.HANG else next(stopping, causes[0])
     if root.kind in _CAN_HIDE_AN_ILLEGAL_ACCESS:
         root = next((c for c in causes if c.kind is Kind.ILLEGAL_MEMORY_ACCESS), root)

@@ -37,7 +37,8 @@ def download(model: Model, token: str | None, memory_limit: int | None) -> Path:
             f"{model.name} takes {total / 2**30:.0f} GiB, which does not fit this machine's "
             "memory; give the scenario a stand_in"
         )
-    progress(f"Fetching {model.name} ({total / 2**20:,.0f} MiB, unless it is cached)")
+    size = f" ({total / 2**20:,.0f} MiB)" if total else ""  # some mirrors give no sizes
+    progress(f"Fetching {model.name}{size}, unless it is cached")
     try:
         folder = huggingface_hub.snapshot_download(
             model.name, revision=model.revision, allow_patterns=wanted, token=token
