@@ -199,6 +199,12 @@ def test_a_gpu_recording_proves_graphs_and_ep_and_shows_the_forced_kill():
     assert {finding.kind for finding in detector.findings} == {"forced-kill"}
 
 
+@pytest.mark.parametrize("sized", ["# GPU blocks: 9, # CPU", "GPU + host KV cache size: 1 tokens"])
+def test_graphs_count_once_the_kv_cache_is_sized(sized):
+    detector, _ = read([INFO + sized, f"{INFO}Graph capturing finished in 1 s"])
+    assert detector.evidence.has_captured_graphs
+
+
 def test_graphs_from_memory_profiling_prove_nothing():
     detector, _ = read([f"{INFO}Graph capturing finished in 1 s", f"{INFO}GPU KV cache size: 1"])
     assert not detector.evidence.has_captured_graphs

@@ -7,7 +7,7 @@
   versions: "==0.26.0"
   device: cuda
   mode: graph
-  topology: dp=2 tp=1 pp=1 ep=on
+  topologies: [dp=2 tp=1 pp=1 ep=on]
   nodes: 2
   reason: With two ranks sharing one GPU, neither worker finishes its teardown, and vLLM kills both.
 
@@ -17,7 +17,7 @@
   versions: "==0.26.0"
   device: cuda
   mode: eager
-  topology: dp=1 tp=2 pp=1 ep=off
+  topologies: [dp=1 tp=2 pp=1 ep=off]
   nodes: 2
   reason: The worker of the headless node outlives the head's TCPStore, and its own node kills it.
 
@@ -27,7 +27,7 @@
   versions: "==0.19.1"
   device: cpu
   mode: eager
-  topology: dp=1 tp=2 pp=1 ep=off
+  topologies: [dp=1 tp=2 pp=1 ep=off]
   nodes: 2
   reason: The worker of the headless node never leaves its loop, and its own node kills it.
 
@@ -37,7 +37,7 @@
   versions: "==0.19.1"
   device: cpu
   mode: eager
-  topology: dp=2 tp=2 pp=1 ep=off
+  topologies: [dp=2 tp=2 pp=1 ep=off]
   nodes: 4
   reason: The worker of each node without an engine never leaves its loop, and that node kills it.
 
@@ -47,6 +47,6 @@
   versions: "==0.32.0"
   device: cpu
   mode: eager
-  topology: dp=1 tp=2 pp=1 ep=off
+  topologies: [dp=1 tp=1 pp=1 ep=off, dp=1 tp=2 pp=1 ep=off]
   nodes: 1
   reason: In some runs the API server's output task sees the engine that it stopped as one that died.

@@ -10,7 +10,7 @@ CONFIG_SETTING = re.compile(
 ARGUMENTS = re.compile(r"non-default args: ")
 EP_ARGUMENT = "'enable_expert_parallel': True"
 EXPERT_MAP = re.compile(r"\[EP Rank \d+/(?P<size>\d+)\] Expert parallelism is enabled")
-KV_CACHE_SIZED = re.compile(r"\w+ KV cache size: |# (?:GPU|cuda) blocks: ")
+KV_CACHE_SIZED = re.compile(r"[\w +]+ KV cache size: |# (?:GPU|cuda) blocks: ")
 GRAPHS_CAPTURED = re.compile(r"Graph capturing finished in ")
 
 RANK_ANNOUNCEMENTS = (

@@ -24,15 +24,16 @@ class KnownFlaw(Section):
     versions: VersionRange
     device: str
     mode: str
-    topology: str
+    topologies: list[str]
     nodes: int
     reason: str
 
     def explains(self, problem: Problem, story: Story) -> bool:
         manifest = story.manifest
-        here = (manifest["device"], manifest["mode"], str(story.topology), len(manifest["nodes"]))
+        here = (manifest["device"], manifest["mode"], len(manifest["nodes"]))
         return (
-            here == (self.device, self.mode, self.topology, self.nodes)
+            here == (self.device, self.mode, self.nodes)
+            and str(story.topology) in self.topologies
             and in_range(story.version, self.versions)
             and problem.kind is self.kind
             and re.search(self.message, problem.mentions()) is not None

@@ -21,7 +21,7 @@ from harness.text import progress
 _MISSING = re.compile(
     r"manifest unknown|manifest for .* not found|no matching manifest|: not found"
 )
-_PROGRESS_INTERVAL = 5.0
+_PROGRESS_INTERVAL = 10.0
 _SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib64")
 _SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs")
 
@@ -87,7 +87,7 @@ def _pull(client: docker.DockerClient, name: str) -> None:
                     done, total = (
                         sum(column) >> 20 for column in zip(*layers.values(), strict=True)
                     )
-                    progress(f"  {done:,} of {total:,} MiB so far: {update.get('status')}")
+                    progress(f"  {update.get('status')}; {done:,} of {total:,} MiB downloaded")
                     shown_at = time.monotonic()
     except MachineError as error:
         if _MISSING.search(str(error)):
