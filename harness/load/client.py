@@ -14,19 +14,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.errors import MachineError
+from harness.load.patterns import Request
 from harness.schedule.ports import LOOPBACK
 from harness.text import shorten
 
 _QUICK = aiohttp.ClientTimeout(total=10)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    output_tokens: int
-    engine: int | None = None  # the DP engine that must serve it
 
 
 @dataclass

@@ -1,21 +1,26 @@
 """Startup, load and shutdown. They record, and decide only when to stop waiting."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.errors import MachineError
 from harness.judge.limits import leaked_gpu_memory
 from harness.load import patterns
-from harness.load.client import Client, Request
+from harness.load.patterns import Request
 from harness.record.format import EventKind
 from harness.run.deployment import Deployment
 from harness.scenario.schema import Scenario
 from harness.schedule import gpus
 from harness.schedule.ports import is_listening
 from harness.text import progress
+
+if TYPE_CHECKING:
+    from harness.load.client import Client
 
 _POLL = 0.05
 _HEARTBEAT = 30.0
@@ -39,6 +44,8 @@ class Stages:
         if memory_before:
             deployment.record(EventKind.GPU_MEMORY, when="before", bytes=memory_before)
         await deployment.start()
+        from harness.load.client import Client  # slow to import, so vLLM gets a head start
+
         async with Client(plan.port, plan.served_name, plan.api_key) as client:
             went_well = await self._startup(client) and await self._load(client)
         if not went_well:
