@@ -23,7 +23,7 @@ HARNESS = str(Path(sys.executable).with_name("vllm-harness"))
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", help="a target for the CPU (default: the test double)")
-    parser.add_argument("--case", default="dp2_ep[control-eager]")
+    parser.add_argument("--case", default="tp1[eager]")
     parser.add_argument("--runtime", default="local")
     parser.add_argument("--pairs", type=int, default=10)
     options = parser.parse_args()

@@ -53,9 +53,14 @@ class TestStartup:
         attempt = bench.run(f"{fault}:1:startup")
         assert cause(attempt) == (kind, 1, "startup")
         assert attempt.verdict.checks["startup"] == "failed"
-        assert attempt.verdict.checks["load"] == "not-run"
+        assert attempt.verdict.checks["load"] == attempt.verdict.checks["shutdown"] == "not-run"
         assert attempt.verdict.other_failures == []
         assert events(attempt.folder, "gave-up") == []
+
+    def test_a_failed_start_is_not_given_the_shutdown_timeout(self, bench):
+        attempt = bench.run("exception:1:startup survivor:0 deaf-server", parallel={"tp": 2})
+        assert [event["seconds"] for event in events(attempt.folder, "gave-up")] == [3]
+        assert (failed_checks(attempt), attempt.verdict.other_failures) == ({"startup"}, [])
 
     def test_never_ready(self, bench):
         attempt = bench.run("hang:0:startup", timeouts={"startup": 1})

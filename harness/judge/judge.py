@@ -130,4 +130,6 @@ def _checks(story: Story, problems: list[Problem], is_error: bool) -> dict[Check
                 continue
         if checks[check] is not Status.ERROR:
             checks[check] = Status.FAILED
+    if story.listening == math.inf:
+        checks[Check.SHUTDOWN] = Status.NOT_RUN  # a failed start gets no time for a proper stop
     return checks

@@ -27,6 +27,7 @@ _HEARTBEAT = 30.0
 _QUIET_AFTER_CRASH = 1.0  # lets the other ranks have their say before they are signalled
 _LONGEST_SETTLING = 3.0
 _SHUTDOWN_AFTER_FAILURE = 20.0  # the verdict is red anyway, and the GPUs are wanted
+_SHUTDOWN_AFTER_FAILED_START = 3.0  # not judged; only for last words
 _COUNTER_PATIENCE = 5.0  # engines' counters trail their tokens
 _GPU_MEMORY_PATIENCE = 10.0  # the driver frees memory a moment after its owner has gone
 
@@ -36,7 +37,7 @@ class Stages:
         self._deployment = deployment
         self._scenario = scenario
         self._gpus = used
-        self._has_hung = False
+        self._has_answered = self._has_hung = False
 
     async def run(self) -> None:
         deployment, plan = self._deployment, self._deployment.plan
@@ -71,11 +72,15 @@ class Stages:
 
     async def _prove_ready(self, client: Client) -> bool:
         deployment, plan = self._deployment, self._deployment.plan
-        while (served := await client.served_models()) is None:  # noqa: ASYNC110
+        served = None
+        while served is None:
             await asyncio.sleep(_POLL)
+            # A bare connection costs far less than a request, and vLLM wants the cores.
+            served = await client.served_models() if is_listening(plan.port) else None
         if plan.served_name not in served:
             raise MachineError(f"another server answers on port {plan.port}; it serves {served}")
         deployment.record(EventKind.LISTENING, port=plan.port)
+        self._has_answered = True
 
         count = self._scenario.parallel.dp
         pins = list(range(count)) if plan.can_pin_engine else [None] * count
@@ -182,7 +187,9 @@ class Stages:
 
     async def _shutdown(self) -> None:
         deployment, limit = self._deployment, self._scenario.timeouts.shutdown
-        if self._has_hung or deployment.crashed.is_set():
+        if not self._has_answered:
+            limit = min(limit, _SHUTDOWN_AFTER_FAILED_START)
+        elif self._has_hung or deployment.crashed.is_set():
             limit = min(limit, _SHUTDOWN_AFTER_FAILURE)
         # Whatever has died by now must be on record as having died before the signal.
         await deployment.inspect()
