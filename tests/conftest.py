@@ -15,7 +15,21 @@ from harness.schedule import gpus
 from tests.support import Workbench
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The everyday tests mostly wait for processes, so by default several run at once."""
+    option = config.option
+    is_special = option.real_vllm or option.usepdb or hasattr(config, "workerinput")
+    if option.numprocesses is None and not is_special:
+        option.numprocesses = 3
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        # These look at everything that the engine has, so they take turns.
+        if "docker_client" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.xdist_group("docker"))
     if not config.getoption("real_vllm"):
         slow = [item for item in items if item.get_closest_marker("real_vllm")]
         config.hook.pytest_deselected(items=slow)

@@ -19,7 +19,9 @@ def start(command):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-@pytest.mark.parametrize("runtime", ["local", "docker"])
+@pytest.mark.parametrize(
+    "runtime", ["local", pytest.param("docker", marks=pytest.mark.xdist_group("docker"))]
+)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_command(bench, request, runtime, number):
     client = request.getfixturevalue("docker_client") if runtime == "docker" else None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import subprocess
 from collections.abc import AsyncIterator
 
@@ -13,22 +14,24 @@ from harness.runtime.base import SUPERVISOR_FOLDER, Channel, NodeNeeds, supervis
 
 # These describe the harness's own Python, not the target's.
 _NOT_INHERITED = ("PYTHON", "PYTEST_", "VIRTUAL_ENV", "VLLM_HARNESS_")
+_NODE_ID = "HARNESS_NODE_ID"
 
 
 class LocalRuntime:
     name = "local"
 
     async def start(self, needs: NodeNeeds) -> Channel:
+        node_id = secrets.token_hex(8)
         process = await asyncio.create_subprocess_exec(
             *supervisor_command(needs.python, str(SUPERVISOR_FOLDER.parent)),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=_environment(),
+            env=_environment() | {_NODE_ID: node_id},
             # Out of reach of Ctrl-C, which is the harness's to handle.
             start_new_session=True,
         )
-        return _LocalChannel(process)
+        return _LocalChannel(process, node_id)
 
     def run_python(self, needs: NodeNeeds, script: str) -> str:
         try:
@@ -53,9 +56,9 @@ def _environment() -> dict[str, str]:
 
 
 class _LocalChannel:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, node_id: str) -> None:
         assert process.stdin and process.stdout and process.stderr
-        self._process = process
+        self._process, self._node_id = process, node_id
         self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
         self._descendants: dict[int, psutil.Process] = {}
 
@@ -80,13 +83,26 @@ class _LocalChannel:
             await asyncio.wait_for(self._process.wait(), 1)
         if self._process.returncode is None:
             self._process.kill()
-        # psutil checks each one's start time, so a pid that was reused is safe.
-        for known in self._descendants.values():
-            with contextlib.suppress(psutil.Error):
-                for process in (*known.children(recursive=True), known):
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
+        if self._process.returncode != 0:
+            self._kill_orphans()
         await self._stdout.read()
         errors = await self._stderr.read()
         await self._process.wait()
         return errors.decode(errors="replace")
+
+    def _kill_orphans(self) -> None:
+        """The supervisor died. What it had not yet reported has inherited its node's id.
+
+        The id alone would not do, since a process title overwrites the environment.
+        """
+        orphans = list(self._descendants.values())
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_NODE_ID) == self._node_id:
+                    orphans.append(process)
+        # psutil checks each one's start time, so a pid that was reused is safe.
+        for orphan in orphans:
+            with contextlib.suppress(psutil.Error):
+                for process in (*orphan.children(recursive=True), orphan):
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
