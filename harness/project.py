@@ -11,7 +11,11 @@ from typing import Any, NamedTuple
 from harness.errors import UsageError
 
 SCENARIO_SUFFIXES = (".yaml", ".yml")
-_SCENARIO_KEY = re.compile(rb"^(?:\xef\xbb\xbf)?(?:model|stand_in|parallel)[ \t]*:", re.MULTILINE)
+_SCENARIO_KEY = re.compile(
+    rb"^(?:\xef\xbb\xbf)?(?:(?:model|stand_in|parallel|known_failure)[ \t]*:"
+    rb"|\w+:.*\b(?:tiny-dense|tiny-moe|eager)\b)",
+    re.MULTILINE,
+)
 
 
 class Project(NamedTuple):
@@ -23,7 +27,11 @@ class Project(NamedTuple):
         names = (self.table or {}).get("scenarios", ["scenarios"])
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise self.mistake('scenarios must be a list of folders, such as ["scenarios"]')
-        return [(self.root / name).resolve() for name in names]
+        folders = [(self.root / name).resolve() for name in names]
+        for folder in folders if "scenarios" in (self.table or {}) else ():
+            if not folder.is_dir():
+                raise self.mistake(f"scenarios: there is no folder {folder}")
+        return folders
 
     def mistake(self, cause: str) -> UsageError:
         return UsageError(f"{self.root / 'pyproject.toml'}: [tool.vllm-harness]: {cause}")

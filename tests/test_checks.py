@@ -61,6 +61,7 @@ class TestStartup:
         attempt = bench.run("exception:1:startup survivor:0 deaf-server", parallel={"tp": 2})
         assert [event["seconds"] for event in events(attempt.folder, "gave-up")] == [3]
         assert (failed_checks(attempt), attempt.verdict.other_failures) == ({"startup"}, [])
+        assert "hang" not in [failure.kind for failure in attempt.verdict.consequences]
 
     def test_never_ready(self, bench):
         attempt = bench.run("hang:0:startup", timeouts={"startup": 1})
@@ -259,6 +260,22 @@ class TestKnownFailure:
         assert (verdict.outcome, verdict.expected) == ("failed", False)
         assert len(verdict.other_failures) == 1
 
+    @pytest.mark.parametrize(
+        ("fault", "kind", "message", "other"),
+        [
+            ("exception:1:shutdown", "python-exception", "NotImpl", "abort:0:shutdown"),
+            ("stalled-stream", "hang", "no token", "segfault:1:shutdown"),
+            ("stalled-stream", "hang", "no token", "exception:1:shutdown"),
+            ("survivor:1", "resource-leak", "rank1 outlived", "daemon:0"),
+            ("survivor:1", "resource-leak", "rank1 outlived", "leak-shm:0"),
+        ],
+    )
+    def test_it_hides_nothing_in_the_shutdown(self, bench, fault, kind, message, other):
+        keys = {"parallel": {"tp": 2}, "timeouts": {"stall": 1, "shutdown": 1.5}}
+        keys["known_failure"] = self.known(kind=kind, message=message)
+        assert bench.run(fault, **keys).verdict.expected
+        assert bench.run(f"{fault} {other}", **keys).verdict.is_unexpected_failure
+
     def test_a_failed_request_does_not_explain_an_unclean_stop(self, bench):
         known = self.known(kind="request-failed", message="HTTP 500")
         assert bench.run("http-500", known_failure=known).verdict.expected
@@ -269,9 +286,10 @@ class TestKnownFailure:
         assert (verdict.outcome, verdict.unexpected_pass) == ("passed", True)
 
     def test_it_does_not_excuse_the_machine(self, bench):
-        known = self.known(kind="disk-full", message="No space")
+        known = self.known()
         verdict = bench.run("disk-full:0:startup exception:1:load", known_failure=known).verdict
         assert (verdict.outcome, verdict.expected) == ("error", False)
+        assert verdict.checks["startup"] == "error"
 
 
 class TestKnownFindings:

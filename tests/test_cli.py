@@ -87,3 +87,25 @@ def test_a_mistake_in_pyproject(bench, cli):
     code, _, err = cli("doctor")
     assert code == 2
     assert "unknown key 'share_gpu'; did you mean 'share-gpu'?" in err
+
+
+def test_no_scenario_drops_out_in_silence(bench, cli):
+    folder = bench.scenario().parent
+    (folder / "other.yaml").write_text("users: 1\n")
+    assert "other.yaml: passed over" in cli("validate")[2]
+    (folder / "typo.yaml").write_text("modle: tiny-dense\n")
+    assert "typo.yaml:1: unknown key" in cli("validate")[2]
+    assert {line.partition(":")[0] for line in cli("validate", "scenarios")[2].splitlines()} == {
+        "scenarios/other.yaml",
+        "scenarios/typo.yaml",
+    }
+    (bench.folder / "pyproject.toml").write_text('[tool.vllm-harness]\nscenarios = ["scenaros"]\n')
+    assert "there is no folder" in cli("validate")[2]
+
+
+def test_two_cases_of_one_name_are_refused(bench, cli):
+    file = bench.scenario()
+    file.with_suffix(".yml").write_text(file.read_text())
+    code, _, err = cli("list")
+    assert code == 2
+    assert "both have case" in err

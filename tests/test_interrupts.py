@@ -3,6 +3,8 @@
 import json
 import signal
 import subprocess
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -66,8 +68,11 @@ def test_a_killed_supervisor_is_an_error_and_its_family_is_still_ended(bench):
     bench.scenario(STUCK)
     harness = start(bench.command("run", "case"))
     folder = bench.wait_for_event("ready")
-    psutil.Process(events(folder, "process")[0]["ppid"]).kill()
+    supervisor = events(folder, "process")[0]["ppid"]
+    (scratch,) = Path(tempfile.gettempdir()).glob(f"vllm-harness-{supervisor}-*")
+    psutil.Process(supervisor).kill()
     output, _ = harness.communicate(timeout=60)
     assert harness.returncode == 3
     assert "supervisor was lost" in output
+    assert not scratch.exists()
     wait_until(lambda: not bench.processes())

@@ -2,9 +2,12 @@
 
 import pytest
 
+from harness.judge.known import explain_all
+from harness.judge.story import Problem
 from harness.logs.detector import Detector
 from harness.logs.rules import first_match, rules
 from harness.record.format import Event, Line
+from harness.scenario.cases import load_cases
 from harness.topology import Topology
 from tests.support import REPOSITORY
 
@@ -228,3 +231,14 @@ def test_recorded_crashes(names, topology, kind, ranks):
     detector = recording(topology, *names)
     causes = [f for f in detector.findings if f.is_fatal and not f.is_consequence]
     assert {(f.kind, detector.roster.rank(f.process)) for f in causes} == {(kind, r) for r in ranks}
+
+
+def test_dp2_ep_knows_the_segfault_of_cpus_with_avx512():
+    detector = recording(Topology(dp=2, ep=True), "cpu-0.19.1-dp2-ep")
+    causes = [
+        Problem(finding.kind, 0, finding.message, excerpt=finding.excerpt)
+        for finding in detector.findings
+        if not finding.is_consequence
+    ]
+    known = load_cases(REPOSITORY / "scenarios/dp2_ep.yaml")[0].scenario.known_failure
+    assert "MoE kernel ignores the expert map" in explain_all(causes, known)

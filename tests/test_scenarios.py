@@ -98,6 +98,7 @@ def test_a_matrix_crosses_its_axes_and_a_variant_fixes_one(load):
         ("load: {requests: 10000, prompt_tokens: 9999}", 2, "send fewer"),
         ("seed:\xa01\nmode: eager", 3, "no-break spaces"),
         ("```", 2, "remove the Markdown fence"),
+        ("known_failure: {device: cpu, kind: machine, message: x}", 2, "always an error"),
         ("format: 2", 2, "upgrade it"),
         ("load:\n\trequests: 1", 3, "use spaces, not tabs"),
         ("---\nmodel: x", 2, "a second YAML document"),
@@ -115,7 +116,12 @@ def test_a_mistake_gives_file_line_cause_and_fix(load, text, line, words):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [("", "model: tiny-dense"), ("mode: eager", "'model' is missing"), (b"a: \xe9", "not UTF-8")],
+    [
+        ("", "model: tiny-dense"),
+        ("mode: eager", "'model' is missing"),
+        ("modle: x", "did you mean 'model'"),
+        (b"a: \xe9", "not UTF-8"),
+    ],
 )
 def test_a_file_that_is_no_scenario(load, content, words):
     with pytest.raises(UsageError, match=words):

@@ -32,7 +32,10 @@ def test_shared_memory_is_blamed_on_whoever_held_it(tmp_path):
     neighbour.kill()
     neighbour.wait()
 
-    assert [(f["name"], f["held"]) for f in shm.leftovers()] == [("ours", True), ("unowned", False)]
+    assert [(f["name"], f["ours"]) for f in shm.leftovers([])] == [
+        ("ours", True),
+        ("unowned", False),
+    ]
     shm.remove_ours()
     assert sorted(os.listdir(tmp_path)) == ["neighbours", "older", "unowned"]
 

@@ -7,8 +7,7 @@ from harness.judge.story import Problem, Story
 from harness.kinds import Kind
 from harness.logs.detector import Exit
 
-_FAULT_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
-_CRASH_SIGNALS = _FAULT_SIGNALS | {-signal.SIGABRT}
+_CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE, -signal.SIGABRT}
 _ORDERLY_EXITS = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, None}
 _AFTER_ANY_CRASH = {Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.FORCED_KILL, Kind.HANG}
 
@@ -27,7 +26,7 @@ def crashes(story: Story) -> list[Problem]:
     crashed: list[Problem] = []
     for problem in problems:
         problem.is_consequence = problem.is_consequence or _follows(problem, crashed, story)
-        if problem.is_fatal and not problem.is_consequence:
+        if problem.is_fatal:
             crashed.append(problem)
     return problems
 
@@ -65,10 +64,10 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
     own = [e for e in errors if e.process is exit.process and e.time <= exit.time and e.line]
     # A traceback explains an exit code, but only a fatal error explains a signal.
     is_signal = exit.code is not None and exit.code < 0
-    if last_words := [e for e in own if not is_signal or (e.is_fatal and not e.is_consequence)]:
+    if last_words := [e for e in own if not is_signal or e.is_fatal]:
         last_words[-1].is_fatal = True
         death.is_consequence = True
-    if exit.code not in _FAULT_SIGNALS:
+    if kind is Kind.PROCESS_DIED:
         death.is_consequence |= any(
             e.is_fatal and not e.is_consequence and e.time <= exit.time for e in errors
         )
@@ -76,18 +75,18 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
 
 
 def _follows(problem: Problem, crashed: list[Problem], story: Story) -> bool:
+    """Only what a crash or a hang is known to bring about. Anything else is news."""
     if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
         return False
-    if problem.time >= story.signalled and story.was_broken_before_stop:
-        return True
-    if not crashed:
+    is_teardown = problem.time >= story.signalled and story.was_broken_before_stop
+    if not (is_teardown or any(not earlier.is_consequence for earlier in crashed)):
         return False
-    is_bystander = not (problem.process and problem.process.holds_rank)
-    return (
-        problem.kind in _AFTER_ANY_CRASH
-        or (is_bystander and problem.kind is Kind.PYTHON_EXCEPTION)
-        or any(earlier.process is problem.process for earlier in crashed)
-    )
+    if any(earlier.process is problem.process for earlier in crashed):
+        return True
+    if problem.kind is Kind.PYTHON_EXCEPTION:
+        is_bystander = not (problem.process and problem.process.holds_rank)
+        return is_bystander or problem.message.startswith(("KeyboardInterrupt", "SystemExit"))
+    return problem.kind in _AFTER_ANY_CRASH or (is_teardown and problem.kind is Kind.PROCESS_DIED)
 
 
 def _how(code: int | None) -> str:

@@ -129,7 +129,7 @@ def _checks(story: Story, problems: list[Problem], is_error: bool) -> dict[Check
             if check is not Check.SHUTDOWN:
                 continue
         if checks[check] is not Status.ERROR:
-            checks[check] = Status.FAILED
+            checks[check] = Status.ERROR if problem.is_machine else Status.FAILED
     if story.listening == math.inf:
         checks[Check.SHUTDOWN] = Status.NOT_RUN  # a failed start gets no time for a proper stop
     return checks

@@ -6,19 +6,24 @@ from collections.abc import Iterator
 from harness.judge.limits import leaked_gpu_memory
 from harness.judge.story import Problem, Story
 from harness.kinds import Kind
+from harness.logs.roster import Process
 from harness.record.format import Event, EventKind
 from harness.text import counted
+
+# Python's resource tracker removes these, but only once every process that it serves has gone.
+_TRACKED_SHM = ("psm_", "sem.mp-")
 
 
 def leftover_problems(story: Story) -> Iterator[Problem]:
     left = story.recording.first(EventKind.LEFTOVERS)
-    if left is None:
+    # A failed start gets no time for a proper stop, so what it leaves shows nothing.
+    if left is None or story.listening == math.inf:
         return
     lingering = list(_processes(story, left))
     yield from lingering
-    # What a crashed or a surviving process holds is no news.
-    is_explained = story.was_broken_before_stop or bool(lingering)
-    for message in _resources(story, left):
+    for message, is_held in _resources(story, left):
+        # What a crashed or a surviving process holds is no news.
+        is_explained = story.was_broken_before_stop or (is_held and bool(lingering))
         yield Problem(Kind.RESOURCE_LEAK, left.time, message, is_consequence=is_explained)
 
 
@@ -31,30 +36,36 @@ def _processes(story: Story, left: Event) -> Iterator[Problem]:
         yield Problem(Kind.HANG, left.time, message, is_consequence=story.was_broken_before_stop)
 
     hung_nodes = {process.node for process in alive if process.is_top}
-    has_vital = any(process.is_vital for process in alive)
+    vital = [process for process in alive if process.is_vital]
     for process in sorted(alive, key=lambda process: not process.holds_rank):
         who = story.roster.label(process)
         if not process.is_vital:
             who += f" ({process.titles[-1][:80]})" if process.titles else ""
-        # Helpers, such as Python's resource tracker, stay for as long as those they serve.
-        is_consequence = has_vital and not process.is_vital
+        is_consequence = not process.is_vital and _serves_any(process, vital)
         if process.node in hung_nodes:
             kind, message = Kind.HANG, f"{who} was still running {after}"
             is_consequence |= story.was_broken_before_stop
         else:
             kind, message = Kind.RESOURCE_LEAK, f"{who} outlived its server: still running {after}"
-            # A server that fails while it starts has not yet taken charge of its children.
-            is_consequence |= story.listening == math.inf
         yield Problem(kind, left.time, message, process, is_consequence=is_consequence)
 
 
-def _resources(story: Story, left: Event) -> Iterator[str]:
+def _serves_any(helper: Process, vital: list[Process]) -> bool:
+    if any("multiprocessing.resource_tracker" in title for title in helper.titles):
+        return bool(vital)
+    return any(ancestor in vital for ancestor in helper.lineage())
+
+
+def _resources(story: Story, left: Event) -> Iterator[tuple[str, bool]]:
+    """Each leak, and whether a survivor could be what keeps it."""
     for file in left["shm"]:
-        owner = "" if file["held"] else "; it appeared during the run, with no owner in sight"
-        yield f"/dev/shm/{file['name']} was left behind ({counted(file['bytes'], 'byte')}){owner}"
+        owner = "" if file["ours"] else "; it appeared during the run, with no owner in sight"
+        size = counted(file["bytes"], "byte")
+        is_held = file["in_use"] or file["name"].startswith(_TRACKED_SHM)
+        yield f"/dev/shm/{file['name']} was left behind ({size}){owner}", is_held
     for port in left["ports"]:
-        yield f"port {port} is still open"
+        yield f"port {port} is still open", True
     memory = {event["when"]: event["bytes"] for event in story.recording.all(EventKind.GPU_MEMORY)}
     if "after" in memory:
         for uuid, grown in leaked_gpu_memory(memory["before"], memory["after"]).items():
-            yield f"{grown >> 20} MiB more memory than before is in use on {uuid}"
+            yield f"{grown >> 20} MiB more memory than before is in use on {uuid}", True

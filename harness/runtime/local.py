@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import os
 import secrets
+import shutil
 import subprocess
+import tempfile
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import psutil
 
@@ -85,6 +88,7 @@ class _LocalChannel:
             self._process.kill()
         if self._process.returncode != 0:
             self._kill_orphans()
+            self._remove_scratch()
         await self._stdout.read()
         errors = await self._stderr.read()
         await self._process.wait()
@@ -106,3 +110,8 @@ class _LocalChannel:
                 for process in (*orphan.children(recursive=True), orphan):
                     with contextlib.suppress(psutil.Error):
                         process.kill()
+
+    def _remove_scratch(self) -> None:
+        for temp in {tempfile.gettempdir(), "/tmp"}:
+            for scratch in Path(temp).glob(f"vllm-harness-{self._process.pid}-*"):
+                shutil.rmtree(scratch, ignore_errors=True)

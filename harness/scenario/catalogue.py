@@ -1,30 +1,43 @@
 """Finding scenarios by name, in the user's project and in the bundled catalogue."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from harness.errors import UsageError
 from harness.project import SCENARIO_SUFFIXES, Project
 from harness.scenario.cases import Case, load_cases
-from harness.text import did_you_mean
+from harness.text import did_you_mean, progress
 
 
 def select_cases(project: Project, names: Sequence[str]) -> list[Case]:
     """Each name is a scenario, one case of it, a file or a folder. No names means all."""
-    own = [file for file in _files_in(project.scenario_folders) if project.owns(file)]
+    candidates = _files_in(project.scenario_folders)
+    own = [file for file in candidates if project.owns(file)]
     bundled = _files_in([_bundled_folder()])
     if not names:
+        for file in sorted({*candidates} - {*own}):
+            progress(f"{file}: passed over, since it does not look like a scenario")
         names = [str(file) for file in own or bundled]
-    cases: dict[tuple[Path, str], Case] = {}
+    cases: dict[str, Case] = {}
     problems = []
-    for name in names:
+    for name in _with_folders_opened(names, {file.stem for file in own + bundled}):
         try:
-            cases |= {(c.file.resolve(), c.id): c for c in _cases_named(name, own, bundled)}
+            for case in _cases_named(name, own, bundled):
+                twin = cases.setdefault(case.id, case).file
+                if not twin.samefile(case.file):
+                    raise UsageError(f"{twin} and {case.file} both have {case.id}; rename one")
         except UsageError as error:
             problems.append(str(error))
     if problems:
         raise UsageError("\n".join(problems))
     return list(cases.values())
+
+
+def _with_folders_opened(names: Sequence[str], stems: set[str]) -> Iterator[str]:
+    for name in names:
+        is_folder = name not in stems and Path(name).is_dir()
+        files = _files_in([Path(name)]) if is_folder else []
+        yield from map(str, files) if files else [name]
 
 
 def _cases_named(name: str, own: list[Path], bundled: list[Path]) -> list[Case]:
@@ -41,8 +54,6 @@ def _cases_named(name: str, own: list[Path], bundled: list[Path]) -> list[Case]:
             return chosen
         raise UsageError(f"there is no case '{name}'; {did_you_mean(name, (c.id for c in cases))}")
     if path.is_dir():
-        if files := _files_in([path]):
-            return [case for file in files for case in load_cases(file)]
         raise UsageError(f"{name}: this folder has no scenario files")
     if "/" in name or path.suffix in SCENARIO_SUFFIXES:
         raise UsageError(f"{name}: there is no such file")

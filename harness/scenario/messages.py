@@ -1,5 +1,6 @@
 """Turning pydantic's errors into a line, a cause and the likely fix."""
 
+import difflib
 import re
 import typing
 from collections.abc import Iterator
@@ -24,15 +25,18 @@ _EXPECTED = {
 
 
 def explain(error: ValidationError, document: Document) -> Iterator[Mistake]:
+    missing = [str(d["loc"][-1]) for d in error.errors() if d["type"] == "missing"]
     for details in error.errors():
         path = tuple(part for part in details["loc"] if part != "[key]")
-        yield Mistake(document.line_of(path), _cause(details, path))
+        yield Mistake(document.line_of(path), _cause(details, path, missing))
 
 
-def _cause(details: ErrorDetails, path: KeyPath) -> str:
+def _cause(details: ErrorDetails, path: KeyPath, missing: list[str]) -> str:
     key = ".".join(part for part in path if isinstance(part, str))
     given = "nothing" if details["input"] is None else shorten(repr(details["input"]), 60)
     match details["type"]:
+        case "extra_forbidden" if close := difflib.get_close_matches(str(path[-1]), missing):
+            return f"unknown key '{key}'; {did_you_mean(close[0], close)}"
         case "extra_forbidden":
             return f"unknown key '{key}'; {_fix_for_unknown_key(path)}"
         case "missing":

@@ -23,6 +23,7 @@ from harness.topology import Topology
 SCENARIO_FORMAT = 1
 TINY_MODELS = ("tiny-dense", "tiny-moe")
 _MOST_PROMPT_TOKENS = 50_000_000
+_OF_THE_MACHINE = (Kind.MACHINE, Kind.INTERRUPTED, Kind.DISK_FULL, Kind.SHM_EXHAUSTED)
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|sec|m|min|h)?")
 _SECONDS = {None: 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _SWITCH_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
@@ -172,6 +173,8 @@ class KnownFailure(Section):
 
     @model_validator(mode="after")
     def _scoped_and_explained(self) -> "KnownFailure":
+        if self.kind in _OF_THE_MACHINE:
+            raise ValueError(f"{self.kind} is the machine's fault and always an error; remove it")
         if self.device is None and self.versions is None:
             raise ValueError("it does not say where it is known; add `device` or `versions`")
         if not (self.reason or self.link):

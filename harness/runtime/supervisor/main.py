@@ -87,13 +87,19 @@ class Supervisor:
             pids = self._family.pids
             ports = procfs.listening_ports(pids)
             self._send(
-                {"kind": "inspection", "pids": pids, "ports": ports, "shm": self._shm.leftovers()}
+                {
+                    "kind": "inspection",
+                    "pids": pids,
+                    "ports": ports,
+                    "shm": self._shm.leftovers(pids),
+                }
             )
 
     def _spawn(self, command: list[str], env: dict[str, str], folders: dict[str, str]) -> None:
         temp = tempfile.gettempdir()
         self._scratch = tempfile.mkdtemp(
-            prefix="vllm-harness-", dir=temp if len(temp) <= _LONGEST_TEMP_FOLDER else "/tmp"
+            prefix=f"vllm-harness-{os.getpid()}-",
+            dir=temp if len(temp) <= _LONGEST_TEMP_FOLDER else "/tmp",
         )
         private = {name: os.path.join(self._scratch, folder) for name, folder in folders.items()}
         for folder in private.values():

@@ -29,12 +29,13 @@ class SharedMemory:
         if undecided:
             self._foreign |= self._held(undecided, procfs.pids() - set(family))
 
-    def leftovers(self) -> list[dict[str, Any]]:
+    def leftovers(self, family: list[int]) -> list[dict[str, Any]]:
         """A new file that nobody was seen to hold is listed too: to omit it could hide a leak."""
+        sizes = {file: size for file, size in self._files().items() if file not in self._foreign}
+        in_use = self._held(set(sizes), set(family))
         return [
-            {"name": file[0], "bytes": size, "held": file in self._ours}
-            for file, size in sorted(self._files().items())
-            if file not in self._foreign
+            {"name": file[0], "bytes": size, "ours": file in self._ours, "in_use": file in in_use}
+            for file, size in sorted(sizes.items())
         ]
 
     def remove_ours(self) -> None:
