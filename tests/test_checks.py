@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from fixtures.bundles import make_environment
+from harness.judge.judge import judge
+from harness.record.reader import Recording
 from harness.run import stages
 from tests.support import ALL_PASSED, cause, events, failed_checks
 
@@ -305,6 +307,21 @@ class TestKnownFindings:
             return bench.run(faults, options, parallel={"dp": 2, "ep": ep}, mode=mode).verdict
 
         return run
+
+    def test_a_followers_kill_does_not_cover_one_on_the_head(self, bench, simulate_gpus):
+        simulate_gpus(1)
+        target = f"python:{make_environment(bench.folder / 'env', '0.26.0')}"
+        options = CUDA | {"vllm": target, "share_gpu": True}
+        attempt = bench.run("stubborn:1", options, parallel={"tp": 2}, mode="eager")
+        assert attempt.verdict.outcome == "passed"
+
+        # The head kills a worker too, and only its log shows it: the exit code was missed.
+        with (attempt.folder / "combined.log").open("a") as log:
+            log.write("[shutdown] Executor: workers still running; sending SIGKILL count=1\n")
+        with (attempt.folder / "lines.tsv").open("a") as index:
+            index.write(f"{events(attempt.folder, 'leftovers')[0]['time']}\t0\t0\t1\n")
+        verdict = judge(Recording(attempt.folder))
+        assert (verdict.outcome, verdict.root_cause.kind) == ("failed", "forced-kill")
 
     def test_is_named_and_passes(self, run):
         verdict = run()

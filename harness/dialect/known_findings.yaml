@@ -13,7 +13,7 @@
 
 - name: follower-killed-after-head
   kind: forced-kill
-  message: '^rank1 did not stop by itself|^\[shutdown\] Executor: '
+  message: '^rank1 did not stop by itself'
   versions: "==0.26.0"
   device: cuda
   mode: eager

@@ -13,11 +13,15 @@ _AFTER_ANY_CRASH = {Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.FORCED_KILL, 
 
 
 def crashes(story: Story) -> list[Problem]:
-    problems = list(_errors(story))
     exits = [exit for exit in story.detector.exits if exit.time < story.clean_up]
-    if any(exit.code == -signal.SIGKILL and exit.time >= story.signalled for exit in exits):
-        # The exit names the victim, and vLLM's line about it does not.
-        problems = [problem for problem in problems if problem.kind is not Kind.FORCED_KILL]
+    # An exit names the victim, and so replaces the lines about it, but only on its own node.
+    killed = (e for e in exits if e.code == -signal.SIGKILL and e.time >= story.signalled)
+    nodes_with_victims = {exit.process.node for exit in killed}
+    problems = [
+        p
+        for p in _errors(story)
+        if not (p.kind is Kind.FORCED_KILL and p.process and p.process.node in nodes_with_victims)
+    ]
     for exit in exits:
         if death := _death(exit, story, problems):
             problems.append(death)
