@@ -1,6 +1,9 @@
-"""The kinds of failure that a verdict can name."""
+"""The kinds of failure that a verdict can name, and the phases in which they happen."""
 
 from enum import StrEnum
+from typing import Literal
+
+Phase = Literal["startup", "serving", "shutdown"]
 
 
 class Kind(StrEnum):

@@ -26,6 +26,7 @@ class Option(NamedTuple):
         return {"metavar": self.metavar, "choices": self.choices or None, "help": self.help}
 
 
+RULES = Option("rules", "a file of your own failure rules and harmless lines", "FILE")
 OPTIONS = (
     Option(
         "vllm",
@@ -49,6 +50,7 @@ OPTIONS = (
     Option("share-gpu", "run every rank as its own vLLM node, all on one GPU (or on the CPU)"),
     Option("share-compile-cache", "keep compile caches from one case to the next"),
     Option("strict", "let vLLM's known shutdown findings fail a case"),
+    RULES,
     Option("results", "where recordings go (default: results)", "DIR"),
     Option(
         "base-image",

@@ -33,6 +33,13 @@ class Project(NamedTuple):
                 raise self.mistake(f"scenarios: there is no folder {folder}")
         return folders
 
+    @property
+    def rules_file(self) -> Path | None:
+        name = (self.table or {}).get("rules")
+        if name is not None and not isinstance(name, str):
+            raise self.mistake('rules must name a file, such as "rules.toml"')
+        return None if name is None else self.root / name
+
     def mistake(self, cause: str) -> UsageError:
         return UsageError(f"{self.root / 'pyproject.toml'}: [tool.vllm-harness]: {cause}")
 

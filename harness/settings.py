@@ -34,6 +34,7 @@ class Settings(_Table):
     share_gpu: bool = False
     share_compile_cache: bool = False
     strict: bool = False
+    rules: Path | None = None
     results: Path = Path("results")
     base_image: str | None = None
     scenarios: list[str] = ["scenarios"]
@@ -50,7 +51,10 @@ def load_settings(project: Project, options: Mapping[str, Any]) -> Settings:
         raise project.mistake(_explain(error)) from error
 
     # Paths in the table start at the project's root; those in options at the working folder.
-    update: dict[str, Any] = {"results": project.root / settings.results}
+    update: dict[str, Any] = {
+        "results": project.root / settings.results,
+        "rules": project.rules_file,
+    }
     if settings.vllm and settings.vllm.startswith("python:"):
         path = Path(settings.vllm.removeprefix("python:")).expanduser()
         update["vllm"] = f"python:{project.root / path}"
@@ -61,6 +65,7 @@ def load_settings(project: Project, options: Mapping[str, Any]) -> Settings:
         update["cpu_fallback"] = fallback.model_copy(update={"constraints": constraints})
     update |= {name: value for name, value in options.items() if value is not None}
     update["results"] = Path(update["results"]).absolute()
+    update["rules"] = update["rules"] and Path(update["rules"]).absolute()
     return settings.model_copy(update=update)
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -7,7 +8,12 @@ from pathlib import Path
 
 import psutil
 
+from harness.judge.judge import judge
+from harness.judge.pasted import judge_logs
+from harness.logs.rule_files import built_in_rules
+from harness.pasted.source import Source
 from harness.project import find_project
+from harness.record.reader import Recording
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
 from harness.settings import load_settings
@@ -82,6 +88,24 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def judge_again(folder):
+    return judge(Recording(folder), built_in_rules())
+
+
+def as_bytes(log):
+    """A log is its bytes, or a list of its lines."""
+    return log if isinstance(log, bytes) else "".join(f"{line}\n" for line in log).encode()
+
+
+def diagnose(*logs, rules=None):
+    sources = [Source(f"{n}.log", io.BytesIO(as_bytes(log))) for n, log in enumerate(logs)]
+    return judge_logs(sources, rules or built_in_rules())[0]
+
+
+def recorded(name):
+    return (REPOSITORY / f"fixtures/recordings/{name}.log").read_bytes()
 
 
 def events(folder, kind):

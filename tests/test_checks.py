@@ -5,10 +5,8 @@ from pathlib import Path
 import pytest
 
 from fixtures.bundles import make_environment
-from harness.judge.judge import judge
-from harness.record.reader import Recording
 from harness.run import stages
-from tests.support import ALL_PASSED, cause, events, failed_checks
+from tests.support import ALL_PASSED, cause, events, failed_checks, judge_again
 
 CUDA = {"device": "cuda"}
 
@@ -320,7 +318,7 @@ class TestKnownFindings:
             log.write("[shutdown] Executor: workers still running; sending SIGKILL count=1\n")
         with (attempt.folder / "lines.tsv").open("a") as index:
             index.write(f"{events(attempt.folder, 'leftovers')[0]['time']}\t0\t0\t1\n")
-        verdict = judge(Recording(attempt.folder))
+        verdict = judge_again(attempt.folder)
         assert (verdict.outcome, verdict.root_cause.kind) == ("failed", "forced-kill")
 
     def test_is_named_and_passes(self, run):

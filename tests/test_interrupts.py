@@ -9,9 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.judge.judge import judge
-from harness.record.reader import Recording
-from tests.support import events, wait_until
+from tests.support import events, judge_again, wait_until
 
 # Nothing here stops by itself.
 STUCK = "stalled-stream deaf-server survivor daemon:0"
@@ -47,7 +45,7 @@ def test_a_signal_to_the_command(bench, request, runtime, number):
         assert harness.returncode == 128 + number
         assert json.loads((folder / "verdict.json").read_text())["outcome"] == "error"
     assert "Traceback" not in output
-    assert judge(Recording(folder)).root_cause.kind == "interrupted"
+    assert judge_again(folder).root_cause.kind == "interrupted"
     assert (folder / "ranks/rank1.log").read_text()
 
 

@@ -3,9 +3,10 @@
 import pytest
 
 from harness.judge.known import explain_all
-from harness.judge.story import Problem
+from harness.judge.problem import Problem
 from harness.logs.detector import Detector
-from harness.logs.rules import first_match, rules
+from harness.logs.roster import Roster
+from harness.logs.rule_files import built_in_rules
 from harness.record.format import Event, Line
 from harness.scenario.cases import load_cases
 from harness.topology import Topology
@@ -17,7 +18,7 @@ STACK = ["Traceback (most recent call last):", '  File "a.py", line 1, in f', " 
 
 def read(lines, topology=None, parents=None):
     """Each line is its text, or (the writer's pid, its text)."""
-    detector = Detector(topology or Topology())
+    detector = Detector(Roster(topology or Topology()), built_in_rules())
     for pid, ppid in (parents or {}).items():
         detector.feed_event(Event(0, "process", {"node": 0, "pid": pid, "ppid": ppid, "title": ""}))
     owners = []
@@ -28,7 +29,7 @@ def read(lines, topology=None, parents=None):
 
 
 def recording(topology, *names):
-    detector = Detector(topology)
+    detector = Detector(Roster(topology), built_in_rules())
     for node, name in enumerate(names):
         text = (REPOSITORY / f"fixtures/recordings/{name}.log").read_bytes().decode()
         for number, line in enumerate(text.split("\n"), 1):
@@ -105,18 +106,6 @@ def test_no_rank_is_guessed():
     assert read(["(Worker pid=5) hello"], Topology(tp=2))[1] == ["node0-pid5"]
 
 
-@pytest.mark.parametrize(
-    ("rule", "example"),
-    [(rule, example) for rule in rules() for example in rule.examples],
-    ids=lambda value: getattr(value, "name", ""),
-)
-def test_each_rule_decides_its_examples(rule, example):
-    assert first_match(example, rule.scope) is rule
-    detector, _ = read([example] if rule.scope == "line" else [*STACK, example])
-    expected = [] if rule.role == "harmless" else [rule.kind]
-    assert [finding.kind for finding in detector.findings] == expected
-
-
 ACCESS = "CUDA error: an illegal memory access was encountered"
 
 
@@ -172,7 +161,9 @@ def test_an_exception_group_is_read():
 
 
 def test_a_flood_of_one_error_is_not_all_kept():
-    assert len(read([*STACK, "ValueError: 1"] * 500)[0].findings) < 30
+    findings = read([*STACK, "ValueError: 1"] * 500)[0].findings
+    assert len(findings) <= 3
+    assert sum(finding.count for finding in findings) == 500
 
 
 @pytest.mark.parametrize(
@@ -185,7 +176,7 @@ def test_a_flood_of_one_error_is_not_all_kept():
 )
 def test_healthy_recordings_have_two_ranks_and_no_finding(names, topology):
     detector = recording(topology, *names)
-    assert detector.findings == []
+    assert [f for f in detector.findings if f.role != "note"] == []
     holders = [process for process in detector.roster.processes if process.holds_rank]
     assert sorted(map(detector.roster.rank, holders)) == [0, 1]
     assert not detector.evidence.has_captured_graphs
@@ -199,7 +190,7 @@ def test_a_gpu_recording_proves_graphs_and_ep_and_shows_the_forced_kill():
     assert {(c["enforce_eager"], c["device_config"]) for c in evidence.configs} == {
         ("False", "cuda")
     }
-    assert {finding.kind for finding in detector.findings} == {"forced-kill"}
+    assert {f.kind for f in detector.findings if f.role == "cause"} == {"forced-kill"}
 
 
 @pytest.mark.parametrize("sized", ["# GPU blocks: 9, # CPU", "GPU + host KV cache size: 1 tokens"])
@@ -238,7 +229,7 @@ def test_dp2_ep_knows_the_segfault_of_cpus_with_avx512():
     causes = [
         Problem(finding.kind, 0, finding.message, excerpt=finding.excerpt)
         for finding in detector.findings
-        if not finding.is_consequence
+        if finding.role == "cause"
     ]
     known = load_cases(REPOSITORY / "scenarios/dp2_ep.yaml")[0].scenario.known_failure
     assert "MoE kernel ignores the expert map" in explain_all(causes, known)

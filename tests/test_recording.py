@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from junitparser import Error, Failure, JUnitXml, Properties, Skipped
 
-from harness.judge.judge import judge
 from harness.record import writer
 from harness.record.reader import Recording
 from harness.record.secrets import Masker, secrets_in
 from harness.report.terminal import describe
 from harness.run import session
-from tests.support import events
+from tests.support import events, judge_again
 
 TOKEN = "hf_s3cr3tT0k3nValue"
 
@@ -90,7 +89,7 @@ def test_judging_again_gives_the_same_verdict_whatever_unknown_things_were_added
     attempt = bench.run("exception:1:load")
     with (attempt.folder / "events.jsonl").open("a") as file:
         file.write('{"time": 999, "kind": "from-the-future", "x": 1}\n')
-    assert judge(Recording(attempt.folder)) == attempt.verdict
+    assert judge_again(attempt.folder) == attempt.verdict
 
 
 def test_no_part_of_a_passing_recording_passes(bench):
@@ -101,7 +100,7 @@ def test_no_part_of_a_passing_recording_passes(bench):
         damaged.append("".join(row for row in rows if f'"kind": "{kind}"' not in row))
     for text in damaged:
         (folder / "events.jsonl").write_text(text)
-        assert judge(Recording(folder)).outcome != "passed"
+        assert judge_again(folder).outcome != "passed"
 
 
 def test_a_full_disk_is_an_error_and_leaves_nothing_running(bench, monkeypatch):
@@ -124,7 +123,7 @@ def test_a_results_folder_that_cannot_be_made_is_an_error(bench):
 
 
 def test_a_crashing_check_is_an_error_and_loses_no_evidence(bench, monkeypatch):
-    monkeypatch.setattr(session, "judge", lambda _: 1 / 0)
+    monkeypatch.setattr(session, "judge", lambda *_: 1 / 0)
     attempt = bench.run()
     assert attempt.verdict.outcome == "error"
     assert events(attempt.folder, "closed")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from harness.errors import MachineError, UsageError
-from harness.options import OPTIONS
+from harness.options import OPTIONS, RULES
 from harness.text import progress
 
 _SCENARIOS = "a scenario's name, one case such as 'dp2_ep[eager]', a file or a folder"
@@ -59,6 +59,15 @@ def _parser() -> argparse.ArgumentParser:
     ):
         added = command(name, "scenarios", function, summary)
         added.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=_SCENARIOS)
+    diagnose = command("diagnose", "diagnose", "diagnose", "name the root cause in a log")
+    diagnose.add_argument(
+        "logs",
+        nargs="+",
+        metavar="LOG",
+        help="a log, several of one run, a recording, or - for stdin",
+    )
+    diagnose.add_argument("--split", metavar="DIR", help="write one log for each rank there")
+    diagnose.add_argument("--rules", **RULES.argparse_keywords())
     doctor = command("doctor", "doctor", "doctor", "check that this machine can run scenarios")
     command("clean", "clean", "clean", "remove containers and half-built caches of killed runs")
     for option in OPTIONS:

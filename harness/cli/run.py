@@ -29,7 +29,7 @@ def run(options: Namespace) -> int:
 
 def _as_json(results: Results) -> dict[str, object]:
     attempts = [
-        entry | {"verdict": attempt.verdict.model_dump(mode="json")}
+        entry | {"verdict": attempt.verdict.as_json()}
         for entry, attempt in zip(results.index(), results.attempts, strict=True)
     ]
     return {"results": str(results.folder), "attempts": attempts}

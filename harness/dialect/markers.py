@@ -9,16 +9,16 @@ CONFIG_SETTING = re.compile(
 )
 ARGUMENTS = re.compile(r"non-default args: ")
 EP_ARGUMENT = "'enable_expert_parallel': True"
-EXPERT_MAP = re.compile(r"\[EP Rank \d+/(?P<size>\d+)\] Expert parallelism is enabled")
+EXPERT_MAP = re.compile(r"\[EP Rank \d+/(?P<size>\d{1,5})\] Expert parallelism is enabled")
 KV_CACHE_SIZED = re.compile(r"[\w +]+ KV cache size: |# (?:GPU|cuda) blocks: ")
 GRAPHS_CAPTURED = re.compile(r"Graph capturing finished in ")
 
 RANK_ANNOUNCEMENTS = (
-    re.compile(r"world_size=(?P<size>\d+) rank=(?P<rank>\d+) local_rank="),
-    re.compile(r"rank (?P<rank>\d+) in world size (?P<size>\d+) is assigned as DP rank"),
+    re.compile(r"(?:Adjusting )?world_size=(?P<size>[1-9]\d{0,4}) rank=(?P<rank>\d{1,5}) "),
+    re.compile(r"rank (?P<rank>\d{1,5}) in world size (?P<size>[1-9]\d{0,4}) is assigned as DP"),
 )
 # Only a process that holds a rank says this, whatever it calls itself.
-LOADS_MODEL = re.compile(r"Starting to load model |Loading model from scratch")
+LOADS_MODEL = re.compile(r"Starting to load model |Loading model (?:from scratch|weights took)")
 
 GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
 
@@ -26,4 +26,37 @@ GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
 FATAL_ANNOUNCEMENT = re.compile(
     r"WorkerProc (?:hit an exception|failed to start)|Exception in worker \S+ while processing"
     r"|EngineCore (?:failed to start|hit an exception|encountered a fatal error)"
+    r"|Error executing method \S+ This might cause deadlock|Engine background task failed"
+    r"|Exception raised in creation task"
+)
+# One process repeats another's error, without its type or its stack.
+RELAY = re.compile(
+    r"(?:RuntimeError: )?(?:Worker failed with error '(?!',)|Call to \w+ method failed: )"
+    r"(?P<error>.*?)(?:', please check the stack trace.*)?$"
+)
+
+# Lines that give the version and the parallel sizes.
+SETTINGS_DUMP = re.compile(r"LLM engine \(v|non-default args: |args: Namespace\(")
+PARALLEL_SIZE = re.compile(r"\b(tensor|pipeline|data)_parallel_size'?[=:] ?([1-9]\d{0,3})\b")
+VERSION = re.compile(r"(?:LLM engine \(v|server version |█ +version )(\d[\w.+]{0,60})")
+
+# What a stack, given as lines of `path:function`, says about its process.
+RUNS_MODEL = re.compile(r"worker/\w*(?:worker|model_runner)\w*\.py:|model_executor/\S*:forward")
+DRIVES_OWN_WORKER = re.compile(r"uniproc_executor\.py:|/gpu_executor\.py:")
+V0_DRIVER = re.compile(r"vllm/engine/(?:async_)?llm_engine\.py:")
+STARTING = re.compile(
+    r":(?:_?init_(?:device|executor|workers\w*|app_state)|load_model|load_weights|profile_run"
+    r"|determine_(?:available_memory|num_available_blocks)|_initialize_kv_caches|capture_model"
+    r"|initialize_(?:from_config|cache|model_parallel)|(?:compile_or_)?_?warm_up_model"
+    r"|from_(?:engine_args|vllm_config)|create_engine_config|wait_for_engine_startup"
+    r"|(?:setup_server|create_server_socket|init_worker\w*|init_distributed_environment))$"
+    r"|(?:core|llm|llm_engine|multiproc_executor)\.py:__init__$|vllm/__init__\.py:<module>$"
+    r"|cli/main\.py:<module>$",
+    re.MULTILINE,
+)
+SERVING = re.compile(
+    r":(?:run_busy_loop|_?run_engine(?:_loop)?|engine_step|step(?:_async|_with_batch_queue)?"
+    r"|execute_model(?:_async|_ray)?|sample_tokens|execute_dummy_batch|generate|output_handler"
+    r"|start_worker_execution_loop|create_(?:chat_)?completion|run_asgi|process_\w+_sockets?)$",
+    re.MULTILINE,
 )

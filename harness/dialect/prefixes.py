@@ -8,14 +8,34 @@ from typing import NamedTuple
 
 from harness.text import ANSI_ESCAPE
 
-_PREFIX = re.compile(r"\((?P<name>[A-Za-z][\w .=-]{0,80}?) pid=(?P<pid>\d+)(?:, ip=[\w.:]+)?\) ?")
-_TORCH_RANK = re.compile(r"\[rank(\d+)\]: ?")
-_LEVEL = r"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[?[\w./-]+:\d+\] ?"
-_VLLM_RECORD = re.compile(rf"(?:{_PREFIX.pattern})?{_LEVEL}")
-_RECORD = re.compile(
-    _LEVEL + r"|(?P<torch>[IWE])\d{4} [\d:.]+ \d+ [\w./-]+:\d+\] ?(?:\[\d+/[\d_]+\] ?)?"
+# Ray gives its actors' output a prefix of the same form, whatever they are called.
+_PREFIX = r"\((?:(?P<name>[A-Za-z_][\w .:=#-]{0,80}?) )?pid=(?P<pid>\d{1,9})(?:, ip=[^)\s]+)?\) ?"
+_RECORD = (
+    r"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]{5,10} [\d:.,]{8,20} "
+    r"\[?(?P<site>[\w./<>-]{1,200}:\d{1,6})\] ?"
 )
-_TORCH_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR"}
+_TORCH_RANK = r"\[rank(?P<rank>\d{1,6})\]: ?"
+_TORCH_RECORD = (
+    r"\[?(?P<torch>[IWEF])(?:\d{3,4} [\d:.]{8,20} +(?:\d+ )?| )[\w./-]{1,200}:\d+\] ?"
+    r"(?:\[\d+/[\d_]+\] ?)?"
+)
+# Python's usual format, which a logging configuration puts in place of vLLM's.
+_CONFIGURED_RECORD = (
+    r"(?:[\d-]{10} [\d:,.]{8,12} )?- (?P<logger>vllm[\w.]*) - (?P<named_level>[A-Z]{4,8}) - "
+)
+_RAYLET = r"\(raylet(?:, ip=[^)\s]+)?\) "
+_ANY_HEAD = re.compile(
+    "|".join((_PREFIX, _RECORD, _TORCH_RANK, _TORCH_RECORD, _CONFIGURED_RECORD, _RAYLET))
+)
+_GLUED_HEAD = re.compile("|".join((_PREFIX, _RECORD, _TORCH_RANK)))
+_HINT_OF_HEAD = re.compile(r"pid=\d|\d\]")
+_RAY_REPEAT = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_TORCH_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
+_QUOTE = re.compile(
+    r"""(?i)(?:\b|_)(?:prompts?|texts?|content|messages|outputs?|responses?|completions?|answer"""
+    r"""|question|query|inputs?|arguments)\\?['"]?(?: ?#?\d+)?\s?[:=]\s*[\[{(]*\\?['"]"""
+)
+_FARTHEST_QUOTE = 4000
 
 
 class Role(StrEnum):
@@ -31,6 +51,8 @@ class ParsedLine(NamedTuple):
     torch_rank: int | None
     level: str | None
     message: str
+    site: str | None = None  # the file and line that logged it, if vLLM's logger did
+    outer: tuple[str, int] | None = None  # the name and pid of a prefix before the writer's own
 
 
 @dataclass(frozen=True)
@@ -42,6 +64,7 @@ class Name:
     tp: int | None = None
     ep: int | None = None
     is_v0_worker: bool = False
+    is_ray_worker: bool = False
 
 
 _NAMES = (
@@ -49,7 +72,7 @@ _NAMES = (
     (Role.COORDINATOR, r"(?:VLLM_DP_|DP)Coordinator"),
     (Role.ENGINE, r"(?:DP)?(?:MoE)?EngineCore(?:Actor)?(?:_(?:DP)?(?P<dp>\d+))?"),
     (Role.WORKER, r"VllmWorker(?: rank=|-)(?P<index>\d+)"),
-    (Role.WORKER, r"VllmWorkerProcess|RayWorker(?:Wrapper|Proc)"),
+    (Role.WORKER, r"VllmWorkerProcess|RayWorker(?:Wrapper|Proc|Vllm)?"),
     (
         Role.WORKER,
         r"(?:Vllm)?Worker(?:[_ ](?:DP(?P<dp>\d+)|PP(?P<pp>\d+)|TP(?P<tp>\d+)|EP(?P<ep>\d+)"
@@ -62,38 +85,65 @@ def parse_line(text: str) -> list[ParsedLine]:
     """A line's parts: a progress bar redraws itself with \\r, and a record can be glued to it."""
     if "\x1b" in text:
         text = ANSI_ESCAPE.sub("", text)
+    if "[repeated " in text:
+        text = _RAY_REPEAT.sub("", text)
     parts = []
     for redrawn in text.rstrip("\r").split("\r"):
         part = _without_prefixes(redrawn)
-        if part.level is None and (glued := _VLLM_RECORD.search(part.message)):
-            parts.append(part._replace(message=part.message[: glued.start()]))
-            part = _without_prefixes(part.message[glued.start() :])
+        if part.level is None and (start := glued_head(part.message)):
+            parts.append(part._replace(message=part.message[:start]))
+            glued = _without_prefixes(part.message[start:])
+            part = glued if glued.pid else glued._replace(name=part.name, pid=part.pid)
         parts.append(part)
     return parts
 
 
+def glued_head(text: str) -> int | None:
+    """Where the first prefix or record starts, unless it is part of a prompt."""
+    if not _HINT_OF_HEAD.search(text):
+        return None
+    for found in _GLUED_HEAD.finditer(text):
+        # Messages mention processes too, as in "Engine process (pid=7) died".
+        if found["name"] or not found["pid"] or not found.start():
+            return None if is_quoted(text, found.start()) else found.start()
+    return None
+
+
+def is_quoted(text: str, position: int) -> bool:
+    """Whether a place in a line comes after something like `prompt: '`."""
+    return _QUOTE.search(text, 0, min(position + 1, _FARTHEST_QUOTE)) is not None
+
+
 def _without_prefixes(text: str) -> ParsedLine:
     """Where prefixes nest, the last one names the writer."""
-    name = pid = torch_rank = level = None
+    name = pid = torch_rank = level = site = outer = None
     position = 0
-    while True:
-        if (found := _PREFIX.match(text, position)) and parse_name(found["name"]):
+    while found := _ANY_HEAD.match(text, position):
+        if found["pid"]:
+            if name and pid and pid != int(found["pid"]):
+                outer = (name, pid)
             name, pid = found["name"], int(found["pid"])
-        elif found := _TORCH_RANK.match(text, position):
-            torch_rank = int(found[1])
-        elif level is None and (found := _RECORD.match(text, position)):
-            level = found["level"] or _TORCH_LEVELS[found["torch"]]
-        else:
-            return ParsedLine(name, pid, torch_rank, level, text[position:])
+        elif found["rank"]:
+            torch_rank = int(found["rank"])
+        elif found["level"]:
+            level, site = found["level"], found["site"]
+        elif found["torch"]:
+            level = _TORCH_LEVELS[found["torch"]]
+        elif found["logger"]:
+            level, site = found["named_level"], found["logger"]
         position = found.end()
+    return ParsedLine(name, pid, torch_rank, level, text[position:], site, outer)
 
 
 @lru_cache(maxsize=1024)
 def parse_name(name: str) -> Name | None:
+    if re.search(r"\d{7}", name):
+        return None
     for role, pattern in _NAMES:
         if found := re.fullmatch(pattern, name):
             numbers = {key: int(value) for key, value in found.groupdict().items() if value}
-            return Name(role, is_v0_worker=name == "VllmWorkerProcess", **numbers)
+            is_v0, is_ray = name == "VllmWorkerProcess", name.startswith("Ray")
+            return Name(role, is_v0_worker=is_v0, is_ray_worker=is_ray, **numbers)
     return None
 
 

@@ -1,15 +1,18 @@
-"""Errors in the log and deaths of processes, and which of them only follow from another."""
+"""A run's errors in the log, and the deaths of its processes."""
 
 import signal
 from collections.abc import Iterator
 
-from harness.judge.story import Problem, Story
+from harness.judge.causes import mark_consequences
+from harness.judge.problem import Problem
+from harness.judge.story import Story
 from harness.kinds import Kind
 from harness.logs.detector import Exit
+from harness.logs.findings import Finding, Form
+from harness.logs.rules import RuleRole
 
 _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE, -signal.SIGABRT}
 _ORDERLY_EXITS = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, None}
-_AFTER_ANY_CRASH = {Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.FORCED_KILL, Kind.HANG}
 
 
 def crashes(story: Story) -> list[Problem]:
@@ -26,32 +29,28 @@ def crashes(story: Story) -> list[Problem]:
         if death := _death(exit, story, problems):
             problems.append(death)
     problems.sort(key=lambda problem: problem.time)
-
-    crashed: list[Problem] = []
-    for problem in problems:
-        problem.is_consequence = problem.is_consequence or _follows(problem, crashed, story)
-        if problem.is_fatal:
-            crashed.append(problem)
+    mark_consequences(
+        problems, lambda p: p.time >= story.signalled and story.was_broken_before_stop
+    )
     return problems
 
 
+def remarks(story: Story) -> list[Problem]:
+    return [Problem.of(found) for found in story.detector.findings if _is_remark(found, story)]
+
+
 def _errors(story: Story) -> Iterator[Problem]:
-    for finding in story.detector.findings:
-        # vLLM logs the tracebacks of optional features as warnings, and goes on without them.
-        if finding.is_handled and finding.time < story.signalled:
-            continue
-        yield Problem(
-            finding.kind,
-            finding.time,
-            finding.message,
-            finding.process,
-            finding.line,
-            finding.excerpt,
-            finding.function,
-            is_consequence=finding.is_consequence,
-            is_fatal=finding.is_fatal,
-            is_machine=bool(finding.rule and finding.rule.machine),
-        )
+    return (Problem.of(found) for found in story.detector.findings if not _is_remark(found, story))
+
+
+def _is_remark(finding: Finding, story: Story) -> bool:
+    """A run sees exits, requests and leftovers itself, and need not go by warnings about them."""
+    if finding.role is RuleRole.HARMLESS or finding.form is Form.BARE:
+        return True
+    if finding.form is Form.LINE and finding.role in (RuleRole.SYMPTOM, RuleRole.NOTE):
+        return True
+    # vLLM logs the tracebacks of optional features as warnings, and goes on without them.
+    return finding.is_handled and finding.time < story.signalled
 
 
 def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
@@ -76,21 +75,6 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
             e.is_fatal and not e.is_consequence and e.time <= exit.time for e in errors
         )
     return death
-
-
-def _follows(problem: Problem, crashed: list[Problem], story: Story) -> bool:
-    """Only what a crash or a hang is known to bring about. Anything else is news."""
-    if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
-        return False
-    is_teardown = problem.time >= story.signalled and story.was_broken_before_stop
-    if not (is_teardown or any(not earlier.is_consequence for earlier in crashed)):
-        return False
-    if any(earlier.process is problem.process for earlier in crashed):
-        return True
-    if problem.kind is Kind.PYTHON_EXCEPTION:
-        is_bystander = not (problem.process and problem.process.holds_rank)
-        return is_bystander or problem.message.startswith(("KeyboardInterrupt", "SystemExit"))
-    return problem.kind in _AFTER_ANY_CRASH or (is_teardown and problem.kind is Kind.PROCESS_DIED)
 
 
 def _how(code: int | None) -> str:

@@ -3,47 +3,34 @@
 import math
 
 from harness.judge import known
-from harness.judge.crashes import crashes
-from harness.judge.folding import fold
+from harness.judge.causes import independent_causes
+from harness.judge.conclusion import conclude
+from harness.judge.crashes import crashes, remarks
 from harness.judge.leftovers import leftover_problems
+from harness.judge.problem import Problem
 from harness.judge.requests import request_problems
 from harness.judge.startup import startup_problems
-from harness.judge.story import Problem, Story
+from harness.judge.story import Story
 from harness.judge.verdict import Check, KnownFinding, Outcome, Status, Verdict
 from harness.kinds import Kind
+from harness.logs.rules import RuleBook
 from harness.record.format import EventKind
 from harness.record.reader import Recording
 
-# Errors that an illegal access causes in the calls after it, often before it is named.
-_CAN_HIDE_AN_ILLEGAL_ACCESS = {Kind.CUDA_ERROR, Kind.NCCL_ERROR, Kind.NATIVE_CRASH}
 
-
-def judge(recording: Recording) -> Verdict:
+def judge(recording: Recording, rules: RuleBook) -> Verdict:
     stand_ins = recording.manifest["stand_ins"]
     if skipped := recording.first(EventKind.SKIPPED):
         return Verdict(outcome=Outcome.SKIPPED, reason=skipped["reason"], stand_ins=stand_ins)
 
-    story = Story(recording)
+    story = Story(recording, rules)
     problems, known_findings = _set_aside_known_findings(_problems(story), story)
-    faults = _faults(story, has_problems=bool(problems))
-    causes = faults + _causes(problems)
-    is_error = bool(causes) and causes[0].is_machine
-    outcome = Outcome.ERROR if is_error else Outcome.FAILED if causes else Outcome.PASSED
-    failures = fold(causes, story)
-    # vLLM prints most errors more than once, and a repeat is no consequence.
-    named = {failure.signature for failure in failures}
-    consequences = [f for f in fold(problems, story) if f.signature not in named]
-    verdict = Verdict(
-        outcome=outcome,
-        checks=_checks(story, problems, is_error),
-        root_cause=failures[0] if failures else None,
-        other_failures=failures[1:],
-        consequences=consequences,
-        known_findings=known_findings,
-        stand_ins=stand_ins,
-    )
-    if verdict.root_cause and causes[0].is_consequence:
-        verdict.root_cause.rank = None  # the rank that noticed is not the one that failed
+    asides = remarks(story)
+    causes = _faults(story, has_problems=bool(problems)) + independent_causes(problems, asides)
+    verdict = conclude(story, causes, problems, asides)
+    verdict.checks = _checks(story, problems, is_error=verdict.outcome is Outcome.ERROR)
+    verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
+    verdict.vllm_version = story.version or None
 
     if verdict.has_run and (expected := known.applicable_known_failures(story)):
         verdict.unexpected_pass = not causes
@@ -80,20 +67,6 @@ def _faults(story: Story, has_problems: bool) -> list[Problem]:
     if not (faults or has_problems or all(_completed(story).values())):
         faults.append((Kind.MACHINE, "the run ended early, and the recording does not show why"))
     return [Problem(kind, math.inf, message, is_machine=True) for kind, message in faults]
-
-
-def _causes(problems: list[Problem]) -> list[Problem]:
-    """The independent failures, the root cause first. Failing any, the first consequence."""
-    causes = [problem for problem in problems if not problem.is_consequence] or problems[:1]
-    if not causes:
-        return []
-    # An error that the server survived comes second to one that stopped the run, unless it
-    # shows that the machine was already failing.
-    stopping = (cause for cause in causes if cause.is_fatal or cause.is_machine)
-    root = causes[0] if causes[0].kind is Kind.HANG else next(stopping, causes[0])
-    if root.kind in _CAN_HIDE_AN_ILLEGAL_ACCESS:
-        root = next((c for c in causes if c.kind is Kind.ILLEGAL_MEMORY_ACCESS), root)
-    return [root, *(cause for cause in causes if cause is not root)]
 
 
 def _completed(story: Story) -> dict[Check, bool]:

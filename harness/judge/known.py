@@ -9,7 +9,8 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from harness.dialect.versions import in_range
-from harness.judge.story import Problem, Story
+from harness.judge.problem import Problem
+from harness.judge.story import Story
 from harness.judge.verdict import KnownFinding
 from harness.kinds import Kind
 from harness.scenario.schema import KnownFailure, Pattern, Section, VersionRange

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from harness.judge.story import Problem, Story
+from harness.judge.problem import Problem
+from harness.judge.story import Story
 from harness.kinds import Kind
 from harness.record.format import Event, EventKind
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from harness.dialect.versions import Feature, has
-from harness.judge.story import Problem, Story
+from harness.judge.problem import Problem
+from harness.judge.story import Story
 from harness.judge.verdict import Check
 from harness.kinds import Kind
 from harness.record.format import EventKind

@@ -1,39 +1,22 @@
-"""A recording, replayed: when its stages began, and what can be wrong within them."""
+"""A recording, replayed: what it holds, and when its stages began."""
 
 import math
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from harness.judge.verdict import Check, Phase
-from harness.kinds import Kind
+from harness.judge.problem import Problem
+from harness.judge.verdict import Check
+from harness.kinds import Kind, Phase
 from harness.logs.detector import Detector
-from harness.logs.roster import Process
+from harness.logs.roster import Roster
+from harness.logs.rules import RuleBook
 from harness.record.format import EventKind, Line
 from harness.record.reader import Recording
 from harness.topology import Topology
 
 
-@dataclass(eq=False)
-class Problem:
-    kind: Kind
-    time: float
-    message: str
-    process: Process | None = None
-    line: int | None = None
-    excerpt: list[tuple[int, str]] = field(default_factory=list)
-    function: str | None = None
-    is_consequence: bool = False
-    is_fatal: bool = False  # the server cannot have survived it
-    is_machine: bool = False
-    check: Check | None = None  # by default, that of the stage in which it happened
-
-    def mentions(self) -> str:
-        return "\n".join([self.message, *(text for _, text in self.excerpt)])
-
-
 class Story:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, rules: RuleBook) -> None:
         self.recording = recording
         self.manifest: dict[str, Any] = recording.manifest
         self.topology = Topology(
@@ -47,7 +30,7 @@ class Story:
         self.signalled = self._time_of(EventKind.SIGNAL)
         self.clean_up = self._time_of(EventKind.CLEAN_UP)
 
-        self.detector = Detector(self.topology)
+        self.detector = Detector(Roster(self.topology), rules)
         self.last_line_before_stop: Line | None = None
         for item in recording.replay():
             if not isinstance(item, Line):
@@ -66,11 +49,18 @@ class Story:
         times += [event.time for event in self.recording.all(EventKind.GAVE_UP)]
         return any(time < self.signalled for time in times)
 
-    def phase_at(self, time: float) -> Phase:
+    def phase_of(self, problem: Problem) -> Phase | None:
         """By what the server was doing: it is serving from the moment that it answers."""
-        if time >= self.signalled:
-            return "shutdown"
-        return "serving" if time >= self.listening else "startup"
+        if problem.kind in (Kind.MACHINE, Kind.INTERRUPTED):
+            return None
+        if problem.kind is Kind.WRONG_TOPOLOGY or problem.time < min(
+            self.listening, self.signalled
+        ):
+            return "startup"
+        return "shutdown" if problem.time >= self.signalled else "serving"
+
+    def file_of(self, node: int) -> str | None:
+        return None  # all nodes share combined.log
 
     def check_at(self, time: float) -> Check:
         """By what had been proven: startup lasts until every engine has generated."""

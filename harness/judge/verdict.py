@@ -1,13 +1,10 @@
 """The verdict, as verdict.json has it."""
 
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Any
 
-from pydantic import BaseModel
-
-from harness.kinds import Kind
-
-Phase = Literal["startup", "serving", "shutdown"]
+from harness.kinds import Kind, Phase
 
 
 class Outcome(StrEnum):
@@ -15,6 +12,7 @@ class Outcome(StrEnum):
     FAILED = "failed"  # vLLM is at fault
     ERROR = "error"  # the machine or the harness is
     SKIPPED = "skipped"
+    UNKNOWN = "unknown"  # a pasted log that decides nothing
 
 
 class Check(StrEnum):
@@ -31,40 +29,74 @@ class Status(StrEnum):
     NOT_RUN = "not-run"
 
 
-class Failure(BaseModel):
+@dataclass(kw_only=True)
+class Failure:
     """One error, however often and on however many ranks it showed."""
 
     kind: Kind
     rank: int | None = None  # the first on which it showed
+    position: str | None = None  # of that rank, such as "DP1 TP0"
     phase: Phase | None = None
-    line: int | None = None  # in combined.log
+    line: int | None = None
+    file: str | None = None  # where several logs are judged together
     message: str
     signature: str = ""
-    ranks: list[int] = []
+    rule: str | None = None
+    ranks: list[int] = field(default_factory=list)
     process: str | None = None  # the stem of its file under ranks/
     function: str | None = None
     count: int = 1
-    excerpt: list[tuple[int, str]] = []
+    excerpt: list[tuple[int, str]] = field(default_factory=list)
+    chain: list[tuple[int, str]] = field(default_factory=list)  # exceptions that led to this one
 
 
-class KnownFinding(BaseModel):
+@dataclass
+class KnownFinding:
     name: str
     reason: str
     message: str
 
 
-class Verdict(BaseModel):
+@dataclass
+class Gap:
+    seconds: int
+    line: int  # the last before it
+    step: str | None
+    file: str | None
+
+
+@dataclass
+class LastStep:
+    step: str
+    line: int
+    file: str | None
+
+
+@dataclass(kw_only=True)
+class Verdict:
     format: int = 1
     outcome: Outcome
     expected: bool = False  # it failed, and only as its scenario's known_failure says
     unexpected_pass: bool = False
-    reason: str | None = None  # of the skip or of the known failure
-    checks: dict[Check, Status] = dict.fromkeys(Check, Status.NOT_RUN)
+    reason: str | None = None  # of the skip, the known failure or the unknown outcome
+    checks: dict[Check, Status] = field(
+        default_factory=lambda: dict.fromkeys(Check, Status.NOT_RUN)
+    )
     root_cause: Failure | None = None
-    other_failures: list[Failure] = []
-    consequences: list[Failure] = []
-    known_findings: list[KnownFinding] = []
-    stand_ins: list[str] = []
+    cause_is_missing: bool = False  # the root cause is only the first consequence
+    silent_ranks: list[int] = field(default_factory=list)
+    other_failures: list[Failure] = field(default_factory=list)
+    consequences: list[Failure] = field(default_factory=list)
+    notes: list[Failure] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    last_step: LastStep | None = None
+    next_steps: list[str] = field(default_factory=list)
+    vllm_version: str | None = None
+    known_findings: list[KnownFinding] = field(default_factory=list)
+    stand_ins: list[str] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
 
     @property
     def has_run(self) -> bool:

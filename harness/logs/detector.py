@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from harness.dialect.prefixes import parse_line
 from harness.logs.evidence import Evidence
-from harness.logs.findings import Finding, FindingReader
+from harness.logs.findings import Finding, FindingList
+from harness.logs.reader import FindingReader
 from harness.logs.roster import Process, Roster
+from harness.logs.rules import RuleBook
+from harness.logs.timeline import Timeline
 from harness.record.format import Event, EventKind, Line
-from harness.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -18,17 +20,19 @@ class Exit:
 
 
 class Detector:
-    def __init__(self, topology: Topology) -> None:
-        self.roster = Roster(topology)
+    def __init__(self, roster: Roster, rules: RuleBook) -> None:
+        self.roster = roster
         self.evidence = Evidence()
+        self.timeline = Timeline()
         self.exits: list[Exit] = []  # of the processes that vLLM cannot do without
         self.has_crashed = False  # meaningful only until the server is asked to stop
+        self._rules = rules
+        self._findings = FindingList()
         self._readers: dict[Process, FindingReader] = {}
 
     @property
     def findings(self) -> list[Finding]:
-        found = (finding for reader in self._readers.values() for finding in reader.findings)
-        return sorted(found, key=lambda finding: (finding.time, finding.line))
+        return self._findings.all()
 
     def feed_line(self, line: Line) -> Process:
         """Returns the process that the line belongs to."""
@@ -37,7 +41,9 @@ class Detector:
             self.evidence.feed(part)
             reader = self._readers.get(process)
             if reader is None:
-                reader = self._readers[process] = FindingReader(process)
+                reader = FindingReader(process, self._rules, self._findings, self.timeline)
+                self._readers[process] = reader
+            self.timeline.feed(line, part)
             reader.feed(line, part)
             self.has_crashed |= reader.has_fatal
         return process

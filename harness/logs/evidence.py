@@ -20,7 +20,9 @@ class Evidence:
         text = parsed.message
         if markers.ENGINE_CONFIG.match(text):
             # Nested settings, such as a draft model's, repeat some names further on.
-            self.configs.append(dict(reversed(markers.CONFIG_SETTING.findall(text))))
+            config = dict(reversed(markers.CONFIG_SETTING.findall(text)))
+            if config not in self.configs[-8:]:
+                self.configs.append(config)
         elif markers.ARGUMENTS.match(text):
             self.has_ep_argument |= markers.EP_ARGUMENT in text
         elif found := markers.EXPERT_MAP.match(text):

@@ -1,29 +1,26 @@
-"""Finding errors in one process's lines: by rule, and by putting tracebacks back together."""
+"""One error in the log, and a list of them that no flood can fill."""
 
 import re
-from collections import Counter, deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from harness.dialect import markers
-from harness.dialect.prefixes import ParsedLine
 from harness.kinds import Kind
 from harness.logs.roster import Process
-from harness.logs.rules import Rule, first_match
-from harness.record.format import Line
-from harness.text import shorten
+from harness.logs.rules import Match, Rule, RuleRole
+from harness.logs.timeline import Moment
 
-_TRACEBACK = re.compile(r"Traceback \(most recent call last\):$")
-_CHAIN = re.compile(r"During handling of the above exception|The above exception was the direct")
-_EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(?::|$)")
-_NOT_THE_EXCEPTION = re.compile(r"[A-Z]+:\s|Process \S+:$|Exception (?:ignored|in thread)")
-_FRAME = re.compile(r'\s*File "[^"]*", line \d+,? in (?P<function><\w+>|[\w.:]+)')
-_GROUP_MARGIN = re.compile(r"\s*[+|](?: |$)")
-_NATIVE_DETAIL = re.compile(r"\s|$|frame #|Exception raised|(?:Current )?[Tt]hread ")
-_LONGEST_LINE = 1000
-_STACK_LINES = 6
-_MESSAGE_LINES = 6
-_REPEATS_KEPT = 20  # so that a flood of one error cannot fill the memory
+_DIFFERENT_KEPT = 2000
+_NUMBERS = re.compile(r"[0-9a-f]*\d[0-9a-f]*")
+# Frames that every call passes through.
+_PLUMBING = re.compile(r":(?:__call__|<(?!module)\w+>|\w*wrapper|inner|_?wrapped\w*|0x\w+|)$")
+_IN_VLLM = re.compile(r"(?:^|/)vllm\w*/", re.MULTILINE)
+
+
+class Form(Enum):
+    LINE = auto()  # a line that a rule knows
+    TRACEBACK = auto()
+    CUT_OFF = auto()  # a traceback, or its announcement, without the exception
+    BARE = auto()  # an exception without its traceback
 
 
 @dataclass(eq=False)
@@ -31,164 +28,99 @@ class Finding:
     process: Process
     time: float
     line: int
+    moment: Moment
     message: str
+    form: Form
     excerpt: list[tuple[int, str]] = field(default_factory=list)
+    frames: list[str] = field(default_factory=list)  # `path:function`, the outermost first
     rule: Rule | None = None
-    function: str | None = None  # the innermost one that the stack names
+    matched: str = ""
+    blamed: dict[str, int] = field(default_factory=dict)  # by a rule's named groups
+    torch_rank: int | None = None
+    process_name: str | None = None  # as multiprocessing gives it, above the traceback
+    earlier_links: list[tuple[int, str]] = field(default_factory=list)  # of its chain
+    count: int = 1
     is_consequence: bool = False
     is_fatal: bool = False
     is_handled: bool = False  # vLLM caught it, and logged it below the ERROR level
+    is_logged: bool = False
+    is_uncaught: bool = False  # it ended its process or its thread
+    is_ignored: bool = False  # raised in a destructor or at exit
+    is_relayed: bool = False  # it happened in another process than the one that prints it
 
     @property
     def kind(self) -> Kind:
         return self.rule.kind if self.rule else Kind.PYTHON_EXCEPTION
 
-    def classify(self, rule: Rule) -> None:
-        self.rule = rule
-        self.is_consequence = rule.role == "consequence"
+    @property
+    def role(self) -> RuleRole:
+        return self.rule.role if self.rule else RuleRole.CAUSE
+
+    @property
+    def stack(self) -> str:
+        return "\n".join(self.frames)
+
+    @property
+    def passes_through_vllm(self) -> bool:
+        return _IN_VLLM.search(self.stack) is not None
+
+    @property
+    def function(self) -> str | None:
+        """The innermost one of vLLM's own, since other packages' insides change more often."""
+        telling = [frame for frame in self.frames if not _PLUMBING.search(frame)]
+        chosen = [frame for frame in telling if _IN_VLLM.search(frame)] or telling
+        return chosen[-1].partition(":")[2] if chosen else None
+
+    def classify(self, match: Match) -> None:
+        rule = self.rule = match.rule
+        self.matched = match.found[0]
+        groups = match.found.groupdict().items()
+        self.blamed = {k: int(v) for k, v in groups if v and v.isdecimal() and len(v) < 10}
+        self.is_consequence = rule.role in (RuleRole.CONSEQUENCE, RuleRole.SYMPTOM)
         if rule.fatal:
-            self.is_fatal, self.is_handled = True, False
+            self.is_fatal = True
+        if rule.fatal or rule.is_own:  # whoever writes a rule means it, at any level
+            self.is_handled = False
 
 
-class _Reading(Enum):
-    NOTHING = auto()
-    STACK = auto()
-    MESSAGE = auto()
-    NATIVE_STACK = auto()
+class FindingList:
+    """Of each error it keeps the first and the latest, which shows whether vLLM recovered."""
 
+    def __init__(self) -> None:
+        self._open: dict[Finding, None] = {}
+        self._kept: dict[tuple[object, ...], list[Finding]] = {}
 
-class FindingReader:
-    """Reads the lines of one process. A finding is listed at once, and then filled in."""
+    def all(self) -> list[Finding]:
+        found = [*self._open, *(finding for same in self._kept.values() for finding in same)]
+        return sorted(found, key=lambda finding: (finding.time, finding.moment.order))
 
-    def __init__(self, process: Process) -> None:
-        self.findings: list[Finding] = []
-        self.has_fatal = False
-        self._process = process
-        self._reading = _Reading.NOTHING
-        self._current: Finding | None = None
-        self._earlier_link: Finding | None = None
-        self._stack: deque[tuple[int, str]] = deque(maxlen=_STACK_LINES)
-        self._message: list[str] = []
-        self._level: str | None = None
-        self._repeats: Counter[tuple[str, bool]] = Counter()
-        self._is_chained = self._is_group = self._is_doomed = False
+    def open(self, finding: Finding) -> None:
+        """A finding is listed at once, and filled in until it is closed."""
+        self._open[finding] = None
 
-    def feed(self, line: Line, parsed: ParsedLine) -> None:
-        text = parsed.message.rstrip()
-        if self._is_group and (margin := _GROUP_MARGIN.match(text)):
-            text = text[margin.end() :]
-        rule = first_match(text, "line")
-        if rule and rule.role == "harmless":
+    def discard(self, finding: Finding) -> None:
+        self._open.pop(finding, None)
+
+    def close(self, finding: Finding) -> None:
+        if finding not in self._open:
             return
-        self._is_doomed |= bool(markers.FATAL_ANNOUNCEMENT.match(text))
-        if _TRACEBACK.search(text):
-            self._begin_traceback(line, parsed.level, text)
-        elif _CHAIN.match(text):
-            self._is_chained, self._reading = True, _Reading.NOTHING
-            return
-        elif self._current and self._continues(self._current, line, parsed.level, text, rule):
-            self.has_fatal |= self._current.is_fatal
-            return
-        if rule:
-            self._begin_by_rule(line, text, rule)
-
-    def _continues(
-        self, finding: Finding, line: Line, level: str | None, text: str, rule: Rule | None
-    ) -> bool:
-        row = (line.number, shorten(text, _LONGEST_LINE))
-        is_same_voice = level == self._level and not _NOT_THE_EXCEPTION.match(text)
-        if self._reading is _Reading.STACK:
-            # Another thread may speak in the middle of a traceback, which then goes on.
-            return is_same_voice and self._read_stack(finding, row, rule)
-        if self._reading is _Reading.MESSAGE and is_same_voice and text and not rule:
-            if len(self._message) < _MESSAGE_LINES:
-                self._read_message(finding, row)
-            return True
-        if self._reading is _Reading.NATIVE_STACK and not level and _NATIVE_DETAIL.match(text):
-            _read_native_stack(finding, row, rule)
-            return True
-        self._reading = _Reading.NOTHING
-        return False
-
-    def _begin_traceback(self, line: Line, level: str | None, text: str) -> None:
-        self._earlier_link = self._current if self._is_chained else None
-        self._is_group |= "Exception Group" in text
-        self._is_chained, self._reading, self._level = False, _Reading.STACK, level
-        self._stack.clear()
-        self._message.clear()
-        self._current = self._list(line, "a traceback that breaks off")
-        self._current.is_handled = level in ("DEBUG", "INFO", "WARNING")
-
-    def _read_stack(self, finding: Finding, row: tuple[int, str], rule: Rule | None) -> bool:
-        text = row[1]
-        if not _EXCEPTION.match(text):
-            if frame := _FRAME.match(text):
-                finding.function = frame["function"]
-            if text.strip(" ^~"):
-                self._stack.append(row)
-            return rule is None
-        finding.line, finding.message = row
-        finding.excerpt = list(self._stack)
-        finding.is_fatal = self._is_doomed and not finding.is_handled
-        self._reading = _Reading.MESSAGE
-        self._read_message(finding, row)
-        if rule:
-            # "Worker failed with error '<an illegal access>'" only repeats a worker's error.
-            is_repeat = finding.is_consequence
-            finding.classify(rule)
-            finding.is_consequence |= is_repeat
-        if self._earlier_link:
-            self._fold_chain(self._earlier_link, finding)
-        return True
-
-    def _read_message(self, finding: Finding, row: tuple[int, str]) -> None:
-        finding.excerpt.append(row)
-        self._message.append(row[1])
-        is_decided = finding.rule is not None and finding.rule.scope == "line"
-        if not is_decided and (rule := first_match("\n".join(self._message), "exception")):
-            finding.classify(rule)
-
-    def _fold_chain(self, earlier: Finding, later: Finding) -> None:
-        """A chain is one error: its last link, unless an earlier one says more."""
-        earlier.is_fatal |= later.is_fatal
-        if later.is_consequence or (earlier.rule and not later.rule):
-            later.is_consequence = True
-        elif earlier.kind is not Kind.ILLEGAL_MEMORY_ACCESS and earlier in self.findings:
-            later.time = earlier.time
-            self.findings.remove(earlier)
-
-    def _begin_by_rule(self, line: Line, text: str, rule: Rule) -> None:
-        found = rule.pattern.search(text)
-        # In a very long line, keep the part that matched.
-        start = max(0, found.end() - _LONGEST_LINE + 1) if found else 0
-        finding = self._list(line, shorten(text[start:].strip(), _LONGEST_LINE))
-        finding.classify(rule)
-        self.has_fatal |= rule.fatal
-        if rule.kind is Kind.NATIVE_CRASH:
-            self._current, self._reading = finding, _Reading.NATIVE_STACK
-
-    def _list(self, line: Line, message: str) -> Finding:
-        if self.findings:
-            last = self.findings[-1]
-            key = (re.sub(r"\d+", "", last.message), last.is_handled)
-            self._repeats[key] += 1
-            if self._repeats[key] > _REPEATS_KEPT:
-                self.findings.pop()
-        finding = Finding(self._process, line.time, line.number, message, [(line.number, message)])
-        self.findings.append(finding)
-        return finding
-
-
-def _read_native_stack(finding: Finding, row: tuple[int, str], rule: Rule | None) -> None:
-    text = row[1]
-    if finding.kind is Kind.NATIVE_CRASH and (rule or text.lstrip().startswith("what():")):
-        finding.line, finding.message = row[0], text.strip()
-        if explained := rule or first_match(text, "exception"):
-            finding.classify(explained)
-    elif rule and rule.kind is Kind.ILLEGAL_MEMORY_ACCESS:
-        finding.classify(rule)
-    frame = _FRAME.match(text)
-    if frame and finding.function is None and not frame["function"].startswith("0x"):
-        finding.function = frame["function"]
-    if text and len(finding.excerpt) <= _STACK_LINES:
-        finding.excerpt.append(row)
+        del self._open[finding]
+        key: tuple[object, ...] = (
+            *(finding.rule, finding.form, finding.moment.stage, finding.is_consequence),
+            *(finding.is_fatal, finding.is_handled, finding.is_uncaught, finding.is_ignored),
+        )
+        text = _NUMBERS.sub("", finding.message[:200])
+        exact = (
+            *key,
+            finding.process,
+            finding.process_name,
+            text,
+            *finding.frames[-1:],
+            *finding.blamed.values(),
+        )
+        if exact in self._kept or len(self._kept) < _DIFFERENT_KEPT:
+            key = exact
+        same = self._kept.setdefault(key, [])
+        if len(same) == 2:
+            same[0].count += same.pop().count
+        same.append(finding)

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from harness.dialect import markers
 from harness.dialect.prefixes import Name, ParsedLine, Role, parse_name, parse_title
 from harness.record.format import Line
 from harness.topology import Topology
+
+if TYPE_CHECKING:
+    from harness.logs.findings import Finding
 
 
 @dataclass(eq=False)
@@ -20,6 +24,7 @@ class Process:
     loads_model: bool = False
     announced: tuple[int, int] | None = None  # a rank, and the size of the world that it is in
     torch_rank: int | None = None
+    is_shared: bool = False  # several ranks print under this one prefix
     has_exited: bool = False
 
     @property
@@ -34,6 +39,17 @@ class Process:
     def is_vital(self) -> bool:
         """False for helpers, such as compilers, which come and go as they please."""
         return self.is_top or self.name is not None or self.holds_rank
+
+    def learn_name(self, name: Name | None) -> None:
+        """A worker's name grows as its groups form, and a title can lag behind a prefix."""
+        known = self.name
+        if name is None or name is known:
+            return
+        if known and known.role is name.role:
+            stated = {key: value for key, value in vars(name).items() if value is not None}
+            merged = replace(known, **stated)
+            name = name if merged == name else merged
+        self.name = name
 
     def lineage(self) -> Iterator["Process"]:
         process: Process | None = self
@@ -59,7 +75,7 @@ class Roster:
         process.titles.append(title)
         # A forked helper keeps its parent's title without being a second such process.
         if not (process.parent and title in process.parent.titles):
-            _learn_name(process, parse_title(title))
+            process.learn_name(parse_title(title))
 
     def see_line(self, line: Line, parsed: ParsedLine) -> Process:
         """The process that a line belongs to."""
@@ -69,15 +85,13 @@ class Roster:
         is_inherited = any(p.pid == parsed.pid and p is not process for p in process.lineage())
         if parsed.name and parsed.pid and not is_inherited:
             process = self.get(line.node, parsed.pid)
-            _learn_name(process, parse_name(parsed.name))
-        if parsed.torch_rank is not None:
-            process.torch_rank = parsed.torch_rank
-        if parsed.level in ("INFO", "DEBUG") and process.role is not Role.COORDINATOR:
-            process.loads_model |= bool(markers.LOADS_MODEL.match(parsed.message))
-            for pattern in markers.RANK_ANNOUNCEMENTS:
-                if found := pattern.match(parsed.message):
-                    process.announced = (int(found["rank"]), int(found["size"]))
+            process.learn_name(parse_name(parsed.name))
+        self._learn_from(process, parsed)
         return process
+
+    @property
+    def world_size(self) -> int | None:
+        return self.topology.world_size
 
     def rank(self, process: Process) -> int | None:
         """The global rank, or None where the evidence does not decide it."""
@@ -87,6 +101,29 @@ class Roster:
         if engine is None or within is None:
             return None
         return engine * self.topology.ranks_per_engine + within
+
+    def rank_of(self, finding: "Finding") -> int | None:
+        """The rank on which an error happened."""
+        return None if finding.is_relayed else self.rank(finding.process)
+
+    def blamed_rank(self, finding: "Finding") -> int | None:
+        """The rank that a line names."""
+        speaker, blamed = finding.process, finding.blamed
+        if "pid" in blamed:
+            named = self._by_pid.get((speaker.node, blamed["pid"]))
+            rank = self.rank(named) if named else None
+        elif "worker" in blamed:
+            rank = self.worker_rank(speaker, blamed["worker"])
+        else:
+            rank = blamed.get("rank")
+        return rank if rank is not None and rank < (self.world_size or rank + 1) else None
+
+    def worker_rank(self, parent: Process, index: int) -> int | None:
+        engine = self.engine(parent)
+        return None if engine is None else engine * self.topology.ranks_per_engine + index
+
+    def position(self, rank: int) -> str:
+        return self.topology.position(rank)
 
     def engine(self, process: Process) -> int | None:
         if self.topology.dp == 1:
@@ -111,6 +148,21 @@ class Roster:
             return f"launcher{process.node}"
         return f"node{process.node}-pid{process.pid}"
 
+    def _learn_from(self, process: Process, parsed: ParsedLine) -> None:
+        if parsed.torch_rank is not None:
+            process.torch_rank = parsed.torch_rank
+        if parsed.level not in ("INFO", "DEBUG") or process.role is Role.COORDINATOR:
+            return
+        process.loads_model |= bool(markers.LOADS_MODEL.match(parsed.message))
+        for pattern in markers.RANK_ANNOUNCEMENTS:
+            if found := pattern.match(parsed.message):
+                rank, size = int(found["rank"]), int(found["size"])
+                known = process.announced
+                process.is_shared |= known is not None and known[1] == size and known[0] != rank
+                # Under DP a rank first announces its place within its engine.
+                if known is None or size >= known[1]:
+                    process.announced = (rank, size)
+
     def _rank_within_engine(self, process: Process) -> int | None:
         size, name = self.topology.ranks_per_engine, process.name
         if size == 1:
@@ -133,13 +185,3 @@ class Roster:
         process = self._by_pid[node, pid] = Process(node, pid)
         self.processes.append(process)
         return process
-
-
-def _learn_name(process: Process, name: Name | None) -> None:
-    """A worker's name grows as its groups form, and a title can lag behind a prefix."""
-    known = process.name
-    if name is None or name == known:
-        return
-    if known and known.role is name.role:
-        name = replace(known, **{k: v for k, v in vars(name).items() if v is not None})
-    process.name = name

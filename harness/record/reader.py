@@ -26,11 +26,13 @@ class Recording:
     def first(self, kind: EventKind) -> Event | None:
         return next(iter(self.all(kind)), None)
 
+    def raw_lines(self) -> Iterator[bytes]:
+        return _whole_lines(self.folder / files.COMBINED_LOG)
+
     def lines(self) -> Iterator[Line]:
         index = _whole_lines(self.folder / files.LINE_INDEX)
         next(index, None)
-        log = _whole_lines(self.folder / files.COMBINED_LOG)
-        for number, (row, raw) in enumerate(zip(index, log, strict=False), 1):
+        for number, (row, raw) in enumerate(zip(index, self.raw_lines(), strict=False), 1):
             time, node, pid, *_ = row.split(b"\t")
             yield Line(number, float(time), int(node), int(pid), raw.decode(errors="replace"))
 

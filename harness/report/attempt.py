@@ -37,7 +37,12 @@ class Attempt:
             "known_findings": ", ".join(f.name for f in self.verdict.known_findings) or None,
             "unexpected_pass": "true" if self.verdict.unexpected_pass else None,
             **{f"check.{check}": status for check, status in self.verdict.checks.items()},
-            **(cause.model_dump(include={"kind", "rank", "phase", "signature"}) if cause else {}),
+            **(
+                {
+                    name: getattr(cause, name, None)
+                    for name in ("kind", "rank", "phase", "signature")
+                }
+            ),
             "recording": self.folder,
         }
         return {name: str(value) for name, value in known.items() if value is not None}

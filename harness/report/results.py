@@ -34,7 +34,7 @@ class Results:
         """The index and the XML are whole after every case, in case the run is killed."""
         self.attempts.append(attempt)
         if attempt.folder:
-            write_json(attempt.folder / VERDICT, attempt.verdict.model_dump(mode="json"))
+            write_json(attempt.folder / VERDICT, attempt.verdict.as_json())
         write_json(self.folder / "index.json", {"format": INDEX_FORMAT, "attempts": self.index()})
         write_atomically(self.folder / "junit.xml", junit_xml(self.attempts))
 

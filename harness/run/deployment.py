@@ -14,11 +14,10 @@ from harness.record.writer import Recorder
 from harness.run.plan import Plan
 from harness.runtime.base import Runtime
 from harness.runtime.node import Message, Node
-from harness.topology import Topology
 
 
 class Deployment:
-    def __init__(self, plan: Plan, topology: Topology, runtime: Runtime, recorder: Recorder):
+    def __init__(self, plan: Plan, detector: Detector, runtime: Runtime, recorder: Recorder):
         self.plan = plan
         self.crashed = asyncio.Event()
         self.emptied = asyncio.Event()  # every process of every node is gone
@@ -26,7 +25,7 @@ class Deployment:
         self.last_output_time = 0.0
         self._runtime = runtime
         self._recorder = recorder
-        self._detector = Detector(topology)
+        self._detector = detector
         self._rank_logs = RankLogs(recorder.folder / RANK_LOGS, self._detector.roster)
         self._nodes: list[Node] = []
         self._empty_nodes: set[int] = set()

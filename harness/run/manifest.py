@@ -27,6 +27,7 @@ def describe_case(case: Case, settings: Settings, device: str) -> dict[str, Any]
         "device": device,
         "share_gpu": settings.share_gpu,
         "strict": settings.strict,
+        "rules": str(settings.rules) if settings.rules else None,
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),

@@ -11,6 +11,9 @@ from harness import cache
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.judge.judge import judge
 from harness.judge.verdict import Verdict, machine_verdict
+from harness.logs.detector import Detector
+from harness.logs.roster import Roster
+from harness.logs.rule_files import load_rules
 from harness.models.choice import choose_model, prepare_model
 from harness.record.format import EventKind
 from harness.record.reader import Recording
@@ -41,6 +44,7 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
         self._settings = settings
+        self._rules = load_rules(settings.rules)
         self._device = choose_device(settings)
         self._resolver = Resolver(settings, self._device)
         self.results = Results(settings.results)
@@ -59,7 +63,7 @@ class Session:
             recorder.event(EventKind.CLOSED)
             attempt.seconds = recorder.now()
             recording = Recording(attempt.folder)
-            attempt.manifest, attempt.verdict = recording.manifest, judge(recording)
+            attempt.manifest, attempt.verdict = recording.manifest, judge(recording, self._rules)
         except Exception as error:
             attempt.verdict = _failed_to_record(masker.text(_cause(error)))
         try:
@@ -113,7 +117,7 @@ class Session:
         launch = manifest.describe_launch(target, runtime.name, model, allocation, plan)
         recorder.write_manifest(described | launch)
         progress(f"Starting {case.id} on vLLM {target.version}; logs: {recorder.folder}")
-        deployment = Deployment(plan, topology, runtime, recorder)
+        deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
         run_then_clean_up(Stages(deployment, scenario, allocation.gpus).run, deployment.close)
 
     @cached_property

@@ -1,0 +1,45 @@
+"""vllm-harness diagnose, given a recording."""
+
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.judge.judge import judge
+from harness.judge.verdict import Verdict
+from harness.logs.detector import Detector
+from harness.logs.roster import Roster
+from harness.logs.rules import RuleBook
+from harness.pasted.split import Splitter
+from harness.record.format import Line
+from harness.record.reader import Recording
+from harness.report.attempt import Attempt
+from harness.report.terminal import describe
+from harness.text import counted, progress
+
+
+def judge_again(folder: Path, rules: RuleBook, split: Path | None) -> tuple[Verdict, str]:
+    """By today's rules. The recording, with the verdict of its day, stays as it is."""
+    try:
+        recording = Recording(folder)
+        verdict = judge(recording, rules)
+        attempt = Attempt(
+            recording.manifest["case"], recording.manifest, verdict, folder.absolute()
+        )
+        report = describe(attempt)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"{folder} is a damaged recording ({type(error).__name__}: {error}); "
+            "its combined.log can still be diagnosed"
+        ) from error
+    if split:
+        _split(recording, Detector(Roster(attempt.topology), rules), split)
+    return verdict, report
+
+
+def _split(recording: Recording, detector: Detector, folder: Path) -> None:
+    splitter, raws = Splitter(folder), recording.raw_lines()
+    for item in recording.replay():
+        if isinstance(item, Line):
+            splitter.add(detector.feed_line(item), next(raws) + b"\n")
+        else:
+            detector.feed_event(item)
+    progress(f"Wrote {counted(len(splitter.write(detector.roster)), 'log')} to {folder}")

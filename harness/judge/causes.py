@@ -1,0 +1,118 @@
+"""Telling cause from consequence. Runs and pasted logs share this."""
+
+from collections.abc import Callable, Sequence
+
+from harness.judge.problem import Problem
+from harness.kinds import Kind
+from harness.logs.findings import Form
+from harness.logs.rules import RuleRole
+
+_AFTER_ANY_CRASH = {Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.FORCED_KILL, Kind.HANG}
+_VAGUE = {Kind.CUDA_ERROR, Kind.NCCL_ERROR, Kind.CUDA_GRAPH_CAPTURE, Kind.COMPILE_ERROR}
+_VAGUE_OR_OPAQUE = {*_VAGUE, Kind.NATIVE_CRASH, Kind.PYTHON_EXCEPTION}
+# A fault makes the calls around it fail, often before anyone names it.
+_HIDES_BEHIND = {
+    Kind.GPU_HARDWARE: {*_VAGUE_OR_OPAQUE, Kind.ILLEGAL_MEMORY_ACCESS, Kind.COLLECTIVE_TIMEOUT},
+    Kind.ILLEGAL_MEMORY_ACCESS: _VAGUE_OR_OPAQUE,
+    Kind.DEVICE_ASSERT: _VAGUE_OR_OPAQUE,
+    Kind.GPU_OOM: _VAGUE,
+    Kind.SHM_EXHAUSTED: {Kind.NCCL_ERROR, Kind.NATIVE_CRASH},
+    Kind.DEVICE_OVERLAP: {Kind.NCCL_ERROR},
+}
+_SAME_INCIDENT = 30.0  # seconds
+_SAME_INSTANT = 1.0
+
+
+def mark_consequences(
+    problems: Sequence[Problem], is_teardown: Callable[[Problem], bool] = lambda _: False
+) -> None:
+    """The problems are in the order in which they happened."""
+    first_hand = [p for p in problems if not (p.is_consequence or p.is_second_hand)]
+    earliest = first_hand[0].time if first_hand else float("inf")
+    has_own_lines = any(problem.is_on_a_rank for problem in first_hand)
+    history = _History()
+    for problem in problems:
+        if problem.is_second_hand and (has_own_lines or earliest <= problem.time + _SAME_INSTANT):
+            problem.is_consequence = True
+        problem.is_consequence = problem.is_consequence or history.explains(
+            problem, is_teardown(problem)
+        )
+        history.add(problem)
+
+
+def independent_causes(problems: Sequence[Problem], remarks: Sequence[Problem]) -> list[Problem]:
+    """The root cause, and then the others. Failing any, the consequence that tells most.
+
+    A remark is no failure by itself, but can be what a vague error hides.
+    """
+    causes = [problem for problem in problems if not problem.is_consequence]
+    if not causes:
+        return [min(problems, key=_distance_from_cause)] if problems else []
+    # An error that the server survived comes second to one that stopped the run, unless it
+    # shows that the machine was already failing.
+    stopping = (cause for cause in causes if cause.is_fatal or cause.is_machine)
+    root = causes[0] if causes[0].kind is Kind.HANG else next(stopping, causes[0])
+    for hidden in (*problems, *remarks):
+        if _hides(root, hidden):
+            root.is_consequence, hidden.is_consequence = True, False
+            root = hidden
+    return [root, *(cause for cause in causes if cause is not root and not cause.is_consequence)]
+
+
+class _History:
+    """What has crashed so far."""
+
+    def __init__(self) -> None:
+        self._processes: set[object] = set()
+        self._has_cause = self._has_death = self._has_any = False
+
+    def add(self, problem: Problem) -> None:
+        if problem.is_fatal:
+            self._processes.add(problem.process)
+            self._has_any = True
+            self._has_cause |= not problem.is_consequence
+            self._has_death |= bool(problem.finding and problem.finding.blamed)
+
+    def explains(self, problem: Problem, is_teardown: bool) -> bool:
+        """Only what a crash or a hang is known to bring about. Anything else is news."""
+        finding = problem.finding
+        if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
+            return False
+        if self._has_death and problem.kind in _AFTER_ANY_CRASH:
+            return True
+        if self._has_any and finding and problem.kind is Kind.PYTHON_EXCEPTION:
+            is_callers = finding.form is Form.TRACEBACK and not finding.passes_through_vllm
+            if finding.is_ignored or (is_callers and not problem.is_on_a_rank):
+                return True
+        if not (is_teardown or self._has_cause):
+            return False
+        if problem.process in self._processes:
+            return True
+        if problem.kind is Kind.PYTHON_EXCEPTION:
+            return not problem.is_on_a_rank or bool(finding and finding.role is RuleRole.NOTE)
+        # A native crash that nobody signed is most likely the abort of the rank that failed.
+        is_unsigned = problem.process is not None and problem.process.pid == 0
+        return (
+            problem.kind in _AFTER_ANY_CRASH
+            or (is_unsigned and problem.kind is Kind.NATIVE_CRASH)
+            or (is_teardown and problem.kind is Kind.PROCESS_DIED)
+        )
+
+
+def _hides(vague: Problem, hidden: Problem) -> bool:
+    if vague.kind not in _HIDES_BEHIND.get(hidden.kind, ()):
+        return False
+    if vague.kind is Kind.PYTHON_EXCEPTION and not vague.message.startswith("RuntimeError"):
+        return False  # only errors of native code are opaque
+    return abs(hidden.time - vague.time) <= _SAME_INCIDENT
+
+
+def _distance_from_cause(consequence: Problem) -> int:
+    finding = consequence.finding
+    if finding is None:
+        return 2
+    if finding.form is Form.CUT_OFF:
+        return 0 if finding.is_fatal else 4
+    if finding.blamed:
+        return 1
+    return 3 if consequence.kind is Kind.REQUEST_FAILED else 2

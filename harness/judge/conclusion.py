@@ -1,0 +1,156 @@
+"""From problems to a verdict: one failure for each error, however many ranks it showed on."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from harness.judge.advice import next_steps
+from harness.judge.problem import Problem
+from harness.judge.signature import signature
+from harness.judge.verdict import Failure, Gap, Outcome, Verdict
+from harness.kinds import Kind, Phase
+from harness.logs.detector import Detector
+from harness.logs.findings import Form
+from harness.logs.rules import RuleRole
+
+# Whoever reports one of these was only waiting for the rank that failed.
+_SEEN_BY_BYSTANDERS = {Kind.COLLECTIVE_TIMEOUT, Kind.HANG, Kind.PEER_LOST}
+_MOST_LISTED = 50
+
+
+class Witness(Protocol):
+    """A recording or a pasted log, as far as the two are alike."""
+
+    detector: Detector
+
+    def phase_of(self, problem: Problem) -> Phase | None: ...
+
+    def file_of(self, node: int) -> str | None: ...
+
+
+def conclude(
+    witness: Witness,
+    causes: Sequence[Problem],
+    problems: Sequence[Problem],
+    remarks: Sequence[Problem],
+) -> Verdict:
+    """The causes start with the root cause. Remarks are what fails nothing by itself."""
+    failures = _fold(causes, witness, repeats=problems)
+    began = min((problem.time for problem in problems), default=float("inf"))
+    aftermath = [remark for remark in remarks if remark.time >= began and _can_follow(remark)]
+    # vLLM prints most errors more than once, and a repeat is no consequence.
+    named = set(map(_fold_key, causes))
+    followers = sorted([*problems, *aftermath], key=lambda problem: problem.time)
+    set_aside = {*aftermath, *causes}
+    verdict = Verdict(
+        outcome=Outcome.PASSED,
+        root_cause=failures[0] if failures else None,
+        other_failures=failures[1:_MOST_LISTED],
+        consequences=_fold([p for p in followers if _fold_key(p) not in named], witness),
+        notes=_fold([remark for remark in remarks if remark not in set_aside], witness),
+        gaps=[
+            Gap(round(gap.seconds), gap.after.number, gap.step, witness.file_of(gap.after.node))
+            for gap in witness.detector.timeline.silences()
+        ],
+    )
+    del verdict.consequences[_MOST_LISTED:], verdict.notes[_MOST_LISTED:]
+    if verdict.root_cause:
+        verdict.outcome = Outcome.ERROR if causes[0].is_machine else Outcome.FAILED
+        _place_blame(verdict, verdict.root_cause, causes[0], followers, witness)
+        verdict.next_steps = next_steps(verdict, causes[0].rule)
+    return verdict
+
+
+def _can_follow(remark: Problem) -> bool:
+    return not (remark.rule and remark.rule.role is RuleRole.HARMLESS)
+
+
+def _fold_key(problem: Problem) -> str:
+    # Only the kernel's own line names the assertion that every rank then reports.
+    return problem.kind if problem.kind is Kind.DEVICE_ASSERT else signature(problem)
+
+
+def _fold(
+    problems: Iterable[Problem], witness: Witness, repeats: Iterable[Problem] = ()
+) -> list[Failure]:
+    """In the order of their first problems. A repeat only adds to a failure that is there."""
+    groups: dict[str, dict[Problem, None]] = {}
+    for problem in problems:
+        groups.setdefault(_fold_key(problem), {})[problem] = None
+    for problem in repeats:
+        groups.get(_fold_key(problem), {})[problem] = None
+    return [_failure(list(group), witness) for group in groups.values()]
+
+
+def _failure(group: Sequence[Problem], witness: Witness) -> Failure:
+    first, roster = group[0], witness.detector.roster
+    ranks = [_rank(problem, witness) for problem in group]
+    known = sorted({rank for rank in ranks if rank is not None})
+    rank = ranks[0]
+    if rank is None and len(known) == 1:
+        # An unsigned line, such as a kernel's, and then the one rank that raises it.
+        is_unsigned = first.process is not None and first.process.pid == 0
+        is_same = any(p.process is first.process for p in group if _rank(p, witness) is not None)
+        rank = known[0] if is_unsigned or is_same else None
+    finding = first.finding
+    return Failure(
+        kind=first.kind,
+        message=first.message,
+        rank=rank,
+        position=None if rank is None else roster.position(rank) or None,
+        phase=witness.phase_of(first),
+        line=first.line,
+        file=witness.file_of(first.process.node) if first.process and first.line else None,
+        signature=signature(first),
+        rule=first.rule.name if first.rule else None,
+        ranks=known,
+        process=roster.label(first.process) if first.process else None,
+        function=first.function,
+        count=sum(problem.finding.count if problem.finding else 1 for problem in group),
+        excerpt=first.excerpt,
+        chain=finding.earlier_links if finding else [],
+    )
+
+
+def _rank(problem: Problem, witness: Witness) -> int | None:
+    roster = witness.detector.roster
+    if problem.finding:
+        return roster.rank_of(problem.finding)
+    return roster.rank(problem.process) if problem.process else None
+
+
+def _place_blame(
+    verdict: Verdict, failure: Failure, root: Problem, problems: Sequence[Problem], witness: Witness
+) -> None:
+    """The rank that noticed is not the one that failed, but it may name that one."""
+    roster, finding = witness.detector.roster, root.finding
+    is_cut_off = finding is not None and finding.form is Form.CUT_OFF
+    verdict.cause_is_missing = root.is_consequence or is_cut_off
+    is_bystanders = (root.is_consequence and not is_cut_off) or (
+        root.kind in _SEEN_BY_BYSTANDERS and finding is not None
+    )
+    is_unsigned_crash = root.kind is Kind.NATIVE_CRASH and not failure.ranks
+    if not (is_bystanders or is_unsigned_crash):
+        return
+    rank = _named_rank(root, problems, witness)
+    failure.rank, failure.ranks = rank, [] if rank is None else [rank]
+    failure.position = None if rank is None else roster.position(rank) or None
+    if is_bystanders:
+        spoke = {found for problem in problems if (found := _rank(problem, witness)) is not None}
+        everyone = range(min(roster.world_size or max(spoke, default=0), 1 << 12) if spoke else 0)
+        verdict.silent_ranks = failure.ranks or [rank for rank in everyone if rank not in spoke]
+
+
+def _named_rank(root: Problem, problems: Sequence[Problem], witness: Witness) -> int | None:
+    """vLLM also reports a worker dead that it stopped itself, after another failure."""
+    naming = next((p for p in (root, *problems) if p.finding and p.finding.blamed), None)
+    if naming is None or naming.finding is None:
+        return None
+    for earlier in problems:
+        is_before = earlier.time < naming.time or (
+            earlier.process is naming.process and (earlier.line or 0) < (naming.line or 0)
+        )
+        # A peer can notice the death sooner than the parent does.
+        is_of_a_rank = earlier.is_on_a_rank or earlier.kind is Kind.NATIVE_CRASH
+        if is_before and earlier.is_fatal and earlier.rule is not root.rule and not is_of_a_rank:
+            return None
+    return witness.detector.roster.blamed_rank(naming.finding)

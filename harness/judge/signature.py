@@ -1,0 +1,57 @@
+"""What stays the same when one bug shows again: in another run, rank, place or version."""
+
+import hashlib
+import re
+
+from harness.dialect import markers
+from harness.judge.problem import Problem
+from harness.kinds import Kind
+from harness.logs.findings import Form
+
+ALGORITHM = "1"
+
+_INCIDENTAL = re.compile(
+    r"""(?x)
+    (?:(?<![\w/])[\w.+~-]*(?:/[\w.+@~=-]+)+/?)(?::\d+)?   # paths, URLs' tails and model names
+    | \[[\d, -]*\] | \([\d, -]*\)                         # shapes, of any number of dimensions
+    | \b(?:0x)?[0-9a-f]{6,}\b | (?<![A-Za-z])\d[\d.,]*(?:\ ?[KMGT]i?B\b|\ bytes\b)?
+    """
+)
+_NAME_WITH_NUMBER = re.compile(
+    r"(?i)\b(?:[\w-]*?(?:rank|worker|core|[dtpe]p|pid|psm|cuda))[_-]?\d\w*"
+)
+_REQUEST_ID = re.compile(r"\b(?:chatcmpl|cmpl|resp|embd|req|request|tmp)[\w-]{6,}")
+_RUNS_OF_BLANKS = re.compile(r"#(?:[\s,:.#_-]*#)+")
+_MODULE = re.compile(r"^(?:\w+\.)+(?=\w+(?::|$))")
+# Sentences that versions add to the same error.
+_ADVICE = re.compile(r"\.? +(?:Did you mean|Please |Try |See |For more |Set TORCH|Consider ).*")
+_WRAPPER = re.compile(r"Error in model execution(?: \(input dumped to \S+\))?: ")
+
+
+def signature(problem: Problem) -> str:
+    digest = hashlib.sha256(f"{problem.kind}|{_essence(problem)}".encode(errors="replace"))
+    return f"{ALGORITHM}:{digest.hexdigest()[:16]}"
+
+
+def _essence(problem: Problem) -> str:
+    # CUDA reports an illegal access late, so its wording and its stack are a bystander's.
+    if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
+        return ""
+    finding, rule = problem.finding, problem.rule
+    # A native crash says little but where it happened.
+    place = problem.function if problem.kind is Kind.NATIVE_CRASH else None
+    if finding and rule and rule.identity != "message":
+        return f"{rule.name}|{_plain(finding.matched) if rule.identity == 'match' else ''}|{place}"
+    message = problem.message
+    if relay := markers.RELAY.match(message):
+        message = relay["error"]
+    if finding and finding.form is Form.LINE:
+        message = message[max(0, message.find(finding.matched)) :]
+    message = _ADVICE.sub("", _WRAPPER.sub("", _MODULE.sub("", message)))
+    return f"{_plain(message)}|{problem.function}"
+
+
+def _plain(text: str) -> str:
+    for incidental in (_REQUEST_ID, _NAME_WITH_NUMBER, _INCIDENTAL, _RUNS_OF_BLANKS):
+        text = incidental.sub("#", text)
+    return " ".join(text.split())[:200]

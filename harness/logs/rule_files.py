@@ -1,0 +1,116 @@
+"""Reading the built-in rules, and checking a user's own."""
+
+import re
+import tomllib
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.kinds import Kind
+from harness.logs.rules import Rule, RuleBook, RuleRole
+from harness.text import did_you_mean
+
+RULES_FORMAT = 1
+_BUILT_IN = Path(__file__).parents[1] / "dialect" / "rules.toml"
+_TEXT, _SWITCH = (str, "text in quotes"), (bool, "true or false")
+_OWN_KEYS = {
+    "name": _TEXT,
+    "pattern": _TEXT,
+    "reason": _TEXT,
+    "examples": (list, 'a list of lines, such as ["…"]'),
+    "kind": _TEXT,
+    "role": _TEXT,
+    "fatal": _SWITCH,
+    "machine": _SWITCH,
+    "advice": _TEXT,
+}
+_REQUIRED = ("name", "pattern", "reason", "examples")
+_CHOICES: dict[str, set[str]] = {
+    "role": {RuleRole.CAUSE, RuleRole.CONSEQUENCE, RuleRole.HARMLESS},
+    # The others say what a run saw, and no line can.
+    "kind": {*Kind} - {Kind.MACHINE, Kind.INTERRUPTED, Kind.WRONG_TOPOLOGY},
+}
+# Lines of any log. A rule that matches them all would match everything.
+_ORDINARY_LINES = ("Starting to load model m...", "ValueError: 1")
+
+
+@cache
+def built_in_rules() -> RuleBook:
+    return RuleBook([_rule(entry) for entry in tomllib.loads(_BUILT_IN.read_text("utf-8"))["rule"]])
+
+
+def load_rules(own_file: Path | None) -> RuleBook:
+    """The user's rules come first, so that they can overrule ours."""
+    if own_file is None:
+        return built_in_rules()
+    try:
+        own = _own_rules(tomllib.loads(own_file.read_text("utf-8-sig")))
+    except OSError as error:
+        raise UsageError(f"{own_file}: cannot read the rules: {error.strerror}") from error
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise UsageError(f"{own_file}: the rules must be TOML in UTF-8: {error}") from error
+    except UsageError as error:
+        raise UsageError(f"{own_file}: {error}") from error
+    return RuleBook([*own, *built_in_rules().rules])
+
+
+def _rule(entry: dict[str, Any]) -> Rule:
+    typed: dict[str, Any] = {
+        key: re.compile(entry[key], re.MULTILINE) for key in ("pattern", "stack") if key in entry
+    }
+    typed["kind"] = Kind(entry.get("kind", Kind.PYTHON_EXCEPTION))
+    typed["role"] = RuleRole(entry.get("role", RuleRole.CAUSE))
+    return Rule(**entry | typed)
+
+
+def _own_rules(document: dict[str, Any]) -> list[Rule]:
+    for key in document.keys() - {"format", "rule"}:
+        raise UsageError(f"unknown key '{key}'; each rule starts with a line [[rule]]")
+    if document.get("format", RULES_FORMAT) != RULES_FORMAT:
+        raise UsageError(f"this vllm-harness reads rules of format {RULES_FORMAT} only")
+    entries = document.get("rule", [])
+    if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
+        raise UsageError("each rule starts with a line [[rule]], in two pairs of brackets")
+    rules: list[Rule] = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            rules.append(_own_rule(entry, [*rules, *built_in_rules().rules]))
+        except UsageError as error:
+            name = f" ({entry['name']})" if "name" in entry else ""
+            raise UsageError(f"rule {number}{name}: {error}") from error
+    return rules
+
+
+def _own_rule(entry: dict[str, Any], others: list[Rule]) -> Rule:
+    _check_keys(entry)
+    try:
+        rule = replace(_rule(entry), is_own=True)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(f"the pattern is no regular expression: {error}") from error
+    if any(other.name == rule.name for other in others):
+        raise UsageError("another rule has this name")
+    if all(map(rule.pattern.search, _ORDINARY_LINES)):
+        raise UsageError("the pattern matches any line")
+    if rule.fatal and rule.role is RuleRole.HARMLESS:
+        raise UsageError("a harmless line cannot be fatal")
+    for example in rule.examples:
+        if not (isinstance(example, str) and rule.pattern.search(example)):
+            raise UsageError(f"the pattern does not match the example {example!r}")
+    return rule
+
+
+def _check_keys(entry: dict[str, Any]) -> None:
+    for key, value in entry.items():
+        if key not in _OWN_KEYS:
+            raise UsageError(f"unknown key '{key}'; {did_you_mean(key, _OWN_KEYS)}")
+        wanted, description = _OWN_KEYS[key]
+        if not isinstance(value, wanted):
+            raise UsageError(f"{key} must be {description}")
+        if key in _CHOICES and value not in _CHOICES[key]:
+            choices = map(str, _CHOICES[key])
+            raise UsageError(f"unknown {key} '{value}'; {did_you_mean(str(value), choices)}")
+    for key in _REQUIRED:
+        if not entry.get(key):
+            raise UsageError(f"'{key}' is missing or empty")

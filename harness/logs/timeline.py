@@ -1,0 +1,178 @@
+"""How far vLLM had come at each line, by its own words, and where it fell silent."""
+
+import heapq
+import math
+import re
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache
+from typing import NamedTuple
+
+from harness.dialect.prefixes import ParsedLine, is_quoted
+from harness.dialect.steps import STEPS, Sign, Step
+from harness.logs.keywords import PatternIndex
+from harness.record.format import Line
+
+LONG_SILENCE = 120.0
+_SILENCES_KEPT = 3
+_LONGEST_STOP = 120.0  # a server that still answers after this was not the one being stopped
+_LLM_CLASS = re.compile(r"(?:entrypoints/)?llm\.py:")
+_PRINTED_PROMPT = re.compile(r"(?:DP rank \d+, )?Prompt: ")  # as vLLM's examples begin their output
+_SOURCE_STRING = re.compile(r"""\(f?["']|["'] ?$""")  # some tracebacks quote the logging calls
+
+
+class Stage(Enum):
+    UNSEEN = auto()
+    STARTUP = auto()
+    SERVING = auto()
+    BATCH = auto()
+    BATCH_DONE = auto()
+    STOPPING = auto()
+
+
+@dataclass(eq=False)
+class Life:
+    """One start of a server or an engine. A log can hold several."""
+
+    has_started: bool = False
+    has_served: bool = False
+    is_server: bool = False
+    open_batch: bool = False
+    # Each is a position in the order of reading, or 0 for never.
+    last_progress: int = 0
+    last_answer: int = 0
+
+
+class Moment(NamedTuple):
+    order: int
+    stage: Stage
+    life: Life
+
+
+@dataclass(order=True)
+class Silence:
+    seconds: float
+    after: Line = field(compare=False)
+    step: str | None = field(compare=False)
+
+
+@cache
+def step_index() -> PatternIndex:
+    return PatternIndex([step.pattern for step in STEPS])
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.stage = Stage.UNSEEN
+        self.life = Life()
+        self.order = self.last_progress = 0
+        self.last_step: tuple[str, Line] | None = None
+        self.last_error: tuple[Line, str] | None = None  # no finding, and no life after it
+        self.is_vllm = False
+        self._explained_site: str | None = None
+        self._stopped_at = math.inf
+        self._silences: list[Silence] = []
+        self._idle: Silence | None = None
+        self._last_word: Line | None = None
+        self._latest = 0.0
+
+    @property
+    def now(self) -> Moment:
+        return Moment(self.order, self.stage, self.life)
+
+    def feed(self, line: Line, parsed: ParsedLine) -> None:
+        self.order += 1
+        step = _step_in(parsed)
+        self.is_vllm = self.is_vllm or bool(parsed.site or (step and step.is_vllms_own))
+        self._latest = max(self._latest, line.time)
+        if step is None or step.sign is not Sign.WAITING:
+            self._hear(line)
+        if parsed.site and parsed.level in ("ERROR", "CRITICAL"):
+            is_new = self.last_error is None and parsed.site != self._explained_site
+            if is_new and self.stage is not Stage.STOPPING:
+                self.last_error = (line, parsed.message)
+        elif step and step.sign is not Sign.WAITING:
+            self._advance(step, line)
+
+    def note_finding(self, line: Line, parsed: ParsedLine) -> None:
+        if parsed.site and parsed.level in ("ERROR", "CRITICAL"):
+            self.last_error, self._explained_site = None, parsed.site
+        # An idle server is silent for hours. That is news only if an error ends it.
+        idle, self._idle = self._idle, None
+        if idle and line.time <= idle.after.time + idle.seconds + 1:
+            self._keep(idle)
+
+    def silences(self) -> list[Silence]:
+        silences = list(self._silences)
+        if self._last_word and (seconds := self._latest - self._last_word.time) >= LONG_SILENCE:
+            silences.append(Silence(seconds, self._last_word, self._label))
+        return sorted(heapq.nlargest(_SILENCES_KEPT, silences), key=lambda gap: gap.after.time)
+
+    @property
+    def _label(self) -> str | None:
+        return self.last_step[0] if self.last_step else None
+
+    def _hear(self, line: Line) -> None:
+        last = self._last_word
+        if last and line.time < last.time:  # Ray, for one, prints some lines late
+            return
+        if last and last.time and (seconds := line.time - last.time) >= LONG_SILENCE:
+            silence = Silence(seconds, last, self._label)
+            if self.stage in (Stage.STARTUP, Stage.UNSEEN):
+                self._keep(silence)
+            else:
+                self._idle = silence
+        self._last_word = line
+
+    def _keep(self, silence: Silence) -> None:
+        self._silences = heapq.nlargest(_SILENCES_KEPT, [*self._silences, silence])
+
+    def _advance(self, step: Step, line: Line) -> None:
+        sign, is_starting = step.sign, self.stage in (Stage.UNSEEN, Stage.STARTUP)
+        if sign is Sign.STOP:
+            self._stopped_at = min(self._stopped_at, line.time)
+            self.stage = Stage.STOPPING
+            return
+        if sign is Sign.LAUNCH or (sign is Sign.ENGINE and not is_starting):
+            self.life, self._stopped_at = Life(), math.inf
+        elif sign is Sign.STARTING and not is_starting:
+            return
+        elif self.stage is Stage.STOPPING:
+            if sign is not Sign.READY and line.time < self._stopped_at + _LONGEST_STOP:
+                return
+            self._stopped_at = math.inf
+
+        life = self.life
+        if sign in (Sign.LAUNCH, Sign.ENGINE, Sign.STARTING):
+            self.stage = Stage.STARTUP
+        elif sign in (Sign.SCRIPT_READY, Sign.BATCH, Sign.BATCH_DONE):
+            if life.is_server:  # a client that shares the server's log
+                return
+            life.open_batch = sign is Sign.BATCH
+            self.stage = Stage.BATCH if life.open_batch else Stage.BATCH_DONE
+        else:
+            # Offline runs log their throughput too.
+            life.is_server |= not step.is_vllms_own
+            if self.stage is not Stage.BATCH_DONE or life.is_server:
+                self.stage = Stage.BATCH if life.open_batch else Stage.SERVING
+        life.has_started |= self.stage is not Stage.STARTUP
+        if sign in (Sign.ANSWER, Sign.BATCH_DONE):
+            life.last_answer, life.has_served = self.order, True
+        if sign is not Sign.REQUEST or is_starting:
+            life.last_progress = self.last_progress = self.order
+        self.last_step, self.last_error = (step.label, line), None
+
+
+def _step_in(parsed: ParsedLine) -> Step | None:
+    message = parsed.message
+    for index, found in step_index().matches(message):
+        step = STEPS[index]
+        if step.sign is Sign.SCRIPT_READY and not _LLM_CLASS.match(parsed.site or ""):
+            return None
+        if step.sign is Sign.BATCH_DONE and _PRINTED_PROMPT.match(message):
+            return step
+        if not found.start() or not (
+            is_quoted(message, found.start()) or _SOURCE_STRING.search(message, 0, found.start())
+        ):
+            return step
+    return None

@@ -1,0 +1,204 @@
+"""Putting Python tracebacks back together, from the lines of one voice."""
+
+import re
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+
+from harness.dialect import markers
+from harness.kinds import Kind
+from harness.logs import syntax
+from harness.logs.findings import Finding, FindingList, Form
+from harness.logs.rules import RuleBook, RuleRole
+from harness.text import shorten
+
+# How many lines of others can come between two lines of one error.
+REACH = 40
+LONGEST_LINE = 1000
+_STACK_LINES = 6
+_MESSAGE_LINES = 6
+_OUTER_FRAMES, _MOST_FRAMES = 40, 120
+_MOST_INTERLEAVED = 64
+_ENTRY_POINT = re.compile(r":(?:<module>|_bootstrap|_run_module_as_main)$")
+_CONTINUED = re.compile(r"(?::|raised:|validation errors? for \w+)$")
+
+Begin = Callable[[str, Form], Finding]
+
+
+class _Reading(Enum):
+    NOTHING = auto()
+    STACK = auto()
+    MESSAGE = auto()
+
+
+class TracebackReader:
+    """A voice is one process's raw output, or one of its logging calls.
+
+    Processes without a prefix share a voice, so several tracebacks can be open at once.
+    """
+
+    def __init__(self, rules: RuleBook, findings: FindingList) -> None:
+        self.latest: Finding | None = None
+        self.is_group = False
+        self._rules = rules
+        self._findings = findings
+        self._reading = _Reading.NOTHING
+        self._waiting: deque[Finding] = deque()  # for their exceptions
+        self._frames: list[str] = []
+        self._rows: deque[tuple[int, str]] = deque(maxlen=_STACK_LINES)
+        self._message: list[str] = []
+        self._earlier_link: Finding | None = None
+        self._follows_frame = self._is_relayed = False
+        self._last_number = 0
+
+    @property
+    def is_interleaved(self) -> bool:
+        return len(self._waiting) > 1
+
+    def begin(self, finding: Finding, number: int) -> None:
+        if not self._waiting:
+            self._begin_stack()
+        elif len(self._waiting) == _MOST_INTERLEAVED:
+            self._findings.close(self._waiting.popleft())
+        self._waiting.append(finding)
+        self._last_number = number
+
+    def chain(self) -> None:
+        if self.latest and not self._waiting:
+            self._earlier_link, self._reading = self.latest, _Reading.NOTHING
+
+    def read_frame(self, frame: str, number: int, text: str) -> None:
+        is_stale = not self._waiting and number - self._last_number > REACH
+        if self._reading is not _Reading.STACK or is_stale:
+            self._begin_stack()
+        # Ranks that fail alike print the same frames, so the last new one is the innermost.
+        if not (self.is_interleaved and frame in self._frames):
+            if len(self._frames) == _MOST_FRAMES:
+                del self._frames[_OUTER_FRAMES]
+            self._frames.append(frame)
+        self._rows.append((number, shorten(text, LONGEST_LINE)))
+        self._follows_frame, self._last_number = True, number
+
+    def read_exception(self, number: int, text: str, begin: Begin) -> bool:
+        """Whether the line is the exception that a stack leads to."""
+        is_near = number - self._last_number <= REACH
+        if not (self._waiting or (self._reading is _Reading.STACK and is_near)):
+            return False
+        found = syntax.PLAIN_EXCEPTION.match(text.lstrip() if self._is_relayed else text)
+        if not found and self._waiting and self._frames and is_near:
+            # Without its indentation, a line of source can look like an exception's name.
+            is_indented = bool(self._rows) and self._rows[-1][1].startswith(" ")
+            if is_indented or not self._follows_frame:
+                found = syntax.ANY_EXCEPTION.match(text)
+        if not found:
+            return False
+        finding = self._waiting.popleft() if self._waiting else begin("", Form.TRACEBACK)
+        finding.form = Form.TRACEBACK
+        self._fill_in(finding, number, found["text"])
+        return True
+
+    def read_bare_exception(self, number: int, text: str, begin: Begin) -> bool:
+        found = syntax.PLAIN_EXCEPTION.match(text)
+        if not found or ": " not in text or text.startswith("Error"):
+            return False
+        self._begin_stack()
+        self._fill_in(begin("", Form.BARE), number, found["text"])
+        return True
+
+    def read_other(self, number: int, text: str) -> bool:
+        """Whether the line is more of a stack's source, or of an exception's message."""
+        is_near = number - self._last_number <= REACH
+        if self._reading is _Reading.MESSAGE and self.latest:
+            if text and is_near and not syntax.OTHER_SPEAKER.match(text):
+                if len(self._message) < _MESSAGE_LINES and not syntax.CUDA_HINT.match(text):
+                    self._read_message(self.latest, number, text)
+                return True
+            self._reading = _Reading.STACK if self._waiting else _Reading.NOTHING
+        elif self._reading is _Reading.STACK and is_near and self._follows_frame:
+            self._rows.append((number, shorten(text, LONGEST_LINE)))
+            self._follows_frame = False
+            return True
+        return False
+
+    def close(self) -> None:
+        for finding in (self.latest, self._earlier_link, *self._waiting):
+            if finding:
+                self._findings.close(finding)
+
+    def _begin_stack(self) -> None:
+        # Ray and vLLM print another process's stack as the message of their own exception.
+        latest = self.latest if self._reading is _Reading.MESSAGE else None
+        self._is_relayed = bool(latest and latest.message.startswith("ray."))
+        self._reading, self._frames = _Reading.STACK, []
+        self._rows.clear()
+
+    def _fill_in(self, finding: Finding, number: int, text: str) -> None:
+        previous, earlier, self._earlier_link = self.latest, self._earlier_link, None
+        finding.line, finding.message = number, shorten(text.rstrip(": "), LONGEST_LINE)
+        finding.frames, finding.excerpt = list(self._frames), list(self._rows)
+        finding.is_relayed = self._is_relayed
+        if self._frames and not finding.is_logged and _ENTRY_POINT.search(self._frames[0]):
+            finding.is_uncaught = True
+        finding.is_relayed |= markers.RELAY.match(finding.message) is not None
+        self.latest, self._reading, self._message = finding, _Reading.MESSAGE, []
+        self._read_message(finding, number, text)
+        if earlier:
+            self._fold_chain(earlier, finding)
+        if previous and previous is not self.latest:
+            self._findings.close(previous)
+
+    def _read_message(self, finding: Finding, number: int, text: str) -> None:
+        row = shorten(text, LONGEST_LINE)
+        if len(self._message) == 1 and _CONTINUED.search(self._message[0]):
+            finding.message = f"{finding.message}: {row.strip()}"
+        finding.excerpt.append((number, row))
+        self._message.append(row if self._message else text)
+        self._last_number = number
+        # A line that decides by itself needs no second opinion from the lines after it.
+        if finding.rule and finding.rule.scope == "line":
+            return
+        if match := self._rules.for_exception("\n".join(self._message), finding.stack):
+            finding.classify(match)
+
+    def _fold_chain(self, earlier: Finding, later: Finding) -> None:
+        """A chain is one error: its last link, unless an earlier one says more."""
+        if later.kind is Kind.COMPILE_ERROR and earlier.rule is None:
+            earlier.rule = later.rule  # a compiler's error only points at what went wrong in it
+            keeps_earlier = True
+        elif _weight(earlier) == _weight(later):
+            keeps_earlier = _repeats(later, earlier)
+        else:
+            keeps_earlier = _weight(earlier) > _weight(later)
+        kept, folded = (earlier, later) if keeps_earlier else (later, earlier)
+        kept.time, kept.moment = earlier.time, earlier.moment
+        for flag in ("is_fatal", "is_uncaught", "is_ignored"):
+            setattr(kept, flag, getattr(kept, flag) or getattr(folded, flag))
+        kept.is_handled &= not kept.is_fatal
+        kept.process_name = earlier.process_name
+        # The later stack is the outer part of the earlier one, and tells the phase.
+        if keeps_earlier:
+            kept.frames = (later.frames[:_OUTER_FRAMES] + earlier.frames)[-_MOST_FRAMES:]
+            self.latest, self._reading = kept, _Reading.NOTHING
+            if not kept.rule and (match := self._rules.for_exception(kept.message, kept.stack)):
+                kept.classify(match)
+        else:
+            links = [*earlier.earlier_links, (earlier.line, earlier.message)]
+            kept.earlier_links = links[:_STACK_LINES]
+        self._findings.discard(folded)
+
+
+def _weight(link: Finding) -> int:
+    rule = link.rule
+    if rule is None:
+        return 2
+    if rule.role in (RuleRole.NOTE, RuleRole.CONSEQUENCE) and rule.stack is None:
+        # An error in the handler of a lost connection is as much a consequence as the loss.
+        return 1 if rule.role is RuleRole.NOTE or rule.fatal else 3
+    if rule.kind in (Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT):
+        return 6
+    return 2 if rule.stack or rule.kind is Kind.PYTHON_EXCEPTION else 4 + (rule.scope == "line")
+
+
+def _repeats(later: Finding, earlier: Finding) -> bool:
+    words = earlier.message.partition(": ")[2]
+    return len(words) > 10 and words in later.message

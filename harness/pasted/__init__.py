@@ -1,0 +1,1 @@
+"""Logs that the harness did not record: from files as people keep them to lines and ranks."""

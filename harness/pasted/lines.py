@@ -1,0 +1,95 @@
+"""From files to the lines that vLLM wrote, in the order in which it wrote them."""
+
+import heapq
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from harness.logs.rules import RuleBook
+from harness.pasted.clock import Clock
+from harness.pasted.markdown import MarkdownFilter
+from harness.pasted.rows import terminal_width, unbroken_rows, whole_rows
+from harness.pasted.skim import Skimmer
+from harness.pasted.source import Source
+from harness.pasted.wrappers import Unwrapper
+from harness.record.format import Line
+
+READ_IN_FULL = 1 << 20  # of each file; the rest is skimmed
+_SAMPLE_LINES = 1500
+_SAMPLE_BYTES = 1 << 18
+
+
+@dataclass(slots=True)
+class Entry:
+    """A line as vLLM wrote it, and the file's bytes that held it."""
+
+    line: Line
+    raw: bytes
+
+
+class LogSet:
+    def __init__(self, sources: Sequence[Source], rules: RuleBook) -> None:
+        self.sources = sources
+        self.is_blank = True
+        self._rules = rules
+        self._nodes: dict[tuple[int, str], int] = {}
+        self._files: list[Source] = []  # by node
+
+    def source_of(self, node: int) -> Source:
+        return self._files[node]
+
+    def entries(self, skim: bool) -> Iterator[Entry]:
+        files = [self._read(index, skim) for index in range(len(self.sources))]
+        return heapq.merge(*files, key=lambda entry: entry.line.time)
+
+    def _read(self, index: int, skim: bool) -> Iterator[Entry]:
+        blocks = self.sources[index].blocks()
+        head = b""
+        while len(head) < _SAMPLE_BYTES and (block := next(blocks, b"")):
+            head += block
+        start = head[:_SAMPLE_BYTES]
+        self.is_blank &= not start.strip()
+        clock = Clock(start.decode(errors="replace"))
+        sample = list(whole_rows(enumerate(islice(io.BytesIO(start), _SAMPLE_LINES))))
+        width = terminal_width([row.text for row in sample])
+        texts = [row.text for row in unbroken_rows(sample, width)]
+        unwrapper = Unwrapper(texts)
+        markdown = MarkdownFilter([unwrapper.unwrap(text)[0] for text in texts])
+
+        skim = skim and not (markdown.is_active or width)
+        rows = whole_rows(self._rows(chain([head], blocks), clock, skim))
+        for number, raw, wrapped in unbroken_rows(rows, width):
+            text, writer = unwrapper.unwrap(wrapped)
+            node = self._nodes.setdefault((index, writer), len(self._files))
+            if node == len(self._files):
+                self._files.append(self.sources[index])
+            time = clock.time_of(wrapped)
+            for part in text.split("\n"):
+                yield Entry(Line(number, time, node, 0, part if markdown.keeps(part) else ""), raw)
+                raw = b""
+
+    def _rows(
+        self, blocks: Iterable[bytes], clock: Clock, skim: bool
+    ) -> Iterator[tuple[int, bytes]]:
+        """Numbered lines with their line ends."""
+        number, size, skimmer = 1, 0, None
+        for block in blocks:
+            if skim and size >= READ_IN_FULL and skimmer is None:
+                skimmer = Skimmer(self._rules, clock.stamp)
+            spans = skimmer.pick(block) if skimmer and skimmer.is_possible else _every_line(block)
+            counted = 0
+            for start, end in spans:
+                number += block.count(b"\n", counted, start)
+                counted = start
+                yield number, block[start:end]
+            number += block.count(b"\n", counted)
+            size += len(block)
+
+
+def _every_line(block: bytes) -> Iterator[tuple[int, int]]:
+    start = 0
+    while start < len(block):
+        end = block.find(b"\n", start) + 1 or len(block)
+        yield start, end
+        start = end

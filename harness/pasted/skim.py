@@ -1,0 +1,120 @@
+"""Picking the lines that can matter out of a large log, without looking at each in Python."""
+
+import re
+from collections.abc import Iterator
+from enum import IntEnum
+
+from harness.dialect import markers
+from harness.dialect.steps import STEPS
+from harness.kinds import Kind
+from harness.logs.keywords import required_words, word_finder
+from harness.logs.rules import RuleBook
+from harness.logs.timeline import LONG_SILENCE, step_index
+from harness.logs.tracebacks import REACH
+from harness.pasted.clock import seconds_into_year
+
+_STACK_WORDS = ("traceback (most", '", line ')
+_ERROR_WORDS = (
+    *("error: ", "exception: ", "exception in thread", "exception ignored"),
+    *("error 0", "error 1", "error 2", "critical 0", "critical 1", "critical 2", "- error -"),
+    *("process enginecore", "process vllmworker", "process apiserver", "process spawn"),
+)
+# A line of Docker's or of containerd's that the next one continues.
+_PARTIAL = re.compile(rb'\S+ std(?:out|err) P |\{"log":".*(?<!\\n)","stream"')
+_DOCKER_LINE = 16000
+
+
+class _Need(IntEnum):
+    ENDS_OF_RUN = 0  # of a thousand answered requests, the first and the last tell it all
+    LINE = 1
+    LINES_AFTER = 2
+
+
+class Skimmer:
+    def __init__(self, rules: RuleBook, stamp: re.Pattern[str]) -> None:
+        wanted = [
+            (_Need.LINES_AFTER, set(_STACK_WORDS)),
+            (_Need.LINE, set(_ERROR_WORDS)),
+            (_Need.LINE, required_words(markers.FATAL_ANNOUNCEMENT)),
+        ]
+        for rule, words in rules.line_words():
+            has_stack = rule.kind is Kind.NATIVE_CRASH
+            wanted.append((_Need.LINES_AFTER if has_stack else _Need.LINE, words))
+        for step, words in zip(STEPS, step_index().words, strict=True):
+            wanted.append((_Need.ENDS_OF_RUN if step.is_routine else _Need.LINE, words))
+        # A user's pattern without any literal word can match any line.
+        self.is_possible = all(words for _, words in wanted)
+        needs = {w: need for need, words in sorted(wanted, key=lambda p: p[0]) for w in words or ()}
+        self._finder, self._needs = word_finder(needs), list(needs.values())
+        self._stamp = re.compile(stamp.pattern.encode())
+        self._owed = REACH  # lines still to be read after the last block's
+
+    def pick(self, block: bytes) -> Iterator[tuple[int, int]]:
+        """The start and the end of each line to read, in order."""
+        last = _line_start(block, len(block) - 1)
+        needs = dict.fromkeys([0, *self._ticks(block, 0, last), last], _Need.LINE)
+        for start, need in self._hits(block):
+            needs[start] = max(need, needs.get(start, need))
+
+        position = 0
+        for start in sorted(needs):
+            while position <= start:
+                if not self._owed:
+                    position = _start_of_whole(block, start, position)
+                end = block.find(b"\n", position) + 1 or len(block)
+                yield position, end
+                self._owed = max(self._owed - 1, _is_partial(block, position, end))
+                position = end
+            if needs[start] is _Need.LINES_AFTER:
+                self._owed = REACH
+
+    def _hits(self, block: bytes) -> Iterator[tuple[int, _Need]]:
+        routine: dict[int, int] = {}
+        line_end, covered = 0, _Need.LINE
+        for word, position, _ in self._finder.find_matches_as_indexes(block.lower(), True):
+            need = self._needs[word]
+            if position < line_end and need <= covered:
+                continue
+            if need is _Need.ENDS_OF_RUN:
+                if word not in routine:
+                    yield _line_start(block, position), need
+                routine[word] = position
+                continue
+            yield from ((_line_start(block, at), _Need.LINE) for at in routine.values())
+            routine.clear()
+            yield _line_start(block, position), need
+            line_end, covered = block.find(b"\n", position) + 1 or len(block), need
+        yield from ((_line_start(block, at), _Need.LINE) for at in routine.values())
+
+    def _ticks(self, block: bytes, low: int, high: int) -> Iterator[int]:
+        """Enough lines between two others that only a real silence looks like one."""
+        first = self._stamp.search(block, low, high)
+        if first is None:
+            return
+        yield _line_start(block, first.start())
+        last = self._stamp.search(block, high)
+        times = [found and seconds_into_year(found.groups()) for found in (first, last)]
+        if times[0] and times[1] and abs(times[1] - times[0]) <= LONG_SILENCE / 4:
+            return
+        if last:  # if there is a silence, this is the line before it
+            yield _line_start(block, max(_line_start(block, last.start()) - 1, 0))
+        second = block.find(b"\n", first.end(), high) + 1
+        if 0 < second < high:
+            middle = _line_start(block, (second + high) // 2)
+            yield from self._ticks(block, low, middle)
+            yield from self._ticks(block, middle, high)
+
+
+def _line_start(block: bytes, position: int) -> int:
+    return block.rfind(b"\n", 0, position) + 1
+
+
+def _is_partial(block: bytes, start: int, end: int) -> bool:
+    return end - start > _DOCKER_LINE and _PARTIAL.match(block, start, end) is not None
+
+
+def _start_of_whole(block: bytes, start: int, earliest: int) -> int:
+    """The rest of a prompt must not be read without the start that shows it to be one."""
+    while start > earliest and _is_partial(block, before := _line_start(block, start - 1), start):
+        start = before
+    return start

@@ -1,0 +1,84 @@
+"""What went wrong, in words. A run's report and a log's share this."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from harness.judge.verdict import Failure, Verdict
+from harness.text import shorten
+
+_WIDTH = 200
+_OTHERS_SHOWN = 4
+_SOURCE_PLACE = re.compile(r"^/\S+:\d+: |^(?:\w+\.)+(?=\w+Error)")
+_SITE_PACKAGES = re.compile(r'(?<=File ")[^"]*/(?:site|dist)-packages/')
+
+
+def summary(failure: Failure) -> str:
+    """One line: what failed, where and when."""
+    text = str(failure.kind)
+    if failure.rank is not None:
+        text += f" on rank {failure.rank}" + (f" ({failure.position})" if failure.position else "")
+        if others := [rank for rank in failure.ranks if rank != failure.rank]:
+            text += f", then on {ranks(others)}" + "," * bool(failure.phase)
+    elif failure.ranks:
+        text += f" on {ranks(failure.ranks)} and on an unnamed one" + "," * bool(failure.phase)
+    elif failure.process and failure.line and not failure.process.endswith("unprefixed"):
+        text += f", reported by {failure.process}" + "," * bool(failure.phase)
+    if failure.phase:
+        text += " while serving" if failure.phase == "serving" else f" during {failure.phase}"
+    message = shorten(" ".join(failure.message.split()), 400)
+    return f"{text}: {message}" + (f" (in {failure.function})" if failure.function else "")
+
+
+def brief(failure: Failure) -> str:
+    where = [place(failure.line, failure.file)] if failure.line else []
+    where += [ranks(failure.ranks)] if failure.ranks else []
+    where += [f"{failure.count} times"] if failure.count > max(1, len(failure.ranks)) else []
+    message = shorten(_SOURCE_PLACE.sub("", " ".join(failure.message.split())), 100)
+    return f"{message} ({', '.join(where)})" if where else message
+
+
+def evidence(verdict: Verdict) -> Iterator[str]:
+    """The deciding lines, and all that is folded beside them."""
+    if cause := verdict.root_cause:
+        if cause.file:
+            yield row("file", cause.file)
+        for number, text in (*cause.chain, *cause.excerpt):
+            yield f"{number:>6} | {shorten(_SITE_PACKAGES.sub('…/', text), _WIDTH)}"
+    if verdict.cause_is_missing:
+        yield row("cause", "not in this log, which holds only what followed from it")
+    if verdict.silent_ranks:
+        yield row("silent", f"{ranks(verdict.silent_ranks)}, while others reported trouble")
+    yield from listed("also", [summary(failure) for failure in verdict.other_failures])
+    yield from listed("knock-on", [brief(failure) for failure in verdict.consequences])
+    for gap in verdict.gaps:
+        step = f" (last step: {gap.step})" if gap.step else ""
+        yield row(
+            "gap", f"{_duration(gap.seconds)} of silence after {place(gap.line, gap.file)}{step}"
+        )
+
+
+def listed(label: str, texts: Sequence[str]) -> Iterator[str]:
+    yield from (row(label, text) for text in texts[:_OTHERS_SHOWN])
+    if (more := len(texts) - _OTHERS_SHOWN) > 0:
+        yield row(label, f"{more} more in the JSON verdict")
+
+
+def place(line: int | None, file: str | None) -> str:
+    return f"line {line}" + (f" of {file}" if file else "")
+
+
+def ranks(numbers: Sequence[int]) -> str:
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"ranks {numbers[0]} to {numbers[-1]}"
+    return f"rank{'s' * (len(numbers) > 1)} {shorten(', '.join(map(str, numbers)), _WIDTH)}"
+
+
+def row(label: str, text: str) -> str:
+    return f"{label + ':':<10}{text}"
+
+
+def _duration(seconds: int) -> str:
+    minutes, seconds = divmod(seconds, 60)
+    return (
+        f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min {seconds} s"
+    )
