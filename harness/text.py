@@ -1,6 +1,5 @@
 """Small helpers for text that people read."""
 
-import difflib
 import re
 import sys
 from collections.abc import Iterable
@@ -31,6 +30,8 @@ def counted(number: int, noun: str) -> str:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """The likely fix for a word that is not among the choices."""
+    import difflib  # slow to import, and needed only after a mistake
+
     ordered = sorted(choices)
     if close := difflib.get_close_matches(word.lower(), ordered, n=1):
         return f"did you mean '{close[0]}'?"

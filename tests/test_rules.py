@@ -1,7 +1,5 @@
 """The built-in rules, and a user's own."""
 
-import re
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -64,7 +62,7 @@ PATTERNS = st.recursive(
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(PATTERNS.map(re.compile), st.data())
+@given(PATTERNS, st.data())
 def test_every_match_holds_one_of_the_required_words(pattern, data):
     text = data.draw(st.from_regex(pattern, fullmatch=True))
     assert any(word in text.lower() for word in required_words(pattern) or [""])

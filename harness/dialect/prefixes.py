@@ -1,11 +1,13 @@
 """How vLLM's processes name themselves, in log prefixes and in titles, since 0.6."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+from harness.memo import remembering
 from harness.text import ANSI_ESCAPE
 
 # Ray gives its actors' output a prefix of the same form, whatever they are called.
@@ -81,7 +83,8 @@ _NAMES = (
 )
 
 
-def parse_line(text: str) -> list[ParsedLine]:
+@remembering
+def parse_line(text: str) -> Sequence[ParsedLine]:
     """A line's parts: a progress bar redraws itself with \\r, and a record can be glued to it."""
     if "\x1b" in text:
         text = ANSI_ESCAPE.sub("", text)

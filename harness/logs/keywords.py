@@ -3,23 +3,33 @@
 import importlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+from harness.memo import remembering
 
 # The standard library's own parser of patterns. It has had this name since 3.11, but no stubs.
 _parser: Any = importlib.import_module("re._parser")
 
 _SHORTEST_WORD = 3
 _MOST_SPELLINGS = 24
-# JSON escapes these, and a log can be searched before it is unwrapped.
-_ESCAPED_IN_JSON = '"\\<>&'
+# Not those that JSON escapes, since a log can be searched before it is unwrapped.
+_PLAIN = {code: chr(code).lower() for code in range(32, 127) if chr(code) not in '"\\<>&'}
 _WINDOW, _OVERLAP = 2000, 500
 
 
-def required_words(pattern: re.Pattern[str]) -> set[str] | None:
+@cache
+def compiled(pattern: str) -> re.Pattern[str]:
+    """Compiling every rule would take as long as judging a small log, so each waits for its use."""
+    return re.compile(pattern, re.MULTILINE)
+
+
+@cache
+def required_words(pattern: str) -> set[str] | None:
     """Lower-case words of which every match holds at least one; None if there are none."""
-    words = _best_words(_parser.parse(pattern.pattern, pattern.flags))
+    words = _best_words(_parser.parse(pattern))
     return words if _shortest(words) >= _SHORTEST_WORD else None
 
 
@@ -28,19 +38,20 @@ def word_finder(words: Iterable[str]) -> BytesAhoCorasick:
 
 
 class PatternIndex:
-    def __init__(self, patterns: Sequence[re.Pattern[str]]) -> None:
+    def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns
         self.words = [required_words(pattern) for pattern in patterns]
         self._always = {index for index, words in enumerate(self.words) if words is None}
         pairs = [(word, index) for index, words in enumerate(self.words) for word in words or ()]
         self._finder = word_finder(word for word, _ in pairs)
         self._owners = [index for _, index in pairs]
+        # Each pattern that matches a text, by its index and in that order.
+        self.matches = remembering(lambda text: tuple(self._matches(text)))
 
-    def matches(self, text: str) -> Iterator[tuple[int, re.Match[str]]]:
-        """Each pattern that matches, by its index and in that order."""
+    def _matches(self, text: str) -> Iterator[tuple[int, re.Match[str]]]:
         if len(text) <= _WINDOW + _OVERLAP:
             for index in self._candidates(text):
-                if found := self._patterns[index].search(text):
+                if found := compiled(self._patterns[index]).search(text):
                     yield index, found
             return
         # Windows keep a pattern that backtracks linear in the length of the line.
@@ -49,7 +60,7 @@ class PatternIndex:
             end = start + _WINDOW + _OVERLAP
             for index in self._candidates(text[start:end]):
                 if index not in firsts and (
-                    found := self._patterns[index].search(text, start, end)
+                    found := compiled(self._patterns[index]).search(text, start, end)
                 ):
                     firsts[index] = found
         yield from sorted(firsts.items())
@@ -57,12 +68,17 @@ class PatternIndex:
     def _candidates(self, text: str) -> list[int]:
         lowered = text.encode(errors="ignore").lower()
         hits = self._finder.find_matches_as_indexes(lowered, overlapping=True)
+        if not (hits or self._always):
+            return []
         return sorted(self._always.union([self._owners[hit[0]] for hit in hits]))
 
 
 def _best_words(items: Iterable[tuple[Any, Any]]) -> set[str]:
     choices, run = [], {""}
     for operation, argument in items:
+        if operation is _parser.LITERAL and argument in _PLAIN and len(run) == 1:
+            run = {run.pop() + _PLAIN[argument]}
+            continue
         spellings = _spellings([(operation, argument)])
         if spellings and len(run) * len(spellings) <= _MOST_SPELLINGS:
             run = {start + end for start in run for end in spellings}
@@ -83,11 +99,11 @@ def _spellings(items: Iterable[tuple[Any, Any]]) -> set[str] | None:
     spellings = {""}
     for operation, argument in items:
         if operation is _parser.LITERAL:
-            letter = chr(argument)
-            if not (" " <= letter <= "~") or letter in _ESCAPED_IN_JSON:
+            if argument not in _PLAIN:
                 return None
-            ends = [{letter.lower()}]
-        elif operation is _parser.SUBPATTERN:
+            spellings = {start + _PLAIN[argument] for start in spellings}
+            continue
+        if operation is _parser.SUBPATTERN:
             ends = [_spellings(argument[-1]) or set()]
         elif operation is _parser.BRANCH:
             ends = [_spellings(branch) or set() for branch in argument[1]]

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.kinds import Kind
+from harness.logs.keywords import compiled
 from harness.logs.rules import Rule, RuleBook, RuleRole
 from harness.text import did_you_mean
 
@@ -57,12 +58,8 @@ def load_rules(own_file: Path | None) -> RuleBook:
 
 
 def _rule(entry: dict[str, Any]) -> Rule:
-    typed: dict[str, Any] = {
-        key: re.compile(entry[key], re.MULTILINE) for key in ("pattern", "stack") if key in entry
-    }
-    typed["kind"] = Kind(entry.get("kind", Kind.PYTHON_EXCEPTION))
-    typed["role"] = RuleRole(entry.get("role", RuleRole.CAUSE))
-    return Rule(**entry | typed)
+    rule = Rule(**entry)
+    return replace(rule, kind=Kind(rule.kind), role=RuleRole(rule.role))
 
 
 def _own_rules(document: dict[str, Any]) -> list[Rule]:
@@ -85,18 +82,19 @@ def _own_rules(document: dict[str, Any]) -> list[Rule]:
 
 def _own_rule(entry: dict[str, Any], others: list[Rule]) -> Rule:
     _check_keys(entry)
+    rule = replace(_rule(entry), is_own=True)
     try:
-        rule = replace(_rule(entry), is_own=True)
+        pattern = compiled(rule.pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise UsageError(f"the pattern is no regular expression: {error}") from error
     if any(other.name == rule.name for other in others):
         raise UsageError("another rule has this name")
-    if all(map(rule.pattern.search, _ORDINARY_LINES)):
+    if all(map(pattern.search, _ORDINARY_LINES)):
         raise UsageError("the pattern matches any line")
     if rule.fatal and rule.role is RuleRole.HARMLESS:
         raise UsageError("a harmless line cannot be fatal")
     for example in rule.examples:
-        if not (isinstance(example, str) and rule.pattern.search(example)):
+        if not (isinstance(example, str) and pattern.search(example)):
             raise UsageError(f"the pattern does not match the example {example!r}")
     return rule
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from harness.kinds import Kind, Phase
-from harness.logs.keywords import PatternIndex
+from harness.logs.keywords import PatternIndex, compiled
 
 _LONGEST_REMEMBERED = 2000
 
@@ -26,7 +26,7 @@ class Rule:
     """dialect/rules.toml and docs/rules.md explain the fields."""
 
     name: str
-    pattern: re.Pattern[str]
+    pattern: str
     reason: str
     examples: Sequence[str]
     kind: Kind = Kind.PYTHON_EXCEPTION
@@ -35,7 +35,7 @@ class Rule:
     machine: bool = False
     advice: str | None = None
     scope: Literal["line", "exception"] = "line"
-    stack: re.Pattern[str] | None = None
+    stack: str | None = None
     frames: Sequence[str] = ()
     phase: Phase | None = None
     identity: Literal["message", "match", "rule"] = "message"
@@ -64,7 +64,7 @@ class RuleBook:
     def for_line(self, text: str) -> Match | None:
         for index, found in self._line_index.matches(text):
             for rule in self._quotes:
-                if quote := rule.pattern.search(text):
+                if quote := compiled(rule.pattern).search(text):
                     return Match(rule, quote)
             return Match(self._line_rules[index], found)
         return None
@@ -76,6 +76,8 @@ class RuleBook:
     def _match_exception(self, message: str, stack: str) -> Match | None:
         for index, found in self._index.matches(message):
             rule = self.rules[index]
-            if rule not in self._quotes and (rule.stack is None or rule.stack.search(stack)):
+            if rule not in self._quotes and (
+                rule.stack is None or compiled(rule.stack).search(stack)
+            ):
                 return Match(rule, found)
         return None

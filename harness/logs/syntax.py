@@ -2,6 +2,8 @@
 
 import re
 
+from harness.memo import remembering
+
 HEADER = re.compile(r"Traceback \(most recent call last\):?[\s─╮]*$")
 CHAIN = re.compile(r"\s*(?:During handling of the above exception|The above exception was the dir)")
 # What Python says about the traceback that comes next.
@@ -41,6 +43,7 @@ CUDA_HINT = re.compile(
 )
 
 
+@remembering
 def parse_frame(text: str) -> str | None:
     """A frame as `path:function`, without the folder in which its package is installed."""
     found = _FRAME.match(text)

@@ -1,6 +1,7 @@
 """When a line was written, by its own stamp. vLLM's has no year and no zone."""
 
 import re
+from functools import lru_cache
 from itertools import accumulate
 
 _DAY = 24 * 3600
@@ -15,6 +16,7 @@ OUTER_STAMP = re.compile(rf"\d{{4}}[-/](\d\d)[-/](\d\d)[T ]{_TIME}")
 _FARTHEST_STAMP = 400
 
 
+@lru_cache(maxsize=256)
 def seconds_into_year(fields: tuple[str | bytes, ...]) -> int | None:
     month, day, hour, minute, second = map(int, fields)
     if not (1 <= month <= 12 and 1 <= day <= 31):

@@ -35,7 +35,7 @@ class Skimmer:
         wanted = [
             (_Need.LINES_AFTER, set(_STACK_WORDS)),
             (_Need.LINE, set(_ERROR_WORDS)),
-            (_Need.LINE, required_words(markers.FATAL_ANNOUNCEMENT)),
+            (_Need.LINE, required_words(markers.FATAL_ANNOUNCEMENT.pattern)),
         ]
         for rule, words in rules.line_words():
             has_stack = rule.kind is Kind.NATIVE_CRASH

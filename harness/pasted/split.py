@@ -1,7 +1,6 @@
 """Writing a log's lines to one file for each rank."""
 
 import struct
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -24,7 +23,8 @@ class Splitter:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self._spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._spool = (folder / ".spool").open("w+b")
+        (folder / ".spool").unlink()
         self._numbers: dict[Process, int] = {}
 
     def add(self, process: Process, raw: bytes) -> None:

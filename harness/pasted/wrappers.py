@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.dialect.prefixes import glued_head, is_quoted
+from harness.memo import remembering
 from harness.text import ANSI_ESCAPE
 
 _DATE = r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
@@ -120,6 +121,7 @@ def _shape(margin: str) -> str:
     return shape + re.escape(margin[position:])
 
 
+@remembering
 def without_markup(text: str) -> str:
     if "\x1b" in text or "_bk;" in text or "\x00" in text:
         text = ANSI_ESCAPE.sub("", _OTHER_ESCAPE.sub("", text))
