@@ -32,6 +32,7 @@ LOGS = {
     "access": logs.crashed(),
     "unknown error": logs.crashed("KeyError: 'expert'", rank=2, tp=4),
     "unprefixed": [*logs.started(), "Process VllmWorker-1:", *logs.traceback("a.Refusal: no")],
+    "watchdog": [*logs.started(), f"[rank1]:[E301 00:00:09.5 P.cpp:1] {logs.ACCESS}"],
     "healthy": [*logs.started(), *logs.debug_second(300, 2)[-40:], *logs.stopped(400)],
     "unfinished": logs.starting(),
     **{

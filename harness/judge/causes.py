@@ -91,7 +91,7 @@ class _History:
         if problem.kind is Kind.PYTHON_EXCEPTION:
             return not problem.is_on_a_rank or bool(finding and finding.role is RuleRole.NOTE)
         # A native crash that nobody signed is most likely the abort of the rank that failed.
-        is_unsigned = problem.process is not None and problem.process.pid == 0
+        is_unsigned = problem.process is not None and problem.process.is_unsigned
         return (
             problem.kind in _AFTER_ANY_CRASH
             or (is_unsigned and problem.kind is Kind.NATIVE_CRASH)

@@ -88,7 +88,7 @@ def _failure(group: Sequence[Problem], witness: Witness) -> Failure:
     rank = ranks[0]
     if rank is None and len(known) == 1:
         # An unsigned line, such as a kernel's, and then the one rank that raises it.
-        is_unsigned = first.process is not None and first.process.pid == 0
+        is_unsigned = first.process is not None and first.process.is_unsigned
         is_same = any(p.process is first.process for p in group if _rank(p, witness) is not None)
         rank = known[0] if is_unsigned or is_same else None
     finding = first.finding

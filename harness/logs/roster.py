@@ -25,6 +25,7 @@ class Process:
     announced: tuple[int, int] | None = None  # a rank, and the size of the world that it is in
     torch_rank: int | None = None
     is_shared: bool = False  # several ranks print under this one prefix
+    is_unsigned: bool = False  # it stands for all output that does not say who wrote it
     has_exited: bool = False
 
     @property

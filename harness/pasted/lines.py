@@ -50,15 +50,14 @@ class LogSet:
             head += block
         start = head[:_SAMPLE_BYTES]
         self.is_blank &= not start.strip()
-        clock = Clock(start.decode(errors="replace"))
         sample = list(whole_rows(enumerate(islice(io.BytesIO(start), _SAMPLE_LINES))))
         width = terminal_width([row.text for row in sample])
         texts = [row.text for row in unbroken_rows(sample, width)]
-        unwrapper = Unwrapper(texts)
+        unwrapper, clock = Unwrapper(texts), Clock(texts)
         markdown = MarkdownFilter([unwrapper.unwrap(text)[0] for text in texts])
 
         skim = skim and not (markdown.is_active or width)
-        rows = whole_rows(self._rows(chain([head], blocks), clock, skim))
+        rows = whole_rows(self._rows(chain([head], blocks), skim))
         for number, raw, wrapped in unbroken_rows(rows, width):
             text, writer = unwrapper.unwrap(wrapped)
             node = self._nodes.setdefault((index, writer), len(self._files))
@@ -69,14 +68,12 @@ class LogSet:
                 yield Entry(Line(number, time, node, 0, part if markdown.keeps(part) else ""), raw)
                 raw = b""
 
-    def _rows(
-        self, blocks: Iterable[bytes], clock: Clock, skim: bool
-    ) -> Iterator[tuple[int, bytes]]:
+    def _rows(self, blocks: Iterable[bytes], skim: bool) -> Iterator[tuple[int, bytes]]:
         """Numbered lines with their line ends."""
         number, size, skimmer = 1, 0, None
         for block in blocks:
             if skim and size >= READ_IN_FULL and skimmer is None:
-                skimmer = Skimmer(self._rules, clock.stamp)
+                skimmer = Skimmer(self._rules)
             spans = skimmer.pick(block) if skimmer and skimmer.is_possible else _every_line(block)
             counted = 0
             for start, end in spans:

@@ -23,11 +23,14 @@ _BELOW_TORCH_LINE = re.compile(
 _GROUP_RANK = re.compile(r"\[(?P<group>PG [^\]]*)?Rank (?P<rank>\d{1,5})\]")
 _ON_A_DEVICE = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.CUDA_ERROR, Kind.GPU_OOM}
 _PARENTS = {Role.WORKER: Role.ENGINE, Role.ENGINE: Role.API_SERVER}
-_UNPREFIXED = 0  # the pid of all that does not say who wrote it
+_UNPREFIXED = 0
 
 
 class PastedRoster(Roster):
-    """Ask for ranks only once the whole log is read."""
+    """Ask for ranks only once the whole log is read.
+
+    Lines that have only torch's `[rankN]:` belong to a made-up process with the pid -1 - N.
+    """
 
     def __init__(self) -> None:
         super().__init__(Topology())
@@ -53,7 +56,7 @@ class PastedRoster(Roster):
         if process.node in self.ranks_by_node:
             return self.ranks_by_node[process.node]
         is_engine = process.role is Role.ENGINE
-        if process.pid == _UNPREFIXED or process.is_shared:
+        if process.is_unsigned or process.is_shared:
             return None
         if not (process.holds_rank or process.pid < 0) or (is_engine and self._has_workers):
             return None
@@ -154,14 +157,16 @@ class PastedRoster(Roster):
         # In V0 the driver is rank 0, and starts the other workers in the order of their ranks.
         if name.is_v0_worker and size == len(self._v0_workers) + 1:
             return 1 + self._v0_workers.index(process)
-        has_driver = any(p.pid == _UNPREFIXED and p.loads_model for p in self.processes)
+        has_driver = any(p.is_unsigned and p.loads_model for p in self.processes)
         return 1 if size == 2 and has_driver and name.is_ray_worker else None
 
     def _writer(self, node: int, parsed: ParsedLine) -> Process:
         speaker, self._torch_speaker = self._torch_speaker, None
-        if parsed.pid:
+        # The prefix of a Ray actor that is none of vLLM's covers all that vLLM prints in it.
+        known = self._by_pid.get((node, parsed.pid or _UNPREFIXED))
+        if parsed.pid and ((known and known.name) or parse_name(parsed.name or "")):
             process = self._named(node, parsed.pid, parsed.name)
-            if parsed.outer:
+            if parsed.outer and parse_name(parsed.outer[0]):
                 self._place_outer(self._named(node, parsed.outer[1], parsed.outer[0]), process)
             return process
         if parsed.torch_rank is not None:
@@ -174,13 +179,17 @@ class PastedRoster(Roster):
         if speaker and speaker.node == node and _BELOW_TORCH_LINE.match(parsed.message):
             self._torch_speaker = speaker
             return speaker
-        if "NCCL " in parsed.message and (nccl := _NCCL_LINE.match(parsed.message)):
-            return self._by_pid.get((node, int(nccl["pid"]))) or self.get(node, _UNPREFIXED)
-        return self.get(node, _UNPREFIXED)
+        nccl = _NCCL_LINE.match(parsed.message) if "NCCL " in parsed.message else None
+        if nccl and (writer := self._by_pid.get((node, int(nccl["pid"])))):
+            return writer
+        process = known or self.get(node, parsed.pid or _UNPREFIXED)
+        process.is_unsigned = True
+        return process
 
     def _named(self, node: int, pid: int, name: str | None) -> Process:
         process = self.get(node, pid)
-        process.learn_name(parse_name(name) if name else None)
+        process.learn_name(parse_name(name or ""))
+        process.is_unsigned = False
         return process
 
     def _place_outer(self, outer: Process, inner: Process) -> None:

@@ -11,6 +11,7 @@ from harness.pasted.wrappers import from_container_file, log_starts_at, without_
 _CARRIED = 300  # from one piece of an overlong line to the next: its prefix, and half a phrase
 _NARROWEST_TERMINAL, _WIDEST_TERMINAL = 60, 400
 _MOST_BREAKS = 500
+_PADDING = " " * 16  # some terminals fill every line up to their edge
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
@@ -75,7 +76,7 @@ def unbroken_rows(rows: Iterable[Row], width: int | None) -> Iterator[Row]:
             yield _joined(pieces)
             pieces = []
         pieces.append(row)
-        if len(row.text) != width or row.text.endswith("    "):
+        if len(row.text) != width or row.text.endswith(_PADDING):
             yield _joined(pieces)
             pieces = []
     if pieces:

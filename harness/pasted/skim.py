@@ -11,12 +11,21 @@ from harness.logs.keywords import required_words, word_finder
 from harness.logs.rules import RuleBook
 from harness.logs.timeline import LONG_SILENCE, step_index
 from harness.logs.tracebacks import REACH
-from harness.pasted.clock import seconds_into_year
+from harness.pasted.clock import ANY_STAMP, seconds_into_year
 
-_STACK_WORDS = ("traceback (most", '", line ')
+_STACK_WORDS = ("traceback (most", '", line ', "--> ")
 _ERROR_WORDS = (
     *("error: ", "exception: ", "exception in thread", "exception ignored"),
-    *("error 0", "error 1", "error 2", "critical 0", "critical 1", "critical 2", "- error -"),
+    *(
+        "error 0",
+        "error 1",
+        "error 2",
+        "critical 0",
+        "critical 1",
+        "critical 2",
+        "- error -",
+        "error\x1b",
+    ),
     *("process enginecore", "process vllmworker", "process apiserver", "process spawn"),
 )
 # A line of Docker's or of containerd's that the next one continues.
@@ -31,7 +40,7 @@ class _Need(IntEnum):
 
 
 class Skimmer:
-    def __init__(self, rules: RuleBook, stamp: re.Pattern[str]) -> None:
+    def __init__(self, rules: RuleBook) -> None:
         wanted = [
             (_Need.LINES_AFTER, set(_STACK_WORDS)),
             (_Need.LINE, set(_ERROR_WORDS)),
@@ -46,7 +55,6 @@ class Skimmer:
         self.is_possible = all(words for _, words in wanted)
         needs = {w: need for need, words in sorted(wanted, key=lambda p: p[0]) for w in words or ()}
         self._finder, self._needs = word_finder(needs), list(needs.values())
-        self._stamp = re.compile(stamp.pattern.encode())
         self._owed = REACH  # lines still to be read after the last block's
 
     def pick(self, block: bytes) -> Iterator[tuple[int, int]]:
@@ -88,11 +96,11 @@ class Skimmer:
 
     def _ticks(self, block: bytes, low: int, high: int) -> Iterator[int]:
         """Enough lines between two others that only a real silence looks like one."""
-        first = self._stamp.search(block, low, high)
+        first = ANY_STAMP.search(block, low, high)
         if first is None:
             return
         yield _line_start(block, first.start())
-        last = self._stamp.search(block, high)
+        last = ANY_STAMP.search(block, high)
         times = [found and seconds_into_year(found.groups()) for found in (first, last)]
         if times[0] and times[1] and abs(times[1] - times[0]) <= LONG_SILENCE / 4:
             return

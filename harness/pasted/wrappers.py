@@ -35,7 +35,7 @@ _HINT_OF_COLOUR = re.compile(r"\[[\d;]{1,20}m")
 _OTHER_ESCAPE = re.compile(r"\x1b?_bk;t=\d+\x07?|\x1b\][^\x07\x1b]{0,300}(?:\x07|\x1b\\)|\x00+")
 # A traceback copied from a notebook has its paths and line numbers as Markdown links.
 _NOTEBOOK_LINK = re.compile(r"\[([^\[\]]{1,300})\]\((?:https?|file|vscode[\w-]*):[^()\s]{0,600}\)")
-_STACK_LINE = re.compile(r'Traceback \(most recent call last\):\s*$|File "[^"]{1,500}", line \d')
+_STACK_LINE = re.compile(r'Traceback \(most recent call last\):?\s*$|File "[^"]{1,500}", line \d')
 _VARYING = re.compile(r"(\s+)|\b(?:DEBUG|INFO|WARNING|ERROR)\b|[0-9a-f]*\d[0-9a-f]*")
 _JSON_TEXT_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload")
 _JSON_STACK_KEYS = ("exc_info", "exception")
