@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from harness.logs.rule_files import load_rules
 from harness.options import OPTIONS
 from harness.scenario.cases import load_cases
 from harness.scenario.schema import Scenario
@@ -20,6 +21,12 @@ def test_examples_load_and_links_lead_somewhere(page, tmp_path):
     assert set(re.findall(r"`(moe\[.*?\])`", text)) <= ids
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_example_rules_load(tmp_path):
+    (example,) = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs/rules.md").read_text(), re.S)
+    (tmp_path / "rules.toml").write_text(example)
+    assert sum(rule.is_own for rule in load_rules(tmp_path / "rules.toml").rules) == 2
 
 
 def test_every_key_and_option_is_in_the_manual():

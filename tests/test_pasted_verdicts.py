@@ -56,6 +56,9 @@ class TestRecordings:
             (["cpu-0.19.1-dp2-ep"], ("native-crash", 0, "serving"), [0]),
             (["cpu-0.32.0-dp2-ep"], ("python-exception", 1, "serving"), [0, 1]),
             (["cpu-0.32.0-tp2-kill1"], ("peer-lost", 1, "serving"), [1]),
+            (["cpu-0.32.0-tp2-kill1-json"], ("peer-lost", 1, "serving"), [1]),
+            (["cpu-0.19.1-tp2-abort1"], ("native-crash", 1, "serving"), [1]),
+            (["cpu-0.32.0-tp2-no-weights"], ("model-load", 0, "startup"), [0, 1]),
             (["cpu-0.32.0-tp2-stop1"], ("hang", None, "serving"), []),
             (["gpu-0.26.0-tp1-graph-ima-core"], ("illegal-memory-access", 0, "serving"), [0]),
             (halves("tp2-eager-ima1"), ("illegal-memory-access", 1, "serving"), [1]),
@@ -72,6 +75,8 @@ class TestRecordings:
         [
             (["cpu-0.19.1-dp2-moe"], False),
             (["cpu-0.32.0-tp2"], False),
+            (["cpu-0.32.0-tp2-ctrl-c"], True),
+            (["cpu-0.19.1-tp2-offline"], False),
             (halves("dp2-ep-eager"), False),
             (halves("dp2-ep-graph"), True),
             (halves("tp2-eager"), True),
@@ -185,11 +190,12 @@ class TestWithoutTheCause:
         assert "Collect" in " ".join(verdict.next_steps)
         assert verdict.checks["illegal_memory_access"] == "not-run"
 
-    def test_a_dead_worker_is_named(self):
-        verdict = diagnose([*started(), *died(9), *aftermath(9)])
+    @pytest.mark.parametrize("code", ["", " (exit code: -9)", " (exit code: None)"])
+    def test_a_dead_worker_is_named(self, code):
+        verdict = diagnose([*started(), *died(9, 1, code), *aftermath(9)])
         assert (verdict.root_cause.rank, verdict.silent_ranks) == (1, [1])
 
-    @pytest.mark.parametrize("log", [[*aftermath(8), *died(9)], died(9, 1, " (exit code: None)")])
+    @pytest.mark.parametrize("log", [[*aftermath(8), *died(9)], died(9, 1, " (exit code: -15)")])
     def test_but_not_one_that_may_be_innocent(self, log):
         assert root([*started(), *log])[:2] == ("peer-lost", None)
 

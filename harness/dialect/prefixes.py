@@ -1,7 +1,7 @@
 """How vLLM's processes name themselves, in log prefixes and in titles, since 0.6."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
@@ -110,6 +110,14 @@ def glued_head(text: str) -> int | None:
         if found["name"] or not found["pid"] or not found.start():
             return None if is_quoted(text, found.start()) else found.start()
     return None
+
+
+def head_of_json_record(record: Mapping[str, object]) -> str:
+    """The prefix and header that a record of vLLM's JSON formatter would have had as text."""
+    level, logger, name = map(record.get, ("levelname", "name", "vllm_process_name"))
+    prefix = f"({name} pid={record.get('process')}) " if name else ""
+    head = f"{prefix}{level} {record.get('asctime')} [{logger}:0] "
+    return head if str(logger).startswith("vllm") and not _without_prefixes(head).message else ""
 
 
 def is_quoted(text: str, position: int) -> bool:

@@ -170,7 +170,7 @@ class FindingReader:
             self._is_own_thread = bool(syntax.OWN_THREAD.match(text))
         elif self._is_own_thread and (frame := syntax.parse_frame(text)):
             finding.frames = [frame, *finding.frames][-REACH:]
-        if text and len(finding.excerpt) < _NATIVE_LINES:
+        if text and self._is_own_thread and len(finding.excerpt) < _NATIVE_LINES:
             finding.excerpt.append((number, shorten(text, LONGEST_LINE)))
         self._native_number = number
         return True

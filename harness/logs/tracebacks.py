@@ -150,7 +150,7 @@ class TracebackReader:
     def _read_message(self, finding: Finding, number: int, text: str) -> None:
         row = shorten(text, LONGEST_LINE)
         if len(self._message) == 1 and _CONTINUED.search(self._message[0]):
-            finding.message = f"{finding.message}: {row.strip()}"
+            finding.message = f"{finding.message}: {row.partition(' [type=')[0].strip()}"
         finding.excerpt.append((number, row))
         self._message.append(row if self._message else text)
         self._last_number = number

@@ -24,6 +24,7 @@ _ERROR_WORDS = (
         "critical 1",
         "critical 2",
         "- error -",
+        'levelname": "error',
         "error\x1b",
     ),
     *("process enginecore", "process vllmworker", "process apiserver", "process spawn"),

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from harness.dialect.prefixes import glued_head, is_quoted
+from harness.dialect.prefixes import glued_head, head_of_json_record, is_quoted
 from harness.memo import remembering
 from harness.text import ANSI_ESCAPE
 
@@ -137,7 +137,11 @@ def _json_message(text: str) -> str | None:
     record = _json_object(text)
     texts = [[record.get(key) for key in keys] for keys in (_JSON_TEXT_KEYS, _JSON_STACK_KEYS)]
     messages, stacks = ([value for value in some if isinstance(value, str)] for some in texts)
-    return "\n".join([messages[0].rstrip("\n"), *stacks]) if messages else None
+    if not messages:
+        return None
+    lines = "\n".join([messages[0].rstrip("\n"), *stacks]).split("\n")
+    head = head_of_json_record(record)
+    return "\n".join(head + line for line in lines)
 
 
 def _json_object(text: str) -> dict[str, Any]:
