@@ -308,6 +308,12 @@ class TestBrokenTracebacks:
         cause = diagnose([*traceback("KeyError: 1"), *link, *traceback("TypeError: x")]).root_cause
         assert (cause.message, cause.chain) == ("TypeError: x", [(10, "KeyError: 1")])
 
+    def test_a_chain_that_rewords_its_error_starts_at_the_cause(self):
+        link = ["", "The above exception was the direct cause of the following exception:", ""]
+        advice = traceback("RuntimeError: CUDA out of memory occurred when warming up sampler")
+        log = [*logged("", 1, f"Failed: {OOM}", level="ERROR"), *traceback(OOM), *link, *advice]
+        assert diagnose(log).root_cause.line == 11
+
     def test_a_group_is_its_members(self):
         outer = traceback("ExceptionGroup: errors in a TaskGroup", API_FRAMES)
         log = [f"  + Exception Group {outer[0]}", *(f"  | {x}" for x in outer[1:])]

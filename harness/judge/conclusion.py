@@ -82,6 +82,7 @@ def _fold(
 
 
 def _failure(group: Sequence[Problem], witness: Witness) -> Failure:
+    group = _stack_first(group)
     first, roster = group[0], witness.detector.roster
     ranks = [_rank(problem, witness) for problem in group]
     known = sorted({rank for rank in ranks if rank is not None})
@@ -109,6 +110,17 @@ def _failure(group: Sequence[Problem], witness: Witness) -> Failure:
         excerpt=first.excerpt,
         chain=finding.earlier_links if finding else [],
     )
+
+
+def _stack_first(group: Sequence[Problem]) -> Sequence[Problem]:
+    """vLLM may log an exception's message before it prints the traceback, which says more."""
+    first = group[0].finding
+    if first and first.form is Form.LINE and first.is_logged and first.torch_rank is None:
+        for problem in group:
+            is_traceback = problem.finding and problem.finding.form is Form.TRACEBACK
+            if is_traceback and problem.process is first.process and not problem.is_second_hand:
+                return [problem, *(other for other in group if other is not problem)]
+    return group
 
 
 def _rank(problem: Problem, witness: Witness) -> int | None:

@@ -166,7 +166,10 @@ class TracebackReader:
             earlier.rule = later.rule  # a compiler's error only points at what went wrong in it
             keeps_earlier = True
         elif _weight(earlier) == _weight(later):
-            keeps_earlier = _repeats(later, earlier)
+            # Where rules know both as one kind of failure, the later only words it anew.
+            is_reworded = _weight(later) >= 4 and earlier.kind is later.kind
+            is_reworded &= later.kind is not Kind.COMPILE_ERROR  # ninja's output is in the later
+            keeps_earlier = is_reworded or _repeats(later, earlier)
         else:
             keeps_earlier = _weight(earlier) > _weight(later)
         kept, folded = (earlier, later) if keeps_earlier else (later, earlier)
