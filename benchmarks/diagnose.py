@@ -42,7 +42,7 @@ def main() -> None:
 
 
 def small_log(file: Path) -> None:
-    write(file, [logs.started(8), logs.debug_second(6)[:230], crash(10)])
+    write(file, [logs.started(8), logs.debug_second(6)[:280], crash(10)])
     ours = median(diagnose(file).seconds for _ in range(11))
     bare = median(measure([sys.executable, "-c", "pass"]).seconds for _ in range(11))
     print(f"{file.stat().st_size / 1000:.0f} KB: {ours:.2f} s; Python alone {bare:.2f} s")
