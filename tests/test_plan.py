@@ -8,15 +8,13 @@ from fixtures.bundles import make_environment
 from harness.dialect.flags import render_flags
 from harness.dialect.versions import Feature, cpu_threads_binding, has
 from harness.errors import CannotRunHere
-from harness.load.patterns import burst
 from harness.models.choice import ReadyModel
 from harness.run.plan import Allocation, make_plan, require_features
 from harness.runtime.container import host_config
 from harness.scenario.cases import Case
-from harness.scenario.schema import Load, Scenario
+from harness.scenario.schema import Scenario
 from harness.schedule.gpus import Gpu
 from harness.targets.target import Target
-from harness.topology import Topology
 
 CUDA = {"device": "cuda"}
 
@@ -120,11 +118,7 @@ def test_cpu_threads_by_version():
 
 def test_a_vllm_that_lacks_the_topology_is_a_skip():
     with pytest.raises(CannotRunHere, match="lacks --data-parallel-size"):
-        require_features("0.7.3", Topology(dp=2), "eager", False)
-
-
-def test_the_seed_decides_the_requests():
-    assert burst(Load(), 1) == burst(Load(), 1) != burst(Load(), 2)
+        require_features("0.7.3", Scenario(model="m", parallel={"dp": 2}), "eager", False)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_a_matrix_crosses_its_axes_and_a_variant_fixes_one(load):
         ("mode: [eager, graph]\nargs: {enforce-eager: true}", 3, "contradicts mode"),
         ("args: {compilation-config: {cudagraph_mode: NONE}}", 2, "turns CUDA graphs off"),
         ("args: {port: 9256}", 2, "fresh loopback port"),
-        ("args: {max-model-len: 32}", 2, "each request takes 80 tokens"),
+        ("args: {max-model-len: 32}", 2, "a request takes 80 tokens"),
         ("args:\n  max-num-seqs: 1\n  --max_num_seqs: 2", 4, "repeats args.max-num-seqs"),
         ("args:\n  trust-remote-code:", 3, "write `true` for a switch"),
         ("args: [--enforce-eager]", 2, "expected `key: value` entries"),

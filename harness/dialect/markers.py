@@ -21,6 +21,7 @@ RANK_ANNOUNCEMENTS = (
 LOADS_MODEL = re.compile(r"Starting to load model |Loading model (?:from scratch|weights took)")
 
 GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
+RUNNING_REQUESTS_METRIC = "vllm:num_requests_running"
 
 # The next traceback of the process that prints this is one that the server cannot survive.
 FATAL_ANNOUNCEMENT = re.compile(

@@ -9,6 +9,7 @@ from harness.judge.crashes import crashes, remarks
 from harness.judge.leftovers import leftover_problems
 from harness.judge.problem import Problem
 from harness.judge.requests import request_problems
+from harness.judge.speed import limit_problems, load_figures
 from harness.judge.startup import startup_problems
 from harness.judge.story import Story
 from harness.judge.verdict import Check, KnownFinding, Outcome, Status, Verdict
@@ -30,6 +31,7 @@ def judge(recording: Recording, rules: RuleBook) -> Verdict:
     verdict = conclude(story, causes, problems, asides)
     verdict.checks = _checks(story, problems, is_error=verdict.outcome is Outcome.ERROR)
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
+    verdict.load = list(load_figures(story).values())
     verdict.vllm_version = story.version or None
 
     if verdict.has_run and (expected := known.applicable_known_failures(story)):
@@ -44,6 +46,7 @@ def _problems(story: Story) -> list[Problem]:
     has_crashed = any(p.is_fatal and p.time < story.signalled for p in problems)
     problems += startup_problems(story)
     problems += request_problems(story, has_crashed)
+    problems += limit_problems(story)
     problems += leftover_problems(story)
     return sorted(problems, key=lambda problem: problem.time)
 

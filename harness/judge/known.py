@@ -13,7 +13,8 @@ from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.verdict import KnownFinding
 from harness.kinds import Kind
-from harness.scenario.schema import KnownFailure, Pattern, Section, VersionRange
+from harness.scenario.schema import KnownFailure, Pattern, VersionRange
+from harness.scenario.values import Section
 
 
 class KnownFlaw(Section):

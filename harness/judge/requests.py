@@ -7,11 +7,12 @@ from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.kinds import Kind
 from harness.record.format import Event, EventKind
+from harness.scenario.load import Load
+from harness.text import counted
 
 
 def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
-    requests = story.recording.all(EventKind.REQUEST)
-    for request in requests:
+    for request in story.recording.all(EventKind.REQUEST):
         if request["error"]:
             message = f"a request failed: {request['error']}"
             yield Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=has_crashed)
@@ -20,23 +21,49 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
             is_cut = has_crashed and request["finish_reason"] in ("abort", "error")
             yield Problem(Kind.REQUEST_FAILED, request.time, flaw, is_consequence=is_cut)
 
-    done = sum(request["stage"] == "load" for request in requests)
-    wanted = story.manifest["scenario"]["load"]["requests"]
-    if story.load_done < math.inf and done != wanted:
-        message = f"only {done} of {wanted} requests are on record"
-        yield Problem(Kind.REQUEST_FAILED, story.load_done, message)
     for event in story.recording.all(EventKind.GAVE_UP):
         if event["stage"] == "load":
-            message = (
-                f"no token came for {event['seconds']:g} s, "
-                f"with {wanted - done} of {wanted} requests unfinished"
-            )
+            unfinished = counted(event["unfinished"], "request")
+            message = f"no token came for {event['seconds']:g} s, with {unfinished} unfinished"
             yield Problem(Kind.HANG, event.time, message)
+
+    done = {event["pattern"]: event for event in story.recording.all(EventKind.PATTERN_DONE)}
+    for index, load in enumerate(story.loads):
+        if end := done.get(index):
+            for kind, message in _shortfalls(load, end, story.requests_by_pattern[index]):
+                is_consequence = has_crashed and load.pattern == "command"
+                yield Problem(kind, end.time, message, is_consequence=is_consequence)
+        elif story.load_done < math.inf:
+            yield Problem(Kind.REQUEST_FAILED, story.load_done, f"{load.pattern} is not on record")
+
+
+def _shortfalls(load: Load, done: Event, requests: list[Event]) -> Iterator[tuple[Kind, str]]:
+    """A pattern must show that it did what it is for."""
+    if load.pattern == "command":
+        if done["code"] is None:
+            yield Kind.HANG, f"the load's command was still running after {load.timeout:g} s"
+        elif done["code"]:
+            last_words = f": {done['last_line']}" if done["last_line"] else ""
+            yield Kind.REQUEST_FAILED, f"the load's command exited with {done['code']}{last_words}"
+        elif not done["tokens"]:
+            yield Kind.REQUEST_FAILED, "the load's command succeeded, but vLLM generated nothing"
+        return
+    if not requests or len(requests) != done["sent"]:
+        yield Kind.REQUEST_FAILED, f"only {len(requests)} of {done['sent']} requests are on record"
+    if load.pattern == "one_rank" and done["tokens"] < sum(r["tokens"] or 0 for r in requests):
+        yield Kind.WRONG_TOPOLOGY, f"requests for DP engine {load.dp_rank} went to others"
+    if load.pattern == "disconnect" and not any(request["hung_up"] for request in requests):
+        yield Kind.REQUEST_FAILED, "every answer ended before its client could hang up"
 
 
 def _flaw(request: Event) -> str | None:
-    if request["finish_reason"] != "length":
-        return f"a request's finish reason is {request['finish_reason'] or 'missing'}, not length"
-    if request["tokens"] != request["asked"]:
-        return f"a request for {request['asked']} tokens got {request['tokens'] or 'none'}"
+    reason, tokens, asked = request["finish_reason"], request["tokens"], request["asked"]
+    if request["hung_up"]:
+        return None
+    if request["may_stop_early"] and reason in ("stop", "tool_calls", "length") and tokens:
+        return None
+    if reason != "length":
+        return f"a request's finish reason is {reason or 'missing'}, not length"
+    if tokens != asked:
+        return f"a request for {asked} tokens got {tokens or 'none'}"
     return None

@@ -10,8 +10,9 @@ from harness.kinds import Kind, Phase
 from harness.logs.detector import Detector
 from harness.logs.roster import Roster
 from harness.logs.rules import RuleBook
-from harness.record.format import EventKind, Line
+from harness.record.format import Event, EventKind, Line
 from harness.record.reader import Recording
+from harness.scenario.load import Load
 from harness.topology import Topology
 
 
@@ -40,6 +41,19 @@ class Story:
             if item.time < self.signalled and item.text.strip():
                 self.last_line_before_stop = item
         self.roster = self.detector.roster
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        given = self.manifest["scenario"]["load"]
+        return [Load.model_validate(keys) for keys in (given if type(given) is list else [given])]
+
+    @cached_property
+    def requests_by_pattern(self) -> dict[int, list[Event]]:
+        requests: dict[int, list[Event]] = {index: [] for index in range(len(self.loads))}
+        for request in self.recording.all(EventKind.REQUEST):
+            if request["stage"] == "load":
+                requests[request["pattern"]].append(request)
+        return requests
 
     @cached_property
     def was_broken_before_stop(self) -> bool:

@@ -72,6 +72,20 @@ class LastStep:
     file: str | None
 
 
+@dataclass
+class LoadFigures:
+    """Of one pattern. Times are in seconds; what its requests cannot show is None."""
+
+    pattern: str
+    requests: int
+    seconds: float
+    throughput: float  # generated tokens a second
+    ttft_p50: float | None
+    ttft_p99: float | None
+    itl_p50: float | None
+    itl_p99: float | None
+
+
 @dataclass(kw_only=True)
 class Verdict:
     format: int = 1
@@ -88,6 +102,7 @@ class Verdict:
     other_failures: list[Failure] = field(default_factory=list)
     consequences: list[Failure] = field(default_factory=list)
     notes: list[Failure] = field(default_factory=list)
+    load: list[LoadFigures] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     last_step: LastStep | None = None
     next_steps: list[str] = field(default_factory=list)

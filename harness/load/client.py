@@ -4,7 +4,8 @@ import errno
 import json
 import resource
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
@@ -12,9 +13,8 @@ from typing import Any, Self
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.errors import MachineError
-from harness.load.patterns import Request
+from harness.load.request import Request
 from harness.schedule.ports import LOOPBACK
 from harness.text import shorten
 
@@ -32,8 +32,16 @@ class Result:
     chunks: int = 0
     finish_reason: str | None = None
     error: str | None = None
+    may_stop_early: bool = False
+    hung_up: bool = False  # the client did, on purpose
     first_token_seconds: float | None = None
+    last_token_seconds: float | None = None
     seconds: float = 0.0
+
+    def note_token(self, seconds: float) -> None:
+        self.last_token_seconds = round(seconds, 6)
+        if self.first_token_seconds is None:
+            self.first_token_seconds = self.last_token_seconds
 
 
 class Client:
@@ -68,29 +76,41 @@ class Client:
         except (*_NETWORK_ERRORS, ValueError, KeyError, TypeError):
             return None
 
-    async def tokens_by_engine(self) -> dict[int, int]:
-        tokens: dict[int, int] = {}
+    async def longest_context(self) -> int | None:
+        try:
+            async with self._session.get("/v1/models", timeout=_QUICK) as response:
+                return int((await response.json())["data"][0]["max_model_len"])
+        except (*_NETWORK_ERRORS, ValueError, LookupError, TypeError):
+            return None
+
+    async def by_engine(self, metric: str) -> dict[int, int]:
+        values: dict[int, int] = {}
         try:
             async with self._session.get("/metrics", timeout=_QUICK) as response:
                 rows = (await response.text()).splitlines()
-            wanted = "".join(f"{row}\n" for row in rows if row.startswith(GENERATED_TOKENS_METRIC))
+            wanted = "".join(f"{row}\n" for row in rows if row.startswith(metric))
             for family in text_string_to_metric_families(wanted):
                 for sample in family.samples:
                     engine = int(sample.labels.get("engine", 0))
-                    tokens[engine] = tokens.get(engine, 0) + int(sample.value)
+                    values[engine] = values.get(engine, 0) + int(sample.value)
         except (*_NETWORK_ERRORS, ValueError):
             return {}
-        return tokens
+        return values
 
     async def complete(self, request: Request, on_progress: Callable[[], None]) -> Result:
-        result = Result(asked=request.output_tokens)
+        result = Result(asked=request.output_tokens, may_stop_early=not request.ignores_eos)
         began = time.monotonic()
         try:
-            async for chunk in self._stream(request):
-                if _absorb(chunk, result):
-                    if result.first_token_seconds is None:
-                        result.first_token_seconds = round(time.monotonic() - began, 6)
+            async with aclosing(self._chunks(request)) as chunks:
+                async for chunk in chunks:
+                    if not _absorb(chunk, result):
+                        continue
+                    if request.stream:
+                        result.note_token(time.monotonic() - began)
                     on_progress()
+                    if result.chunks == request.hang_up_after and not result.finish_reason:
+                        result.hung_up = True
+                        break
         except _Refused as refusal:
             result.error = shorten(str(refusal), 500)
         except _NETWORK_ERRORS as error:
@@ -98,30 +118,31 @@ class Client:
                 raise MachineError(f"this machine cannot open more connections: {error}") from error
             result.error = f"the connection broke: {error or type(error).__name__}"
         except (ValueError, TypeError, AttributeError, KeyError) as error:
-            result.error = f"the stream is malformed: {error}"
+            result.error = f"the answer is malformed: {error}"
         result.seconds = round(time.monotonic() - began, 6)
         return result
 
-    async def _stream(self, request: Request) -> AsyncIterator[Any]:
-        body = {
-            "model": self._model,
-            "prompt": request.prompt,
-            "max_tokens": request.output_tokens,
-            "ignore_eos": True,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+    async def _chunks(self, request: Request) -> AsyncGenerator[Any, None]:
+        """An answer that is not streamed is one chunk."""
+        path = "/v1/chat/completions" if "messages" in request.body else "/v1/completions"
+        body = {**request.body, "model": self._model, "stream": request.stream}
+        if request.stream:
+            body["stream_options"] = {"include_usage": True}
         pin = {} if request.engine is None else {"X-data-parallel-rank": str(request.engine)}
-        async with self._session.post("/v1/completions", json=body, headers=pin) as response:
+        async with self._session.post(path, json=body, headers=pin) as response:
             if response.status != 200:
                 raise _Refused(f"HTTP {response.status}: {await response.text(errors='replace')}")
-            async for line in response.content:
-                if line.startswith(b"data:"):
-                    data = line.removeprefix(b"data:").strip()
-                    if data == b"[DONE]":
-                        return
-                    yield json.loads(data)
+            if not request.stream:
+                yield await response.json(content_type=None)
+                return
+            rest = b""
+            async for data in response.content.iter_any():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:"):
+                        if (event := line[5:].strip()) == b"[DONE]":
+                            return
+                        yield json.loads(event)
         raise _Refused("the stream ended without [DONE]")
 
 
@@ -138,8 +159,11 @@ def _absorb(chunk: Any, result: Result) -> bool:
         result.tokens = int(usage["completion_tokens"])
     if not chunk.get("choices"):
         return False
+    choice = chunk["choices"][0]
+    result.finish_reason = choice.get("finish_reason") or result.finish_reason
+    if "role" in choice.get("delta", ()) and not (choice["delta"].get("content") or result.chunks):
+        return False  # a chat opens with its role
     result.chunks += 1
-    result.finish_reason = chunk["choices"][0].get("finish_reason") or result.finish_reason
     # Chunked prefill can send empty chunks, so allow for those before calling a stream endless.
     if result.chunks > result.asked + 10_000:
         raise _Refused("the stream does not end")

@@ -1,32 +1,111 @@
-"""Which requests a case sends. The same seed gives the same requests."""
+"""Which requests a pattern sends, and when. The same seed gives the same requests."""
 
+import math
 import random
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, count
+from pathlib import Path
+from typing import Any
 
-from harness.scenario.schema import Load
+from harness.load.replay import read_replay
+from harness.load.request import Batch, Request
+from harness.scenario.load import Load
 
 # Token ids give prompts an exact length without a tokenizer. Every model has these.
 _TOKEN_IDS = range(100, 2000)
+# A chat takes only text. Most tokenizers have one token for each of these.
+_WORDS = (
+    *("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with", "be", "by"),
+    *("on", "not", "he", "this", "are", "or", "his", "from", "at", "which", "but", "have", "an"),
+)
 _PROBE_PROMPT_TOKENS = 8
 _PROBE_OUTPUT_TOKENS = 2  # the second token proves that decoding works, not only prefill
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    output_tokens: int
-    engine: int | None = None  # the DP engine that must serve it
+class Setting:
+    """What a pattern has to know beside its own keys."""
+
+    seed: str
+    folder: Path
+    engines: int = 1
+    can_pin_engine: bool = False
+    longest_context: int = 0
 
 
-def burst(load: Load, seed: int) -> list[Request]:
-    chance = random.Random(seed)
-    return [
-        Request(chance.choices(_TOKEN_IDS, k=load.prompt_tokens), load.output_tokens)
-        for _ in range(load.requests)
-    ]
-
-
-def probe(load: Load, engine: int | None) -> Request:
+def probe(loads: Sequence[Load], engine: int | None) -> Request:
     """A request that proves startup. It is never longer than the load's, so it always fits."""
-    prompt = list(_TOKEN_IDS[: min(load.prompt_tokens, _PROBE_PROMPT_TOKENS)])
-    return Request(prompt, min(load.output_tokens, _PROBE_OUTPUT_TOKENS), engine)
+    prompt = list(_TOKEN_IDS[: min(loads[0].prompt_tokens[1], _PROBE_PROMPT_TOKENS)])
+    body = _body(prompt, min(loads[0].output_tokens[1], _PROBE_OUTPUT_TOKENS))
+    return Request(body, engine=engine)
+
+
+def batches(load: Load, setting: Setting) -> Iterator[Batch]:
+    chance = random.Random(setting.seed)
+    new, numbers = _Maker(load, chance).request, range(load.requests)
+    match load.pattern:
+        case "burst":
+            yield Batch([new() for _ in numbers])
+        case "concurrency":
+            yield Batch((new() for _ in numbers), load.concurrency)
+        case "soak":
+            yield Batch((new() for _ in count()), load.concurrency, load.duration)
+        case "poisson":
+            times = list(accumulate(chance.expovariate(load.rate) for _ in numbers))
+            yield Batch(replace(new(), at=at) for at in times)
+        case "ramp":
+            # The rate grows evenly from nothing, and is reached with the last request.
+            times = [2 * math.sqrt(load.requests * (n + 1)) / load.rate for n in numbers]
+            yield Batch(replace(new(), at=at - times[0]) for at in times)
+        case "waves":
+            for wave in range(load.waves):
+                yield Batch([replace(new(), at=load.idle if wave else 0) for _ in numbers])
+        case "one_rank":
+            yield Batch([replace(new(), engine=load.dp_rank) for _ in numbers])
+        case "sweep":
+            pins = [engine if setting.can_pin_engine else None for engine in range(setting.engines)]
+            for size in load.sizes:
+                yield Batch([replace(new(), engine=pin) for _ in range(size) for pin in pins])
+        case "long_prompts":
+            longest = max(1, setting.longest_context - load.output_tokens[1])
+            lengths = (longest - longest * n // (2 * load.requests) for n in numbers)
+            yield Batch([new(length=length) for length in lengths])
+        case "shared_prefix":
+            prefix = chance.choices(_TOKEN_IDS, k=load.prefix_tokens)
+            # The first goes alone, so that the others find its prefix in the cache.
+            yield Batch([new(prefix)])
+            yield Batch([new(prefix) for _ in numbers[1:]])
+        case "disconnect":
+            requests = [new() for _ in numbers]
+            for number, request in list(enumerate(requests))[::2]:
+                chunks = chance.randint(1, request.output_tokens // 2)
+                requests[number] = replace(request, hang_up_after=chunks)
+            yield Batch(requests)
+            yield Batch([new()])  # the server has to outlive the last of those that left
+        case "replay":
+            replayed = read_replay(setting.folder / load.file)
+            is_timed = any(request.at for request in replayed)
+            requests = [replace(request, stream=load.stream) for request in replayed]
+            yield Batch(requests, None if is_timed else load.concurrency)
+
+
+@dataclass(frozen=True)
+class _Maker:
+    load: Load
+    chance: random.Random
+
+    def request(self, prefix: Sequence[int] = (), length: int | None = None) -> Request:
+        load, chance = self.load, self.chance
+        length = length or chance.randint(*load.prompt_tokens)
+        tokens = [*prefix, *chance.choices(_TOKEN_IDS, k=length)]
+        body = _body(tokens, chance.randint(*load.output_tokens)) | load.sampling
+        if load.api == "chat":
+            text = " ".join(_WORDS[token % len(_WORDS)] for token in tokens)
+            del body["prompt"]
+            body["messages"] = [{"role": "user", "content": text}]
+        return Request(body, load.stream)
+
+
+def _body(prompt: list[int], output_tokens: int) -> dict[str, Any]:
+    return {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}

@@ -61,5 +61,6 @@ def prepare_model(model: Model, case: Case, device: str, token: str | None) -> R
 
 def _context(case: Case) -> int:
     asked = case.scenario.flags.get("max-model-len")
-    needed = max(case.scenario.load.tokens_per_request + 1, _SHORTEST_CONTEXT)
+    longest = max(load.context_wanted for load in case.scenario.load)
+    needed = max(longest + 1, _SHORTEST_CONTEXT)
     return max(1 << (needed - 1).bit_length(), asked if isinstance(asked, int) else 0)

@@ -28,6 +28,7 @@ class EventKind(StrEnum):
     ENGINES = "engines"  # how many tokens each DP engine has generated
     READY = "ready"
     REQUEST = "request"
+    PATTERN_DONE = "pattern-done"
     LOAD_DONE = "load-done"
     GAVE_UP = "gave-up"  # the run stopped waiting for something
     SIGNAL = "signal"  # the request to stop

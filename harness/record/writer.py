@@ -16,7 +16,7 @@ _LONGEST_LINE = 1 << 20
 class Recorder:
     def __init__(self, folder: Path, masker: Masker) -> None:
         self.folder = folder
-        self._masker = masker
+        self.masker = masker
         self._began = time.monotonic()
         self._lines = 0
         self._unfinished: dict[tuple[int, int], bytearray] = {}
@@ -29,10 +29,10 @@ class Recorder:
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
         versioned = {"format": files.RECORDING_FORMAT, **manifest}
-        files.write_json(self.folder / files.MANIFEST, self._masker.value(versioned))
+        files.write_json(self.folder / files.MANIFEST, self.masker.value(versioned))
 
     def event(self, kind: EventKind, **fields: Any) -> Event:
-        event = Event(self.now(), kind, self._masker.value(fields))
+        event = Event(self.now(), kind, self.masker.value(fields))
         row = json.dumps({"time": event.time, "kind": kind, **event.fields})
         append(self.folder / files.EVENTS, row.encode() + b"\n")
         return event
@@ -45,11 +45,11 @@ class Recorder:
         if b"\n" in data:
             *complete, rest = bytes(pending).split(b"\n")
             pending[:] = rest
-            pieces = [(self._masker.bytes(piece), True) for piece in complete]
+            pieces = [(self.masker.bytes(piece), True) for piece in complete]
         if len(pending) > _LONGEST_LINE:
             # The tail is held back, since it may be the first half of a secret.
-            masked = self._masker.bytes(bytes(pending))
-            cut = len(masked) - self._masker.longest
+            masked = self.masker.bytes(bytes(pending))
+            cut = len(masked) - self.masker.longest
             pending[:] = masked[cut:]
             pieces.append((masked[:cut], False))
         return self._write(node, pid, pieces)
@@ -60,7 +60,7 @@ class Recorder:
         """Record what one process, or every process, left without a line end."""
         for node, pid in [writer] if writer else list(self._unfinished):
             if rest := self._unfinished.pop((node, pid), None):
-                yield from self._write(node, pid, [(self._masker.bytes(bytes(rest)), False)])
+                yield from self._write(node, pid, [(self.masker.bytes(bytes(rest)), False)])
 
     def _write(
         self, node: int, pid: int, pieces: list[tuple[bytes, bool]]

@@ -1,6 +1,6 @@
 """One run of one case, as the reporters see it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,11 @@ class Attempt:
                     for name in ("kind", "rank", "phase", "signature")
                 }
             ),
+            **{
+                f"load.{number}.{name}": value
+                for number, figures in enumerate(self.verdict.load)
+                for name, value in asdict(figures).items()
+            },
             "recording": self.folder,
         }
         return {name: str(value) for name, value in known.items() if value is not None}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.judge.verdict import Failure, Outcome, Verdict
+from harness.judge.verdict import Failure, LoadFigures, Outcome, Verdict
 from harness.record.format import COMBINED_LOG, RANK_LOGS
 from harness.report.attempt import Attempt
 from harness.report.failures import evidence, row, summary
@@ -49,6 +49,7 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield row("known", f"it was expected to fail; is known_failure stale? ({verdict.reason})")
     for finding in verdict.known_findings:
         yield row("finding", f"{finding.name}: {finding.reason}")
+    yield from (row("load", _figures(figures)) for figures in verdict.load)
     if target := manifest.get("target"):
         yield row("checks", ", ".join(f"{c} {status}" for c, status in verdict.checks.items()))
         nodes = counted(len(manifest["nodes"]), f"{manifest['runtime']} node")
@@ -60,6 +61,14 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield from (row("next", step) for step in verdict.next_steps)
     if attempt.folder and target:
         yield from _logs(attempt.folder, cause)
+
+
+def _figures(load: LoadFigures) -> str:
+    parts = [counted(load.requests, "request")] if load.requests else []
+    parts += [f"{load.seconds:.1f} s", f"{load.throughput:.0f} tokens/s"]
+    for name, seconds in (("TTFT", load.ttft_p99), ("ITL", load.itl_p99)):
+        parts += [] if seconds is None else [f"p99 {name} {seconds * 1000:.0f} ms"]
+    return f"{load.pattern}: {', '.join(parts)}"
 
 
 def _logs(folder: Path, cause: Failure | None) -> Iterator[str]:

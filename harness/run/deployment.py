@@ -24,7 +24,7 @@ class Deployment:
         self.broken = asyncio.Event()  # the machine has failed us; `close` raises the cause
         self.last_output_time = 0.0
         self._runtime = runtime
-        self._recorder = recorder
+        self.recorder = recorder
         self._detector = detector
         self._rank_logs = RankLogs(recorder.folder / RANK_LOGS, self._detector.roster)
         self._nodes: list[Node] = []
@@ -32,10 +32,10 @@ class Deployment:
         self._faults: list[Exception] = []
 
     def record(self, kind: EventKind, **fields: Any) -> None:
-        self._detector.feed_event(self._recorder.event(kind, **fields))
+        self._detector.feed_event(self.recorder.event(kind, **fields))
 
     def now(self) -> float:
-        return self._recorder.now()
+        return self.recorder.now()
 
     async def start(self) -> None:
         for index, node in enumerate(self.plan.nodes):
@@ -62,7 +62,7 @@ class Deployment:
         finally:
             closing = (node.close() for node in self._nodes)
             results = await asyncio.gather(*closing, return_exceptions=True)
-        self._keep(self._recorder.unfinished_lines())
+        self._keep(self.recorder.unfinished_lines())
         self._rank_logs.settle_names()
         for fault in (*self._faults, *results):
             if isinstance(fault, BaseException):
@@ -82,10 +82,10 @@ class Deployment:
         match message.pop("kind"):
             case "output":
                 data = base64.b64decode(message["data"])
-                self._keep(self._recorder.output(node, message["pid"], data))
+                self._keep(self.recorder.output(node, message["pid"], data))
                 self.last_output_time = self.now()
             case "exit":
-                self._keep(self._recorder.unfinished_lines((node, message["pid"])))
+                self._keep(self.recorder.unfinished_lines((node, message["pid"])))
                 self.record(EventKind.EXIT, node=node, **message)
             case "spawned" | "process" as kind:
                 self.record(EventKind(kind), node=node, **message)

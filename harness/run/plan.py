@@ -47,6 +47,7 @@ class Plan:
     mode: str
     port: int
     served_name: str
+    model_folder: str
     api_key: str | None
     can_pin_engine: bool
     stop_signal: signal.Signals
@@ -59,12 +60,14 @@ def mode_on(device: str, scenario: Scenario) -> str:
     return scenario.mode or ("graph" if device == "cuda" else "eager")
 
 
-def require_features(version: str, topology: Topology, mode: str, node_per_rank: bool) -> None:
+def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:
+    topology = scenario.parallel.topology
     is_split = node_per_rank and topology.world_size > 1
     needed = {
         Feature.DATA_PARALLEL: topology.dp > 1,
         Feature.EXPERT_PARALLEL: topology.ep,
         Feature.GRAPHS_WITH_DP: topology.dp > 1 and mode == "graph",
+        Feature.DP_RANK_HEADER: any(load.pattern == "one_rank" for load in scenario.load),
         Feature.HEADLESS_DP: is_split,
         Feature.NODE_RANKS: is_split and topology.ranks_per_engine > 1,
     }
@@ -126,6 +129,7 @@ def make_plan(
         mode=mode,
         port=allocation.ports[0],
         served_name=allocation.served_name,
+        model_folder=model.folder,
         api_key=str(api_key[0] if isinstance(api_key, list) else api_key) if api_key else None,
         can_pin_engine=topology.dp > 1 and has(target.version, Feature.DP_RANK_HEADER),
         stop_signal=stop_signal,

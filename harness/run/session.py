@@ -11,6 +11,7 @@ from harness import cache
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.judge.judge import judge
 from harness.judge.verdict import Verdict, machine_verdict
+from harness.load.command import require_programs
 from harness.logs.detector import Detector
 from harness.logs.roster import Roster
 from harness.logs.rule_files import load_rules
@@ -97,6 +98,7 @@ class Session:
         topology = scenario.parallel.topology
         # The reasons to skip come first, so that nothing is fetched for a case that cannot run.
         mode = mode_on(self._device, scenario)
+        require_programs(case)
         chosen = choose_model(case, self._device, settings.tiny)
         visible = gpus.visible_gpus() if self._device == "cuda" else []
         gpu_count = 1 if settings.share_gpu else topology.world_size
@@ -107,7 +109,7 @@ class Session:
         target, runtime = resolved
         if visible and target.is_cpu_build:
             raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
-        require_features(target.version, topology, mode, settings.share_gpu)
+        require_features(target.version, scenario, mode, settings.share_gpu)
         variables = forwarded_variables(os.environ)
         token = (variables | scenario.env).get("HF_TOKEN")
         model = prepare_model(chosen, case, self._device, token)
@@ -118,7 +120,7 @@ class Session:
         recorder.write_manifest(described | launch)
         progress(f"Starting {case.id} on vLLM {target.version}; logs: {recorder.folder}")
         deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
-        run_then_clean_up(Stages(deployment, scenario, allocation.gpus).run, deployment.close)
+        run_then_clean_up(Stages(deployment, case, allocation.gpus).run, deployment.close)
 
     @cached_property
     def _resolved(self) -> tuple[Target, Runtime] | MachineError:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
+from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.errors import MachineError
 from harness.judge.limits import leaked_gpu_memory
 from harness.load import patterns
-from harness.load.patterns import Request
+from harness.load.sender import cancel
 from harness.record.format import EventKind
 from harness.run.deployment import Deployment
-from harness.scenario.schema import Scenario
+from harness.run.traffic import Traffic
+from harness.scenario.cases import Case
 from harness.schedule import gpus
 from harness.schedule.ports import is_listening
 from harness.text import progress
@@ -28,14 +29,14 @@ _QUIET_AFTER_CRASH = 1.0  # lets the other ranks have their say before they are 
 _LONGEST_SETTLING = 3.0
 _SHUTDOWN_AFTER_FAILURE = 20.0  # the verdict is red anyway, and the GPUs are wanted
 _SHUTDOWN_AFTER_FAILED_START = 3.0  # not judged; only for last words
-_COUNTER_PATIENCE = 5.0  # engines' counters trail their tokens
 _GPU_MEMORY_PATIENCE = 10.0  # the driver frees memory a moment after its owner has gone
 
 
 class Stages:
-    def __init__(self, deployment: Deployment, scenario: Scenario, used: list[gpus.Gpu]) -> None:
+    def __init__(self, deployment: Deployment, case: Case, used: list[gpus.Gpu]) -> None:
         self._deployment = deployment
-        self._scenario = scenario
+        self._case = case
+        self._scenario = case.scenario
         self._gpus = used
         self._has_answered = self._has_hung = False
 
@@ -48,18 +49,21 @@ class Stages:
         from harness.load.client import Client  # slow to import, so vLLM gets a head start
 
         async with Client(plan.port, plan.served_name, plan.api_key) as client:
-            went_well = await self._startup(client) and await self._load(client)
+            traffic = Traffic(deployment, client, self._case)
+            went_well = await self._startup(client, traffic) and await self._load(traffic)
         if not went_well:
             await self._settle()
         if not deployment.broken.is_set():
             await self._shutdown()
             await self._watch_gpu_memory(memory_before)
 
-    async def _startup(self, client: Client) -> bool:
+    async def _startup(self, client: Client, traffic: Traffic) -> bool:
         began, limit = self._deployment.now(), self._scenario.timeouts.startup
         heartbeat = asyncio.create_task(self._show_waiting(began))
         try:
-            is_ready = await self._unless_crashed(self._prove_ready(client), lambda: began + limit)
+            is_ready = await self._unless_crashed(
+                self._prove_ready(client, traffic), lambda: began + limit
+            )
         except TimeoutError:
             self._give_up("startup", limit)
             return False
@@ -70,7 +74,7 @@ class Stages:
             progress(f"  ready after {self._deployment.now() - began:.0f} s")
         return is_ready
 
-    async def _prove_ready(self, client: Client) -> bool:
+    async def _prove_ready(self, client: Client, traffic: Traffic) -> bool:
         deployment, plan = self._deployment, self._deployment.plan
         served = None
         while served is None:
@@ -87,14 +91,14 @@ class Stages:
         deadline = None
         while True:
             probes = [patterns.probe(self._scenario.load, engine) for engine in pins]
-            if not await self._send(client, "startup", probes, lambda: None):
+            if not await traffic.send_probes(probes):
                 return False
             if count == 1:
                 return True
-            tokens = await client.tokens_by_engine()
+            tokens = await client.by_engine(GENERATED_TOKENS_METRIC)
             is_proven = all(tokens.get(engine) for engine in range(count))
-            deadline = deadline or time.monotonic() + _COUNTER_PATIENCE
-            if is_proven or time.monotonic() > deadline:
+            deadline = deadline or traffic.counter_deadline()
+            if is_proven or deployment.now() > deadline:
                 deployment.record(
                     EventKind.ENGINES, tokens=[tokens.get(e, 0) for e in range(count)]
                 )
@@ -103,53 +107,18 @@ class Stages:
                 pins = [None] * (4 * count)
             await asyncio.sleep(_POLL)
 
-    async def _load(self, client: Client) -> bool:
-        deployment, stall = self._deployment, self._scenario.timeouts.stall
-        requests = patterns.burst(self._scenario.load, self._scenario.seed)
-        last_progress = deployment.now()
-
-        def note_progress() -> None:
-            nonlocal last_progress
-            last_progress = deployment.now()
-
-        sending = self._send(client, "load", requests, note_progress)
+    async def _load(self, traffic: Traffic) -> bool:
+        stall = self._scenario.timeouts.stall
         try:
-            is_done = await self._unless_crashed(sending, lambda: last_progress + stall)
+            is_done = await self._unless_crashed(
+                traffic.send_load(), lambda: traffic.waiting_since() + stall
+            )
         except TimeoutError:
-            self._give_up("load", stall)
+            self._give_up("load", stall, unfinished=traffic.most_recently_unfinished)
             return False
         if is_done:
-            deployment.record(EventKind.LOAD_DONE)
+            self._deployment.record(EventKind.LOAD_DONE)
         return is_done
-
-    async def _send(
-        self,
-        client: Client,
-        stage: str,
-        requests: Sequence[Request],
-        on_progress: Callable[[], None],
-    ) -> bool:
-        """Sends all at once. The first error ends the wait for the rest."""
-
-        async def send(number: int, request: Request) -> bool:
-            result = await client.complete(request, on_progress)
-            self._deployment.record(
-                EventKind.REQUEST,
-                stage=stage,
-                number=number,
-                engine=request.engine,
-                **asdict(result),
-            )
-            return result.error is None
-
-        tasks = [asyncio.create_task(send(*numbered)) for numbered in enumerate(requests)]
-        try:
-            for next_done in asyncio.as_completed(tasks):
-                if not await next_done:
-                    return False
-            return True
-        finally:
-            await _cancel(tasks)
 
     async def _unless_crashed(self, work: Awaitable[bool], deadline: Callable[[], float]) -> bool:
         """The result of `work`, or False on a crash. The deadline may move while it runs."""
@@ -165,11 +134,11 @@ class Stages:
                     return task in done and task.result()
             raise TimeoutError
         finally:
-            await _cancel([task, *alarms])
+            await cancel([task, *alarms])
 
-    def _give_up(self, stage: str, seconds: float) -> None:
+    def _give_up(self, stage: str, seconds: float, **details: int) -> None:
         self._has_hung = True
-        self._deployment.record(EventKind.GAVE_UP, stage=stage, seconds=seconds)
+        self._deployment.record(EventKind.GAVE_UP, stage=stage, seconds=seconds, **details)
 
     async def _show_waiting(self, began: float) -> None:
         while True:
@@ -198,7 +167,7 @@ class Stages:
         try:
             done, _ = await asyncio.wait(ends, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await _cancel(ends)
+            await cancel(ends)
         if deployment.broken.is_set():
             return
         if not done:
@@ -223,9 +192,3 @@ class Stages:
                 break
             await asyncio.sleep(_POLL)
         self._deployment.record(EventKind.GPU_MEMORY, when="after", bytes=after)
-
-
-async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -7,6 +7,8 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from harness.dialect import flags
+from harness.errors import UsageError
+from harness.load.replay import read_replay
 from harness.scenario.document import KeyPath
 from harness.scenario.schema import TINY_MODELS, Model, Scenario
 from harness.text import did_you_mean
@@ -18,6 +20,7 @@ def conflicts(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
     yield from _expert_parallelism(scenario)
     yield from _args(scenario)
     yield from _env(scenario)
+    yield from _loads(scenario, folder)
     for key, model in (("model", scenario.model), ("stand_in", scenario.stand_in)):
         if model and (cause := _model(model, scenario, folder)):
             yield (key,), f"{key}: {cause}"
@@ -85,10 +88,24 @@ def _flag(flag: str, value: JsonValue, scenario: Scenario) -> str | None:
         return "turns CUDA graphs off, which contradicts graph mode; write `mode: eager`"
     if flag in flags.RESERVED_FLAGS and value is not False:
         return f"cannot be set: {flags.RESERVED_FLAGS[flag]}"
-    needed = scenario.load.tokens_per_request
+    needed = max(load.tokens_per_request for load in scenario.load)
     if flag == "max-model-len" and isinstance(value, int) and 0 < value < needed:
-        return f"is {value}, but each request takes {needed} tokens; raise it, or shorten the load"
+        return f"is {value}, but a request takes {needed} tokens; raise it, or shorten the load"
     return None
+
+
+def _loads(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+    dp = scenario.parallel.dp
+    for index, load in enumerate(scenario.load):
+        if load.pattern == "one_rank" and dp == 1:
+            yield ("load", index, "pattern"), "load: one_rank needs other ranks; raise parallel.dp"
+        elif load.dp_rank >= dp:
+            yield ("load", index, "dp_rank"), f"load.dp_rank must be below parallel.dp ({dp})"
+        if load.file:
+            try:
+                read_replay(folder / load.file)
+            except UsageError as error:
+                yield ("load", index, "file"), f"load.file: {error}"
 
 
 def _env(scenario: Scenario) -> Iterator[_Conflict]:

@@ -62,6 +62,9 @@ def _crossed(document: Document) -> Iterator[tuple[list[str], Document]]:
 def _axis(document: Document, target: KeyPath, values: Any, source: KeyPath) -> list[_Choice]:
     if not isinstance(values, list) or not values:
         raise document.error(source, f"{source[-1]} needs a list of values, such as [a, b]")
+    if len(target) > 1 and isinstance(document.data.get(str(target[0])), list):
+        cause = f"{target[0]} is a list, so {source[-1]} is ambiguous; vary {target[0]} as a whole"
+        raise document.error(source, cause)
     return [(target, value, (*source, index)) for index, value in enumerate(values)]
 
 
@@ -69,7 +72,9 @@ def _label(target: KeyPath, value: Any) -> str:
     key = str(target[-1])
     if isinstance(value, dict):
         return "-".join(_label((*target, name), item) for name, item in value.items()) or "default"
-    if target == ("mode",):
+    if isinstance(value, list) and target == ("load",):
+        return "-".join(_label(target, item) for item in value)
+    if target in (("mode",), ("load", "pattern")):
         return _slug(str(value).lower())
     if target[0] in ("model", "stand_in") and key in (target[0], "name"):
         return _slug(str(value).rstrip("/").rpartition("/")[2])

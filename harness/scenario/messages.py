@@ -16,6 +16,7 @@ from harness.text import did_you_mean, shorten
 _EXPECTED = {
     "int_type": "a whole number, without quotes",
     "string_type": "text; put it in quotes",
+    "bool_type": "true or false",
     "dict_type": "`key: value` entries",
     "model_type": "`key: value` entries",
     "list_type": "a list, such as [a, b]",
@@ -68,7 +69,7 @@ def _fix_for_unknown_key(path: KeyPath) -> str:
 
 
 def _section_of(parent: type[BaseModel], key: str) -> type[BaseModel] | None:
-    annotation = parent.model_fields[key].annotation
+    annotation = parent.model_fields[key].annotation if key in parent.model_fields else None
     for candidate in (annotation, *typing.get_args(annotation)):
         if isinstance(candidate, type) and issubclass(candidate, BaseModel):
             return candidate

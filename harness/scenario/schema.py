@@ -1,59 +1,41 @@
 """The keys of a scenario file. docs/scenarios.md is their manual."""
 
-import math
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
     JsonValue,
+    WrapSerializer,
     model_validator,
 )
 
 from harness.dialect.flags import canonical_flag
 from harness.kinds import Kind
+from harness.scenario.load import Load
+from harness.scenario.values import Duration, Section, lower, switch
 from harness.topology import Topology
 
 SCENARIO_FORMAT = 1
 TINY_MODELS = ("tiny-dense", "tiny-moe")
-_MOST_PROMPT_TOKENS = 50_000_000
 _OF_THE_MACHINE = (Kind.MACHINE, Kind.INTERRUPTED, Kind.DISK_FULL, Kind.SHM_EXHAUSTED)
-_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|sec|m|min|h)?")
-_SECONDS = {None: 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-_SWITCH_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
-
-
-def _seconds(value: Any) -> float:
-    found = _DURATION.fullmatch(str(value).strip().lower())
-    if found is None or not 0 < float(found[1]) < math.inf:
-        raise ValueError(f"{value!r} is not a positive duration; write it like 90s, 15m or 1h")
-    return float(found[1]) * _SECONDS[found[2]]
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _switch(value: Any) -> Any:
-    return _SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _ep(value: Any) -> Any:
-    if not isinstance(switch := _switch(value), int):
+    if not isinstance(chosen := switch(value), int):
         raise ValueError(f"{value!r} is not allowed; write true, false or the size dp x tp")
-    return switch
+    return chosen
 
 
 def _flag_value(value: Any) -> Any:
     # "on" and "off" stay text here, since some of vLLM's flags take them as values.
     is_switch = isinstance(value, str) and value.lower() in ("yes", "no", "true", "false")
-    return _switch(value) if is_switch else value
+    return switch(value) if is_switch else value
 
 
 def _env_value(value: Any) -> str:
@@ -63,6 +45,14 @@ def _env_value(value: Any) -> str:
     if not isinstance(value, str | int | float) or "\0" in str(value):
         raise ValueError('the value must be text or a number; write "" for an empty one')
     return str(value)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, dict) else value
+
+
+def _unlisted(items: list[Any], serialize: Callable[[list[Any]], list[Any]]) -> Any:
+    return serialize(items)[0] if len(items) == 1 else serialize(items)
 
 
 def _matching(pattern: str, what: str) -> AfterValidator:
@@ -96,11 +86,9 @@ def _version_range(value: Any) -> str:
     raise ValueError(f'{value!r} is not a version range; write it like ">=0.10,<0.11"')
 
 
-Duration = Annotated[float, BeforeValidator(_seconds)]
 Size = Annotated[int, Field(strict=True, ge=1, le=1024)]
-Tokens = Annotated[int, Field(strict=True, ge=1, le=10_000_000)]
-Mode = Annotated[Literal["eager", "graph"], BeforeValidator(_lower)]
-Device = Annotated[Literal["cuda", "cpu"], BeforeValidator(_lower)]
+Mode = Annotated[Literal["eager", "graph"], BeforeValidator(lower)]
+Device = Annotated[Literal["cuda", "cpu"], BeforeValidator(lower)]
 VersionRange = Annotated[str, BeforeValidator(_version_range)]
 Pattern = Annotated[str, AfterValidator(_regex)]
 _FlagName = Annotated[
@@ -110,14 +98,10 @@ _EnvName = Annotated[str, _matching(r"[A-Za-z_]\w*", "a variable's name; write `
 _Tag = Annotated[str, _matching(r"[A-Za-z]\w*", "a tag; use letters, digits and _")]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
 class Model(Section):
     name: Annotated[str, _matching(r"[^\s\0-][^\0\n]*", "a hub id, a folder or a tiny model")]
     revision: str | None = None
-    weights: Annotated[Literal["real", "dummy"], BeforeValidator(_lower)] = "real"
+    weights: Annotated[Literal["real", "dummy"], BeforeValidator(lower)] = "real"
 
     @model_validator(mode="before")
     @classmethod
@@ -140,23 +124,6 @@ class Parallel(Section):
         return Topology(self.dp, self.tp, self.pp, bool(self.ep))
 
 
-class Load(Section):
-    pattern: Annotated[Literal["burst"], BeforeValidator(_lower)] = "burst"
-    requests: Annotated[int, Field(strict=True, ge=1, le=10_000)] = 8
-    prompt_tokens: Tokens = 64
-    output_tokens: Tokens = 16
-
-    @model_validator(mode="after")
-    def _fits_in_memory(self) -> "Load":
-        if self.requests * self.prompt_tokens > _MOST_PROMPT_TOKENS:
-            raise ValueError(f"its prompts exceed {_MOST_PROMPT_TOKENS:,} tokens; send fewer")
-        return self
-
-    @property
-    def tokens_per_request(self) -> int:
-        return self.prompt_tokens + self.output_tokens
-
-
 class Timeouts(Section):
     startup: Duration = 900.0
     stall: Duration = 60.0
@@ -166,7 +133,7 @@ class Timeouts(Section):
 class KnownFailure(Section):
     device: Device | None = None
     versions: VersionRange | None = None
-    kind: Annotated[Kind, BeforeValidator(_lower)]
+    kind: Annotated[Kind, BeforeValidator(lower)]
     message: Pattern
     reason: str | None = None
     link: str | None = None
@@ -195,17 +162,17 @@ class Scenario(Section):
     stand_in: Model | None = None
     parallel: Parallel = Parallel()
     mode: Mode | None = None
-    entrypoint: Annotated[Literal["serve"], BeforeValidator(_lower)] = "serve"
+    entrypoint: Annotated[Literal["serve"], BeforeValidator(lower)] = "serve"
     args: dict[_FlagName, Annotated[JsonValue, BeforeValidator(_flag_value)]] = {}
     env: dict[_EnvName, Annotated[str, BeforeValidator(_env_value)]] = {}
-    load: Load = Load()
+    load: Annotated[
+        list[Load], BeforeValidator(_listed), Field(min_length=1), WrapSerializer(_unlisted)
+    ] = [Load()]
     timeouts: Timeouts = Timeouts()
     shm_size: Annotated[ByteSize, Field(ge=1 << 20)] = ByteSize(16 << 30)
     seed: Annotated[int, Field(strict=True, ge=0, lt=1 << 32)] = 0
     tags: list[_Tag] = []
-    known_failure: Annotated[
-        list[KnownFailure], BeforeValidator(lambda v: [v] if isinstance(v, dict) else v)
-    ] = []
+    known_failure: Annotated[list[KnownFailure], BeforeValidator(_listed)] = []
 
     @model_validator(mode="before")
     @classmethod

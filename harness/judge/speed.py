@@ -1,0 +1,68 @@
+"""How fast each pattern was served, and whether that is within the scenario's limits."""
+
+import math
+from collections.abc import Iterator
+
+from harness.judge.problem import Problem
+from harness.judge.story import Story
+from harness.judge.verdict import LoadFigures
+from harness.kinds import Kind
+from harness.record.format import Event, EventKind
+
+
+def load_figures(story: Story) -> dict[int, LoadFigures]:
+    """For the patterns that ran to their end, by their place in the load."""
+    return {done["pattern"]: _figures(story, done) for done in _finished(story)}
+
+
+def limit_problems(story: Story) -> Iterator[Problem]:
+    for done in _finished(story):
+        figures, limits = _figures(story, done), story.loads[done["pattern"]].limits
+        for message in (
+            _above("time to first token", figures.ttft_p99, limits.ttft),
+            _above("inter-token latency", figures.itl_p99, limits.itl),
+            _below(figures.throughput, limits.throughput),
+        ):
+            if message:
+                yield Problem(Kind.TOO_SLOW, done.time, f"{figures.pattern}: {message}")
+
+
+def _finished(story: Story) -> list[Event]:
+    events = story.recording.all(EventKind.PATTERN_DONE)
+    return [done for done in events if done.fields.get("code", 0) == 0]
+
+
+def _figures(story: Story, done: Event) -> LoadFigures:
+    requests = story.requests_by_pattern[done["pattern"]]
+    streams = [request for request in requests if request["first_token_seconds"] is not None]
+    firsts = sorted(request["first_token_seconds"] for request in streams)
+    gaps = sorted(
+        (request["last_token_seconds"] - request["first_token_seconds"]) / (request["tokens"] - 1)
+        for request in streams
+        if (request["tokens"] or 0) > 1
+    )
+    return LoadFigures(
+        story.loads[done["pattern"]].pattern,
+        len(requests),
+        done["seconds"],
+        round(done["tokens"] / max(done["seconds"], 1e-6), 3),
+        *(_percentile(values, share) for values in (firsts, gaps) for share in (0.5, 0.99)),
+    )
+
+
+def _percentile(ordered: list[float], share: float) -> float | None:
+    return round(ordered[math.ceil(share * len(ordered)) - 1], 6) if ordered else None
+
+
+def _above(what: str, seconds: float | None, limit: float | None) -> str | None:
+    if limit is None or (seconds is not None and seconds <= limit):
+        return None
+    if seconds is None:
+        return f"the {what} has a limit, but no request showed it"
+    return f"the p99 {what} is {seconds * 1000:.1f} ms, above the limit of {limit * 1000:g} ms"
+
+
+def _below(throughput: float, limit: float | None) -> str | None:
+    if limit is None or throughput >= limit:
+        return None
+    return f"the throughput is {throughput:.1f} tokens/s, below the limit of {limit:g}"

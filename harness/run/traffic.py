@@ -1,0 +1,155 @@
+"""Sending a case's load, pattern by pattern, and recording what comes of it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from harness.dialect.markers import GENERATED_TOKENS_METRIC, RUNNING_REQUESTS_METRIC
+from harness.errors import MachineError
+from harness.load.command import Command
+from harness.load.patterns import Setting, batches
+from harness.load.request import Batch, Request
+from harness.load.sender import cancel, send_batch
+from harness.record.format import EventKind
+from harness.run.deployment import Deployment
+from harness.scenario.cases import Case
+from harness.scenario.load import Load
+from harness.schedule.ports import LOOPBACK
+from harness.text import progress
+
+if TYPE_CHECKING:
+    from harness.load.client import Client
+
+_COUNTER_PATIENCE = 5.0
+_POLL = 0.05
+_SLOWEST_WATCH = 5.0
+
+
+class Traffic:
+    def __init__(self, deployment: Deployment, client: Client, case: Case) -> None:
+        self.most_recently_unfinished = 0
+        self._deployment, self._client, self._case = deployment, client, case
+        self._in_flight = self._sent = self._tokens = 0
+        self._last_progress = 0.0
+
+    def waiting_since(self) -> float:
+        """A pause that the pattern makes, or a client that is not sending, is no stall."""
+        self.most_recently_unfinished = self._in_flight
+        return self._last_progress if self._in_flight else self._deployment.now()
+
+    def counter_deadline(self) -> float:
+        """Engines' counters trail their tokens."""
+        return self._deployment.now() + _COUNTER_PATIENCE
+
+    async def send_probes(self, probes: Sequence[Request]) -> bool:
+        return await send_batch(Batch(probes), lambda probe: self._send(probe, stage="startup"))
+
+    async def send_load(self) -> bool:
+        loads = self._case.scenario.load
+        for index, load in enumerate(loads):
+            if len(loads) > 1:
+                progress(f"  load {index + 1} of {len(loads)}: {load.pattern}")
+            # Without streams of our own, only the server's counters show progress.
+            is_blind = load.command or not load.stream
+            watchers = [asyncio.create_task(self._watch_counters(load))] if is_blind else []
+            try:
+                send = self._run_command if load.command else self._send_pattern
+                if not await send(index, load):
+                    return False
+            finally:
+                await cancel(watchers)
+            self._in_flight = 0
+        return True
+
+    async def _send_pattern(self, index: int, load: Load) -> bool:
+        setting = await self._setting(index, load)
+        engine = load.dp_rank if load.pattern == "one_rank" else None
+        before = 0 if engine is None else await self._generated(engine)
+        began, self._sent, self._tokens = self._deployment.now(), 0, 0
+        for batch in batches(load, setting):
+            if not await send_batch(batch, lambda r: self._send(r, stage="load", pattern=index)):
+                return False
+        seconds, tokens = self._deployment.now() - began, self._tokens
+        if engine is not None:
+            tokens = await self._generated(engine, expected=before + tokens) - before
+        self._done(index, seconds, sent=self._sent, tokens=tokens)
+        return True
+
+    async def _setting(self, index: int, load: Load) -> Setting:
+        context = await self._client.longest_context() if load.pattern == "long_prompts" else 0
+        if context is None:
+            raise MachineError("long_prompts needs the max_model_len that /v1/models did not give")
+        scenario, can_pin = self._case.scenario, self._deployment.plan.can_pin_engine
+        seed = f"{scenario.seed}/{index}"
+        return Setting(seed, self._case.file.parent, scenario.parallel.dp, can_pin, context)
+
+    async def _send(self, request: Request, **labels: Any) -> bool:
+        if not self._in_flight:
+            self._note_progress()
+        number, self._sent = self._sent, self._sent + 1
+        self._in_flight += 1
+        try:
+            result = await self._client.complete(request, self._note_progress)
+        finally:
+            self._in_flight -= 1
+        self._tokens += result.tokens or result.chunks
+        fields = {**labels, "number": number, "engine": request.engine, **vars(result)}
+        self._deployment.record(EventKind.REQUEST, **fields)
+        return result.error is None
+
+    async def _run_command(self, index: int, load: Load) -> bool:
+        plan, recorder = self._deployment.plan, self._deployment.recorder
+        url = f"http://{LOOPBACK}:{plan.port}"
+        values = {"url": url, "host": LOOPBACK, "port": str(plan.port)}
+        values |= {"model": plan.served_name, "tokenizer": plan.model_folder}
+        # The user's own key for OpenAI is none of this server's business.
+        env = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": plan.api_key or "none"}
+        command = Command(load, self._case.file.parent, values)
+        before, began = await self._settled_total(), self._deployment.now()
+        code = await command.run(env, recorder.folder / f"load{index}.log", recorder.masker)
+        seconds = self._deployment.now() - began
+        after = await self._generated(None, expected=before + 1 if code == 0 else 0)
+        tokens = max(0, after - before)
+        self._done(index, seconds, code=code, last_line=command.last_line, tokens=tokens)
+        return code == 0
+
+    def _done(self, index: int, seconds: float, **fields: Any) -> None:
+        seconds = round(seconds, 6)
+        self._deployment.record(EventKind.PATTERN_DONE, pattern=index, seconds=seconds, **fields)
+
+    async def _generated(self, engine: int | None, expected: int = 0) -> int:
+        """By one engine or by all, after a wait for the counters to reach what is expected."""
+        deadline = self.counter_deadline()
+        while True:
+            tokens = await self._client.by_engine(GENERATED_TOKENS_METRIC)
+            total = sum(tokens.values()) if engine is None else tokens.get(engine, 0)
+            if total >= expected or self._deployment.now() > deadline:
+                return total
+            await asyncio.sleep(_POLL)
+
+    async def _settled_total(self) -> int:
+        """So that the tokens of earlier requests are not taken for a command's."""
+        earlier = None
+        while (total := await self._generated(None, expected=1)) != earlier:
+            earlier = total
+            await asyncio.sleep(5 * _POLL)
+        return total
+
+    async def _watch_counters(self, load: Load) -> None:
+        most = 0
+        while True:
+            if (total := await self._generated(None)) > most:
+                most = total
+                self._note_progress()
+            if load.command:
+                running = await self._client.by_engine(RUNNING_REQUESTS_METRIC)
+                if not self._in_flight:
+                    self._note_progress()
+                # A server that no longer answers keeps the count that it last gave.
+                self._in_flight = sum(running.values()) if running else self._in_flight
+            await asyncio.sleep(min(self._case.scenario.timeouts.stall / 4, _SLOWEST_WATCH))
+
+    def _note_progress(self) -> None:
+        self._last_progress = self._deployment.now()

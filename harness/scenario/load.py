@@ -1,0 +1,149 @@
+"""The keys of a scenario's `load`. docs/load.md is their manual."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, JsonValue, model_serializer, model_validator
+
+from harness.scenario.values import Duration, Section, lower, switch
+
+_MOST_PROMPT_TOKENS = 50_000_000
+_MOST_TOKENS = 10_000_000
+_MOST_REQUESTS = 10_000
+_CHAT_TEMPLATE_TOKENS = 64
+_OPEN_ENDED_CONTEXT = 4096
+# Either side of the sizes for which vLLM captures a graph: 1, 2, 4, and then every eighth.
+_AROUND_CAPTURE_SIZES = [1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33]
+
+_SHAPE = ("prompt_tokens", "output_tokens", "api", "stream", "sampling")
+KEYS_BY_PATTERN: dict[str, tuple[str, ...]] = {
+    "burst": ("requests", *_SHAPE),
+    "concurrency": ("requests", "concurrency", *_SHAPE),
+    "poisson": ("requests", "rate", *_SHAPE),
+    "ramp": ("requests", "rate", *_SHAPE),
+    "soak": ("duration", "concurrency", *_SHAPE),
+    "waves": ("requests", "waves", "idle", *_SHAPE),
+    "one_rank": ("requests", "dp_rank", *_SHAPE),
+    "sweep": ("sizes", *_SHAPE),
+    "long_prompts": ("requests", "output_tokens", "stream", "sampling"),
+    "shared_prefix": ("requests", "prefix_tokens", *_SHAPE),
+    "disconnect": ("requests", "prompt_tokens", "output_tokens", "api", "sampling"),
+    "replay": ("file", "concurrency", "stream"),
+    "command": ("command", "timeout"),
+}
+_REQUIRED = ("rate", "duration", "file", "command")
+# The checks count on one answer of a known length.
+_OURS_TO_SET = {
+    *("model", "prompt", "messages", "stream", "stream_options", "max_tokens", "ignore_eos"),
+    *("max_completion_tokens", "n", "best_of", "stop", "stop_token_ids", "use_beam_search"),
+}
+
+
+def _span(value: Any) -> tuple[int, int]:
+    ends = value if isinstance(value, list | tuple) else [value, value]
+    if len(ends) != 2 or any(type(end) is not int for end in ends):
+        raise ValueError(f"{value!r} is no length; write a whole number, or a range like [16, 64]")
+    if not 1 <= ends[0] <= ends[1] <= _MOST_TOKENS:
+        raise ValueError(f"{value!r} must lie between 1 and {_MOST_TOKENS:,}, the shortest first")
+    return ends[0], ends[1]
+
+
+def _words(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("no shell runs it, so write a list of words, such as [python, client.py]")
+    if isinstance(value, list):
+        return [str(word) if type(word) in (int, float) else word for word in value]
+    return value
+
+
+_Span = Annotated[tuple[int, int], BeforeValidator(_span)]
+_Count = Annotated[int, Field(strict=True, ge=1, le=_MOST_REQUESTS)]
+_Rate = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+_Pattern = Literal[
+    "burst", "concurrency", "poisson", "ramp", "soak", "waves", "one_rank", "sweep",
+    "long_prompts", "shared_prefix", "disconnect", "replay", "command",
+]  # fmt: skip
+
+
+class Limits(Section):
+    ttft: Duration | None = None
+    itl: Duration | None = None
+    throughput: _Rate | None = None
+
+
+class Load(Section):
+    pattern: Annotated[_Pattern, BeforeValidator(lower)] = "burst"
+    requests: _Count = 8
+    prompt_tokens: _Span = (64, 64)
+    output_tokens: _Span = (16, 16)
+    api: Annotated[Literal["completions", "chat"], BeforeValidator(lower)] = "completions"
+    stream: Annotated[bool, BeforeValidator(switch), Field(strict=True)] = True
+    sampling: dict[str, JsonValue] = {}
+    limits: Limits = Limits()
+    concurrency: _Count = 8
+    rate: _Rate = 1.0
+    duration: Duration = 1.0
+    waves: Annotated[int, Field(strict=True, ge=2, le=1000)] = 3
+    idle: Duration = 5.0
+    dp_rank: Annotated[int, Field(strict=True, ge=0)] = 0
+    sizes: Annotated[list[_Count], Field(min_length=1, max_length=1000)] = _AROUND_CAPTURE_SIZES
+    prefix_tokens: Annotated[int, Field(strict=True, ge=1, le=_MOST_TOKENS)] = 256
+    file: str = ""
+    command: Annotated[list[str], BeforeValidator(_words)] = []
+    timeout: Duration = 3600.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implied_pattern(cls, keys: Any) -> Any:
+        is_implied = isinstance(keys, dict) and "command" in keys
+        return {"pattern": "command"} | keys if is_implied else keys
+
+    @model_validator(mode="after")
+    def _fits_its_pattern(self) -> Self:
+        own = KEYS_BY_PATTERN[self.pattern]
+        for key in sorted(self.model_fields_set - {"pattern", "limits", *own}):
+            raise ValueError(f"{self.pattern} takes no `{key}`; its keys are {', '.join(own)}")
+        for key in own:
+            if key in _REQUIRED and not (key in self.model_fields_set and getattr(self, key)):
+                raise ValueError(f"{self.pattern} needs `{key}`; add it")
+        for key in sorted(self.sampling.keys() & _OURS_TO_SET):
+            raise ValueError(f"sampling cannot set `{key}`, on which the checks depend; remove it")
+        if (self.limits.ttft or self.limits.itl) and (self.command or not self.stream):
+            raise ValueError(
+                "only the harness's own streams show ttft and itl; remove those limits"
+            )
+        if self.pattern == "disconnect" and self.output_tokens[0] < 4:
+            raise ValueError("nobody can hang up on so short an answer; raise output_tokens to 4")
+        most = max(self.requests * (self.waves if "waves" in own else 1), self.concurrency)
+        if (max(self.sizes) if "sizes" in own else most) * self._prompt > _MOST_PROMPT_TOKENS:
+            raise ValueError(f"its prompts exceed {_MOST_PROMPT_TOKENS:,} tokens; send fewer")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _only_its_own_keys(self, serialize: Callable[["Load"], dict[str, Any]]) -> Any:
+        keys = serialize(self)
+        for name in ("prompt_tokens", "output_tokens"):
+            keys[name] = keys[name][0] if len(set(keys[name])) == 1 else keys[name]
+        return {key: keys[key] for key in ("pattern", *KEYS_BY_PATTERN[self.pattern], "limits")}
+
+    @property
+    def tokens_per_request(self) -> int:
+        """The most that one takes, as far as the keys decide it."""
+        if self.pattern == "long_prompts":
+            return self.output_tokens[1] + 1
+        return (
+            self._prompt + self.output_tokens[1] if self.pattern not in ("replay", "command") else 0
+        )
+
+    @property
+    def context_wanted(self) -> int:
+        """Of a generated model."""
+        if "prompt_tokens" not in KEYS_BY_PATTERN[self.pattern]:
+            return max(_OPEN_ENDED_CONTEXT - 1, 2 * self.tokens_per_request)
+        return self.tokens_per_request + (_CHAT_TEMPLATE_TOKENS if self.api == "chat" else 0)
+
+    @property
+    def _prompt(self) -> int:
+        return self.prompt_tokens[1] + (
+            self.prefix_tokens if self.pattern == "shared_prefix" else 0
+        )
