@@ -4,10 +4,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fixtures.logs import ANSWERED, API, API_FRAMES, crashed, failure, logged, started, traceback
+from fixtures.logs import (
+    ANSWERED,
+    API,
+    API_FRAMES,
+    READY,
+    crashed,
+    failure,
+    logged,
+    started,
+    starting,
+    traceback,
+    worker,
+)
 from harness.errors import UsageError
 from harness.logs.keywords import required_words
 from harness.logs.rule_files import built_in_rules, load_rules
+from harness.report.diagnosis import describe_log
 from tests.support import diagnose
 
 RULES = built_in_rules().rules
@@ -36,7 +49,7 @@ def test_each_rule_decides_its_examples(rule):
     assert [other.name for other in RULES].count(rule.name) == 1
     for example in rule.examples:
         lines = [example] if rule.scope == "line" else traceback(example, rule.frames or API_FRAMES)
-        verdict = diagnose([*started(), *lines])
+        verdict = diagnose([*started(), *lines, *logged(API, 99, "Much later")])
         found = [failure.rule for failure in (verdict.root_cause, *verdict.notes) if failure]
         assert found == ([] if rule.role == "harmless" else [rule.name])
         is_failure = rule.role not in ("harmless", "note") and rule.kind != "forced-kill"
@@ -75,6 +88,20 @@ def test_a_rule_of_ones_own_finds_a_line(own):
     verdict = diagnose([*log, ANSWERED], rules=rules)
     assert (verdict.root_cause.rule, verdict.root_cause.kind) == ("mine", "hang")
     assert verdict.next_steps == ["Restart it."]
+
+
+def test_its_reason_and_its_phase_are_shown_and_no_rank_is_called_silent(own):
+    log = [*starting(), *logged(worker(0), 4, "cache tier 2 is down"), READY, ANSWERED]
+    verdict = diagnose(log, rules=own(MINE + "kind = 'peer-lost'"))
+    assert (verdict.root_cause.phase, verdict.root_cause.rank) == ("startup", 0)
+    assert verdict.silent_ranks == []
+    assert "rule:     mine: Ours." in describe_log(verdict)
+
+
+@pytest.mark.parametrize(("keys", "outcome"), [("", "error"), ("machine = false", "failed")])
+def test_a_kind_that_is_the_machines_implies_that(own, keys, outcome):
+    rules = own(f"{MINE}kind = 'disk-full'\n{keys}")
+    assert diagnose([*started(), "cache tier 2 is down"], rules=rules).outcome == outcome
 
 
 def test_but_not_in_a_prompt(own):
@@ -131,6 +158,7 @@ def test_a_run_goes_by_the_projects_rules(bench):
         (MINE.replace("\\d", "("), "no regular expression"),
         (MINE.replace("\\d", "9"), "does not match the example"),
         (MINE.replace("down'", "down|'"), "matches any line"),
+        (MINE.replace("'cache", "'pid.*cache").replace('["', f'["{API}'), "needs the prefix"),
         (MINE + MINE, "rule 2 .*another rule has this name"),
     ],
 )

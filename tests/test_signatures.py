@@ -44,6 +44,9 @@ BUGS = [
     ("TypeError: no kernel for fp8",) * 2,
     ("TypeError: no kernel for fp4",) * 2,
     ("AssertionError",) * 2,
+    ("OSError: no way to tcp://gpu-a.example:80", "OSError: no way to tcp://10.0.0.2:29500"),
+    ("OSError: node-b:29500 refused", "OSError: 10.0.0.2:80 refused"),
+    ("TypeError: torch 2.9.0 is too old", "TypeError: torch 2.10.0rc1.dev5+cu128 is too old"),
 ]
 
 
@@ -73,6 +76,21 @@ def test_different_between_bugs():
         ]
     signatures = {name: signature(log) for name, log in logs.items()}
     assert [pair for pair in combinations(logs, 2) if len({*map(signatures.get, pair)}) == 1] == []
+
+
+def test_errors_without_words_differ_by_their_assertion_or_their_file():
+    def bare(path, source):
+        lines = traceback("AssertionError", [f"vllm/{path}:forward"])
+        return signature(line.replace("return go(batch)", source) for line in lines)
+
+    assert bare("a.py", "assert x") == bare("moved/b.py", "assert x") != bare("a.py", "assert y")
+    assert bare("a.py", "raise") == bare("moved/a.py", "raise") != bare("b.py", "raise")
+
+
+def test_a_shells_words_around_a_crash_are_left_out():
+    forms = ["{}", "start.sh: line 3:    41 {} vllm serve m", "[1]+  {} vllm serve n"]
+    logs = [[*started(), form.format("Aborted      (core dumped)")] for form in forms]
+    assert len({*map(signature, logs), signature([*started(), "Aborted"])}) == 1
 
 
 def test_stored_signatures_stay_valid():

@@ -46,9 +46,7 @@ def _recording(names: list[str]) -> Path | None:
         inside = sorted(file.parent for file in folder.glob(f"*/{MANIFEST}"))
         found = [folder] if (folder / MANIFEST).exists() else inside
         if not found:
-            raise UsageError(
-                f"{folder} is a folder but no recording; name its logs: {folder}/*.log"
-            )
+            raise UsageError(f"{folder} is a folder but no recording; name its logs themselves")
         if len(found) > 1:
             listing = "".join(f"\n  {case}" for case in found)
             raise UsageError(f"{folder} holds {len(found)} recordings; name one of them:{listing}")

@@ -20,6 +20,10 @@ RANK_ANNOUNCEMENTS = (
 # Only a process that holds a rank says this, whatever it calls itself.
 LOADS_MODEL = re.compile(r"Starting to load model |Loading model (?:from scratch|weights took)")
 
+THROUGHPUT = re.compile(
+    r"(?:Engine (?P<engine>\d+): )?Avg prompt throughput: (?P<prompt>[\d.]+) tokens/s, "
+    r"Avg generation throughput: (?P<generated>[\d.]+) tokens/s, Running: (?P<running>\d+)"
+)
 GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
 RUNNING_REQUESTS_METRIC = "vllm:num_requests_running"
 

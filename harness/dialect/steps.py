@@ -3,19 +3,25 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from harness.dialect.markers import THROUGHPUT
+
 
 class Sign(Enum):
     LAUNCH = auto()  # a new server begins
+    HEADLESS = auto()  # a node begins that serves another node's API server
     ENGINE = auto()  # a new engine does, which in a script can be the second
     STARTING = auto()
+    OPENING = auto()  # the last step of a start that vLLM itself logs
     READY = auto()
     SCRIPT_READY = auto()  # if `LLM` says it; a server says the same before it listens
     REQUEST = auto()  # came in; that proves no engine to be working
     ANSWER = auto()
+    THROUGHPUT = auto()
     BATCH = auto()  # an offline batch is under way
     BATCH_DONE = auto()
     STOP = auto()
     WAITING = auto()  # printed at intervals while nothing happens
+    TROUBLE = auto()  # something other than vLLM's logger reports an error
 
 
 class Step(NamedTuple):
@@ -32,6 +38,7 @@ class Step(NamedTuple):
 # The first that matches decides.
 STEPS = (
     Step(Sign.LAUNCH, "launching", r"vLLM (?:API )?server version |█ +version \d"),
+    Step(Sign.HEADLESS, "launching", r"^Launching .{1,80} headless m"),
     Step(Sign.ENGINE, "reading its arguments", r"^non-default args: |^args: Namespace\("),
     Step(Sign.ENGINE, "starting the engine", r"Initializing an? (?:V[01] )?LLM engine "),
     Step(Sign.STARTING, "importing vLLM", r"Automatically detected platform "),
@@ -48,18 +55,21 @@ STEPS = (
     Step(Sign.STARTING, "capturing CUDA graphs", r"Capturing (?:CUDA graph|cudagraphs|the model)"),
     Step(Sign.STARTING, "warming up", r"Graph capturing finished in "),
     Step(Sign.STARTING, "engine up, no request yet", r"init engine \(profile, create kv cache"),
-    Step(Sign.STARTING, "opening the HTTP port", r"Starting vLLM (?:API )?server (?:\d+ )?on "),
+    Step(Sign.OPENING, "opening the HTTP port", r"Starting vLLM (?:API )?server (?:\d+ )?on "),
     Step(Sign.SCRIPT_READY, "ready for prompts", r"^Supported[_ ]tasks: "),
     Step(Sign.READY, "serving", r"Application startup complete\.|Uvicorn running on ", False),
+    Step(Sign.THROUGHPUT, "serving", THROUGHPUT.pattern),
     Step(
         Sign.ANSWER,
         "serving",
-        r"generation throughput: (?:[1-9]|0\.[1-9]|0\.0 tokens/s, Running: 0)",
+        r'"POST \S*/(?:completions|responses|messages|generate|invocations|embeddings|embed|pooling'
+        r'|score|rerank|classify|transcriptions|translations) HTTP/[\d.]+" 200|Finished request \S',
+        False,
     ),
-    Step(Sign.ANSWER, "serving", r'"POST /\S* HTTP/[\d.]+" 200|Finished request \S', False),
     Step(Sign.REQUEST, "serving", r'"(?:GET|POST) /\S* HTTP/[\d.]+" [24]\d\d', False),
     Step(Sign.REQUEST, "serving", r"^Added request \S|Avg prompt throughput: "),
-    Step(Sign.BATCH_DONE, "generating", r"Processed prompts: +100%"),
+    # tqdm rounds 998 of 1000 up to 100%.
+    Step(Sign.BATCH_DONE, "generating", r"Processed prompts: +100%(?!\|[^|]*\| (\d+)/(?!\1\b))"),
     Step(Sign.BATCH_DONE, "generating", r"Generated text: |^Throughput: [\d.]+ requests/s", False),
     Step(Sign.BATCH, "generating", r"(?:Processed prompts|Adding requests|Rendering prompts): "),
     Step(
@@ -72,7 +82,7 @@ STEPS = (
         Sign.STOP,
         "stopping",
         r"^INFO: +Shutting down$|^KeyboardInterrupt\b|\*\*\* SIGTERM received"
-        r"|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT",
+        r"|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT(?! \S+ DUE TO NODE)",
         False,
     ),
     Step(
@@ -80,5 +90,12 @@ STEPS = (
         "waiting",
         r" remote core engine proc\(s\) to |No available (?:shared memory broadcast )?block found"
         r"|Waiting for (?:init message|creating a placement group|output from MQLLMEngine)",
+    ),
+    Step(
+        Sign.TROUBLE,
+        "",
+        r"^(?:[\w.-]+: )?(?:ERROR|CRITICAL|FATAL|Error|error|fatal): |^\[\d+\][+-]? +Exit \d"
+        r"|(?:exited|completed|terminated) with (?:exit )?(?:code|status) (?!0|130|143)\d",
+        False,
     ),
 )

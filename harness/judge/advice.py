@@ -51,7 +51,6 @@ _WHEN_CAUSE_IS_MISSING = (
     "Look for the OOM killer and for Xid lines in `dmesg`, and at the process's exit code.",
     "Rerun with PYTHONFAULTHANDLER=1, VLLM_LOGGING_LEVEL=DEBUG and NCCL_DEBUG=WARN.",
 )
-WHEN_UNFINISHED = ("If the log was cut, give all of it, with stderr.", _STACKS)
 
 
 def next_steps(verdict: Verdict, rule: Rule | None) -> list[str]:

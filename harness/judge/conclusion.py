@@ -61,7 +61,8 @@ def conclude(
 
 
 def _can_follow(remark: Problem) -> bool:
-    return not (remark.rule and remark.rule.role is RuleRole.HARMLESS)
+    rule = remark.rule
+    return not (rule and (rule.role is RuleRole.HARMLESS or rule.name == "nccl-warning"))
 
 
 def _fold_key(problem: Problem) -> str:
@@ -92,7 +93,13 @@ def _failure(group: Sequence[Problem], witness: Witness) -> Failure:
         is_unsigned = first.process is not None and first.process.is_unsigned
         is_same = any(p.process is first.process for p in group if _rank(p, witness) is not None)
         rank = known[0] if is_unsigned or is_same else None
-    finding = first.finding
+    is_tied = rank is not None and any(
+        other not in (None, rank)
+        and problem.time == first.time
+        and _in_two_files(first, problem, witness)
+        for problem, other in zip(group, ranks, strict=True)
+    )
+    rank, finding = None if is_tied else rank, first.finding
     return Failure(
         kind=first.kind,
         message=first.message,
@@ -103,13 +110,20 @@ def _failure(group: Sequence[Problem], witness: Witness) -> Failure:
         file=witness.file_of(first.process.node) if first.process and first.line else None,
         signature=signature(first),
         rule=first.rule.name if first.rule else None,
+        rule_reason=first.rule.reason if first.rule and first.rule.is_own else None,
         ranks=known,
-        process=roster.label(first.process) if first.process else None,
+        process=roster.label(first.process) if first.process and not is_tied else None,
         function=first.function,
         count=sum(problem.finding.count if problem.finding else 1 for problem in group),
         excerpt=first.excerpt,
         chain=finding.earlier_links if finding else [],
     )
+
+
+def _in_two_files(first: Problem, second: Problem, witness: Witness) -> bool:
+    """Then the order of their lines is only that in which the files were named."""
+    files = {witness.file_of(p.process.node) for p in (first, second) if p.process}
+    return len(files) > 1
 
 
 def _stack_first(group: Sequence[Problem]) -> Sequence[Problem]:
@@ -138,7 +152,9 @@ def _place_blame(
     is_cut_off = finding is not None and finding.form is Form.CUT_OFF
     verdict.cause_is_missing = root.is_consequence or is_cut_off
     is_bystanders = (root.is_consequence and not is_cut_off) or (
-        root.kind in _SEEN_BY_BYSTANDERS and finding is not None
+        root.kind in _SEEN_BY_BYSTANDERS
+        and finding is not None
+        and not (root.is_machine or (root.rule and root.rule.is_own))
     )
     is_unsigned_crash = root.kind is Kind.NATIVE_CRASH and not failure.ranks
     if not (is_bystanders or is_unsigned_crash):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from harness.dialect import markers
-from harness.judge.advice import WHEN_UNFINISHED
 from harness.judge.causes import independent_causes, mark_consequences
 from harness.judge.conclusion import conclude
+from harness.judge.doubts import Doubt, doubts
 from harness.judge.problem import Problem
 from harness.judge.triage import triage
 from harness.judge.verdict import Check, LastStep, Outcome, Status, Verdict
@@ -15,12 +15,11 @@ from harness.kinds import Kind, Phase
 from harness.logs.detector import Detector
 from harness.logs.findings import Finding
 from harness.logs.rules import RuleBook
-from harness.logs.timeline import Stage
+from harness.logs.timeline import Stage, Timeline
 from harness.pasted.lines import LogSet
 from harness.pasted.roster import PastedRoster
 from harness.pasted.source import Source
 from harness.pasted.split import Splitter
-from harness.text import shorten
 
 # Worth an answer even where the excerpt never says that it is vLLM's.
 _OF_GPUS = {
@@ -55,9 +54,12 @@ def judge_logs(
     damage = next((source.damage for source in sources if source.damage), None)
     if causes:
         verdict.reason = damage
-    elif reason := damage or story.why_undecided():
-        verdict.outcome, verdict.reason = Outcome.UNKNOWN, reason
-        verdict.next_steps = list(WHEN_UNFINISHED) if story.is_vllm else []
+    elif doubt := (damage, []) if damage else story.doubt():
+        verdict.outcome = Outcome.UNKNOWN
+        verdict.reason, verdict.next_steps = doubt
+    if not causes and (prose := story.error_in_prose):
+        hint = f"An error is named at line {prose.number}, outside the code blocks: add its log."
+        verdict.next_steps.insert(0, hint)
     verdict.checks = _checks(verdict, story)
     return verdict, story.roster
 
@@ -65,9 +67,9 @@ def judge_logs(
 class PastedStory:
     def __init__(self, sources: Sequence[Source], rules: RuleBook, splitter: Splitter | None):
         self.roster = PastedRoster()
-        self.detector = Detector(self.roster, rules)
-        self.timeline = self.detector.timeline
         self._logs = LogSet(sources, rules)
+        self.timeline = Timeline(self._logs.label_of)
+        self.detector = Detector(self.roster, rules, self.timeline)
         self._mentions_vllm = False
         for entry in self._logs.entries(skim=splitter is None):
             process = self.detector.feed_line(entry.line)
@@ -85,6 +87,7 @@ class PastedStory:
                 )
             )
         }
+        self.error_in_prose = self._logs.error_in_prose
         self.problems, self.remarks = triage(self.detector.findings, self.timeline)
 
     @property
@@ -103,36 +106,26 @@ class PastedStory:
         finding = problem.finding
         if finding is None:
             return None
-        _, stage, life = finding.moment
+        order, stage, life = finding.moment
         if stage is Stage.STOPPING and life.has_started and not self._failed_before_stop(finding):
             return "shutdown"
         if phase := _phase_by_stack(finding):
             # Starting a model can be part of serving one, as with an adapter.
             return "serving" if stage is Stage.SERVING and life.is_server else phase
         if life.has_started:
-            return "serving"
+            return "startup" if stage is Stage.STARTUP and order < life.came_up else "serving"
         # The log may lack the lines that showed the server up. Later stacks then tell.
         others = (p.finding for p in self.problems if p.finding and p.finding.moment.life is life)
         by_others = next(filter(None, map(_phase_by_stack, others)), None)
-        return by_others or ("startup" if stage is Stage.STARTUP else None)
+        is_starting = stage is Stage.STARTUP and not self.timeline.is_headless
+        return by_others or ("startup" if is_starting else None)
 
-    def why_undecided(self) -> str | None:
-        timeline, life = self.timeline, self.timeline.life
+    def doubt(self) -> Doubt | None:
         if self._logs.is_blank:
-            return "the log is empty"
+            return "the log is empty", []
         if not self.is_vllm:
-            return "this does not look like a log of vLLM"
-        if timeline.last_step is None:
-            return "the log shows neither an error nor a step of vLLM's start or work"
-        if not life.has_started:
-            how = "was stopped" if timeline.stage is Stage.STOPPING else "just stops"
-            return f"the log {how} during startup, with no error"
-        if life.open_batch:
-            return "the log stops before its prompts are done, with no error"
-        if timeline.last_error:
-            line, words = timeline.last_error
-            return f"the log ends on an unknown error, at line {line.number}: {shorten(words, 200)}"
-        return None
+            return "this does not look like a log of vLLM", []
+        return next(doubts(self.timeline, self._logs, self.remarks), None)
 
     def _failed_before_stop(self, finding: Finding) -> bool:
         moments = (problem.finding.moment for problem in self.problems if problem.finding)

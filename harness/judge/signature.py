@@ -2,17 +2,20 @@
 
 import hashlib
 import re
+from pathlib import PurePath
 
 from harness.dialect import markers
 from harness.judge.problem import Problem
 from harness.kinds import Kind
-from harness.logs.findings import Form
+from harness.logs.findings import Finding, Form
 
 ALGORITHM = "1"
 
 _INCIDENTAL = re.compile(
     r"""(?x)
-    (?:(?<![\w/])[\w.+~-]*(?:/[\w.+@~=-]+)+/?)(?::\d+)?   # paths, URLs' tails and model names
+    \b[a-z]{2,5}://[\w.:\[\]-]+ | (?<![\w.-])[\w.-]{1,80}:\d{2,5}\b  # hosts, by name or number
+    | \bv?\d+(?:\.\d+)+(?:[.+]?[a-z]+\d[\w.+]*|\+\w+)        # versions
+    | (?:(?<![\w/])[\w.+~-]*(?:/[\w.+@~=-]+)+/?)(?::\d+)?   # paths, URLs' tails and model names
     | \[[\d, -]*\] | \([\d, -]*\)                         # shapes, of any number of dimensions
     | \b(?:0x)?[0-9a-f]{6,}\b | (?<![A-Za-z])\d[\d.,]*(?:\ ?[KMGT]i?B\b|\ bytes\b)?
     """
@@ -25,6 +28,7 @@ _RUNS_OF_BLANKS = re.compile(r"#(?:[\s,:.#_-]*#)+")
 _MODULE = re.compile(r"^(?:\w+\.)+(?=\w+(?::|$))")
 # Sentences that versions add to the same error.
 _ADVICE = re.compile(r"\.? +(?:Did you mean|Please |Try |See |For more |Set TORCH|Consider ).*")
+_COMMON_FUNCTIONS = ("forward", "__init__", "__post_init__", "apply", "build", "load_weights")
 _WRAPPER = re.compile(r"Error in model execution(?: \(input dumped to \S+\))?: ")
 
 
@@ -48,7 +52,18 @@ def _essence(problem: Problem) -> str:
     if finding and finding.form is Form.LINE:
         message = message[max(0, message.find(finding.matched)) :]
     message = _ADVICE.sub("", _WRAPPER.sub("", _MODULE.sub("", message)))
+    if finding and " " not in message:
+        return f"{message}|{problem.function}|{_place_of_wordless(finding)}"
     return f"{_plain(message)}|{problem.function}"
+
+
+def _place_of_wordless(finding: Finding) -> str:
+    """A bare `AssertionError` in a `forward` could be any of hundreds."""
+    asserted = finding.asserted or ""
+    if asserted or finding.function not in _COMMON_FUNCTIONS:
+        return _plain(asserted)
+    paths = (frame.partition(":") for frame in reversed(finding.frames))
+    return next(PurePath(path).name for path, _, name in paths if name == finding.function)
 
 
 def _plain(text: str) -> str:

@@ -1,5 +1,6 @@
 """Which errors in a pasted log are failures. With no exit codes, what follows them must tell."""
 
+import re
 from collections.abc import Sequence
 
 from harness.judge.problem import Problem
@@ -7,6 +8,9 @@ from harness.kinds import Kind
 from harness.logs.findings import Finding, Form
 from harness.logs.rules import RuleRole
 from harness.logs.timeline import Life, Stage, Timeline
+
+_LONGEST_PREFILL = 30.0  # seconds in which a healthy engine may report no token
+_BAD_EXIT = re.compile(r"exit code: (?!0|-15|None)")
 
 
 def triage(findings: Sequence[Finding], timeline: Timeline) -> tuple[list[Problem], list[Problem]]:
@@ -37,10 +41,13 @@ def _is_minor(finding: Finding, timeline: Timeline) -> bool:
     order, stage, life = finding.moment
     if finding.role in (RuleRole.HARMLESS, RuleRole.NOTE) or finding.kind is Kind.FORCED_KILL:
         return True
+    if finding.rule and finding.rule.name == "no-tokens":
+        return not _is_stuck(finding, timeline)
     if finding.role is RuleRole.SYMPTOM:
         # Compilation makes the others wait for minutes, so a slow start proves no hang.
         is_slow_start = finding.kind is Kind.HANG and stage is Stage.STARTUP
-        return is_slow_start or life.last_progress > order
+        # A headless node loses its head in a normal stop too.
+        return is_slow_start or timeline.is_headless or life.last_progress > order
     if finding.is_fatal or (finding.rule and finding.rule.is_own):
         return False
     if finding.is_handled or finding.is_ignored:
@@ -56,11 +63,27 @@ def _is_minor(finding: Finding, timeline: Timeline) -> bool:
     return went_on and (stage in (Stage.UNSEEN, Stage.STARTUP) or finding.is_consequence)
 
 
+def _is_stuck(finding: Finding, timeline: Timeline) -> bool:
+    """Other engines' tokens excuse nothing. Answers without any tokens leave it open."""
+    order, _, life = finding.moment
+    return any(
+        stall.order <= order
+        and timeline.latest - stall.line.time >= _LONGEST_PREFILL
+        and not life.last_tokens < stall.order < life.last_answer
+        for stall in life.stalls.values()
+    )
+
+
 def _belongs_to_stop(finding: Finding, broken: set[Life]) -> bool:
     _, stage, life = finding.moment
-    if life in broken:
+    if life in broken or finding.kind is Kind.NATIVE_CRASH:
         return False
     if stage is Stage.STOPPING:
         return finding.is_consequence or finding.form in (Form.CUT_OFF, Form.BARE)
     # A script that has finished lets its engine go without a word.
-    return stage is Stage.BATCH_DONE and finding.is_consequence and finding.form is Form.LINE
+    is_let_go = finding.rule and finding.rule.name in ("process-gone", "worker-died", "store-lost")
+    return (
+        stage is Stage.BATCH_DONE
+        and bool(is_let_go and finding.form is Form.LINE)
+        and not _BAD_EXIT.search(finding.message)
+    )

@@ -42,6 +42,7 @@ class Failure:
     message: str
     signature: str = ""
     rule: str | None = None
+    rule_reason: str | None = None  # of a user's own rule
     ranks: list[int] = field(default_factory=list)
     process: str | None = None  # the stem of its file under ranks/
     function: str | None = None

@@ -20,10 +20,10 @@ class Exit:
 
 
 class Detector:
-    def __init__(self, roster: Roster, rules: RuleBook) -> None:
+    def __init__(self, roster: Roster, rules: RuleBook, timeline: Timeline | None = None) -> None:
         self.roster = roster
         self.evidence = Evidence()
-        self.timeline = Timeline()
+        self.timeline = timeline or Timeline()
         self.exits: list[Exit] = []  # of the processes that vLLM cannot do without
         self.has_crashed = False  # meaningful only until the server is asked to stop
         self._rules = rules

@@ -71,6 +71,12 @@ class Finding:
         chosen = [frame for frame in telling if _IN_VLLM.search(frame)] or telling
         return chosen[-1].partition(":")[2] if chosen else None
 
+    @property
+    def asserted(self) -> str | None:
+        """The source of the statement that raised it, if that is an `assert`."""
+        above = [text.strip() for number, text in self.excerpt if number < self.line]
+        return above[-1] if above and above[-1].startswith("assert ") else None
+
     def classify(self, match: Match) -> None:
         rule = self.rule = match.rule
         self.matched = match.found[0]

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from harness.dialect.prefixes import parse_line
 from harness.errors import UsageError
 from harness.kinds import Kind
 from harness.logs.keywords import compiled
@@ -31,8 +32,9 @@ _REQUIRED = ("name", "pattern", "reason", "examples")
 _CHOICES: dict[str, set[str]] = {
     "role": {RuleRole.CAUSE, RuleRole.CONSEQUENCE, RuleRole.HARMLESS},
     # The others say what a run saw, and no line can.
-    "kind": {*Kind} - {Kind.MACHINE, Kind.INTERRUPTED, Kind.WRONG_TOPOLOGY},
+    "kind": {*Kind} - {Kind.MACHINE, Kind.INTERRUPTED, Kind.WRONG_TOPOLOGY, Kind.TOO_SLOW},
 }
+_OF_THE_MACHINE = (Kind.GPU_HARDWARE, Kind.SHM_EXHAUSTED, Kind.DISK_FULL)
 # Lines of any log. A rule that matches them all would match everything.
 _ORDINARY_LINES = ("Starting to load model m...", "ValueError: 1")
 
@@ -82,7 +84,7 @@ def _own_rules(document: dict[str, Any]) -> list[Rule]:
 
 def _own_rule(entry: dict[str, Any], others: list[Rule]) -> Rule:
     _check_keys(entry)
-    rule = replace(_rule(entry), is_own=True)
+    rule = replace(_rule({"machine": entry.get("kind") in _OF_THE_MACHINE} | entry), is_own=True)
     try:
         pattern = compiled(rule.pattern)
     except (re.error, OverflowError, RecursionError) as error:
@@ -96,6 +98,11 @@ def _own_rule(entry: dict[str, Any], others: list[Rule]) -> Rule:
     for example in rule.examples:
         if not (isinstance(example, str) and pattern.search(example)):
             raise UsageError(f"the pattern does not match the example {example!r}")
+        if not any(pattern.search(part.message) for part in parse_line(example)):
+            raise UsageError(
+                f"the pattern needs the prefix or the logger's header of {example!r}, "
+                "but rules see a line without them"
+            )
     return rule
 
 

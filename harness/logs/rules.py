@@ -76,8 +76,9 @@ class RuleBook:
     def _match_exception(self, message: str, stack: str) -> Match | None:
         for index, found in self._index.matches(message):
             rule = self.rules[index]
-            if rule not in self._quotes and (
-                rule.stack is None or compiled(rule.stack).search(stack)
-            ):
+            # An exception that repeats a harmless line is still an exception.
+            if rule in self._quotes or (rule.role is RuleRole.NOTE and rule.scope == "line"):
+                continue
+            if rule.stack is None or compiled(rule.stack).search(stack):
                 return Match(rule, found)
         return None

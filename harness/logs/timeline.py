@@ -3,11 +3,13 @@
 import heapq
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
+from harness.dialect.markers import THROUGHPUT
 from harness.dialect.prefixes import ParsedLine, is_quoted
 from harness.dialect.steps import STEPS, Sign, Step
 from harness.logs.keywords import PatternIndex
@@ -30,6 +32,13 @@ class Stage(Enum):
     STOPPING = auto()
 
 
+class Stall(NamedTuple):
+    """Where an engine first reported running requests and no tokens."""
+
+    order: int
+    line: Line
+
+
 @dataclass(eq=False)
 class Life:
     """One start of a server or an engine. A log can hold several."""
@@ -37,10 +46,13 @@ class Life:
     has_started: bool = False
     has_served: bool = False
     is_server: bool = False
-    open_batch: bool = False
+    open_batches: set[int] = field(default_factory=set)  # by node
+    stalls: dict[str | None, Stall] = field(default_factory=dict)  # by engine
     # Each is a position in the order of reading, or 0 for never.
     last_progress: int = 0
     last_answer: int = 0
+    last_tokens: int = 0
+    came_up: int = 0
 
 
 class Moment(NamedTuple):
@@ -62,41 +74,56 @@ def step_index() -> PatternIndex:
 
 
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, label_of: Callable[[int], str] = lambda _: "") -> None:
+        """Where containers or tasks share a log, a node's label says which one it is."""
         self.stage = Stage.UNSEEN
         self.life = Life()
         self.order = self.last_progress = 0
         self.last_step: tuple[str, Line] | None = None
         self.last_error: tuple[Line, str] | None = None  # no finding, and no life after it
+        self.unopened: dict[int, Line] = {}  # by node, a launch that has not got to its port
+        self.latest = 0.0
         self.is_vllm = False
+        self._label_of = label_of
+        self._vllms_labels = {""}
+        self._has_headless_node = self._has_launched = False
         self._explained_site: str | None = None
         self._stopped_at = math.inf
         self._silences: list[Silence] = []
         self._idle: Silence | None = None
         self._last_word: Line | None = None
-        self._latest = 0.0
 
     @property
     def now(self) -> Moment:
         return Moment(self.order, self.stage, self.life)
 
+    @property
+    def is_headless(self) -> bool:
+        return self._has_headless_node and not (self._has_launched or self.life.has_started)
+
     def feed(self, line: Line, parsed: ParsedLine) -> None:
         self.order += 1
         step = _step_in(parsed)
         self.is_vllm = self.is_vllm or bool(parsed.site or (step and step.is_vllms_own))
-        self._latest = max(self._latest, line.time)
+        self.latest = max(self.latest, line.time)
+        if parsed.site or parsed.name or (step and step.is_vllms_own):
+            self._vllms_labels.add(self._label_of(line.node))
+        elif step and self._label_of(line.node) not in self._vllms_labels:
+            return  # another service's web server
         if step is None or step.sign is not Sign.WAITING:
             self._hear(line)
-        if parsed.site and parsed.level in ("ERROR", "CRITICAL"):
-            is_new = self.last_error is None and parsed.site != self._explained_site
+        if parsed.level in ("ERROR", "CRITICAL") or (step and step.sign is Sign.TROUBLE):
+            is_new = self.last_error is None and (parsed.site or "") != self._explained_site
             if is_new and self.stage is not Stage.STOPPING:
                 self.last_error = (line, parsed.message)
         elif step and step.sign is not Sign.WAITING:
-            self._advance(step, line)
+            self._advance(step, self._sign_of(step, line, parsed), line)
 
     def note_finding(self, line: Line, parsed: ParsedLine) -> None:
         if parsed.site and parsed.level in ("ERROR", "CRITICAL"):
             self.last_error, self._explained_site = None, parsed.site
+        elif self.last_error and line.number - self.last_error[0].number <= 1:
+            self.last_error = None  # it was this finding's heading
         # An idle server is silent for hours. That is news only if an error ends it.
         idle, self._idle = self._idle, None
         if idle and line.time <= idle.after.time + idle.seconds + 1:
@@ -104,7 +131,7 @@ class Timeline:
 
     def silences(self) -> list[Silence]:
         silences = list(self._silences)
-        if self._last_word and (seconds := self._latest - self._last_word.time) >= LONG_SILENCE:
+        if self._last_word and (seconds := self.latest - self._last_word.time) >= LONG_SILENCE:
             silences.append(Silence(seconds, self._last_word, self._label))
         return sorted(heapq.nlargest(_SILENCES_KEPT, silences), key=lambda gap: gap.after.time)
 
@@ -127,8 +154,28 @@ class Timeline:
     def _keep(self, silence: Silence) -> None:
         self._silences = heapq.nlargest(_SILENCES_KEPT, [*self._silences, silence])
 
-    def _advance(self, step: Step, line: Line) -> None:
-        sign, is_starting = step.sign, self.stage in (Stage.UNSEEN, Stage.STARTUP)
+    def _sign_of(self, step: Step, line: Line, parsed: ParsedLine) -> Sign:
+        """Notes on the way what a step says of its own node or engine."""
+        self._has_headless_node |= step.sign is Sign.HEADLESS
+        if step.sign is Sign.LAUNCH:
+            self.unopened[line.node], self._has_launched = line, True
+        elif step.sign not in (Sign.ENGINE, Sign.STARTING, Sign.SCRIPT_READY, Sign.STOP):
+            self.unopened.pop(line.node, None)
+        if step.sign in (Sign.HEADLESS, Sign.OPENING):
+            return Sign.STARTING
+        if step.sign is not Sign.THROUGHPUT or not (rates := THROUGHPUT.search(parsed.message)):
+            return step.sign
+        has_tokens = bool((rates["prompt"] + rates["generated"]).strip("0."))
+        if has_tokens or rates["running"] == "0":
+            self.life.stalls.pop(rates["engine"], None)
+        else:
+            self.life.stalls.setdefault(rates["engine"], Stall(self.order, line))
+        if has_tokens:
+            self.life.last_tokens = self.order
+        return Sign.ANSWER if has_tokens else Sign.REQUEST
+
+    def _advance(self, step: Step, sign: Sign, line: Line) -> None:
+        is_starting = self.stage in (Stage.UNSEEN, Stage.STARTUP)
         if sign is Sign.STOP:
             self._stopped_at = min(self._stopped_at, line.time)
             self.stage = Stage.STOPPING
@@ -148,19 +195,22 @@ class Timeline:
         elif sign in (Sign.SCRIPT_READY, Sign.BATCH, Sign.BATCH_DONE):
             if life.is_server:  # a client that shares the server's log
                 return
-            life.open_batch = sign is Sign.BATCH
-            self.stage = Stage.BATCH if life.open_batch else Stage.BATCH_DONE
+            (life.open_batches.add if sign is Sign.BATCH else life.open_batches.discard)(line.node)
+            self.stage = Stage.BATCH if life.open_batches else Stage.BATCH_DONE
         else:
             # Offline runs log their throughput too.
             life.is_server |= not step.is_vllms_own
             if self.stage is not Stage.BATCH_DONE or life.is_server:
-                self.stage = Stage.BATCH if life.open_batch else Stage.SERVING
+                self.stage = Stage.BATCH if life.open_batches else Stage.SERVING
         life.has_started |= self.stage is not Stage.STARTUP
         if sign in (Sign.ANSWER, Sign.BATCH_DONE):
             life.last_answer, life.has_served = self.order, True
+        if sign in (Sign.READY, Sign.SCRIPT_READY):
+            life.came_up = life.came_up or self.order
         if sign is not Sign.REQUEST or is_starting:
             life.last_progress = self.last_progress = self.order
-        self.last_step, self.last_error = (step.label, line), None
+            self.last_error = None
+        self.last_step = (step.label, line)
 
 
 def _step_in(parsed: ParsedLine) -> Step | None:
@@ -168,6 +218,8 @@ def _step_in(parsed: ParsedLine) -> Step | None:
     for index, found in step_index().matches(message):
         step = STEPS[index]
         if step.sign is Sign.SCRIPT_READY and not _LLM_CLASS.match(parsed.site or ""):
+            return None
+        if step.sign is Sign.TROUBLE and parsed.level:  # the logger's own level decides
             return None
         if step.sign is Sign.BATCH_DONE and _PRINTED_PROMPT.match(message):
             return step

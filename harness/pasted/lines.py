@@ -2,6 +2,7 @@
 
 import heapq
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -18,6 +19,7 @@ from harness.record.format import Line
 READ_IN_FULL = 1 << 20  # of each file; the rest is skimmed
 _SAMPLE_LINES = 1500
 _SAMPLE_BYTES = 1 << 18
+_EXCEPTION = re.compile(r"\w(?:Error|Exception)(?::|`)")
 
 
 @dataclass(slots=True)
@@ -32,12 +34,16 @@ class LogSet:
     def __init__(self, sources: Sequence[Source], rules: RuleBook) -> None:
         self.sources = sources
         self.is_blank = True
+        self.error_in_prose: Line | None = None
         self._rules = rules
         self._nodes: dict[tuple[int, str], int] = {}
-        self._files: list[Source] = []  # by node
+        self._writers: list[tuple[Source, str]] = []  # by node
 
     def source_of(self, node: int) -> Source:
-        return self._files[node]
+        return self._writers[node][0]
+
+    def label_of(self, node: int) -> str:
+        return self._writers[node][1]
 
     def entries(self, skim: bool) -> Iterator[Entry]:
         files = [self._read(index, skim) for index in range(len(self.sources))]
@@ -60,13 +66,20 @@ class LogSet:
         rows = whole_rows(self._rows(chain([head], blocks), skim))
         for number, raw, wrapped in unbroken_rows(rows, width):
             text, writer = unwrapper.unwrap(wrapped)
-            node = self._nodes.setdefault((index, writer), len(self._files))
-            if node == len(self._files):
-                self._files.append(self.sources[index])
+            node = self._nodes.setdefault((index, writer), len(self._writers))
+            if node == len(self._writers):
+                self._writers.append((self.sources[index], writer))
             time = clock.time_of(wrapped)
             for part in text.split("\n"):
-                yield Entry(Line(number, time, node, 0, part if markdown.keeps(part) else ""), raw)
+                kept = markdown.log_text(part)
+                if kept is None and self.error_in_prose is None and self._names_error(part):
+                    self.error_in_prose = Line(number, time, node, 0, part)
+                yield Entry(Line(number, time, node, 0, kept or ""), raw)
                 raw = b""
+
+    def _names_error(self, prose: str) -> bool:
+        match = self._rules.for_line(prose)
+        return bool((match and match.rule.fatal) or _EXCEPTION.search(prose))
 
     def _rows(self, blocks: Iterable[bytes], skim: bool) -> Iterator[tuple[int, bytes]]:
         """Numbered lines with their line ends."""

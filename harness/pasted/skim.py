@@ -26,6 +26,7 @@ _ERROR_WORDS = (
         "- error -",
         'levelname": "error',
         "error\x1b",
+        *(f"{start}e{month}" for start in ("[", "]:") for month in "0123456789 "),  # torch's
     ),
     *("process enginecore", "process vllmworker", "process apiserver", "process spawn"),
 )

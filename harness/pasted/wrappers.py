@@ -20,12 +20,14 @@ _UNMISTAKABLE = (
     rf"\ufeff?(?:{_DATE}|\[{_DATE}\])(?:[ \t]|$)",
     r"\[(?P<pod>pod/[\w./-]+)\](?: |$)",
     r"##\[\w+\]",
+    r"\[default\d+\]:",  # torchrun --tee
 )
 # These count only in a log that is seen to have them. A label tells writers apart.
 _BY_EVIDENCE = (
     r"(?P<label>[\w.-]+) +\|(?: |$)",  # compose
     r" *(?P<label>\d+):(?: |$)",  # srun --label
     r"(?P<label>\[\d+,\d+\])<std(?:out|err)>: ?",  # mpirun --tag-output
+    r"\d{1,9}[:-](?!\d)",  # grep -n
     r">(?: |$)",
 )
 _MANGLED_COLOUR = re.compile(

@@ -8,7 +8,7 @@ from harness.text import shorten
 
 _WIDTH = 200
 _OTHERS_SHOWN = 4
-_SOURCE_PLACE = re.compile(r"^/\S+:\d+: |^(?:\w+\.)+(?=\w+Error)")
+_SOURCE_PLACE = re.compile(r"^.*?(?=NCCL WARN )|^/\S+:\d+: |^(?:\w+\.)+(?=\w+Error)")
 _SITE_PACKAGES = re.compile(r'(?<=File ")[^"]*/(?:site|dist)-packages/')
 
 
@@ -20,7 +20,9 @@ def summary(failure: Failure) -> str:
         if others := [rank for rank in failure.ranks if rank != failure.rank]:
             text += f", then on {ranks(others)}" + "," * bool(failure.phase)
     elif failure.ranks:
-        text += f" on {ranks(failure.ranks)} and on an unnamed one" + "," * bool(failure.phase)
+        text += f" on {ranks(failure.ranks)}"
+        if failure.process:
+            text += " and on an unnamed one" + "," * bool(failure.phase)
     elif failure.process and failure.line and not failure.process.endswith("unprefixed"):
         text += f", reported by {failure.process}" + "," * bool(failure.phase)
     if failure.phase:
@@ -33,7 +35,7 @@ def brief(failure: Failure) -> str:
     where = [place(failure.line, failure.file)] if failure.line else []
     where += [ranks(failure.ranks)] if failure.ranks else []
     where += [f"{failure.count} times"] if failure.count > max(1, len(failure.ranks)) else []
-    message = shorten(_SOURCE_PLACE.sub("", " ".join(failure.message.split())), 100)
+    message = shorten(_SOURCE_PLACE.sub("", " ".join(failure.message.split())), 140)
     return f"{message} ({', '.join(where)})" if where else message
 
 
@@ -44,6 +46,8 @@ def evidence(verdict: Verdict) -> Iterator[str]:
             yield row("file", cause.file)
         for number, text in (*cause.chain, *cause.excerpt):
             yield f"{number:>6} | {shorten(_SITE_PACKAGES.sub('…/', text), _WIDTH)}"
+        if cause.rule_reason:
+            yield row("rule", f"{cause.rule}: {cause.rule_reason}")
     if verdict.cause_is_missing:
         yield row("cause", "not in this log, which holds only what followed from it")
     if verdict.silent_ranks:
