@@ -33,6 +33,7 @@ class Kind(StrEnum):
     FORCED_KILL = "forced-kill"  # would not stop, so vLLM killed it
     REQUEST_FAILED = "request-failed"
     TOO_SLOW = "too-slow"  # outside the limits that the scenario sets
+    WRONG_OUTPUT = "wrong-output"
     WRONG_TOPOLOGY = "wrong-topology"  # ran, but not as the scenario asked
     MACHINE = "machine"
     INTERRUPTED = "interrupted"

@@ -50,6 +50,7 @@ OPTIONS = (
     Option("share-gpu", "run every rank as its own vLLM node, all on one GPU (or on the CPU)"),
     Option("share-compile-cache", "keep compile caches from one case to the next"),
     Option("strict", "let vLLM's known shutdown findings fail a case"),
+    Option("repeat", "run each case this often, and report how often it fails", "N"),
     RULES,
     Option("results", "where recordings go (default: results)", "DIR"),
     Option(

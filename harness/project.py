@@ -12,7 +12,7 @@ from harness.errors import UsageError
 
 SCENARIO_SUFFIXES = (".yaml", ".yml")
 _SCENARIO_KEY = re.compile(
-    rb"^(?:\xef\xbb\xbf)?(?:(?:model|stand_in|parallel|known_failure)[ \t]*:"
+    rb"^(?:\xef\xbb\xbf)?(?:(?:model|extends|stand_in|parallel|known_failure)[ \t]*:"
     rb"|\w+:.*\b(?:tiny-dense|tiny-moe|eager)\b)",
     re.MULTILINE,
 )
@@ -49,11 +49,16 @@ class Project(NamedTuple):
         A project without the table may use `scenarios/` for something else, so there a file
         must also look like a scenario.
         """
-        if file.suffix.lower() not in SCENARIO_SUFFIXES:
+        if not has_scenarios_name(file):
             return False
         if not any(file.parent.resolve().is_relative_to(f) for f in self.scenario_folders):
             return False
         return self.table is not None or looks_like_scenario(file)
+
+
+def has_scenarios_name(file: Path) -> bool:
+    """A name that starts with `_` marks settings that scenarios only extend."""
+    return file.suffix.lower() in SCENARIO_SUFFIXES and not file.name.startswith("_")
 
 
 def looks_like_scenario(file: Path) -> bool:

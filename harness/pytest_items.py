@@ -12,6 +12,7 @@ from harness.judge.verdict import Outcome
 from harness.options import OPTIONS
 from harness.project import Project
 from harness.report.attempt import Attempt
+from harness.report.rates import failure_rates
 from harness.report.terminal import describe, headline
 from harness.scenario.cases import MARKS, Case, load_cases
 from harness.settings import load_settings
@@ -62,7 +63,9 @@ class CaseItem(pytest.Item):
         # Pulls and installs take minutes, so their progress goes straight to the terminal.
         with capture.global_and_fixture_disabled() if capture else nullcontext():
             progress("")
-            self.attempt = attempt = runner.session.run(self.case)
+            attempts = list(runner.session.repeat(self.case))
+        self.attempt = attempt = max(attempts, key=_gravity)
+        self.user_properties += [("failure_rate", rate.rate) for rate in failure_rates(attempts)]
         self.user_properties += [(k, printable(v)) for k, v in attempt.properties.items()]
         verdict = attempt.verdict
         if verdict.outcome is Outcome.SKIPPED:
@@ -74,6 +77,11 @@ class CaseItem(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
+
+
+def _gravity(attempt: Attempt) -> tuple[bool, bool, bool]:
+    verdict = attempt.verdict
+    return verdict.is_unexpected_failure, verdict.outcome is Outcome.ERROR, verdict.expected
 
 
 class _Runner:
@@ -123,6 +131,8 @@ class _Runner:
             # pytest has shown these in full above.
             is_shown = attempt.verdict.root_cause and not attempt.verdict.expected
             terminalreporter.line("\n".join(lines[:1] if is_shown else lines))
+        for rate in failure_rates(results.attempts):
+            terminalreporter.line(printable(str(rate)))
         if self._has_only_skipped():
             terminalreporter.line("No selected scenario could run, so this run fails.", red=True)
         terminalreporter.line(printable(f"Results: {results.folder}"))

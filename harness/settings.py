@@ -1,6 +1,7 @@
 """One run's settings: options over `[tool.vllm-harness]` over defaults."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal
 import platformdirs
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from harness.errors import UsageError
 from harness.project import Project
 from harness.text import did_you_mean
 
@@ -34,6 +36,7 @@ class Settings(_Table):
     share_gpu: bool = False
     share_compile_cache: bool = False
     strict: bool = False
+    repeat: Annotated[int, Field(strict=True, ge=1)] = 1
     rules: Path | None = None
     results: Path = Path("results")
     base_image: str | None = None
@@ -64,6 +67,9 @@ def load_settings(project: Project, options: Mapping[str, Any]) -> Settings:
             raise project.mistake(f"cpu-fallback.constraints: {constraints} does not exist")
         update["cpu_fallback"] = fallback.model_copy(update={"constraints": constraints})
     update |= {name: value for name, value in options.items() if value is not None}
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", repeat := str(update.get("repeat", settings.repeat))):
+        raise UsageError(f"the repeat option takes a number from 1 to 999999, not '{repeat}'")
+    update["repeat"] = int(repeat)
     update["results"] = Path(update["results"]).absolute()
     update["rules"] = update["rules"] and Path(update["rules"]).absolute()
     return settings.model_copy(update=update)

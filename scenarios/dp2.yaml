@@ -1,7 +1,3 @@
+extends: tp1.yaml
 description: Two data-parallel engines of a dense model.
-model: Qwen/Qwen3-0.6B
-stand_in: tiny-dense
 parallel: {dp: 2}
-mode: [eager, graph]
-args: {max-model-len: 4096}
-load: {pattern: burst, requests: 20, prompt_tokens: 256, output_tokens: 32}

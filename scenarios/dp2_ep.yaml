@@ -1,5 +1,3 @@
-# The configuration of https://github.com/vllm-project/vllm/issues/24694,
-# in which startup died in the symmetric-memory rendezvous.
 description: Two data-parallel engines that share their experts.
 model: deepseek-ai/DeepSeek-V2-Lite
 stand_in: tiny-moe
@@ -7,6 +5,9 @@ parallel: {dp: 2, ep: true}
 mode: [eager, graph]
 args: {max-num-seqs: 512, gpu-memory-utilization: 0.9}
 load: {pattern: burst, requests: 20, prompt_tokens: 1000, output_tokens: 64}
+tags: [smoke, nightly]
+# Startup died in the symmetric-memory rendezvous, on some commits between these releases.
+affected: {versions: ">0.10.2,<0.11.0", link: "https://github.com/vllm-project/vllm/issues/24694"}
 
 known_failure:
   - device: cpu

@@ -10,6 +10,7 @@ import pytest
 from fixtures.bundles import make_environment
 from fixtures.nvml import FakeNvml
 from harness.errors import MachineError
+from harness.run import stages, traffic
 from harness.runtime import engine
 from harness.schedule import gpus
 from tests.support import Workbench
@@ -53,6 +54,13 @@ def bench(tmp_path, double, monkeypatch):
     bench = Workbench(tmp_path, double, secrets.token_hex(4))
     yield bench
     Path(f"/dev/shm/double-{bench.id}").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def _short_waits(monkeypatch):
+    monkeypatch.setattr(stages, "_QUIET_AFTER_CRASH", 0.3)
+    monkeypatch.setattr(stages, "_GPU_MEMORY_PATIENCE", 0.2)
+    monkeypatch.setattr(traffic, "_COUNTER_PATIENCE", 0.5)
 
 
 @pytest.fixture

@@ -5,17 +5,10 @@ from pathlib import Path
 import pytest
 
 from fixtures.bundles import make_environment
-from harness.run import stages, traffic
 from tests.support import ALL_PASSED, cause, events, failed_checks, judge_again
 
 CUDA = {"device": "cuda"}
-
-
-@pytest.fixture(autouse=True)
-def _short_waits(monkeypatch):
-    monkeypatch.setattr(stages, "_QUIET_AFTER_CRASH", 0.3)
-    monkeypatch.setattr(traffic, "_COUNTER_PATIENCE", 0.5)
-    monkeypatch.setattr(stages, "_GPU_MEMORY_PATIENCE", 0.2)
+pytestmark = pytest.mark.usefixtures("_short_waits")
 
 
 @pytest.mark.parametrize("share_gpu", [False, True])

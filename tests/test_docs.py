@@ -5,6 +5,11 @@ import pytest
 from harness.logs.rule_files import load_rules
 from harness.options import OPTIONS
 from harness.scenario.cases import load_cases
+from harness.scenario.ending import Shutdown
+from harness.scenario.expectations import Requires
+from harness.scenario.load import Load
+from harness.scenario.model import Model
+from harness.scenario.outputs import Outputs
 from harness.scenario.schema import Scenario
 from tests.support import REPOSITORY
 
@@ -27,6 +32,21 @@ def test_the_example_rules_load(tmp_path):
     (example,) = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs/rules.md").read_text(), re.S)
     (tmp_path / "rules.toml").write_text(example)
     assert sum(rule.is_own for rule in load_rules(tmp_path / "rules.toml").rules) == 2
+
+
+@pytest.mark.parametrize(
+    ("section", "page"),
+    [
+        (Load, "load"),
+        (Shutdown, "shutdown"),
+        (Outputs, "outputs"),
+        (Requires, "scenarios"),
+        (Model, "scenarios"),
+    ],
+)
+def test_every_key_of_a_section_is_on_its_page(section, page):
+    text = (REPOSITORY / f"docs/{page}.md").read_text()
+    assert [key for key in section.model_fields if not re.search(f"`{key}[`:]", text)] == []
 
 
 def test_every_key_and_option_is_in_the_manual():

@@ -205,6 +205,11 @@ def test_a_flood_of_different_errors_hides_no_illegal_access():
     assert len(verdict.consequences) + len(verdict.other_failures) <= 100
 
 
+def test_an_empty_file_can_be_skimmed(monkeypatch):
+    monkeypatch.setattr("harness.pasted.lines.READ_IN_FULL", 0)
+    assert diagnose(b"").reason == "the log is empty"
+
+
 def test_lines_of_one_length_are_not_taken_for_a_terminals():
     probe = 'INFO:     10.100.200.30:41000 - "GET /health/of/the/server HTTP/1.1" 200 OK'
     log = [*[probe, "ok"] * 40, probe, *logs.traceback("KeyError: 1", ["vllm/a.py:f"], site="")]

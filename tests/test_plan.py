@@ -6,10 +6,12 @@ import pytest
 
 from fixtures.bundles import make_environment
 from harness.dialect.flags import render_flags
-from harness.dialect.versions import Feature, cpu_threads_binding, has
+from harness.dialect.versions import Feature, cpu_threads_binding, has, in_range
 from harness.errors import CannotRunHere
 from harness.models.choice import ReadyModel
-from harness.run.plan import Allocation, make_plan, require_features
+from harness.run.plan import Allocation
+from harness.run.planner import make_plan
+from harness.run.requirements import require_features
 from harness.runtime.container import host_config
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
@@ -22,7 +24,7 @@ CUDA = {"device": "cuda"}
 def plan(version="0.26.0", gpus=(2, 5), image=None, shared=False, **keys):
     case = Case("c", Path("c.yaml"), Scenario(model="a/b", **keys))
     target = Target("t", version, "python", "vllm", {}, image_id=image)
-    cards = [Gpu(index, f"GPU-{index}", "H", 1, "1") for index in gpus]
+    cards = [Gpu(index, f"GPU-{index}", "H", 1, "1", "9.0") for index in gpus]
     allocation = Allocation("cuda", cards, [0], [1, 2, 3], "name", node_per_rank=shared)
     return make_plan(case, target, ReadyModel("a/b", "/m", False), allocation, {})
 
@@ -109,6 +111,11 @@ def test_flags_of_every_type():
 )
 def test_versions_between_releases(version, expected):
     assert has(version, Feature.SHUTDOWN_TIMEOUT) is expected
+
+
+def test_a_range_can_name_a_post_release():
+    ranges = ("==0.6.3", "==0.6.3.post1", ">=0.6.3.post1", ">=0.6.3.post2")
+    assert [in_range("0.6.3.post1+cpu", one) for one in ranges] == [True, True, True, False]
 
 
 def test_cpu_threads_by_version():

@@ -19,8 +19,11 @@ def collected(*arguments):
     ("arguments", "ids"),
     [
         (["-k", "dp2_ep"], ["dp2_ep[eager]", "dp2_ep[graph]", "dp2_ep[control-eager]"]),
-        (["-k", "tp2 and eager"], ["tp2[eager]"]),
-        (["-m", "ep and graph or not multi_gpu"], ["dp2_ep[graph]", "tp1[eager]", "tp1[graph]"]),
+        (["-k", "tp2 and eager and smoke"], ["tp2[eager]"]),
+        (
+            ["-m", "smoke and (ep and graph or not multi_gpu)"],
+            ["dp2_ep[graph]", "tp1[eager]", "tp1[graph]"],
+        ),
     ],
 )
 def test_selection_in_this_repository(monkeypatch, arguments, ids):

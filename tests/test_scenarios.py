@@ -166,6 +166,90 @@ def test_args_may_repeat_what_parallel_says(load):
     assert case.scenario.flags == {"tensor-parallel-size": 2}
 
 
+class TestExtends:
+    def test_a_file_starts_from_anothers_keys(self, tmp_path):
+        (tmp_path / "_base.yaml").write_text(
+            "model: tiny-moe\nargs: {a: 1, b: 2}\nmatrix: {parallel.tp: [1, 2], seed: [3, 4]}"
+        )
+        (tmp_path / "heir.yaml").write_text("extends: _base\nargs: {b: 3}\nparallel: {tp: 4}")
+        cases = select_cases(Project(tmp_path, {"scenarios": ["."]}), [])
+        assert [case.id for case in cases] == ["heir[seed_3]", "heir[seed_4]"]
+        assert (cases[0].scenario.args, cases[0].scenario.parallel.tp) == ({"a": 1, "b": 3}, 4)
+
+    def test_or_from_the_bundled_scenario_of_its_name(self, tmp_path):
+        (tmp_path / "tp2.yaml").write_text("extends: tp2\nmatrix: {mode: [full]}")
+        (case,) = load_cases(tmp_path / "tp2.yaml")
+        assert (case.id, case.scenario.parallel.tp) == ("tp2[full]", 2)
+
+    @pytest.mark.parametrize(
+        ("base", "message"),
+        [
+            ("model: m\nsed: 1", "_base.yaml:2: unknown key 'sed'"),
+            ("model: m\nmatrix: 3", "_base.yaml:2: matrix must be"),
+            ("extends: heir", "_base.yaml:1: extends: heir.yaml ends up extending itself"),
+            ("extends: nowhere", "neither a file beside this one nor a bundled scenario"),
+            ("extends: [a, b]", "takes one file"),
+        ],
+    )
+    def test_a_mistake_is_shown_in_the_file_that_has_it(self, tmp_path, base, message):
+        (tmp_path / "_base.yaml").write_text(base)
+        (tmp_path / "heir.yaml").write_text("extends: _base.yaml")
+        with pytest.raises(UsageError, match=message):
+            load_cases(tmp_path / "heir.yaml")
+
+
+def test_exclude_drops_combinations_but_not_a_variants(tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "model: m\nmode: [eager, graph]\n"
+        "matrix: {parallel: [{tp: 2}, {tp: 2, dp: 2}],"
+        " exclude: [{parallel: {dp: 2}, mode: graph}]}\n"
+        "variants: {mine: {mode: graph}}"
+    )
+    assert [case.id[2:-1] for case in load_cases(tmp_path / "s.yaml")] == [
+        *("tp2-eager", "tp2-graph", "tp2-dp2-eager", "mine-tp2-graph", "mine-tp2-dp2-graph")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("matrix: {seed: [1, 2], exclude: [{sed: 1}]}", r"excludes no case; use the axes \(seed"),
+        ("matrix: {seed: [1], exclude: [{seed: 1}]}", "excludes every case"),
+        ("matrix: {seed: [1], exclude: {seed: 1}}", "needs a list of combinations"),
+        ("exclude: []", "belongs under 'matrix'"),
+        ("stand_in: {name: a/b, layers: 2}", "add `weights: dummy`"),
+        ("stand_in: {name: a/b, layers: 1, weights: dummy}\nparallel: {pp: 2}", "needs a layer"),
+        ("fault: {kill: 1}", "the ranks are 0 to 0"),
+        ("fault: {kill: 0, freeze: 0}", "name one rank"),
+        ("fault: {kill: 0}\nshutdown: {when: load}", "must end unasked"),
+        ("shutdown: {signal: SIGKILL}", "'SIGKILL' is not allowed"),
+        ("shutdown: {when: startup}\noutputs: true", "has no outputs"),
+        ("outputs: {reference: one_rank}", "has one rank itself"),
+        ("outputs: {reference: 0.20}", "in quotes"),
+        ("outputs: {reference: onerank}", "is no reference"),
+        ("entrypoint: offline\nload: {pattern: soak, duration: 1}", "soak needs a server"),
+        ("entrypoint: offline\nfault: {kill: 0}", "no meaning with the entrypoint offline"),
+        ("entrypoint: script", "needs `script`"),
+        ("script: s.yaml --fast", "write a list"),
+        ("script: s.yaml\nargs: {a: 1}", "`args` has no meaning"),
+        ("requires: {gpu_memory: 80}", "add the unit"),
+        ("requires: {compute_capability: 90}", "no compute capability"),
+        ("requires: {gpus: 1}\nparallel: {tp: 2}", "less than the number of ranks"),
+        ("mode: full\nargs: {cc.cudagraph_mode: PIECEWISE}", "keep one"),
+    ],
+)
+def test_a_mistake_in_what_a_case_asks_for(tmp_path, text, message):
+    (tmp_path / "s.yaml").write_text(f"model: a/b\n{text}")
+    with pytest.raises(UsageError, match=f"s.yaml:[23]: .*{message}"):
+        load_cases(tmp_path / "s.yaml")
+
+
+def test_the_headline_command_selects_one_file_of_the_catalogue(tmp_path):
+    cases = select_cases(Project(tmp_path, None), [])
+    assert {case.file.name for case in cases if "dp2_ep" in case.id} == {"dp2_ep.yaml"}
+    assert [case.id for case in cases if not (case.scenario.stand_in and case.scenario.tags)] == []
+
+
 def test_a_resolved_scenario_loads_again(load):
     (case,) = load(CLEAN + "known_failure: {versions: '0.10.2', kind: hang, message: x, link: y}")
     assert load(json.dumps(case.scenario.model_dump(mode="json")))[0].scenario == case.scenario

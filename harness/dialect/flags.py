@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from pydantic import JsonValue
 
@@ -36,6 +37,8 @@ PARALLEL_FLAGS = {
     "pipeline-parallel-size": "pp",
     "enable-expert-parallel": "ep",
 }
+
+GRAPH_MODES = {"piecewise": "PIECEWISE", "full": "FULL"}
 
 _ADDRESS = "the harness serves plain HTTP on a fresh loopback port; remove it"
 _NODES = "the harness lays out the nodes; remove it"
@@ -73,17 +76,30 @@ _MODEL_SPECIFIC_FLAGS = frozenset(
         "chat-template",
         "code-revision",
         "config-format",
+        "decode-context-parallel-size",
+        "disable-mm-preprocessor-cache",
         "enable-auto-tool-choice",
+        "gdn-prefill-backend",
         "hf-config-path",
         "hf-overrides",
+        "language-model-only",
+        "limit-mm-per-prompt",
         "load-format",
         "quantization",
         "reasoning-parser",
+        "rope-scaling",
+        "speculative-config",
         "tokenizer",
         "tokenizer-mode",
         "tokenizer-revision",
         "tool-call-parser",
     }
+)
+
+# These mean nothing to one rank, or keep it from starting.
+MULTI_RANK_FLAGS = (
+    *("all2all-backend", "api-server-count", "data-parallel-backend", "enable-dbo", "enable-eplb"),
+    *("decode-context-parallel-size", "distributed-executor-backend", "eplb-config"),
 )
 
 # Each compiler's cache variable, and the folder that it gets.
@@ -123,9 +139,20 @@ def is_model_specific(flag: str) -> bool:
     return flag.partition(".")[0] in _MODEL_SPECIFIC_FLAGS
 
 
-def turns_graphs_off(flag: str, value: JsonValue) -> bool:
+def sets_graph_mode(flag: str, value: JsonValue, mode: str = r"\w+") -> bool:
     setting = f"{flag} {value}"
-    return bool(re.search(r"(?i)^compilation-config.*cudagraph.mode\W+NONE\b", setting))
+    return bool(re.search(rf"(?i)^compilation-config.*cudagraph.mode\W+{mode}\b", setting))
+
+
+def with_graph_mode(flags: Mapping[str, JsonValue], mode: str) -> dict[str, JsonValue]:
+    """In the spelling that the scenario has, since vLLM lets one replace the other."""
+    given = flags.get("compilation-config")
+    if isinstance(given, str) and given.startswith("{"):
+        with suppress(ValueError):
+            given = json.loads(given)
+    if isinstance(given, dict):
+        return {**flags, "compilation-config": given | {"cudagraph_mode": GRAPH_MODES[mode]}}
+    return {**flags, "compilation-config.cudagraph_mode": GRAPH_MODES[mode]}
 
 
 def why_variable_is_reserved(name: str, value: str) -> str | None:

@@ -12,6 +12,8 @@ EP_ARGUMENT = "'enable_expert_parallel': True"
 EXPERT_MAP = re.compile(r"\[EP Rank \d+/(?P<size>\d{1,5})\] Expert parallelism is enabled")
 KV_CACHE_SIZED = re.compile(r"[\w +]+ KV cache size: |# (?:GPU|cuda) blocks: ")
 GRAPHS_CAPTURED = re.compile(r"Graph capturing finished in ")
+GRAPH_KIND = re.compile(r"Capturing CUDA graphs \((?:[\w -]+, )?(PIECEWISE|FULL)\)")
+ENGINE_UP = re.compile(r"init engine \(profile, create kv cache|# GPU blocks: ")
 
 RANK_ANNOUNCEMENTS = (
     re.compile(r"(?:Adjusting )?world_size=(?P<size>[1-9]\d{0,4}) rank=(?P<rank>\d{1,5}) "),

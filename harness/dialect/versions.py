@@ -18,10 +18,12 @@ class Feature(Enum):
     HEADLESS_DP = "0.9.0", "--headless"
     LOGS_ARGUMENTS = "0.9.0", "the `non-default args` line"
     LOGS_EXPERT_MAP = "0.10.2", "the `Expert parallelism is enabled` line"
+    GRAPH_MODES = "0.10.1", "a choice of piecewise and full CUDA graphs"
     KV_CACHE_BYTES = "0.10.2", "--kv-cache-memory-bytes"
     NODE_RANKS = "0.11.1", "--nnodes"
     DP_RANK_HEADER = "0.11.1", "X-data-parallel-rank"
     CPU_NOBIND = "0.11.2", "VLLM_CPU_OMP_THREADS_BIND=nobind"
+    SEPARATE_DENSE_ENGINES = "0.14.0", "DP engines of a dense model that know of no other"
     SHUTDOWN_TIMEOUT = "0.18.0", "--shutdown-timeout"
     WORKER_GRACE = "0.24.0", "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
 
@@ -39,7 +41,9 @@ def has(version: str, feature: Feature) -> bool:
 
 
 def in_range(version: str, versions: str) -> bool:
-    return SpecifierSet(versions).contains(_comparable(version), prereleases=True)
+    """A post-release counts as its release, unless the range tells them apart."""
+    comparable = _comparable(version, keeps_post="post" in versions)
+    return SpecifierSet(versions).contains(comparable, prereleases=True)
 
 
 def sigterm_drops_timeout(version: str, api_servers: int) -> bool:
@@ -64,7 +68,7 @@ def supports_python(version: str, python: tuple[int, int]) -> bool:
     return python <= (3, 12) or bool(first_release and in_range(version, f">={first_release}"))
 
 
-def _comparable(version: str) -> Version:
+def _comparable(version: str, keeps_post: bool = False) -> Version:
     try:
         parsed = Version(version)
     except InvalidVersion:
@@ -73,4 +77,4 @@ def _comparable(version: str) -> Version:
     if parsed.is_devrelease and parsed < Version("0.2"):
         return _NEWEST
     # Post-releases and local builds (+cpu, +cu129) speak the dialect of their release.
-    return Version(parsed.public if parsed.is_prerelease else parsed.base_version)
+    return Version(parsed.public if parsed.is_prerelease or keeps_post else parsed.base_version)

@@ -43,6 +43,9 @@ _BY_KIND = {
     Kind.GPU_HARDWARE: ("Look for Xid lines in `dmesg`, and take the GPU out of service.",),
     Kind.HANG: (_STACKS,),
     Kind.PYTHON_EXCEPTION: (_LAST_GOOD,),
+    Kind.WRONG_OUTPUT: (
+        "events.jsonl has every token's log-probabilities. Try the other references too.",
+    ),
     Kind.DISK_FULL: ("Free some space where the message points.",),
     Kind.PROCESS_DIED: ("Look for the OOM killer and for Xid lines in `dmesg`.",),
 }

@@ -1,5 +1,6 @@
 """A run's errors in the log, and the deaths of its processes."""
 
+import re
 import signal
 from collections.abc import Iterator
 
@@ -10,9 +11,14 @@ from harness.kinds import Kind
 from harness.logs.detector import Exit
 from harness.logs.findings import Finding, Form
 from harness.logs.rules import RuleRole
+from harness.record.format import EventKind
 
 _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE, -signal.SIGABRT}
 _ORDERLY_EXITS = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, None}
+_OF_A_DEATH = ("process-gone", "worker-died")
+_NEVER_PROVOKED = (Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT)
+# torch ends a rank whose peer has gone with an uncaught C++ exception.
+_ABORT = re.compile(r"terminate called|SIGABRT|Aborted|exit code: -6\b")
 
 
 def crashes(story: Story) -> list[Problem]:
@@ -28,6 +34,7 @@ def crashes(story: Story) -> list[Problem]:
     for exit in exits:
         if death := _death(exit, story, problems):
             problems.append(death)
+    problems = [*_freezes(story), *(p for p in problems if not _is_provoked(p, story))]
     problems.sort(key=lambda problem: problem.time)
     mark_consequences(
         problems, lambda p: p.time >= story.signalled and story.was_broken_before_stop
@@ -36,7 +43,38 @@ def crashes(story: Story) -> list[Problem]:
 
 
 def remarks(story: Story) -> list[Problem]:
-    return [Problem.of(found) for found in story.detector.findings if _is_remark(found, story)]
+    found = ((finding, Problem.of(finding)) for finding in story.detector.findings)
+    return [p for finding, p in found if _is_remark(finding, story) or _is_provoked(p, story)]
+
+
+def _is_provoked(problem: Problem, story: Story) -> bool:
+    """A fault, or a signal in the middle of a start, cannot be taken without errors."""
+    if not (story.has_fault or story.was_stopped_starting) or problem.time < story.signalled:
+        return False
+    if problem.kind is Kind.NATIVE_CRASH:
+        return _ABORT.search(problem.mentions()) is not None
+    return not (problem.is_machine or problem.kind in _NEVER_PROVOKED)
+
+
+def _freezes(story: Story) -> Iterator[Problem]:
+    """The kernel knows which process somebody stopped, where the log only shows others waiting."""
+    since: dict[tuple[int, int], float] = {}
+    for event in story.recording.all(EventKind.FROZEN):
+        key = (event["node"], event["pid"])
+        if event["is_frozen"] and event.time < min(story.signalled, story.clean_up):
+            since[key] = event.time
+        elif _precedes_trouble(event.time, story):
+            since.pop(key, None)
+    for key, time in since.items():
+        if (process := story.roster.get(*key)).is_vital:
+            message = f"{story.roster.label(process)} was frozen by a signal, and did not continue"
+            yield Problem(Kind.HANG, time, message, process, is_fatal=True)
+
+
+def _precedes_trouble(time: float, story: Story) -> bool:
+    """A process also thaws in order to die."""
+    fatal = (finding.time for finding in story.detector.findings if finding.is_fatal)
+    return time < min((story.signalled, *fatal))
 
 
 def _errors(story: Story) -> Iterator[Problem]:
@@ -47,8 +85,13 @@ def _is_remark(finding: Finding, story: Story) -> bool:
     """A run sees exits, requests and leftovers itself, and need not go by warnings about them."""
     if finding.role is RuleRole.HARMLESS or finding.form is Form.BARE:
         return True
+    if finding.kind is Kind.FORCED_KILL and story.entrypoint == "script":
+        return True
     if finding.form is Form.LINE and finding.role in (RuleRole.SYMPTOM, RuleRole.NOTE):
         return True
+    # Some releases report the engine that a finished script lets go as dead. Exit codes decide.
+    if story.has_finished_well and finding.rule and finding.rule.name in _OF_A_DEATH:
+        return finding.form is Form.LINE
     # vLLM logs the tracebacks of optional features as warnings, and goes on without them.
     return finding.is_handled and finding.time < story.signalled
 
@@ -56,6 +99,8 @@ def _is_remark(finding: Finding, story: Story) -> bool:
 def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
     was_asked = exit.time >= story.signalled
     if was_asked and exit.code in _ORDERLY_EXITS:
+        return None
+    if story.entrypoint == "script" and _is_scripts_doing(exit, errors):
         return None
     who = story.roster.label(exit.process)
     if was_asked and exit.code == -signal.SIGKILL:
@@ -75,6 +120,14 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
             e.is_fatal and not e.is_consequence and e.time <= exit.time for e in errors
         )
     return death
+
+
+def _is_scripts_doing(exit: Exit, errors: list[Problem]) -> bool:
+    """A script ends its engines whenever it likes, and by default vLLM then kills them."""
+    if exit.process.is_top:
+        return exit.code == 0
+    is_missed = any(error.kind is Kind.PEER_LOST for error in errors)
+    return exit.code in _ORDERLY_EXITS or (exit.code == -signal.SIGKILL and not is_missed)
 
 
 def _how(code: int | None) -> str:

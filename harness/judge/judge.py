@@ -2,10 +2,11 @@
 
 import math
 
-from harness.judge import known
+from harness.judge import known, outputs, parts
 from harness.judge.causes import independent_causes
 from harness.judge.conclusion import conclude
 from harness.judge.crashes import crashes, remarks
+from harness.judge.ending import ending_figures
 from harness.judge.leftovers import leftover_problems
 from harness.judge.problem import Problem
 from harness.judge.requests import request_problems
@@ -15,23 +16,47 @@ from harness.judge.story import Story
 from harness.judge.verdict import Check, KnownFinding, Outcome, Status, Verdict
 from harness.kinds import Kind
 from harness.logs.rules import RuleBook
-from harness.record.format import EventKind
+from harness.record.format import REFERENCE, RESTART, EventKind
 from harness.record.reader import Recording
 
 
 def judge(recording: Recording, rules: RuleBook) -> Verdict:
+    reference = recording.part(REFERENCE)
+    of_reference = _judge_launch(reference, rules) if reference else parts.missing(REFERENCE)
+    is_sound = parts.is_sound_reference(of_reference)
+    verdict = _judge_launch(recording, rules, reference if is_sound else None)
+    owed = parts.owed(recording, verdict)
+    if RESTART in owed:
+        restart = recording.part(RESTART)
+        second = _judge_launch(restart, rules) if restart else parts.missing(RESTART)
+        verdict = parts.with_restart(verdict, second)
+    if REFERENCE in owed and not (is_sound or verdict.is_unexpected_failure):
+        return parts.with_failed_reference(verdict, of_reference)
+    return verdict
+
+
+def parts_owed(recording: Recording, rules: RuleBook) -> list[str]:
+    return parts.owed(recording, _judge_launch(recording, rules))
+
+
+def _judge_launch(
+    recording: Recording, rules: RuleBook, reference: Recording | None = None
+) -> Verdict:
     stand_ins = recording.manifest["stand_ins"]
     if skipped := recording.first(EventKind.SKIPPED):
         return Verdict(outcome=Outcome.SKIPPED, reason=skipped["reason"], stand_ins=stand_ins)
 
     story = Story(recording, rules)
-    problems, known_findings = _set_aside_known_findings(_problems(story), story)
+    comparison = outputs.compare(story, reference) if reference else None
+    problems, known_findings = _set_aside_known_findings(_problems(story, comparison), story)
     asides = remarks(story)
     causes = _faults(story, has_problems=bool(problems)) + independent_causes(problems, asides)
     verdict = conclude(story, causes, problems, asides)
     verdict.checks = _checks(story, problems, is_error=verdict.outcome is Outcome.ERROR)
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
     verdict.load = list(load_figures(story).values())
+    verdict.outputs = comparison.figures if comparison else None
+    verdict.ending = ending_figures(story)
     verdict.vllm_version = story.version or None
 
     if verdict.has_run and (expected := known.applicable_known_failures(story)):
@@ -41,12 +66,14 @@ def judge(recording: Recording, rules: RuleBook) -> Verdict:
     return verdict
 
 
-def _problems(story: Story) -> list[Problem]:
+def _problems(story: Story, comparison: outputs.Comparison | None) -> list[Problem]:
     problems = crashes(story)
     has_crashed = any(p.is_fatal and p.time < story.signalled for p in problems)
-    problems += startup_problems(story)
+    problems += startup_problems(story, has_crashed)
     problems += request_problems(story, has_crashed)
     problems += limit_problems(story)
+    problems += outputs.number_problems(story)
+    problems += [comparison.problem] if comparison and comparison.problem else []
     problems += leftover_problems(story)
     return sorted(problems, key=lambda problem: problem.time)
 
@@ -67,17 +94,31 @@ def _faults(story: Story, has_problems: bool) -> list[Problem]:
     faults += [(Kind.MACHINE, e["message"]) for e in recording.all(EventKind.MACHINE_ERROR)]
     if not recording.first(EventKind.CLOSED):
         faults.append((Kind.INTERRUPTED, "the recording breaks off"))
-    if not (faults or has_problems or all(_completed(story).values())):
+    is_whole = all(_completed(story).values()) and _ended_as_planned(story)
+    if not (faults or has_problems or is_whole):
         faults.append((Kind.MACHINE, "the run ended early, and the recording does not show why"))
     return [Problem(kind, math.inf, message, is_machine=True) for kind, message in faults]
 
 
+def _ended_as_planned(story: Story) -> bool:
+    keys, end = story.scenario_keys, story.end
+    when = keys.get("shutdown", {}).get("when", "idle")
+    if end is None or story.entrypoint != "serve":
+        return story.has_finished_well
+    if not keys.get("fault") and when != "load":
+        return bool(end.fields.get("when", "idle") == when)
+    requests = story.recording.all(EventKind.REQUEST)
+    was_busy = any(r["stage"] == "stress" and r.time >= end.time for r in requests)
+    return was_busy and (story.has_fault if keys.get("fault") else end["when"] == when)
+
+
 def _completed(story: Story) -> dict[Check, bool]:
+    """Of the checks that the case has."""
     recording = story.recording
     memory_samples = len(recording.all(EventKind.GPU_MEMORY))
+    of_a_server = {Check.STARTUP: story.ready < math.inf, Check.LOAD: story.load_done < math.inf}
     return {
-        Check.STARTUP: story.ready < math.inf,
-        Check.LOAD: story.load_done < math.inf,
+        **({} if story.was_stopped_starting else of_a_server),
         Check.SHUTDOWN: recording.first(EventKind.LEFTOVERS) is not None
         and (story.manifest["device"] == "cpu" or memory_samples == 2),
     }
@@ -93,7 +134,8 @@ def _checks(story: Story, problems: list[Problem], is_error: bool) -> dict[Check
     if unfinished:
         checks[unfinished] = Status.ERROR if is_error else Status.FAILED
     tops = [exit for exit in story.detector.exits if exit.process.is_top]
-    if len(tops) == len(story.manifest["nodes"]) and tops[-1].time < story.signalled:
+    has_left = len(tops) == len(story.manifest["nodes"]) and tops[-1].time < story.signalled
+    if has_left and story.entrypoint != "script":
         checks[Check.SHUTDOWN] = Status.NOT_RUN  # there was no server left to stop
     if completed[Check.SHUTDOWN]:
         checks[Check.ILLEGAL_MEMORY_ACCESS] = Status.PASSED
@@ -106,6 +148,6 @@ def _checks(story: Story, problems: list[Problem], is_error: bool) -> dict[Check
                 continue
         if checks[check] is not Status.ERROR:
             checks[check] = Status.ERROR if problem.is_machine else Status.FAILED
-    if story.listening == math.inf:
-        checks[Check.SHUTDOWN] = Status.NOT_RUN  # a failed start gets no time for a proper stop
+    if not story.is_stop_judged:
+        checks[Check.SHUTDOWN] = Status.NOT_RUN
     return checks

@@ -13,7 +13,7 @@ from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.verdict import KnownFinding
 from harness.kinds import Kind
-from harness.scenario.schema import KnownFailure, Pattern, VersionRange
+from harness.scenario.expectations import KnownFailure, Pattern, VersionRange
 from harness.scenario.values import Section
 
 

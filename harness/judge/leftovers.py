@@ -1,6 +1,5 @@
 """Shutdown: what was still there when every process should have gone."""
 
-import math
 from collections.abc import Iterator
 
 from harness.judge.limits import leaked_gpu_memory
@@ -13,12 +12,16 @@ from harness.text import counted
 
 # Python's resource tracker removes these, but only once every process that it serves has gone.
 _TRACKED_SHM = ("psm_", "sem.mp-")
+_SINCE: dict[str, str] = {
+    EventKind.SIGNAL: "the signal",
+    EventKind.FAULT: "the fault",
+    EventKind.FINISHED: "the work's end",
+}
 
 
 def leftover_problems(story: Story) -> Iterator[Problem]:
     left = story.recording.first(EventKind.LEFTOVERS)
-    # A failed start gets no time for a proper stop, so what it leaves shows nothing.
-    if left is None or story.listening == math.inf:
+    if left is None or not story.is_stop_judged:
         return
     lingering = list(_processes(story, left))
     yield from lingering
@@ -31,7 +34,8 @@ def leftover_problems(story: Story) -> Iterator[Problem]:
 def _processes(story: Story, left: Event) -> Iterator[Problem]:
     alive = [story.roster.get(entry["node"], entry["pid"]) for entry in left["processes"]]
     waits = [e for e in story.recording.all(EventKind.GAVE_UP) if e["stage"] == "shutdown"]
-    after = f"{waits[0]['seconds']:g} s after the signal" if waits else "at the end"
+    since = _SINCE[story.end.kind] if story.end else "the end"
+    after = f"{waits[0]['seconds']:g} s after {since}" if waits else "at the end"
     if waits and not alive:
         message = f"a process was still running {after}"
         yield Problem(Kind.HANG, left.time, message, is_consequence=story.was_broken_before_stop)
@@ -59,7 +63,7 @@ def _serves_any(helper: Process, vital: list[Process]) -> bool:
 
 def _resources(story: Story, left: Event) -> Iterator[tuple[str, bool]]:
     """Each leak, and whether a survivor could be what keeps it."""
-    for file in left["shm"]:
+    for file in [] if story.has_fault else left["shm"]:  # a rank that is killed cannot clean up
         owner = "" if file["ours"] else "; it appeared during the run, with no owner in sight"
         size = counted(file["bytes"], "byte")
         is_held = file["in_use"] or file["name"].startswith(_TRACKED_SHM)

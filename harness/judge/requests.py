@@ -13,7 +13,12 @@ from harness.text import counted
 
 def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
     for request in story.recording.all(EventKind.REQUEST):
-        if request["error"]:
+        if request["stage"] == "stress" and request.time >= story.signalled:
+            # It may fail now, but must not pass for whole when it is not.
+            is_open_failure = request["error"] or request["finish_reason"] in ("abort", "error")
+            if not is_open_failure and (flaw := _flaw(request)):
+                yield Problem(Kind.REQUEST_FAILED, request.time, f"{flaw}, and no error")
+        elif request["error"]:
             message = f"a request failed: {request['error']}"
             yield Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=has_crashed)
         elif flaw := _flaw(request):
@@ -25,6 +30,12 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
         if event["stage"] == "load":
             unfinished = counted(event["unfinished"], "request")
             message = f"no token came for {event['seconds']:g} s, with {unfinished} unfinished"
+            if story.entrypoint == "script":
+                message = f"the script printed nothing for {event['seconds']:g} s (timeouts.stall)"
+            yield Problem(Kind.HANG, event.time, message, is_consequence=has_crashed)
+    for event in story.recording.all(EventKind.STRESS_DONE):
+        if event["unfinished"] and not story.was_broken_before_stop:
+            message = f"{counted(event['unfinished'], 'request')} neither ended nor failed in time"
             yield Problem(Kind.HANG, event.time, message)
 
     done = {event["pattern"]: event for event in story.recording.all(EventKind.PATTERN_DONE)}

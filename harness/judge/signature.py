@@ -41,6 +41,8 @@ def _essence(problem: Problem) -> str:
     # CUDA reports an illegal access late, so its wording and its stack are a bystander's.
     if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
         return ""
+    if problem.kind is Kind.WRONG_OUTPUT:  # which answers go wrong varies
+        return problem.message.partition("; ")[0]
     finding, rule = problem.finding, problem.rule
     # A native crash says little but where it happened.
     place = problem.function if problem.kind is Kind.NATIVE_CRASH else None

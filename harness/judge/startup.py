@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from harness.dialect.flags import GRAPH_MODES, canonical_flag
 from harness.dialect.versions import Feature, has
 from harness.judge.problem import Problem
 from harness.judge.story import Story
@@ -12,13 +13,13 @@ from harness.record.format import EventKind
 from harness.text import counted, shorten
 
 
-def startup_problems(story: Story) -> Iterator[Problem]:
+def startup_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
     for event in story.recording.all(EventKind.GAVE_UP):
         if event["stage"] == "startup":
             state = "answers, but gave no tokens" if story.listening < math.inf else "was not ready"
-            problem = Problem(
-                Kind.HANG, event.time, f"the server {state} in {event['seconds']:g} s"
-            )
+            who = "the server" if story.entrypoint == "serve" else "vLLM"
+            problem = Problem(Kind.HANG, event.time, f"{who} {state} in {event['seconds']:g} s")
+            problem.is_consequence = has_crashed
             if last := story.last_line_before_stop:
                 problem.excerpt = [(last.number, shorten(last.text, 1000))]
             yield problem
@@ -26,8 +27,13 @@ def startup_problems(story: Story) -> Iterator[Problem]:
     proof = story.recording.first(EventKind.ENGINES)
     if proof and (idle := [engine for engine, tokens in enumerate(proof["tokens"]) if not tokens]):
         yield Problem(Kind.WRONG_TOPOLOGY, proof.time, f"DP engines {idle} generated no tokens")
+    if story.has_finished_well and story.ready == math.inf:
+        message = "the script ended well, but its log shows no engine of vLLM coming up"
+        yield Problem(Kind.WRONG_TOPOLOGY, story.signalled, message, check=Check.STARTUP)
     if story.ready < math.inf:
-        for message in (*_settings(story), *_ranks(story), *_experts(story), *_graphs(story)):
+        # A script may start several engines in turn, and with settings of its own.
+        checks = (_settings,) if story.entrypoint == "script" else _ALL
+        for message in (message for check in checks for message in check(story)):
             yield Problem(Kind.WRONG_TOPOLOGY, story.ready, message, check=Check.STARTUP)
 
 
@@ -42,13 +48,15 @@ def _settings(story: Story) -> Iterator[str]:
         "enforce_eager": str(story.manifest["mode"] == "eager"),
         "device_config": story.manifest["device"],
     }
+    if story.entrypoint == "script" and story.scenario_keys["mode"] is None:
+        del asked["enforce_eager"]
     for name, value in asked.items():
         for seen in sorted({config.get(name, "nothing") for config in configs} - {value}):
             yield f"the scenario needs {name}={value}, but vLLM ran with {seen}"
 
 
 def _ranks(story: Story) -> Iterator[str]:
-    holders = [process for process in story.roster.processes if process.holds_rank]
+    holders = story.roster.holders
     ranks = [rank for process in holders if (rank := story.roster.rank(process)) is not None]
     wanted = story.topology.world_size
     if len(holders) != wanted:
@@ -72,7 +80,22 @@ def _experts(story: Story) -> Iterator[str]:
 
 
 def _graphs(story: Story) -> Iterator[str]:
-    has_graphs = story.detector.evidence.has_captured_graphs
-    if has_graphs != (story.manifest["mode"] == "graph"):
-        captured = "captured" if has_graphs else "captured no"
-        yield f"the scenario needs {story.manifest['mode']} mode, but vLLM {captured} CUDA graphs"
+    evidence, mode = story.detector.evidence, story.manifest["mode"]
+    if evidence.has_captured_graphs != (mode != "eager"):
+        captured = "captured" if evidence.has_captured_graphs else "captured no"
+        yield f"the scenario needs {mode} mode, but vLLM {captured} CUDA graphs"
+    # vLLM changes the mode without failing. Full graphs for decoding alone still count.
+    elif mode in GRAPH_MODES and ("FULL" in evidence.graph_kinds) != (mode == "full"):
+        captured = "captured no" if mode == "full" else "captured"
+        yield f"the scenario needs {mode} mode, but vLLM {captured} full CUDA graphs"
+
+
+def _executor(story: Story) -> Iterator[str]:
+    flags = {canonical_flag(name): value for name, value in story.scenario_keys["args"].items()}
+    if flags.get("distributed-executor-backend") == "ray" and not any(
+        process.name and process.name.is_ray_worker for process in story.roster.holders
+    ):
+        yield "the scenario needs the Ray executor, but no rank ran as a worker of Ray's"
+
+
+_ALL = (_settings, _ranks, _experts, _graphs, _executor)

@@ -23,12 +23,16 @@ class Story:
         self.topology = Topology(
             *(self.manifest["topology"][key] for key in ("dp", "tp", "pp", "ep"))
         )
+        self.scenario_keys: dict[str, Any] = self.manifest["scenario"]
+        self.entrypoint: str = self.scenario_keys["entrypoint"]
         self.version: str = self.manifest.get("target", {}).get("version", "")
         # Each is infinite if it never came.
         self.listening = self._time_of(EventKind.LISTENING)
         self.ready = self._time_of(EventKind.READY)
         self.load_done = self._time_of(EventKind.LOAD_DONE)
-        self.signalled = self._time_of(EventKind.SIGNAL)
+        ends = map(recording.first, (EventKind.SIGNAL, EventKind.FAULT, EventKind.FINISHED))
+        self.end = min(filter(None, ends), key=lambda event: event.time, default=None)
+        self.signalled = self.end.time if self.end else math.inf
         self.clean_up = self._time_of(EventKind.CLEAN_UP)
 
         self.detector = Detector(Roster(self.topology), rules)
@@ -42,9 +46,29 @@ class Story:
                 self.last_line_before_stop = item
         self.roster = self.detector.roster
 
+    @property
+    def has_fault(self) -> bool:
+        return self.end is not None and self.end.kind == EventKind.FAULT
+
+    @property
+    def was_stopped_starting(self) -> bool:
+        """On purpose."""
+        return self.end is not None and self.end.fields.get("when") == "startup"
+
+    @property
+    def has_finished_well(self) -> bool:
+        """Offline work came to its end, and its top process agrees."""
+        codes = [exit.code for exit in self.detector.exits if exit.process.is_top]
+        return self.end is not None and self.end.kind == EventKind.FINISHED and codes == [0]
+
+    @property
+    def is_stop_judged(self) -> bool:
+        """A failed start gets no time for a proper stop, so what it leaves shows nothing."""
+        return self.listening < math.inf or self.was_stopped_starting
+
     @cached_property
     def loads(self) -> list[Load]:
-        given = self.manifest["scenario"]["load"]
+        given = [] if self.entrypoint == "script" else self.scenario_keys["load"]
         return [Load.model_validate(keys) for keys in (given if type(given) is list else [given])]
 
     @cached_property
@@ -58,6 +82,8 @@ class Story:
     @cached_property
     def was_broken_before_stop(self) -> bool:
         """It had crashed or hung, so an unclean stop is no news."""
+        if self.entrypoint == "script" and self.has_finished_well:
+            return False  # it stops its engines before it exits
         times = [exit.time for exit in self.detector.exits]
         times += [finding.time for finding in self.detector.findings if finding.is_fatal]
         times += [event.time for event in self.recording.all(EventKind.GAVE_UP)]
@@ -65,7 +91,7 @@ class Story:
 
     def phase_of(self, problem: Problem) -> Phase | None:
         """By what the server was doing: it is serving from the moment that it answers."""
-        if problem.kind in (Kind.MACHINE, Kind.INTERRUPTED):
+        if problem.kind in (Kind.MACHINE, Kind.INTERRUPTED) and not problem.finding:
             return None
         if problem.kind is Kind.WRONG_TOPOLOGY or problem.time < min(
             self.listening, self.signalled

@@ -87,6 +87,23 @@ class LoadFigures:
     itl_p99: float | None
 
 
+@dataclass
+class Ending:
+    signal: str
+    to: str  # "server", "group" or such as "rank 1"
+    completed: int  # requests, after the signal
+    failed: int
+    seconds: float | None  # until every process had gone
+
+
+@dataclass
+class OutputFigures:
+    reference: str
+    tokens: int = 0  # that were compared
+    near_ties: int = 0
+    largest_difference: float = 0.0  # between log-probabilities
+
+
 @dataclass(kw_only=True)
 class Verdict:
     format: int = 1
@@ -98,12 +115,15 @@ class Verdict:
         default_factory=lambda: dict.fromkeys(Check, Status.NOT_RUN)
     )
     root_cause: Failure | None = None
+    part: str | None = None  # the restart or the reference, if that is where the root cause is
     cause_is_missing: bool = False  # the root cause is only the first consequence
     silent_ranks: list[int] = field(default_factory=list)
     other_failures: list[Failure] = field(default_factory=list)
     consequences: list[Failure] = field(default_factory=list)
     notes: list[Failure] = field(default_factory=list)
     load: list[LoadFigures] = field(default_factory=list)
+    outputs: OutputFigures | None = None
+    ending: Ending | None = None
     gaps: list[Gap] = field(default_factory=list)
     last_step: LastStep | None = None
     next_steps: list[str] = field(default_factory=list)

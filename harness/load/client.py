@@ -6,7 +6,6 @@ import resource
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
@@ -15,33 +14,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from harness.errors import MachineError
 from harness.load.request import Request
+from harness.load.result import Result
 from harness.schedule.ports import LOOPBACK
 from harness.text import shorten
 
 _QUICK = aiohttp.ClientTimeout(total=10)
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
-
-
-@dataclass
-class Result:
-    """What came back. Whether that is enough is for the judge to say."""
-
-    asked: int
-    tokens: int | None = None  # by the server's own count
-    chunks: int = 0
-    finish_reason: str | None = None
-    error: str | None = None
-    may_stop_early: bool = False
-    hung_up: bool = False  # the client did, on purpose
-    first_token_seconds: float | None = None
-    last_token_seconds: float | None = None
-    seconds: float = 0.0
-
-    def note_token(self, seconds: float) -> None:
-        self.last_token_seconds = round(seconds, 6)
-        if self.first_token_seconds is None:
-            self.first_token_seconds = self.last_token_seconds
 
 
 class Client:
@@ -105,6 +84,8 @@ class Client:
                 async for chunk in chunks:
                     if not _absorb(chunk, result):
                         continue
+                    if request.wants_logprobs:
+                        result.add_logprobs(chunk["choices"][0].get("logprobs"))
                     if request.stream:
                         result.note_token(time.monotonic() - began)
                     on_progress()

@@ -28,14 +28,15 @@ def require_programs(case: Case) -> None:
             raise MachineError(f"the load's command needs '{load.command[0]}', which is not here")
 
 
+def filled_in(words: list[str], values: Mapping[str, str]) -> list[str]:
+    return [_PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in words]
+
+
 class Command:
     def __init__(self, load: Load, folder: Path, values: Mapping[str, str]) -> None:
         self.last_line = ""
         self._load, self._folder = load, folder
-        self._words = [
-            _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word)
-            for word in load.command
-        ]
+        self._words = filled_in(load.command, values)
 
     async def run(self, env: Mapping[str, str], log: Path, masker: Masker) -> int | None:
         """Its exit code, or None if its time ran out. Its whole process group is ended."""

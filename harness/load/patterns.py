@@ -11,6 +11,7 @@ from typing import Any
 from harness.load.replay import read_replay
 from harness.load.request import Batch, Request
 from harness.scenario.load import Load
+from harness.scenario.outputs import Outputs
 
 # Token ids give prompts an exact length without a tokenizer. Every model has these.
 _TOKEN_IDS = range(100, 2000)
@@ -21,6 +22,8 @@ _WORDS = (
 )
 _PROBE_PROMPT_TOKENS = 8
 _PROBE_OUTPUT_TOKENS = 2  # the second token proves that decoding works, not only prefill
+_STREAM_PROMPT_TOKENS, _STREAM_TOKENS = 16, 200
+_ALTERNATIVES = 5
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,28 @@ def probe(loads: Sequence[Load], engine: int | None) -> Request:
     prompt = list(_TOKEN_IDS[: min(loads[0].prompt_tokens[1], _PROBE_PROMPT_TOKENS)])
     body = _body(prompt, min(loads[0].output_tokens[1], _PROBE_OUTPUT_TOKENS))
     return Request(body, engine=engine)
+
+
+def pins(engines: int, can_pin: bool) -> list[int | None]:
+    """For one request to each engine."""
+    return [engine if can_pin else None for engine in range(engines)]
+
+
+def long_stream(engine: int | None, context: int | None) -> Request:
+    room = context or _STREAM_PROMPT_TOKENS + _STREAM_TOKENS
+    prompt = list(_TOKEN_IDS[: min(_STREAM_PROMPT_TOKENS, room // 2)])
+    return Request(_body(prompt, min(_STREAM_TOKENS, room - len(prompt))), engine=engine)
+
+
+def for_outputs(outputs: Outputs, engines: Sequence[int | None]) -> list[tuple[int, Request]]:
+    """Every prompt for every engine, each with its prompt's index."""
+    padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))
+    return [
+        (index, Request(body, engine=engine, wants_logprobs=True))
+        for index, prompt in enumerate(outputs.prompts)
+        for body in [_body(padding + prompt, outputs.tokens) | {"logprobs": _ALTERNATIVES}]
+        for engine in engines
+    ]
 
 
 def batches(load: Load, setting: Setting) -> Iterator[Batch]:
@@ -64,9 +89,9 @@ def batches(load: Load, setting: Setting) -> Iterator[Batch]:
         case "one_rank":
             yield Batch([replace(new(), engine=load.dp_rank) for _ in numbers])
         case "sweep":
-            pins = [engine if setting.can_pin_engine else None for engine in range(setting.engines)]
+            engines = pins(setting.engines, setting.can_pin_engine)
             for size in load.sizes:
-                yield Batch([replace(new(), engine=pin) for _ in range(size) for pin in pins])
+                yield Batch([replace(new(), engine=pin) for _ in range(size) for pin in engines])
         case "long_prompts":
             longest = max(1, setting.longest_context - load.output_tokens[1])
             lengths = (longest - longest * n // (2 * load.requests) for n in numbers)
@@ -107,5 +132,5 @@ class _Maker:
         return Request(body, load.stream)
 
 
-def _body(prompt: list[int], output_tokens: int) -> dict[str, Any]:
+def _body(prompt: list[int] | str, output_tokens: int) -> dict[str, Any]:
     return {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}

@@ -12,6 +12,7 @@ class Request:
     engine: int | None = None  # the DP engine that must serve it
     at: float = 0.0  # seconds after the start of its batch
     hang_up_after: int | None = None  # chunks
+    wants_logprobs: bool = False
 
     @property
     def output_tokens(self) -> int:

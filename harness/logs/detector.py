@@ -26,6 +26,7 @@ class Detector:
         self.timeline = timeline or Timeline()
         self.exits: list[Exit] = []  # of the processes that vLLM cannot do without
         self.has_crashed = False  # meaningful only until the server is asked to stop
+        self.has_fatal_error = False  # in the log
         self._rules = rules
         self._findings = FindingList()
         self._readers: dict[Process, FindingReader] = {}
@@ -45,6 +46,7 @@ class Detector:
                 self._readers[process] = reader
             self.timeline.feed(line, part)
             reader.feed(line, part)
+            self.has_fatal_error |= reader.has_fatal
             self.has_crashed |= reader.has_fatal
         return process
 
@@ -53,6 +55,8 @@ class Detector:
             self.roster.get(event["node"], event["pid"]).is_top = True
         elif event.kind == EventKind.PROCESS:
             self.roster.see_process(event["node"], event["pid"], event["ppid"], event["title"])
+        elif event.kind == EventKind.DRIVER:
+            self.roster.get(event["node"], event["pid"]).drives = event["engine"]
         elif event.kind == EventKind.EXIT:
             process = self.roster.get(event["node"], event["pid"])
             process.has_exited = True

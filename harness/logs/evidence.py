@@ -12,12 +12,17 @@ class Evidence:
     has_ep_argument: bool = False
     ep_sizes: set[int] = field(default_factory=set)
     has_captured_graphs: bool = False
+    graph_kinds: set[str] = field(default_factory=set)
+    has_engine_come_up: bool = False
     _has_kv_cache: bool = False
 
     def feed(self, parsed: ParsedLine) -> None:
+        text = parsed.message
+        if parsed.level is None and (bar := markers.GRAPH_KIND.match(text)):
+            self.graph_kinds.add(bar[1])
         if parsed.level != "INFO":
             return
-        text = parsed.message
+        self.has_engine_come_up |= markers.ENGINE_UP.match(text) is not None
         if markers.ENGINE_CONFIG.match(text):
             # Nested settings, such as a draft model's, repeat some names further on.
             config = dict(reversed(markers.CONFIG_SETTING.findall(text)))

@@ -21,6 +21,7 @@ class Process:
     titles: list[str] = field(default_factory=list)
     name: Name | None = None
     is_top: bool = False  # the process that the harness started
+    drives: int | None = None  # offline, the DP engine whose `LLM` it holds
     loads_model: bool = False
     announced: tuple[int, int] | None = None  # a rank, and the size of the world that it is in
     torch_rank: int | None = None
@@ -39,7 +40,7 @@ class Process:
     @property
     def is_vital(self) -> bool:
         """False for helpers, such as compilers, which come and go as they please."""
-        return self.is_top or self.name is not None or self.holds_rank
+        return self.is_top or self.holds_rank or (self.name, self.drives) != (None, None)
 
     def learn_name(self, name: Name | None) -> None:
         """A worker's name grows as its groups form, and a title can lag behind a prefix."""
@@ -48,6 +49,7 @@ class Process:
             return
         if known and known.role is name.role:
             stated = {key: value for key, value in vars(name).items() if value is not None}
+            stated["is_ray_worker"] |= known.is_ray_worker
             merged = replace(known, **stated)
             name = name if merged == name else merged
         self.name = name
@@ -91,6 +93,10 @@ class Roster:
         return process
 
     @property
+    def holders(self) -> list[Process]:
+        return [process for process in self.processes if process.holds_rank]
+
+    @property
     def world_size(self) -> int | None:
         return self.topology.world_size
 
@@ -129,6 +135,9 @@ class Roster:
     def engine(self, process: Process) -> int | None:
         if self.topology.dp == 1:
             return 0
+        for ancestor in process.lineage():
+            if ancestor.drives is not None:
+                return ancestor.drives
         # The engines of a dense model each number their ranks from 0, in a world of their own.
         if process.announced and process.announced[1] > self.topology.ranks_per_engine:
             return process.announced[0] // self.topology.ranks_per_engine
@@ -145,6 +154,8 @@ class Roster:
             return f"api-server{process.name.index or 0}"
         if process.role is Role.COORDINATOR:
             return "coordinator"
+        if process.drives is not None:
+            return f"driver{process.drives}"
         if process.is_top:
             return f"launcher{process.node}"
         return f"node{process.node}-pid{process.pid}"

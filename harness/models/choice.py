@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import psutil
 
 from harness.errors import CannotRunHere
+from harness.models.config import has_experts, with_fewer_layers
 from harness.models.tiny import tiny_model
 from harness.scenario.cases import Case
 from harness.scenario.consistency import model_folder
-from harness.scenario.schema import Model
+from harness.scenario.model import Model
 
 _SHORTEST_CONTEXT = 512
 
@@ -21,6 +22,9 @@ class ReadyModel:
     stands_in_for: str | None = None
     revision: str | None = None
     mounts: tuple[str, ...] = ()  # the host's folders that a container needs to read it
+    dtype: str | None = None
+    has_experts: bool = False
+    layers: tuple[int, int] | None = None  # how many run, of how many
 
 
 def choose_model(case: Case, device: str, tiny: bool) -> Model:
@@ -49,18 +53,26 @@ def prepare_model(model: Model, case: Case, device: str, token: str | None) -> R
         memory = psutil.virtual_memory().total // scenario.parallel.dp
         folder = hub.download(model, token, memory if device == "cpu" else None)
         mounts, revision = {hub.hub_cache()}, folder.name
+    layers = None
+    if model.layers:
+        folder, full = with_fewer_layers(folder, model.layers)
+        mounts, layers = mounts | {folder}, (min(model.layers, full), full)
     return ReadyModel(
         name=model.name,
         folder=str(folder),
-        dummy_weights=model.is_tiny or model.weights == "dummy",
+        dummy_weights=model.has_dummy_weights,
         stands_in_for=None if model == scenario.model else scenario.model.name,
         revision=revision,
         mounts=tuple(sorted(map(str, mounts))),
+        dtype=model.dtype,
+        has_experts=has_experts(folder),
+        layers=layers,
     )
 
 
 def _context(case: Case) -> int:
     asked = case.scenario.flags.get("max-model-len")
-    longest = max(load.context_wanted for load in case.scenario.load)
+    users = (*case.scenario.load, case.scenario.outputs)
+    longest = max(user.context_wanted for user in users if user)
     needed = max(longest + 1, _SHORTEST_CONTEXT)
     return max(1 << (needed - 1).bit_length(), asked if isinstance(asked, int) else 0)

@@ -7,7 +7,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from harness.errors import CannotRunHere, MachineError, UsageError
-from harness.scenario.schema import Model
+from harness.scenario.model import Model
 from harness.text import progress
 
 # In order of preference. Many repositories hold their weights in several of these.

@@ -84,7 +84,7 @@ class LogSet:
     def _rows(self, blocks: Iterable[bytes], skim: bool) -> Iterator[tuple[int, bytes]]:
         """Numbered lines with their line ends."""
         number, size, skimmer = 1, 0, None
-        for block in blocks:
+        for block in filter(None, blocks):
             if skim and size >= READ_IN_FULL and skimmer is None:
                 skimmer = Skimmer(self._rules)
             spans = skimmer.pick(block) if skimmer and skimmer.is_possible else _every_line(block)

@@ -15,6 +15,9 @@ COMBINED_LOG = "combined.log"
 LINE_INDEX = "lines.tsv"
 RANK_LOGS = "ranks"
 VERDICT = "verdict.json"
+# Folders within a recording, each a recording itself.
+RESTART = "restart"
+REFERENCE = "reference"
 
 
 class EventKind(StrEnum):
@@ -23,6 +26,8 @@ class EventKind(StrEnum):
     GPU_MEMORY = "gpu-memory"
     SPAWNED = "spawned"  # a node's top process
     PROCESS = "process"  # any process, when it is born or changes its title
+    FROZEN = "frozen"  # a signal stopped a process, or let it continue
+    DRIVER = "driver"  # offline, the process that holds a DP rank's `LLM`
     EXIT = "exit"
     LISTENING = "listening"  # our own server answers; that is not yet proof that it works
     ENGINES = "engines"  # how many tokens each DP engine has generated
@@ -32,6 +37,9 @@ class EventKind(StrEnum):
     LOAD_DONE = "load-done"
     GAVE_UP = "gave-up"  # the run stopped waiting for something
     SIGNAL = "signal"  # the request to stop
+    FAULT = "fault"  # the harness killed or froze a rank, as the scenario asks
+    FINISHED = "finished"  # offline work has come to its own end
+    STRESS_DONE = "stress-done"
     LEFTOVERS = "leftovers"
     CLEAN_UP = "clean-up"  # from here on, the harness is the one that kills
     INTERRUPTED = "interrupted"

@@ -20,6 +20,15 @@ class Recording:
         rows = map(json.loads, _whole_lines(folder / files.EVENTS))
         self.events = [Event(row.pop("time"), row.pop("kind"), row) for row in rows]
 
+    @property
+    def seconds(self) -> float:
+        parts = filter(None, map(self.part, (files.RESTART, files.REFERENCE)))
+        return (self.events[-1].time if self.events else 0) + sum(part.seconds for part in parts)
+
+    def part(self, name: str) -> "Recording | None":
+        has_begun = (self.folder / name / files.MANIFEST).exists()
+        return Recording(self.folder / name) if has_begun else None
+
     def all(self, kind: EventKind) -> list[Event]:
         return [event for event in self.events if event.kind == kind]
 

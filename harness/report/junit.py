@@ -1,5 +1,6 @@
 """JUnit XML, with the same account of a failure as the terminal gets."""
 
+from collections import Counter
 from collections.abc import Sequence
 from io import BytesIO
 
@@ -13,7 +14,10 @@ from harness.text import printable
 
 def junit_xml(attempts: Sequence[Attempt]) -> str:
     suite = TestSuite("vllm-harness")
-    suite.add_testcases([_test_case(attempt) for attempt in attempts])
+    numbers: Counter[str] = Counter()
+    for attempt in attempts:
+        numbers[attempt.case] += 1
+        suite.add_testcase(_test_case(attempt, numbers[attempt.case]))
     document = JUnitXml()
     document.add_testsuite(suite)
     document.update_statistics()
@@ -22,9 +26,10 @@ def junit_xml(attempts: Sequence[Attempt]) -> str:
     return buffer.getvalue().decode()
 
 
-def _test_case(attempt: Attempt) -> TestCase:
+def _test_case(attempt: Attempt, number: int) -> TestCase:
     name, verdict = printable(attempt.case), attempt.verdict
-    case = TestCase(name, name.partition("[")[0], round(attempt.seconds, 3))
+    repeat = f" #{number}" if number > 1 else ""
+    case = TestCase(name + repeat, name.partition("[")[0], round(attempt.seconds, 3))
     properties = Properties()
     for key, value in attempt.properties.items():
         properties.add_property(Property(key, printable(value)))

@@ -3,13 +3,16 @@
 import re
 import secrets
 from collections import Counter
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from harness.judge.verdict import Outcome
 from harness.record.format import VERDICT, write_atomically, write_json
 from harness.report.attempt import Attempt
 from harness.report.junit import junit_xml
+from harness.report.rates import failure_rates
 
 INDEX_FORMAT = 1
 
@@ -35,10 +38,14 @@ class Results:
         self.attempts.append(attempt)
         if attempt.folder:
             write_json(attempt.folder / VERDICT, attempt.verdict.as_json())
-        write_json(self.folder / "index.json", {"format": INDEX_FORMAT, "attempts": self.index()})
+        write_json(self.folder / "index.json", {"format": INDEX_FORMAT, **self.summary()})
         write_atomically(self.folder / "junit.xml", junit_xml(self.attempts))
 
-    def index(self) -> list[dict[str, object]]:
+    def summary(self) -> dict[str, Any]:
+        rates = [asdict(rate) for rate in failure_rates(self.attempts)]
+        return {"attempts": self._index(), "rates": rates}
+
+    def _index(self) -> list[dict[str, object]]:
         numbers: Counter[str] = Counter()
         entries: list[dict[str, object]] = []
         for attempt in self.attempts:

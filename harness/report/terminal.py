@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.judge.verdict import Failure, LoadFigures, Outcome, Verdict
+from harness.dialect.versions import in_range
+from harness.judge.verdict import Ending, Failure, LoadFigures, Outcome, Verdict
 from harness.record.format import COMBINED_LOG, RANK_LOGS
 from harness.report.attempt import Attempt
 from harness.report.failures import evidence, row, summary
@@ -20,7 +21,8 @@ def status_word(verdict: Verdict) -> str:
 def headline(attempt: Attempt) -> str:
     """One line: what failed first, where and when; or why the case did not run."""
     cause = attempt.verdict.root_cause
-    return printable(summary(cause) if cause else attempt.verdict.reason or "")
+    part = f"in the {attempt.verdict.part}: " if attempt.verdict.part else ""
+    return printable(part + summary(cause) if cause else attempt.verdict.reason or "")
 
 
 def describe(attempt: Attempt) -> str:
@@ -50,17 +52,38 @@ def _details(attempt: Attempt) -> Iterator[str]:
     for finding in verdict.known_findings:
         yield row("finding", f"{finding.name}: {finding.reason}")
     yield from (row("load", _figures(figures)) for figures in verdict.load)
+    if outputs := verdict.outputs:
+        compared = f"{counted(outputs.tokens, 'token')} compared with {outputs.reference}"
+        ties, most = counted(outputs.near_ties, "near-tie"), outputs.largest_difference
+        yield row("outputs", f"{compared}, {ties}, log-probabilities up to {most:.3f} apart")
+    if verdict.ending:
+        yield row("ending", _ending(verdict.ending))
     if target := manifest.get("target"):
+        affected = manifest["scenario"].get("affected") or {}
+        if affected.get("versions") and in_range(target["version"], affected["versions"]):
+            yield row("report", f"this version was reported as affected: {affected['link']}")
         yield row("checks", ", ".join(f"{c} {status}" for c, status in verdict.checks.items()))
         nodes = counted(len(manifest["nodes"]), f"{manifest['runtime']} node")
-        setting = f"{attempt.topology}, {manifest['mode']}, {manifest['device']}, {nodes}"
+        entrypoint = manifest["scenario"]["entrypoint"]
+        how = {"serve": manifest["mode"], "offline": f"offline, {manifest['mode']}"}
+        setting = (
+            f"{attempt.topology}, {how.get(entrypoint, entrypoint)}, {manifest['device']}, {nodes}"
+        )
         yield row("ran", f"vLLM {target['version']} ({target['spec']}), {setting}")
     yield from (row("stand-in", note) for note in verdict.stand_ins)
     yield from (row("override", note) for note in manifest.get("overrides", []))
     if not verdict.expected:
         yield from (row("next", step) for step in verdict.next_steps)
     if attempt.folder and target:
-        yield from _logs(attempt.folder, cause)
+        yield from _logs(attempt.folder / (verdict.part or ""), cause)
+
+
+def _ending(end: Ending) -> str:
+    parts = [f"{end.signal} to {end.to if end.to.startswith('rank') else 'the ' + end.to}"]
+    if end.completed or end.failed:
+        parts.append(f"then {counted(end.completed, 'request')} completed and {end.failed} failed")
+    parts.append("not all ended" if end.seconds is None else f"all ended in {end.seconds:.1f} s")
+    return "; ".join(parts)
 
 
 def _figures(load: LoadFigures) -> str:

@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
-from collections.abc import Iterable
+import signal
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from harness.errors import MachineError
 from harness.logs.detector import Detector
+from harness.logs.roster import Process
 from harness.logs.splitter import RankLogs
 from harness.record.format import RANK_LOGS, EventKind, Line
 from harness.record.writer import Recorder
@@ -22,7 +24,10 @@ class Deployment:
         self.crashed = asyncio.Event()
         self.emptied = asyncio.Event()  # every process of every node is gone
         self.broken = asyncio.Event()  # the machine has failed us; `close` raises the cause
-        self.last_output_time = 0.0
+        self.started = self.last_output_time = recorder.now()
+        self.roster, self.evidence = detector.roster, detector.evidence
+        self.on_line: Callable[[Line], None] = lambda _: None
+        self.on_top_exit: Callable[[int | None], None] = lambda _: None
         self._runtime = runtime
         self.recorder = recorder
         self._detector = detector
@@ -37,20 +42,39 @@ class Deployment:
     def now(self) -> float:
         return self.recorder.now()
 
+    @property
+    def has_fatal_error(self) -> bool:
+        return self._detector.has_fatal_error
+
     async def start(self) -> None:
         for index, node in enumerate(self.plan.nodes):
             channel = await self._runtime.start(node.needs)
             self._nodes.append(Node(channel, partial(self._on_message, index)))
         for running, node in zip(self._nodes, self.plan.nodes, strict=True):
             running.request(
-                "spawn", command=node.command, env=node.env, private_folders=node.private_folders
+                "spawn",
+                command=node.command,
+                env=node.env,
+                folder=node.folder,
+                private_folders=node.private_folders,
+                private_files=node.private_files,
             )
 
-    def ask_to_stop(self) -> None:
-        """Signal each node's top process alone, as a service manager or Kubernetes does."""
-        self.record(EventKind.SIGNAL, signal=self.plan.stop_signal.name)
+    async def ask_to_stop(self, when: str) -> None:
+        """Each node's top process, as a service manager does, or its group, as Ctrl-C does."""
+        # Whatever has died by now must be on record as having died before the signal.
+        await self.inspect()
+        number, to_group = self.plan.stop_signal, self.plan.signals_group
+        to = "group" if to_group else "server"
+        self.record(EventKind.SIGNAL, signal=number.name, to=to, when=when)
         for node in self._nodes:
-            node.request("signal", signal=self.plan.stop_signal)
+            node.request("signal", signal=number, to_group=to_group)
+
+    async def inject(self, victim: Process, number: signal.Signals, rank: int) -> None:
+        await self.inspect()
+        where = {"rank": rank, "node": victim.node, "pid": victim.pid}
+        self.record(EventKind.FAULT, signal=number.name, **where)
+        self._nodes[victim.node].request("signal", signal=number, pid=victim.pid)
 
     async def inspect(self) -> list[Message]:
         return list(await asyncio.gather(*(node.inspect() for node in self._nodes)))
@@ -87,7 +111,9 @@ class Deployment:
             case "exit":
                 self._keep(self.recorder.unfinished_lines((node, message["pid"])))
                 self.record(EventKind.EXIT, node=node, **message)
-            case "spawned" | "process" as kind:
+                if self.roster.get(node, message["pid"]).is_top:
+                    self.on_top_exit(message["code"])
+            case "spawned" | "process" | "frozen" as kind:
                 self.record(EventKind(kind), node=node, **message)
             case "empty":
                 self._empty_nodes.add(node)
@@ -101,3 +127,4 @@ class Deployment:
     def _keep(self, lines: Iterable[tuple[Line, bytes]]) -> None:
         for line, raw in lines:
             self._rank_logs.write(self._detector.feed_line(line), raw)
+            self.on_line(line)

@@ -41,7 +41,7 @@ def describe_launch(
     target: Target, runtime: str, model: ReadyModel, allocation: Allocation, plan: Plan
 ) -> dict[str, Any]:
     return {
-        "target": asdict(target),
+        "target": {k: v for k, v in asdict(target).items() if k != "vocabulary"},
         "runtime": runtime,
         "model": asdict(model),
         "mode": plan.mode,
@@ -52,6 +52,7 @@ def describe_launch(
                 "command": node.command,
                 "env": node.env,
                 "private_folders": list(node.private_folders),
+                **node.arguments,
             }
             for node in plan.nodes
         ],
@@ -70,6 +71,8 @@ def _stand_ins(target: Target, model: ReadyModel, allocation: Allocation, plan: 
         notes.append(f"model: {model.name}, not {model.stands_in_for}")
     elif model.dummy_weights:
         notes.append(f"model: {model.name} with dummy weights")
+    if model.layers:
+        notes.append(f"layers: {model.layers[0]} of {model.layers[1]}")
     if target.is_community_build:
         notes.append("build: community-cpu, a third party's, not vLLM's own")
     return notes

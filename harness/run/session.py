@@ -1,40 +1,31 @@
 """One run of the harness: one target, one results folder, and its cases one after another."""
 
-import os
-import secrets
 import traceback
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from harness import cache
 from harness.errors import CannotRunHere, MachineError, UsageError
-from harness.judge.judge import judge
-from harness.judge.verdict import Verdict, machine_verdict
-from harness.load.command import require_programs
-from harness.logs.detector import Detector
-from harness.logs.roster import Roster
+from harness.judge.judge import judge, parts_owed
+from harness.judge.verdict import Outcome, Verdict, machine_verdict
 from harness.logs.rule_files import load_rules
-from harness.models.choice import choose_model, prepare_model
 from harness.record.format import EventKind
 from harness.record.reader import Recording
 from harness.record.writer import Recorder
 from harness.report.attempt import Attempt
 from harness.report.results import Results
 from harness.run import manifest
-from harness.run.deployment import Deployment
-from harness.run.environment import forwarded_variables, masker_for
-from harness.run.interrupts import run_then_clean_up, signals_interrupt
-from harness.run.plan import Allocation, make_plan, mode_on, require_features
-from harness.run.stages import Stages
-from harness.runtime.base import Runtime
+from harness.run.environment import masker_for
+from harness.run.interrupts import signals_interrupt
+from harness.run.launcher import Launcher
+from harness.run.parts import parts_of
 from harness.scenario.cases import Case
 from harness.schedule import gpus
-from harness.schedule.ports import free_ports
 from harness.settings import Settings
-from harness.targets.resolve import Resolver
-from harness.targets.target import Target
-from harness.text import progress
+
+_Launch = Callable[[Recorder, dict[str, Any]], None]
 
 
 def choose_device(settings: Settings) -> str:
@@ -47,26 +38,33 @@ class Session:
         self._settings = settings
         self._rules = load_rules(settings.rules)
         self._device = choose_device(settings)
-        self._resolver = Resolver(settings, self._device)
+        self._launcher = Launcher(settings, self._device, self._rules)
         self.results = Results(settings.results)
+
+    def repeat(self, case: Case) -> Iterator[Attempt]:
+        """As often as the settings say. A skip would only be the same again."""
+        for _ in range(self._settings.repeat):
+            yield (attempt := self.run(case))
+            if attempt.verdict.outcome is Outcome.SKIPPED:
+                return
 
     def run(self, case: Case) -> Attempt:
         """Always gives a verdict. After a signal, it keeps one and raises Interrupted."""
-        masker = masker_for(case.scenario)
-        described = manifest.describe_case(case, self._settings, self._device)
-        attempt = Attempt(case.id, described)
+        attempt = Attempt(case.id, manifest.describe_case(case, self._settings, self._device))
+        parts: dict[str, tuple[Case, _Launch]] = {}
         interrupt = None
         try:
-            attempt.folder = self.results.new_folder(case.id)
-            recorder = Recorder(attempt.folder, masker)
-            recorder.write_manifest(described)
-            interrupt = self._record(case, recorder, described)
-            recorder.event(EventKind.CLOSED)
-            attempt.seconds = recorder.now()
-            recording = Recording(attempt.folder)
+            folder = attempt.folder = self.results.new_folder(case.id)
+            interrupt = self._record(case, folder, partial(self._launch, case, parts))
+            recording = Recording(folder)
+            for name in parts_owed(recording, self._rules) if parts else ():
+                if not interrupt:
+                    (folder / name).mkdir()
+                    interrupt = self._record(parts[name][0], folder / name, parts[name][1])
+            attempt.seconds = recording.seconds
             attempt.manifest, attempt.verdict = recording.manifest, judge(recording, self._rules)
         except Exception as error:
-            attempt.verdict = _failed_to_record(masker.text(_cause(error)))
+            attempt.verdict = _failed_to_record(masker_for(case.scenario).text(_cause(error)))
         try:
             self.results.add(attempt)
         except OSError as error:
@@ -75,72 +73,42 @@ class Session:
             raise interrupt
         return attempt
 
-    def _record(
-        self, case: Case, recorder: Recorder, described: dict[str, Any]
-    ) -> KeyboardInterrupt | None:
+    def _launch(
+        self,
+        case: Case,
+        parts: dict[str, tuple[Case, _Launch]],
+        recorder: Recorder,
+        described: dict[str, Any],
+    ) -> None:
+        """The parts are prepared first, so that no GPU time goes before their skip or error."""
+        launcher = self._launcher
+        own = launcher.prepare(case)
+        later = {name: launcher.prepare(*part) for name, part in parts_of(case).items()}
+        allocation = launcher.allocate(own)
+        for name, prepared in later.items():
+            parts[name] = prepared.case, partial(launcher.deploy, prepared, allocation)
+        launcher.deploy(own, allocation, recorder, described)
+
+    def _record(self, case: Case, folder: Path, launch: _Launch) -> KeyboardInterrupt | None:
+        described = manifest.describe_case(case, self._settings, self._device)
+        recorder = Recorder(folder, masker_for(case.scenario))
+        recorder.write_manifest(described)
         try:
             with signals_interrupt():
-                self._launch(case, recorder, described)
+                launch(recorder, described)
         except CannotRunHere as reason:
             recorder.event(EventKind.SKIPPED, reason=str(reason))
         except KeyboardInterrupt as interrupt:
             with suppress(OSError):
                 recorder.event(EventKind.INTERRUPTED, reason=str(interrupt) or "stopped by Ctrl-C")
+                recorder.event(EventKind.CLOSED)
             return interrupt
         except Exception as error:
             is_foreseen = isinstance(error, MachineError | UsageError | OSError)
             details = {} if is_foreseen else {"traceback": traceback.format_exc()}
             recorder.event(EventKind.MACHINE_ERROR, message=_cause(error), **details)
+        recorder.event(EventKind.CLOSED)
         return None
-
-    def _launch(self, case: Case, recorder: Recorder, described: dict[str, Any]) -> None:
-        settings, scenario = self._settings, case.scenario
-        topology = scenario.parallel.topology
-        # The reasons to skip come first, so that nothing is fetched for a case that cannot run.
-        mode = mode_on(self._device, scenario)
-        require_programs(case)
-        chosen = choose_model(case, self._device, settings.tiny)
-        visible = gpus.visible_gpus() if self._device == "cuda" else []
-        gpu_count = 1 if settings.share_gpu else topology.world_size
-        if visible:
-            gpus.require_enough(visible, gpu_count)
-        if isinstance(resolved := self._resolved, MachineError):
-            raise resolved
-        target, runtime = resolved
-        if visible and target.is_cpu_build:
-            raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
-        require_features(target.version, scenario, mode, settings.share_gpu)
-        variables = forwarded_variables(os.environ)
-        token = (variables | scenario.env).get("HF_TOKEN")
-        model = prepare_model(chosen, case, self._device, token)
-
-        allocation = self._allocate(target, gpus.idle_gpus(visible, gpu_count) if visible else [])
-        plan = make_plan(case, target, model, allocation, variables)
-        launch = manifest.describe_launch(target, runtime.name, model, allocation, plan)
-        recorder.write_manifest(described | launch)
-        progress(f"Starting {case.id} on vLLM {target.version}; logs: {recorder.folder}")
-        deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
-        run_then_clean_up(Stages(deployment, case, allocation.gpus).run, deployment.close)
-
-    @cached_property
-    def _resolved(self) -> tuple[Target, Runtime] | MachineError:
-        """Once for the whole run: `nightly` must not move, nor a failed pull be repeated."""
-        try:
-            return self._resolver.resolve()
-        except MachineError as error:
-            return error
-
-    def _allocate(self, target: Target, chosen: list[gpus.Gpu]) -> Allocation:
-        shared_cache = cache.entry_path("compile", cache.digest([target.packages, target.image_id]))
-        return Allocation(
-            device=self._device,
-            gpus=chosen,
-            cores=sorted(os.sched_getaffinity(0)),
-            ports=free_ports(3),
-            served_name=f"harness-{secrets.token_hex(6)}",
-            node_per_rank=self._settings.share_gpu,
-            shared_compile_cache=str(shared_cache) if self._settings.share_compile_cache else None,
-        )
 
 
 def _cause(error: Exception) -> str:

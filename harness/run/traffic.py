@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from harness.dialect.markers import GENERATED_TOKENS_METRIC, RUNNING_REQUESTS_METRIC
 from harness.errors import MachineError
 from harness.load.command import Command
-from harness.load.patterns import Setting, batches
+from harness.load.patterns import Setting, batches, for_outputs, pins
 from harness.load.request import Batch, Request
 from harness.load.sender import cancel, send_batch
 from harness.record.format import EventKind
@@ -29,15 +29,14 @@ _SLOWEST_WATCH = 5.0
 
 class Traffic:
     def __init__(self, deployment: Deployment, client: Client, case: Case) -> None:
-        self.most_recently_unfinished = 0
         self._deployment, self._client, self._case = deployment, client, case
-        self._in_flight = self._sent = self._tokens = 0
+        self.in_flight = self._sent = self._tokens = 0
         self._last_progress = 0.0
+        self.pins = pins(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
 
     def waiting_since(self) -> float:
         """A pause that the pattern makes, or a client that is not sending, is no stall."""
-        self.most_recently_unfinished = self._in_flight
-        return self._last_progress if self._in_flight else self._deployment.now()
+        return self._last_progress if self.in_flight else self._deployment.now()
 
     def counter_deadline(self) -> float:
         """Engines' counters trail their tokens."""
@@ -60,8 +59,18 @@ class Traffic:
                     return False
             finally:
                 await cancel(watchers)
-            self._in_flight = 0
-        return True
+            self.in_flight = 0
+        return await self._ask_for_outputs()
+
+    async def _ask_for_outputs(self) -> bool:
+        """After the load, so that whatever it has corrupted shows."""
+        outputs, self._sent = self._case.scenario.outputs, 0
+        asked = for_outputs(outputs, self.pins) if outputs else []
+        prompts = {id(request): index for index, request in asked}
+        batch = Batch([request for _, request in asked])
+        return await send_batch(
+            batch, lambda r: self._send(r, stage="outputs", prompt=prompts[id(r)])
+        )
 
     async def _send_pattern(self, index: int, load: Load) -> bool:
         setting = await self._setting(index, load)
@@ -86,16 +95,16 @@ class Traffic:
         return Setting(seed, self._case.file.parent, scenario.parallel.dp, can_pin, context)
 
     async def _send(self, request: Request, **labels: Any) -> bool:
-        if not self._in_flight:
+        if not self.in_flight:
             self._note_progress()
         number, self._sent = self._sent, self._sent + 1
-        self._in_flight += 1
+        self.in_flight += 1
         try:
             result = await self._client.complete(request, self._note_progress)
         finally:
-            self._in_flight -= 1
+            self.in_flight -= 1
         self._tokens += result.tokens or result.chunks
-        fields = {**labels, "number": number, "engine": request.engine, **vars(result)}
+        fields = {**labels, "number": number, "engine": request.engine, **result.fields}
         self._deployment.record(EventKind.REQUEST, **fields)
         return result.error is None
 
@@ -145,10 +154,10 @@ class Traffic:
                 self._note_progress()
             if load.command:
                 running = await self._client.by_engine(RUNNING_REQUESTS_METRIC)
-                if not self._in_flight:
+                if not self.in_flight:
                     self._note_progress()
                 # A server that no longer answers keeps the count that it last gave.
-                self._in_flight = sum(running.values()) if running else self._in_flight
+                self.in_flight = sum(running.values()) if running else self.in_flight
             await asyncio.sleep(min(self._case.scenario.timeouts.stall / 4, _SLOWEST_WATCH))
 
     def _note_progress(self) -> None:

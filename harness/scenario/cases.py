@@ -6,8 +6,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from harness.scenario.consistency import conflicts
-from harness.scenario.document import Mistake, ScenarioError, read_document
+from harness.scenario.document import Mistake, ScenarioError
 from harness.scenario.expansion import expand
+from harness.scenario.inheritance import read_extended
 from harness.scenario.messages import explain
 from harness.scenario.schema import Scenario
 
@@ -20,6 +21,7 @@ MARKS = {
     "tp": "a case with tensor parallelism",
     "pp": "a case with pipeline parallelism",
     "ep": "a case with expert parallelism",
+    "offline": "a case without a server",
     "multi_gpu": "a case with more than one rank",
 }
 
@@ -36,11 +38,12 @@ class Case:
         applies = {
             "vllm": True,
             "eager": self.scenario.mode == "eager",
-            "graph": self.scenario.mode == "graph",
+            "graph": self.scenario.mode not in ("eager", None),
             "dp": topology.dp > 1,
             "tp": topology.tp > 1,
             "pp": topology.pp > 1,
             "ep": topology.ep,
+            "offline": self.scenario.entrypoint != "serve",
             "multi_gpu": topology.world_size > 1,
         }
         return [mark for mark in MARKS if applies[mark]] + self.scenario.tags
@@ -51,19 +54,21 @@ def load_cases(file: Path) -> list[Case]:
     file = file.absolute()
     cases: dict[str, Case] = {}
     mistakes: list[Mistake] = []
-    for labels, document in expand(read_document(file)):
+    for labels, document in expand(read_extended(file)):
         try:
             scenario = Scenario.model_validate(document.data)
         except ValidationError as error:
             mistakes += explain(error, document)
             continue
         found = conflicts(scenario, file.parent)
-        mistakes += [Mistake(document.line_of(path), cause) for path, cause in found]
+        mistakes += [document.mistake(path, cause) for path, cause in found]
         case_id = f"{file.stem}[{'-'.join(labels)}]" if labels else file.stem
         if case_id in cases:
-            line = document.line_of(("matrix",) if ("matrix",) in document.lines else ("mode",))
-            mistakes.append(Mistake(line, f"two cases are called {case_id}; drop the repeat"))
+            path = ("matrix",) if ("matrix",) in document.lines else ("mode",)
+            mistakes.append(
+                document.mistake(path, f"two cases are called {case_id}; drop the repeat")
+            )
         cases[case_id] = Case(case_id, file, scenario)
     if mistakes:
-        raise ScenarioError(file, mistakes)
+        raise ScenarioError(mistakes)
     return list(cases.values())

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.project import SCENARIO_SUFFIXES, Project
+from harness.project import SCENARIO_SUFFIXES, Project, has_scenarios_name
 from harness.scenario.cases import Case, load_cases
+from harness.scenario.inheritance import bundled_folder
 from harness.text import did_you_mean, progress
 
 
@@ -13,7 +14,7 @@ def select_cases(project: Project, names: Sequence[str]) -> list[Case]:
     """Each name is a scenario, one case of it, a file or a folder. No names means all."""
     candidates = _files_in(project.scenario_folders)
     own = [file for file in candidates if project.owns(file)]
-    bundled = _files_in([_bundled_folder()])
+    bundled = _files_in([bundled_folder()])
     if not names:
         for file in sorted({*candidates} - {*own}):
             progress(f"{file}: passed over, since it does not look like a scenario")
@@ -63,10 +64,4 @@ def _cases_named(name: str, own: list[Path], bundled: list[Path]) -> list[Case]:
 
 def _files_in(folders: Iterable[Path]) -> list[Path]:
     files = (file for folder in folders for file in folder.rglob("*"))
-    return sorted(f for f in files if f.suffix.lower() in SCENARIO_SUFFIXES and f.is_file())
-
-
-def _bundled_folder() -> Path:
-    package = Path(__file__).parents[1]
-    in_wheel = package / "catalogue"
-    return in_wheel if in_wheel.is_dir() else package.parent / "scenarios"
+    return sorted(f for f in files if has_scenarios_name(f) and f.is_file())

@@ -10,7 +10,10 @@ from harness.dialect import flags
 from harness.errors import UsageError
 from harness.load.replay import read_replay
 from harness.scenario.document import KeyPath
-from harness.scenario.schema import TINY_MODELS, Model, Scenario
+from harness.scenario.entrypoints import entrypoint_conflicts
+from harness.scenario.model import TINY_MODELS, Model
+from harness.scenario.outputs import EAGER, ONE_RANK
+from harness.scenario.schema import Scenario
 from harness.text import did_you_mean
 
 _Conflict = tuple[KeyPath, str]
@@ -21,6 +24,11 @@ def conflicts(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
     yield from _args(scenario)
     yield from _env(scenario)
     yield from _loads(scenario, folder)
+    yield from _ending(scenario)
+    yield from _outputs(scenario)
+    yield from entrypoint_conflicts(scenario, folder)
+    if (gpus := scenario.requires.gpus) and gpus < scenario.parallel.topology.world_size:
+        yield ("requires", "gpus"), "requires.gpus is less than the number of ranks; remove it"
     for key, model in (("model", scenario.model), ("stand_in", scenario.stand_in)):
         if model and (cause := _model(model, scenario, folder)):
             yield (key,), f"{key}: {cause}"
@@ -37,6 +45,8 @@ def model_folder(model: Model, scenario_folder: Path) -> Path | None:
 def _model(model: Model, scenario: Scenario, scenario_folder: Path) -> str | None:
     if model.name == "tiny-dense" and scenario.parallel.ep:
         return "tiny-dense has no experts to share; use tiny-moe, or turn parallel.ep off"
+    if model.layers and model.layers < scenario.parallel.pp:
+        return f"each of {scenario.parallel.pp} pipeline stages needs a layer; raise `layers`"
     if folder := model_folder(model, scenario_folder):
         return None if folder.is_dir() else f"there is no folder {folder}; check the path"
     if model.name.lower().startswith("tiny") and "/" not in model.name and not model.is_tiny:
@@ -84,8 +94,10 @@ def _flag(flag: str, value: JsonValue, scenario: Scenario) -> str | None:
         )
     if flag == "enforce-eager" and value != (scenario.mode == "eager"):
         return "contradicts mode; remove it, and write `mode: eager` or `mode: graph`"
-    if scenario.mode != "eager" and flags.turns_graphs_off(flag, value):
+    if scenario.mode != "eager" and flags.sets_graph_mode(flag, value, "NONE"):
         return "turns CUDA graphs off, which contradicts graph mode; write `mode: eager`"
+    if scenario.mode in flags.GRAPH_MODES and flags.sets_graph_mode(flag, value):
+        return f"sets the graph mode, which `mode: {scenario.mode}` does; keep one"
     if flag in flags.RESERVED_FLAGS and value is not False:
         return f"cannot be set: {flags.RESERVED_FLAGS[flag]}"
     needed = max(load.tokens_per_request for load in scenario.load)
@@ -106,6 +118,29 @@ def _loads(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
                 read_replay(folder / load.file)
             except UsageError as error:
                 yield ("load", index, "file"), f"load.file: {error}"
+
+
+def _ending(scenario: Scenario) -> Iterator[_Conflict]:
+    fault, ranks = scenario.fault, scenario.parallel.topology.world_size
+    if fault and fault.rank >= ranks:
+        yield ("fault", fault.action), f"fault.{fault.action}: the ranks are 0 to {ranks - 1}"
+    asked = scenario.shutdown.model_dump(exclude_defaults=True, exclude={"restart"})
+    for key in asked if fault else ():
+        yield ("shutdown", key), f"after a fault the server must end unasked; remove shutdown.{key}"
+    if scenario.outputs and scenario.shutdown.when == "startup":
+        yield ("outputs",), "a server that is stopped during startup has no outputs; remove them"
+
+
+def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
+    """A comparison that cannot fail, or cannot pass, is refused."""
+    reference = scenario.outputs and scenario.outputs.reference
+    path = ("outputs", "reference")
+    if reference == ONE_RANK and scenario.parallel.topology.world_size == 1:
+        yield path, "outputs.reference: this case has one rank itself; choose another reference"
+    if reference == EAGER and scenario.mode == "eager":
+        yield path, "outputs.reference: this case is eager itself; choose another reference"
+    if reference and scenario.model.has_dummy_weights:
+        yield path, "outputs.reference: dummy weights make all outputs alike; use a real model"
 
 
 def _env(scenario: Scenario) -> Iterator[_Conflict]:

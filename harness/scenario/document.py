@@ -21,33 +21,41 @@ KeyPath = tuple[str | int, ...]
 
 @dataclass(frozen=True, order=True)
 class Mistake:
+    file: Path
     line: int
     cause: str
 
+    def __str__(self) -> str:
+        is_near = self.file.is_relative_to(Path.cwd())
+        shown = self.file.relative_to(Path.cwd()) if is_near else self.file
+        return f"{shown}:{self.line}: {self.cause}"
+
 
 class ScenarioError(UsageError):
-    def __init__(self, file: Path, mistakes: Sequence[Mistake]) -> None:
-        shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
-        super().__init__("\n".join(f"{shown}:{m.line}: {m.cause}" for m in sorted(set(mistakes))))
+    def __init__(self, mistakes: Sequence[Mistake]) -> None:
+        super().__init__("\n".join(map(str, sorted(set(mistakes)))))
 
 
 @dataclass
 class Document:
     file: Path
     data: dict[str, Any]
-    lines: dict[KeyPath, int] = field(default_factory=dict)
+    lines: dict[KeyPath, tuple[Path, int]] = field(default_factory=dict)
 
-    def line_of(self, path: KeyPath) -> int:
-        """The line of a key, or else of the nearest key above it that the file has."""
+    def mistake(self, path: KeyPath, cause: str) -> Mistake:
+        """At the line of a key, or else of the nearest key above it that a file has."""
         if path in self.lines:
-            return self.lines[path]
+            return Mistake(*self.lines[path], cause)
         # `known_failure` takes one mapping in place of a list of them.
         if (unlisted := tuple(part for part in path if part != 0)) != path:
-            return self.line_of(unlisted)
-        return self.line_of(path[:-1]) if path else 1
+            return self.mistake(unlisted, cause)
+        return self.mistake(path[:-1], cause) if path else Mistake(self.file, 1, cause)
 
     def error(self, path: KeyPath, cause: str) -> ScenarioError:
-        return ScenarioError(self.file, [Mistake(self.line_of(path), cause)])
+        return ScenarioError([self.mistake(path, cause)])
+
+    def extended_by(self, heir: "Document") -> "Document":
+        return Document(heir.file, _merged(self.data, heir.data), self.lines | heir.lines)
 
     def overlaid(self, target: KeyPath, value: Any, source: KeyPath) -> "Document":
         """A copy in which `value`, which the file has at `source`, is merged in at `target`."""
@@ -77,9 +85,10 @@ def read_document(file: Path) -> Document:
         if len(content) > MAX_BYTES:
             raise _Refused(1, "the file is larger than 1 MiB, so it is hardly a scenario")
         reader = _Reader()
-        return Document(file, reader.read(_decoded(content)), reader.lines)
+        data = reader.read(_decoded(content))
+        return Document(file, data, {path: (file, line) for path, line in reader.lines.items()})
     except _Refused as refusal:
-        raise ScenarioError(file, [Mistake(*refusal.args)]) from None
+        raise ScenarioError([Mistake(file, *refusal.args)]) from None
 
 
 class _Refused(Exception):

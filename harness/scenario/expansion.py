@@ -3,14 +3,20 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from harness.scenario.document import Document, KeyPath
 
 MAX_CASES = 1000
-EXPANDING_KEYS = ("matrix", "variants")
+EXPANDING_KEYS = ("extends", "matrix", "variants")
+_NAMED_BY_VALUE = (
+    *(("mode",), ("entrypoint",), ("load", "pattern"), ("outputs", "reference")),
+    *(("shutdown", key) for key in ("signal", "to", "when")),
+    *(("args", flag) for flag in ("distributed-executor-backend", "all2all-backend")),
+)
+_AXES = "keys, each with a list"
 
 _Choice = tuple[KeyPath, Any, KeyPath]  # the key to set, its value, and where the file has it
 
@@ -18,32 +24,83 @@ _Choice = tuple[KeyPath, Any, KeyPath]  # the key to set, its value, and where t
 def expand(document: Document) -> list[tuple[list[str], Document]]:
     """Each case's document, with the labels that tell it from its siblings."""
     variants = _section(document, "variants", "names, each with the keys that differ")
-    base = _without(document, "variants")
+    base = without(document, "variants")
     cases = list(_crossed(base))
+    _check_exclusions(base)
     for name, changes in variants.items():
         source = ("variants", name)
         if not isinstance(changes, dict) or "variants" in changes:
             raise document.error(source, f"variant '{name}' must hold the keys that differ")
-        variant = _without_axes_set_by(changes, base).overlaid((), changes, source)
+        variant = without_axes_set_by(changes, base).overlaid((), changes, source)
         cases += [([_slug(name), *labels], case) for labels, case in _crossed(variant)]
         _refuse_too_many(len(cases), document, source)
     return cases
 
 
-def _without_axes_set_by(changes: dict[str, Any], document: Document) -> Document:
+def without_axes_set_by(changes: dict[str, Any], document: Document) -> Document:
     def is_set(axis: str) -> bool:
         key, _, inner = axis.partition(".")
         value = changes.get(key)
         return key in changes and (not inner or not isinstance(value, dict) or inner in value)
 
-    matrix = {k: v for k, v in (document.data.get("matrix") or {}).items() if not is_set(k)}
+    axes = _section(document, "matrix", _AXES)
+    matrix = {key: values for key, values in axes.items() if not is_set(key)}
+    if isinstance(exclusions := matrix.get("exclude"), list):
+        kept = [e for e in exclusions if not (isinstance(e, dict) and any(map(is_set, e)))]
+        matrix["exclude"] = kept
     return replace(document, data=document.data | {"matrix": matrix})
 
 
 def _crossed(document: Document) -> Iterator[tuple[list[str], Document]]:
+    exclusions = _exclusions(document)
+    for choices in _combinations(document):
+        if not any(_is_excluded(choices, exclusion) for exclusion in exclusions):
+            case = without(document, "matrix")
+            for choice in choices:
+                case = case.overlaid(*choice)
+            yield [_label(target, value) for target, value, _ in choices], case
+
+
+def _exclusions(document: Document) -> list[dict[str, Any]]:
+    entries = _section(document, "matrix", _AXES).get("exclude") or []
+    if not (isinstance(entries, list) and all(e and isinstance(e, dict) for e in entries)):
+        cause = "exclude needs a list of combinations, such as [{mode: graph, parallel.tp: 4}]"
+        raise document.error(("matrix", "exclude"), cause)
+    return entries
+
+
+def _check_exclusions(document: Document) -> None:
+    """One that is misspelt would cost GPU time, and one that is too wide would test nothing."""
+    remaining = combinations = _combinations(document)
+    for index, exclusion in enumerate(_exclusions(document)):
+        if not any(_is_excluded(choices, exclusion) for choices in combinations):
+            axes = ", ".join(_name(target) for target, _, _ in combinations[0]) or "none"
+            cause = f"this excludes no case; use the axes ({axes}) and their values"
+            raise document.error(("matrix", "exclude", index), cause)
+        remaining = [choices for choices in remaining if not _is_excluded(choices, exclusion)]
+    if not remaining:
+        raise document.error(("matrix", "exclude"), "this excludes every case")
+
+
+def _is_excluded(choices: Sequence[_Choice], exclusion: dict[str, Any]) -> bool:
+    return _holds({_name(target): value for target, value, _ in choices}, exclusion)
+
+
+def _holds(value: Any, part: Any) -> bool:
+    if isinstance(value, dict) and isinstance(part, dict):
+        return all(key in value and _holds(value[key], item) for key, item in part.items())
+    return bool(value == part)
+
+
+def _name(target: KeyPath) -> str:
+    return ".".join(map(str, target))
+
+
+def _combinations(document: Document) -> list[tuple[_Choice, ...]]:
     axes = [
         _axis(document, tuple(key.split(".", 1)), values, ("matrix", key))
-        for key, values in _section(document, "matrix", "keys, each with a list").items()
+        for key, values in _section(document, "matrix", _AXES).items()
+        if key != "exclude"
     ]
     mode = document.data.get("mode")
     if mode is not None:
@@ -52,11 +109,7 @@ def _crossed(document: Document) -> Iterator[tuple[list[str], Document]]:
         modes = mode if isinstance(mode, list) else [mode]
         axes.append(_axis(document, ("mode",), modes, ("mode",)))
     _refuse_too_many(math.prod(map(len, axes)), document, ("matrix",))
-    for choices in itertools.product(*axes):
-        case = _without(document, "matrix")
-        for choice in choices:
-            case = case.overlaid(*choice)
-        yield [_label(target, value) for target, value, _ in choices], case
+    return list(itertools.product(*axes))
 
 
 def _axis(document: Document, target: KeyPath, values: Any, source: KeyPath) -> list[_Choice]:
@@ -74,13 +127,13 @@ def _label(target: KeyPath, value: Any) -> str:
         return "-".join(_label((*target, name), item) for name, item in value.items()) or "default"
     if isinstance(value, list) and target == ("load",):
         return "-".join(_label(target, item) for item in value)
-    if target in (("mode",), ("load", "pattern")):
+    if target in _NAMED_BY_VALUE:
         return _slug(str(value).lower())
     if target[0] in ("model", "stand_in") and key in (target[0], "name"):
         return _slug(str(value).rstrip("/").rpartition("/")[2])
     if isinstance(value, bool):
         return _slug(key if value else f"no_{key}")
-    return _slug(f"{key}{value}" if target[0] == "parallel" else f"{key}_{value}")
+    return _slug(f"{key}{value}" if target[0] in ("parallel", "fault") else f"{key}_{value}")
 
 
 def _slug(text: str) -> str:
@@ -95,7 +148,7 @@ def _section(document: Document, key: str, holds: str) -> dict[str, Any]:
     return value or {}
 
 
-def _without(document: Document, key: str) -> Document:
+def without(document: Document, key: str) -> Document:
     return replace(document, data={k: v for k, v in document.data.items() if k != key})
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_serializer, model_validator
 
-from harness.scenario.values import Duration, Section, lower, switch
+from harness.scenario.values import Duration, Section, Switch, lower, words
 
 _MOST_PROMPT_TOKENS = 50_000_000
 _MOST_TOKENS = 10_000_000
@@ -48,14 +48,6 @@ def _span(value: Any) -> tuple[int, int]:
     return ends[0], ends[1]
 
 
-def _words(value: Any) -> Any:
-    if isinstance(value, str):
-        raise ValueError("no shell runs it, so write a list of words, such as [python, client.py]")
-    if isinstance(value, list):
-        return [str(word) if type(word) in (int, float) else word for word in value]
-    return value
-
-
 _Span = Annotated[tuple[int, int], BeforeValidator(_span)]
 _Count = Annotated[int, Field(strict=True, ge=1, le=_MOST_REQUESTS)]
 _Rate = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
@@ -77,7 +69,7 @@ class Load(Section):
     prompt_tokens: _Span = (64, 64)
     output_tokens: _Span = (16, 16)
     api: Annotated[Literal["completions", "chat"], BeforeValidator(lower)] = "completions"
-    stream: Annotated[bool, BeforeValidator(switch), Field(strict=True)] = True
+    stream: Switch = True
     sampling: dict[str, JsonValue] = {}
     limits: Limits = Limits()
     concurrency: _Count = 8
@@ -89,7 +81,7 @@ class Load(Section):
     sizes: Annotated[list[_Count], Field(min_length=1, max_length=1000)] = _AROUND_CAPTURE_SIZES
     prefix_tokens: Annotated[int, Field(strict=True, ge=1, le=_MOST_TOKENS)] = 256
     file: str = ""
-    command: Annotated[list[str], BeforeValidator(_words)] = []
+    command: Annotated[list[str], BeforeValidator(words)] = []
     timeout: Duration = 3600.0
 
     @model_validator(mode="before")

@@ -29,7 +29,7 @@ def explain(error: ValidationError, document: Document) -> Iterator[Mistake]:
     missing = [str(d["loc"][-1]) for d in error.errors() if d["type"] == "missing"]
     for details in error.errors():
         path = tuple(part for part in details["loc"] if part != "[key]")
-        yield Mistake(document.line_of(path), _cause(details, path, missing))
+        yield document.mistake(path, _cause(details, path, missing))
 
 
 def _cause(details: ErrorDetails, path: KeyPath, missing: list[str]) -> str:
@@ -62,6 +62,8 @@ def _fix_for_unknown_key(path: KeyPath) -> str:
             section = _section_of(section, part) or section
     if section is not Scenario:
         return did_you_mean(key, section.model_fields)
+    if key == "exclude":
+        return "it belongs under 'matrix'"
     for name in Scenario.model_fields:
         if (inner := _section_of(Scenario, name)) and key in inner.model_fields:
             return f"it belongs under '{name}'"

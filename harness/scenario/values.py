@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|sec|m|min|h)?")
 _SECONDS = {None: 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -28,7 +28,28 @@ def switch(value: Any) -> Any:
     return _SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
+def words(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("no shell runs it, so write a list of words, such as [python, client.py]")
+    if not isinstance(value, list):
+        return value
+    if any("\0" in word for word in value if isinstance(word, str)):
+        raise ValueError("it holds a NUL character, which no command line can; remove it")
+    return [str(word) if type(word) in (int, float) else word for word in value]
+
+
+def matching(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {what}")
+        return text
+
+    return AfterValidator(check)
+
+
 Duration = Annotated[float, BeforeValidator(_seconds)]
+Size = Annotated[int, Field(strict=True, ge=1, le=1024)]
+Switch = Annotated[bool, BeforeValidator(switch), Field(strict=True)]
 
 
 class Section(BaseModel):

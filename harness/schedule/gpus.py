@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pynvml
 
-from harness.errors import CannotRunHere, MachineError
+from harness.errors import MachineError
 from harness.text import counted
 
 _NVIDIA_VENDOR = "0x10de"
@@ -23,6 +23,7 @@ class Gpu:
     name: str
     memory_bytes: int
     driver: str
+    compute_capability: str
 
 
 def has_nvidia_hardware() -> bool:
@@ -51,6 +52,7 @@ def visible_gpus() -> list[Gpu]:
                 pynvml.nvmlDeviceGetName(handle),
                 pynvml.nvmlDeviceGetMemoryInfo(handle).total,
                 driver,
+                "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
             )
             for index, handle in enumerate(handles)
         ]
@@ -69,14 +71,6 @@ def memory_used(gpus: Sequence[Gpu]) -> dict[str, int]:
     with _nvml():
         handles = {gpu.uuid: pynvml.nvmlDeviceGetHandleByIndex(gpu.index) for gpu in gpus}
         return {uuid: pynvml.nvmlDeviceGetMemoryInfo(h).used for uuid, h in handles.items()}
-
-
-def require_enough(gpus: Sequence[Gpu], count: int) -> None:
-    if len(gpus) < count:
-        raise CannotRunHere(
-            f"needs {count} GPUs, and this machine shows {len(gpus)}; "
-            "the share-gpu option runs all ranks on one"
-        )
 
 
 def idle_gpus(gpus: Sequence[Gpu], count: int) -> list[Gpu]:

@@ -27,7 +27,7 @@ class Containers:
     def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:
         image = images.ensure_image(self._client, name, refresh=spec.form is Form.NIGHTLY)
         found = probe(self._runtime, NodeNeeds(f"the image {name}", "python3", image.id))
-        target = Target(str(spec), found.version, found.python, found.executable, found.packages)
+        target = found.as_target(str(spec), found.python)
         return _in_image(target, image, []), self._runtime
 
     def contain(self, target: Target, folders: list[str]) -> tuple[Target, Runtime]:

@@ -1,5 +1,6 @@
 """Runs inside a target, and describes it without importing vLLM."""
 
+import glob
 import json
 import os
 import re
@@ -9,6 +10,9 @@ import sysconfig
 from importlib import metadata, util
 
 _HEADER = re.compile(r"^(Name|Version): *(\S+)", re.MULTILINE)
+# A flag is either spelt out, or made from a field of a class.
+_FLAG = re.compile(r"""["']--([a-z][\w-]*)["']|^    ([a-z]\w*): """, re.MULTILINE)
+_VARIABLE = re.compile(r"\b(VLLM_\w+)")
 
 
 def main() -> None:
@@ -33,8 +37,31 @@ def main() -> None:
         "executable": shutil.which("vllm", path=os.pathsep.join(scripts)),
         "packages": dict(sorted(packages.items())),
         "folders": [f for f in folders if os.path.isabs(f) and os.path.isdir(f)],
+        "vocabulary": _vocabulary(os.path.join(sources[0], "vllm")) if sources else {},
     }
     print("\n" + json.dumps(description))
+
+
+def _vocabulary(package: str) -> "dict[str, list[str]]":
+    """From the source, since `--help` takes long, and fails where there is no GPU."""
+
+    def text(*patterns: str) -> str:
+        root, texts = glob.escape(package), []
+        for pattern in patterns:
+            for path in glob.glob(os.path.join(root, pattern), recursive=True):
+                with open(path, encoding="utf-8", errors="replace") as file:
+                    texts.append(file.read())
+        return "\n".join(texts)
+
+    def flags(source: str) -> "list[str]":
+        return sorted({"".join(found).replace("_", "-") for found in _FLAG.findall(source)})
+
+    front_end = text("entrypoints/**/cli_args.py")
+    return {
+        "engine_flags": flags(text("engine/arg_utils.py")),
+        "server_flags": flags(front_end and front_end + text("entrypoints/cli/serve.py")),
+        "variables": sorted(set(_VARIABLE.findall(text("envs.py")))),
+    }
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ class Resolver:
     def _environment_target(self, spec: Spec, python: Path) -> tuple[Target, Runtime]:
         local = LocalRuntime()
         found = probe(local, NodeNeeds(str(spec), str(python)))
-        target = Target(str(spec), found.version, str(python), found.executable, found.packages)
+        target = found.as_target(str(spec), str(python))
         if self._settings.runtime == "docker":
             return self._containers.contain(target, found.folders)
         return target, local

@@ -1,6 +1,8 @@
 """A vLLM that is installed and ready to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from harness.dialect.options import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Target:
     image_id: str | None = None
     image_digest: str | None = None
     mounts: tuple[str, ...] = ()
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
 
     @property
     def is_cpu_build(self) -> bool:

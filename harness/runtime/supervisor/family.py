@@ -26,6 +26,7 @@ class _Member:
     pidfd: int | None
     title: str | None = None
     wait_status: int | None = None
+    is_frozen: bool = False
 
 
 def become_subreaper() -> None:
@@ -80,14 +81,20 @@ class Family:
         return messages
 
     def deaths(self) -> list[dict[str, Any]]:
+        """A message for each exit, and for each process that a signal froze or thawed."""
         self._reap()
-        messages = []
+        messages: list[dict[str, Any]] = []
         for pid, member in list(self._members.items()):
             stat = procfs.stat(pid)
             if stat and stat.started == member.started:
                 if stat.wait_status is not None:
                     member.wait_status = stat.wait_status
                 if not stat.is_dead:
+                    if member.is_frozen != (stat.state == "T"):
+                        member.is_frozen = not member.is_frozen
+                        messages.append(
+                            {"kind": "frozen", "pid": pid, "is_frozen": member.is_frozen}
+                        )
                     continue
             status = member.wait_status
             if member.pidfd is not None:
@@ -99,11 +106,11 @@ class Family:
             messages.append({"kind": "exit", "pid": pid, "code": code})
         return messages
 
-    def send_signal(self, pid: int, number: int) -> None:
+    def send_signal(self, pid: int, number: int, to_group: bool = False) -> None:
         member, stat = self._members.get(pid), procfs.stat(pid)
         if member and stat and stat.started == member.started:
             with contextlib.suppress(OSError):
-                os.kill(pid, number)
+                (os.killpg if to_group else os.kill)(pid, number)
 
     def kill(self) -> None:
         # Stopped first, so that none of them reports the death of another as an error.

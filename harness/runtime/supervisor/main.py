@@ -1,7 +1,7 @@
 """The supervisor's loop. It speaks JSON lines with the harness on standard input and output.
 
-Requests: spawn, signal, inspect. Messages: hello, spawned, process, output, exit, empty,
-inspection, failure, finished. The end of input, whatever its cause, kills the family.
+Requests: spawn, signal, inspect. Messages: hello, spawned, process, output, frozen, exit,
+empty, inspection, failure, finished. The end of input, whatever its cause, kills the family.
 """
 
 from __future__ import annotations
@@ -76,12 +76,13 @@ class Supervisor:
     def _handle(self, request: dict[str, Any]) -> None:
         if request["kind"] == "spawn":
             try:
-                self._spawn(request["command"], request["env"], request["private_folders"])
+                self._spawn(request)
             except OSError as error:
                 self._send({"kind": "failure", "message": f"cannot start vLLM: {error}"})
         elif request["kind"] == "signal" and self._server:
             self._tick = _TICK_WHILE_STOPPING
-            self._family.send_signal(self._server.pid, request["signal"])
+            pid = request.get("pid", self._server.pid)
+            self._family.send_signal(pid, request["signal"], request.get("to_group", False))
         elif request["kind"] == "inspect":
             self._look()
             pids = self._family.pids
@@ -95,7 +96,8 @@ class Supervisor:
                 }
             )
 
-    def _spawn(self, command: list[str], env: dict[str, str], folders: dict[str, str]) -> None:
+    def _spawn(self, request: dict[str, Any]) -> None:
+        command, folders = request["command"], request["private_folders"]
         temp = tempfile.gettempdir()
         self._scratch = tempfile.mkdtemp(
             prefix=f"vllm-harness-{os.getpid()}-",
@@ -104,11 +106,16 @@ class Supervisor:
         private = {name: os.path.join(self._scratch, folder) for name, folder in folders.items()}
         for folder in private.values():
             os.makedirs(folder, exist_ok=True)
+        for name, content in request["private_files"].items():
+            private[name] = os.path.join(self._scratch, name)
+            with open(private[name], "w", encoding="utf-8") as file:
+                file.write(content)
         # As if the environment were activated: vLLM calls tools such as ninja by name.
         path = os.pathsep.join([os.path.dirname(command[0]), *os.get_exec_path()])
         self._server = subprocess.Popen(
             command,
-            env={**os.environ, "PATH": path, **private, **env},
+            env={**os.environ, "PATH": path, **private, **request["env"]},
+            cwd=request["folder"],
             stdin=subprocess.DEVNULL,
             stdout=self._capture.writer.fileno(),
             stderr=self._capture.writer.fileno(),

@@ -1,0 +1,114 @@
+"""Outputs: no NaN, and the reference's greedy tokens, but for near-ties."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.judge.problem import Problem
+from harness.judge.story import Story
+from harness.judge.verdict import Check, OutputFigures
+from harness.kinds import Kind
+from harness.record.format import Event, EventKind
+from harness.record.reader import Recording
+
+Step = Mapping[str, Any]  # `chosen`, its `logprob`, and the `top` few tokens with theirs
+
+
+def answers_in(recording: Recording) -> list[Event]:
+    requests = recording.all(EventKind.REQUEST)
+    answers = [r for r in requests if r["stage"] == "outputs" and not r["error"]]
+    return sorted(answers, key=lambda answer: (answer["prompt"], answer["engine"] or 0))
+
+
+def number_problems(story: Story) -> Iterator[Problem]:
+    answers = answers_in(story.recording)
+    outputs = story.scenario_keys.get("outputs")
+    if outputs and story.load_done < math.inf:
+        due = len(outputs["prompts"]) * story.topology.dp
+        if len(answers) != due:
+            message = f"only {len(answers)} of {due} outputs are on record"
+            yield Problem(Kind.REQUEST_FAILED, story.load_done, message)
+    if broken := [answer for answer in answers if _has_nan(answer)]:
+        message = f"log-probabilities are NaN; in {_some_of(broken, answers)}"
+        yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
+    elif short := [answer for answer in answers if len(_steps(answer)) != answer["tokens"]]:
+        message = f"log-probabilities are missing; in {_some_of(short, answers)}"
+        yield Problem(Kind.WRONG_OUTPUT, short[0].time, message)
+
+
+@dataclass
+class Comparison:
+    figures: OutputFigures
+    problem: Problem | None
+
+
+def compare(story: Story, reference: Recording) -> Comparison:
+    keys = story.scenario_keys["outputs"]
+    tolerance, figures = keys["tolerance"], OutputFigures(keys["reference"])
+    expected = {answer["prompt"]: _steps(answer) for answer in reversed(answers_in(reference))}
+    answers, flaws, is_telling = answers_in(story.recording), [], False
+    for answer in (answer for answer in answers if not _has_nan(answer)):
+        pairs = zip(_steps(answer), expected[answer["prompt"]], strict=False)
+        for position, (ours, theirs) in enumerate(pairs, 1):
+            difference = _difference(ours, theirs)
+            figures.tokens += 1
+            figures.largest_difference = round(max(figures.largest_difference, difference), 5)
+            is_telling |= _lead(theirs) > tolerance
+            if difference > tolerance:
+                flaws.append((answer, f"token {position} {_describe(ours, theirs, difference)}"))
+                break
+            if ours["chosen"] != theirs["chosen"]:  # from here on they continue different texts
+                figures.near_ties += 1
+                break
+    if not (flaws or is_telling):  # nowhere would its second choice have been refused
+        message = "the reference is sure of no token, so the comparison shows nothing"
+        problem = Problem(Kind.MACHINE, story.load_done, message, is_machine=True, check=Check.LOAD)
+        return Comparison(figures, problem)
+    if not flaws:
+        return Comparison(figures, None)
+    where = _some_of([answer for answer, _ in flaws], answers)
+    message = f"outputs differ from the reference's; in {where}: {flaws[0][1]}"
+    return Comparison(figures, Problem(Kind.WRONG_OUTPUT, flaws[0][0].time, message))
+
+
+def _difference(ours: Step, theirs: Step) -> float:
+    """Where the tokens differ, each side must have found the other's almost as likely."""
+    return float(
+        max(
+            abs(ours["logprob"] - theirs["logprob"]),
+            ours["logprob"] - _at_most(ours, theirs["chosen"]),
+            theirs["logprob"] - _at_most(theirs, ours["chosen"]),
+        )
+    )
+
+
+def _at_most(step: Step, token: str) -> float:
+    """A token that is not listed is no likelier than the last that is."""
+    listed = {**step["top"], step["chosen"]: step["logprob"]}
+    return float(listed.get(token, min(listed.values())))
+
+
+def _lead(step: Step) -> float:
+    others = [logprob for token, logprob in step["top"].items() if token != step["chosen"]]
+    return float(step["logprob"] - max(others, default=step["logprob"]))
+
+
+def _describe(ours: Step, theirs: Step, difference: float) -> str:
+    mine, other = (str(step["chosen"]).removeprefix("token_id:") for step in (ours, theirs))
+    choice = "is the same" if mine == other else f"has the id {mine}, not {other}"
+    return f"{choice}, with log-probabilities {difference:.2f} apart"
+
+
+def _steps(answer: Event) -> list[Step]:
+    return answer.fields.get("logprobs") or []
+
+
+def _has_nan(answer: Event) -> bool:
+    return any(None in (step["logprob"], *step["top"].values()) for step in _steps(answer))
+
+
+def _some_of(some: Sequence[Event], answers: Sequence[Event]) -> str:
+    first, has_engines = some[0], any(answer["engine"] for answer in answers)
+    engine = f" on DP engine {first['engine']}" if has_engines else ""
+    return f"{len(some)} of {len(answers)} answers, first for prompt {first['prompt'] + 1}{engine}"

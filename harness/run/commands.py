@@ -1,0 +1,88 @@
+"""The command of each node, for each entry point."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.dialect import flags as vllm_flags
+from harness.dialect.versions import (
+    Feature,
+    has,
+)
+from harness.load.command import filled_in
+from harness.models.choice import ReadyModel
+from harness.run import job
+from harness.run.node_per_rank import node_flags
+from harness.run.plan import Allocation, NodePlan, report_mark
+from harness.scenario.cases import Case
+from harness.schedule.ports import LOOPBACK
+from harness.targets.target import Target
+from harness.topology import Topology
+
+_DRIVER = Path(__file__).parents[1] / "driver" / "offline.py"
+
+
+def serving(
+    nodes: list[NodePlan],
+    command: list[str],
+    flags: dict[str, Any],
+    topology: Topology,
+    allocation: Allocation,
+) -> list[NodePlan]:
+    is_split, planned = len(nodes) > 1, []
+    for index, node in enumerate(nodes):
+        own = flags | (node_flags(index, topology, allocation.ports) if is_split else {})
+        if index == 0:
+            own |= {"host": LOOPBACK, "port": allocation.ports[0]}
+        else:
+            own.pop("api-server-count", None)
+        # NCCL refuses two ranks on one GPU of one host, but accepts them as two hosts.
+        host_id = {"NCCL_HOSTID": f"node{index}"} if is_split and allocation.gpus else {}
+        words = [*command, *vllm_flags.render_flags(own)]
+        planned.append(replace(node, command=words, env=node.env | host_id))
+    return planned
+
+
+def running_driver(
+    node: NodePlan,
+    case: Case,
+    target: Target,
+    model: ReadyModel,
+    allocation: Allocation,
+    flags: dict[str, Any],
+    overrides: list[str],
+) -> NodePlan:
+    topology = case.scenario.parallel.topology
+    if topology.dp == 1:
+        envs: list[dict[str, str]] = [{}]
+    elif model.has_experts or not has(target.version, Feature.SEPARATE_DENSE_ENGINES):
+        envs = job.joined_engines(topology, allocation.ports[2])
+    else:
+        envs = job.separate_engines(topology, node.env["CUDA_VISIBLE_DEVICES"])
+        overrides.append("separate engines, since this vLLM refuses offline DP for a dense model")
+    words = vllm_flags.render_flags({k: v for k, v in flags.items() if k != "data-parallel-size"})
+    work = job.job_of(case, model.folder, words, report_mark(allocation.served_name), envs)
+    return replace(
+        _also_reading(node, _DRIVER.parent),
+        command=[node.needs.python, str(_DRIVER)],
+        private_files={"HARNESS_JOB": json.dumps(work)},
+        arguments={"flags": words, "envs": envs},
+    )
+
+
+def running_script(node: NodePlan, case: Case, words: list[str], model: ReadyModel) -> NodePlan:
+    folder, topology = case.file.parent.resolve(), case.scenario.parallel.topology
+    script = (folder / words[0]).resolve()
+    values = {"model": model.folder} | {k: str(getattr(topology, k)) for k in ("dp", "tp", "pp")}
+    return replace(
+        _also_reading(node, folder, script.parent),
+        command=[node.needs.python, str(script), *filled_in(words[1:], values)],
+        env={"HARNESS_MODEL": model.folder} | node.env,
+        folder=str(folder),
+    )
+
+
+def _also_reading(node: NodePlan, *folders: Path) -> NodePlan:
+    read_only = tuple(sorted({*node.needs.read_only, *map(str, folders)}))
+    return replace(node, needs=replace(node.needs, read_only=read_only))

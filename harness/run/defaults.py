@@ -1,0 +1,89 @@
+"""The flags, variables and signal that a case gets where its scenario says nothing."""
+
+import signal
+from typing import Any
+
+from harness.dialect import flags as vllm_flags
+from harness.dialect.versions import (
+    Feature,
+    cpu_threads_binding,
+    has,
+    in_range,
+    sigterm_drops_timeout,
+)
+from harness.run.plan import Allocation
+from harness.scenario.schema import Scenario
+from harness.schedule.ports import LOOPBACK
+from harness.targets.target import Target
+from harness.topology import Topology
+
+
+def stop_signal(
+    scenario: Scenario, target: Target, flags: dict[str, Any], overrides: list[str]
+) -> signal.Signals:
+    if scenario.shutdown.signal:
+        return signal.Signals[scenario.shutdown.signal]
+    api_servers = str(flags.get("api-server-count", scenario.parallel.dp))
+    is_ours = scenario.entrypoint == "serve" and not scenario.fault and api_servers.isdigit()
+    if is_ours and sigterm_drops_timeout(target.version, int(api_servers)):
+        overrides.append("stopped by SIGINT, since after SIGTERM this vLLM ignores its timeout")
+        return signal.SIGINT
+    return signal.SIGTERM
+
+
+def default_flags(
+    scenario: Scenario, target: Target, allocation: Allocation, mode: str
+) -> dict[str, Any]:
+    topology = scenario.parallel.topology
+    flags: dict[str, Any] = {"served-model-name": allocation.served_name, "seed": scenario.seed}
+    for flag, key in vllm_flags.PARALLEL_FLAGS.items():
+        if (value := getattr(topology, key)) != getattr(Topology(), key):
+            flags[flag] = value
+    if scenario.outputs and scenario.entrypoint == "serve":
+        flags["return-tokens-as-token-ids"] = True
+    if mode == "eager":
+        flags["enforce-eager"] = True
+    # By default vLLM kills its engines at once, and its own teardown is never put to the test.
+    if has(target.version, Feature.SHUTDOWN_TIMEOUT):
+        flags["shutdown-timeout"] = max(1, int(scenario.timeouts.shutdown * 0.75))
+    return flags
+
+
+def default_env(
+    scenario: Scenario, target: Target, allocation: Allocation, node_count: int
+) -> dict[str, str]:
+    env = {
+        "PYTHONUNBUFFERED": "1",
+        "VLLM_CONFIGURE_LOGGING": "1",
+        "VLLM_LOGGING_LEVEL": "INFO",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": LOOPBACK,
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    if has(target.version, Feature.WORKER_GRACE):
+        grace = max(5, int(scenario.timeouts.shutdown * 0.5))
+        env["VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"] = str(grace)
+    if scenario.fault and scenario.fault.action == "freeze":
+        # Its default of five minutes would only be waited out.
+        env["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = str(max(1, int(scenario.timeouts.stall)))
+    if scenario.uses_ray:
+        env["RAY_DEDUP_LOGS"] = "0"  # each rank's own lines are needed
+    if allocation.device == "cpu":
+        if in_range(target.version, ">=0.9.1,<0.11.1"):
+            env["VLLM_USE_V1"] = "1"  # as on a GPU, where it is the default
+        ranks = scenario.parallel.topology.world_size
+        binding = cpu_threads_binding(target.version, allocation.cores, ranks // node_count)
+        return env | {
+            "CUDA_VISIBLE_DEVICES": "",
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": binding,
+            "OMP_NUM_THREADS": str(min(4, max(1, len(allocation.cores) // (2 * ranks)))),
+        }
+    # Indices, since vLLM before 0.24 cannot read UUIDs. A container numbers its GPUs from 0.
+    gpus = allocation.gpus
+    indices = range(len(gpus)) if target.image_id else [gpu.index for gpu in gpus]
+    return env | {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, indices)),
+        "NCCL_SOCKET_IFNAME": "lo",
+    }

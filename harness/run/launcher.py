@@ -1,0 +1,127 @@
+"""From a case to its running deployment: check and fetch, take devices, and go."""
+
+import os
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness import cache
+from harness.errors import MachineError
+from harness.load.command import require_programs
+from harness.logs.detector import Detector
+from harness.logs.roster import Roster
+from harness.logs.rules import RuleBook
+from harness.models.choice import ReadyModel, choose_model, prepare_model
+from harness.record.writer import Recorder
+from harness.run import manifest, requirements
+from harness.run.deployment import Deployment
+from harness.run.environment import forwarded_variables
+from harness.run.interrupts import run_then_clean_up
+from harness.run.offline import OfflineStages, ScriptStages
+from harness.run.plan import Allocation
+from harness.run.planner import make_plan
+from harness.run.serving import ServingStages
+from harness.run.stages import Stages
+from harness.runtime.base import Runtime
+from harness.scenario.cases import Case
+from harness.schedule import gpus
+from harness.schedule.ports import free_ports
+from harness.settings import Settings
+from harness.targets.resolve import Resolver
+from harness.targets.target import Target
+from harness.text import progress
+
+_STAGES: dict[str, type[Stages]] = {
+    "serve": ServingStages,
+    "offline": OfflineStages,
+    "script": ScriptStages,
+}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A case that can run here, with all that it needs fetched."""
+
+    case: Case
+    target: Target
+    runtime: Runtime
+    model: ReadyModel
+    candidates: list[gpus.Gpu]
+    gpu_count: int
+
+
+class Launcher:
+    def __init__(self, settings: Settings, device: str, rules: RuleBook) -> None:
+        self._settings, self._device, self._rules = settings, device, rules
+        self._resolvers = {settings.vllm: Resolver(settings, device)}
+        self._resolved: dict[str | None, tuple[Target, Runtime] | MachineError] = {}
+
+    def prepare(self, case: Case, vllm: str | None = None) -> Prepared:
+        """The reasons to skip come first, so that nothing is fetched for a case that cannot run."""
+        settings, scenario, device = self._settings, case.scenario, self._device
+        chosen = choose_model(case, device, settings.tiny)
+        requirements.require_setting(scenario, chosen, device, settings.share_gpu)
+        require_programs(case)
+        candidates: list[gpus.Gpu] = []
+        count = 0
+        if device == "cuda":
+            candidates, count = requirements.fitting_gpus(scenario, gpus.visible_gpus(), settings)
+        target, runtime = self._resolve(vllm or settings.vllm)
+        if candidates and target.is_cpu_build:
+            raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
+        mode = requirements.mode_on(device, scenario)
+        requirements.require_features(target.version, scenario, mode, settings.share_gpu)
+        requirements.require_packages(target, scenario)
+        requirements.options_for(target, scenario, has_stand_in=chosen != scenario.model)
+        token = (forwarded_variables(os.environ) | scenario.env).get("HF_TOKEN")
+        model = prepare_model(chosen, case, device, token)
+        return Prepared(case, target, runtime, model, candidates, count)
+
+    def allocate(self, prepared: Prepared) -> Allocation:
+        return Allocation(
+            device=self._device,
+            gpus=gpus.idle_gpus(prepared.candidates, prepared.gpu_count),
+            cores=sorted(os.sched_getaffinity(0)),
+            ports=free_ports(3),
+            served_name="",
+            node_per_rank=self._settings.share_gpu,
+        )
+
+    def deploy(
+        self,
+        prepared: Prepared,
+        allocation: Allocation,
+        recorder: Recorder,
+        described: dict[str, Any],
+    ) -> None:
+        case, target, runtime = prepared.case, prepared.target, prepared.runtime
+        compiled = cache.entry_path("compile", cache.digest([target.packages, target.image_id]))
+        allocation = replace(
+            allocation,
+            gpus=allocation.gpus[: prepared.gpu_count],
+            # A name of its own, so that an earlier server on this port cannot answer for it.
+            served_name=f"harness-{secrets.token_hex(6)}",
+            shared_compile_cache=str(compiled) if self._settings.share_compile_cache else None,
+        )
+        plan = make_plan(case, target, prepared.model, allocation, forwarded_variables(os.environ))
+        launch = manifest.describe_launch(target, runtime.name, prepared.model, allocation, plan)
+        recorder.write_manifest(described | launch)
+        progress(f"Starting {case.id} on vLLM {target.version}; logs: {recorder.folder}")
+        detector = Detector(Roster(case.scenario.parallel.topology), self._rules)
+        deployment = Deployment(plan, detector, runtime, recorder)
+        stages = _STAGES[case.scenario.entrypoint](deployment, case, allocation.gpus)
+        run_then_clean_up(stages.run, deployment.close)
+
+    def _resolve(self, vllm: str | None) -> tuple[Target, Runtime]:
+        """Once for the whole run: `nightly` must not move, nor a failed pull be repeated."""
+        if vllm not in self._resolvers:
+            settings = self._settings.model_copy(update={"vllm": vllm})
+            self._resolvers[vllm] = Resolver(settings, self._device)
+        if vllm not in self._resolved:
+            try:
+                self._resolved[vllm] = self._resolvers[vllm].resolve()
+            except MachineError as error:
+                self._resolved[vllm] = error
+        if isinstance(resolved := self._resolved[vllm], MachineError):
+            raise resolved
+        return resolved

@@ -1,0 +1,102 @@
+"""Every reason to skip a case. All are known before anything is started."""
+
+from collections.abc import Sequence
+
+from harness.dialect.flags import GRAPH_MODES, is_model_specific
+from harness.dialect.options import Options, fit_options
+from harness.dialect.versions import Feature, has, in_range
+from harness.errors import CannotRunHere
+from harness.scenario.model import Model
+from harness.scenario.outputs import EAGER
+from harness.scenario.schema import Scenario
+from harness.schedule.gpus import Gpu
+from harness.settings import Settings
+from harness.targets.target import Target
+from harness.text import counted
+
+_NOMINAL_SHARE = 0.9  # a GPU that is sold as having 24 GB reports less
+_PACKAGES = {"ray": "ray", "deepep": "deep-ep", "pplx": "pplx-kernels"}  # by back end
+
+
+def mode_on(device: str, scenario: Scenario) -> str:
+    if scenario.mode not in (None, "eager") and device == "cpu":
+        raise CannotRunHere(f"{scenario.mode} mode needs CUDA graphs, which the CPU does not have")
+    return scenario.mode or ("graph" if device == "cuda" else "eager")
+
+
+def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bool) -> None:
+    requires, mode = scenario.requires, mode_on(device, scenario)
+    is_split = share_gpu and scenario.parallel.topology.world_size > 1
+    reference = scenario.outputs and scenario.outputs.reference
+    if requires.device not in (None, device):
+        raise CannotRunHere(f"requires the {requires.device} device")
+    if device == "cpu" and requires.concerns_gpus and not scenario.stand_in:
+        raise CannotRunHere("requires GPUs, and has no stand_in for the CPU")
+    if scenario.uses_ray and (device == "cpu" or is_split):
+        raise CannotRunHere("the Ray executor needs a GPU for each rank; here mp would run instead")
+    if is_split and scenario.entrypoint != "serve":
+        raise CannotRunHere("only a server's ranks can be started as nodes that share a GPU")
+    if reference == EAGER and mode == "eager":
+        raise CannotRunHere("its reference is eager mode, in which it would run here itself")
+    if reference and model.has_dummy_weights:
+        raise CannotRunHere(f"{model.name} has dummy weights, so no outputs can be compared")
+
+
+def fitting_gpus(
+    scenario: Scenario, visible: Sequence[Gpu], settings: Settings
+) -> tuple[list[Gpu], int]:
+    """The GPUs that would do, and how many of them the case takes."""
+    requires = scenario.requires
+    count = 1 if settings.share_gpu else requires.gpus or scenario.parallel.topology.world_size
+    if len(visible) < count:
+        raise CannotRunHere(
+            f"needs {count} GPUs, and this machine shows {len(visible)}; "
+            "the share-gpu option runs all ranks on one"
+        )
+    fitting, wanted = list(visible), []
+    if (memory := requires.gpu_memory) and not (settings.tiny and scenario.stand_in):
+        fitting = [gpu for gpu in fitting if gpu.memory_bytes >= memory * _NOMINAL_SHARE]
+        wanted.append(f"{memory / 1e9:.0f} GB")
+    if lowest := requires.compute_capability:
+        fitting = [gpu for gpu in fitting if float(gpu.compute_capability) >= float(lowest)]
+        wanted.append(f"compute capability {lowest}")
+    if len(fitting) < count:
+        asked = f"{counted(count, 'GPU')} of at least {' and '.join(wanted)}"
+        raise CannotRunHere(f"requires {asked}, and this machine shows {len(fitting)}")
+    return fitting, count
+
+
+def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:
+    if (versions := scenario.requires.versions) and not in_range(version, versions):
+        raise CannotRunHere(f"requires vLLM {versions}, not {version}")
+    topology, is_served = scenario.parallel.topology, scenario.entrypoint == "serve"
+    is_split = node_per_rank and topology.world_size > 1
+    needed = {
+        Feature.DATA_PARALLEL: topology.dp > 1,
+        Feature.EXPERT_PARALLEL: topology.ep,
+        Feature.GRAPHS_WITH_DP: topology.dp > 1 and mode != "eager",
+        Feature.GRAPH_MODES: mode in GRAPH_MODES,
+        Feature.DP_RANK_HEADER: is_served and any(x.pattern == "one_rank" for x in scenario.load),
+        Feature.HEADLESS_DP: is_split,
+        Feature.NODE_RANKS: is_split and topology.ranks_per_engine > 1,
+    }
+    for feature, is_needed in needed.items():
+        if is_needed and not has(version, feature):
+            raise CannotRunHere(f"vLLM {version} lacks {feature.label} (since {feature.since})")
+
+
+def require_packages(target: Target, scenario: Scenario) -> None:
+    all2all = str(scenario.flags.get("all2all-backend", scenario.env.get("VLLM_ALL2ALL_BACKEND")))
+    for backend in ("ray" * scenario.uses_ray, all2all.partition("_")[0]):
+        if (package := _PACKAGES.get(backend)) and package not in target.packages:
+            raise CannotRunHere(f"{target.spec} lacks the package {package}")
+
+
+def options_for(target: Target, scenario: Scenario, has_stand_in: bool) -> Options:
+    flags, is_offline = scenario.flags, scenario.entrypoint != "serve"
+    dropped = {
+        flag: flags.pop(flag) for flag in [*flags] if has_stand_in and is_model_specific(flag)
+    }
+    options = fit_options(flags, scenario.env, target.version, target.vocabulary, is_offline)
+    options.notes += [f"{k}={value} dropped for the stand-in model" for k, value in dropped.items()]
+    return options

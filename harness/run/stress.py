@@ -1,0 +1,70 @@
+"""Streams that are open on every engine at the moment of a signal or a fault."""
+
+from __future__ import annotations
+
+import asyncio
+from itertools import cycle, islice
+from typing import TYPE_CHECKING, Self
+
+from harness.load import patterns
+from harness.load.request import Request
+from harness.load.sender import cancel
+from harness.record.format import EventKind
+from harness.run.deployment import Deployment
+from harness.scenario.schema import Scenario
+
+if TYPE_CHECKING:
+    from harness.load.client import Client
+
+_STREAMS = 8
+_LAST_BYTES = 1.0  # seconds for a client to notice that its server has gone
+
+
+class Stress:
+    def __init__(self, deployment: Deployment, client: Client, scenario: Scenario) -> None:
+        self._deployment, self._client, self._scenario = deployment, client, scenario
+        self._streams: list[asyncio.Task[None]] = []
+        self._is_flowing = asyncio.Event()
+        self._is_ending = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel(self._streams)
+
+    def unfinished(self) -> int:
+        return sum(not stream.done() for stream in self._streams)
+
+    async def build_up(self) -> bool:
+        """Whether tokens came, and nothing has failed."""
+        engines, context = self._scenario.parallel.dp, await self._client.longest_context()
+        pins = patterns.pins(engines, self._deployment.plan.can_pin_engine)
+        for engine in islice(cycle(pins), max(_STREAMS, 2 * engines)):
+            request = patterns.long_stream(engine, context)
+            self._streams.append(asyncio.create_task(self._keep_asking(request)))
+        await self._is_flowing.wait()
+        return self.unfinished() == len(self._streams)
+
+    def send_no_more(self) -> None:
+        self._is_ending = True
+
+    async def wind_up(self) -> None:
+        if self._streams:
+            done, _ = await asyncio.wait(self._streams, timeout=_LAST_BYTES)
+            for stream in done:
+                stream.result()
+        self._deployment.record(EventKind.STRESS_DONE, unfinished=self.unfinished())
+        await cancel(self._streams)
+
+    async def _keep_asking(self, request: Request) -> None:
+        """Until a request fails, which after a fault every one has to."""
+        try:
+            while not self._is_ending:
+                result = await self._client.complete(request, self._is_flowing.set)
+                fields = {"stage": "stress", "engine": request.engine, **result.fields}
+                self._deployment.record(EventKind.REQUEST, **fields)
+                if result.error or result.finish_reason != "length":
+                    return
+        finally:
+            self._is_flowing.set()

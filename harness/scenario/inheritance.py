@@ -1,0 +1,39 @@
+"""`extends`: a scenario that starts from the keys of another file."""
+
+from pathlib import Path
+
+from harness.scenario.document import Document, read_document
+from harness.scenario.expansion import without, without_axes_set_by
+
+
+def read_extended(file: Path, heirs: tuple[Path, ...] = ()) -> Document:
+    document = read_document(file)
+    if "extends" not in document.data:
+        return document
+    base_file = _base_of(document)
+    if any(map(base_file.samefile, (file, *heirs))):
+        raise document.error(("extends",), f"extends: {base_file.name} ends up extending itself")
+    base, own = read_extended(base_file, (file, *heirs)), without(document, "extends")
+    if isinstance(matrix := own.data.get("matrix"), dict) and "mode" in matrix:
+        base = without(base, "mode")
+    return without_axes_set_by(own.data, base).extended_by(own)
+
+
+def bundled_folder() -> Path:
+    package = Path(__file__).parents[1]
+    in_wheel = package / "catalogue"
+    return in_wheel if in_wheel.is_dir() else package.parent / "scenarios"
+
+
+def _base_of(document: Document) -> Path:
+    name, folder = document.data["extends"], document.file.parent
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise document.error(("extends",), "extends takes one file, or one scenario's name")
+    beside = [folder / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml")]
+    # A file may take the name of the bundled scenario that it adapts.
+    candidates = [*(f for f in beside if f != document.file), bundled_folder() / f"{name}.yaml"]
+    try:
+        return next(file for file in (*candidates, *beside) if file.is_file())
+    except (StopIteration, OSError):
+        cause = f"extends: '{name}' is neither a file beside this one nor a bundled scenario"
+        raise document.error(("extends",), cause) from None

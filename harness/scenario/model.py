@@ -1,0 +1,38 @@
+"""The keys of a scenario's `model` and `stand_in`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from harness.scenario.values import Section, lower, matching
+
+TINY_MODELS = ("tiny-dense", "tiny-moe")
+
+
+class Model(Section):
+    name: Annotated[str, matching(r"[^\s\0-][^\0\n]*", "a hub id, a folder or a tiny model")]
+    revision: str | None = None
+    weights: Annotated[Literal["real", "dummy"], BeforeValidator(lower)] = "real"
+    dtype: Annotated[str, matching(r"\w+", "a type such as float32")] | None = None
+    layers: Annotated[int, Field(strict=True, ge=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _can_lose_layers(self) -> Self:
+        if self.layers and self.is_tiny:
+            raise ValueError("a tiny model has as few layers as it can; remove `layers`")
+        if self.layers and self.weights == "real":
+            raise ValueError("a checkpoint does not load into fewer layers; add `weights: dummy`")
+        return self
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.name in TINY_MODELS
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return self.is_tiny or self.weights == "dummy"
