@@ -13,3 +13,9 @@ variants:
     parallel: {dp: 2}
     load: {pattern: one_rank}
     placeholder_prompt: false
+    known_failure:
+      device: cpu
+      versions: "==0.19.1"
+      kind: hang
+      message: no token came
+      reason: Offline, nothing wakes an idle engine, so its peer waits in a collective for ever.

@@ -35,6 +35,18 @@ def test_only_the_groups_signal_reaches_the_workers_of_a_deaf_server(bench):
     assert (survivors("server"), survivors("group")) == (5, 1)
 
 
+@pytest.mark.parametrize(
+    ("faults", "to", "outcome"),
+    [
+        ("misses-workers", "group", "passed"),
+        ("misses-workers", "server", "failed"),
+        ("misses-workers other-exception:1:shutdown", "group", "failed"),
+    ],
+)
+def test_only_the_groups_signal_explains_a_lost_worker(bench, faults, to, outcome):
+    assert bench.run(faults, shutdown={"to": to}).verdict.outcome == outcome
+
+
 def test_a_stream_that_is_cut_short_must_say_so(bench):
     attempt = bench.run("truncates-on-stop", shutdown={"when": "load"})
     assert (cause(attempt)[0], failed_checks(attempt)) == ("request-failed", {"shutdown"})

@@ -1,11 +1,14 @@
 """Real vLLM on the CPU. Each test takes a minute or two, so they run only with --real-vllm."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
 
 import pytest
 
-from tests.support import ALL_PASSED, COMMAND, REPOSITORY, events, execute
+from tests.support import ALL_PASSED, COMMAND, REPOSITORY, events, execute, wait_until
 
 pytestmark = pytest.mark.real_vllm
 
@@ -85,3 +88,64 @@ def test_a_planted_fault_is_caught(run, tmp_path, fault, kind, rank, check):
     assert (verdict["root_cause"]["kind"], verdict["root_cause"]["rank"]) == (kind, rank)
     assert (verdict["checks"]["startup"], verdict["checks"][check]) == ("passed", "failed")
     assert verdict["other_failures"] == []
+
+
+@pytest.mark.parametrize(("number", "kind"), [("SIGKILL", "process-died"), ("SIGSTOP", "hang")])
+def test_a_signal_to_rank_1_from_outside_names_it(tmp_path, monkeypatch, number, kind):
+    monkeypatch.chdir(REPOSITORY)
+    load = {"pattern": "soak", "duration": "5m"}
+    scenario = {
+        "model": "tiny-dense",
+        "parallel": {"tp": 2},
+        "load": load,
+        "timeouts": {"stall": 20},
+    }
+    (tmp_path / "soak.yaml").write_text(json.dumps(scenario))
+    options = ["--vllm", "community-cpu:0.19.1", "--device", "cpu", "--results", tmp_path, "--json"]
+    command = [COMMAND, "run", tmp_path / "soak.yaml", *options]
+
+    def folder_under_load():
+        files = tmp_path.glob("*/*/events.jsonl")
+        return next((f.parent for f in files if '"stage": "load"' in f.read_text()), None)
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as harness:
+        processes = events(wait_until(folder_under_load, 600), "process")
+        pid = next(p["pid"] for p in processes if p["title"].endswith("Worker_TP1"))
+        os.kill(pid, signal.Signals[number])
+        (attempt,) = json.load(harness.stdout)["attempts"]
+    cause = attempt["verdict"]["root_cause"]
+    assert (cause["kind"], cause["rank"], cause["phase"]) == (kind, 1, "serving")
+
+
+def test_a_killed_rank_is_taken_well(run):
+    verdict, _ = run("faults[tp2-kill1]")
+    assert (verdict["checks"], verdict["ending"]["failed"]) == (ALL_PASSED, 8)
+
+
+def test_offline_dp_with_an_idle_rank(run):
+    verdict, folder = run("offline[idle_rank]")
+    assert verdict["checks"] == ALL_PASSED
+    assert [r["engine"] for r in events(folder, "request") if r["stage"] == "placeholder"] == [1]
+
+
+def test_0_9_1_fails_offline_dp_although_all_exit_0(run):
+    """It needs a newer libstdc++ than Debian 12's on LD_LIBRARY_PATH."""
+    verdict, folder = run("offline_dp[tp1-eager]", version="0.9.1")
+    assert (verdict["outcome"], verdict["root_cause"]["rank"]) == ("failed", 0)
+    assert "assert coord_socket is not None" in str(verdict["root_cause"]["excerpt"])
+    drivers = {event["pid"] for event in events(folder, "driver")}
+    assert [e["code"] for e in events(folder, "exit") if e["pid"] in drivers] == [0, 0]
+
+
+@pytest.mark.parametrize(("fault", "words"), [("wrong-weights", "differ"), ("nan", "NaN")])
+def test_a_broken_model_fails_the_output_check(run, tmp_path, fault, words):
+    scenario = {
+        "model": {"name": "openai-community/gpt2", "dtype": "float32"},
+        "parallel": {"tp": 2},
+        "args": {"worker-cls": "planted.Worker"},
+        "env": {"PYTHONPATH": str(REPOSITORY / "fixtures"), "PLANTED_FAULT": fault},
+        "outputs": {"reference": "one_rank"},
+    }
+    (tmp_path / "broken.yaml").write_text(json.dumps(scenario))
+    cause = run(tmp_path / "broken.yaml")[0]["root_cause"]
+    assert (cause["kind"], words in cause["message"]) == ("wrong-output", True)

@@ -48,9 +48,14 @@ def remarks(story: Story) -> list[Problem]:
 
 
 def _is_provoked(problem: Problem, story: Story) -> bool:
-    """A fault, or a signal in the middle of a start, cannot be taken without errors."""
-    if not (story.has_fault or story.was_stopped_starting) or problem.time < story.signalled:
+    """Some of what a scenario does to vLLM cannot be taken without errors."""
+    if story.end is None or problem.time < story.signalled:
         return False
+    if not (story.has_fault or story.was_stopped_starting):
+        # A signal to the group reaches the workers past their engine, which then misses them.
+        is_direct = story.end.fields.get("to") == "group" and story.end["when"] != "failure"
+        is_of_a_loss = problem.kind in (Kind.PEER_LOST, Kind.PROCESS_DIED)
+        return is_direct and is_of_a_loss and problem.is_consequence
     if problem.kind is Kind.NATIVE_CRASH:
         return _ABORT.search(problem.mentions()) is not None
     return not (problem.is_machine or problem.kind in _NEVER_PROVOKED)
