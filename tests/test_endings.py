@@ -53,6 +53,10 @@ def test_a_stream_that_is_cut_short_must_say_so(bench):
 
 
 class TestDuringStartup:
+    def test_what_the_log_shows_of_the_topology_is_checked(self, bench):
+        attempt = bench.run(f"{SLOW_START} wrong-tp", shutdown={"when": "startup"}, **TP2)
+        assert cause(attempt)[0] == "wrong-topology"
+
     def test_errors_are_expected_and_only_the_stop_is_judged(self, bench):
         verdict = bench.run(SLOW_START, shutdown={"when": "startup"}).verdict
         assert verdict.outcome == "passed"

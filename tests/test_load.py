@@ -154,7 +154,12 @@ class TestRuns:
             ("", {"command": ["sleep", 99], "timeout": 0.2}, "hang", "still running after 0.2 s"),
             ("", {"limits": {"ttft": "0.001ms"}}, "too-slow", "time to first token is"),
             ("", {"limits": {"throughput": 1e12}}, "too-slow", "below the limit"),
-            ("", {"output_tokens": 1, "limits": {"itl": 9}}, "too-slow", "no request showed it"),
+            (
+                "",
+                {"requests": 1, "prompt_tokens": 9, "output_tokens": [1, 2], "limits": {"itl": 9}},
+                "too-slow",
+                "no request showed it",
+            ),
             ("slow-stream", {"output_tokens": 3, "limits": {"itl": "1ms"}}, "too-slow", "latency"),
         ],
     )
@@ -188,7 +193,7 @@ class TestRuns:
         ("load:\n- {pattern: burst}\n- {pattern: soak}", 4, "soak needs `duration`"),
         ("load:\n- {}\n- pattern: ramp\n  rate: fast", 5, "load.rate"),
         ("load: {rate: 3}", 2, "burst takes no `rate`"),
-        ("load: []", 2, "at least 1"),
+        ("load: []", 2, "at least one"),
         ("load: {prompt_tokens: [9, 3]}", 2, "the shortest first"),
         ("load: {sampling: {n: 2}}", 2, "cannot set `n`"),
         ("load: {stream: no, limits: {ttft: 1s}}", 2, "remove those limits"),

@@ -14,6 +14,9 @@ import vllm
 llm = vllm.LLM(sys.argv[1], tensor_parallel_size=int(sys.argv[2]))
 llm.generate(["a"], [vllm.SamplingParams(max_tokens=2)])
 """
+FORGIVING = (
+    SCRIPT.replace("llm.generate", "try: llm.generate") + "except Exception: time.sleep(0.3)"
+)
 
 
 def requests_by_engine(attempt):
@@ -88,7 +91,7 @@ class TestScripts:
             (bench.folder / "scenarios").mkdir()
             (bench.folder / "scenarios/my repro.py").write_text(source)
             script = ["my repro.py", "{model}", tp]
-            return bench.run(faults, script=script, parallel={"tp": 2}, load=None, **keys)
+            return bench.run(faults, script=script, load=None, **{"parallel": {"tp": 2}} | keys)
 
         return run
 
@@ -113,16 +116,27 @@ class TestScripts:
                 "illegal_memory_access",
             ),
             (SCRIPT, "sigkill:1:load", "process-died", 1, "load"),
+            (FORGIVING, "sigkill:1:load", "process-died", 1, "load"),
             (SCRIPT, "survivor:1", "resource-leak", 1, "shutdown"),
             (SCRIPT + "sys.exit(3)", "", "process-died", None, "load"),
             (SCRIPT + "time.sleep(60)", "", "hang", None, "load"),
             ("print('no vLLM at all')", "", "wrong-topology", None, "startup"),
         ],
-        ids=range(7),
+        ids=range(8),
     )
     def test_a_fault_is_caught(self, run, source, faults, kind, rank, check):
         attempt = run(source, faults, timeouts={"stall": 1.5, "shutdown": 1})
         assert (cause(attempt)[:2], check in failed_checks(attempt)) == ((kind, rank), True)
 
-    def test_another_topology_than_the_scenarios_fails(self, run):
-        assert cause(run(SCRIPT, tp="1"))[0] == "wrong-topology"
+    @pytest.mark.parametrize(
+        ("tp", "parallel"), [("1", {"tp": 2}), ("1", {"dp": 2}), ("2", {"tp": 2, "ep": True})]
+    )
+    def test_another_topology_than_the_scenarios_fails(self, run, tp, parallel):
+        assert cause(run(SCRIPT, tp=tp, parallel=parallel))[0] == "wrong-topology"
+
+    def test_its_last_words_are_shown(self, run):
+        failure = run(SCRIPT + "sys.exit('wrong answer')").verdict.root_cause
+        assert (failure.message, failure.excerpt[0][1]) == (
+            "the script exited with code 1",
+            "wrong answer",
+        )

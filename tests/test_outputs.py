@@ -72,6 +72,10 @@ def test_another_version_as_the_reference(run, bench):
     assert (attempt.verdict.outcome, "nodes" in attempt.manifest) == ("error", False)
 
 
+def test_the_vllm_under_test_is_no_reference(run, bench):
+    assert "under test itself" in run("", f"python:{bench.double}").verdict.reason
+
+
 def test_a_reference_that_is_sure_of_nothing_passes_nothing(run):
     verdict = run("parallel unsure").verdict
     assert (verdict.outcome, verdict.checks["load"]) == ("error", "error")

@@ -176,6 +176,10 @@ class TestExtends:
         assert [case.id for case in cases] == ["heir[seed_3]", "heir[seed_4]"]
         assert (cases[0].scenario.args, cases[0].scenario.parallel.tp) == ({"a": 1, "b": 3}, 4)
 
+    def test_a_bundled_scenario_keeps_its_replay_file(self, tmp_path):
+        (tmp_path / "mine.yaml").write_text("extends: tp4_guided_json_19483")
+        assert load_cases(tmp_path / "mine.yaml")[0].scenario.load[0].file.startswith("/")
+
     def test_or_from_the_bundled_scenario_of_its_name(self, tmp_path):
         (tmp_path / "tp2.yaml").write_text("extends: tp2\nmatrix: {mode: [full]}")
         (case,) = load_cases(tmp_path / "tp2.yaml")
@@ -187,7 +191,7 @@ class TestExtends:
             ("model: m\nsed: 1", "_base.yaml:2: unknown key 'sed'"),
             ("model: m\nmatrix: 3", "_base.yaml:2: matrix must be"),
             ("extends: heir", "_base.yaml:1: extends: heir.yaml ends up extending itself"),
-            ("extends: nowhere", "neither a file beside this one nor a bundled scenario"),
+            ("extends: dp2ep", "nor a bundled scenario; did you mean 'dp2_ep'"),
             ("extends: [a, b]", "takes one file"),
         ],
     )
@@ -225,6 +229,11 @@ def test_exclude_drops_combinations_but_not_a_variants(tmp_path):
         ("shutdown: {signal: SIGKILL}", "'SIGKILL' is not allowed"),
         ("shutdown: {when: startup}\noutputs: true", "has no outputs"),
         ("outputs: {reference: one_rank}", "has one rank itself"),
+        ("outputs: {reference: eager}\nargs: {load_format: dummy}", "dummy weights"),
+        ("outputs: {tolerance: 0.1}", "needs a `reference`"),
+        ("shutdown: {when: startup}\nload: {command: [a]}", "gets no load"),
+        ("load: {pattern: concurrency, concurrency: 64}", "never reach"),
+        ("load: {output_tokens: 1, limits: {itl: 1s}}", "no itl"),
         ("outputs: {reference: 0.20}", "in quotes"),
         ("outputs: {reference: onerank}", "is no reference"),
         ("entrypoint: offline\nload: {pattern: soak, duration: 1}", "soak needs a server"),

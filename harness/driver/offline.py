@@ -57,7 +57,7 @@ class _Driver:
             self._report("generated", batch=number)
         self._meet_the_others("end")
         if len(self._job["engines"]) > 1:
-            time.sleep(1)  # as vLLM's example does, for the engines to pause their loops
+            time.sleep(self._job["last_pause"])
         self._report("finished")
 
     def _meet_the_others(self, occasion: str) -> None:

@@ -67,4 +67,6 @@ def next_steps(verdict: Verdict, rule: Rule | None) -> list[str]:
         if any(failure.rule == "store-lost" for failure in (cause, *verdict.consequences)):
             steps.insert(0, "Start with rank 0: it holds the TCPStore that the others lost.")
         return steps
+    if cause.kind is Kind.PROCESS_DIED and "exited with" in cause.message:
+        return ["Read the end of that process's own log."]
     return list(_BY_KIND.get(cause.kind, ()))

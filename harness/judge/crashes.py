@@ -4,6 +4,7 @@ import re
 import signal
 from collections.abc import Iterator
 
+from harness.dialect.prefixes import Role
 from harness.judge.causes import mark_consequences
 from harness.judge.problem import Problem
 from harness.judge.story import Story
@@ -12,6 +13,7 @@ from harness.logs.detector import Exit
 from harness.logs.findings import Finding, Form
 from harness.logs.rules import RuleRole
 from harness.record.format import EventKind
+from harness.text import shorten
 
 _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE, -signal.SIGABRT}
 _ORDERLY_EXITS = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, None}
@@ -105,15 +107,18 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
     was_asked = exit.time >= story.signalled
     if was_asked and exit.code in _ORDERLY_EXITS:
         return None
-    if story.entrypoint == "script" and _is_scripts_doing(exit, errors):
+    if story.entrypoint == "script" and _is_scripts_doing(exit, story):
         return None
-    who = story.roster.label(exit.process)
+    is_script = story.entrypoint == "script" and exit.process.is_top
+    who = "the script" if is_script else story.roster.label(exit.process)
     if was_asked and exit.code == -signal.SIGKILL:
         message = f"{who} did not stop by itself, and got SIGKILL"
         return Problem(Kind.FORCED_KILL, exit.time, message, exit.process)
 
     kind = Kind.NATIVE_CRASH if exit.code in _CRASH_SIGNALS else Kind.PROCESS_DIED
     death = Problem(kind, exit.time, f"{who} {_how(exit.code)}", exit.process, is_fatal=True)
+    if is_script and (last := story.last_lines.get(exit.process)):
+        death.excerpt = [(last.number, shorten(last.text, 1000))]
     own = [e for e in errors if e.process is exit.process and e.time <= exit.time and e.line]
     # A traceback explains an exit code, but only a fatal error explains a signal.
     is_signal = exit.code is not None and exit.code < 0
@@ -127,11 +132,18 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
     return death
 
 
-def _is_scripts_doing(exit: Exit, errors: list[Problem]) -> bool:
+def _is_scripts_doing(exit: Exit, story: Story) -> bool:
     """A script ends its engines whenever it likes, and by default vLLM then kills them."""
     if exit.process.is_top:
         return exit.code == 0
-    is_missed = any(error.kind is Kind.PEER_LOST for error in errors)
+    # What vLLM did not kill itself, it misses. That an engine has gone says nothing of a worker.
+    is_worker = exit.process.role is Role.WORKER
+    is_missed = any(
+        found.kind is Kind.PEER_LOST
+        and found.role is RuleRole.CONSEQUENCE
+        and not (is_worker and found.rule and found.rule.name == "process-gone")
+        for found in story.detector.findings
+    )
     return exit.code in _ORDERLY_EXITS or (exit.code == -signal.SIGKILL and not is_missed)
 
 

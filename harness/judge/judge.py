@@ -55,7 +55,7 @@ def _judge_launch(
     verdict.checks = _checks(story, problems, is_error=verdict.outcome is Outcome.ERROR)
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
     verdict.load = list(load_figures(story).values())
-    verdict.outputs = comparison.figures if comparison else None
+    verdict.outputs = comparison.figures if comparison else outputs.figures_without_reference(story)
     verdict.ending = ending_figures(story)
     verdict.vllm_version = story.version or None
 

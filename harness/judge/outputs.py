@@ -37,6 +37,11 @@ def number_problems(story: Story) -> Iterator[Problem]:
         yield Problem(Kind.WRONG_OUTPUT, short[0].time, message)
 
 
+def figures_without_reference(story: Story) -> OutputFigures | None:
+    tokens = sum(len(_steps(answer)) for answer in answers_in(story.recording))
+    return OutputFigures(None, tokens) if tokens else None
+
+
 @dataclass
 class Comparison:
     figures: OutputFigures
@@ -62,7 +67,7 @@ def compare(story: Story, reference: Recording) -> Comparison:
                 figures.near_ties += 1
                 break
     if not (flaws or is_telling):  # nowhere would its second choice have been refused
-        message = "the reference is sure of no token, so the comparison shows nothing"
+        message = "the reference is sure of no token, so nothing could fail; lower the tolerance"
         problem = Problem(Kind.MACHINE, story.load_done, message, is_machine=True, check=Check.LOAD)
         return Comparison(figures, problem)
     if not flaws:

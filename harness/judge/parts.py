@@ -35,6 +35,8 @@ def with_restart(first: Verdict, second: Verdict) -> Verdict:
         c: s if s in (Status.FAILED, Status.ERROR) else first.checks[c]
         for c, s in second.checks.items()
     }
+    if not second.has_run and Status.ERROR not in checks.values():
+        checks[Check.STARTUP] = Status.ERROR
     return replace(_from_part(second, RESTART, first), checks=checks)
 
 

@@ -30,11 +30,27 @@ def startup_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
     if story.has_finished_well and story.ready == math.inf:
         message = "the script ended well, but its log shows no engine of vLLM coming up"
         yield Problem(Kind.WRONG_TOPOLOGY, story.signalled, message, check=Check.STARTUP)
-    if story.ready < math.inf:
-        # A script may start several engines in turn, and with settings of its own.
-        checks = (_settings,) if story.entrypoint == "script" else _ALL
-        for message in (message for check in checks for message in check(story)):
-            yield Problem(Kind.WRONG_TOPOLOGY, story.ready, message, check=Check.STARTUP)
+    for message in _differences(story):
+        time = min(story.ready, story.signalled)
+        yield Problem(Kind.WRONG_TOPOLOGY, time, message, check=Check.STARTUP)
+
+
+def _differences(story: Story) -> Iterator[str]:
+    if story.ready == math.inf:
+        if story.was_stopped_starting and story.detector.evidence.configs:
+            yield from _settings(story)
+        return
+    # A script that broke off may not have started all of its engines yet.
+    if story.entrypoint == "script" and not story.has_finished_well:
+        return
+    for check in (_settings, _ranks, _experts, _executor):
+        yield from check(story)
+    if not _is_mode_open(story):
+        yield from _graphs(story)
+
+
+def _is_mode_open(story: Story) -> bool:
+    return story.entrypoint == "script" and story.scenario_keys["mode"] is None
 
 
 def _settings(story: Story) -> Iterator[str]:
@@ -48,7 +64,7 @@ def _settings(story: Story) -> Iterator[str]:
         "enforce_eager": str(story.manifest["mode"] == "eager"),
         "device_config": story.manifest["device"],
     }
-    if story.entrypoint == "script" and story.scenario_keys["mode"] is None:
+    if _is_mode_open(story):
         del asked["enforce_eager"]
     for name, value in asked.items():
         for seen in sorted({config.get(name, "nothing") for config in configs} - {value}):
@@ -59,6 +75,8 @@ def _ranks(story: Story) -> Iterator[str]:
     holders = story.roster.holders
     ranks = [rank for process in holders if (rank := story.roster.rank(process)) is not None]
     wanted = story.topology.world_size
+    if story.entrypoint == "script" and len(holders) >= wanted:
+        return  # it may start one engine after another
     if len(holders) != wanted:
         yield f"the scenario needs {counted(wanted, 'rank')}, but {len(holders)} ran"
     elif len(set(ranks)) != len(ranks) or any(rank >= wanted for rank in ranks):
@@ -96,6 +114,3 @@ def _executor(story: Story) -> Iterator[str]:
         process.name and process.name.is_ray_worker for process in story.roster.holders
     ):
         yield "the scenario needs the Ray executor, but no rank ran as a worker of Ray's"
-
-
-_ALL = (_settings, _ranks, _experts, _graphs, _executor)

@@ -8,7 +8,7 @@ from harness.judge.problem import Problem
 from harness.judge.verdict import Check
 from harness.kinds import Kind, Phase
 from harness.logs.detector import Detector
-from harness.logs.roster import Roster
+from harness.logs.roster import Process, Roster
 from harness.logs.rules import RuleBook
 from harness.record.format import Event, EventKind, Line
 from harness.record.reader import Recording
@@ -37,13 +37,14 @@ class Story:
 
         self.detector = Detector(Roster(self.topology), rules)
         self.last_line_before_stop: Line | None = None
+        self.last_lines: dict[Process, Line] = {}
         for item in recording.replay():
             if not isinstance(item, Line):
                 self.detector.feed_event(item)
                 continue
-            self.detector.feed_line(item)
+            process = self.detector.feed_line(item)
             if item.time < self.signalled and item.text.strip():
-                self.last_line_before_stop = item
+                self.last_line_before_stop = self.last_lines[process] = item
         self.roster = self.detector.roster
 
     @property
@@ -93,9 +94,8 @@ class Story:
         """By what the server was doing: it is serving from the moment that it answers."""
         if problem.kind in (Kind.MACHINE, Kind.INTERRUPTED) and not problem.finding:
             return None
-        if problem.kind is Kind.WRONG_TOPOLOGY or problem.time < min(
-            self.listening, self.signalled
-        ):
+        is_of_the_start = problem.kind is Kind.WRONG_TOPOLOGY and problem.time <= self.ready
+        if is_of_the_start or problem.time < min(self.listening, self.signalled):
             return "startup"
         return "shutdown" if problem.time >= self.signalled else "serving"
 

@@ -98,8 +98,8 @@ class Ending:
 
 @dataclass
 class OutputFigures:
-    reference: str
-    tokens: int = 0  # that were compared
+    reference: str | None
+    tokens: int = 0  # that were compared, or without a reference looked at
     near_ties: int = 0
     largest_difference: float = 0.0  # between log-probabilities
 

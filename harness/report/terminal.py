@@ -52,7 +52,9 @@ def _details(attempt: Attempt) -> Iterator[str]:
     for finding in verdict.known_findings:
         yield row("finding", f"{finding.name}: {finding.reason}")
     yield from (row("load", _figures(figures)) for figures in verdict.load)
-    if outputs := verdict.outputs:
+    if (outputs := verdict.outputs) and outputs.reference is None:
+        yield row("outputs", f"{counted(outputs.tokens, 'token')} checked for NaN only")
+    elif outputs:
         compared = f"{counted(outputs.tokens, 'token')} compared with {outputs.reference}"
         ties, most = counted(outputs.near_ties, "near-tie"), outputs.largest_difference
         yield row("outputs", f"{compared}, {ties}, log-probabilities up to {most:.3f} apart")

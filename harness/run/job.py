@@ -10,6 +10,7 @@ from harness.scenario.cases import Case
 from harness.schedule.ports import LOOPBACK
 from harness.topology import Topology
 
+LAST_PAUSE = 1.0  # as in vLLM's example, for DP engines to pause their loops before the exit
 _SLOWEST_HEARTBEAT = 5.0
 
 Labelled = tuple[Request, dict[str, Any]]  # with the fields that its event gets
@@ -47,6 +48,7 @@ def job_of(
         "model": model,
         "flags": flags,
         "mark": mark,
+        "last_pause": LAST_PAUSE,
         "heartbeat": min(case.scenario.timeouts.stall / 4, _SLOWEST_HEARTBEAT),
         "engines": [
             {"env": env, "batches": [_batch(one, engine) for one in rounds]}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness import cache
-from harness.errors import MachineError
+from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.load.command import require_programs
 from harness.logs.detector import Detector
 from harness.logs.roster import Roster
@@ -18,6 +18,7 @@ from harness.run.deployment import Deployment
 from harness.run.environment import forwarded_variables
 from harness.run.interrupts import run_then_clean_up
 from harness.run.offline import OfflineStages, ScriptStages
+from harness.run.parts import Part
 from harness.run.plan import Allocation
 from harness.run.planner import make_plan
 from harness.run.serving import ServingStages
@@ -76,6 +77,16 @@ class Launcher:
         token = (forwarded_variables(os.environ) | scenario.env).get("HF_TOKEN")
         model = prepare_model(chosen, case, device, token)
         return Prepared(case, target, runtime, model, candidates, count)
+
+    def prepare_part(self, part: Part, own: Prepared) -> Prepared:
+        try:
+            prepared = self.prepare(part.case, part.vllm)
+        except (CannotRunHere, MachineError, UsageError) as error:
+            cause = str(error).replace("--vllm ", "")
+            raise type(error)(f"for {part.case.id}: {cause}") from error
+        if part.vllm and prepared.target.is_same_as(own.target):
+            raise CannotRunHere(f"its reference, {part.vllm}, is the vLLM under test itself")
+        return prepared
 
     def allocate(self, prepared: Prepared) -> Allocation:
         return Allocation(

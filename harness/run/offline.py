@@ -8,7 +8,7 @@ from typing import Any
 from harness.load.result import Result
 from harness.record.format import EventKind, Line
 from harness.run.deployment import Deployment
-from harness.run.job import rounds_of
+from harness.run.job import LAST_PAUSE, rounds_of
 from harness.run.stages import Stages
 from harness.scenario.cases import Case
 from harness.schedule.gpus import Gpu
@@ -93,6 +93,8 @@ class OfflineStages(Stages):
             self._pattern_began, self._sent, self._tokens = None, 0, 0
         if following:
             self._begin_round(number + 1)
+        else:
+            self._last_progress += LAST_PAUSE
 
 
 class ScriptStages(Stages):

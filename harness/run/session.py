@@ -83,7 +83,7 @@ class Session:
         """The parts are prepared first, so that no GPU time goes before their skip or error."""
         launcher = self._launcher
         own = launcher.prepare(case)
-        later = {name: launcher.prepare(*part) for name, part in parts_of(case).items()}
+        later = {name: launcher.prepare_part(part, own) for name, part in parts_of(case).items()}
         allocation = launcher.allocate(own)
         for name, prepared in later.items():
             parts[name] = prepared.case, partial(launcher.deploy, prepared, allocation)

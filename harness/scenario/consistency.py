@@ -11,8 +11,9 @@ from harness.errors import UsageError
 from harness.load.replay import read_replay
 from harness.scenario.document import KeyPath
 from harness.scenario.entrypoints import entrypoint_conflicts
+from harness.scenario.load import Limits, Load
 from harness.scenario.model import TINY_MODELS, Model
-from harness.scenario.outputs import EAGER, ONE_RANK
+from harness.scenario.outputs import EAGER, ONE_RANK, Outputs
 from harness.scenario.schema import Scenario
 from harness.text import did_you_mean
 
@@ -113,6 +114,11 @@ def _loads(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
             yield ("load", index, "pattern"), "load: one_rank needs other ranks; raise parallel.dp"
         elif load.dp_rank >= dp:
             yield ("load", index, "dp_rank"), f"load.dp_rank must be below parallel.dp ({dp})"
+        if load.pattern == "concurrency" and load.concurrency > max(
+            load.requests, Load().concurrency
+        ):
+            cause = f"load: {load.requests} requests never reach that concurrency; raise `requests`"
+            yield ("load", index, "concurrency"), cause
         if load.file:
             try:
                 read_replay(folder / load.file)
@@ -127,19 +133,28 @@ def _ending(scenario: Scenario) -> Iterator[_Conflict]:
     asked = scenario.shutdown.model_dump(exclude_defaults=True, exclude={"restart"})
     for key in asked if fault else ():
         yield ("shutdown", key), f"after a fault the server must end unasked; remove shutdown.{key}"
-    if scenario.outputs and scenario.shutdown.when == "startup":
+    if scenario.shutdown.when != "startup" or scenario.shutdown.restart:
+        return
+    if scenario.outputs:
         yield ("outputs",), "a server that is stopped during startup has no outputs; remove them"
+    if any(load.command or load.limits != Limits() for load in scenario.load):
+        yield ("load",), "a server that is stopped during startup gets no load to check; remove it"
 
 
 def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
     """A comparison that cannot fail, or cannot pass, is refused."""
     reference = scenario.outputs and scenario.outputs.reference
     path = ("outputs", "reference")
+    if scenario.outputs and not reference and scenario.outputs.tolerance != Outputs().tolerance:
+        yield ("outputs", "tolerance"), "outputs.tolerance needs a `reference`; add one"
     if reference == ONE_RANK and scenario.parallel.topology.world_size == 1:
         yield path, "outputs.reference: this case has one rank itself; choose another reference"
+    if reference and scenario.shutdown.when == "startup":
+        yield path, "outputs.reference: a server that is stopped during startup has no outputs"
     if reference == EAGER and scenario.mode == "eager":
         yield path, "outputs.reference: this case is eager itself; choose another reference"
-    if reference and scenario.model.has_dummy_weights:
+    is_dummy = scenario.model.has_dummy_weights or scenario.flags.get("load-format") == "dummy"
+    if reference and is_dummy:
         yield path, "outputs.reference: dummy weights make all outputs alike; use a real model"
 
 

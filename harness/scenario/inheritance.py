@@ -1,5 +1,6 @@
 """`extends`: a scenario that starts from the keys of another file."""
 
+from difflib import get_close_matches
 from pathlib import Path
 
 from harness.scenario.document import Document, read_document
@@ -14,6 +15,9 @@ def read_extended(file: Path, heirs: tuple[Path, ...] = ()) -> Document:
     if any(map(base_file.samefile, (file, *heirs))):
         raise document.error(("extends",), f"extends: {base_file.name} ends up extending itself")
     base, own = read_extended(base_file, (file, *heirs)), without(document, "extends")
+    load = base.data.get("load")
+    if base_file.is_relative_to(bundled_folder()) and isinstance(load, dict) and "file" in load:
+        load["file"] = str(base_file.parent / load["file"])  # it stays with the catalogue
     if isinstance(matrix := own.data.get("matrix"), dict) and "mode" in matrix:
         base = without(base, "mode")
     return without_axes_set_by(own.data, base).extended_by(own)
@@ -31,9 +35,14 @@ def _base_of(document: Document) -> Path:
         raise document.error(("extends",), "extends takes one file, or one scenario's name")
     beside = [folder / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml")]
     # A file may take the name of the bundled scenario that it adapts.
-    candidates = [*(f for f in beside if f != document.file), bundled_folder() / f"{name}.yaml"]
+    bundled = {file.stem: file for file in bundled_folder().rglob("*.yaml")}
+    candidates = [file for file in beside if file != document.file]
+    candidates += [bundled[name]] if name in bundled else []
     try:
         return next(file for file in (*candidates, *beside) if file.is_file())
     except (StopIteration, OSError):
         cause = f"extends: '{name}' is neither a file beside this one nor a bundled scenario"
+        cause += "".join(
+            f"; did you mean '{near}'?" for near in get_close_matches(name, bundled, 1)
+        )
         raise document.error(("extends",), cause) from None

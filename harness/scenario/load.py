@@ -104,6 +104,8 @@ class Load(Section):
             raise ValueError(
                 "only the harness's own streams show ttft and itl; remove those limits"
             )
+        if self.limits.itl and self.pattern != "replay" and self.output_tokens[1] == 1:
+            raise ValueError("answers of one token have no itl; raise output_tokens")
         if self.pattern == "disconnect" and self.output_tokens[0] < 4:
             raise ValueError("nobody can hang up on so short an answer; raise output_tokens to 4")
         most = max(self.requests * (self.waves if "waves" in own else 1), self.concurrency)

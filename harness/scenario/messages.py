@@ -20,6 +20,7 @@ _EXPECTED = {
     "dict_type": "`key: value` entries",
     "model_type": "`key: value` entries",
     "list_type": "a list, such as [a, b]",
+    "too_short": "at least one entry",
     "byte_size": "a size, such as 16GiB",
     "byte_size_unit": "a size, such as 16GiB",
 }

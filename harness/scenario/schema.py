@@ -62,7 +62,9 @@ _FlagName = Annotated[
     str, matching(r"-{0,2}[A-Za-z][\w.+-]*", "a flag's name; write `name: value`")
 ]
 _EnvName = Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name; write `NAME: value`")]
-_Tag = Annotated[str, matching(r"[A-Za-z]\w*", "a tag; use letters, digits and _")]
+_Tag = Annotated[
+    str, matching(r"[A-Za-z]\w*", "a tag; use a letter, and then letters, digits and _")
+]
 
 
 class Parallel(Section):

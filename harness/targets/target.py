@@ -1,5 +1,6 @@
 """A vLLM that is installed and ready to run."""
 
+import os
 from dataclasses import dataclass, field
 
 from harness.dialect.options import Vocabulary
@@ -17,6 +18,10 @@ class Target:
     image_digest: str | None = None
     mounts: tuple[str, ...] = ()
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+
+    def is_same_as(self, other: "Target") -> bool:
+        commands = {os.path.realpath(target.executable) for target in (self, other)}
+        return self.image_id == other.image_id and len(commands) == 1
 
     @property
     def is_cpu_build(self) -> bool:
