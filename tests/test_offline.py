@@ -40,6 +40,7 @@ def test_a_healthy_run_passes(bench, model, parallel, logs):
     assert [(f.pattern, f.requests) for f in attempt.verdict.load] == [("burst", 4), ("waves", 4)]
     assert set(requests_by_engine(attempt).values()) == {8 // parallel.get("dp", 1)}
     assert {file.stem for file in attempt.folder.glob("ranks/*")} == {*logs, "rank0", "rank1"}
+    assert "may take 22 s" in (attempt.folder / "ranks/driver0.log").read_text()
     is_separate = any("separate engines" in note for note in attempt.manifest["overrides"])
     assert is_separate == (model == "tiny-dense")
 

@@ -180,6 +180,11 @@ class TestExtends:
         (tmp_path / "mine.yaml").write_text("extends: tp4_guided_json_19483")
         assert load_cases(tmp_path / "mine.yaml")[0].scenario.load[0].file.startswith("/")
 
+    def test_a_value_that_replaces_a_list_has_its_own_line(self, tmp_path):
+        (tmp_path / "mine.yaml").write_text("extends: tp2\nmode: eagre")
+        with pytest.raises(UsageError, match=r"mine\.yaml:2: mode"):
+            load_cases(tmp_path / "mine.yaml")
+
     def test_or_from_the_bundled_scenario_of_its_name(self, tmp_path):
         (tmp_path / "tp2.yaml").write_text("extends: tp2\nmatrix: {mode: [full]}")
         (case,) = load_cases(tmp_path / "tp2.yaml")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import inspect
 import json
 import os
 import subprocess
@@ -40,7 +41,8 @@ class _Driver:
     def run(self) -> None:
         self._report("started")
         vllm = importlib.import_module("vllm")
-        llm = vllm.LLM(self._job["model"], **_keywords(vllm, self._job["flags"]))
+        keywords = _keywords(vllm, self._job["flags"])
+        llm = vllm.LLM(self._job["model"], **keywords)
         self._report_steps_of(llm.llm_engine)
         self._report("ready")
         for number, batch in enumerate(self._job["engines"][self._engine]["batches"]):
@@ -59,6 +61,7 @@ class _Driver:
         if len(self._job["engines"]) > 1:
             time.sleep(self._job["last_pause"])
         self._report("finished")
+        _give_time_to_stop(llm, keywords.get("shutdown_timeout"))
 
     def _meet_the_others(self, occasion: str) -> None:
         """An engine that left early would break the collectives of those that still work."""
@@ -86,6 +89,13 @@ class _Driver:
         data = f"{self._job['mark']}{report}\n".encode()
         while data:
             data = data[os.write(1, data) :]
+
+
+def _give_time_to_stop(llm: Any, seconds: int | None) -> None:
+    """At a plain exit vLLM kills its engine after 5 s, which a busy machine can need."""
+    shutdown = getattr(getattr(llm.llm_engine, "engine_core", None), "shutdown", None)
+    if seconds and shutdown and "timeout" in inspect.signature(shutdown).parameters:
+        shutdown(timeout=seconds)
 
 
 def _keywords(vllm: Any, flags: list[str]) -> dict[str, Any]:

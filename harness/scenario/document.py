@@ -55,7 +55,12 @@ class Document:
         return ScenarioError([self.mistake(path, cause)])
 
     def extended_by(self, heir: "Document") -> "Document":
-        return Document(heir.file, _merged(self.data, heir.data), self.lines | heir.lines)
+        def is_replaced(path: KeyPath) -> bool:
+            """A list is replaced as a whole, and the lines of its items go with it."""
+            return any(path[:n] in heir.lines for n, part in enumerate(path) if type(part) is int)
+
+        lines = {path: line for path, line in self.lines.items() if not is_replaced(path)}
+        return Document(heir.file, _merged(self.data, heir.data), lines | heir.lines)
 
     def overlaid(self, target: KeyPath, value: Any, source: KeyPath) -> "Document":
         """A copy in which `value`, which the file has at `source`, is merged in at `target`."""
