@@ -39,6 +39,10 @@ class Options:
     notes: list[str] = field(default_factory=list)
 
 
+def all2all_backend(flags: Mapping[str, JsonValue], env: Mapping[str, str]) -> str:
+    return str(flags.get("all2all-backend", env.get(_VARIABLES["all2all-backend"], "")))
+
+
 def fit_options(
     flags: Mapping[str, JsonValue],
     env: Mapping[str, str],
@@ -48,7 +52,7 @@ def fit_options(
 ) -> Options:
     """Raises CannotRunHere for a flag that this vLLM lacks under every name."""
     options = Options(dict(flags), dict(env))
-    backend = str(flags.get("all2all-backend", env.get("VLLM_ALL2ALL_BACKEND")))
+    backend = all2all_backend(flags, env)
     if backend in _REMOVED_ALL2ALL and in_range(version, _REMOVED_ALL2ALL[backend]):
         raise CannotRunHere(f"vLLM {version} no longer has the all-to-all back end {backend}")
     if not (vocabulary.engine_flags and vocabulary.server_flags):

@@ -107,9 +107,10 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
     was_asked = exit.time >= story.signalled
     if was_asked and exit.code in _ORDERLY_EXITS:
         return None
-    if story.entrypoint == "script" and _is_scripts_doing(exit, story):
+    has_script = story.entrypoint == "script"
+    if has_script and _is_scripts_doing(exit, story):
         return None
-    is_script = story.entrypoint == "script" and exit.process.is_top
+    is_script = has_script and exit.process.is_top
     who = "the script" if is_script else story.roster.label(exit.process)
     if was_asked and exit.code == -signal.SIGKILL:
         message = f"{who} did not stop by itself, and got SIGKILL"

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.load.replay import read_replay
 from harness.load.request import Batch, Request
+from harness.scenario.cases import Case
 from harness.scenario.load import Load
 from harness.scenario.outputs import Outputs
 
@@ -35,6 +36,12 @@ class Setting:
     engines: int = 1
     can_pin_engine: bool = False
     longest_context: int = 0
+
+
+def setting_of(case: Case, index: int, can_pin_engine: bool, context: int = 0) -> Setting:
+    """The same with and without a server, so that both get the same requests."""
+    seed, engines = f"{case.scenario.seed}/{index}", case.scenario.parallel.dp
+    return Setting(seed, case.file.parent, engines, can_pin_engine, context)
 
 
 def probe(loads: Sequence[Load], engine: int | None) -> Request:

@@ -72,8 +72,7 @@ def separate_engines(topology: Topology, devices: str) -> list[dict[str, str]]:
 def _batches(case: Case) -> Iterator[tuple[int | None, list[Labelled]]]:
     scenario = case.scenario
     for index, load in enumerate(scenario.load):
-        seed, sent = f"{scenario.seed}/{index}", 0
-        setting = patterns.Setting(seed, case.file.parent, scenario.parallel.dp, True)
+        setting, sent = patterns.setting_of(case, index, can_pin_engine=True), 0
         for batch in patterns.batches(load, setting):
             numbered = list(enumerate(batch.requests, sent))
             sent += len(numbered)

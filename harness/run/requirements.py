@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from harness.dialect.flags import GRAPH_MODES, is_model_specific
-from harness.dialect.options import Options, fit_options
+from harness.dialect.options import Options, all2all_backend, fit_options
 from harness.dialect.versions import Feature, has, in_range
 from harness.errors import CannotRunHere
 from harness.scenario.model import Model
@@ -86,7 +86,7 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
 
 
 def require_packages(target: Target, scenario: Scenario) -> None:
-    all2all = str(scenario.flags.get("all2all-backend", scenario.env.get("VLLM_ALL2ALL_BACKEND")))
+    all2all = all2all_backend(scenario.flags, scenario.env)
     for backend in ("ray" * scenario.uses_ray, all2all.partition("_")[0]):
         if (package := _PACKAGES.get(backend)) and package not in target.packages:
             raise CannotRunHere(f"{target.spec} lacks the package {package}")

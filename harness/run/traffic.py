@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from harness.dialect.markers import GENERATED_TOKENS_METRIC, RUNNING_REQUESTS_METRIC
 from harness.errors import MachineError
 from harness.load.command import Command
-from harness.load.patterns import Setting, batches, for_outputs, pins
+from harness.load.patterns import Setting, batches, for_outputs, pins, setting_of
 from harness.load.request import Batch, Request
 from harness.load.sender import cancel, send_batch
 from harness.record.format import EventKind
@@ -90,9 +90,7 @@ class Traffic:
         context = await self._client.longest_context() if load.pattern == "long_prompts" else 0
         if context is None:
             raise MachineError("long_prompts needs the max_model_len that /v1/models did not give")
-        scenario, can_pin = self._case.scenario, self._deployment.plan.can_pin_engine
-        seed = f"{scenario.seed}/{index}"
-        return Setting(seed, self._case.file.parent, scenario.parallel.dp, can_pin, context)
+        return setting_of(self._case, index, self._deployment.plan.can_pin_engine, context)
 
     async def _send(self, request: Request, **labels: Any) -> bool:
         if not self.in_flight:
