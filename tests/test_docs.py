@@ -34,7 +34,9 @@ def test_examples_load_and_links_lead_somewhere(page, tmp_path):
 
 
 def test_the_example_rules_load(tmp_path):
-    (example,) = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs/rules.md").read_text(), re.S)
+    (example,) = re.findall(
+        r"```toml\n(.*?)```", (REPOSITORY / "docs/diagnosis.md").read_text(), re.S
+    )
     (tmp_path / "rules.toml").write_text(example)
     assert sum(rule.is_own for rule in load_rules(tmp_path / "rules.toml").rules) == 2
 
@@ -42,14 +44,14 @@ def test_the_example_rules_load(tmp_path):
 @pytest.mark.parametrize(
     ("section", "page"),
     [
-        (Load, "load"),
-        (Shutdown, "shutdown"),
-        (Outputs, "outputs"),
+        (Load, "scenarios"),
+        (Shutdown, "scenarios"),
+        (Outputs, "checks"),
         (Requires, "scenarios"),
         (Model, "scenarios"),
-        (Container, "production"),
-        (RequestKind, "production"),
-        (Tool, "production"),
+        (Container, "scenarios"),
+        (RequestKind, "scenarios"),
+        (Tool, "scenarios"),
     ],
 )
 def test_every_key_of_a_section_is_on_its_page(section, page):
@@ -62,17 +64,17 @@ def test_every_option_outcome_and_field_of_bisect_is_on_its_page(scripted):
     found = scripted(lambda name: name == "b", "--versions", "a,b")
     fields = vars(found).keys() - {"code", "progress", "tried"}
     words = [*re.findall(r"\[(-[\w-]+)", parser.format_usage()), *Outcome, *fields]
-    text = (REPOSITORY / "docs/bisect.md").read_text()
+    text = (REPOSITORY / "docs/bisecting.md").read_text()
     assert [word for word in words if not re.search(f"`{word}[` ]", text)] == []
 
 
 @pytest.mark.parametrize(
     ("command", "page"),
     [
-        ("import", "importing"),
-        ("shrink", "shrinking"),
-        ("explore", "shrinking"),
-        ("bundle", "bundles"),
+        ("import", "bisecting"),
+        ("shrink", "bisecting"),
+        ("explore", "bisecting"),
+        ("bundle", "bisecting"),
     ],
 )
 def test_every_option_of_a_command_is_on_its_page(command, page):
@@ -83,8 +85,9 @@ def test_every_option_of_a_command_is_on_its_page(command, page):
 
 
 def test_the_example_of_import_is_what_it_writes(ask, bench):
-    text = (REPOSITORY / "docs/importing.md").read_text()
-    _, command, scenario = re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)
+    text = (REPOSITORY / "docs/bisecting.md").read_text()
+    text = text.partition("# Importing")[2]
+    _, command, scenario, *_ = re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)
     (bench.folder / "command").write_text(command)
     assert ask("import", "command").scenario == scenario
 

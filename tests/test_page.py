@@ -53,7 +53,7 @@ def test_every_option_state_and_field_is_on_its_page(nights, report):
     words = vars(found).keys() - {"code", "progress", "markdown", "page", "junit", "states"}
     words |= {*found.cases[0], *found.cases[0]["since"], *found.failures[0], *found.speed[0]}
     words |= {*re.findall(r"\[(-[\w-]+)", parser.format_usage()), *State, *Culprit.model_fields}
-    text = (REPOSITORY / "docs/reports.md").read_text()
+    text = (REPOSITORY / "docs/nightly.md").read_text()
     assert [word for word in words if not re.search(f"`{word}[` ]", text)] == []
 
 

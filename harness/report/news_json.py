@@ -1,4 +1,4 @@
-"""A night's news as JSON. docs/reports.md is its manual."""
+"""A night's news as JSON. docs/nightly.md is its manual."""
 
 from dataclasses import asdict
 from typing import Any
