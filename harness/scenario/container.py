@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from harness.scenario.values import Section, lower, matching, words
+from harness.scenario.values import Section, Text, lower, matching, words
 from harness.scenario.variables import without_variables
 
 _NEEDED_INSIDE = ("/", "/tmp", "/proc", "/sys", "/dev", "/dev/shm", "/.vllm-harness")
@@ -39,13 +39,13 @@ _Image = Annotated[
     matching(r"(?!\w+://)\w[\w.:/@-]*", "an image; write it like registry.example.com/vllm:1.2"),
 ]
 _User = Annotated[
-    str, BeforeValidator(_user), matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user such as 1000:1000")
+    Text, BeforeValidator(_user), matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user such as 1000:1000")
 ]
 
 
 class Container(Section):
     image: _Image | None = None
-    entrypoint: Annotated[list[str], BeforeValidator(words), Field(min_length=1)] | None = None
+    entrypoint: Annotated[list[Text], BeforeValidator(words), Field(min_length=1)] | None = None
     user: _User | None = None
     ipc: Annotated[Literal["private", "host"], BeforeValidator(lower)] = "private"
 

@@ -7,7 +7,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from harness.kinds import Kind
-from harness.scenario.values import Section, Size, lower
+from harness.scenario.values import Section, Size, Text, lower
 
 _OF_THE_MACHINE = (Kind.MACHINE, Kind.INTERRUPTED, Kind.DISK_FULL, Kind.SHM_EXHAUSTED)
 
@@ -47,7 +47,7 @@ def _memory(size: ByteSize) -> ByteSize:
 
 
 Device = Annotated[Literal["cuda", "cpu"], BeforeValidator(lower)]
-VersionRange = Annotated[str, BeforeValidator(_version_range)]
+VersionRange = Annotated[Text, BeforeValidator(_version_range)]
 Pattern = Annotated[str, AfterValidator(_regex)]
 
 
@@ -55,7 +55,7 @@ class Requires(Section):
     device: Device | None = None
     gpus: Size | None = None
     gpu_memory: Annotated[ByteSize, AfterValidator(_memory)] | None = None
-    compute_capability: Annotated[str, BeforeValidator(_capability)] | None = None
+    compute_capability: Annotated[Text, BeforeValidator(_capability)] | None = None
     versions: VersionRange | None = None
 
     @property

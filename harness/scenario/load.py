@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, model_serializer, model_validator
 
 from harness.scenario.mix import RequestKind
-from harness.scenario.values import MOST_TOKENS, Duration, Section, Seed, Span, Switch, lower, words
+from harness.scenario.values import (
+    MOST_TOKENS,
+    Duration,
+    Section,
+    Seed,
+    Span,
+    Switch,
+    Text,
+    lower,
+    words,
+)
 
 _MOST_PROMPT_TOKENS = 50_000_000
 _MOST_REQUESTS = 10_000
@@ -73,7 +83,7 @@ class Load(Section):
     sizes: Annotated[list[_Count], Field(min_length=1, max_length=1000)] = AROUND_CAPTURE_SIZES
     prefix_tokens: Annotated[int, Field(strict=True, ge=1, le=MOST_TOKENS)] = 256
     file: str = ""
-    command: Annotated[list[str], BeforeValidator(words)] = []
+    command: Annotated[list[Text], BeforeValidator(words)] = []
     timeout: Duration = 3600.0
 
     @model_validator(mode="before")

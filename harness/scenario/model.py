@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from harness.scenario.values import Section, lower, matching
+from harness.scenario.values import Section, Text, lower, matching
 from harness.scenario.variables import without_variables
 
 TINY_MODELS = ("tiny-dense", "tiny-moe")
@@ -16,7 +16,7 @@ class Model(Section):
         AfterValidator(without_variables),
         matching(r"[^\s\0-][^\0\n]*", "a hub id, a folder or a tiny model"),
     ]
-    revision: str | None = None
+    revision: Text | None = None
     weights: Annotated[Literal["real", "dummy"], BeforeValidator(lower)] = "real"
     dtype: Annotated[str, matching(r"\w+", "a type such as float32")] | None = None
     layers: Annotated[int, Field(strict=True, ge=1)] | None = None

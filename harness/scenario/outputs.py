@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from harness.errors import UsageError
-from harness.scenario.values import Section
+from harness.scenario.values import Section, Text
 from harness.targets.spec import parse_spec
 
 ONE_RANK, EAGER = "one_rank", "eager"
@@ -35,7 +35,7 @@ def _reference(value: Any) -> Any:
 
 
 class Outputs(Section):
-    reference: Annotated[str, BeforeValidator(_reference)] | None = None
+    reference: Annotated[Text, BeforeValidator(_reference)] | None = None
     tolerance: Annotated[float, Field(strict=True, gt=0, le=5)] = 0.5
     prompts: Annotated[
         list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=1000)

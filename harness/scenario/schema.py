@@ -25,10 +25,12 @@ from harness.scenario.values import (
     Seed,
     Size,
     Switch,
+    Text,
     lower,
     matching,
     switch,
     words,
+    written_as,
 )
 from harness.scenario.variables import names_in
 from harness.topology import Topology
@@ -76,6 +78,10 @@ _FlagName = Annotated[
     str, matching(r"-{0,2}[A-Za-z][\w.+-]*", "a flag's name; write `name: value`")
 ]
 _EnvName = Annotated[str, matching(r"[A-Za-z_]\w*", "a variable's name; write `NAME: value`")]
+_EnvValue = Annotated[
+    str, BeforeValidator(_env_value), written_as("string", "number", "boolean", "null")
+]
+_Bytes = Annotated[ByteSize, Field(ge=1 << 20), written_as("string", "integer")]
 _Tag = Annotated[
     str, matching(r"[A-Za-z]\w*", "a tag; use a letter, and then letters, digits and _")
 ]
@@ -109,10 +115,10 @@ class Scenario(Section):
     nodes: Size = 1
     mode: Mode | None = None
     entrypoint: Annotated[Literal["serve", "offline", "script"], BeforeValidator(lower)] = "serve"
-    script: Annotated[list[str], BeforeValidator(_script), Field(min_length=1)] | None = None
+    script: Annotated[list[Text], BeforeValidator(_script), Field(min_length=1)] | None = None
     placeholder_prompt: Switch = True
     args: dict[_FlagName, Annotated[JsonValue, BeforeValidator(_flag_value)]] = {}
-    env: dict[_EnvName, Annotated[str, BeforeValidator(_env_value)]] = {}
+    env: dict[_EnvName, _EnvValue] = {}
     container: Container = Container()
     mounts: list[Mount] = []
     load: Annotated[
@@ -122,7 +128,7 @@ class Scenario(Section):
     shutdown: Shutdown = Shutdown()
     fault: Fault | None = None
     timeouts: Timeouts = Timeouts()
-    shm_size: Annotated[ByteSize, Field(ge=1 << 20)] = ByteSize(16 << 30)
+    shm_size: _Bytes = ByteSize(16 << 30)
     seed: Seed = 0
     tags: list[_Tag] = []
     requires: Requires = Requires()

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|sec|m|min|h)?")
 _SECONDS = {None: 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -57,10 +57,29 @@ def matching(pattern: str, what: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Duration = Annotated[float, BeforeValidator(seconds)]
+def written_as(*forms: str | dict[str, Any]) -> WithJsonSchema:
+    """For the JSON Schema: the types, or the schemas, that a file may have for a value."""
+    return WithJsonSchema({"anyOf": [{"type": f} if isinstance(f, str) else f for f in forms]})
+
+
+_LENGTH = {"type": "integer", "minimum": 1, "maximum": MOST_TOKENS}
+Duration = Annotated[
+    float,
+    BeforeValidator(seconds),
+    written_as(
+        {"type": "number", "exclusiveMinimum": 0},
+        {"type": "string", "pattern": f"^{_DURATION.pattern}$"},
+    ),
+]
 Size = Annotated[int, Field(strict=True, ge=1, le=1024)]
 Seed = Annotated[int, Field(strict=True, ge=0, lt=1 << 32)]
-Span = Annotated[tuple[int, int], BeforeValidator(_span)]
+Span = Annotated[
+    tuple[int, int],
+    BeforeValidator(_span),
+    written_as(_LENGTH, {"type": "array", "items": _LENGTH, "minItems": 2, "maxItems": 2}),
+]
+# A file may have it without quotes, as in `revision: 1.10`.
+Text = Annotated[str, written_as("string", "number")]
 Switch = Annotated[bool, BeforeValidator(switch), Field(strict=True)]
 
 
