@@ -12,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
+from harness.dialect.versions import CPU_RELEASE
 from harness.errors import UsageError
 from harness.project import Project
 from harness.scenario.values import Duration, seconds
@@ -30,11 +31,27 @@ class _Table(BaseModel):
 
 
 class CpuFallback(_Table):
-    """The third-party build that a project accepts when vLLM's own cannot be reached."""
+    """The third-party build that stands in on the CPU when vLLM's own cannot be reached."""
 
     vllm: Annotated[str, Field(pattern=r"^community-cpu:")]
     sha256: Annotated[list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]], Field(min_length=1)]
     constraints: Path | None = None
+
+
+BUNDLED_FALLBACK = CpuFallback(
+    vllm=f"community-cpu:{CPU_RELEASE}",
+    sha256=[
+        "11e6540ca9d7098e62cbcb738ff091f58dc76efcaa92a9195cf67cd2b678fa2a",  # x86_64
+        "2360968773f872ef9432da667b2c25d370ea61a06535a032195847cfd73eeac3",  # aarch64
+    ],
+    constraints=Path(__file__).parent / "targets/cpu_fallback.txt",
+)
+
+
+def _fallback(value: Any) -> Any:
+    if isinstance(value, bool):
+        return BUNDLED_FALLBACK if value else None
+    return value
 
 
 def _shard(value: Any) -> tuple[int, int]:
@@ -77,7 +94,7 @@ class Settings(_Table):
     image_repository: str = "vllm/vllm-openai"
     slurm_options: list[str] = []
     cache_limit: ByteSize = ByteSize(50 * 10**9)
-    cpu_fallback: CpuFallback | None = None
+    cpu_fallback: Annotated[CpuFallback | None, BeforeValidator(_fallback)] = BUNDLED_FALLBACK
 
 
 def load_settings(project: Project, options: Mapping[str, Any]) -> Settings:

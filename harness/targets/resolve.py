@@ -9,9 +9,10 @@ from harness.dialect.versions import CPU_RELEASE
 from harness.errors import MachineError, UnavailableError, UsageError
 from harness.runtime.base import NodeNeeds, Runtime
 from harness.runtime.local import LocalRuntime
-from harness.settings import Settings
+from harness.settings import BUNDLED_FALLBACK, Settings
 from harness.targets import additions, community, overlay, patching, wheels
 from harness.targets.dating import day_of_dependencies
+from harness.targets.latest import latest_release
 from harness.targets.patch import Patch, read_patch
 from harness.targets.probe import Description, probe
 from harness.targets.spec import Form, Spec, parse_spec
@@ -34,7 +35,6 @@ class Resolver:
     def __init__(self, settings: Settings, device: str) -> None:
         self._settings = settings
         self._device = device
-        self._fallback = parse_spec(settings.cpu_fallback.vllm) if settings.cpu_fallback else None
         self._is_cpu_default = settings.vllm is None and device == "cpu"
         default = CPU_RELEASE if device == "cpu" else "latest"
         self.spec = parse_spec(default if settings.vllm is None else settings.vllm)
@@ -76,19 +76,9 @@ class Resolver:
         if spec.form is Form.COMMUNITY_CPU:
             return self._community_target(spec)
         if spec.form is Form.LATEST:
-            spec = Spec(Form.RELEASE, wheels.newest_version())
-        try:
-            return self._official_target(spec)
-        except MachineError as error:
-            if not self._is_cpu_default:
-                raise
-            if self._fallback is None:
-                raise MachineError(
-                    f"{error}. `--vllm community-cpu:{CPU_RELEASE}` uses a third party's build"
-                ) from error
-            progress(f"vLLM's own CPU build is out of reach ({error})")
-            progress(f"Using this project's cpu-fallback, {self._fallback}")
-            return self._community_target(self._fallback)
+            # Whoever names `latest` must not get a pass for an older one.
+            spec = Spec(Form.RELEASE, latest_release(may_be_stale=self._settings.vllm is None))
+        return self._official_target(spec)
 
     @cached_property
     def _containers(self) -> "Containers":
@@ -106,8 +96,25 @@ class Resolver:
                     raise
                 progress(f"Trying vLLM's wheel ({error})")
         index, day = self._settings.wheel_index, self._settings.dependencies_as_of
-        python = wheels.official_environment(spec, self._device, index, day)
+        try:
+            python = wheels.official_environment(spec, self._device, index, day)
+        except MachineError as error:
+            if not self._is_cpu_default:
+                raise
+            return self._fallback_target(error)
         return self._environment_target(spec, python)
+
+    def _fallback_target(self, error: MachineError) -> _Found:
+        if not (fallback := self._settings.cpu_fallback):
+            raise MachineError(
+                f"{error}. `--vllm {BUNDLED_FALLBACK.vllm}` uses a third party's build"
+            ) from error
+        progress(f"vLLM's own CPU build is out of reach ({error})")
+        progress(
+            f"Using {fallback.vllm}, a third party's build that is pinned by hash; "
+            "`cpu-fallback = false` in [tool.vllm-harness] forbids that"
+        )
+        return self._community_target(parse_spec(fallback.vllm))
 
     def _has_engine(self) -> bool:
         try:
@@ -117,7 +124,8 @@ class Resolver:
             return False
 
     def _community_target(self, spec: Spec) -> _Found:
-        pin = self._settings.cpu_fallback if spec == self._fallback else None
+        pins = (self._settings.cpu_fallback, BUNDLED_FALLBACK)
+        pin = next((pin for pin in pins if pin and parse_spec(pin.vllm) == spec), None)
         python = community.community_environment(spec.value, pin, self._settings.dependencies_as_of)
         return self._environment_target(spec, python)
 
