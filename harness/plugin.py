@@ -1,14 +1,18 @@
 """The pytest entry point. It loads in every project, so the rest is imported only on need."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from harness.errors import UsageError
 from harness.options import OPTIONS
-from harness.project import SCENARIO_SUFFIXES, Project, find_project, looks_like_scenario
+from harness.project import DEFAULT_FOLDER, SCENARIO_SUFFIXES, Project
 
-PROJECT = pytest.StashKey[Project]()
+if TYPE_CHECKING:
+    from harness.pytest_scope import Scope
+
+_SCOPE: "pytest.StashKey[Scope]" = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -39,34 +43,40 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _project_with_scenarios(config: pytest.Config) -> Project | None:
     """If the arguments can select any. xdist has to know before anything is collected."""
+    paths = (config.invocation_params.dir / name.partition("::")[0] for name in config.args)
     try:
-        project = find_project(config.rootpath)
-        folders = project.scenario_folders
+        return next(filter(None, map(_scope(config).project_selected_by, paths)), None)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
-    for argument in config.args:
-        path = (config.invocation_params.dir / argument.partition("::")[0]).resolve()
-        if path.suffix.lower() in SCENARIO_SUFFIXES and path.is_file():
-            return project
-        files = (file for folder in folders for file in folder.rglob("*.*"))
-        if any(file.is_relative_to(path) and project.owns(file) for file in files):
-            return project
-    return None
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    if file_path.suffix.lower() not in SCENARIO_SUFFIXES:
+    if not file_path.name.lower().endswith(SCENARIO_SUFFIXES):
         return None
-    config = parent.config
     try:
-        if PROJECT not in config.stash:
-            config.stash[PROJECT] = find_project(config.rootpath)
-        is_named = parent.session.isinitpath(file_path) and looks_like_scenario(file_path)
-        if not (is_named or config.stash[PROJECT].owns(file_path)):
-            return None
+        is_named = parent.session.isinitpath(file_path)
+        project = _scope(parent.config).claim(file_path, is_named)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
-
+    if not project:
+        return None
     from harness.pytest_items import scenario_file
 
-    return scenario_file(parent, file_path, config.stash[PROJECT])
+    return scenario_file(parent, file_path, project)
+
+
+def pytest_terminal_summary(terminalreporter: Any, exitstatus: int, config: pytest.Config) -> None:
+    scope = config.stash.get(_SCOPE, None)
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and scope and scope.has_passed_over_some():
+        terminalreporter.line(
+            f"If {DEFAULT_FOLDER}/ holds vllm-harness scenarios, run `vllm-harness init` once."
+        )
+
+
+def _scope(config: pytest.Config) -> "Scope":
+    if _SCOPE not in config.stash:
+        from harness.pytest_scope import Scope
+
+        is_asked_for = any(config.getoption(f"vllm_harness_{o.attribute}") for o in OPTIONS)
+        config.stash[_SCOPE] = Scope(config.rootpath, is_asked_for)
+    return config.stash[_SCOPE]

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from harness.errors import UsageError
 
 SCENARIO_SUFFIXES = (".yaml", ".yml")
-_SCENARIO_KEY = re.compile(
-    rb"^(?:\xef\xbb\xbf)?(?:(?:model|extends|stand_in|parallel|known_failure)[ \t]*:"
-    rb"|\w+:.*\b(?:tiny-dense|tiny-moe|eager)\b)",
-    re.MULTILINE,
+DEFAULT_FOLDER = "scenarios"
+# Left to `re` to compile on first use, which most test runs never get to.
+_SCENARIO_KEY = (
+    rb"""\n["']?(?:(?:model|extends|stand.in|parallel|known.failure)["']?[ \t]*:"""
+    rb"|\w+:.*\b(?:tiny-dense|tiny-moe|eager)\b)"
 )
+_OUR_TABLE = rb"""\n[ \t\[]*(?:tool *\. *)?["']?vllm.harness["']? *[].=](?!=)"""
 
 
 class Project(NamedTuple):
@@ -23,11 +25,16 @@ class Project(NamedTuple):
     table: dict[str, Any] | None
 
     @property
-    def scenario_folders(self) -> list[Path]:
-        names = (self.table or {}).get("scenarios", ["scenarios"])
+    def listed_folders(self) -> list[Path]:
+        """Whether they exist or not."""
+        names = (self.table or {}).get("scenarios", [DEFAULT_FOLDER])
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise self.mistake('scenarios must be a list of folders, such as ["scenarios"]')
-        folders = [(self.root / name).resolve() for name in names]
+        return [(self.root / name).resolve() for name in names]
+
+    @property
+    def scenario_folders(self) -> list[Path]:
+        folders = self.listed_folders
         for folder in folders if "scenarios" in (self.table or {}) else ():
             if not folder.is_dir():
                 raise self.mistake(f"scenarios: there is no folder {folder}")
@@ -62,18 +69,39 @@ def has_scenarios_name(file: Path) -> bool:
 
 
 def looks_like_scenario(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return _SCENARIO_KEY.search(stream.read(1 << 20)) is not None
+    return re.search(_SCENARIO_KEY, searchable_text(file)) is not None
+
+
+def searchable_text(file: Path | str, limit: int = 1 << 20) -> bytes:
+    """In lower case, with a line end before every line, and with UTF-16's ASCII as plain ASCII."""
+    with open(file, "rb", buffering=0) as stream:
+        content = stream.read(limit)
+    return b"\n" + content.lstrip(b"\xef\xbb\xbf\xfe\xff").replace(b"\0", b"").lower()
 
 
 def find_project(start: Path) -> Project:
     """The nearest folder at or above `start` that has a pyproject.toml, else `start`."""
     for folder in (start, *start.parents):
-        file = folder / "pyproject.toml"
-        if file.is_file():
-            try:
-                tools = tomllib.loads(file.read_text("utf-8-sig")).get("tool", {})
-            except (OSError, ValueError) as error:
-                raise UsageError(f"{file}: {error}") from error
-            return Project(folder, tools.get("vllm-harness"))
+        if (folder / "pyproject.toml").is_file():
+            return project_at(folder)
     return Project(start, None)
+
+
+def project_at(root: Path) -> Project:
+    """What is wrong with a pyproject.toml that has no table of ours is none of our business."""
+    file, plain = root / "pyproject.toml", Project(root, None)
+    try:
+        text = searchable_text(file)
+        if b"harness" not in text:
+            return plain
+        tools = tomllib.loads(file.read_text("utf-8-sig")).get("tool")
+    except (OSError, ValueError) as error:
+        if isinstance(error, ValueError) and not re.search(_OUR_TABLE, text):
+            return plain
+        raise UsageError(f"{file}: {error}") from error
+    tools = tools if isinstance(tools, dict) else {}
+    if "vllm_harness" in tools:
+        raise plain.mistake("its name has a dash, not an underscore")
+    if not isinstance(table := tools.get("vllm-harness"), dict | None):
+        raise plain.mistake("it must be one table")
+    return Project(root, table)

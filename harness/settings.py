@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, Va
 
 from harness.dialect.versions import CPU_RELEASE
 from harness.errors import UsageError
-from harness.project import Project
+from harness.project import DEFAULT_FOLDER, Project
 from harness.scenario.values import Duration, seconds
 from harness.text import did_you_mean
 
@@ -89,7 +89,7 @@ class Settings(_Table):
     rules: Path | None = None
     results: Path = Path("results")
     base_image: str | None = None
-    scenarios: list[str] = ["scenarios"]
+    scenarios: list[str] = [DEFAULT_FOLDER]
     wheel_index: str = "https://wheels.vllm.ai"
     image_repository: str = "vllm/vllm-openai"
     slurm_options: list[str] = []
