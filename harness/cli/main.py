@@ -52,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(handler=(module, function))
         return added
 
+    init = command("init", "init", "init", "start a folder of your own scenarios")
+    init.add_argument("folder", nargs="?", metavar="FOLDER", help="(default: scenarios)")
     run = command("run", "run", "run", "run scenarios and judge them")
     named = f"{_SCENARIOS}; or one recording or bundle, to replay"
     run.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=named)

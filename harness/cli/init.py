@@ -1,0 +1,171 @@
+"""vllm-harness init. It creates files and appends to them, and never changes what is there."""
+
+import json
+import os
+import shlex
+import tomllib
+from argparse import Namespace
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from harness.cli import common
+from harness.cli.pytest_reach import changes_to_reach
+from harness.errors import UsageError
+from harness.project import DEFAULT_FOLDER, Project, find_project, has_scenarios_name
+from harness.recognition import is_surely_scenario
+from harness.scenario.cases import load_cases
+from harness.scenario.inheritance import bundled_folder
+from harness.settings import load_settings
+from harness.text import printable
+
+_STARTER = "my_model.yaml"
+_SCHEMA = "scenario.schema.json"
+
+
+@dataclass
+class _Outcome:
+    folder: str
+    created: list[str] = field(default_factory=list)
+    appended: list[str] = field(default_factory=list)
+    to_do: list[str] = field(default_factory=list)  # by hand
+    next: list[str] = field(default_factory=list)
+
+    def create(self, file: Path, content: bytes) -> None:
+        if not os.path.lexists(file):
+            with file.open("xb") as stream:
+                stream.write(content)
+            self.created.append(os.path.relpath(file))
+
+    def append(self, file: Path, text: str) -> None:
+        if not file.exists():
+            self.create(file, text.encode())
+            return
+        old = file.read_bytes()
+        gap = "" if not old else "\n" if old.endswith(b"\n") else "\n\n"
+        try:
+            with file.open("a", encoding="utf-8", newline="\r\n" if b"\r\n" in old else "") as end:
+                end.write(gap + text)
+        except OSError as error:
+            self.to_do.append(f"Add to {os.path.relpath(file)} ({error.strerror}):\n{text}".strip())
+        else:
+            self.appended.append(os.path.relpath(file))
+
+
+def init(options: Namespace) -> int:
+    project, folder = _place(options.folder)
+    results = load_settings(project, {}).results
+    is_listed = project.table is not None and _holds(project, folder)
+    scenarios = sorted(f for f in folder.rglob("*") if has_scenarios_name(f) and f.is_file())
+    if not is_listed and (other := next((f for f in scenarios if not _is_scenario(f)), None)):
+        raise UsageError(
+            f"{os.path.relpath(other)} is no scenario, and would be taken for one; "
+            "name another folder, as in `vllm-harness init vllm_scenarios`"
+        )
+
+    outcome = _Outcome(os.path.relpath(folder))
+    folder.mkdir(parents=True, exist_ok=True)
+    if not scenarios:
+        outcome.create(folder / _STARTER, Path(__file__).with_name("starter.yaml").read_bytes())
+    _add_schema(outcome, folder / _SCHEMA)
+    if project.table is None:
+        results = _add_table(outcome, project, folder, results)
+    elif not is_listed:
+        names = json.dumps(_folder_names(project, folder), ensure_ascii=False)
+        file = os.path.relpath(project.root / "pyproject.toml")
+        outcome.to_do.append(f"In {file}, under [tool.vllm-harness], write: scenarios = {names}")
+    _ignore(outcome, project.root, results)
+
+    is_here = Path.cwd().is_relative_to(project.root) and folder.is_relative_to(Path.cwd())
+    start = Path.cwd() if is_here else project.root
+    outcome.to_do += changes_to_reach(folder, start)
+    first = scenarios[0] if scenarios else folder / _STARTER
+    outcome.next = [
+        *([] if is_here else [shlex.join(["cd", os.path.relpath(start)])]),
+        "vllm-harness doctor",
+        shlex.join(["vllm-harness", "run", os.path.relpath(first, start)]),
+        "pytest",
+    ]
+    common.print_json(asdict(outcome)) if options.json else print(printable(_described(outcome)))
+    return 0
+
+
+def _place(name: str | None) -> tuple[Project, Path]:
+    """A folder that is a project's root, or outside this project, gets `scenarios/` inside it."""
+    here, folder = Path.cwd(), Path(name or ".").resolve()
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{name} is a file; name a folder")
+    project = find_project(folder)
+    if not (project.root / "pyproject.toml").is_file() and folder.is_relative_to(here):
+        project = Project(here, None)
+    if folder not in (here, project.root) or _holds(project, folder):
+        return project, folder
+    listed = [top for top in project.listed_folders if top.is_relative_to(folder)]
+    return project, listed[0] if listed else folder / DEFAULT_FOLDER
+
+
+def _holds(project: Project, folder: Path) -> bool:
+    return any(map(folder.is_relative_to, project.listed_folders))
+
+
+def _is_scenario(file: Path) -> bool:
+    try:
+        return is_surely_scenario(file) or bool(load_cases(file))
+    except UsageError:
+        return False
+
+
+def _add_schema(outcome: _Outcome, file: Path) -> None:
+    schema = (bundled_folder() / _SCHEMA).read_bytes()
+    outcome.create(file, schema)
+    if file.is_file() and file.read_bytes() != schema:
+        outcome.to_do.append(
+            f"{os.path.relpath(file)} is not this version's; to renew it, delete it and run init"
+        )
+
+
+def _folder_names(project: Project, new: Path) -> list[str]:
+    """With those that hold scenarios already, which must not drop out of the tests."""
+    kept = [
+        top
+        for top in project.listed_folders
+        if top.is_dir()
+        and (project.table is not None or any(map(is_surely_scenario, top.rglob("*.y*ml"))))
+    ]
+    folders = kept if any(map(new.is_relative_to, kept)) else [*kept, new]
+    return [os.path.relpath(folder, project.root) for folder in folders]
+
+
+def _add_table(outcome: _Outcome, project: Project, folder: Path, results: Path) -> Path:
+    """Returns the folder for results, which is never one that the project has for its own."""
+    names = json.dumps(_folder_names(project, folder), ensure_ascii=False)
+    table = f"[tool.vllm-harness]\nscenarios = {names}\n"
+    if any(results.glob("*")) and not any(results.glob("*/index.json")):
+        results = results.with_name("vllm-results")
+        table += f'results = "{results.name}"\n'
+    file = project.root / "pyproject.toml"
+    try:
+        tomllib.loads(f"{file.read_text('utf-8-sig') if file.exists() else ''}\n{table}")
+    except ValueError as error:
+        outcome.to_do.append(f"Add to {os.path.relpath(file)} ({error}):\n{table}".strip())
+    else:
+        outcome.append(file, table)
+    return results
+
+
+def _ignore(outcome: _Outcome, root: Path, results: Path) -> None:
+    if root not in results.parents:
+        return
+    file, name = root / ".gitignore", str(results.relative_to(root))
+    lines = file.read_text("utf-8-sig", errors="replace").splitlines() if file.is_file() else []
+    if name not in (line.strip().removesuffix("/*").strip("/") for line in lines):
+        outcome.append(file, f"# Recordings of vllm-harness\n/{name}/\n")
+
+
+def _described(outcome: _Outcome) -> str:
+    lines = [f"created   {name}" for name in outcome.created]
+    lines += [f"added to  {name}" for name in outcome.appended]
+    lines = lines or [f"{outcome.folder} is set up already."]
+    for title, items in (("Left for you to do:", outcome.to_do), ("Next:", outcome.next)):
+        indented = [f"  {line}" for item in items for line in item.splitlines()]
+        lines += ["", title, *indented] if items else []
+    return "\n".join(lines)
