@@ -1,99 +1,201 @@
+"""The manual's links, its coverage of the product, and its examples other than commands."""
+
+import json
 import re
-from argparse import ArgumentParser
+import sys
+import tomllib
+import typing
+from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
-from harness.cli import bisect_arguments, reproduce_arguments
+from fixtures.manual import PAGES, blocks, row_labels, tokens
+from harness.cli.main import _parser
+from harness.judge.verdict import Failure, Verdict
+from harness.kinds import Kind
+from harness.load.replay import read_replay
 from harness.logs.rule_files import load_rules
 from harness.options import OPTIONS
+from harness.project import find_project
+from harness.report.terminal import describe
 from harness.scenario.cases import load_cases
-from harness.scenario.container import Container
-from harness.scenario.ending import Shutdown
-from harness.scenario.expectations import Requires
-from harness.scenario.load import Load
-from harness.scenario.mix import RequestKind, Tool
-from harness.scenario.model import Model
-from harness.scenario.outputs import Outputs
+from harness.scenario.load import KEYS_BY_PATTERN
 from harness.scenario.schema import Scenario
 from harness.search.strategy import Outcome
-from tests.support import REPOSITORY
+from harness.settings import Settings, load_settings
+from tests.support import REPOSITORY, execute
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+pytest_plugins = ["fixtures.manual"]
 
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_load_and_links_lead_somewhere(page, tmp_path):
-    text = page.read_text()
-    ids = set()
-    for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
-        (tmp_path / "moe.yaml").write_text(example)
-        ids |= {case.id for case in load_cases(tmp_path / "moe.yaml")}
-    assert set(re.findall(r"`(moe\[.*?\])`", text)) <= ids
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+LANGUAGES = {"yaml", "toml", "json", "jsonl", "python", "sh", "console"}
+# Each has a test below, but for the first, which is the input of a command.
+TEXTS = {"report.md", "recording", "hang"}
+PAGE_BY_COMMAND = {
+    **dict.fromkeys(("bisect", "import", "shrink", "explore", "bundle"), "bisecting"),
+    **dict.fromkeys(("report", "compare"), "nightly"),
+    "diagnose": "diagnosis",
+}
 
 
-def test_the_example_rules_load(tmp_path):
-    (example,) = re.findall(
-        r"```toml\n(.*?)```", (REPOSITORY / "docs/diagnosis.md").read_text(), re.S
-    )
-    (tmp_path / "rules.toml").write_text(example)
-    assert sum(rule.is_own for rule in load_rules(tmp_path / "rules.toml").rules) == 2
+def page(name):
+    return (REPOSITORY / f"docs/{name}.md").read_text()
 
 
-@pytest.mark.parametrize(
-    ("section", "page"),
-    [
-        (Load, "scenarios"),
-        (Shutdown, "scenarios"),
-        (Outputs, "checks"),
-        (Requires, "scenarios"),
-        (Model, "scenarios"),
-        (Container, "scenarios"),
-        (RequestKind, "scenarios"),
-        (Tool, "scenarios"),
-    ],
-)
-def test_every_key_of_a_section_is_on_its_page(section, page):
-    text = (REPOSITORY / f"docs/{page}.md").read_text()
-    assert [key for key in section.model_fields if not re.search(f"`{key}[`:]", text)] == []
+def missing(words, *pages):
+    text = "".join(map(page, pages))
+    return sorted(word for word in words if not re.search(f"`{re.escape(word)}[`: ]", text))
 
 
-def test_every_option_outcome_and_field_of_bisect_is_on_its_page(scripted):
-    bisect_arguments.add_to(parser := ArgumentParser(add_help=False))
+def text_block(name):
+    (found,) = [block.text for block in blocks("text") if block.name == name]
+    return found
+
+
+def test_every_block_has_a_test():
+    assert [b.place for b in blocks() if b.language not in {*LANGUAGES, "text"}] == []
+    assert sorted(block.name for block in blocks("text")) == sorted(TEXTS)
+
+
+def anchors(file):
+    each = tokens(file)
+    titles = [each[n + 1].content for n, token in enumerate(each) if token.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for file in [*PAGES, REPOSITORY / "results/README.md"]:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", file.read_text()):
+            path, _, anchor = link.partition("#")
+            linked = (file.parent / path).resolve() if path else file
+            if not linked.exists() or (anchor and anchor not in anchors(linked)):
+                broken.append(f"{file.name}: {link}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", PAGES[0].read_text())
+    assert sorted(REPOSITORY / path for path in listed) == PAGES[1:]
+
+
+def test_the_code_names_only_pages_that_exist():
+    files = [*REPOSITORY.glob("harness/**/*.py"), *REPOSITORY.glob("benchmarks/*.py")]
+    files += [file for file in REPOSITORY.glob("ci/*") if file.is_file()]
+    named = {name for file in files for name in re.findall(r"docs/\w+\.md", file.read_text())}
+    assert "docs/scenarios.md" in named
+    assert [name for name in named if not (REPOSITORY / name).exists()] == []
+
+
+def keys_of(annotation):
+    """Of all sections, however deep."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield field.alias or name
+            yield from keys_of(field.annotation)
+    for argument in typing.get_args(annotation):
+        yield from keys_of(argument)
+
+
+def test_every_key_pattern_and_kind_is_on_its_page():
+    keys = {*keys_of(Scenario), *KEYS_BY_PATTERN, "extends", "matrix", "variants"}
+    assert {"strict", "freeze", "ttft"} <= keys
+    assert missing(keys, "scenarios", "checks") == []
+    assert missing(Kind, "checks") == []
+    fields = [*Verdict.__dataclass_fields__, *Failure.__dataclass_fields__]
+    assert missing(fields, "recordings") == []
+
+
+def test_every_command_option_and_setting_is_on_its_page():
+    shared = {f"--{option.name}" for option in OPTIONS} | {"--json", "--version"}
+    assert missing(shared, "running") == []
+    (commands,) = [action.choices for action in _parser()._actions if action.choices]
+    assert missing(commands, "running") == []
+    for name, parser in commands.items():
+        own = {*re.findall(r"(?<![\w-])--?[a-z][\w-]*", parser.format_usage())} - shared - {"-h"}
+        pages = [PAGE_BY_COMMAND.get(name, "running"), *["bisecting"] * (name == "run")]
+        assert missing(own, *pages) == []
+    shown = "".join(block.text for block in blocks("toml"))
+    settings = {key for key in keys_of(Settings) if f"--{key}" not in shared}
+    assert [key for key in missing(settings, "running", "targets") if key not in shown] == []
+
+
+def test_every_outcome_and_field_of_bisect_is_on_its_page(scripted):
     found = scripted(lambda name: name == "b", "--versions", "a,b")
     fields = vars(found).keys() - {"code", "progress", "tried"}
-    words = [*re.findall(r"\[(-[\w-]+)", parser.format_usage()), *Outcome, *fields]
-    text = (REPOSITORY / "docs/bisecting.md").read_text()
-    assert [word for word in words if not re.search(f"`{word}[` ]", text)] == []
+    assert missing([*Outcome, *fields], "bisecting") == []
 
 
-@pytest.mark.parametrize(
-    ("command", "page"),
-    [
-        ("import", "bisecting"),
-        ("shrink", "bisecting"),
-        ("explore", "bisecting"),
-        ("bundle", "bisecting"),
-    ],
-)
-def test_every_option_of_a_command_is_on_its_page(command, page):
-    getattr(reproduce_arguments, f"add_{command}")(parser := ArgumentParser(add_help=False))
-    options = {*re.findall(r"\[(-[\w-]+)", parser.format_usage())} - {"--trust"}
-    text = (REPOSITORY / f"docs/{page}.md").read_text()
-    assert [option for option in options if not re.search(f"`{option}[` ]", text)] == []
+def test_scenarios_load_and_have_the_cases_that_the_text_names(tmp_path):
+    (tmp_path / "repro.py").touch()
+    ids = set()
+    for block in blocks("yaml"):
+        (file := tmp_path / "moe.yaml").write_text(block.text)
+        ids |= {case.id for case in load_cases(file) if "matrix:" in block.text}
+    assert ids == set(re.findall(r"`(moe\[.*?\])`", page("scenarios")))
 
 
-def test_the_example_of_import_is_what_it_writes(ask, bench):
-    text = (REPOSITORY / "docs/bisecting.md").read_text()
-    text = text.partition("# Importing")[2]
-    _, command, scenario, *_ = re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)
-    (bench.folder / "command").write_text(command)
-    assert ask("import", "command").scenario == scenario
+def test_settings_and_rules_load(tmp_path):
+    (tmp_path / "scenarios").mkdir()
+    (tmp_path / "harness").symlink_to(REPOSITORY / "harness")
+    for block in blocks("toml"):
+        (file := tmp_path / "pyproject.toml").write_text(block.text)
+        if rules := tomllib.loads(block.text).get("rule"):
+            assert sum(rule.is_own for rule in load_rules(file).rules) == len(rules), block
+        else:
+            assert (found := find_project(tmp_path)).table, block
+            assert load_settings(found, {}).results.is_relative_to(tmp_path)
 
 
-def test_every_key_and_option_is_in_the_manual():
-    scenarios = (REPOSITORY / "docs/scenarios.md").read_text()
-    running = (REPOSITORY / "docs/running.md").read_text()
-    assert [key for key in Scenario.model_fields if f"`{key}`" not in scenarios] == []
-    assert [option.name for option in OPTIONS if f"`--{option.name}" not in running] == []
+@pytest.mark.parametrize("block", blocks("jsonl"), ids=str)
+def test_requests_can_be_replayed(block, tmp_path):
+    (file := tmp_path / "requests.jsonl").write_text(block.text)
+    assert len(read_replay(file)) == len(block.text.splitlines())
+
+
+def fits(example, real):
+    """Whether it has only fields that the real one has, in the same places."""
+    if isinstance(example, dict):
+        has = isinstance(real, dict) and example.keys() <= real.keys()
+        return has and all(fits(value, real[key]) for key, value in example.items())
+    if isinstance(example, list) and isinstance(real, list):
+        return all(any(fits(item, other) for other in real) for item in example)
+    return None in (example, real) or type(example) is type(real)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_short_waits")
+def test_the_files_and_fields_of_a_recording_are_real(bench):
+    folder = bench.run("exception:1:load", name="dp2_ep", mode=["eager"]).folder
+    real = {file.name for file in (*folder.parent.iterdir(), *folder.iterdir())}
+    assert set(re.findall(r"(?m)^ +([\w.-]+)", text_block("recording"))) == real
+
+    files = [folder.parent / "index.json", folder / "manifest.json", folder / "verdict.json"]
+    contents = [json.loads(file.read_text()) for file in files]
+    assert missing({key for content in contents for key in content}, "recordings") == []
+    for block in blocks("json"):
+        assert any(fits(json.loads(block.text), content) for content in contents), block
+
+
+@pytest.mark.slow
+def test_a_hang_is_reported_in_the_rows_shown(bench):
+    attempt = bench.run("hang:1:load", parallel={"tp": 2}, timeouts={"stall": 1, "shutdown": 1})
+    example = text_block("hang")
+    assert describe(attempt).startswith(example.partition(" serving")[0])
+    assert {"odd one"} <= row_labels(example) <= row_labels(describe(attempt))
+
+
+def run_python(project, source):
+    source = re.sub(r'(?<=")[^"\s]+(?=")', lambda word: project.target(word[0]), source)
+    Path("test_example.py").write_text(source)
+    is_test = re.search(r"(?m)^(async )?def test_", source)
+    pytest_words = ["-m", "pytest", "-p", "no:cacheprovider"] if is_test else []
+    return execute(sys.executable, *pytest_words, "test_example.py")
+
+
+@pytest.mark.slow
+def test_python_examples_run(project):
+    assert run_python(project, 'assert "0.26.0" == "latest"\nraise SystemExit(7)').returncode == 7
+    for block in blocks("python"):
+        done = run_python(project, block.text)
+        assert done.returncode == 0, f"{block}\n{done.stdout}{done.stderr}"
