@@ -152,7 +152,7 @@ def test_a_run_goes_by_the_projects_rules(bench):
         ("format = 2", "format 1 only"),
         (MINE.replace("reason", "reasons"), r"rule 1 \(mine\): unknown key .*'reason'"),
         (MINE.replace('reason = "Ours."', ""), "'reason' is missing"),
-        (MINE + "kind = 'gpu_oom'", "did you mean 'gpu-oom'"),
+        (MINE + "kind = 'gpu-omm'", "did you mean 'gpu-oom'"),
         (MINE + "fatal = 'yes'", "fatal must be true or false"),
         (MINE + "fatal = true\nrole = 'harmless'", "cannot be fatal"),
         (MINE.replace("\\d", "("), "no regular expression"),

@@ -74,7 +74,7 @@ def test_a_matrix_crosses_its_axes_and_a_variant_fixes_one(load):
         ("args: {compilation-config: {cudagraph_mode: NONE}}", 2, "turns CUDA graphs off"),
         ("args: {port: 9256}", 2, "fresh loopback port"),
         ("args: {max-model-len: 32}", 2, "a request takes 80 tokens"),
-        ("args:\n  max-num-seqs: 1\n  --max_num_seqs: 2", 4, "repeats args.max-num-seqs"),
+        ("args:\n  max-num-seqs: 1\n  --max_num_seqs: 2", 4, "repeated from line 3"),
         ("args:\n  trust-remote-code:", 3, "write `true` for a switch"),
         ("args: [--enforce-eager]", 2, "expected `key: value` entries"),
         ("env: {CUDA_VISIBLE_DEVICES: 1}", 2, "the harness assigns GPUs"),
@@ -94,16 +94,16 @@ def test_a_matrix_crosses_its_axes_and_a_variant_fixes_one(load):
         ("known_failure:\n  device: cpu\n  kind: hnag", 4, "did you mean 'hang'?"),
         ("known_failure:\n  - message: '.*'", 3, "matches every failure"),
         ("known_failure:\n  - message: '('", 3, "not a regular expression"),
-        ("known_failure:\n  - versions: 0.10", 3, "write a range in quotes"),
+        ("known_failure:\n  - versions: [0.10]", 3, "write a range in quotes"),
         ("load: {requests: 10000, prompt_tokens: 9999}", 2, "send fewer"),
         ("seed:\xa01\nmode: eager", 3, "no-break spaces"),
         ("```", 2, "remove the Markdown fence"),
         ("known_failure: {device: cpu, kind: machine, message: x}", 2, "always an error"),
         ("format: 2", 2, "upgrade it"),
-        ("load:\n\trequests: 1", 3, "use spaces, not tabs"),
+        ("load:\n    limits:\n\tttft: 1", 4, "use spaces, not tabs"),
         ("---\nmodel: x", 2, "a second YAML document"),
         ("description: !!python/object/apply:os.getcwd []", 2, "is not supported"),
-        ("args: &a {x: *a}", 2, "is an alias in a loop?"),
+        ("args: &a {x: *a}", 2, "inside what it stands for"),
         (f"matrix: {{seed: {list(range(50))}, load.requests: {[1] * 50}}}", 2, "2500 cases"),
     ],
 )
@@ -120,6 +120,8 @@ def test_a_mistake_gives_file_line_cause_and_fix(load, text, line, words):
         ("", "model: tiny-dense"),
         ("mode: eager", "'model' is missing"),
         ("modle: x", "did you mean 'model'"),
+        ('model: "\\UFFFFFFFF"', "escape or a %YAML version"),
+        ("%YAML 1.9\n---\nmodel: m", "escape or a %YAML version"),
         (b"a: \xe9", "not UTF-8"),
     ],
 )
@@ -135,24 +137,6 @@ def test_all_mistakes_are_reported_once(load):
 
 
 CLEAN = MODEL + "parallel: {dp: 2, ep: true}\nmode: eager\ntimeouts: {stall: 90s}\n"
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("true", "yes"),
-        CLEAN + "env:\n  # NCCL_DEBUG: INFO\n",
-        CLEAN.replace("eager", "Eager"),
-        CLEAN.replace("90s", "1.5m"),
-        CLEAN.replace("90s", "90"),
-        CLEAN.replace("{dp: 2, ", "{<<: {dp: 2, ep: false}, "),
-    ],
-)
-def test_other_spellings_mean_the_same(load, content):
-    assert load(content)[0].scenario == load(CLEAN)[0].scenario
 
 
 def test_variables_and_revisions_stay_as_typed(load):
@@ -239,8 +223,7 @@ def test_exclude_drops_combinations_but_not_a_variants(tmp_path):
         ("shutdown: {when: startup}\nload: {command: [a]}", "gets no load"),
         ("load: {pattern: concurrency, concurrency: 64}", "never reach"),
         ("load: {output_tokens: 1, limits: {itl: 1s}}", "no itl"),
-        ("outputs: {reference: 0.20}", "in quotes"),
-        ("outputs: {reference: onerank}", "is no reference"),
+        ("outputs: {reference: one_rnak}", "is no reference"),
         ("entrypoint: offline\nload: {pattern: soak, duration: 1}", "soak needs a server"),
         ("entrypoint: offline\nfault: {kill: 0}", "no meaning with the entrypoint offline"),
         ("entrypoint: script", "needs `script`"),

@@ -12,9 +12,11 @@ from harness.errors import UsageError
 from harness.kinds import Kind
 from harness.logs.keywords import compiled
 from harness.logs.rules import Rule, RuleBook, RuleRole
+from harness.scenario.text_file import read_text
 from harness.text import did_you_mean
 
 RULES_FORMAT = 1
+_MOST_MIB = 1
 _BUILT_IN = Path(__file__).parents[1] / "dialect" / "rules.toml"
 _TEXT, _SWITCH = (str, "text in quotes"), (bool, "true or false")
 _OWN_KEYS = {
@@ -48,12 +50,11 @@ def load_rules(own_file: Path | None) -> RuleBook:
     """The user's rules come first, so that they can overrule ours."""
     if own_file is None:
         return built_in_rules()
+    text = read_text(own_file, _MOST_MIB)
     try:
-        own = _own_rules(tomllib.loads(own_file.read_text("utf-8-sig")))
-    except OSError as error:
-        raise UsageError(f"{own_file}: cannot read the rules: {error.strerror}") from error
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
-        raise UsageError(f"{own_file}: the rules must be TOML in UTF-8: {error}") from error
+        own = _own_rules(tomllib.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{own_file}: the rules must be TOML: {error}") from error
     except UsageError as error:
         raise UsageError(f"{own_file}: {error}") from error
     return RuleBook([*own, *built_in_rules().rules])
@@ -67,7 +68,7 @@ def _rule(entry: dict[str, Any]) -> Rule:
 def _own_rules(document: dict[str, Any]) -> list[Rule]:
     for key in document.keys() - {"format", "rule"}:
         raise UsageError(f"unknown key '{key}'; each rule starts with a line [[rule]]")
-    if document.get("format", RULES_FORMAT) != RULES_FORMAT:
+    if str(document.get("format", RULES_FORMAT)) != str(RULES_FORMAT):
         raise UsageError(f"this vllm-harness reads rules of format {RULES_FORMAT} only")
     entries = document.get("rule", [])
     if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
@@ -83,6 +84,8 @@ def _own_rules(document: dict[str, Any]) -> list[Rule]:
 
 
 def _own_rule(entry: dict[str, Any], others: list[Rule]) -> Rule:
+    keywords = {key: entry[key] for key in _CHOICES if isinstance(entry.get(key), str)}
+    entry = entry | {key: word.lower().replace("_", "-") for key, word in keywords.items()}
     _check_keys(entry)
     rule = replace(_rule({"machine": entry.get("kind") in _OF_THE_MACHINE} | entry), is_own=True)
     try:

@@ -1,10 +1,14 @@
 """Loading a scenario file as the cases that it describes."""
 
+import functools
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from harness.cache import digest
+from harness.load.replay import read_replay
 from harness.scenario.consistency import conflicts
 from harness.scenario.document import Mistake, ScenarioError
 from harness.scenario.expansion import expand
@@ -24,6 +28,9 @@ MARKS = {
     "offline": "a case without a server",
     "multi_gpu": "a case with more than one rank",
 }
+_MOST_MISTAKES = 500  # every case of a matrix repeats them, and each takes time to explain
+_LONGEST_LABELS = 200
+_NAME_APART = "a name keeps only letters, digits and dots, so make one a variant of another name"
 
 
 @dataclass(frozen=True)
@@ -56,21 +63,31 @@ def load_cases(file: Path) -> list[Case]:
     file = file.absolute()
     cases: dict[str, Case] = {}
     mistakes: list[Mistake] = []
+    read_once = functools.cache(read_replay)
     for labels, document in expand(read_extended(file)):
+        if len(mistakes) >= _MOST_MISTAKES:
+            break
         try:
             scenario = Scenario.model_validate(document.data)
         except ValidationError as error:
-            mistakes += explain(error, document)
+            mistakes += islice(explain(error, document), _MOST_MISTAKES)
             continue
-        found = conflicts(scenario, file.parent)
+        found = conflicts(scenario, file.parent, read_once)
         mistakes += [document.mistake(path, cause) for path, cause in found]
-        case_id = f"{file.stem}[{'-'.join(labels)}]" if labels else file.stem
-        if case_id in cases:
-            path = ("matrix",) if ("matrix",) in document.lines else ("mode",)
-            mistakes.append(
-                document.mistake(path, f"two cases are called {case_id}; drop the repeat")
-            )
+        case_id = f"{file.stem}[{_bounded('-'.join(labels))}]" if labels else file.stem
+        if twin := cases.get(case_id):
+            keys = (key for key in ("matrix", "variants") if (key,) in document.lines)
+            fix = "drop the repeat" if twin.scenario == scenario else _NAME_APART
+            cause = f"two cases are called {case_id}; {fix}"
+            mistakes.append(document.mistake((next(keys, "mode"),), cause))
         cases[case_id] = Case(case_id, file, scenario)
     if mistakes:
         raise ScenarioError(mistakes)
     return list(cases.values())
+
+
+def _bounded(labels: str) -> str:
+    """A case's name goes into variables and command lines, which have limits."""
+    if len(labels) <= _LONGEST_LABELS:
+        return labels
+    return f"{labels[:_LONGEST_LABELS]}_{digest(labels)}"

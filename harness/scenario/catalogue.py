@@ -1,5 +1,6 @@
 """Finding scenarios by name, in the user's project and in the bundled catalogue."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -36,14 +37,14 @@ def select_cases(project: Project, names: Sequence[str]) -> list[Case]:
 
 def _with_folders_opened(names: Sequence[str], stems: set[str]) -> Iterator[str]:
     for name in names:
-        is_folder = name not in stems and Path(name).is_dir()
+        is_folder = name not in stems and os.path.isdir(name)
         files = _files_in([Path(name)]) if is_folder else []
         yield from map(str, files) if files else [name]
 
 
 def _cases_named(name: str, own: list[Path], bundled: list[Path]) -> list[Case]:
     path = Path(name)
-    if path.is_file():
+    if os.path.exists(name) and not os.path.isdir(name):
         return load_cases(path)
     stem = name.partition("[")[0]
     files = [f for f in own if f.stem == stem] or [f for f in bundled if f.stem == stem]
@@ -54,7 +55,7 @@ def _cases_named(name: str, own: list[Path], bundled: list[Path]) -> list[Case]:
         if chosen := [case for case in cases if name in (stem, case.id)]:
             return chosen
         raise UsageError(f"there is no case '{name}'; {did_you_mean(name, (c.id for c in cases))}")
-    if path.is_dir():
+    if os.path.isdir(name):
         raise UsageError(f"{name}: this folder has no scenario files")
     if "/" in name or path.suffix in SCENARIO_SUFFIXES:
         raise UsageError(f"{name}: there is no such file")

@@ -1,7 +1,8 @@
 """Mistakes that lie between keys, each of which is fine by itself."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -21,13 +22,16 @@ from harness.scenario.schema import Scenario
 from harness.text import did_you_mean
 
 _Conflict = tuple[KeyPath, str]
+_Reader = Callable[[Path], object]
 
 
-def conflicts(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+def conflicts(
+    scenario: Scenario, folder: Path, replay_reader: _Reader = read_replay
+) -> Iterator[_Conflict]:
     yield from _expert_parallelism(scenario)
     yield from _args(scenario)
     yield from _env(scenario)
-    yield from _loads(scenario, folder)
+    yield from _loads(scenario, folder, replay_reader)
     yield from _ending(scenario)
     yield from _outputs(scenario)
     yield from entrypoint_conflicts(scenario, folder)
@@ -44,8 +48,9 @@ def model_folder(model: Model, scenario_folder: Path) -> Path | None:
     """The folder that a model names, or None for a hub id or a tiny model."""
     if model.is_tiny:
         return None
-    folder = scenario_folder / Path(model.name).expanduser()
-    return folder.resolve() if model.name.startswith(("/", ".", "~")) or folder.is_dir() else None
+    folder = scenario_folder / os.path.expanduser(model.name)
+    is_folder = model.name.startswith(("/", ".", "~")) or os.path.isdir(folder)
+    return Path(os.path.realpath(folder)) if is_folder else None
 
 
 def _model(model: Model, scenario: Scenario, scenario_folder: Path) -> str | None:
@@ -56,7 +61,7 @@ def _model(model: Model, scenario: Scenario, scenario_folder: Path) -> str | Non
     if mounted_from(model.name, sources_by_place(scenario.mounts, scenario_folder)):
         return None  # like its mount, it need exist only where the case runs
     if folder := model_folder(model, scenario_folder):
-        return None if folder.is_dir() else f"there is no folder {folder}; check the path"
+        return None if os.path.isdir(folder) else f"there is no folder {folder}; check the path"
     if model.name.lower().startswith("tiny") and "/" not in model.name and not model.is_tiny:
         return f"there is no model '{model.name}'; {did_you_mean(model.name, TINY_MODELS)}"
     return None
@@ -79,15 +84,13 @@ def _args(scenario: Scenario) -> Iterator[_Conflict]:
     spellings: dict[str, str] = {}
     for name, value in scenario.args.items():
         flag = flags.canonical_flag(name)
-        if spellings.setdefault(flag, name) != name:
-            yield ("args", name), f"args.{name} repeats args.{spellings[flag]}; keep one"
+        if (first := spellings.setdefault(flag.removeprefix("no-"), name)) != name:
+            yield ("args", name), f"args.{name} repeats args.{first}; keep one"
         elif cause := _flag(flag, value, scenario):
             yield ("args", name), f"args.{name} {cause}"
 
 
 def _flag(flag: str, value: JsonValue, scenario: Scenario) -> str | None:
-    if value is None:
-        return "has no value; write `true` for a switch"
     if "\0" in json.dumps(value).replace("\\u0000", "\0"):
         return "holds a NUL character, which no command line can; remove it"
     if flag.startswith("no-") and isinstance(value, bool):
@@ -114,7 +117,7 @@ def _flag(flag: str, value: JsonValue, scenario: Scenario) -> str | None:
     return None
 
 
-def _loads(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+def _loads(scenario: Scenario, folder: Path, replay_reader: _Reader) -> Iterator[_Conflict]:
     dp = scenario.parallel.dp
     for index, load in enumerate(scenario.load):
         if load.pattern == "one_rank" and dp == 1:
@@ -128,7 +131,7 @@ def _loads(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
             yield ("load", index, "concurrency"), cause
         if load.file:
             try:
-                read_replay(folder / load.file)
+                replay_reader(folder / load.file)
             except UsageError as error:
                 yield ("load", index, "file"), f"load.file: {error}"
 

@@ -7,14 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from harness.scenario.values import Section, Text, lower, matching, words
+from harness.scenario.values import Section, Text, matching, words
 from harness.scenario.variables import without_variables
 
 _NEEDED_INSIDE = ("/", "/tmp", "/proc", "/sys", "/dev", "/dev/shm", "/.vllm-harness")
-
-
-def _user(value: Any) -> Any:
-    return str(value) if type(value) is int else value
 
 
 def _mount(value: Any) -> str:
@@ -38,16 +34,14 @@ _Image = Annotated[
     AfterValidator(without_variables),
     matching(r"(?!\w+://)\w[\w.:/@-]*", "an image; write it like registry.example.com/vllm:1.2"),
 ]
-_User = Annotated[
-    Text, BeforeValidator(_user), matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user such as 1000:1000")
-]
+_User = Annotated[Text, matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user such as 1000:1000")]
 
 
 class Container(Section):
     image: _Image | None = None
     entrypoint: Annotated[list[Text], BeforeValidator(words), Field(min_length=1)] | None = None
     user: _User | None = None
-    ipc: Annotated[Literal["private", "host"], BeforeValidator(lower)] = "private"
+    ipc: Literal["private", "host"] = "private"
 
 
 def sources_by_place(mounts: Iterable[str], folder: Path) -> dict[str, str]:

@@ -1,22 +1,18 @@
 """The keys of `shutdown` and `fault`: how a case's server comes to its end."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from harness.scenario.values import Section, Switch, lower
+from harness.scenario.values import Section, Switch
 
 _Rank = Annotated[int, Field(strict=True, ge=0)]
 
 
-def _signal(value: Any) -> Any:
-    return f"SIG{value.upper().removeprefix('SIG')}" if isinstance(value, str) else value
-
-
 class Shutdown(Section):
-    signal: Annotated[Literal["SIGTERM", "SIGINT"], BeforeValidator(_signal)] | None = None
-    to: Annotated[Literal["server", "group"], BeforeValidator(lower)] = "server"
-    when: Annotated[Literal["idle", "load", "startup"], BeforeValidator(lower)] = "idle"
+    signal: Literal["SIGTERM", "SIGINT"] | None = None
+    to: Literal["server", "group"] = "server"
+    when: Literal["idle", "load", "startup"] = "idle"
     restart: Switch = False
 
 

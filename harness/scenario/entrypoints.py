@@ -1,5 +1,6 @@
 """What a scenario without a server cannot have."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def entrypoint_conflicts(scenario: Scenario, folder: Path) -> Iterator[tuple[Key
             yield (key,), f"`{key}` has no meaning with the entrypoint {entrypoint}; remove it"
     if entrypoint == "script" and scenario.script is None:
         yield ("entrypoint",), "this entrypoint needs `script`; add it"
-    if scenario.script and not _is_file(folder / scenario.script[0]):
+    if scenario.script and not os.path.isfile(folder / scenario.script[0]):
         cause = f"script: there is no file {folder / scenario.script[0]}"
         yield ("script",), f"{cause}; to give arguments, write a list such as [run.py, --fast]"
     for index, load in enumerate(scenario.load if entrypoint == "offline" else ()):
@@ -32,10 +33,3 @@ def entrypoint_conflicts(scenario: Scenario, folder: Path) -> Iterator[tuple[Key
             yield ("load", index, "api"), "load.api: chat needs a server; remove it"
         if load.limits.ttft or load.limits.itl:
             yield ("load", index, "limits"), "load.limits: only throughput can be seen offline"
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except (OSError, ValueError):
-        return False

@@ -10,7 +10,9 @@ from typing import Any
 from harness.scenario.document import Document, KeyPath
 
 MAX_CASES = 1000
-EXPANDING_KEYS = ("extends", "matrix", "variants")
+EXPANDING_KEYS: dict[str, Any] = {"extends": str, "matrix": dict, "variants": dict}
+_MOST_AXES = 20
+_MOST_VALUES_IN_ALL = 5_000_000
 _NAMED_BY_VALUE = (
     *(("mode",), ("entrypoint",), ("load", "pattern"), ("outputs", "reference")),
     *(("shutdown", key) for key in ("signal", "to", "when")),
@@ -25,6 +27,7 @@ _Choice = tuple[KeyPath, Any, KeyPath]  # the key to set, its value, and where t
 def expand(document: Document) -> list[tuple[list[str], Document]]:
     """Each case's document, with the labels that tell it from its siblings."""
     variants = _section(document, "variants", "names, each with the keys that differ")
+    _refuse_too_many(len(variants), document, ("variants",))
     base = without(document, "variants")
     cases = list(_crossed(base))
     _check_exclusions(base)
@@ -105,12 +108,24 @@ def _combinations(document: Document) -> list[tuple[_Choice, ...]]:
     ]
     mode = document.data.get("mode")
     if mode is not None:
-        if "mode" in (document.data.get("matrix") or {}):
+        if "mode" in _section(document, "matrix", _AXES):
             raise document.error(("matrix", "mode"), "mode is set outside the matrix too; keep one")
         modes = mode if isinstance(mode, list) else [mode]
         axes.append(_axis(document, ("mode",), modes, ("mode",)))
+    if len(axes) > _MOST_AXES:
+        raise document.error(("matrix",), f"matrix has more axes than the limit of {_MOST_AXES}")
     _refuse_too_many(math.prod(map(len, axes)), document, ("matrix",))
+    _refuse_overlap(axes, document)
     return list(itertools.product(*axes))
+
+
+def _refuse_overlap(axes: list[list[_Choice]], document: Document) -> None:
+    """The later axis would win, in a case that is named after both."""
+    setters: dict[KeyPath, KeyPath] = {}
+    for target, value, source in itertools.chain(*axes):
+        for key in [(*target, inner) for inner in value] if isinstance(value, dict) else [target]:
+            if setters.setdefault(key, target) != target:
+                raise document.error(source, f"two axes of the matrix set {_name(key)}; keep one")
 
 
 def _axis(document: Document, target: KeyPath, values: Any, source: KeyPath) -> list[_Choice]:
@@ -135,7 +150,7 @@ def _label(target: KeyPath, value: Any) -> str:
         return _slug(str(value).lower())
     if target[0] in ("model", "stand_in") and key in (target[0], "name"):
         return _slug(str(value).rstrip("/").rpartition("/")[2])
-    if isinstance(value, bool):
+    if isinstance(value, bool) or value is None:
         return _slug(key if value else f"no_{key}")
     return _slug(f"{key}{value}" if target[0] in ("parallel", "fault") else f"{key}_{value}")
 
@@ -149,7 +164,7 @@ def _section(document: Document, key: str, holds: str) -> dict[str, Any]:
     value = document.data.get(key)
     if value is not None and not isinstance(value, dict):
         raise document.error((key,), f"{key} must be a mapping of {holds}")
-    return value or {}
+    return {name: item for name, item in (value or {}).items() if item is not None}
 
 
 def without(document: Document, key: str) -> Document:
@@ -159,3 +174,6 @@ def without(document: Document, key: str) -> Document:
 def _refuse_too_many(count: int, document: Document, path: KeyPath) -> None:
     if count > MAX_CASES:
         raise document.error(path, f"this makes {count} cases; a file may have {MAX_CASES}")
+    if count * len(document.lines) > _MOST_VALUES_IN_ALL:
+        cause = f"{count} cases of this size exceed the limit of {_MOST_VALUES_IN_ALL:,} values"
+        raise document.error(path, f"{cause}; split the file")

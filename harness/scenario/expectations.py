@@ -7,7 +7,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from harness.kinds import Kind
-from harness.scenario.values import Section, Size, Text, lower
+from harness.scenario.values import Section, Size, Text
 
 _OF_THE_MACHINE = (Kind.MACHINE, Kind.INTERRUPTED, Kind.DISK_FULL, Kind.SHM_EXHAUSTED)
 
@@ -25,7 +25,8 @@ def _regex(pattern: str) -> str:
 def _version_range(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError('write a range in quotes, such as ">=0.10,<0.11" or "==0.10.2"')
-    text = f"=={value}" if re.match(r"v?\d", value) else value
+    text = re.sub(r"(?i)(?<!\w)\s+|\s+(?!\w)|\bv(?=\d)", "", value)
+    text = f"=={text}" if text[:1].isdigit() else text
     try:
         if len(SpecifierSet(text)) > 0:
             return text
@@ -46,7 +47,7 @@ def _memory(size: ByteSize) -> ByteSize:
     return size
 
 
-Device = Annotated[Literal["cuda", "cpu"], BeforeValidator(lower)]
+Device = Literal["cuda", "cpu"]
 VersionRange = Annotated[Text, BeforeValidator(_version_range)]
 Pattern = Annotated[str, AfterValidator(_regex)]
 
@@ -71,7 +72,7 @@ class Affected(Section):
 class KnownFailure(Section):
     device: Device | None = None
     versions: VersionRange | None = None
-    kind: Annotated[Kind, BeforeValidator(lower)]
+    kind: Kind
     message: Pattern
     reason: str | None = None
     link: str | None = None

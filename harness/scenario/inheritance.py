@@ -3,17 +3,23 @@
 from difflib import get_close_matches
 from pathlib import Path
 
-from harness.scenario.document import Document, read_document
+from harness.scenario.document import Document
 from harness.scenario.expansion import without, without_axes_set_by
+from harness.scenario.reading import read_document
+
+_MOST_BASES = 20
 
 
 def read_extended(file: Path, heirs: tuple[Path, ...] = ()) -> Document:
     document = read_document(file)
-    if "extends" not in document.data:
-        return document
+    if document.data.get("extends") is None:
+        return without(document, "extends")
     base_file = _base_of(document)
     if any(map(base_file.samefile, (file, *heirs))):
         raise document.error(("extends",), f"extends: {base_file.name} ends up extending itself")
+    if len(heirs) == _MOST_BASES:
+        cause = f"extends: this chain is longer than the limit of {_MOST_BASES} files"
+        raise document.error(("extends",), cause)
     base, own = read_extended(base_file, (file, *heirs)), without(document, "extends")
     load = base.data.get("load")
     if base_file.is_relative_to(bundled_folder()) and isinstance(load, dict) and "file" in load:

@@ -7,6 +7,9 @@ from pydantic import BeforeValidator, Field, JsonValue, model_serializer, model_
 
 from harness.scenario.mix import RequestKind
 from harness.scenario.values import (
+    MOST_HOURS,
+    MOST_PROMPT_TOKENS,
+    MOST_REQUESTS,
     MOST_TOKENS,
     Duration,
     Section,
@@ -14,12 +17,10 @@ from harness.scenario.values import (
     Span,
     Switch,
     Text,
-    lower,
     words,
 )
 
-_MOST_PROMPT_TOKENS = 50_000_000
-_MOST_REQUESTS = 10_000
+_MOST_AT_ONCE = 10_000
 _CHAT_TEMPLATE_TOKENS = 64
 _OPEN_ENDED_CONTEXT = 4096
 # Either side of the sizes for which vLLM captures a graph: 1, 2, 4, and then every eighth.
@@ -49,7 +50,7 @@ _OURS_TO_SET = {
 }
 
 
-_Count = Annotated[int, Field(strict=True, ge=1, le=_MOST_REQUESTS)]
+_Count = Annotated[int, Field(strict=True, ge=1, le=_MOST_AT_ONCE)]
 _Rate = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 _Pattern = Literal[
     "burst", "concurrency", "poisson", "ramp", "soak", "waves", "one_rank", "sweep",
@@ -64,11 +65,11 @@ class Limits(Section):
 
 
 class Load(Section):
-    pattern: Annotated[_Pattern, BeforeValidator(lower)] = "burst"
+    pattern: _Pattern = "burst"
     requests: _Count = 8
     prompt_tokens: Span = (64, 64)
     output_tokens: Span = (16, 16)
-    api: Annotated[Literal["completions", "chat"], BeforeValidator(lower)] = "completions"
+    api: Literal["completions", "chat"] = "completions"
     stream: Switch = True
     sampling: dict[str, JsonValue] = {}
     seed: Seed | None = None
@@ -89,7 +90,7 @@ class Load(Section):
     @model_validator(mode="before")
     @classmethod
     def _implied_pattern(cls, keys: Any) -> Any:
-        is_implied = isinstance(keys, dict) and "command" in keys
+        is_implied = isinstance(keys, dict) and keys.get("command") is not None
         return {"pattern": "command"} | keys if is_implied else keys
 
     @model_validator(mode="after")
@@ -111,10 +112,14 @@ class Load(Section):
         if self.pattern == "disconnect" and self.output_tokens[0] < 4:
             raise ValueError("nobody can hang up on so short an answer; raise output_tokens to 4")
         most = max(self.requests * (self.waves if "waves" in own else 1), self.concurrency)
-        if (max(self.sizes) if "sizes" in own else most) * self._prompt > _MOST_PROMPT_TOKENS:
-            raise ValueError(f"its prompts exceed {_MOST_PROMPT_TOKENS:,} tokens; send fewer")
+        if (max(self.sizes) if "sizes" in own else most) * self._prompt > MOST_PROMPT_TOKENS:
+            raise ValueError(f"its prompts exceed {MOST_PROMPT_TOKENS:,} tokens; send fewer")
         sent = sum(self.sizes) if "sizes" in own else self.requests
         sent *= self.waves if "waves" in own else 1
+        if sent > MOST_REQUESTS:
+            raise ValueError(f"its {sent:,} requests exceed the limit of {MOST_REQUESTS:,}")
+        if "rate" in own and sent / self.rate > MOST_HOURS * 3600:
+            raise ValueError(f"at this rate it lasts longer than the limit of {MOST_HOURS}h")
         if self.pattern != "soak" and sent < len(self.mix):
             raise ValueError(
                 f"its mix has {len(self.mix)} kinds, and each needs a request; send more"

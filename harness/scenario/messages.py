@@ -2,21 +2,20 @@
 
 import difflib
 import re
-import typing
 from collections.abc import Iterator
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from harness.scenario.container import Container
 from harness.scenario.document import Document, KeyPath, Mistake
-from harness.scenario.expansion import EXPANDING_KEYS
+from harness.scenario.places import keys_at, section_at
 from harness.scenario.schema import SCENARIO_FORMAT, Scenario
 from harness.text import did_you_mean, shorten
 
 _EXPECTED = {
-    "int_type": "a whole number, without quotes",
-    "string_type": "text; put it in quotes",
+    "int_type": "a whole number, without leading zeros or separators",
+    "string_type": "text",
     "bool_type": "true or false",
     "dict_type": "`key: value` entries",
     "model_type": "`key: value` entries",
@@ -57,32 +56,20 @@ def _cause(details: ErrorDetails, path: KeyPath, missing: list[str]) -> str:
 
 
 def _fix_for_unknown_key(path: KeyPath) -> str:
-    key = str(path[-1])
-    section: type[BaseModel] = Scenario
-    for part in path[:-1]:
-        if isinstance(part, str):
-            section = _section_of(section, part) or section
+    key, section = str(path[-1]), section_at(path[:-1])
     if section is Container and key in ("mounts", "volumes", "env", "args", "shm_size"):
         return f"write '{key.replace('volumes', 'mounts')}' beside 'container', not under it"
     if section is Container and key == "command":
         return "did you mean 'entrypoint'?"
     if section is not Scenario:
-        return did_you_mean(key, section.model_fields)
+        return did_you_mean(key, keys_at(path[:-1]))
     if key == "exclude":
         return "it belongs under 'matrix'"
     if key == "volumes":
         return "did you mean 'mounts'?"
+    if key.startswith((".", "_")) or key in ("anchors", "common", "defaults"):
+        return "a key that only holds anchors must start with x-"
     for name in Scenario.model_fields:
-        if (inner := _section_of(Scenario, name)) and key in inner.model_fields:
+        if key in keys_at((name,)):
             return f"it belongs under '{name}'"
-    return did_you_mean(key, [*Scenario.model_fields, *EXPANDING_KEYS])
-
-
-def _section_of(parent: type[BaseModel], key: str) -> type[BaseModel] | None:
-    annotation = parent.model_fields[key].annotation if key in parent.model_fields else None
-    candidates = [annotation]
-    for candidate in candidates:
-        if isinstance(candidate, type) and issubclass(candidate, BaseModel):
-            return candidate
-        candidates += typing.get_args(candidate)
-    return None
+    return did_you_mean(key, keys_at(()))

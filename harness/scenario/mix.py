@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from harness.scenario.values import Section, Span, matching, switch
+from harness.scenario.values import Section, Span, matching
 from harness.text import did_you_mean, shorten
 
 ANY_TOOL = ("required", "auto")
@@ -81,7 +81,7 @@ class RequestKind(Section):
     json_schema: Annotated[dict[str, JsonValue], AfterValidator(_answers_schema)] | None = None
     tools: Annotated[list[Tool], Field(min_length=1)] | None = None
     tool_choice: str = "required"
-    image: Annotated[Any, BeforeValidator(switch)] = None  # a file, or True for a generated one
+    image: Any = None  # a file, or True for a generated one
     tolerance: Annotated[float, Field(strict=True, gt=0, le=5)] = 0.5
 
     @model_validator(mode="after")

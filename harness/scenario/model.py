@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from harness.scenario.values import Section, Text, lower, matching
+from harness.scenario.values import Section, Text, matching
 from harness.scenario.variables import without_variables
 
 TINY_MODELS = ("tiny-dense", "tiny-moe")
@@ -17,7 +17,7 @@ class Model(Section):
         matching(r"[^\s\0-][^\0\n]*", "a hub id, a folder or a tiny model"),
     ]
     revision: Text | None = None
-    weights: Annotated[Literal["real", "dummy"], BeforeValidator(lower)] = "real"
+    weights: Literal["real", "dummy"] = "real"
     dtype: Annotated[str, matching(r"\w+", "a type such as float32")] | None = None
     layers: Annotated[int, Field(strict=True, ge=1)] | None = None
 

@@ -1,11 +1,11 @@
 """The keys of a scenario's `outputs`. docs/checks.md is their manual."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from harness.errors import UsageError
-from harness.scenario.values import Section, Text
+from harness.scenario.values import MOST_PROMPT_TOKENS, Section, Text
 from harness.targets.spec import parse_spec
 
 ONE_RANK, EAGER = "one_rank", "eager"
@@ -22,14 +22,14 @@ _PROMPTS = [
 
 
 def _reference(value: Any) -> Any:
-    choices = f"write {ONE_RANK}, {EAGER}, or another vLLM in quotes, as for --vllm"
+    choices = f"write {ONE_RANK}, {EAGER}, or another vLLM, as for --vllm"
     if not isinstance(value, str):
         raise ValueError(choices)
-    if (name := value.lower().replace("-", "_")) in (ONE_RANK, EAGER):
-        return name
+    if value in (ONE_RANK, EAGER):
+        return value
     try:
         # An environment need exist only on the machine that runs the case.
-        return value if value.startswith("python:") else str(parse_spec(value))
+        return value if value.lower().startswith("python:") else str(parse_spec(value))
     except UsageError:
         raise ValueError(f"{value!r} is no reference; {choices}") from None
 
@@ -47,6 +47,12 @@ class Outputs(Section):
     @classmethod
     def _short_form(cls, value: Any) -> Any:
         return {} if value is True else value
+
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        if self.padding * len(self.prompts) > MOST_PROMPT_TOKENS:
+            raise ValueError(f"its padded prompts exceed {MOST_PROMPT_TOKENS:,} tokens; send fewer")
+        return self
 
     @property
     def context_wanted(self) -> int:

@@ -10,6 +10,7 @@ from harness.load.pictures import picture_url
 from harness.scenario.container import sources_by_place
 from harness.scenario.document import KeyPath
 from harness.scenario.schema import Scenario
+from harness.scenario.text_file import require_file
 from harness.scenario.variables import misspelling_in, names_in
 from harness.text import did_you_mean
 
@@ -36,10 +37,15 @@ def _variables(scenario: Scenario) -> Iterator[_Conflict]:
         for name, value in getattr(scenario, section).items():
             if cause := misspelling_in(value):
                 yield (section, name), f"{section}.{name}: {cause}"
+    commands = [(("load", n, "command"), load.command) for n, load in enumerate(scenario.load)]
+    for path, words in (*commands, (("script",), scenario.script)):
+        for name in names_in(words):
+            fix = "write its value, or let the program read the variable"
+            yield path, f"{path[-1]}: ${{{name}}} is filled in only in `args` and `env`; {fix}"
     for flag in ("api-key", "served-model-name"):
         value = scenario.flags.get(flag, "unset")
         values = value if isinstance(value, list) and value else [value]
-        if value is not None and not all(type(v) in (str, int) and v != "" for v in values):
+        if not all(type(v) in (str, int) and v != "" for v in values):
             yield ("args", flag), f"args.{flag} takes a text or a list of them; put it in quotes"
 
 
@@ -84,6 +90,7 @@ def _mixes(scenario: Scenario, folder: Path, adapters: list[str]) -> Iterator[_C
                 yield (*path, number, "adapter"), f"load.mix: {cause}"
             if isinstance(kind.image, str):
                 try:
+                    require_file(folder / kind.image)
                     picture_url(folder / kind.image)
                 except UsageError as error:
                     yield (*path, number, "image"), f"load.mix.image: {error}"

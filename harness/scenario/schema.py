@@ -26,9 +26,7 @@ from harness.scenario.values import (
     Size,
     Switch,
     Text,
-    lower,
     matching,
-    switch,
     words,
     written_as,
 )
@@ -41,15 +39,15 @@ COMMENTARY = {"description", "tags", "affected", "known_failure"}
 
 
 def _ep(value: Any) -> Any:
-    if not isinstance(chosen := switch(value), int):
+    if not isinstance(value, int):
         raise ValueError(f"{value!r} is not allowed; write true, false or the size dp x tp")
-    return chosen
+    return value
 
 
-def _flag_value(value: Any) -> Any:
-    # "on" and "off" stay text here, since some of vLLM's flags take them as values.
-    is_switch = isinstance(value, str) and value.lower() in ("yes", "no", "true", "false")
-    return switch(value) if is_switch else value
+def _without_dropped(entries: Any) -> Any:
+    if not isinstance(entries, dict):
+        return entries
+    return {name: value for name, value in entries.items() if value is not None}
 
 
 def _env_value(value: Any) -> str:
@@ -73,7 +71,7 @@ def _unlisted(items: list[Any], serialize: Callable[[list[Any]], list[Any]]) -> 
     return serialize(items)[0] if len(items) == 1 else serialize(items)
 
 
-Mode = Annotated[Literal["eager", "graph", "piecewise", "full"], BeforeValidator(lower)]
+Mode = Literal["eager", "graph", "piecewise", "full"]
 _FlagName = Annotated[
     str, matching(r"-{0,2}[A-Za-z][\w.+-]*", "a flag's name; write `name: value`")
 ]
@@ -114,11 +112,11 @@ class Scenario(Section):
     parallel: Parallel = Parallel()
     nodes: Size = 1
     mode: Mode | None = None
-    entrypoint: Annotated[Literal["serve", "offline", "script"], BeforeValidator(lower)] = "serve"
+    entrypoint: Literal["serve", "offline", "script"] = "serve"
     script: Annotated[list[Text], BeforeValidator(_script), Field(min_length=1)] | None = None
     placeholder_prompt: Switch = True
-    args: dict[_FlagName, Annotated[JsonValue, BeforeValidator(_flag_value)]] = {}
-    env: dict[_EnvName, _EnvValue] = {}
+    args: Annotated[dict[_FlagName, JsonValue], BeforeValidator(_without_dropped)] = {}
+    env: Annotated[dict[_EnvName, _EnvValue], BeforeValidator(_without_dropped)] = {}
     container: Container = Container()
     mounts: list[Mount] = []
     load: Annotated[
@@ -137,12 +135,12 @@ class Scenario(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_empty_sections(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        """YAML reads a section whose entries are all commented out as null."""
-        keys = {k: v for k, v in keys.items() if v is not None or k not in cls.model_fields}
+    def _short_forms(cls, keys: dict[str, Any]) -> dict[str, Any]:
         if keys.get("outputs") is False:
-            del keys["outputs"]
-        return {"entrypoint": "script"} | keys if "script" in keys else keys
+            keys = keys | {"outputs": None}
+        if keys.get("script") is not None and keys.get("entrypoint") is None:
+            keys = keys | {"entrypoint": "script"}
+        return keys
 
     @property
     def uses_ray(self) -> bool:

@@ -4,12 +4,22 @@ import math
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
 
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|sec|m|min|h)?")
 _SECONDS = {None: 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 MOST_TOKENS = 10_000_000
-_SWITCH_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+MOST_PROMPT_TOKENS = 50_000_000
+MOST_REQUESTS = 100_000
+MOST_HOURS = 1000
 
 
 def seconds(value: Any) -> float:
@@ -21,22 +31,18 @@ def seconds(value: Any) -> float:
     return float(found[1]) * _SECONDS[found[2]]
 
 
-def lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def switch(value: Any) -> Any:
-    return _SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+def _bearable(duration: float) -> float:
+    if duration > MOST_HOURS * _SECONDS["h"]:
+        raise ValueError(f"it is longer than the limit of {MOST_HOURS}h")
+    return duration
 
 
 def words(value: Any) -> Any:
     if isinstance(value, str):
         raise ValueError("no shell runs it, so write a list of words, such as [python, client.py]")
-    if not isinstance(value, list):
-        return value
-    if any("\0" in word for word in value if isinstance(word, str)):
+    if isinstance(value, list) and any("\0" in word for word in value if isinstance(word, str)):
         raise ValueError("it holds a NUL character, which no command line can; remove it")
-    return [str(word) if type(word) in (int, float) else word for word in value]
+    return value
 
 
 def _span(value: Any) -> tuple[int, int]:
@@ -66,6 +72,7 @@ _LENGTH = {"type": "integer", "minimum": 1, "maximum": MOST_TOKENS}
 Duration = Annotated[
     float,
     BeforeValidator(seconds),
+    AfterValidator(_bearable),
     written_as(
         {"type": "number", "exclusiveMinimum": 0},
         {"type": "string", "pattern": f"^{_DURATION.pattern}$"},
@@ -80,8 +87,15 @@ Span = Annotated[
 ]
 # A file may have it without quotes, as in `revision: 1.10`.
 Text = Annotated[str, written_as("string", "number")]
-Switch = Annotated[bool, BeforeValidator(switch), Field(strict=True)]
+Switch = Annotated[bool, Field(strict=True)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_dropped_keys(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        return {k: v for k, v in keys.items() if v is not None or k not in cls.model_fields}

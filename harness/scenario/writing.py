@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
 
 from harness.record.secrets import MASK
 from harness.scenario.consistency import conflicts, model_folder
@@ -15,6 +16,7 @@ from harness.scenario.container import mounted_from, sources_by_place
 from harness.scenario.load import REQUIRED_KEYS, Load
 from harness.scenario.model import Model
 from harness.scenario.schema import Scenario
+from harness.scenario.spelling import is_mistakable
 from harness.scenario.variables import texts_in
 from harness.text import printable
 
@@ -121,13 +123,22 @@ def as_yaml(keys: Keys, heading: Sequence[str] = (), above: Mapping[str, str] | 
     return text
 
 
+class _Representer(SafeRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+        needs_quotes = str(tag).endswith(":str") and is_mistakable(value)
+        return super().represent_scalar(tag, value, '"' if needs_quotes else style, anchor)
+
+
 def _entry(key: str, value: Any) -> str:
     yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer = _Representer
     yaml.width, yaml.sort_base_mapping_type_on_output = 1 << 30, False  # type: ignore[assignment]
     is_inline = isinstance(value, dict | list) and key not in _ONE_ENTRY_A_LINE
     yaml.default_flow_style = None if is_inline else False
     yaml.allow_unicode = False  # escapes keep the file inert in a terminal
-    yaml.representer.ignore_aliases = lambda _: True
     yaml.dump({key: value}, stream)
     return stream.getvalue()
 

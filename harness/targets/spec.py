@@ -40,6 +40,7 @@ _PREFIXED = (Form.IMAGE, Form.PYTHON, Form.COMMUNITY_CPU, Form.PULL_REQUEST)
 def parse_spec(text: str) -> Spec:
     text = text.strip()
     prefix, colon, value = text.partition(":")
+    prefix, value = prefix.lower().replace("_", "-"), value.strip()
     if colon:
         if prefix not in _PREFIXED:
             fix = f"write image:{text}" if "/" in prefix else did_you_mean(prefix, _PREFIXED)
@@ -66,7 +67,7 @@ def parse_spec(text: str) -> Spec:
 
 def _release(text: str) -> str:
     try:
-        version = Version(text)
+        version = Version(re.sub(r"(?i)^(vllm)? *==", "", text))  # as pip has it
     except InvalidVersion:
         raise UsageError(
             f"--vllm: '{text}' is not a release such as 0.11.0. The other forms are latest, "

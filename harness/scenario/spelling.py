@@ -1,0 +1,133 @@
+"""One meaning for the many ways to write a key or a value.
+
+YAML alone would make 0.1 of the version 0.10, and 123 of the revision 0123. So it is the place
+that decides what a word is. This happens before files are merged and cases are named.
+"""
+
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from pydantic import JsonValue
+
+from harness.dialect.flags import canonical_flag
+from harness.kinds import Kind
+from harness.scenario.document import KeyPath
+from harness.scenario.outputs import EAGER, ONE_RANK, Outputs
+from harness.scenario.places import keys_at, setting_at, types_at
+
+_TRUTHS = {"true": True, "false": False}
+_SWITCHES = _TRUTHS | {"yes": True, "no": False, "on": True, "off": False}
+_DECIMAL = re.compile(r"[-+]?(?!0\d)(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_LONGEST_NUMBER = 100
+_FLAG_FOR_TEXT = re.compile(r"(^|[-._])(revision|name|key|token|tokenizer|model|dir|path|version)$")
+# The harness reads these too, and would not know `Ray` or `Dummy`.
+_FLAGS_FOR_KEYWORDS = ("distributed-executor-backend", "data-parallel-backend", "load-format")
+_UPPER_CASE_VARIABLE = re.compile(r"(vllm|nccl|cuda|torch|pytorch|gloo|hf|omp)_", re.IGNORECASE)
+# These take only numbers for switches. Others have words, such as TORCH_DISTRIBUTED_DEBUG=OFF.
+_NUMERIC_SWITCHES = ("VLLM_", "NCCL_", "CUDA_")
+_TYPESET = re.compile("^[\u2018\u201c\u201e\xa0\u200b\ufeff]|[\xa0\u200b\ufeff]$")
+
+
+def key_meant(parent: KeyPath, text: str) -> str:
+    match setting := setting_at(parent):
+        case ("matrix",) if _folded(text) == "exclude":
+            return "exclude"
+        case ("matrix",):
+            section, dot, inner = text.partition(".")
+            section = key_meant((), section)
+            return f"{section}.{key_meant((section,), inner)}" if dot else section
+        case ("args",):
+            flag, dot, field = text.partition(".")
+            return canonical_flag(flag.lower() + dot + field)
+        case ("env",):
+            return text.upper() if _UPPER_CASE_VARIABLE.match(text) else text
+    return _keyword(text, keys_at(setting))
+
+
+def value_meant(path: KeyPath, text: str, is_quoted: bool) -> Any:
+    """Raises ValueError where vLLM would get what nobody meant."""
+    if not is_quoted and text in ("null", "Null", "NULL", "~"):
+        return None
+    match setting := setting_at(path):
+        case ("args" | "env", *_) if not is_quoted and (found := _TYPESET.search(text)):
+            raise ValueError(f"it has {found[0]!a}, as from a web page; type it again, or quote it")
+        case ("args", str(flag)) | ("args", str(flag), int()):
+            return _flag_value(flag, text, is_quoted, is_alone=len(setting) == 2)
+        case ("env", str(name)):
+            words = _SWITCHES if name.startswith(_NUMERIC_SWITCHES) else _TRUTHS
+            return text if is_quoted else words.get(text.lower(), text)
+        case ("shutdown", "signal") if not text.upper().startswith("SIG"):
+            text = f"SIG{text}"
+        case ("outputs", "reference"):
+            return _keyword(text, (ONE_RANK, EAGER))
+    types = types_at(setting)
+    if JsonValue in types:
+        return text if is_quoted else _json_value(setting, text)
+    return _typed_value(types, text)
+
+
+def is_mistakable(text: str) -> bool:
+    """Whether it needs quotes to stay text, though YAML 1.2 would write none."""
+    return text.lower() in _SWITCHES or _number(text) is not None or bool(_TYPESET.search(text))
+
+
+def _typed_value(types: list[Any], text: str) -> Any:
+    if {bool, Any, Outputs} & {*types} and text.lower() in _SWITCHES:
+        return _SWITCHES[text.lower()]
+    classes = [one if isinstance(one, type) else type(one) for one in types]
+    if (number := _number(text)) is not None:
+        if float in classes:
+            return number
+        if any(one is not bool and issubclass(one, int) for one in classes):
+            # 1.000 may be a thousand.
+            is_whole = number % 1 == 0 and not re.search(r"\.\d{3}$", text)
+            return int(number) if is_whole else text
+    keywords = [kind.value for kind in Kind] if Kind in types else types
+    return _keyword(text, (one for one in keywords if isinstance(one, str)))
+
+
+def _flag_value(flag: str, text: str, is_quoted: bool, is_alone: bool) -> Any:
+    word = text.lower()
+    if _FLAG_FOR_TEXT.search(flag):
+        return _TRUTHS.get(word, text) if is_alone and not is_quoted else text
+    if is_alone and word in _SWITCHES and not (is_quoted and word in ("on", "off")):
+        return _SWITCHES[word]
+    if is_quoted or (number := _number(text)) is None:
+        return word if flag in _FLAGS_FOR_KEYWORDS and "." not in text else text
+    # vLLM refuses 1e3 and 1000.0 for a count, and takes 1000 for any number.
+    return int(number) if "e" in word and number % 1 == 0 and "." not in flag else number
+
+
+def _json_value(setting: KeyPath, text: str) -> Any:
+    key = setting[-1]
+    if setting[0] == "args" and str(key).endswith("revision"):
+        return text
+    # In a list, or in a schema, yes and no are more often answers to choose from.
+    has_words = isinstance(key, int) or {"json_schema", "parameters"} & {*setting}
+    number = _number(text)
+    switches = _TRUTHS if has_words else _SWITCHES
+    return switches.get(text.lower(), text) if number is None else number
+
+
+def _number(text: str) -> int | float | None:
+    """None for 010, which is 8 to some readers of YAML and 10 to others."""
+    if len(text) > _LONGEST_NUMBER or not text.isascii():
+        return None
+    with suppress(ValueError):
+        return int(text, 0)
+    with suppress(ValueError):
+        if _DECIMAL.fullmatch(text) and math.isfinite(number := float(text)):
+            return number
+    return None
+
+
+def _keyword(text: str, choices: Iterable[str]) -> str:
+    folded = _folded(text)
+    return next((choice for choice in choices if _folded(choice) == folded), text)
+
+
+def _folded(text: str) -> str:
+    return "".join(text.lower().replace("-", "").replace("_", "").split())
