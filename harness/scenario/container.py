@@ -13,6 +13,10 @@ from harness.scenario.variables import without_variables
 _NEEDED_INSIDE = ("/", "/tmp", "/proc", "/sys", "/dev", "/dev/shm", "/.vllm-harness")
 
 
+def _user(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
 def _mount(value: Any) -> str:
     form = "write it like /srv/adapters:/adapters, or as one path"
     if not isinstance(value, str) or "\0" in value:
@@ -34,7 +38,9 @@ _Image = Annotated[
     AfterValidator(without_variables),
     matching(r"(?!\w+://)\w[\w.:/@-]*", "an image; write it like registry.example.com/vllm:1.2"),
 ]
-_User = Annotated[Text, matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user such as 1000:1000")]
+_User = Annotated[
+    Text, BeforeValidator(_user), matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user such as 1000:1000")
+]
 
 
 class Container(Section):

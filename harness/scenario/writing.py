@@ -129,7 +129,7 @@ class _Representer(SafeRepresenter):
 
     def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
         needs_quotes = str(tag).endswith(":str") and is_mistakable(value)
-        return super().represent_scalar(tag, value, '"' if needs_quotes else style, anchor)
+        return super().represent_scalar(tag, value, "'" if needs_quotes else style, anchor)
 
 
 def _entry(key: str, value: Any) -> str:
