@@ -95,10 +95,12 @@ def _flag_value(flag: str, text: str, is_quoted: bool, is_alone: bool) -> Any:
         return _TRUTHS.get(word, text) if is_alone and not is_quoted else text
     if is_alone and word in _SWITCHES and not (is_quoted and word in ("on", "off")):
         return _SWITCHES[word]
-    if is_quoted or (number := _number(text)) is None:
+    number = _number(text)
+    if number is None or (is_quoted and str(number) != text):
         return word if flag in _FLAGS_FOR_KEYWORDS and "." not in text else text
     # vLLM refuses 1e3 and 1000.0 for a count, and takes 1000 for any number.
-    return int(number) if "e" in word and number % 1 == 0 and "." not in flag else number
+    is_count = "e" in word and number % 1 == 0 and not is_quoted and "." not in flag
+    return int(number) if is_count else number
 
 
 def _json_value(setting: KeyPath, text: str) -> Any:
