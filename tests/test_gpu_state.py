@@ -8,6 +8,7 @@ import pytest
 
 from fixtures.nvml import FakeNvml
 from harness.dialect import xids
+from harness.errors import MachineError
 from harness.logs.rule_files import built_in_rules
 from harness.report.terminal import describe
 from harness.run.session import Session
@@ -16,6 +17,7 @@ from harness.runtime.supervisor.evidence import Evidence
 from harness.runtime.supervisor.family import Family
 from harness.runtime.supervisor.oom import OomKills
 from harness.scenario.cases import load_cases
+from harness.schedule.gpus import visible_gpus
 from harness.slurm.options import excluding
 from tests.support import cause, events, judge_again
 
@@ -29,6 +31,15 @@ def test_the_simulation_has_only_functions_of_the_real_library():
         real = inspect.signature(getattr(pynvml, name))
         real.bind(*range(function.__code__.co_argcount - 1))
     assert len(ours) > 15
+
+
+def test_a_gpu_in_mig_mode_is_left_out(simulate_gpus, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    simulate_gpus(3).events_file.write_text("0 mig 1\n1 mig 0\n")
+    assert [gpu.index for gpu in visible_gpus()] == [1, 2]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-0abc")
+    with pytest.raises(MachineError, match="MIG mode rules out GPU 0"):
+        visible_gpus()
 
 
 def test_memory_topology_and_two_ranks_on_one_device(bench, simulate_gpus):

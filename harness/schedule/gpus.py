@@ -43,14 +43,19 @@ def has_nvidia_hardware() -> bool:
 def visible_gpus() -> list[Gpu]:
     with _nvml():
         driver = pynvml.nvmlSystemGetDriverVersion()
-        gpus = []
+        gpus, split = [], []
         for index in range(pynvml.nvmlDeviceGetCount()):
             with _unless_lost():
-                gpus.append(_describe(index, driver))
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                if _is_split(handle):
+                    split.append(str(index))
+                else:
+                    gpus.append(_describe(index, handle, driver))
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = _only(gpus, allowed)
     if not gpus:
         hidden = "" if allowed is None else f" (CUDA_VISIBLE_DEVICES is '{allowed}')"
+        hidden += f" (MIG mode rules out GPU {', '.join(split)})" if split else ""
         raise MachineError(f"no GPU is visible{hidden}; choose the cpu device to run without one")
     return gpus
 
@@ -71,8 +76,16 @@ def library() -> Any:
     return pynvml
 
 
-def _describe(index: int, driver: str) -> Gpu:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+def _is_split(handle: Any) -> bool:
+    """Under MIG a process gets only a slice, and only root may ask for the whole GPU's memory."""
+    try:
+        current, _ = pynvml.nvmlDeviceGetMigMode(handle)
+    except pynvml.NVMLError:  # most GPUs have no such mode
+        return False
+    return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def _describe(index: int, handle: Any, driver: str) -> Gpu:
     return Gpu(
         index,
         pynvml.nvmlDeviceGetUUID(handle),
