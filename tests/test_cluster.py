@@ -12,10 +12,10 @@ from harness.run.preparer import placer_for
 from harness.run.session import Session, choose_device
 from harness.scenario.cases import load_cases
 from harness.scenario.document import ScenarioError
-from harness.slurm import options, placer
+from harness.slurm import client, options, placer
 from harness.slurm.cluster import parse_cluster
 from harness.slurm.doctor import examine
-from harness.slurm.job import disturbance
+from harness.slurm.job import Job, disturbance
 from harness.slurm.survey import allocation_from
 from tests.support import events
 
@@ -86,6 +86,23 @@ def test_torch_for_the_cpu_takes_no_job(bench, monkeypatch):
 def test_options_that_cannot_work_are_refused(bench, words):
     with pytest.raises(UsageError, match="slurm-options"):
         Session(bench.settings(runtime="slurm", slurm_options=words))
+
+
+def test_nor_do_they_come_in_as_variables(monkeypatch):
+    refused = {"SBATCH_GPUS", "SBATCH_GPUS_PER_NODE", "SBATCH_GRES", "SBATCH_NO_KILL"}
+    kept = {"SBATCH_ACCOUNT", "SBATCH_GRES_FLAGS"}
+    for name in refused | kept:
+        monkeypatch.setenv(name, "1")
+    assert client.environment().keys() & (refused | kept) == kept
+
+
+@pytest.mark.parametrize("reason", ["MaxMemPerLimit", "ReservationDeleted"])
+def test_a_job_that_cannot_start_is_not_waited_for(monkeypatch, tmp_path, reason):
+    waiting = {"JobState": "PENDING", "Partition": "gpu"}
+    records = iter([[waiting | {"Reason": "QOSMaxGRESPerUser"}], [waiting | {"Reason": reason}]])
+    monkeypatch.setattr(client, "show", lambda *_: next(records))
+    with pytest.raises(MachineError, match=f"never start job 7: {reason}"):
+        Job("7", tmp_path).wait("case")
 
 
 def test_without_slurm_a_case_is_an_error_and_doctor_says_why(bench, monkeypatch):

@@ -11,7 +11,8 @@ _PATIENCE = 120.0
 _NOT_INHERITED = (
     *("PYTHON", "PYTEST_", "VIRTUAL_ENV", "VLLM_HARNESS_", "CUDA_VISIBLE_DEVICES"),
     *("SLURM_", "SRUN_", "SINFO_", "SCONTROL_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY"),
-    "SBATCH_CLUSTERS",
+    # Each of these is an option that slurm-options refuses.
+    *("SBATCH_CLUSTERS", "SBATCH_GPUS", "SBATCH_GRES=", "SBATCH_NO_KILL"),
 )
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_JWT")
 
@@ -20,7 +21,7 @@ def environment() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(_OF_THE_SITE) or not name.startswith(_NOT_INHERITED)
+        if name.startswith(_OF_THE_SITE) or not f"{name}=".startswith(_NOT_INHERITED)
     }
 
 

@@ -27,7 +27,7 @@ _WAITING = ("PENDING", "CONFIGURING")
 # No other job's end will lift these.
 _HOPELESS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|Max\w*Per(Job|Node)|Min[A-Z]|BadConstraints"
-    r"|Invalid|NotAllowed|DependencyNeverSatisfied|launch.failed"
+    r"|Invalid|NotAllowed|DependencyNeverSatisfied|launch.failed|MaxMemPerLimit|ReservationDeleted"
 )
 _ENDS = {
     "TIMEOUT": "it reached its time limit; raise it with --time in slurm-options",
