@@ -99,7 +99,8 @@ def test_a_failing_case_cannot_vanish_quietly(nights, report):
     assert report().code == 0
     nights.add("0.20.0", B, night="2")
     assert (report().code, report().states["a"]) == (1, "not-run")
-    assert "it was failing" in report().junit
+    (failure,) = ElementTree.fromstring(report().junit).iter("failure")
+    assert (failure.text, "it was failing" in failure.text) == (failure.get("message"), True)
     nights.add("0.20.0", B, night="3")
     assert report().code == 0
 

@@ -23,7 +23,10 @@ def junit_xml(attempts: Sequence[Attempt]) -> str:
 
 def as_xml(cases: Iterable[TestCase]) -> str:
     suite = TestSuite("vllm-harness")
-    suite.add_testcases(list(cases))
+    for case in cases:
+        for result in case.result:  # GitLab shows the text, and not the message
+            result.text = result.text or result.message
+        suite.append(case)
     document = JUnitXml()
     document.add_testsuite(suite)
     document.update_statistics()
