@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from pydantic import JsonValue
 
-_SHORT_FLAGS = {
+SHORT_FLAGS = {
     "ac": "attention-config",
     "asc": "api-server-count",
     "cc": "compilation-config",
+    "dc": "diffusion-config",
     "dcp": "decode-context-parallel-size",
     "dp": "data-parallel-size",
     "dpa": "data-parallel-address",
@@ -18,16 +19,19 @@ _SHORT_FLAGS = {
     "dpe": "data-parallel-external-lb",
     "dph": "data-parallel-hybrid-lb",
     "dpl": "data-parallel-size-local",
+    "dpm": "data-parallel-multi-port-external-lb",
     "dpn": "data-parallel-rank",
     "dpp": "data-parallel-rpc-port",
     "dpr": "data-parallel-start-rank",
     "ep": "enable-expert-parallel",
     "n": "nnodes",
+    "O": "compilation-config",
     "pcp": "prefill-context-parallel-size",
     "pp": "pipeline-parallel-size",
     "q": "quantization",
     "r": "node-rank",
     "sc": "speculative-config",
+    "spec-draft-tp": "speculative-draft-tensor-parallel-size",
     "tp": "tensor-parallel-size",
 }
 
@@ -64,13 +68,14 @@ RESERVED_FLAGS = {
             "data-parallel-size-local",
             "data-parallel-external-lb",
             "data-parallel-hybrid-lb",
+            "data-parallel-multi-port-external-lb",
         ),
         _NODES,
     ),
 }
 
 # These describe one model, so they would break the stand-in that replaces it.
-_MODEL_SPECIFIC_FLAGS = frozenset(
+MODEL_SPECIFIC_FLAGS = frozenset(
     {
         "chat-template",
         "code-revision",
@@ -103,6 +108,9 @@ MULTI_RANK_FLAGS = (
     *("decode-context-parallel-size", "distributed-executor-backend", "eplb-config"),
 )
 
+# Other flags take a list as several words.
+JSON_LISTS = ("allowed-origins", "allowed-methods", "allowed-headers")
+
 # Each compiler's cache variable, and the folder that it gets.
 COMPILE_CACHES = {
     "VLLM_CACHE_ROOT": "vllm",
@@ -117,7 +125,7 @@ COMPILE_CACHES = {
 def canonical_flag(name: str) -> str:
     """`-tp`, `tensor_parallel_size` and `--tensor-parallel-size` are one flag."""
     flag, dot, field = name.lstrip("-").partition(".")
-    flag = _SHORT_FLAGS.get(flag, flag.replace("_", "-"))
+    flag = SHORT_FLAGS.get(flag, flag.replace("_", "-"))
     # vLLM accepts abbreviations, and they must not slip past the checks on these flags.
     checked = (*PARALLEL_FLAGS, *RESERVED_FLAGS, "enforce-eager", "served-model-name")
     completions = [known for known in checked if known.startswith(flag)]
@@ -133,13 +141,14 @@ def render_flags(flags: Mapping[str, JsonValue]) -> list[str]:
         elif isinstance(value, str) and re.match(r"-[^\d.]|-.*[^\d.]", value):
             words.append(f"--{name}={value}")  # as a word of its own, it would be read as a flag
         else:
-            values = value if isinstance(value, list) and "." not in name else [value]
+            is_one_word = "." in name or name in JSON_LISTS
+            values = value if isinstance(value, list) and not is_one_word else [value]
             words += [f"--{name}", *(v if isinstance(v, str) else json.dumps(v) for v in values)]
     return words
 
 
 def is_model_specific(flag: str) -> bool:
-    return flag.partition(".")[0] in _MODEL_SPECIFIC_FLAGS
+    return flag.partition(".")[0] in MODEL_SPECIFIC_FLAGS
 
 
 def sets_graph_mode(flag: str, value: JsonValue, mode: str = r"\w+") -> bool:

@@ -10,17 +10,17 @@ from harness.dialect.versions import in_range
 from harness.errors import CannotRunHere
 
 # Each variable became the flag.
-_VARIABLES = {
+FORMER_VARIABLES = {
     "all2all-backend": "VLLM_ALL2ALL_BACKEND",
     "attention-backend": "VLLM_ATTENTION_BACKEND",
 }
-_RENAMED = (
+RENAMED = (
     ("guided-decoding-backend", "structured-outputs-config.backend"),
     ("rope-scaling", "hf-overrides.rope_scaling"),
 )
-_OPPOSITES = ("disable-log-requests", "enable-log-requests")
+OPPOSITES = ("disable-log-requests", "enable-log-requests")
 # vLLM only warns of these, and runs another back end.
-_REMOVED_ALL2ALL = {"pplx": ">=0.17", "naive": ">=0.19"}
+REMOVED_ALL2ALL = {"pplx": ">=0.17", "naive": ">=0.19"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Options:
 
 
 def all2all_backend(flags: Mapping[str, JsonValue], env: Mapping[str, str]) -> str:
-    return str(flags.get("all2all-backend", env.get(_VARIABLES["all2all-backend"], "")))
+    return str(flags.get("all2all-backend", env.get(FORMER_VARIABLES["all2all-backend"], "")))
 
 
 def fit_options(
@@ -53,7 +53,7 @@ def fit_options(
     """Raises CannotRunHere for a flag that this vLLM lacks under every name."""
     options = Options(dict(flags), dict(env))
     backend = all2all_backend(flags, env)
-    if backend in _REMOVED_ALL2ALL and in_range(version, _REMOVED_ALL2ALL[backend]):
+    if backend in REMOVED_ALL2ALL and in_range(version, REMOVED_ALL2ALL[backend]):
         raise CannotRunHere(f"vLLM {version} no longer has the all-to-all back end {backend}")
     if not (vocabulary.engine_flags and vocabulary.server_flags):
         return options
@@ -68,7 +68,7 @@ def fit_options(
             raise CannotRunHere(f"vLLM {version} lacks --{flag}{hint}")
     for name in env:
         if vocabulary.variables and name.startswith("VLLM_") and name not in vocabulary.variables:
-            flag = next((f for f, variable in _VARIABLES.items() if variable == name), "")
+            flag = next((f for f, variable in FORMER_VARIABLES.items() if variable == name), "")
             if flag in known:
                 options.flags.setdefault(flag, options.env.pop(name))
                 options.notes.append(f"{name} is --{flag} in this vLLM")
@@ -85,12 +85,12 @@ def _is_among(flag: str, known: frozenset[str]) -> bool:
 
 def _translate(flag: str, options: Options, known: frozenset[str], vocabulary: Vocabulary) -> bool:
     value = options.flags[flag]
-    others = [other for pair in (*_RENAMED, _OPPOSITES) if flag in pair for other in pair]
-    if (variable := _VARIABLES.get(flag)) and variable in vocabulary.variables:
+    others = [other for pair in (*RENAMED, OPPOSITES) if flag in pair for other in pair]
+    if (variable := FORMER_VARIABLES.get(flag)) and variable in vocabulary.variables:
         options.env[variable], now = str(value), variable
     elif other := next((other for other in others if _is_among(other, known)), None):
         now = f"--{other}"
-        if flag not in _OPPOSITES:
+        if flag not in OPPOSITES:
             options.flags[other] = value
         elif not value:  # each was the way out of its release's default
             options.flags[other] = True

@@ -6,6 +6,8 @@ from enum import Enum
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+# The releases against whose source `python -m ci.check_versions` has checked the dialect.
+OLDEST_CHECKED, NEWEST_CHECKED = "0.6.0", "0.35.0"
 CPU_RELEASE = "0.19.1"  # the default on the CPU, where its MoE runs with data parallelism
 _NEWEST = Version("9999")
 
@@ -27,7 +29,7 @@ class Feature(Enum):
     KV_CACHE_BYTES = "0.10.2", "--kv-cache-memory-bytes"
     NODE_RANKS = "0.11.1", "--nnodes"
     DP_RANK_HEADER = "0.11.1", "X-data-parallel-rank"
-    CPU_NOBIND = "0.11.2", "VLLM_CPU_OMP_THREADS_BIND=nobind"
+    CPU_NOBIND = "0.11.1", "VLLM_CPU_OMP_THREADS_BIND=nobind"
     SEPARATE_DENSE_ENGINES = "0.14.0", "DP engines of a dense model that know of no other"
     SHUTDOWN_TIMEOUT = "0.18.0", "--shutdown-timeout"
     WORKER_GRACE = "0.24.0", "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
