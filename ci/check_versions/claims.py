@@ -1,0 +1,190 @@
+"""All that the dialect says of one release, each beside what that release's source says."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import NamedTuple
+
+from packaging.specifiers import SpecifierSet
+
+from ci.check_versions.arguments import Computed
+from ci.check_versions.release import Release
+from ci.check_versions.texts import HOLE
+from ci.check_versions.wording import Wordings, filled
+from harness.dialect import defaults, flags, markers, options, prefixes
+from harness.dialect.versions import Feature, has, in_range, sigterm_drops_timeout, supports_python
+from harness.run import layout
+from harness.run.defaults import default_env, default_flags
+from harness.run.plan import Allocation
+from harness.scenario.schema import Scenario
+from harness.targets.probe_script import _vocabulary
+from harness.targets.target import Target
+
+
+class Claim(NamedTuple):
+    text: str
+    by_dialect: bool
+    by_source: bool | None  # None where only running vLLM would tell
+
+
+# Every other marker is one that each release prints.
+_MARKER_OF = {
+    Feature.LOGS_ARGUMENTS: "markers.ARGUMENTS",
+    Feature.LOGS_EXPERT_MAP: "markers.EXPERT_MAP",
+    Feature.GRAPH_MODES: "markers.GRAPH_KIND",
+}
+# No verdict needs these, so the dialect does not say which releases have them.
+_UNDATED = ("markers.RELAY", "markers.RANK_ANNOUNCEMENTS", "markers.V0_DRIVER", "the ", "waits.")
+# How the source shows a feature that is not a flag, a variable or a marker.
+_SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
+    Feature.GRAPHS_WITH_DP: lambda r: (
+        "VLLM_DP_SIZE" in r.variables and not _says(r, "DP is currently not supported with CUDA")
+    ),
+    Feature.DRAFT_COUNTERS: lambda _: None,
+    Feature.DP_RANK_HEADER: lambda r: Feature.DP_RANK_HEADER.label in r.texts,
+    Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
+    Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),
+}
+# Only with flags that the harness reserves, or outside `vllm serve`.
+_OTHER_PROCESSES = ("APIServer_DPRank_", "DPSupervisor", "vllm-weight-cache", HOLE)
+_WRITER = ("Worker", "1")  # also a file and a line
+_PYTHONS = [(3, minor) for minor in range(11, 17)]
+
+
+def claims_about(release: Release, said: Wordings) -> Iterator[Claim]:
+    yield from _features(release, said)
+    yield from _markers(release, said)
+    for topic in (_prefixes, _flags, _defaults, _launches, _renamings, _pythons):
+        yield from topic(release)
+
+
+def flags_of_the_tables() -> set[str]:
+    """Each has to be a flag of some release."""
+    renamed = (name.partition(".")[0] for pair in options.RENAMED for name in pair)
+    return {
+        *(*flags.SHORT_FLAGS.values(), *flags.RESERVED_FLAGS, *flags.MODEL_SPECIFIC_FLAGS),
+        *(*flags.MULTI_RANK_FLAGS, *defaults.USUAL, *(row[0] for row in defaults.BY_VERSION)),
+        *(*options.FORMER_VARIABLES, *options.OPPOSITES, *renamed),
+    }
+
+
+def _says(release: Release, words: str) -> bool:
+    return any(words in text for text in release.texts)
+
+
+def _features(release: Release, said: Wordings) -> Iterator[Claim]:
+    for feature in Feature:
+        shown: bool | None
+        if feature in _MARKER_OF:
+            shown = bool(said[_MARKER_OF[feature]])
+        elif feature in _SIGNS:
+            shown = _SIGNS[feature](release)
+        else:
+            shown = feature.label[2:] in release.flags or feature.label in release.variables
+        yield Claim(f"it has {feature.label}", has(release.version, feature), shown)
+    yield Claim(
+        "with several API servers, SIGTERM loses --shutdown-timeout",
+        sigterm_drops_timeout(release.version, api_servers=2),
+        "shutdown-timeout" in release.flags and "setup_server" in release.handling_sigterm,
+    )
+
+
+def _markers(release: Release, said: Wordings) -> Iterator[Claim]:
+    for name, words in said.items():
+        if name not in _MARKER_OF.values() and not name.startswith(_UNDATED):
+            yield Claim(f"{name} matches something", True, bool(words))
+    # The judge compares these with the scenario's.
+    wanted = {"tensor_parallel_size", "pipeline_parallel_size", "enforce_eager", "device_config"}
+    shown = (dict(markers.CONFIG_SETTING.findall(filled(text))) for text in release.texts)
+    yield Claim("the engine's config shows the topology", True, any(wanted <= {*s} for s in shown))
+    for name, metric in vars(markers).items():
+        if name.endswith("_METRIC"):  # Prometheus adds the ending to a counter
+            is_there = bool({metric, metric.removesuffix("_total")} & release.texts)
+            yield Claim(f"it has the metric {metric}", True, is_there)
+
+
+def _prefixes(release: Release) -> Iterator[Claim]:
+    # What comes first in these is a colour, or a prefix of the user's.
+    heads = [filled(text.lstrip(HOLE), _WRITER) for text in release.texts if " pid=" in text]
+    records = [text.lstrip(HOLE) for text in release.texts if text.endswith("] said")]
+    records = [filled(record, _WRITER) for record in records]
+    is_named = any(prefixes.parse_line(head)[0][:2] == ("Worker", 1) for head in heads)
+    yield Claim("a line's prefix gives a name and a pid", True, is_named)
+    is_read = any(prefixes.parse_line(line)[0][3:5] == ("INFO", "said") for line in records)
+    yield Claim("a record's head gives its level", True, is_read)
+    for name in sorted(release.process_names):
+        if not name.startswith(_OTHER_PROCESSES):
+            is_known = prefixes.parse_name(filled(name)) is not None
+            yield Claim(f"a process is called {filled(name)}", is_known, True)
+
+
+def _flags(release: Release) -> Iterator[Claim]:
+    probed = {
+        name for names in _vocabulary(str(release.folder / "vllm")).values() for name in names
+    }
+    for name, flag in release.flags.items():
+        is_known = name in probed and flags.canonical_flag(name) == name
+        yield Claim(f"--{name} is a flag of its own", is_known, True)
+        if flag.short:
+            is_known = flags.canonical_flag(f"-{flag.short}") == name
+            yield Claim(f"-{flag.short} means --{name}", is_known, True)
+    for name in release.variables:
+        if name.startswith("VLLM_"):
+            yield Claim(f"{name} is a variable", name in probed, True)
+
+
+def _defaults(release: Release) -> Iterator[Claim]:
+    version = release.version
+    for name, value in [*defaults.USUAL.items(), *(row[:2] for row in defaults.BY_VERSION)]:
+        if flag := release.flags.get(name):
+            shown = None if isinstance(flag.default, Computed) else flag.default == value
+            is_default = defaults.is_default(name, value, version)
+            yield Claim(f"--{name} is {value!r} by default", is_default, shown)
+    for name, flag in release.flags.items():
+        if "auto" in flag.choices:
+            shown = None if isinstance(flag.default, Computed) else flag.default in ("auto", None)
+            is_default = defaults.is_default(name, "auto", version)
+            yield Claim(f"--{name} is left to vLLM by default", is_default, shown)
+        # Only these releases dump all of their arguments.
+        if isinstance(flag.default, bool) and not has(version, Feature.LOGS_ARGUMENTS):
+            is_off = defaults.is_unset(name, False, version)
+            yield Claim(f"--{name} is off by default", is_off, not flag.default)
+
+
+def _launches(release: Release) -> Iterator[Claim]:
+    """The flags and variables that the harness itself adds, for the largest case that fits."""
+    version = release.version
+    parallel = {"tp": 2, "pp": 2, "dp": 1 + has(version, Feature.DATA_PARALLEL)}
+    parallel["ep"] = has(version, Feature.EXPERT_PARALLEL)
+    scenario = Scenario.model_validate({"model": "any", "parallel": parallel, "outputs": {}})
+    topology, target = scenario.parallel.topology, Target(version, version, "", "", {})
+    counts = {Feature.HEADLESS_DP: topology.dp, Feature.NODE_RANKS: topology.world_size}
+    nodes = [1, *(count for feature, count in counts.items() if has(version, feature))]
+    passed: set[str] = set()
+    for device, count in product(("cuda", "cpu"), nodes):
+        allocation = Allocation(device, [], [0], [1, 2, 3], "name")
+        passed |= {*default_flags(scenario, target, allocation, "eager")}
+        passed |= {*layout.node_flags(count - 1, count, topology, allocation)}
+        env = default_env(scenario, target, allocation, count)
+        passed |= {name for name in env if name.startswith("VLLM_")}
+    for name in sorted(passed):
+        is_there = name in release.flags or name in release.variables
+        yield Claim(f"it takes {name}, which the harness sets", True, is_there)
+
+
+def _renamings(release: Release) -> Iterator[Claim]:
+    for backend in sorted({*options.REMOVED_ALL2ALL, *release.removed_all2all}):
+        is_gone = in_range(release.version, options.REMOVED_ALL2ALL.get(backend, "<0"))
+        shown = backend in release.removed_all2all
+        yield Claim(f"the all-to-all back end {backend} is removed", is_gone, shown)
+    for pair in (*options.RENAMED, options.OPPOSITES):
+        is_there = any(name.partition(".")[0] in release.flags for name in pair)
+        yield Claim(f"it has --{pair[0]} or --{pair[1]}", True, is_there)
+
+
+def _pythons(release: Release) -> Iterator[Claim]:
+    """Without an upper bound, it is torch's wheels that set one."""
+    for python in _PYTHONS:
+        name, claimed = "{}.{}".format(*python), supports_python(release.version, python)
+        is_allowed = name in SpecifierSet(release.requires_python)
+        is_open = is_allowed and not claimed and "<" not in release.requires_python
+        yield Claim(f"it runs on Python {name}", claimed, None if is_open else is_allowed)

@@ -1,0 +1,188 @@
+"""The check of the dialect, against made-up source releases on a loopback index."""
+
+import hashlib
+import io
+import tarfile
+
+import pytest
+
+from ci.check_versions.__main__ import main
+from harness.dialect.versions import NEWEST_CHECKED as KNOWN
+from harness.dialect.versions import Feature
+
+NEW = "99.0.0"
+FLAGS = (
+    *("served-model-name", "seed", "tensor-parallel-size", "pipeline-parallel-size", "node-rank"),
+    *("enforce-eager", "master-addr", "master-port", "hf-overrides", "structured-outputs-config"),
+    *(f"data-parallel-{what}" for what in ("size-local", "address", "rpc-port", "start-rank")),
+    *(feature.label[2:] for feature in Feature if feature.label.startswith("--")),
+    "enable-log-requests",
+)
+VARIABLES = (
+    *("CONFIGURE_LOGGING", "LOGGING_LEVEL", "NO_USAGE_STATS", "HOST_IP", "CPU_KVCACHE_SPACE"),
+    *("CPU_OMP_THREADS_BIND", "WORKER_SHUTDOWN_TIMEOUT_SECONDS", "DP_SIZE"),
+)
+FILES = {
+    "PKG-INFO": "Requires-Python: >=3.11,<3.15\n",
+    "vllm/envs.py": f"environment_variables: dict = { {f'VLLM_{v}': 0 for v in VARIABLES} }",
+    "vllm/config/lora.py": """
+Kinds = Literal["auto", "half"]
+class Adapters:
+    max_loras: int = Field(default=1)
+    kind: Kinds = "auto"
+""",
+    "vllm/engine/arg_utils.py": """
+of_adapters = get_kwargs(Adapters)
+group.add_argument("--max-loras", **of_adapters["max_loras"])
+group.add_argument("--lora-dtype", **{**of_adapters["kind"], "help": "any"})
+group.add_argument("--quantization", "-q", default=None)
+"""
+    + "".join(f"group.add_argument('--{flag}')\n" for flag in FLAGS),
+    "vllm/entrypoints/openai/cli_args.py": """
+class FrontendArgs:
+    return_tokens_as_token_ids: bool = False
+""",
+    "vllm/v1/executor/uniproc_executor.py": "def load_model(): pass",
+    "vllm/v1/worker/gpu_worker.py": """
+raise SystemExit("it was imported")
+FORMAT = f"{own}(%(name)s pid=%(process)d) %(levelname)s %(asctime)s [%(f)s:%(n)d] %(message)s"
+WORDS = "nobind", "X-data-parallel-rank", "not supported/useful for dense models"
+METRICS = ("vllm:generation_tokens", "vllm:num_requests_running",
+           "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens")
+PARTS = ["Avg prompt throughput: %.1f tokens/s", "Avg generation throughput: %.1f tokens/s",
+         "Running: %d"]
+def setup_server(): pass
+def execute_model(title="Capturing CUDA graphs"):
+    set_process_title(f"Worker_TP{n}")
+    bar(f"{title} ({mode})")
+    logger.info("Initializing a V1 LLM engine (v%s) with config: %s")
+    show(f"tensor_parallel_size={t}, pipeline_parallel_size={p}, "
+         f"enforce_eager={e}, device_config={d}")
+    logger.info("non-default args: %s")
+    logger.info("[EP Rank %s/%s] Expert parallelism is enabled")
+    logger.info("Starting to load model %s")
+    logger.info("%s KV cache size: %s")
+    logger.info("Graph capturing finished in %d")
+    logger.info("init engine (profile, create kv cache)")
+    logger.error("WorkerProc hit an exception")
+    logger.warning("[shutdown] so, sending SIGKILL")
+    if backend in ("pplx", "naive"):
+        logger.warning("That all2all backend has been removed")
+""",
+    "vllm/../../escaped.py": "",
+    "vllm/models/unread.py": "(",
+}
+
+
+@pytest.fixture
+def publish(tmp_path, serve, monkeypatch):
+    folder = tmp_path / "index/vllm"
+    folder.mkdir(parents=True)
+    (folder / "index.html").touch()
+    monkeypatch.setenv("UV_DEFAULT_INDEX", serve(folder.parent))
+    monkeypatch.setenv("VLLM_HARNESS_CACHE", str(tmp_path / "cache"))
+
+    def add(version, *edits, ending=".tar.gz", link="#sha256={}"):
+        file = folder / f"vllm-{version}{ending}"
+        with tarfile.open(file, "w:gz") as archive:
+            for path, text in FILES.items():
+                for old, new in edits:
+                    text = text.replace(old, new)
+                entry = tarfile.TarInfo(f"vllm-{version}/{path}")
+                entry.size = len(text)
+                archive.addfile(entry, io.BytesIO(text.encode()))
+        fragment = link.format(hashlib.sha256(file.read_bytes()).hexdigest())
+        with (folder / "index.html").open("a") as page:
+            page.write(f'<a href="{file.name}{fragment}">{file.name}</a>')
+
+    return add
+
+
+def test_a_release_that_agrees(publish, tmp_path, capsys):
+    publish(KNOWN)
+    assert main(["known"]) == 0
+    assert "\n0 disagreements" in capsys.readouterr().out
+    kept = {file.name for file in (tmp_path / "cache").rglob("*.py")}
+    assert ("envs.py" in kept, kept & {"escaped.py", "unread.py"}) == (True, set())
+
+
+def test_each_difference_is_named(publish, capsys):
+    differences = {
+        ("'--nnodes'", "'--hosts'"): "dialect says that it has --nnodes",
+        ("'--seed'", "'--salt'"): "dialect says that it takes seed",
+        ("NO_USAGE_STATS", "QUIET"): "dialect says that it takes VLLM_NO_USAGE_STATS",
+        ("default=1", "default=2"): "dialect says that --max-loras is 1 by default",
+        ('= "auto"', '= "half"'): "dialect says that --lora-dtype is left to vLLM",
+        ('"-q"', '"-z"'): "source says that -z means --quantization",
+        ("capturing finished", "capture ended"): "dialect says that markers.GRAPHS_CAPTURED",
+        ('info("non-default', 'debug("non-default'): "dialect says that it has the `non-default",
+        ("enforce_eager=", "eager="): "dialect says that the engine's config shows the topology",
+        ("requests_running", "running"): "dialect says that it has the metric vllm:num_requests",
+        (" pid=", " process="): "dialect says that a line's prefix",
+        ("%(n)d]", "%(n)d|]"): "dialect says that a record's head",
+        ("Worker_TP", "Shard_TP"): "source says that a process is called Shard_TP1",
+        ('"naive"', '"deepep"'): "source says that the all-to-all back end deepep is removed",
+        ("<3.15", "<3.16"): "source says that it runs on Python 3.15",
+        ("setup_server(): pass", "setup_server(): signal.signal(signal.SIGTERM, stop)"): (
+            "source says that with several API servers"
+        ),
+    }
+    publish(KNOWN, *differences)
+    assert main([KNOWN]) == 1
+    printed = capsys.readouterr().out
+    assert [
+        text for text in differences.values() if f"DISAGREES: only the {text}" not in printed
+    ] == []
+
+
+def test_a_feature_that_came_earlier_than_the_dialect_says(publish, capsys):
+    publish("0.17.0")
+    assert main(["0.17.0"]) == 1
+    assert "only the source says that it has --shutdown-timeout: 0.17.0" in capsys.readouterr().out
+
+
+def test_a_new_release_shows_what_has_changed(publish, capsys):
+    publish(KNOWN)
+    publish(NEW, ('--quantization", "-q', "--bits"), ('"half"', '"int3"'), ("=None", "=8"))
+    assert main(["latest"]) == 0
+    assert capsys.readouterr().out.splitlines()[1:6] == [
+        f"  since {KNOWN}:",
+        "    flags, new: bits",
+        "    flags, gone: quantization",
+        "    choices of --lora-dtype, new: int3",
+        "    choices of --lora-dtype, gone: half",
+    ]
+
+
+def test_a_new_release_may_not_drop_a_line_that_a_rule_knows(publish, capsys):
+    publish(KNOWN)
+    publish(NEW, ("sending SIGKILL", "ending it"), ("=None", "=8"))
+    assert main([NEW]) == 1
+    printed = capsys.readouterr().out
+    assert "DISAGREES: only the dialect says that the rule forced-kill finds" in printed
+    assert "default of --quantization: 8, was None" in printed
+
+
+def test_the_whole_range_has_to_have_all_that_the_tables_name(publish, capsys):
+    publish(KNOWN)
+    publish("0.15.0", ending="-py3-none-any.whl")
+    assert main([]) == 1
+    printed = capsys.readouterr().out
+    assert "not checked: 0.15.0" in printed
+    assert "says that one has --enable-eplb" in printed
+    assert "says that markers.RELAY matches something" in printed
+
+
+@pytest.mark.parametrize(
+    ("version", "edits", "keys"),
+    [
+        ("0.5.0", [], {}),
+        ("0.17.0", [], {"ending": "-py3-none-any.whl"}),
+        (KNOWN, [], {"link": f"#sha256={'0' * 64}"}),
+        (KNOWN, [], {"link": ""}),
+        (KNOWN, [("def load_model", "def")], {}),
+    ],
+)
+def test_having_checked_nothing_is_not_green(publish, version, edits, keys):
+    publish(version, *edits, **keys)
+    assert main([]) == 3
