@@ -20,7 +20,7 @@ _ROW = re.compile(r"[^\s\ufeff].*")
 
 def read_replay(file: Path) -> list[Request]:
     """In the order of their times, and else in that of the file."""
-    text = read_text(file, _MOST_MIB)
+    text = read_text(file, "requests", _MOST_MIB)
     rows = list(islice(_ROW.finditer(text), MOST_REQUESTS + 1))
     if not rows:
         raise UsageError(f"{file} holds no request")

@@ -50,7 +50,7 @@ def load_rules(own_file: Path | None) -> RuleBook:
     """The user's rules come first, so that they can overrule ours."""
     if own_file is None:
         return built_in_rules()
-    text = read_text(own_file, _MOST_MIB)
+    text = read_text(own_file, "rules", _MOST_MIB)
     try:
         own = _own_rules(tomllib.loads(text))
     except (ValueError, RecursionError) as error:

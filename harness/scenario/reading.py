@@ -22,7 +22,7 @@ _INSTEAD_OF_NOTHING = {
 def read_document(file: Path) -> Document:
     reader = _Reader()
     try:
-        data = reader.read(compose(read_text(file, MAX_MIB)))
+        data = reader.read(compose(read_text(file, "scenario", MAX_MIB)))
     except Refused as refusal:
         raise ScenarioError([Mistake(file, *refusal.args)]) from None
     return Document(file, data, {path: (file, line) for path, line in reader.lines.items()})

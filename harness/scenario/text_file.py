@@ -13,7 +13,7 @@ def require_file(file: Path) -> None:
         raise UsageError(f"cannot read {file}: it is a folder, a pipe or a device, and no file")
 
 
-def read_text(file: Path, most_mib: int) -> str:
+def read_text(file: Path, what: str, most_mib: int) -> str:
     """From UTF-8, UTF-16 or UTF-32, with a plain line feed for each kind of line end."""
     require_file(file)
     try:
@@ -21,7 +21,8 @@ def read_text(file: Path, most_mib: int) -> str:
             raise UsageError(f"{file} is larger than the limit of {most_mib} MiB")
         content = file.read_bytes()
     except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from error
+        cause = getattr(error, "strerror", error)
+        raise UsageError(f"{file}: cannot read the {what}: {cause}") from error
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
