@@ -333,3 +333,11 @@ def test_text_that_gives_no_scenario(imported, text, cause):
 def test_from_standard_input_to_standard_output():
     done = subprocess.run([COMMAND, "import", "-"], input=b"vllm serve a/b", capture_output=True)
     assert b"\nmodel: a/b\nmode: graph\nload: " in done.stdout
+
+
+@pytest.mark.parametrize(
+    "start", ["MY_OWN='`vllm`' vllm serve", "docker run -e MY_OWN='`vllm`' vllm/vllm-openai"]
+)
+def test_backticks_in_a_value_are_no_inline_code(tmp_path, start):
+    report = read_report(Source("", BytesIO(f"{start} org/model".encode())), tmp_path, None)
+    assert Draft(report, None).keys["env"] == {"MY_OWN": "`vllm`"}

@@ -143,6 +143,8 @@ class Shell:
 
 def _inline_commands(line: str) -> list[str]:
     """Flags beside a command in a sentence may be given with it, or may be what avoids the bug."""
+    if re.match(r"\s*(?:[A-Za-z_]\w*=|docker run -)", line):  # its backticks are a value's own
+        return []
     spans = [span[2] for span in _INLINE_CODE.finditer(line)]
     more = " $@" * any(span.startswith("-") for span in spans)
     return [span + more * ("vllm" in span) for span in spans if _OF_INTEREST.search(span)]
