@@ -43,6 +43,7 @@ BEYOND_A_LIMIT = {
     "large cases": (f"{axes(3, 10)}\n{aliases('a', '[*, *, *, *]', 6)}", "limit of 5,000,000"),
     "requests": ("load: {requests: 1e9}", "or equal to 10000"),
     "waves": ("load: {pattern: waves, waves: 1000, requests: 101}", "limit of 100,000"),
+    "burst": ("load: {requests: 10001}", "10,000 requests at once"),
     "sweep": (f"load: {{pattern: sweep, sizes: {[10_000] * 11}}}", "limit of 100,000"),
     "tokens": ("load: {output_tokens: 1e12}", "between 1 and 10,000,000"),
     "digits": (f"load: {{requests: {'9' * 5000}}}", "expected a whole number"),

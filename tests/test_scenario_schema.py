@@ -39,7 +39,7 @@ def test_every_file_of_the_catalogue_fits():
         ("timeouts: {stall: 1.5m, startup: 90}", "timeouts: {stall: soon}"),
         ("load: [{prompt_tokens: [1, 2]}]", "load: [{prompt_tokens: [1, 2, 3]}]"),
         ("load: {command: [sleep, 1]}", "load: {command: sleep 1}"),
-        ("load: {requests: 10000}", "load: {requests: 10001}"),
+        ("load: {pattern: concurrency, requests: 100000}", "load: {requests: 100001}"),
         ("load: {mix: [{tools: [{function: {name: a}}]}]}", "load: {mix: [{tools: [{nam: a}]}]}"),
         ("args: {enforce-eager: true}", "args: [--enforce-eager]"),
         ("env: {A: 1, B: true}", "env: {A: [1]}"),

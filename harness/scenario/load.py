@@ -66,7 +66,7 @@ class Limits(Section):
 
 class Load(Section):
     pattern: _Pattern = "burst"
-    requests: _Count = 8
+    requests: Annotated[int, Field(strict=True, ge=1, le=MOST_REQUESTS)] = 8
     prompt_tokens: Span = (64, 64)
     output_tokens: Span = (16, 16)
     api: Literal["completions", "chat"] = "completions"
@@ -111,6 +111,10 @@ class Load(Section):
             raise ValueError("answers of one token have no itl; raise output_tokens")
         if self.pattern == "disconnect" and self.output_tokens[0] < 4:
             raise ValueError("nobody can hang up on so short an answer; raise output_tokens to 4")
+        if self.requests > _MOST_AT_ONCE and not {"rate", "concurrency"} & {*own}:
+            raise ValueError(
+                f"the limit is {_MOST_AT_ONCE:,} requests at once; use the pattern concurrency"
+            )
         most = max(self.requests * (self.waves if "waves" in own else 1), self.concurrency)
         if (max(self.sizes) if "sizes" in own else most) * self._prompt > MOST_PROMPT_TOKENS:
             raise ValueError(f"its prompts exceed {MOST_PROMPT_TOKENS:,} tokens; send fewer")
