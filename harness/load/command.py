@@ -4,20 +4,22 @@ import asyncio
 import os
 import re
 import shutil
-import signal
-import subprocess
+import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from harness.errors import MachineError
 from harness.record.secrets import Masker
+from harness.record.writer import append
+from harness.runtime.base import NodeNeeds
+from harness.runtime.local import LocalRuntime
+from harness.runtime.task import Task
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
 from harness.text import shorten
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_LAST_WORDS = 2.0  # seconds for the output of a command that has exited
 _LONGEST_LINE = 1 << 20
 
 
@@ -37,63 +39,34 @@ class Command:
         self.last_line = ""
         self._load, self._folder = load, folder
         self._words = filled_in(load.command, values)
+        self._unfinished = b""
 
     async def run(self, env: Mapping[str, str], log: Path, masker: Masker) -> int | None:
-        """Its exit code, or None if its time ran out. Its whole process group is ended."""
-        process = subprocess.Popen(  # noqa: ASYNC220 - asyncio's waits for orphans' pipes
-            [_program(self._load, self._folder) or self._words[0], *self._words[1:]],
-            cwd=self._folder,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        copying = asyncio.create_task(self._copy_output(process, log, masker))
-        has_exited = False
+        """Its exit code, or None if its time ran out. All that it has started is ended."""
+        words = [_program(self._load, self._folder) or self._words[0], *self._words[1:]]
+        hear = partial(self._hear, log, masker)
+        task = Task(LocalRuntime(shares_shm=True), NodeNeeds("the load", sys.executable), hear)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._load.timeout):
-                    while not _has_exited(process.pid):  # noqa: ASYNC110
-                        await asyncio.sleep(0.05)
-                    has_exited = True
+            async with asyncio.timeout(self._load.timeout):
+                unbuffered = {**os.environ, "PYTHONUNBUFFERED": "1", **env}
+                return await task.run(words, unbuffered, self._folder)
+        except TimeoutError:
+            return None
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            code = process.wait()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(copying, _LAST_WORDS)
-        return code if has_exited else None
+            await task.close()
+            self._keep(masker.bytes(self._unfinished), log)
 
-    async def _copy_output(
-        self, process: subprocess.Popen[bytes], log: Path, masker: Masker
-    ) -> None:
-        reader = asyncio.StreamReader()
-        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), process.stdout
-        )
-        rest = b""
-        try:
-            while data := await reader.read(1 << 16):
-                # Only whole lines are masked, since a secret can lie across two reads.
-                rest += data
-                cut = rest.rfind(b"\n") + 1 or (len(rest) if len(rest) > _LONGEST_LINE else 0)
-                self._keep(masker.bytes(rest[:cut]), log)
-                rest = rest[cut:]
-        finally:
-            pipe.close()
-            self._keep(masker.bytes(rest), log)
+    def _hear(self, log: Path, masker: Masker, data: bytes) -> None:
+        """Only whole lines are masked, since a secret can lie across two reads."""
+        rest = self._unfinished + data
+        cut = rest.rfind(b"\n") + 1 or (len(rest) if len(rest) > _LONGEST_LINE else 0)
+        self._unfinished = rest[cut:]
+        self._keep(masker.bytes(rest[:cut]), log)
 
     def _keep(self, output: bytes, log: Path) -> None:
-        with log.open("ab") as stream:
-            stream.write(output)
+        append(log, output)
         if lines := output.decode(errors="replace").strip().splitlines():
             self.last_line = shorten(lines[-1], 300)
-
-
-def _has_exited(pid: int) -> bool:
-    """Left unreaped, it keeps its pid, so its group cannot become another's."""
-    return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 
 def _program(load: Load, folder: Path) -> str | None:

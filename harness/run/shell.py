@@ -1,65 +1,34 @@
-"""The user's own command under a supervisor, so that nothing of it outlives its run."""
+"""The shell command of `bisect --run`, in a target, with its output on record."""
 
-import asyncio
-import base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from harness.errors import MachineError
+from harness.record.format import Line
 from harness.record.writer import Recorder
 from harness.run.interrupts import run_then_clean_up
 from harness.runtime.base import NodeNeeds, Runtime
-from harness.runtime.node import Message, Node
-
-_SCRIPT = Path(__file__).parents[1] / "driver" / "shell.py"
+from harness.runtime.task import Task
 
 
 class ShellRun:
     def __init__(self, recorder: Recorder, on_line: Callable[[str], None]) -> None:
         self._recorder, self._on_line = recorder, on_line
-        self._node: Node | None = None
-        self._pid: int | None = None
-        self._ended = asyncio.Event()
-        self._code: int | None = None
-        self._trouble = "its supervisor was lost"
 
     def run(self, command: str, runtime: Runtime, needs: NodeNeeds, env: dict[str, str]) -> int:
         """Its exit code. It runs in the working folder."""
+        task = Task(runtime, needs, lambda data: self._show(self._recorder.output(0, 0, data)))
+        codes = []
 
         async def work() -> None:
-            self._node = Node(await runtime.start(needs), self._on_message)
-            self._node.request(
-                "spawn",
-                command=[needs.python, "-I", "-S", "-c", _SCRIPT.read_text(), command],
-                env=env,
-                folder=str(Path.cwd()),
-                private_folders={},
-                private_files={},
-            )
-            await self._ended.wait()
+            codes.append(await task.run(["/bin/sh", "-c", command], env, Path.cwd()))
 
         async def clean_up() -> None:
-            if self._node:
-                await self._node.close()
-            for line, _ in self._recorder.unfinished_lines():
-                self._on_line(line.text)
+            await task.close()
+            self._show(self._recorder.unfinished_lines())
 
         run_then_clean_up(work, clean_up)
-        if self._code is None:
-            raise MachineError(f"the command did not run to its end: {self._trouble}")
-        return self._code
+        return codes[0]
 
-    def _on_message(self, message: Message) -> None:
-        match message["kind"]:
-            case "spawned":
-                self._pid = message["pid"]
-            case "output":
-                data = base64.b64decode(message["data"])
-                for line, _ in self._recorder.output(0, message["pid"], data):
-                    self._on_line(line.text)
-            case "exit" if message["pid"] == self._pid:
-                self._code = message["code"]
-                self._ended.set()
-            case "failure" | "lost":
-                self._trouble = message.get("message", self._trouble)
-                self._ended.set()
+    def _show(self, lines: Iterable[tuple[Line, bytes]]) -> None:
+        for line, _ in lines:
+            self._on_line(line.text)
