@@ -5,7 +5,7 @@ from argparse import Namespace
 from harness import cache
 from harness.cli import common
 from harness.errors import MachineError
-from harness.runtime import engine
+from harness.runtime import engine, orphans
 from harness.text import printable, progress
 
 
@@ -17,10 +17,13 @@ def clean(options: Namespace) -> int:
         containers = []
     else:
         containers = engine.remove_abandoned_containers(client)
-    drafts = [str(draft) for draft in cache.remove_abandoned_drafts()]
+    abandoned = orphans.abandoned_folders()
+    processes = [pid for folder in abandoned for pid in orphans.remove(folder)]
+    folders = [*map(str, abandoned + cache.remove_abandoned_drafts())]
     if options.json:
-        common.print_json({"containers": containers, "folders": drafts})
+        common.print_json({"containers": containers, "processes": processes, "folders": folders})
     else:
-        removed = "\n".join(f"removed {name}" for name in containers + drafts)
-        print(printable(removed or "nothing to remove"))
+        done = [f"ended process {pid}" for pid in processes]
+        done += [f"removed {name}" for name in containers + folders]
+        print(printable("\n".join(done) or "nothing to remove"))
     return 0

@@ -20,7 +20,13 @@ from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from harness.errors import MachineError
 from harness.runtime.base import SUPERVISOR_FOLDER, Channel, NodeNeeds, supervisor_command
-from harness.runtime.engine import LABEL, engine_errors, owner_labels, remove_container
+from harness.runtime.engine import (
+    LABEL,
+    engine_errors,
+    owner_labels,
+    remove_container,
+    remove_when_reachable,
+)
 from harness.runtime.job_container import JobContainer, job_container
 
 _INSIDE = "/.vllm-harness"
@@ -179,5 +185,5 @@ class _ContainerChannel:
     async def destroy(self) -> str:
         self._writer.close()
         with engine_errors("remove a container"):
-            await asyncio.to_thread(remove_container, self._client, self._container)
+            await asyncio.to_thread(remove_when_reachable, self._client, self._container)
         return self._errors.decode(errors="replace")

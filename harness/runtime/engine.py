@@ -1,19 +1,20 @@
 """The Docker engine: reaching it, its errors, and the labels on what the harness puts there."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import docker
 from docker.errors import APIError, DockerException, NotFound
 from urllib3.exceptions import HTTPError
 
 from harness.errors import MachineError
-from harness.runtime.supervisor import procfs
+from harness.runtime.supervisor import scratch
 
 LABEL = "vllm-harness"
 _OWNER_LABEL = f"{LABEL}.owner"
+_RESTART_PATIENCE = 60.0
 
 
 def connect() -> docker.DockerClient:
@@ -44,7 +45,7 @@ def engine_errors(doing: str) -> Iterator[None]:
 
 
 def owner_labels() -> dict[str, str]:
-    return {LABEL: "1", _OWNER_LABEL: f"{_pid_space()} {os.getpid()} {_start_tick(os.getpid())}"}
+    return {LABEL: "1", _OWNER_LABEL: scratch.own_identity()}
 
 
 def remove_abandoned_containers(client: docker.DockerClient) -> list[str]:
@@ -67,18 +68,18 @@ def remove_container(client: docker.DockerClient, container: str) -> None:
             client.api.wait(container, condition="removed", timeout=60)
 
 
+def remove_when_reachable(client: docker.DockerClient, container: str) -> None:
+    """While an engine restarts, its containers can live on, and the next case could not start."""
+    deadline = time.monotonic() + _RESTART_PATIENCE
+    while True:
+        try:
+            return remove_container(client, container)
+        except (OSError, HTTPError) as error:
+            if isinstance(error, APIError) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
+
+
 def _is_abandoned(owner: str, state: str) -> bool:
-    space, pid, started = owner.split()
-    if space != _pid_space():  # another boot or another job's container: we cannot see its pids
-        return state in ("exited", "dead")
-    return _start_tick(int(pid)) != started
-
-
-def _pid_space() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.readlink('/proc/self/ns/pid')}"
-
-
-def _start_tick(pid: int) -> str | None:
-    stat = procfs.stat(pid)
-    return str(stat.started) if stat and not stat.is_dead else None
+    has_ended = scratch.has_ended(owner)
+    return state in ("exited", "dead") if has_ended is None else has_ended

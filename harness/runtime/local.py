@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import os
 import secrets
-import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import AsyncIterator
 from functools import cache
 from pathlib import Path
@@ -15,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from harness.errors import MachineError
+from harness.runtime import orphans
 from harness.runtime.base import SUPERVISOR_FOLDER, Channel, NodeNeeds, supervisor_command
 
 # These describe the harness's own Python, not the target's.
@@ -103,9 +102,9 @@ class _LocalChannel:
             await asyncio.wait_for(self._process.wait(), 1)
         if self._process.returncode is None:
             self._process.kill()
+            orphans.await_end([self._process.pid])
         if self._process.returncode != 0:
             self._kill_orphans()
-            self._remove_scratch()
         await self._stdout.read()
         errors = await self._stderr.read()
         await self._process.wait()
@@ -116,19 +115,11 @@ class _LocalChannel:
 
         The id alone would not do, since a process title overwrites the environment.
         """
-        orphans = list(self._descendants.values())
+        found = list(self._descendants.values())
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get(_NODE_ID) == self._node_id:
-                    orphans.append(process)
-        # psutil checks each one's start time, so a pid that was reused is safe.
-        for orphan in orphans:
-            with contextlib.suppress(psutil.Error):
-                for process in (*orphan.children(recursive=True), orphan):
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
-
-    def _remove_scratch(self) -> None:
-        for temp in {tempfile.gettempdir(), "/tmp"}:
-            for scratch in Path(temp).glob(f"vllm-harness-{self._process.pid}-*"):
-                shutil.rmtree(scratch, ignore_errors=True)
+                    found.append(process)
+        orphans.kill_with_descendants(found)
+        for folder in orphans.abandoned_folders(self._process.pid):
+            orphans.remove(folder)

@@ -14,11 +14,10 @@ import select
 import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from typing import Any
 
-from . import nvidia, procfs
+from . import nvidia, procfs, scratch
 from .capture import Capture
 from .evidence import Evidence
 from .family import Family, become_subreaper
@@ -28,7 +27,6 @@ from .shm import SharedMemory
 _TICK = 0.1
 _TICK_WHILE_STOPPING = 0.01
 _KILL_PATIENCE = 30.0
-_LONGEST_TEMP_FOLDER = 40  # vLLM puts sockets there, and their paths end at 107 bytes
 
 
 class Supervisor:
@@ -110,11 +108,7 @@ class Supervisor:
 
     def _spawn(self, request: dict[str, Any]) -> None:
         command, folders = request["command"], request["private_folders"]
-        temp = tempfile.gettempdir()
-        self._scratch = tempfile.mkdtemp(
-            prefix=f"vllm-harness-{os.getpid()}-",
-            dir=temp if len(temp) <= _LONGEST_TEMP_FOLDER else "/tmp",
-        )
+        self._scratch = scratch.create()
         private = {name: os.path.join(self._scratch, folder) for name, folder in folders.items()}
         for folder in private.values():
             os.makedirs(folder, exist_ok=True)
@@ -136,10 +130,17 @@ class Supervisor:
         )
         self._is_empty = False
         self._send({"kind": "spawned", "pid": self._server.pid})
-        self._send(*self._family.births())
+        self._report_births()
+
+    def _report_births(self) -> None:
+        births = self._family.births()
+        for birth in births:
+            if self._scratch:
+                scratch.note_descendant(self._scratch, birth["pid"])
+        self._send(*births)
 
     def _look(self) -> None:
-        self._send(*self._family.births())
+        self._report_births()
         deaths = self._family.deaths()
         # A process's last words go before its exit.
         self._forward_output()
@@ -152,7 +153,7 @@ class Supervisor:
     def _forward_output(self) -> None:
         chunks = self._capture.read()
         if any(pid and not self._family.has_seen(pid) for pid, _ in chunks):
-            self._send(*self._family.births())
+            self._report_births()
         self._send(
             *({"kind": "output", "pid": p, "data": base64.b64encode(d).decode()} for p, d in chunks)
         )
