@@ -12,6 +12,7 @@ from harness.project import DEFAULT_FOLDER, SCENARIO_SUFFIXES, Project
 if TYPE_CHECKING:
     from harness.pytest_scope import Scope
 
+pytest_plugins = ["harness.pytest_fixture"]
 _SCOPE: "pytest.StashKey[Scope]" = pytest.StashKey()
 
 

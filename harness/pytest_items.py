@@ -1,7 +1,7 @@
 """Cases as pytest items, and their verdicts as pytest's outcomes."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,12 @@ def scenario_file(parent: pytest.Collector, path: Path, project: Project) -> pyt
     return ScenarioFile.from_parent(parent, path=path)
 
 
+def progress_shown(config: pytest.Config) -> AbstractContextManager[object]:
+    """Pulls and installs take minutes, so their progress goes straight to the terminal."""
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture else nullcontext()
+
+
 class ScenarioFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
         try:
@@ -54,10 +60,8 @@ class CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         runner = self.config.pluginmanager.get_plugin(RUNNER)
-        capture = self.config.pluginmanager.get_plugin("capturemanager")
         assert runner
-        # Pulls and installs take minutes, so their progress goes straight to the terminal.
-        with capture.global_and_fixture_disabled() if capture else nullcontext():
+        with progress_shown(self.config):
             attempts: list[Attempt] = runner.run(self.case)
         self.attempt = attempt = max(attempts, key=_gravity)
         self.user_properties += [("failure_rate", rate.rate) for rate in failure_rates(attempts)]

@@ -1,7 +1,8 @@
 """The hooks of a pytest run with scenarios: alone, as xdist's controller, or as a worker."""
 
-import tempfile
+import shutil
 from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ from harness.record.format import write_json
 from harness.report.attempt import Attempt
 from harness.report.rates import failure_rates
 from harness.report.terminal import describe
+from harness.run.interrupts import signals_interrupt
+from harness.runtime.supervisor import scratch
 from harness.scenario.cases import Case
 from harness.schedule.order import shard_of
 from harness.settings import Settings, load_settings
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 _FOR_WORKERS = "vllm_harness"
 
 
-def _settings(config: pytest.Config, project: Project) -> Settings:
+def settings_of(config: pytest.Config, project: Project) -> Settings:
     options = {o.attribute: config.getoption(f"vllm_harness_{o.attribute}") for o in OPTIONS}
     try:
         return load_settings(project, options)
@@ -40,7 +43,7 @@ def new_session(config: pytest.Config, project: Project, joining: Path | None = 
     from harness.run.session import Session
 
     try:
-        return Session(_settings(config, project), Results.join(joining) if joining else None)
+        return Session(settings_of(config, project), Results.join(joining) if joining else None)
     except UsageError as error:
         raise pytest.UsageError(printable(str(error))) from None
 
@@ -80,9 +83,12 @@ class Controller(_Owner):
 
     def __init__(self, config: pytest.Config, project: Project) -> None:
         self.session = new_session(config, project)
-        scratch = tempfile.TemporaryDirectory(prefix="vllm-harness-")
-        config.add_cleanup(scratch.cleanup)
-        self._collected = Path(scratch.name, "collected.json")
+        self._collected = Path(scratch.create(), "collected.json")
+        undo = ExitStack()
+        config.add_cleanup(undo.close)
+        undo.callback(shutil.rmtree, self._collected.parent, ignore_errors=True)
+        # Otherwise SIGTERM would end this process at once, while its workers' servers still run.
+        undo.enter_context(signals_interrupt())
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -120,7 +126,7 @@ class CaseRunner(_Owner):
         yield
         cases = [item.case for item in items if isinstance(item, CaseItem)]
         self._in_all_shards = [case.id for case in cases]
-        own = {case.id for case in shard_of(cases, _settings(self._config, self._project).shard)}
+        own = {case.id for case in shard_of(cases, settings_of(self._config, self._project).shard)}
         others = [item for item in items if isinstance(item, CaseItem) and item.name not in own]
         self._config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]

@@ -120,7 +120,7 @@ def pytest_unconfigure():
     with open(f"{os.getpid()}.modules", "w") as file:
         json.dump(list(sys.modules), file)
 """
-LIGHT = {"errors", "options", "plugin", "project", "pytest_scope", "recognition"}
+LIGHT = {"errors", "options", "plugin", "project", "pytest_fixture", "pytest_scope", "recognition"}
 HEAVY = {"aiohttp", "docker", "numpy", "psutil", "pydantic", "rich", "ruamel"}
 
 

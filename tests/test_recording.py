@@ -1,16 +1,22 @@
 import errno
 import json
+import resource
 import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from junitparser import Error, Failure, JUnitXml, Properties, Skipped
 
+from harness.errors import UsageError
+from harness.judge.verdict import Outcome, Verdict
 from harness.record import writer
 from harness.record.reader import Recording
 from harness.record.secrets import Masker, secrets_in
+from harness.report.attempt import Attempt
+from harness.report.results import Results
 from harness.report.terminal import describe
 from harness.run import runner
 from tests.support import events, judge_again
@@ -119,7 +125,45 @@ def test_a_full_disk_is_an_error_and_leaves_nothing_running(bench, monkeypatch):
 
 def test_a_results_folder_that_cannot_be_made_is_an_error(bench):
     (bench.folder / "results").touch()
-    assert bench.run().verdict.outcome == "error"
+    assert bench.run(options={"results": "results/inner"}).verdict.outcome == "error"
+    with pytest.raises(UsageError, match="needs a folder"):
+        bench.run()
+
+
+def test_a_full_disk_leaves_no_half_line(tmp_path):
+    recorder = writer.Recorder(tmp_path, Masker([]))
+    recorder.output(0, 7, b"first" * 20 + b"\n")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (110, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            recorder.output(0, 8, b"it does not fit\n")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    recorder.output(0, 9, b"third\n")
+    recorder.write_manifest({})
+    lines = [(line.pid, line.text[:5]) for line in Recording(tmp_path).lines()]
+    assert lines == [(7, "first"), (9, "third")]
+
+
+def test_a_line_without_an_end_keeps_the_time_at_which_it_was_written(bench):
+    attempt = bench.run("quiet-illegal-access:1:startup")
+    assert attempt.verdict.root_cause.phase == "startup"
+
+
+@pytest.mark.parametrize(("cases", "red"), [("ab", "b"), ("a", "the run is complete")])
+def test_junit_is_red_until_the_run_has_ended(tmp_path, cases, red):
+    def errors():
+        tests = ElementTree.parse(results.folder / "junit.xml").iter("testcase")
+        return [test.get("name") for test in tests if test.find("error") is not None]
+
+    results = Results(tmp_path)
+    results.begin([*cases], None, None)
+    manifest = {"device": "cpu", "topology": {"dp": 1, "tp": 1, "pp": 1, "ep": False}}
+    results.add(Attempt("a", manifest, Verdict(outcome=Outcome.SKIPPED)))
+    assert errors() == [red]
+    results.end()
+    assert errors() == [*cases[1:]]
 
 
 def test_a_crashing_check_is_an_error_and_loses_no_evidence(bench, monkeypatch):

@@ -1,75 +1,20 @@
-"""vllm-harness diagnose. It imports little, so that a pasted log is answered at once."""
+"""vllm-harness diagnose"""
 
 import json
 import sys
 from argparse import Namespace
-from contextlib import ExitStack
 from pathlib import Path
 
-from harness.errors import UsageError
-from harness.judge.pasted import judge_logs
-from harness.judge.verdict import Outcome, Verdict
-from harness.logs.rule_files import load_rules
-from harness.logs.rules import RuleBook
-from harness.pasted.source import Source
-from harness.pasted.split import Splitter, require_empty
-from harness.project import find_project
-from harness.record.format import MANIFEST
-from harness.report.diagnosis import describe_log
-from harness.text import counted, progress
+from harness.diagnosis.inputs import diagnosis_of
+from harness.judge.verdict import Outcome
 
 _EXIT_CODES = {Outcome.PASSED: 0, Outcome.FAILED: 1}
 
 
 def diagnose(options: Namespace) -> int:
-    rules = load_rules(
-        Path(options.rules) if options.rules else find_project(Path.cwd()).rules_file
-    )
-    split = Path(options.split) if options.split else None
-    if split:
-        require_empty(split)
-    if recording := _recording(options.logs):
-        from harness.cli.recording import judge_again
-
-        verdict, report = judge_again(recording, rules, split)
-    else:
-        verdict = _judge_logs(options.logs, rules, split)
-        report = describe_log(verdict)
+    rules, split = (Path(name) if name else None for name in (options.rules, options.split))
+    verdict, report = diagnosis_of(options.logs, rules, split)
     # A log can hold any character, and a terminal in another locale cannot.
     text = json.dumps(verdict.as_json(), indent=2) if options.json else report
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     return 0 if verdict.expected else _EXIT_CODES.get(verdict.outcome, 3)
-
-
-def _recording(names: list[str]) -> Path | None:
-    for folder in (Path(name) for name in names if name != "-" and Path(name).is_dir()):
-        inside = sorted(file.parent for file in folder.glob(f"*/{MANIFEST}"))
-        found = [folder] if (folder / MANIFEST).exists() else inside
-        if not found:
-            raise UsageError(f"{folder} is a folder but no recording; name its logs themselves")
-        if len(found) > 1:
-            listing = "".join(f"\n  {case}" for case in found)
-            raise UsageError(f"{folder} holds {len(found)} recordings; name one of them:{listing}")
-        if len(names) > 1:
-            raise UsageError(f"{folder} is a recording, which is judged by itself")
-        return found[0]
-    return None
-
-
-def _judge_logs(names: list[str], rules: RuleBook, split: Path | None) -> Verdict:
-    with ExitStack() as files:
-        sources = [open_source(name, files) for name in dict.fromkeys(names)]
-        splitter = Splitter(split) if split else None
-        verdict, roster = judge_logs(sources, rules, splitter)
-    if splitter:
-        progress(f"Wrote {counted(len(splitter.write(roster)), 'log')} to {split}")
-    return verdict
-
-
-def open_source(name: str, files: ExitStack) -> Source:
-    if name == "-":
-        return Source("standard input", sys.stdin.buffer)
-    try:
-        return Source(name, files.enter_context(open(name, "rb")))
-    except OSError as error:
-        raise UsageError(f"cannot read {name}: {error.strerror}") from error

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from harness.cli import common
-from harness.cli.diagnose import open_source
+from harness.diagnosis.inputs import open_source
 from harness.importing.draft import Draft
 from harness.importing.launch import UNKNOWN
 from harness.importing.report import Report, read_report

@@ -210,5 +210,5 @@ class Verdict:
         return self.outcome is Outcome.FAILED and not self.expected
 
 
-def machine_verdict(message: str) -> Verdict:
-    return Verdict(outcome=Outcome.ERROR, root_cause=Failure(kind=Kind.MACHINE, message=message))
+def machine_verdict(message: str, kind: Kind = Kind.MACHINE) -> Verdict:
+    return Verdict(outcome=Outcome.ERROR, root_cause=Failure(kind=kind, message=message))

@@ -42,6 +42,7 @@ class EventKind(StrEnum):
     LISTENING = "listening"  # our own server answers; that is not yet proof that it works
     ENGINES = "engines"  # how many tokens each DP engine has generated
     READY = "ready"
+    GUEST = "guest"  # a program sends requests of its own, which are not recorded
     REQUEST = "request"
     PATTERN_DONE = "pattern-done"
     LOAD_CUT = "load-cut"  # the time of an exploration's launch ran out between two patterns

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ class Recorder:
         self._began = time.monotonic()
         self._lines = 0
         self._unfinished: dict[tuple[int, int], bytearray] = {}
+        self._last_heard: dict[tuple[int, int], float] = {}
         for name in (files.EVENTS, files.COMBINED_LOG):
             (folder / name).touch()
         (folder / files.LINE_INDEX).write_text("time\tnode\tpid\tended\n")
@@ -48,6 +50,7 @@ class Recorder:
         """Record the lines that `data` completes. Two processes never share a line."""
         pending = self._unfinished.setdefault((node, pid), bytearray())
         pending += data
+        self._last_heard[node, pid] = self.now()
         pieces = []
         if b"\n" in data:
             *complete, rest = bytes(pending).split(b"\n")
@@ -74,10 +77,10 @@ class Recorder:
     ) -> list[tuple[Line, bytes]]:
         if not pieces:
             return []
-        now = self.now()
+        now = self._last_heard[node, pid]  # a line without an end is only recorded much later
         index = "".join(f"{now:.6f}\t{node}\t{pid}\t{int(ended)}\n" for _, ended in pieces)
-        append(self.folder / files.LINE_INDEX, index.encode())
-        append(self.folder / files.COMBINED_LOG, b"".join(raw + b"\n" for raw, _ in pieces))
+        with _appending(self.folder / files.LINE_INDEX, index.encode()):
+            append(self.folder / files.COMBINED_LOG, b"".join(raw + b"\n" for raw, _ in pieces))
         first, self._lines = self._lines + 1, self._lines + len(pieces)
         return [
             (Line(number, now, node, pid, raw.decode(errors="replace")), raw)
@@ -86,5 +89,19 @@ class Recorder:
 
 
 def append(file: Path, data: bytes) -> None:
-    with file.open("ab") as stream:
-        stream.write(data)
+    with _appending(file, data):
+        pass
+
+
+@contextmanager
+def _appending(file: Path, data: bytes) -> Iterator[None]:
+    """All or nothing, since half a line from a full disk would spoil the next one too."""
+    with file.open("ab", buffering=0) as stream:
+        size = stream.tell()
+        try:
+            while data:
+                data = data[stream.write(data) :]
+            yield
+        except OSError:
+            stream.truncate(size)
+            raise

@@ -12,12 +12,15 @@ from harness.report.terminal import describe, headline
 from harness.text import printable
 
 
-def junit_xml(attempts: Sequence[Attempt]) -> str:
+def junit_xml(attempts: Sequence[Attempt], unfinished: Sequence[str] = ()) -> str:
     cases = []
     numbers: Counter[str] = Counter()
     for attempt in attempts:
         numbers[attempt.case] += 1
         cases.append(attempt_case(attempt, numbers[attempt.case], {}))
+    for name in unfinished:
+        cases.append(bare_case(name, 1, 0.0, {}))
+        cases[-1].result = [Error("the run has not come this far", "interrupted")]
     return as_xml(cases)
 
 

@@ -3,6 +3,7 @@
 Once it has begun, any of the run's processes can add to it.
 """
 
+import errno
 import itertools
 import json
 import re
@@ -10,7 +11,7 @@ import secrets
 import shutil
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import cache
@@ -20,8 +21,9 @@ from typing import Any, Self
 from filelock import FileLock
 from pydantic import TypeAdapter
 
+from harness.errors import UsageError
 from harness.judge.verdict import Outcome
-from harness.record.format import MANIFEST, VERDICT, write_atomically, write_json
+from harness.record.format import COMBINED_LOG, MANIFEST, VERDICT, write_atomically, write_json
 from harness.report.attempt import Attempt
 from harness.report.junit import junit_xml
 from harness.report.rates import failure_rates
@@ -37,6 +39,8 @@ def folder_name(text: str) -> str:
 
 class Results:
     def __init__(self, root: Path) -> None:
+        if root.exists() and not root.is_dir():
+            raise UsageError(f"the results option needs a folder, and {root} is a file")
         self.folder = root / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
         self.attempts: list[Attempt] = []
         self.shared: Path | None = None  # what the processes pass each other
@@ -75,14 +79,25 @@ class Results:
             shutil.rmtree(self.shared)
         self.shared = None
 
-    def new_folder(self, case_id: str) -> Path:
-        name = folder_name(case_id)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for number in itertools.count(2 if name in ("index.json", "junit.xml") else 1):
-            with suppress(FileExistsError):
-                (folder := self.folder / (name if number == 1 else f"{name}-{number}")).mkdir()
-                break
-        return folder
+    def new_folder(self, case_id: str, fill: Callable[[Path], None] | None = None) -> Path:
+        """It gets its name only once `fill` has put the first files there."""
+        name, draft = folder_name(case_id), self.folder / f".draft-{secrets.token_hex(4)}"
+        draft.mkdir(parents=True)
+        try:
+            (draft / COMBINED_LOG).touch()  # a rename would replace an empty folder
+            if fill:
+                fill(draft)
+            numbers = itertools.count(2 if name in ("index.json", "junit.xml") else 1)
+            while True:
+                number = next(numbers)
+                folder = self.folder / (name if number == 1 else f"{name}-{number}")
+                try:
+                    return draft.rename(folder)
+                except OSError as error:
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                        raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def unlisted(self, case_id: str) -> Path | None:
         """The recording that a dead process left."""
@@ -129,8 +144,19 @@ class Results:
         return {"format": INDEX_FORMAT, **self._run}
 
     def _write(self) -> None:
+        write_atomically(self.folder / "junit.xml", junit_xml(self.in_order, self._unfinished))
         write_json(self.folder / "index.json", self._head() | self.summary())
-        write_atomically(self.folder / "junit.xml", junit_xml(self.in_order))
+
+    @property
+    def _missing(self) -> list[str]:
+        tried = {attempt.case for attempt in self.attempts}
+        return [case for case in self._run["selected"] if case not in tried]
+
+    @property
+    def _unfinished(self) -> list[str]:
+        """So that what a killed run leaves is red, also between two repeats of a case."""
+        is_under_way = self.shared and not self._run["ended"]
+        return self._missing or (["the run is complete"] if is_under_way else [])
 
     def _index(self) -> list[dict[str, object]]:
         numbers: Counter[str] = Counter()
@@ -155,8 +181,7 @@ class Results:
         verdicts = [attempt.verdict for attempt in self.attempts]
         if any(verdict.is_unexpected_failure for verdict in verdicts):
             return 1
-        is_missing = {*self._run["selected"]} - {attempt.case for attempt in self.attempts}
-        has_error = is_missing or any(verdict.outcome is Outcome.ERROR for verdict in verdicts)
+        has_error = self._missing or any(verdict.outcome is Outcome.ERROR for verdict in verdicts)
         return 3 if has_error or not any(verdict.has_run for verdict in verdicts) else 0
 
 

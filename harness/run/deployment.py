@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from harness.errors import MachineError
+from harness.kinds import Kind
 from harness.logs.detector import Detector
 from harness.logs.findings import Finding
 from harness.logs.roster import Process
@@ -131,6 +132,21 @@ class Deployment:
         for fault in (*self._faults, *results):
             if isinstance(fault, BaseException):
                 raise fault
+        if self._nodes and not self.plan.nodes[0].needs.host:
+            self._require_own_ports()
+
+    def _require_own_ports(self) -> None:
+        """Our processes are gone, so whoever still listens is a stranger.
+
+        vLLM shares its port with any other that asks to, and would not even notice one.
+        """
+        could_not_bind = any(finding.kind is Kind.PORT_IN_USE for finding in self.findings)
+        for port in ports.block_from(self.plan.port) if could_not_bind else [self.plan.port]:
+            if ports.is_listening(port):
+                raise MachineError(
+                    f"another program listens on port {port}, which was this case's; "
+                    "VLLM_HARNESS_PORTS names another range"
+                )
 
     def _on_message(self, node: int, message: Message) -> None:
         try:

@@ -18,6 +18,7 @@ from harness.record.writer import Recorder
 from harness.run import manifest
 from harness.run.deployment import Deployment
 from harness.run.environment import forwarded_variables
+from harness.run.guest import Guest
 from harness.run.interrupts import run_then_clean_up
 from harness.run.offline import OfflineStages, ScriptStages
 from harness.run.placement import Placer, Prepared
@@ -48,6 +49,7 @@ class Launcher:
         runtime: Runtime,
         recorder: Recorder,
         described: dict[str, Any],
+        guest: Guest | None = None,
     ) -> None:
         case, target, topology = (
             prepared.case,
@@ -61,6 +63,7 @@ class Launcher:
         deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
         stages = _STAGES[case.scenario.entrypoint](deployment, case, allocation.gpus)
         stages.dump_limit = self._settings.dump_limit - _dumped_earlier(recorder.folder)
+        stages.guest = guest
         run_then_clean_up(stages.run, deployment.close)
 
     def all_reduce(

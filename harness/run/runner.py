@@ -13,8 +13,9 @@ from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.evidence.failed_gpus import set_aside_failed_gpus
 from harness.judge.judge import judge, parts_owed
 from harness.judge.verdict import Verdict, machine_verdict
+from harness.kinds import Kind
 from harness.logs.rule_files import load_rules
-from harness.record.format import EVENTS, FOLLOW_UPS, EventKind
+from harness.record.format import EVENTS, FOLLOW_UPS, VERDICT, EventKind, write_json
 from harness.record.reader import Recording
 from harness.record.writer import Recorder, append
 from harness.report.attempt import Attempt
@@ -23,6 +24,7 @@ from harness.run import manifest
 from harness.run.crowding import may_blame_a_neighbours_file
 from harness.run.environment import masker_for
 from harness.run.follow_ups import FollowUps, Held, Launch
+from harness.run.guest import Guest
 from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, signals_interrupt
 from harness.run.launcher import Launcher
@@ -54,15 +56,16 @@ class Runner:
     def is_past_deadline(self) -> bool:
         return self.deadline is not None and time.time() >= self.deadline
 
-    def run(self, case: Case) -> Attempt:
+    def run(self, case: Case, guest: Guest | None = None) -> Attempt:
         """Always gives a verdict. After a signal, it keeps one and raises Interrupted."""
-        attempt, interrupt = self._attempt(case)
+        attempt, interrupt = self._attempt(case, guest)
         placer = self.preparer.placer
-        if isinstance(placer, HostPlacer) and not interrupt and self._is_in_doubt(attempt, placer):
+        is_repeatable = not (interrupt or guest)
+        if isinstance(placer, HostPlacer) and is_repeatable and self._is_in_doubt(attempt, placer):
             progress(f"A file left in /dev/shm may be a neighbour's, so {case.id} runs again alone")
             shutil.rmtree(attempt.folder or "")
             placer.wants_solitude = True
-            attempt, interrupt = self._attempt(case)
+            attempt, interrupt = self._attempt(case, None)
             placer.wants_solitude = False
         self._add(attempt)
         if interrupt and getattr(interrupt, "number", None) != DEADLINE:
@@ -85,6 +88,16 @@ class Runner:
         described = manifest.describe_case(case, self._settings, self._device)
         return Attempt(case.id, masker_for(case.scenario).value(described))
 
+    def _new_recording(self, case: Case) -> Path:
+        """With the verdict that holds if this process is killed."""
+
+        def begin(folder: Path) -> None:
+            Recorder(folder, masker_for(case.scenario)).write_manifest(self._blank(case).manifest)
+            verdict = machine_verdict("the run has not come to its end", Kind.INTERRUPTED)
+            write_json(folder / VERDICT, verdict.as_json())
+
+        return self.results.new_folder(case.id, begin)
+
     def all_reduce(self, case: Case) -> Recording:
         """Only the plain all-reduce, on the devices that the case would get."""
         folder, held = self.results.new_folder(case.id), list[Held]()
@@ -95,13 +108,13 @@ class Runner:
                 self._follow_ups.preflight(held[0], folder)
         return Recording(folder)
 
-    def _attempt(self, case: Case) -> tuple[Attempt, KeyboardInterrupt | None]:
+    def _attempt(self, case: Case, guest: Guest | None) -> tuple[Attempt, KeyboardInterrupt | None]:
         attempt, interrupt, held = self._blank(case), None, list[Held]()
         parts: dict[str, Prepared] = {}
         try:
             with ExitStack() as devices:
-                folder = attempt.folder = self.results.new_folder(case.id)
-                launch = partial(self._launch, case, parts, held, devices)
+                folder = attempt.folder = self._new_recording(case)
+                launch = partial(self._launch, case, guest, parts, held, devices)
                 interrupt = self._record(case, folder, launch)
                 # Before the lease ends, so that no other case is given a GPU that has failed.
                 devices.callback(set_aside_failed_gpus, folder, self._quarantine)
@@ -149,6 +162,7 @@ class Runner:
     def _launch(
         self,
         case: Case,
+        guest: Guest | None,
         parts: dict[str, Prepared],
         held: list[Held],
         devices: ExitStack,
@@ -161,7 +175,7 @@ class Runner:
         held.append(Held(own, *devices.enter_context(self.preparer.placer.place(own))))
         recorder.event(EventKind.PLACED)
         parts |= later
-        self._launcher.deploy(own, held[0].allocation, held[0].runtime, recorder, described)
+        self._launcher.deploy(own, held[0].allocation, held[0].runtime, recorder, described, guest)
 
     def _place(self, case: Case, held: list[Held], devices: ExitStack, *_: object) -> None:
         own = self.preparer.prepare(case)

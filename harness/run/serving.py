@@ -11,6 +11,7 @@ from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.errors import MachineError
 from harness.load import patterns
 from harness.record.format import EventKind
+from harness.run.guest import Address
 from harness.run.stages import POLL, Stages
 from harness.run.stress import Stress
 from harness.run.traffic import Traffic
@@ -42,7 +43,7 @@ class ServingStages(Stages):
         if not await self._start(self._prove_ready(client, traffic)):
             return None
         self._note_ready()
-        load = traffic.send_load()
+        load = self._guest_and_load(traffic)
         if not await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight):
             return None
         deployment.record(EventKind.LOAD_DONE)
@@ -59,6 +60,15 @@ class ServingStages(Stages):
         if self._stress:
             self._stress.send_no_more()
         return scenario.timeouts.shutdown
+
+    async def _guest_and_load(self, traffic: Traffic) -> bool:
+        """In this order, so that the load proves that the server has survived its guest."""
+        if guest := self.guest:
+            plan, recording = self._deployment.plan, self._deployment.recorder.folder
+            self._deployment.record(EventKind.GUEST)
+            guest.invite(Address(traffic.url, plan.model_names[0], plan.api_key, recording))
+            await traffic.watch_others(self._until(guest.has_left))
+        return await traffic.send_load()
 
     async def _stop_during_startup(self) -> float | None:
         """Once every rank has a process, since that leaves the most to clean up."""

@@ -13,6 +13,7 @@ from harness.kinds import OF_A_HANG
 from harness.load.sender import cancel
 from harness.record.format import EventKind
 from harness.run.deployment import Deployment
+from harness.run.guest import Guest
 from harness.scenario.cases import Case
 from harness.schedule import gpus
 from harness.text import progress
@@ -35,6 +36,7 @@ class Stages(ABC):
         self._monitor = GpuMonitor(deployment, used)
         self._has_answered = self._has_hung = self._has_stacks = False
         self.dump_limit = 0
+        self.guest: Guest | None = None
 
     @abstractmethod
     async def _work(self) -> float | None:

@@ -42,6 +42,10 @@ class Traffic:
         self._counters = Counters(client, _COUNTER_PATIENCE)
         self.pins = pins(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
 
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self._deployment.port}"
+
     def waiting_since(self) -> float:
         """A pause that the pattern makes, or a client that is not sending, is no stall."""
         return self._last_progress if self.in_flight else self._deployment.now()
@@ -52,6 +56,11 @@ class Traffic:
 
     async def send_probes(self, probes: Sequence[Request]) -> bool:
         return await send_batch(Batch(probes), lambda probe: self._send(probe, stage="startup"))
+
+    async def watch_others(self, work: Awaitable[bool]) -> None:
+        """While requests that are not ours may come."""
+        await self._watched(work, is_foreign=True)
+        self.in_flight = 0
 
     async def send_load(self) -> bool:
         loads, budget = self._case.scenario.load, self._case.load_seconds
@@ -148,8 +157,7 @@ class Traffic:
 
     async def _run_command(self, index: int, load: Load) -> bool:
         plan, recorder = self._deployment.plan, self._deployment.recorder
-        port = self._deployment.port
-        url = f"http://{LOOPBACK}:{port}"
+        port, url = self._deployment.port, self.url
         values = {"url": url, "host": LOOPBACK, "port": str(port)}
         values |= {"model": plan.model_names[0], "tokenizer": plan.model_folder}
         # The user's own key for OpenAI is none of this server's business.

@@ -23,21 +23,21 @@ class Queue:
     """It only keeps the devices in demand. The leases keep the cases apart."""
 
     def __init__(self, jobs: Iterable[Job], capacity: int) -> None:
-        self.waiting, self._capacity, self._committed = list(jobs), capacity, 0
+        self.waiting, self.capacity, self._committed = list(jobs), capacity, 0
 
     def take(self) -> Job | None:
         """The first that fits; else one more, which fetches its model and stands in line."""
-        if not self.waiting or self._committed > self._capacity:
+        if not self.waiting or self._committed > self.capacity:
             return None
-        rest = sum(job.share * job.seconds for job in self.waiting) / self._capacity
+        rest = sum(job.share * job.seconds for job in self.waiting) / self.capacity
 
         def rank(job: Job) -> tuple[bool, bool, bool, int, float]:
             # A case that outlasts all the rest together decides when the run ends.
-            is_whole, is_late = job.share >= self._capacity, job.seconds >= rest
+            is_whole, is_late = job.share >= self.capacity, job.seconds >= rest
             return job.share == 0, is_whole, is_late, job.share, job.seconds
 
         ordered = sorted(self.waiting, key=rank, reverse=True)
-        fitting = (job for job in ordered if self._committed + job.share <= self._capacity)
+        fitting = (job for job in ordered if self._committed + job.share <= self.capacity)
         job = next(fitting, ordered[0])
         self.waiting.remove(job)
         self._committed += job.share

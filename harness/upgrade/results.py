@@ -1,5 +1,6 @@
 """One results folder for both sides."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ class BothResults(Results):
             self.shared.rmdir()
         self.shared = None
 
-    def new_folder(self, case_id: str) -> Path:
-        return super().new_folder(f"{case_id} {self.side}")
+    def new_folder(self, case_id: str, fill: Callable[[Path], None] | None = None) -> Path:
+        return super().new_folder(f"{case_id} {self.side}", fill)
 
     def add(self, attempt: Attempt) -> None:
         self._sides[id(attempt)] = self.side

@@ -1,4 +1,4 @@
-"""vllm-harness diagnose, given a recording."""
+"""A recording, judged again and split by rank."""
 
 from pathlib import Path
 

@@ -1,0 +1,65 @@
+"""Logs and recordings, as people name them. It imports little, to answer a log at once."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.judge.pasted import judge_logs
+from harness.judge.verdict import Verdict
+from harness.logs.rule_files import load_rules
+from harness.logs.rules import RuleBook
+from harness.pasted.source import Source
+from harness.pasted.split import Splitter, require_empty
+from harness.project import find_project
+from harness.record.format import MANIFEST
+from harness.report.diagnosis import describe_log
+from harness.text import counted, progress
+
+
+def diagnosis_of(
+    names: list[str], rules_file: Path | None, split: Path | None = None
+) -> tuple[Verdict, str]:
+    rules = load_rules(rules_file or find_project(Path.cwd()).rules_file)
+    if split:
+        require_empty(split)
+    if recording := find_recording(names):
+        from harness.diagnosis.recording import judge_again
+
+        return judge_again(recording, rules, split)
+    verdict = _judge_logs(names, rules, split)
+    return verdict, describe_log(verdict)
+
+
+def find_recording(names: list[str]) -> Path | None:
+    for folder in (Path(name) for name in names if name != "-" and Path(name).is_dir()):
+        inside = sorted(file.parent for file in folder.glob(f"*/{MANIFEST}"))
+        found = [folder] if (folder / MANIFEST).exists() else inside
+        if not found:
+            raise UsageError(f"{folder} is a folder but no recording; name its logs themselves")
+        if len(found) > 1:
+            listing = "".join(f"\n  {case}" for case in found)
+            raise UsageError(f"{folder} holds {len(found)} recordings; name one of them:{listing}")
+        if len(names) > 1:
+            raise UsageError(f"{folder} is a recording, which is judged by itself")
+        return found[0]
+    return None
+
+
+def _judge_logs(names: list[str], rules: RuleBook, split: Path | None) -> Verdict:
+    with ExitStack() as files:
+        sources = [open_source(name, files) for name in dict.fromkeys(names)]
+        splitter = Splitter(split) if split else None
+        verdict, roster = judge_logs(sources, rules, splitter)
+    if splitter:
+        progress(f"Wrote {counted(len(splitter.write(roster)), 'log')} to {split}")
+    return verdict
+
+
+def open_source(name: str, files: ExitStack) -> Source:
+    if name == "-":
+        return Source("standard input", sys.stdin.buffer)
+    try:
+        return Source(name, files.enter_context(open(name, "rb")))
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}") from error
