@@ -1,0 +1,130 @@
+"""A small CI runner for one trial: its own folders, the harness's process, and what it started."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from campaign.engine import Engine
+from campaign.trial import Trial
+
+PATIENCE = 120.0
+_COMMAND = str(Path(sys.executable).with_name("vllm-harness"))
+_NOT_PASSED_ON = ("VLLM_", "UV_", "PIP_", "HF_", "PYTEST_", "DOCKER_")
+_T = TypeVar("_T")
+
+
+class Runner(ExitStack):
+    """What an accident sets up is undone when the runner is closed."""
+
+    def __init__(self, trial: Trial, site: Path, ports: str, engine: Engine | None) -> None:
+        super().__init__()
+        self.trial, self.engine, self.id = trial, engine, secrets.token_hex(4)
+        self.folder, self.double = site / self.id, site / "double"
+        self.results, self.temp = self.folder / "disk/results", self.folder / "disk/tmp"
+        self.target = f"python:{self.double}"
+        self.was_killed = False  # so it could not wait for its servers to go, nor give a verdict
+        self.mend: Callable[[], None] | None = None  # after which another run has to pass
+        self.keys: dict[str, Any] = {}  # for the scenario
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_PASSED_ON)} | {
+            "DOUBLE_ID": self.id,  # every process of the trial inherits it
+            "TMPDIR": str(self.temp),
+            "HF_HOME": str(self.folder / "hub"),
+            "VLLM_HARNESS_CACHE": str(site / "cache"),
+            "VLLM_HARNESS_LEASES": str(self.folder / "disk/leases"),
+            "VLLM_HARNESS_PORTS": ports,
+        }
+        (self.folder / "scenarios").mkdir(parents=True)
+        (self.folder / "disk").mkdir()
+
+    def start(self, front: str = "command", cases: int = 1) -> None:
+        """`front` is the command, or pytest with xdist's workers."""
+        self.cases = cases
+        self.temp.mkdir(exist_ok=True)
+        for number in range(cases):
+            (self.folder / f"scenarios/c{number}{self.id}.yaml").write_text(self._scenario())
+        options = {"device": "cpu", "runtime": self.trial.runtime, "results": self.results}
+        words = [f"{name}={value}" for name, value in options.items()]
+        words += ["share-gpu"] * self.trial.node_per_rank
+        if front == "command":
+            command = [_COMMAND, "run", "scenarios", *(f"--{word}" for word in words)]
+        else:
+            command = [sys.executable, "-m", "pytest", "-n", "1", "-p", "no:cacheprovider"]
+            command += [f"--vllm-{word}" for word in words]
+        self.harness = self._spawn([*command, "--vllm", self.target], "output")
+        self.callback(self._end_all)
+
+    def clean(self) -> dict[str, list[str]]:
+        self._spawn([_COMMAND, "clean", "--json"], "cleaned", stderr=subprocess.DEVNULL).wait()
+        return json.loads((self.folder / "cleaned").read_text())
+
+    def reach_gate(self) -> Path:
+        """Waits until a rank stands at its gate, and gives the recording."""
+        logs = lambda: self.results.glob("*/*/combined.log")  # noqa: E731
+        at_gate = lambda: next((f for f in logs() if b"at the gate" in f.read_bytes()), None)  # noqa: E731
+        return self.wait_for(at_gate).parent
+
+    def open_gate(self) -> None:
+        (self.double / f"gate-{self.id}").touch()
+
+    def wait_for(self, condition: Callable[[], _T | None]) -> _T:
+        deadline = time.monotonic() + PATIENCE
+        while not (result := condition()):
+            if time.monotonic() > deadline or self.harness.poll() is not None:
+                raise RuntimeError("the moment for the accident never came")
+            time.sleep(0.02)
+        return result
+
+    def processes(self) -> list[psutil.Process]:
+        listed = psutil.process_iter(["environ", "cmdline"])
+        return [p for p in listed if (p.info["environ"] or {}).get("DOUBLE_ID") == self.id]
+
+    def containers(self) -> list[dict]:
+        if not self.engine:
+            return []
+        everything = self.engine.containers()
+        return [c for c in everything if f" {self.harness.pid} " in json.dumps(c["Labels"])] or (
+            self.engine.containers(self.id)
+        )
+
+    def _scenario(self) -> str:
+        keys = {
+            "model": "tiny-moe",
+            "parallel": self.trial.parallel,
+            "load": {"requests": 8, "prompt_tokens": 16, "output_tokens": 4},
+            "env": {"DOUBLE_FAULTS": " ".join(self.trial.faults), "DOUBLE_ID": self.id},
+            "timeouts": dict.fromkeys(("startup", "stall", "shutdown"), 90) | self.trial.timeouts,
+        }
+        return "".join(f"{key}: {json.dumps(value)}\n" for key, value in (keys | self.keys).items())
+
+    def _spawn(
+        self, command: list[str], output: str, stderr: int = subprocess.STDOUT
+    ) -> subprocess.Popen[bytes]:
+        address = self.engine.address if self.engine else f"unix://{self.folder}/no-engine"
+        with (self.folder / output).open("wb") as file:
+            return subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env=self.env | {"DOCKER_HOST": address},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=stderr,
+                start_new_session=True,
+            )
+
+    def _end_all(self) -> None:
+        """What a faulty harness has left must not burden the next trial."""
+        for process in self.processes():
+            try:
+                process.kill()
+            except psutil.Error:
+                continue
+        self.harness.wait()

@@ -1,0 +1,66 @@
+"""A slice of the fault campaign, and proof that its audit can fail."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from campaign.accidents import ACCIDENTS
+from campaign.plan import trials
+from campaign.site import open_site
+from campaign.trial import PASSES
+
+TRIALS = {trial.name: trial for trial in trials(seed=1)}
+SLICE = (
+    "abort:3:first-request docker",
+    "daemonise:1:load docker",
+    "endless-flood:0:load quiet-illegal-access:1:load local",
+    "SIGKILL-to-command:startup docker",
+    "SIGKILL-to-both:load local",
+    "SIGKILL-to-xdist-worker:shutdown local",
+    "SIGTERM-to-pytest:load local",
+    "SIGKILL-beside-a-client:once local",
+    "SIGKILL-in-a-download:once local",
+    "SIGKILL-to-engine-with-live-restore:load docker",
+    "clean-meanwhile:load docker",
+    "full-disk:load local",
+    "taken-port:startup local",
+    "stale-server:load local",
+    "cut-model:once local",
+)
+
+
+@pytest.fixture(scope="module")
+def campaign():
+    if os.geteuid() != 0 or not shutil.which("dockerd"):
+        assert not os.environ.get("REQUIRE_DOCKER"), "the campaign needs root and dockerd"
+        pytest.skip("the campaign needs root and dockerd")
+    with open_site(with_docker=True) as site:
+        yield site
+
+
+def test_a_seed_gives_the_same_trials_and_they_cover_every_accident():
+    assert trials(seed=1) == [*TRIALS.values()] != trials(seed=2)
+    assert len(TRIALS) > 500
+    assert {trial.accident for trial in TRIALS.values()} == {None, *ACCIDENTS}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SLICE)
+def test_the_harness_is_sound(campaign, name):
+    assert campaign.run(TRIALS[name]) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "sort"),
+    [
+        ({"faults": ()}, "false pass"),
+        ({"expected": PASSES}, "false failure"),
+        ({"faults": ("abort:0:load",)}, "wrong diagnosis"),
+    ],
+)
+def test_the_audit_sees_a_wrong_verdict(campaign, change, sort):
+    flaws = campaign.run(replace(TRIALS["abort:1:load local"], **change))
+    assert sort in {flaw.partition(":")[0] for flaw in flaws}
