@@ -2,9 +2,10 @@
 
 ci/env python -m benchmarks.plugin [--runs N] [--files N]
 
-Each round runs pytest once in each of three ways, in a shuffled order, and a difference is the
+Each round runs pytest once in each of four ways, in a shuffled order, and a difference is the
 median over the rounds. `-p no:vllm-harness` leaves the plugin's own cost. An environment with
-only pytest (and xdist, for `-n 2`) also shows what the plugins of our dependencies cost.
+only pytest (and xdist, for `-n 2`) also shows what the plugins of our dependencies cost, of which
+anyio's, which comes with huggingface-hub, is by far the slowest.
 """
 
 import argparse
@@ -96,6 +97,7 @@ def main():
             ways = {
                 "installed": [*ours, *workers],
                 "-p no:vllm-harness": [*ours, *workers, "-p", "no:vllm-harness"],
+                "-p no:anyio": [*ours, *workers, "-p", "no:anyio"],
                 "no package": [*(with_xdist if workers else bare), *workers],
             }
             compare(title, ways, folder, options.runs)

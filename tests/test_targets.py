@@ -95,6 +95,8 @@ def test_a_release_is_built_once_and_then_needs_no_index(bench, site, monkeypatc
     assert resolve(bench, None).spec == "0.11.0"
     with pytest.raises(MachineError, match="could not find vLLM"):
         resolve(bench, "latest")
+    with pytest.raises(MachineError, match="UV_OFFLINE is set"):
+        resolve(bench, "nightly")
 
 
 def test_a_commit_and_nightly_come_from_vllms_index_and_never_from_pypi(bench, site):

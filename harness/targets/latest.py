@@ -11,10 +11,11 @@ from harness.text import progress
 
 def latest_release(may_be_stale: bool) -> str:
     record = cache.entry_path("versions", "latest")
+    can_do_without = may_be_stale and record.is_file()
     try:
-        version = newest_version()
+        version = newest_version(UV_HTTP_RETRIES="1") if can_do_without else newest_version()
     except MachineError as error:
-        if not (may_be_stale and record.is_file()):
+        if not can_do_without:
             raise
         version = record.read_text()
         progress(f"Using vLLM {version}, the latest when the index last answered ({error})")

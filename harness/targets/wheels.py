@@ -42,7 +42,7 @@ def pip_install(python: Path, what: str, *arguments: str | Path) -> None:
     )
 
 
-def newest_version(index: str | None = None) -> str:
+def newest_version(index: str | None = None, **variables: str) -> str:
     """The newest vLLM on the package index, or on one of vLLM's own indexes."""
     with tempfile.TemporaryDirectory() as folder:
         wanted, pinned = Path(folder, "wanted.txt"), Path(folder, "pinned.txt")
@@ -53,6 +53,7 @@ def newest_version(index: str | None = None) -> str:
             *("--no-header", "--no-annotate", "--refresh-package", "vllm", "--only-binary", "vllm"),
             *("--python", sys.executable, *(("--prerelease", "allow") if index else ())),
             only_index=index,
+            **variables,
         )
         return pinned.read_text().strip().removeprefix("vllm==")
 
@@ -100,6 +101,8 @@ def _version_on(index: str, is_fixed: bool) -> str:
 
 def require_reachable(url: str) -> None:
     """Fails at once where uv would retry for a long time."""
+    if os.environ.get("UV_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+        raise MachineError("UV_OFFLINE is set")
     if "@" in url:  # uv knows how to log in, and urllib does not
         return
     try:
