@@ -32,6 +32,7 @@ class Accident:
     expected: Expected
     moments: tuple[str, ...] = _PHASES
     runtimes: tuple[str, ...] = ("local", "docker")
+    fault: str = ""  # of the double, which is healthy otherwise
 
 
 def _signal_harness(number: int, front: str, cases: int, runner: Runner) -> None:
@@ -226,8 +227,15 @@ ACCIDENTS = {
         )
         for number, keeps in product((_TERM, _KILL), (False, True))
     },
-    "full-disk": Accident(partial(_fill_disk, None), MACHINE),
-    "full-disk-for-a-moment": Accident(partial(_fill_disk, 1.0), Expected(("error", "passed"))),
+    # A run may get by on what its files' last pages hold, but must not lose a line unnoticed.
+    **{
+        f"full-disk{'-for-a-moment' * bool(seconds)}{'-and-a-fault' * bool(fault)}": Accident(
+            partial(_fill_disk, seconds),
+            Expected(("error", "failed" if fault else "passed")),
+            fault=fault,
+        )
+        for seconds, fault in product((None, 1.0), ("", "quiet-illegal-access:1:shutdown"))
+    },
     "taken-port": Accident(_take_port, MACHINE, ("startup",)),
     "stale-server": Accident(_serve_stale, MACHINE),
     "cut-wheel": Accident(downloads.cut_wheel, MACHINE, _ONCE, _LOCAL),

@@ -137,7 +137,7 @@ def _of_the_world(runtime: str, chance: random.Random) -> Iterator[Trial]:
                 runtime=runtime,
                 expected=accident.expected,
                 parallel=chance.choice(_TWO_RANKS),
-                faults=(gate,),
+                faults=(gate, accident.fault),
                 accident=name,
                 chance=chance.random(),
             )

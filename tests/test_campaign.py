@@ -24,7 +24,7 @@ SLICE = (
     "SIGKILL-in-a-download:once local",
     "SIGKILL-to-engine-with-live-restore:load docker",
     "clean-meanwhile:load docker",
-    "full-disk:load local",
+    "full-disk-and-a-fault:load local",
     "taken-port:startup local",
     "stale-server:load local",
     "cut-model:once local",
