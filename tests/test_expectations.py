@@ -115,9 +115,10 @@ def test_a_graph_mode_is_asked_for_and_proven(bench, simulate_gpus, mode):
     )
 
 
-def test_a_graph_mode_that_vllm_changes_fails(bench, simulate_gpus):
+@pytest.mark.parametrize(("fault", "mode"), [("downgrades", "full"), ("no-bar", "piecewise")])
+def test_a_graph_mode_that_is_changed_or_unproven_fails(bench, simulate_gpus, fault, mode):
     simulate_gpus(2)
-    assert cause(bench.run("downgrades", mode="full", options=CUDA))[0] == "wrong-topology"
+    assert cause(bench.run(fault, mode=mode, options=CUDA))[0] == "wrong-topology"
 
 
 def test_a_layer_limit_leaves_the_model_as_it_is(bench):

@@ -102,6 +102,11 @@ def _graphs(story: Story) -> Iterator[str]:
     if evidence.has_captured_graphs != (mode != "eager"):
         captured = "captured" if evidence.has_captured_graphs else "captured no"
         yield f"the scenario needs {mode} mode, but vLLM {captured} CUDA graphs"
+    elif mode in GRAPH_MODES and not evidence.graph_kinds:
+        yield (
+            f"vLLM did not log which CUDA graphs it captured, so {mode} mode is unproven; "
+            "only its progress bar says so, which use-tqdm-on-load must leave on"
+        )
     # vLLM changes the mode without failing. Full graphs for decoding alone still count.
     elif mode in GRAPH_MODES and ("FULL" in evidence.graph_kinds) != (mode == "full"):
         captured = "captured no" if mode == "full" else "captured"
