@@ -5,12 +5,15 @@ import os
 import secrets
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+from docker.errors import DockerException
 
 from fixtures.bundles import image_archive, publish_wheel
 from harness import cache
-from harness.runtime import engine
+from harness.errors import MachineError
+from harness.runtime import container, engine
 from harness.runtime.base import NodeNeeds
 from harness.schedule.ports import free_block
 from harness.targets.eviction import keep_under
@@ -92,11 +95,11 @@ def test_a_container_can_write_to_no_host_folder_and_shows_no_secret(
     bench.scenario("stalled-stream", name="boxed")
     with subprocess.Popen(bench.command("run", "boxed", "--runtime", "docker")) as harness:
         folder = bench.wait_for_event("ready")
-        (container,) = containers()
-        details = docker_client.api.inspect_container(container["Id"])
+        (running,) = containers()
+        details = docker_client.api.inspect_container(running["Id"])
         tokens = {process.info["environ"].get("HF_TOKEN") for process in bench.processes()}
         assert engine.remove_abandoned_containers(docker_client) == []
-        engine.remove_container(docker_client, container["Id"])
+        engine.remove_container(docker_client, running["Id"])
     assert tokens == {"hf_s3cr3tT0k3nValue"}
     assert "s3cr3t" not in json.dumps(details)
     assert {mount["RW"] for mount in details["Mounts"]} == {False}
@@ -142,8 +145,8 @@ def test_clean_removes_only_what_a_dead_run_owned(bench, image, docker_client):
         for labels in (dead, engine.owner_labels(), {})
     )
     removed = json.loads(execute(COMMAND, "clean", "--json").stdout)["containers"]
-    for container in others:
-        container.remove()
+    for other in others:
+        other.remove()
     assert removed == [abandoned.name]
 
 
@@ -171,3 +174,14 @@ def test_with_derives_an_image_in_which_the_old_package_is_gone(
     keep_under(0)
     names = {name for listed in docker_client.images.list() for name in listed.tags}
     assert names & {image, first.image_name, second.image_name} == {image}
+
+
+@pytest.mark.parametrize(("options", "limits"), [(None, ["memlock"]), (["name=rootless"], [])])
+def test_only_a_rootful_engine_is_asked_to_lift_the_memlock_limit(monkeypatch, options, limits):
+    api = Mock(inspect_image=lambda _: {}, info=lambda: {"SecurityOptions": options})
+    api.create_container.side_effect = DockerException("failed to discover GPU vendor from CDI")
+    monkeypatch.setattr(container, "job_container", lambda _: None)
+    with pytest.raises(MachineError, match="install the NVIDIA Container Toolkit"):
+        container.DockerRuntime(Mock(api=api)).run_python(NodeNeeds("a", "b", "c", ("GPU-0",)), "")
+    asked = api.create_host_config.call_args.kwargs.get("ulimits", [])
+    assert [limit.name for limit in asked] == limits

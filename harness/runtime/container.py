@@ -70,6 +70,8 @@ class DockerRuntime:
             image = api.inspect_image(needs.image or "").get("Config") or {}
             user = needs.user or image.get("User")
             config = host_config(replace(needs, user=user), job_container(self._client))
+            if "ulimits" in config and "name=rootless" in (api.info()["SecurityOptions"] or ()):
+                del config["ulimits"]  # it cannot raise a limit, and would start nothing
             container = api.create_container(
                 needs.image or "",
                 name=f"{LABEL}-{secrets.token_hex(6)}",

@@ -14,6 +14,7 @@ from harness.runtime.supervisor import scratch
 
 LABEL = "vllm-harness"
 _OWNER_LABEL = f"{LABEL}.owner"
+_NO_TOOLKIT = ("could not select device driver", "failed to discover GPU vendor")
 _RESTART_PATIENCE = 60.0
 
 
@@ -39,7 +40,7 @@ def engine_errors(doing: str) -> Iterator[None]:
         yield
     except (DockerException, OSError, HTTPError) as error:
         cause = str(error.explanation if isinstance(error, APIError) else error)
-        if "could not select device driver" in cause:
+        if any(words in cause for words in _NO_TOOLKIT):
             cause += "; install the NVIDIA Container Toolkit"
         raise MachineError(f"Docker could not {doing}: {cause}") from error
 
