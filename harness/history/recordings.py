@@ -11,7 +11,6 @@ from xml.etree import ElementTree
 from pydantic import TypeAdapter
 
 from harness.cache import digest
-from harness.errors import UsageError
 from harness.history.builds import Build
 from harness.history.manifests import check_manifest
 from harness.history.observation import Observation
@@ -19,7 +18,7 @@ from harness.history.runs import Listed, Run, in_brief
 from harness.history.setting import requirements_of, setting_of
 from harness.judge.verdict import Check, Failure, Outcome, Verdict, machine_verdict
 from harness.kinds import Kind
-from harness.record.format import MANIFEST, RECORDING_FORMAT, VERDICT
+from harness.record.format import VERDICT, read_manifest
 
 DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError)
 _VERDICT = TypeAdapter(Verdict)
@@ -44,9 +43,7 @@ def observations_of(run: Run) -> Iterator[Observation]:
 
 
 def _fill_in(seen: Observation, folder: Path) -> str | None:
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    if manifest["format"] > RECORDING_FORMAT:
-        raise UsageError(f"{folder} was recorded by a newer vllm-harness; upgrade to read it")
+    manifest = read_manifest(folder)
     check_manifest(manifest)
     build = Build.of(manifest["target"]) if "target" in manifest else None
     seen.setting, seen.requirements = setting_of(manifest), requirements_of(manifest)

@@ -8,8 +8,8 @@ from typing import Self
 
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError, model_validator
 
-from harness.errors import UsageError
 from harness.judge.verdict import Outcome
+from harness.record.format import require_readable
 from harness.report.results import INDEX_FORMAT
 
 INDEX = "index.json"
@@ -90,8 +90,7 @@ def read_run(folder: Path) -> Run:
         index = Index.model_validate_json((folder / INDEX).read_bytes())
     except (OSError, ValidationError) as error:
         damage = in_brief(error)
-    if index.format > INDEX_FORMAT:
-        raise UsageError(f"{folder} was written by a newer vllm-harness; upgrade to read it")
+    require_readable(folder, index.format, INDEX_FORMAT)
     started = index.started or _time_in_name(folder)
     started = started or datetime.fromtimestamp(folder.stat().st_mtime, UTC)
     return Run(folder, started.astimezone(UTC), index, damage)

@@ -7,6 +7,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from harness.errors import UsageError
+
 RECORDING_FORMAT = 1
 
 MANIFEST = "manifest.json"
@@ -78,6 +80,17 @@ class Line:
     node: int
     pid: int  # of the writer; 0 where unknown
     text: str
+
+
+def require_readable(what: object, its_format: int, newest_known: int) -> None:
+    if its_format > newest_known:
+        raise UsageError(f"{what} was written by a newer vllm-harness; upgrade to read it")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+    require_readable(folder, manifest["format"], RECORDING_FORMAT)
+    return manifest
 
 
 def write_atomically(file: Path, content: str) -> None:

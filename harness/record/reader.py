@@ -4,9 +4,7 @@ import heapq
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from harness.errors import UsageError
 from harness.record import format as files
 from harness.record.format import Event, EventKind, Line
 
@@ -14,9 +12,7 @@ from harness.record.format import Event, EventKind, Line
 class Recording:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest: dict[str, Any] = json.loads((folder / files.MANIFEST).read_text())
-        if self.manifest["format"] > files.RECORDING_FORMAT:
-            raise UsageError(f"{folder} was recorded by a newer vllm-harness; upgrade to read it")
+        self.manifest = files.read_manifest(folder)
         rows = map(json.loads, _whole_lines(folder / files.EVENTS))
         self.events = [Event(row.pop("time"), row.pop("kind"), row) for row in rows]
 

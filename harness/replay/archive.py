@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from harness.errors import MachineError, UsageError
+from harness.record.format import require_readable
 
 BUNDLE_FORMAT = 1
 INDEX, SCENARIO, PATCH, OWN_FILES = "bundle.json", "scenario.yaml", "vllm.patch", "files"
@@ -54,8 +55,8 @@ def _digest(content: bytes) -> str:
 
 
 def check_format(folder: Path) -> None:
-    if json.loads((folder / INDEX).read_bytes())["format"] > BUNDLE_FORMAT:
-        raise UsageError("this bundle is of a newer vllm-harness; upgrade to read it")
+    index = json.loads((folder / INDEX).read_bytes())
+    require_readable("this bundle", index["format"], BUNDLE_FORMAT)
 
 
 def _checked(archive: zipfile.ZipFile, file: Path) -> list[zipfile.ZipInfo]:

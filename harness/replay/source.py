@@ -12,7 +12,13 @@ from harness.history.manifests import check_manifest
 from harness.history.recordings import DAMAGE, read_verdict
 from harness.history.runs import in_brief
 from harness.judge.verdict import Failure, Outcome, Verdict
-from harness.record.format import EVENTS, MANIFEST, RECORDING_FORMAT, VERDICT, EventKind
+from harness.record.format import (
+    EVENTS,
+    MANIFEST,
+    VERDICT,
+    EventKind,
+    read_manifest,
+)
 from harness.record.reader import Recording
 from harness.replay import archive
 from harness.scenario.cases import Case, load_cases
@@ -80,9 +86,7 @@ def _verdict(folder: Path) -> Verdict:
 def _read(folder: Path) -> Replay:
     if is_bundle := (folder / archive.INDEX).exists():
         archive.check_format(folder)
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    if manifest["format"] > RECORDING_FORMAT:
-        raise UsageError(f"{folder} was recorded by a newer vllm-harness; upgrade to read it")
+    manifest = read_manifest(folder)
     check_manifest(manifest)
     if "target" not in manifest:
         raise UsageError(f"{folder} never got as far as a launch; run its scenario instead")

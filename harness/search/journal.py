@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from harness.errors import MachineError, UsageError
+from harness.record.format import require_readable
 from harness.record.secrets import Masker
 from harness.search.strategy import Outcome
 from harness.search.trial import Result, Trial
@@ -68,8 +69,7 @@ class Journal:
 
     def _take(self, entry: dict[str, Any]) -> None:
         if self.header is None:
-            if entry["format"] > JOURNAL_FORMAT:
-                raise UsageError(f"{self.file} was written by a newer vllm-harness; upgrade")
+            require_readable(self.file, entry["format"], JOURNAL_FORMAT)
             self.header = entry
         elif entry["kind"] == "trial":
             trial, self.has_answer = _TRIAL.validate_python(entry), False
