@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import signal
 import sys
 import time
 from collections import Counter
@@ -25,6 +26,10 @@ def main() -> int:
     if not chosen:
         parser.error(f"no trial's name matches {options.only}")
 
+    # A signal that is ignored here, as under nohup, would be ignored by each harness too.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     began, tally = time.monotonic(), Counter[str]()
     with_docker = any(trial.runtime == "docker" for trial in chosen)
     with open_site(with_docker, options.keep) as site:

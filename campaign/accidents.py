@@ -42,7 +42,7 @@ def _signal_harness(number: int, front: str, cases: int, runner: Runner) -> None
 
 
 def _send(number: int, runner: Runner) -> None:
-    runner.was_killed = number == signal.SIGKILL
+    runner.was_signalled, runner.was_killed = True, number == signal.SIGKILL
     runner.harness.send_signal(number)
 
 
@@ -76,10 +76,10 @@ def _kill_worker(front: str, runner: Runner) -> None:
     """The process that runs the case, and not the one that was started."""
     runner.start(front, cases=1 if front == "pytest" else 2)
     recording = runner.reach_gate()
+    leases = Path(runner.env["VLLM_HARNESS_LEASES"]).glob("*.json")
+    held = {str(file) for file in leases if '"held":["' in file.read_text()}
     children = psutil.Process(runner.harness.pid).children()
-    # It holds the case's lease.
-    leases = runner.env["VLLM_HARNESS_LEASES"]
-    next(c for c in children if any(leases in file.path for file in c.open_files())).kill()
+    next(c for c in children if held & {file.path for file in c.open_files()}).kill()
     runner.wait_for(lambda: '"interrupted"' in (recording / "events.jsonl").read_text())
     runner.open_gate()
 

@@ -62,7 +62,7 @@ def _of_the_run(
     if "Traceback (most recent call last):\n  File" in (runner.folder / "output").read_text():
         yield "wrong diagnosis: the harness printed a traceback of its own"
     # An accident strikes one case. Another, before or after it, passes.
-    if sum(verdict["outcome"] != "passed" for verdict in verdicts[::2]) > 1:
+    if sum(v["outcome"] != "passed" for v in verdicts[::2]) > 1 and not runner.was_signalled:
         yield "false failure: two cases did not pass"
     is_hit = outcomes != {"passed"} or len(verdicts) < 2 * runner.cases
     for verdict in verdicts:

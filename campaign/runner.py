@@ -31,6 +31,7 @@ class Runner(ExitStack):
         self.folder, self.double = site / self.id, site / "double"
         self.results, self.temp = self.folder / "disk/results", self.folder / "disk/tmp"
         self.target = f"python:{self.double}"
+        self.was_signalled = False
         self.was_killed = False  # so it could not wait for its servers to go, nor give a verdict
         self.mend: Callable[[], None] | None = None  # after which another run has to pass
         self.keys: dict[str, Any] = {}  # for the scenario

@@ -21,6 +21,8 @@ CANNOT_RUN = {
     ".ci/run": "It runs this suite too",
     "pip install": "It installs from the package index",
     "-m benchmarks.": "It takes minutes, and wants an idle machine",
+    "-m campaign": "It takes half an hour; test_campaign.py runs a slice",
+    "-m ci.check_versions": "It needs the package index; .ci/run runs it",
     "-m fuzz.": "It needs atheris, and takes ten minutes",
     "--device cuda": "It needs a GPU; test_nightly.py runs the script on the CPU",
     "--runtime slurm": "It needs a cluster; test_slurm.py starts one",
