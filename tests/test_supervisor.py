@@ -1,12 +1,15 @@
 import ast
+import json
 import os
 import subprocess
 import sys
 
+import pytest
+
 from harness.runtime.base import SUPERVISOR_FOLDER
 from harness.runtime.supervisor import procfs
 from harness.runtime.supervisor.shm import SharedMemory
-from tests.support import cause, wait_until
+from tests.support import cause, judge_again, wait_until
 
 
 def test_it_needs_only_the_standard_library_of_python_38():
@@ -55,3 +58,18 @@ def test_its_scratch_folder_goes_with_it(bench):
     assert cause(attempt) == ("process-died", 0, "serving")
     assert "vllm-harness-" in scratch
     assert not os.path.exists(os.path.dirname(scratch))
+
+
+@pytest.mark.parametrize("fault", ["sigkill", "exit-0"])
+def test_a_rank_whose_death_is_seen_last_is_still_the_cause(bench, fault):
+    """On a busy machine, its engine has stopped the others before the supervisor looks."""
+    attempt = bench.run(f"{fault}:2:startup", parallel={"tp": 3})
+    log, file = (attempt.folder / "ranks/rank2.log").read_text(), attempt.folder / "events.jsonl"
+    rows = [*map(json.loads, file.read_text().splitlines())]
+    exits = [row for row in rows if row["kind"] == "exit"]
+    victim = next(row for row in exits if f"pid={row['pid']})" in log)
+    victim["time"] = exits[-1]["time"] + 1e-6
+    rows.sort(key=lambda row: row["time"])
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    root = judge_again(attempt.folder).root_cause
+    assert (root.kind, root.rank) == ("process-died", 2)

@@ -136,7 +136,16 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
         death.is_consequence |= any(
             e.is_fatal and not e.is_consequence and e.time <= exit.time for e in errors
         )
+        death.is_consequence |= _was_dismissed(exit, story, errors)
     return death
+
+
+def _was_dismissed(exit: Exit, story: Story, errors: list[Problem]) -> bool:
+    """Once vLLM has missed a rank it stops the rest, who can be seen gone before that one is."""
+    earlier = (e.finding for e in errors if e.finding and e.is_fatal and e.time <= exit.time)
+    missed = {story.roster.blamed_rank(found) for found in earlier if found.blamed} - {None}
+    is_another = bool(missed) and story.roster.rank(exit.process) not in missed
+    return is_another and exit.code in _ORDERLY_EXITS
 
 
 def _is_scripts_doing(exit: Exit, story: Story) -> bool:

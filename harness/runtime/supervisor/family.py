@@ -18,6 +18,7 @@ from .oom import OomKills
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TITLE_LENGTH = 200
+_ORDERLY_CODES = (0, -signal.SIGTERM, None)
 
 
 @dataclass
@@ -113,7 +114,8 @@ class Family:
             is_oom = code == -signal.SIGKILL and self._oom_kills.claim()
             cause = {"oom": True} if is_oom else {}
             messages.append({"kind": "exit", "pid": pid, "code": code, **cause})
-        return messages
+        # Their order is unknown, and a violent death is more likely to have caused the others.
+        return sorted(messages, key=lambda message: message.get("code", 1) in _ORDERLY_CODES)
 
     def send_signal(self, pid: int, number: int, to_group: bool = False) -> None:
         member, stat = self._members.get(pid), procfs.stat(pid)
