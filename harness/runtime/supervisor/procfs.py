@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import struct
 from typing import NamedTuple
 
 _PF_EXITING = 0x4
+_SYS_PIDFD_OPEN = 434  # on x86_64 and aarch64 alike
 _PIDFD_GET_INFO = 0xC040FF0B  # _IOWR(0xFF, 11, the first 64 bytes of struct pidfd_info)
 _PIDFD_INFO_EXIT = 1 << 3
 _TCP_LISTEN = "0A"
@@ -53,10 +55,9 @@ def waiting_in(pid: int) -> str | None:
 
 
 def open_pidfd(pid: int) -> int | None:
-    try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):
-        return None
+    """Not by `os.pidfd_open`, which Python 3.8 and conda's builds lack."""
+    pidfd: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return pidfd if pidfd >= 0 else None
 
 
 def status_after_reaping(pidfd: int) -> int | None:
