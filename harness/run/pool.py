@@ -1,6 +1,5 @@
 """Several cases at once, each in a process of its own."""
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -9,14 +8,13 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
+from harness.lifetime import end_with_parent
 from harness.report.attempt import Attempt
 from harness.run.interrupts import signals_interrupt
 from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.schedule.order import Job
 from harness.text import label_progress
-
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def run_all(
@@ -63,7 +61,7 @@ def _start(session: Session, case: Case) -> BaseProcess:
     def work() -> None:
         os.setpgid(0, 0)  # a signal reaches it once, from its parent
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGTERM))
+        end_with_parent(signal.SIGTERM)
         label_progress(case.id)
         try:
             if os.getppid() == parent:

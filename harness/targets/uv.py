@@ -9,6 +9,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from harness.errors import MachineError, UnavailableError
+from harness.lifetime import end_with_parent
 from harness.record.secrets import Masker, secrets_in
 from harness.settings import cache_folder
 from harness.text import progress
@@ -54,6 +55,7 @@ def run_uv(
         stderr=subprocess.PIPE,
         text=True,
         errors="replace",
+        preexec_fn=end_with_parent,
     ) as process:
         try:
             for line in process.stderr or ():
