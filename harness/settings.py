@@ -80,6 +80,7 @@ class Settings(_Table):
     core_dumps: bool = False
     follow_up: Annotated[float, BeforeValidator(_budget)] = 1200.0
     dump_limit: ByteSize = ByteSize(10**9)
+    log_limit: ByteSize = ByteSize(2 * 10**9)
     known_good: str | None = None
     repeat: Annotated[int, Field(strict=True, ge=1)] = 1
     retries: Annotated[int, Field(strict=True, ge=0)] = 0

@@ -185,3 +185,9 @@ def test_only_a_rootful_engine_is_asked_to_lift_the_memlock_limit(monkeypatch, o
         container.DockerRuntime(Mock(api=api)).run_python(NodeNeeds("a", "b", "c", ("GPU-0",)), "")
     asked = api.create_host_config.call_args.kwargs.get("ulimits", [])
     assert [limit.name for limit in asked] == limits
+
+
+def test_pings_keep_a_container_alive_through_a_long_silence(bench, containers, monkeypatch):
+    monkeypatch.setattr(container, "_SILENCE", 3)
+    load = {"pattern": "waves", "waves": 2, "idle": 4, "requests": 2, "prompt_tokens": 16}
+    assert bench.run(options=DOCKER, name="boxed", load=load).verdict.checks == ALL_PASSED

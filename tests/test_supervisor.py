@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness.runtime.base import SUPERVISOR_FOLDER
+from harness.runtime.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.runtime.supervisor import procfs
 from harness.runtime.supervisor.shm import SharedMemory
 from tests.support import cause, judge_again, wait_until
@@ -73,3 +73,24 @@ def test_a_rank_whose_death_is_seen_last_is_still_the_cause(bench, fault):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     root = judge_again(attempt.folder).root_cause
     assert (root.kind, root.rank) == ("process-died", 2)
+
+
+def test_it_ends_its_family_when_pings_stop_though_nobody_reads(bench):
+    spawn = {"kind": "spawn", "command": ["yes"], "env": {"DOUBLE_ID": bench.id}, "folder": None}
+    requests = [
+        spawn | {"private_folders": {}, "private_files": {}},
+        {"kind": "ping", "patience": 1},
+    ]
+    command = supervisor_command(sys.executable, str(SUPERVISOR_FOLDER.parent))
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as supervisor:
+        supervisor.stdin.write("".join(json.dumps(one) + "\n" for one in requests).encode())
+        supervisor.stdin.flush()
+        assert (supervisor.wait(60), bench.processes()) == (0, [])
+        assert b'"output"' in supervisor.stdout.read()
+
+
+def test_a_log_without_end_is_an_error_before_it_fills_the_disk(bench):
+    (bench.folder / "pyproject.toml").write_text('[tool.vllm-harness]\nlog-limit = "100kB"\n')
+    verdict = bench.run("endless-flood:0:startup hang:1:startup").verdict
+    assert verdict.outcome == "error"
+    assert "log-limit (100,000 bytes)" in verdict.root_cause.message

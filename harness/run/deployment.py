@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import math
 import signal
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -33,6 +34,8 @@ class Deployment:
         self.roster, self.evidence, self.exits = detector.roster, detector.evidence, detector.exits
         self.on_line: Callable[[Line], None] = lambda _: None
         self.on_top_exit: Callable[[int | None], None] = lambda _: None
+        self.log_limit = math.inf
+        self._logged = 0
         self._runtime = runtime
         self.recorder = recorder
         self._detector = detector
@@ -163,7 +166,9 @@ class Deployment:
             case "output":
                 data = base64.b64decode(message["data"])
                 self._keep(self.recorder.output(node, message["pid"], data))
-                self.last_output_time = self.now()
+                self.last_output_time, self._logged = self.now(), self._logged + len(data)
+                if self._logged > self.log_limit:
+                    raise MachineError(f"vLLM's output passed log-limit ({self.log_limit:,} bytes)")
             case "exit":
                 self._keep(self.recorder.unfinished_lines((node, message["pid"])))
                 self.record(EventKind.EXIT, node=node, **message)

@@ -61,6 +61,7 @@ class Launcher:
         recorder.write_manifest(described | launch)
         progress(f"Starting {case.id} on vLLM {target.version}; logs: {recorder.folder}")
         deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
+        deployment.log_limit = int(self._settings.log_limit)
         stages = _STAGES[case.scenario.entrypoint](deployment, case, allocation.gpus)
         stages.dump_limit = self._settings.dump_limit - _dumped_earlier(recorder.folder)
         stages.guest = guest

@@ -6,6 +6,7 @@ host, so it leaves no file owned by root, and it gets its secrets through standa
 """
 
 import asyncio
+import json
 import os
 import secrets
 import socket
@@ -32,6 +33,7 @@ from harness.runtime.job_container import JobContainer, job_container
 _INSIDE = "/.vllm-harness"
 _FRAME_HEADER = struct.Struct(">BxxxI")  # the stream's number and the payload's length
 _STDOUT = 1
+_SILENCE = 300.0  # longer than the harness is ever busy with anything else
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -45,7 +47,9 @@ class DockerRuntime:
     async def start(self, needs: NodeNeeds) -> Channel:
         container, connection = self._launch(needs, supervisor_command(needs.python, _INSIDE))
         reader, writer = await asyncio.open_unix_connection(sock=connection)
-        return _ContainerChannel(self._client, container, reader, writer)
+        channel = _ContainerChannel(self._client, container, reader, writer)
+        channel.keep_pinging()
+        return channel
 
     def run_python(self, needs: NodeNeeds, script: str) -> str:
         async def run() -> tuple[bytes, str]:
@@ -160,6 +164,12 @@ class _ContainerChannel:
         self._reader, self._writer = reader, writer
         self._errors = b""
         self._is_open = True
+
+    def keep_pinging(self) -> None:
+        """When the engine dies, its containers live on, and their input neither ends nor flows."""
+        if self._is_open:
+            self.send(json.dumps({"kind": "ping", "patience": _SILENCE}).encode() + b"\n")
+            asyncio.get_running_loop().call_later(_SILENCE / 30, self.keep_pinging)
 
     def send(self, data: bytes) -> None:
         if self._is_open and not self._writer.is_closing():

@@ -1,8 +1,8 @@
 """The supervisor's loop. It speaks JSON lines with the harness on standard input and output.
 
-Requests: spawn, signal, tunnel, and the questions inspect, listening, gpus and those for evidence.
+Requests: spawn, signal, tunnel, ping, and the questions inspect, listening, gpus and for evidence.
 Messages: hello, spawned, process, output, frozen, exit, empty, tunnel, answer, failure, finished.
-The end of input, whatever its cause, kills the family.
+The end of input, whatever its cause, kills the family. So does a ping that is not followed in time.
 """
 
 from __future__ import annotations
@@ -47,6 +47,7 @@ class Supervisor:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._dismiss)
+        signal.signal(signal.SIGALRM, self._give_harness_up)
         try:
             self._send({"kind": "hello"})
             self._serve()
@@ -55,6 +56,11 @@ class Supervisor:
 
     def _dismiss(self, number: int, _: object) -> None:
         self._is_dismissed, self._signal = True, signal.Signals(number).name
+
+    def _give_harness_up(self, number: int, _: object) -> None:
+        """Nobody reads either, so a write that is waiting has to be let go."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        self._dismiss(number, None)
 
     def _serve(self) -> None:
         pending = b""
@@ -89,6 +95,8 @@ class Supervisor:
             self._tick = _TICK_WHILE_STOPPING
             pid = request.get("pid", self._server.pid)
             self._family.send_signal(pid, request["signal"], request.get("to_group", False))
+        elif request["kind"] == "ping":
+            signal.setitimer(signal.ITIMER_REAL, request["patience"])
         elif request["kind"] == "tunnel":
             self._send(*self._relay.handle(request))
         elif "question" in request:
