@@ -13,6 +13,8 @@ from fixtures.bundles import publish_wheel
 from harness import cache
 from harness.dialect.versions import cpu_threads_binding
 from harness.errors import MachineError, UsageError
+from harness.targets.images import official_image_name
+from harness.targets.index import index_url
 from harness.targets.resolve import Resolver
 from harness.targets.spec import parse_spec
 from tests.support import wait_until
@@ -192,3 +194,13 @@ def test_a_killed_builder_leaves_no_entry_and_clean_spares_a_live_one(bench):
         builder.kill()
     assert not entry.exists()
     assert cache.remove_abandoned_drafts() == drafts
+
+
+def test_a_commits_cpu_image_has_no_architecture_in_its_tag():
+    assert official_image_name(parse_spec("a" * 40), "cpu", "v") == f"v-cpu:nightly-{'a' * 40}"
+
+
+@pytest.mark.parametrize("name", ["", "mirror="])
+def test_uvs_index_may_have_a_name(monkeypatch, name):
+    monkeypatch.setenv("UV_DEFAULT_INDEX", f"{name}https://example.com/simple?a=b")
+    assert index_url() == "https://example.com/simple?a=b"

@@ -1,6 +1,5 @@
 """vLLM's source releases: from the package index into the cache."""
 
-import os
 import re
 import tarfile
 import tempfile
@@ -13,7 +12,7 @@ from pypi_simple import DistributionPackage, PyPISimple
 from harness import cache
 from harness.errors import MachineError
 from harness.record.secrets import Masker, secrets_in
-from harness.targets.index import _VARIABLES
+from harness.targets.index import index_url
 
 _PATIENCE = 60
 # No name begins with a dot, so no path leads out of the folder.
@@ -28,7 +27,7 @@ _LEFT_OUT = re.compile(
 
 class Index:
     def __init__(self) -> None:
-        url = next(filter(None, map(os.environ.get, _VARIABLES)), "https://pypi.org/simple")
+        url = index_url()
         self._client, self._masker = PyPISimple(url), Masker(secrets_in({"index": url}))
         try:
             files = self._client.get_project_page("vllm", timeout=_PATIENCE).packages

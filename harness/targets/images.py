@@ -42,6 +42,8 @@ def official_image_name(spec: Spec, device: str, repository: str) -> str:
     tag = {Form.RELEASE: f"v{spec.value}", Form.COMMIT: f"nightly-{spec.value}"}.get(spec.form)
     if device == "cuda":
         return f"{repository}:{tag or 'nightly'}"
+    if spec.form is Form.COMMIT:  # published only as one manifest for all architectures
+        return f"{repository}-cpu:{tag}"
     architecture = {"aarch64": "arm64"}.get(platform.machine(), platform.machine())
     return f"{repository}-cpu:{tag or 'nightly'}-{architecture}"
 

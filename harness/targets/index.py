@@ -1,6 +1,7 @@
 """The releases that the package index lists."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date
@@ -21,9 +22,14 @@ class Release:
     is_yanked: bool
 
 
+def index_url() -> str:
+    named = next(filter(None, map(os.environ.get, _VARIABLES)), "https://pypi.org/simple")
+    return re.sub(r"^[\w.-]+=", "", named)  # uv also takes NAME=URL
+
+
 def releases(project: str) -> list[Release]:
     """Oldest first, in the order of PEP 440."""
-    url = next(filter(None, map(os.environ.get, _VARIABLES)), "https://pypi.org/simple")
+    url = index_url()
     try:
         with PyPISimple(url) as client:
             page = client.get_project_page(project, timeout=30)
