@@ -33,8 +33,8 @@ RULES = Option("rules", "a file of your own failure rules and harmless lines", "
 OPTIONS = (
     Option(
         "vllm",
-        "which vLLM: a release, latest, nightly, a commit hash, image:REF, python:PATH or "
-        "community-cpu:RELEASE (default: latest on GPUs, a pinned release on the CPU)",
+        "which vLLM: a release, latest, nightly, a commit hash, image:REF, python:PATH, pr:N "
+        "or community-cpu:RELEASE (default: latest on GPUs, a pinned release on the CPU)",
         "TARGET",
         collects="vllm",
     ),

@@ -45,7 +45,8 @@ def _has_only_our_keys(text: bytes) -> bool:
     from harness.scenario.schema import Scenario
 
     ours = [*Scenario.model_fields, *EXPANDING_KEYS]
-    return all(get_close_matches(key.decode(), ours, cutoff=0.75) for key in _KEY.findall(text))
+    keys = (key.decode() for key in _KEY.findall(text) if not key.startswith(b"x-"))
+    return all(get_close_matches(key, ours, cutoff=0.75) for key in keys)
 
 
 def _is_scenario_base(name: str, folder: Path) -> bool:

@@ -53,6 +53,7 @@ def test_no_other_tools_file_is_taken(tmp_path, is_named):
         "Model: a/b\r\nPARALLEL:\r\n  DP: 2\r\n",
         '"model": {name: a/b}\nload:\n  - prompt_tokens: 5\n',
         "extends: dp2_ep\n",
+        "x-shared: &two {dp: 2}\nmodel: a/b\nparallel: *two\n",
         "\ufeffmodel: a/b\nmode: eager\n".encode(),
         "\ufeffmodel: a/b\nmode: eager\n".encode("utf-16-le"),
         "\ufeffMODEL: a/b\nstand_in: c/d\n".encode("utf-16-be"),

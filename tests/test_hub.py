@@ -1,47 +1,12 @@
 """Model downloads, with the real hub client against a small hub on loopback."""
 
-import hashlib
 import json
-from http.server import BaseHTTPRequestHandler
 
 import pytest
 
+from fixtures.hub import COMMIT, Hub
 from harness.models.hub import files_to_fetch
 from tests.support import events, execute
-
-COMMIT = "c" * 40
-FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"again"}
-FILES |= {"adapter_config.json": b"{}"}
-
-
-class Hub(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        path, headers = self.path.partition("?")[0], {"X-Repo-Commit": COMMIT}
-        status, size = 200, 1 << 50 if "/huge" in path else 7
-        if "/tree/" in path:
-            entries = [
-                {"type": "file", "path": n, "size": len(b), "oid": n} for n, b in FILES.items()
-            ]
-            body = json.dumps(entries).encode()
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name, "size": size} for name in FILES]
-            body = json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode()
-        elif "/gated/" in path and self.headers["Authorization"] != "Bearer hf_letmein123":
-            status, body, headers = 401, b"", {"X-Error-Code": "GatedRepo"}
-        else:
-            body = FILES[path.rpartition("/")[2]]
-            headers["ETag"] = hashlib.sha256(body).hexdigest()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
 
 
 @pytest.fixture

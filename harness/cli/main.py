@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     for option in OPTIONS:
         searches = [shrink, explore] if option.name == "vllm" else [shrink, explore, bisect]
-        for added in (run, doctor, *searches * (option.name not in OF_A_WHOLE_RUN)):
+        for added in (run,) if option.name in OF_A_WHOLE_RUN else (run, doctor, *searches):
             added.add_argument(
                 f"--{option.name}", dest=option.attribute, **option.argparse_keywords()
             )
