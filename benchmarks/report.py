@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from fixtures.browser import chromium
 from fixtures.nights import BOOM, FIRST_NIGHT, Nights, Try
-from harness.history.speed import Metric, usual_range
+from harness.history.speed import usual_range
+from harness.report.metric import Metric
 
 REPORT = [str(Path(sys.executable).with_name("vllm-harness")), "report", "--json", "--results"]
 CASES, FAILING, MB = 100, 5, 10**6

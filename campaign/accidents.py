@@ -85,7 +85,7 @@ def _kill_worker(front: str, runner: Runner) -> None:
 
 
 def _supervisor(runner: Runner) -> psutil.Process:
-    (found,) = (p for p in psutil.Process(runner.harness.pid).children())
+    (found,) = psutil.Process(runner.harness.pid).children()
     return found
 
 
@@ -110,7 +110,7 @@ def _kill_harness_and_supervisor(runner: Runner) -> None:
 def _clean_meanwhile(runner: Runner) -> None:
     runner.start()
     runner.reach_gate()
-    if runner.id in json.dumps(removed := runner.clean()):
+    if runner.id in (removed := runner.clean()):
         raise RuntimeError(f"clean removed what a live run owns: {removed}")
     runner.open_gate()
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from typing import Any
 
 import docker
 from docker.errors import DockerException
@@ -16,7 +17,8 @@ class Engine:
         """With `keeps_containers`, they live on while the engine is away."""
         folder.mkdir(parents=True)
         self.address = f"unix://{folder}/docker.sock"
-        self._folder, self._process = folder, None
+        self._folder = folder
+        self._process: subprocess.Popen[bytes] | None = None
         settings = {
             "hosts": [self.address],
             "data-root": f"{folder}/data",
@@ -35,7 +37,7 @@ class Engine:
         # That of a killed engine's containerd, which may not have been reaped yet.
         (self._folder / "x/containerd/containerd.pid").unlink(missing_ok=True)
         with (self._folder / "log").open("ab") as log:
-            command = ["dockerd", "--config-file", self._folder / "daemon.json"]
+            command = ["dockerd", "--config-file", f"{self._folder}/daemon.json"]
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
         while self._process.poll() is None:
             try:
@@ -50,21 +52,18 @@ class Engine:
             self._process.send_signal(number)
             self._process.wait()
 
-    def containers(self, node: str | None = None) -> list[dict]:
+    def containers(self) -> list[dict[str, Any]]:
         with docker.APIClient(self.address) as api:
-            label = {"label": "vllm-harness"}
-            listed = api.containers(all=True, filters=label)
-        return [c for c in listed if not node or node in c["Labels"].get("vllm-harness.node", "")]
+            return list(api.containers(all=True, filters={"label": "vllm-harness"}))
 
-    def remove(self, container: dict) -> None:
+    def remove(self, container: dict[str, Any]) -> None:
         with docker.APIClient(self.address) as api:
             api.remove_container(container["Id"], force=True, v=True)
 
     def close(self) -> None:
-        for container in (
-            self.containers() if self._process and self._process.poll() is None else ()
-        ):
-            self.remove(container)
+        if self._process and self._process.poll() is None:
+            for container in self.containers():
+                self.remove(container)
         self.stop()
         unmount_below(self._folder)
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -63,15 +63,19 @@ class Runner(ExitStack):
         self.harness = self._spawn([*command, "--vllm", self.target], "output")
         self.callback(self._end_all)
 
-    def clean(self) -> dict[str, list[str]]:
+    def clean(self) -> str:
+        """What it says that it has removed."""
         self._spawn([_COMMAND, "clean", "--json"], "cleaned", stderr=subprocess.DEVNULL).wait()
-        return json.loads((self.folder / "cleaned").read_text())
+        return (self.folder / "cleaned").read_text()
 
     def reach_gate(self) -> Path:
         """Waits until a rank stands at its gate, and gives the recording."""
-        logs = lambda: self.results.glob("*/*/combined.log")  # noqa: E731
-        at_gate = lambda: next((f for f in logs() if b"at the gate" in f.read_bytes()), None)  # noqa: E731
-        return self.wait_for(at_gate).parent
+
+        def find() -> Path | None:
+            logs = self.results.glob("*/[!.]*/combined.log")
+            return next((log.parent for log in logs if b"at the gate" in log.read_bytes()), None)
+
+        return self.wait_for(find)
 
     def open_gate(self) -> None:
         (self.double / f"gate-{self.id}").touch()
@@ -88,13 +92,11 @@ class Runner(ExitStack):
         listed = psutil.process_iter(["environ", "cmdline"])
         return [p for p in listed if (p.info["environ"] or {}).get("DOUBLE_ID") == self.id]
 
-    def containers(self) -> list[dict]:
-        if not self.engine:
-            return []
-        everything = self.engine.containers()
-        return [c for c in everything if f" {self.harness.pid} " in json.dumps(c["Labels"])] or (
-            self.engine.containers(self.id)
-        )
+    def containers(self) -> list[dict[str, Any]]:
+        """Those of its cases, and those in which its harness only looks at the target."""
+        marks = (self.id, f" {self.harness.pid} ")
+        listed = self.engine.containers() if self.engine else []
+        return [c for c in listed if any(mark in json.dumps(c["Labels"]) for mark in marks)]
 
     def _scenario(self) -> str:
         keys = {
@@ -124,8 +126,6 @@ class Runner(ExitStack):
     def _end_all(self) -> None:
         """What a faulty harness has left must not burden the next trial."""
         for process in self.processes():
-            try:
+            with suppress(psutil.Error):
                 process.kill()
-            except psutil.Error:
-                continue
         self.harness.wait()

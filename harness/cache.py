@@ -10,12 +10,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import platformdirs
 from filelock import FileLock, Timeout
 
-from harness.settings import cache_folder
 from harness.text import progress
 
 _held: dict[Path, int] = {}  # the descriptors of this process's locks
+
+
+def cache_folder() -> Path:
+    """Where environments, tiny models and shared compile caches are kept."""
+    chosen = os.environ.get("VLLM_HARNESS_CACHE")
+    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("vllm-harness")
 
 
 def digest(value: object) -> str:

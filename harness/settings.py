@@ -1,13 +1,11 @@
 """One run's settings: options over `[tool.vllm-harness]` over defaults."""
 
-import os
 import re
 from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import platformdirs
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
@@ -174,9 +172,3 @@ def _explain(error: ValidationError) -> str:
     table = Settings if len(first["loc"]) == 1 else CpuFallback
     known = [field.alias or name for name, field in table.model_fields.items()]
     return f"unknown key '{key}'; {did_you_mean(str(first['loc'][-1]), known)}"
-
-
-def cache_folder() -> Path:
-    """Where environments, tiny models and shared compile caches are kept."""
-    chosen = os.environ.get("VLLM_HARNESS_CACHE")
-    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("vllm-harness")

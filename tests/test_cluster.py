@@ -7,9 +7,10 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from harness.deploy.placement import choose_device
 from harness.errors import MachineError, UsageError
 from harness.run.preparer import placer_for
-from harness.run.session import Session, choose_device
+from harness.run.session import Session
 from harness.scenario.cases import load_cases
 from harness.scenario.document import ScenarioError
 from harness.slurm import client, options, placer

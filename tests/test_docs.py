@@ -14,13 +14,13 @@ from fixtures.manual import PAGES, blocks, row_labels, tokens
 from harness.cli.main import _parser
 from harness.judge.verdict import Failure, Verdict
 from harness.kinds import Kind
-from harness.load.replay import read_replay
 from harness.logs.rule_files import load_rules
 from harness.options import OPTIONS
 from harness.project import find_project
 from harness.report.terminal import describe
 from harness.scenario.cases import load_cases
 from harness.scenario.load import KEYS_BY_PATTERN
+from harness.scenario.replay_file import read_replay
 from harness.scenario.schema import Scenario
 from harness.search.strategy import Outcome
 from harness.settings import Settings, load_settings

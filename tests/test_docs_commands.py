@@ -10,7 +10,7 @@ import pytest
 
 from fixtures.manual import BROKEN, HEALTHY, REPOSITORY, commands, row_labels, shows
 from harness.cli.main import _parser, main
-from harness.targets.spec import parse_spec
+from harness.target_spec import parse_spec
 from tests.support import execute
 
 pytest_plugins = ["fixtures.manual"]
@@ -68,7 +68,10 @@ def test_every_command_parses(pytestconfig):
             assert pytestconfig._parser.parse_known_and_unknown_args(words)[1] == [], command
         elif program in ("python", "uv"):
             module, *words = words[words.index("-m") + 1 :]
-            source = (REPOSITORY / f"{module.replace('.', '/')}.py").read_text()
+            path = REPOSITORY / module.replace(".", "/")
+            source = (
+                path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
+            ).read_text()
             assert [w for w in words if w.startswith("--") and f'"{w}"' not in source] == []
         else:
             assert command not in RUNNABLE, f"{command}: no test knows {program}"

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from harness.errors import UsageError
+from harness.plugin.scope import Scope
 from harness.project import find_project
-from harness.pytest_scope import Scope
 from tests.files import write_files
 from tests.support import execute
 
@@ -53,7 +53,7 @@ def test_no_other_tools_file_is_taken(tmp_path, is_named):
         "Model: a/b\r\nPARALLEL:\r\n  DP: 2\r\n",
         '"model": {name: a/b}\nload:\n  - prompt_tokens: 5\n',
         "extends: dp2_ep\n",
-        "x-shared: &two {dp: 2}\nmodel: a/b\nparallel: *two\n",
+        "x-shared: &two 2\nmodel: a/b\nparallel: {dp: *two}\n",
         "\ufeffmodel: a/b\nmode: eager\n".encode(),
         "\ufeffmodel: a/b\nmode: eager\n".encode("utf-16-le"),
         "\ufeffMODEL: a/b\nstand_in: c/d\n".encode("utf-16-be"),
@@ -121,7 +121,8 @@ def pytest_unconfigure():
     with open(f"{os.getpid()}.modules", "w") as file:
         json.dump(list(sys.modules), file)
 """
-LIGHT = {"errors", "options", "plugin", "project", "pytest_fixture", "pytest_scope", "recognition"}
+LIGHT = {"errors", "options", "plugin", "project", "recognition"}
+LIGHT |= {f"plugin.{name}" for name in ("fixture", "hooks", "names", "scope")}
 HEAVY = {"aiohttp", "docker", "numpy", "psutil", "pydantic", "rich", "ruamel"}
 
 

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from fixtures.nights import BOOM, OTHER, Try
-from harness.history.speed import Metric, usual_range
+from harness.history.speed import usual_range
+from harness.report.metric import Metric
 
 pytest_plugins = ["fixtures.reporting"]
 

@@ -9,10 +9,10 @@ import pytest
 
 from harness.errors import UsageError
 from harness.load.patterns import Setting, batches
-from harness.load.request import Batch, Request
 from harness.load.sender import send_batch
 from harness.scenario.cases import load_cases
 from harness.scenario.load import KEYS_BY_PATTERN, Load
+from harness.scenario.request import Batch, Request
 from tests.support import ALL_PASSED, cause, events, failed_checks
 
 CLIENT = """

@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 
 from fixtures.adapters import write_adapter
+from harness.deploy.requirements import require_setting
 from harness.errors import CannotRunHere
 from harness.load.patterns import Setting, batches
 from harness.load.result import Result
-from harness.run.requirements import require_setting
 from harness.scenario.load import Load
 from harness.scenario.schema import Scenario
 from tests.support import ALL_PASSED, events, failed_checks, judge_again

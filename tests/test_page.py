@@ -13,7 +13,7 @@ from fixtures.nights import BOOM, Try
 from harness.cli import report_arguments
 from harness.history.changes import State
 from harness.history.culprits import Culprit
-from harness.report import page as page_module
+from harness.news import page as page_module
 from tests.support import REPOSITORY, execute
 
 pytest_plugins = ["fixtures.reporting"]

@@ -195,8 +195,8 @@ def test_a_pull_request_is_laid_over_its_merge_base(bench, site, clone, github, 
     tip = commit(clone, {"csrc/a.cu": "after\n"})
     for number, built in enumerate((stale, start, tip)):
         publish_wheel(site / "wheels" / built, "vllm", f"0.33.0.dev{number}")
-    assert base_of("pr:7", bench.settings(device="cuda")) == start
-    assert base_of("0.32.0", bench.settings()) is None
+    assert base_of("pr:7", "cuda", bench.settings()) == start
+    assert base_of("0.32.0", "cpu", bench.settings()) is None
     github.open(7, tip, propose(clone, {"vllm/pushed.py": "late = 1\n"}))
     target = resolve(bench, vllm="pr:7", patch=patch({"vllm/mine.py": "mine = 1\n"}))
     assert target.spec == start
@@ -213,10 +213,10 @@ def test_a_merged_request_without_a_build_takes_the_nearest(bench, site, clone, 
     built, _, start = (commit(clone, {}) for _ in range(3))
     github.open(7, start, commit(clone, MARKED), "closed")
     publish_wheel(site / "wheels" / built, "vllm", "0.33.0")
-    assert base_of("pr:7", bench.settings(device="cuda")) == built
+    assert base_of("pr:7", "cuda", bench.settings()) == built
     assert "2 commits earlier" in capsys.readouterr().err
     with pytest.raises(UnavailableError, match="have a build for cpu"):
-        base_of("pr:7", bench.settings())
+        base_of("pr:7", "cpu", bench.settings())
 
 
 def test_a_request_that_cannot_be_had_says_why(bench, clone, github, monkeypatch):

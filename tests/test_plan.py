@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from fixtures.bundles import make_environment
+from harness.deploy.plan import Allocation, Host
+from harness.deploy.requirements import require_features
 from harness.dialect.flags import render_flags
 from harness.dialect.versions import Feature, cpu_threads_binding, has, in_range
 from harness.errors import CannotRunHere
 from harness.models.choice import ReadyModel
-from harness.run.plan import Allocation, Host
 from harness.run.planner import make_plan
-from harness.run.requirements import require_features
 from harness.runtime.container import host_config
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario

@@ -11,6 +11,7 @@ import pytest
 
 from fixtures.adapters import write_adapter
 from harness.cli.main import main
+from harness.deploy.plan import Allocation
 from harness.dialect.companions import companions_in, with_sources
 from harness.errors import MachineError, UsageError
 from harness.history.setting import scenario_digest
@@ -18,7 +19,6 @@ from harness.load.client import Client
 from harness.models.choice import ReadyModel
 from harness.record.secrets import Masker
 from harness.run.environment import masker_for
-from harness.run.plan import Allocation
 from harness.run.planner import make_plan
 from harness.run.session import Session
 from harness.runtime.container import host_config

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from harness.errors import UsageError
-from harness.load import replay
 from harness.logs.rule_files import load_rules
 from harness.project import Project
 from harness.report.results import Results
+from harness.scenario import replay_file as replay
 from harness.scenario.cases import load_cases
 from harness.scenario.catalogue import select_cases
 

@@ -7,11 +7,11 @@ import pytest
 
 from harness.dialect.flags import render_flags
 from harness.errors import UsageError
-from harness.load.replay import read_replay
 from harness.logs.rule_files import load_rules
 from harness.scenario.cases import load_cases
+from harness.scenario.replay_file import read_replay
 from harness.scenario.writing import as_yaml, keys_of
-from harness.targets.spec import parse_spec
+from harness.target_spec import parse_spec
 
 CLEAN = """\
 model: org/model

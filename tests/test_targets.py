@@ -13,10 +13,10 @@ from fixtures.bundles import publish_wheel
 from harness import cache
 from harness.dialect.versions import cpu_threads_binding
 from harness.errors import MachineError, UsageError
+from harness.target_spec import parse_spec
 from harness.targets.images import official_image_name
 from harness.targets.index import index_url
 from harness.targets.resolve import Resolver
-from harness.targets.spec import parse_spec
 from tests.support import wait_until
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"

@@ -231,7 +231,7 @@ def test_rounds_have_new_prompts_and_fixed_ones_are_sent_once(bench):
     ],
 )
 def test_the_patch_goes_on_new_only(bench, monkeypatch, named, options, old, is_patch):
-    monkeypatch.setattr(sides, "base_of", lambda spec, _: "a" * 40 if spec == "pr:7" else None)
+    monkeypatch.setattr(sides, "base_of", lambda spec, *_: "a" * 40 if spec == "pr:7" else None)
     found = sides.sides_of(named, bench.settings(vllm=named[-1], **options))
     assert (found.old.vllm, found.old.patch, found.is_patch) == (old, None, is_patch)
     assert (found.new.vllm, bool(found.new.patch)) == (named[-1], bool(options))

@@ -10,11 +10,11 @@ from ci.check_versions.arguments import Computed
 from ci.check_versions.release import Release
 from ci.check_versions.texts import HOLE
 from ci.check_versions.wording import Wordings, filled
+from harness.deploy import layout
+from harness.deploy.plan import Allocation
 from harness.dialect import defaults, flags, markers, options, prefixes
 from harness.dialect.versions import Feature, has, in_range, sigterm_drops_timeout, supports_python
-from harness.run import layout
 from harness.run.defaults import default_env, default_flags
-from harness.run.plan import Allocation
 from harness.scenario.schema import Scenario
 from harness.targets.probe_script import _vocabulary
 from harness.targets.target import Target

@@ -12,7 +12,6 @@ from harness.dialect.flags import render_flags
 from harness.dialect.versions import Feature, has
 from harness.judge.verdict import Check, Failure, Status
 from harness.load import patterns
-from harness.load.request import Batch, Request
 from harness.models.choice import context_for
 from harness.models.tiny import tiny_files
 from harness.record.format import EventKind
@@ -22,8 +21,9 @@ from harness.record.secrets import MASK
 from harness.replay.source import Replay
 from harness.report.failures import summary
 from harness.run import commands, job
+from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.load import Limits
-from harness.schedule.ports import LOOPBACK
+from harness.scenario.request import Batch, Request
 
 SCRIPT = "reproduce.py"
 _TEMPLATE = Path(__file__).with_name("reproduce_script.py")

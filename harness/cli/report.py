@@ -10,12 +10,12 @@ from harness.history.news import News, news_of
 from harness.history.nights import night_in, tonight_and_before
 from harness.history.pruning import prune
 from harness.history.runs import is_run
+from harness.news.merged import merged_junit
+from harness.news.news_json import news_json
+from harness.news.page import Page
+from harness.news.summary import summary_markdown
 from harness.project import Project
 from harness.record.format import write_atomically
-from harness.report.merged import merged_junit
-from harness.report.news_json import news_json
-from harness.report.page import Page
-from harness.report.summary import summary_markdown
 from harness.run.interrupts import signals_interrupt
 from harness.scenario.values import seconds
 from harness.search.repository import Repository

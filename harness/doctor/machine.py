@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from harness.cache import cache_folder
+from harness.deploy.placement import choose_device
 from harness.doctor.observation import Answer, Observation
 from harness.errors import MachineError, UsageError
 from harness.evidence.instruments import py_spy
 from harness.judge.kernel import NO_DEBUGGER
 from harness.project import Project
-from harness.run.session import choose_device
 from harness.runtime import engine
 from harness.runtime.base import NodeNeeds
 from harness.runtime.job_container import own_container_id
@@ -21,12 +22,12 @@ from harness.scenario.catalogue import select_cases
 from harness.schedule import gpus
 from harness.schedule.folder import lease_folder, lease_folder_on_host
 from harness.schedule.registry import Registry
-from harness.settings import Settings, cache_folder
+from harness.settings import Settings
 from harness.slurm import doctor as slurm
+from harness.target_spec import Form, Spec
 from harness.targets.host_access import find_job, prove
 from harness.targets.probe import probe
 from harness.targets.resolve import Resolver
-from harness.targets.spec import Form, Spec
 from harness.text import counted
 
 _GIB = 1 << 30

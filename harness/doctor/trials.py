@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from harness.deploy.placement import choose_device
 from harness.doctor.observation import Answer, Observation
 from harness.evidence.instruments import DRIVERS
 from harness.judge.collective import Collective
@@ -16,7 +17,6 @@ from harness.report.failures import summary
 from harness.report.results import Results
 from harness.run.preparer import placer_for
 from harness.run.runner import Runner
-from harness.run.session import choose_device
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.settings import Settings

@@ -4,14 +4,14 @@ import asyncio
 import json
 from dataclasses import replace
 
+from harness.deploy.deployment import Deployment
+from harness.deploy.plan import Allocation, Plan
 from harness.evidence.gpu_monitor import GpuMonitor
 from harness.evidence.instruments import DRIVERS
 from harness.load.sender import cancel
 from harness.record.format import EventKind, Line
-from harness.run.deployment import Deployment
-from harness.run.plan import Allocation, Plan
+from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.schedule.gpus import Gpu
-from harness.schedule.ports import LOOPBACK
 
 _TO_CONNECT = 60  # seconds
 _IN_ALL = 150.0

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from harness.deploy.deployment import Deployment
 from harness.evidence.instruments import has_dumps
 from harness.kinds import OF_A_KERNEL
 from harness.record.format import DUMPS, EventKind
 from harness.record.writer import append
-from harness.run.deployment import Deployment
 from harness.runtime.supervisor import dumps
 from harness.text import progress
 

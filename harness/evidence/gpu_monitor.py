@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from harness.deploy.deployment import Deployment
 from harness.dialect import xids
 from harness.errors import MachineError
 from harness.load.sender import cancel
 from harness.record.format import EventKind
-from harness.run.deployment import Deployment
 from harness.runtime.supervisor.gpu_watch import GpuWatch
 from harness.schedule import gpus
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from harness.deploy.deployment import Deployment
 from harness.errors import MachineError
 from harness.evidence.instruments import py_spy
 from harness.judge.stacks import frame_in_words, state_in_words
 from harness.logs.roster import Process
 from harness.record.format import STACKS, EventKind
-from harness.run.deployment import Deployment
 from harness.runtime.node import Message
 from harness.text import progress
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from harness.run.plan import NodePlan, Plan
+from harness.deploy.plan import NodePlan, Plan
 from harness.runtime.supervisor import dumps, flight
 from harness.runtime.supervisor.evidence import SCRATCH
 from harness.topology import Topology

@@ -10,11 +10,11 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 
+from harness.cache import cache_folder
 from harness.dialect.flags import GRAPH_MODES
 from harness.scenario.load import AROUND_CAPTURE_SIZES
 from harness.scenario.schema import Scenario
 from harness.scenario.writing import Keys
-from harness.settings import cache_folder
 from harness.topology import Topology
 
 Sequence = list[Keys]  # patterns of a `load`

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from harness.deploy.placement import Prepared, choose_device
+from harness.deploy.requirements import mode_on
 from harness.dialect.versions import Feature, has
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.explore.draws import Sequence, SetUp, sequences, set_ups
@@ -17,9 +19,7 @@ from harness.report.failures import summary
 from harness.report.results import Results, folder_name
 from harness.report.terminal import headline
 from harness.run.environment import masker_for
-from harness.run.placement import Prepared
-from harness.run.requirements import mode_on
-from harness.run.session import Session, choose_device
+from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.changes import with_topology
 from harness.scenario.model import TINY_MODELS

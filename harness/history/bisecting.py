@@ -28,13 +28,13 @@ from harness.search.bisection import Bisection
 from harness.search.case_subject import CaseSubject
 from harness.search.conclusion import Conclusion
 from harness.search.issue import issue_text
-from harness.search.names import is_commit
 from harness.search.question import Question
 from harness.search.strategy import Outcome
 from harness.search.subject import Wanted
 from harness.search.trial import Bug
 from harness.search.wording import headline
 from harness.settings import Settings
+from harness.targets.names import is_commit
 from harness.text import duration, progress
 
 _OPEN = (NOT_SEARCHED, Outcome.OUT_OF_BUDGET, Outcome.ERROR, Outcome.BAD_END_UNTESTABLE)

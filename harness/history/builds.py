@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.search.names import COMMUNITY, is_commit, release_of, short
+from harness.targets.names import COMMUNITY, is_commit, release_of, short
 
 _COMMIT_IN_VERSION = re.compile(r"[+.]g([0-9a-f]{7,40})")
 

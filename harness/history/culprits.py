@@ -10,7 +10,7 @@ from harness.cache import digest
 from harness.history.changes import Change
 from harness.history.runs import SEARCHES
 from harness.record.format import write_json
-from harness.search.names import COMMUNITY, release_of, revision_of
+from harness.targets.names import COMMUNITY, release_of, revision_of
 
 CULPRIT_FORMAT = 1
 NOT_SEARCHED = "not-searched"

@@ -10,7 +10,7 @@ from harness.history.observation import Observation
 from harness.project import Project
 from harness.scenario.inheritance import bundled_folder
 from harness.scenario.variables import names_in
-from harness.targets.spec import Form
+from harness.target_spec import Form
 
 
 def recorded_settings(seen: Observation) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import NamedTuple
 
 from harness.history.flakiness import WINDOW
 from harness.history.observation import Observation
 from harness.history.series import Point
+from harness.report.metric import OF_A_LOAD, Metric
 
 LEAST_SAMPLES = 5
 _LEAST_FACTOR = 1.1
@@ -17,27 +17,6 @@ _FACTOR_WITHOUT_SPREAD = 1.25
 _LEAST_SECONDS = {"startup": 1.0, "throughput": 0.0}
 _LEAST_LATENCY = 0.001
 _MAD_TO_SIGMA = 1.4826
-_WORDS = {
-    "ttft_p50": "median TTFT",
-    "ttft_p99": "p99 TTFT",
-    "itl_p50": "median ITL",
-    "itl_p99": "p99 ITL",
-    "throughput": "throughput",
-}
-
-
-class Metric(NamedTuple):
-    name: str
-    load: int | None = None  # the pattern's place in the scenario's load
-
-    def format(self, value: float) -> str:
-        if self.name == "throughput":
-            return f"{value:,.{0 if value >= 100 else 1}f} tokens/s"
-        return f"{value:.1f} s" if value >= 1 else f"{value * 1000:.3g} ms"
-
-    def __str__(self) -> str:
-        which = f" of load {self.load + 1}" if self.load else ""
-        return _WORDS.get(self.name, "startup time") + which
 
 
 @dataclass(frozen=True)
@@ -97,7 +76,7 @@ def _medians(attempts: Iterable[Observation]) -> dict[Metric, float]:
     for seen in attempts:
         figures = {Metric("startup"): seen.startup_seconds}
         for number, load in enumerate(seen.verdict.load):
-            figures |= {Metric(name, number): getattr(load, name) for name in _WORDS}
+            figures |= {Metric(name, number): getattr(load, name) for name in OF_A_LOAD}
         for metric, value in figures.items():
             if value and 0 < value < math.inf:
                 values[metric].append(value)

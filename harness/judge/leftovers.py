@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from harness.judge.limits import leaked_gpu_memory
+from harness.gpu_memory import leaked_gpu_memory
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.kinds import Kind

@@ -13,9 +13,9 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.errors import MachineError
-from harness.load.request import Request
 from harness.load.result import Result
-from harness.schedule.ports import LOOPBACK
+from harness.runtime.supervisor.loopback import LOOPBACK
+from harness.scenario.request import Request
 from harness.text import shorten
 
 _QUICK = aiohttp.ClientTimeout(total=10)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness.load.pictures import GREEN_ON_BLACK, RED_ON_WHITE, disc_url, picture_url
-from harness.load.request import Request
 from harness.scenario.load import Load
 from harness.scenario.mix import ANY_TOOL, RequestKind
 from harness.scenario.outputs import Outputs
+from harness.scenario.pictures import GREEN_ON_BLACK, RED_ON_WHITE, disc_url, picture_url
+from harness.scenario.request import Request
 
 _CONTROL_PROMPTS, _CONTROL_TOKENS, _ALTERNATIVES = 4, 16, 5
 _ABOUT_A_PICTURE = ["Describe this picture.", "Which colours does this picture have?"]

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.load.mix import Mixer
-from harness.load.replay import read_replay
-from harness.load.request import Batch, Request
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
 from harness.scenario.outputs import Outputs
+from harness.scenario.replay_file import read_replay
+from harness.scenario.request import Batch, Request
 
 # Token ids give prompts an exact length without a tokenizer. Every model has these.
 _TOKEN_IDS = range(100, 2000)

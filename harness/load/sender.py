@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
-from harness.load.request import Batch, Request
+from harness.scenario.request import Batch, Request
 
 
 class _Failed(Exception):

@@ -12,8 +12,8 @@ from harness.errors import UsageError
 from harness.kinds import Kind
 from harness.logs.keywords import compiled
 from harness.logs.rules import Rule, RuleBook, RuleRole
-from harness.scenario.text_file import read_text
 from harness.text import did_you_mean
+from harness.text_file import read_text
 
 RULES_FORMAT = 1
 _MOST_MIB = 1

@@ -10,7 +10,7 @@ from harness.scenario.cases import Case
 from harness.scenario.outputs import EAGER, ONE_RANK
 from harness.scenario.variables import texts_in
 from harness.settings import Settings
-from harness.targets.spec import Form, parse_spec
+from harness.target_spec import Form, parse_spec
 
 # Many flags name a class or a file, and each release has more. So only a plain word is let by.
 _PLAIN = re.compile(r"[\w-]*")

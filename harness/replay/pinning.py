@@ -13,7 +13,7 @@ from harness.record.redaction import PLACEHOLDER
 from harness.replay import archive
 from harness.replay.source import Replay
 from harness.scenario.consistency import conflicts
-from harness.targets.spec import Form, parse_spec
+from harness.target_spec import Form, parse_spec
 
 
 def recorded_options(replay: Replay, has_other_vllm: bool, scratch: Path) -> dict[str, Any]:

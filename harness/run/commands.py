@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from harness.deploy import layout
+from harness.deploy.plan import Allocation, NodePlan, report_mark
 from harness.dialect import flags as vllm_flags
 from harness.dialect.versions import (
     Feature,
@@ -12,11 +14,10 @@ from harness.dialect.versions import (
 )
 from harness.load.command import filled_in
 from harness.models.choice import ReadyModel
-from harness.run import job, layout, surroundings
-from harness.run.plan import Allocation, NodePlan, report_mark
+from harness.run import job, surroundings
+from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
-from harness.schedule.ports import LOOPBACK
 from harness.targets.target import Target
 from harness.topology import Topology
 

@@ -3,6 +3,7 @@
 import signal
 from typing import Any
 
+from harness.deploy.plan import Allocation
 from harness.dialect import flags as vllm_flags
 from harness.dialect.versions import (
     Feature,
@@ -11,9 +12,8 @@ from harness.dialect.versions import (
     in_range,
     sigterm_drops_timeout,
 )
-from harness.run.plan import Allocation
+from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.schema import Scenario
-from harness.schedule.ports import LOOPBACK
 from harness.targets.target import Target
 from harness.topology import Topology
 

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from harness.deploy.placement import Prepared
+from harness.deploy.plan import Allocation
 from harness.judge.collective import Collective
 from harness.judge.kernel import kernel_fault
 from harness.judge.preflight import assess_folder, failed_in_set_up
@@ -18,8 +20,6 @@ from harness.record.writer import Recorder
 from harness.run.interrupts import DEADLINE
 from harness.run.launcher import Launcher
 from harness.run.parts import rerun_of, without_env
-from harness.run.placement import Prepared
-from harness.run.plan import Allocation
 from harness.run.preparer import Preparer
 from harness.runtime.base import Runtime
 from harness.scenario.cases import Case

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
+from harness.deploy import requirements
+from harness.deploy.placement import Prepared
+from harness.deploy.plan import Allocation
 from harness.errors import MachineError
-from harness.run import requirements
-from harness.run.placement import Prepared
-from harness.run.plan import Allocation
 from harness.runtime.base import Runtime
 from harness.scenario.cases import Case
 from harness.schedule import gpus

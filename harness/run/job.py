@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.load import patterns
-from harness.load.request import Request
+from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.cases import Case
-from harness.schedule.ports import LOOPBACK
+from harness.scenario.request import Request
 from harness.topology import Topology
 
 LAST_PAUSE = 1.0  # as in vLLM's example, for DP engines to pause their loops before the exit

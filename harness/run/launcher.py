@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from harness import cache
+from harness.deploy.deployment import Deployment
+from harness.deploy.placement import Placer, Prepared
+from harness.deploy.plan import Allocation, Plan
 from harness.evidence.collective import plan_collective, run_collective
 from harness.evidence.instruments import instrumented
 from harness.logs.detector import Detector
@@ -16,13 +19,10 @@ from harness.logs.rules import RuleBook
 from harness.record.format import DUMPS, MANIFEST
 from harness.record.writer import Recorder
 from harness.run import manifest
-from harness.run.deployment import Deployment
 from harness.run.environment import forwarded_variables
 from harness.run.guest import Guest
 from harness.run.interrupts import run_then_clean_up
 from harness.run.offline import OfflineStages, ScriptStages
-from harness.run.placement import Placer, Prepared
-from harness.run.plan import Allocation, Plan
 from harness.run.planner import make_plan
 from harness.run.serving import ServingStages
 from harness.run.stages import Stages

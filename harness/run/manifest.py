@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
+from harness.deploy.plan import Allocation, Plan
 from harness.models.choice import ReadyModel
-from harness.run.plan import Allocation, Plan
 from harness.scenario.cases import Case
 from harness.settings import Settings
 from harness.targets.target import Target

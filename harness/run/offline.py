@@ -5,9 +5,9 @@ import json
 from collections import Counter
 from typing import Any
 
+from harness.deploy.deployment import Deployment
 from harness.load.result import Result
 from harness.record.format import EventKind, Line
-from harness.run.deployment import Deployment
 from harness.run.job import LAST_PAUSE, rounds_of
 from harness.run.stages import Stages
 from harness.scenario.cases import Case

@@ -5,6 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from harness import cache
+from harness.deploy import layout
+from harness.deploy.plan import Allocation, NodePlan, Plan
+from harness.deploy.requirements import mode_on, options_for
 from harness.dialect import flags as vllm_flags
 from harness.dialect.companions import companions_in, speculates, with_sources
 from harness.dialect.options import Options
@@ -13,10 +16,8 @@ from harness.dialect.versions import (
     has,
 )
 from harness.models.choice import ReadyModel
-from harness.run import commands, defaults, layout, surroundings
+from harness.run import commands, defaults, surroundings
 from harness.run.environment import api_key_for, secrets_for
-from harness.run.plan import Allocation, NodePlan, Plan
-from harness.run.requirements import mode_on, options_for
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.variables import with_values

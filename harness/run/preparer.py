@@ -3,21 +3,22 @@
 import os
 from functools import cached_property
 
+from harness.deploy import requirements
+from harness.deploy.placement import Placer, Prepared
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.load.command import require_programs
 from harness.models.choice import choose_model, prepare_model, with_companions
 from harness.report.results import Results
-from harness.run import requirements, surroundings
+from harness.run import surroundings
 from harness.run.environment import api_key_for, forwarded_variables, hub_token_for
 from harness.run.host import HostPlacer
 from harness.run.parts import Part
 from harness.run.pins import resolve_once
-from harness.run.placement import Placer, Prepared
 from harness.runtime.base import Runtime
 from harness.scenario.cases import Case
 from harness.settings import Settings
+from harness.target_spec import Form
 from harness.targets.resolve import Resolver
-from harness.targets.spec import Form
 from harness.targets.target import Target
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from harness.deploy.placement import Placer, Prepared
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.evidence.failed_gpus import set_aside_failed_gpus
 from harness.judge.judge import judge, parts_owed
@@ -29,7 +30,6 @@ from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, signals_interrupt
 from harness.run.launcher import Launcher
 from harness.run.parts import parts_of
-from harness.run.placement import Placer, Prepared
 from harness.run.preparer import Preparer
 from harness.scenario.cases import Case
 from harness.schedule.quarantine import Quarantine

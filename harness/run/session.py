@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from harness.deploy.placement import Prepared, choose_device
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.judge.verdict import Outcome
 from harness.report.attempt import Attempt
@@ -10,18 +11,11 @@ from harness.report.results import Results
 from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
 from harness.run.parts import parts_of
-from harness.run.placement import Prepared
 from harness.run.preparer import placer_for
 from harness.run.runner import Runner
 from harness.scenario.cases import Case
-from harness.schedule import gpus
 from harness.schedule.order import Job, Queue, expected_seconds
 from harness.settings import Settings
-
-
-def choose_device(settings: Settings) -> str:
-    is_login_node = settings.runtime == "slurm"  # whose own hardware says nothing
-    return settings.device or ("cuda" if is_login_node or gpus.has_nvidia_hardware() else "cpu")
 
 
 class Session:

@@ -5,14 +5,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 
+from harness.deploy.deployment import Deployment
 from harness.evidence.core_dumps import collect_dumps, let_dumps_finish
 from harness.evidence.gpu_monitor import GpuMonitor
 from harness.evidence.hangs import keep_glances_of_the_killed, keep_glancing, take_stacks
-from harness.judge.limits import leaked_gpu_memory
+from harness.gpu_memory import leaked_gpu_memory
 from harness.kinds import OF_A_HANG
 from harness.load.sender import cancel
 from harness.record.format import EventKind
-from harness.run.deployment import Deployment
 from harness.run.guest import Guest
 from harness.scenario.cases import Case
 from harness.schedule import gpus

@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import TYPE_CHECKING, Self
 
+from harness.deploy.deployment import Deployment
 from harness.load import patterns
-from harness.load.request import Request
 from harness.load.sender import cancel
 from harness.record.format import EventKind
-from harness.run.deployment import Deployment
+from harness.scenario.request import Request
 from harness.scenario.schema import Scenario
 
 if TYPE_CHECKING:

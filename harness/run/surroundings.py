@@ -13,7 +13,7 @@ from harness.scenario.cases import Case
 from harness.scenario.container import Container, sources_by_place
 from harness.scenario.schema import Scenario
 from harness.scenario.variables import with_texts
-from harness.targets.spec import Form
+from harness.target_spec import Form
 from harness.targets.target import Target
 
 _CHECK = Path(__file__).with_name("surroundings_script.py")

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from harness.deploy.deployment import Deployment
 from harness.dialect.markers import (
     ACCEPTED_TOKENS_METRIC,
     DRAFTED_TOKENS_METRIC,
@@ -17,14 +18,13 @@ from harness.load.command import Command
 from harness.load.counters import Counters
 from harness.load.mix import controls_of
 from harness.load.patterns import Setting, batches, for_outputs, pins, predictable, setting_of
-from harness.load.request import Batch, Request
 from harness.load.result import Result
 from harness.load.sender import cancel, send_batch
 from harness.record.format import EventKind
-from harness.run.deployment import Deployment
+from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
-from harness.schedule.ports import LOOPBACK
+from harness.scenario.request import Batch, Request
 from harness.text import progress
 
 if TYPE_CHECKING:

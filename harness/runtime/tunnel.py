@@ -9,7 +9,7 @@ from functools import partial
 from typing import cast
 
 from harness.runtime.node import Message, Node
-from harness.schedule.ports import LOOPBACK
+from harness.runtime.supervisor.loopback import LOOPBACK
 
 _PIECE = 1 << 15
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from harness.cache import digest
-from harness.load.replay import read_replay
 from harness.scenario.consistency import conflicts
 from harness.scenario.document import Mistake, ScenarioError
 from harness.scenario.expansion import expand
 from harness.scenario.inheritance import read_extended
 from harness.scenario.messages import explain
+from harness.scenario.replay_file import read_replay
 from harness.scenario.schema import Scenario
 
 # What `Case.marks` can hold besides the scenario's tags.

@@ -9,7 +9,6 @@ from pydantic import JsonValue
 
 from harness.dialect import flags
 from harness.errors import UsageError
-from harness.load.replay import read_replay
 from harness.scenario.container import mounted_from, sources_by_place
 from harness.scenario.document import KeyPath
 from harness.scenario.entrypoints import entrypoint_conflicts
@@ -18,6 +17,7 @@ from harness.scenario.model import TINY_MODELS, Model
 from harness.scenario.nodes import node_conflicts
 from harness.scenario.outputs import EAGER, ONE_RANK, Outputs
 from harness.scenario.production import production_conflicts
+from harness.scenario.replay_file import read_replay
 from harness.scenario.schema import Scenario
 from harness.text import did_you_mean
 

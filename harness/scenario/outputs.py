@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from harness.errors import UsageError
 from harness.scenario.values import MOST_PROMPT_TOKENS, Section, Text
-from harness.targets.spec import parse_spec
+from harness.target_spec import parse_spec
 
 ONE_RANK, EAGER = "one_rank", "eager"
 _PROMPTS = [

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from harness.dialect.companions import companions_in
 from harness.errors import UsageError
-from harness.load.pictures import picture_url
 from harness.scenario.container import sources_by_place
 from harness.scenario.document import KeyPath
+from harness.scenario.pictures import picture_url
 from harness.scenario.schema import Scenario
-from harness.scenario.text_file import require_file
 from harness.scenario.variables import misspelling_in, names_in
 from harness.text import did_you_mean
+from harness.text_file import require_file
 
 _Conflict = tuple[KeyPath, str]
 

@@ -9,7 +9,7 @@ from harness.scenario.document import Document, KeyPath, Mistake, ScenarioError
 from harness.scenario.places import section_at, setting_at, types_at
 from harness.scenario.spelling import key_meant, value_meant
 from harness.scenario.syntax import MAX_DEPTH, MAX_MIB, Refused, compose, line_of
-from harness.scenario.text_file import read_text
+from harness.text_file import read_text
 
 _FOR_ANCHORS = "x-"
 _INSTEAD_OF_NOTHING = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from harness.errors import MachineError
-from harness.judge.limits import leaked_gpu_memory
+from harness.gpu_memory import leaked_gpu_memory
 from harness.schedule.ports import free_block
 from harness.schedule.registry import Claim, Registry
 from harness.text import counted, progress

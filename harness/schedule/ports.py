@@ -7,8 +7,8 @@ import socket
 from collections.abc import Container
 
 from harness.errors import MachineError, UsageError
+from harness.runtime.supervisor.loopback import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 # Below the kernel's range for outgoing connections: vLLM binds a minute after we choose, and
 # opens many connections meanwhile.
 _USUAL_PORTS = "20000-31999"
@@ -50,9 +50,3 @@ def _is_free(port: int) -> bool:
         except OSError:
             return False
     return True
-
-
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.settimeout(1)
-        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -6,15 +6,14 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from harness import cache
+from harness.deploy.placement import choose_device
 from harness.errors import UsageError
 from harness.report.results import folder_name
-from harness.run.session import choose_device
 from harness.search.build_trials import BuildTrials
 from harness.search.candidates import DATE, Row, commit_row, first_row, target_of
 from harness.search.conclusion import Conclusion
 from harness.search.evidence import Evidence
 from harness.search.journal import Journal, open_journal
-from harness.search.names import revision_of, short
 from harness.search.question import Question
 from harness.search.repository import Repository
 from harness.search.simulation import typical_cost
@@ -24,10 +23,11 @@ from harness.search.subject import Subject, Wanted
 from harness.search.table import Display
 from harness.search.trials import circumstances
 from harness.settings import Settings
+from harness.target_spec import Form, Spec
 from harness.targets import wheels
+from harness.targets.names import revision_of, short
 from harness.targets.patch import snapshot
 from harness.targets.resolve import Resolver
-from harness.targets.spec import Form, Spec
 from harness.text import counted, duration, progress
 
 _OPEN = (Outcome.OUT_OF_BUDGET, Outcome.ERROR)

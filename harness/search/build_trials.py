@@ -7,7 +7,6 @@ from typing import Self
 from harness import cache
 from harness.search.candidates import target_of
 from harness.search.journal import Journal
-from harness.search.names import is_commit
 from harness.search.prefetch import Prefetcher
 from harness.search.question import Question
 from harness.search.repository import Repository
@@ -16,6 +15,7 @@ from harness.search.trial import Trial
 from harness.search.trials import Trials
 from harness.settings import Settings
 from harness.targets.eviction import evictable, keep_under
+from harness.targets.names import is_commit
 
 
 class BuildTrials(Trials):

@@ -9,12 +9,12 @@ from typing import Literal
 from packaging.version import Version
 
 from harness.errors import MachineError, UsageError
-from harness.search.names import COMMUNITY, is_commit, release_of, revision_of, short
 from harness.search.question import Question
 from harness.search.repository import Repository
 from harness.settings import parse_day
+from harness.target_spec import parse_spec
 from harness.targets import index, wheels
-from harness.targets.spec import parse_spec
+from harness.targets.names import COMMUNITY, is_commit, release_of, revision_of, short
 
 DATE = re.compile(r"\d{4}-\d\d?-\d\d?")
 _OLDEST = Version("0.6.1")  # that the harness can launch

@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from harness.deploy.placement import choose_device
 from harness.record.writer import Recorder
 from harness.report.results import Results
 from harness.run.environment import forwarded_variables, masker_for
-from harness.run.session import choose_device
 from harness.run.shell import ShellRun
 from harness.runtime.base import NodeNeeds, Runtime
 from harness.runtime.local import LocalRuntime

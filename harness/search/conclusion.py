@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from harness.search.journal import Journal
-from harness.search.names import is_commit, revision_of
 from harness.search.question import Question
 from harness.search.repository import Commit, Repository
 from harness.search.stage import Finding
 from harness.search.strategy import Outcome
 from harness.search.trial import Bug, Build, Result, Trial
 from harness.settings import Settings
+from harness.targets.names import is_commit, revision_of
 
 _GITHUB = "https://github.com/vllm-project/vllm"
 _OF_THE_MACHINE = (Outcome.ERROR, Outcome.BAD_END_UNTESTABLE)

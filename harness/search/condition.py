@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import UsageError
-from harness.history.speed import Metric
 from harness.record.format import EVENTS, MANIFEST
+from harness.report.metric import OF_A_LOAD, Metric
 from harness.text import did_you_mean
 from harness.upgrade.choices import FLAGS, KV_CACHE
-from harness.upgrade.launch import OF_A_LOAD, STARTUP
+from harness.upgrade.launch import STARTUP
 
 FAILS, SKIPPED, OUTPUTS = "fails", "skipped", "outputs"
 _FIGURES = (STARTUP.name, *OF_A_LOAD)

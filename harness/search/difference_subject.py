@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from harness.deploy.placement import choose_device
 from harness.dialect.choices import plain
 from harness.errors import CannotRunHere, UsageError
 from harness.judge.outputs import answers_in
 from harness.record.reader import Recording
 from harness.report.attempt import Attempt
-from harness.run.session import Session, choose_device
+from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.outputs import Outputs
 from harness.search.case_subject import CaseSubject, as_trial, bug_in

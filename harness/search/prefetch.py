@@ -11,8 +11,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from harness.deploy.placement import choose_device
 from harness.run.interrupts import signals_interrupt
-from harness.run.session import choose_device
 from harness.settings import Settings
 from harness.targets.eviction import keep_under
 from harness.targets.resolve import Resolver

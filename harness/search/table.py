@@ -11,8 +11,8 @@ from rich.text import Text
 
 from harness.search.belief import Belief
 from harness.search.evidence import Evidence
-from harness.search.names import short
 from harness.search.trial import Result, Trial
+from harness.targets.names import short
 from harness.text import duration, printable, progress, shorten
 
 _LONG_RUN = 5.0  # after shorter ones, a log would be nothing but tables

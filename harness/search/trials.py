@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from harness.deploy.placement import choose_device
 from harness.errors import CannotRunHere, MachineError, UnavailableError
 from harness.options import OF_A_WHOLE_RUN
 from harness.record.secrets import secrets_in
 from harness.run.environment import forwarded_variables
-from harness.run.session import choose_device
 from harness.search.evidence import TRIES
 from harness.search.journal import Journal
 from harness.search.strategy import Outcome

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from harness.report.markdown import code
 from harness.search.conclusion import Conclusion
-from harness.search.names import COMMUNITY, release_of, short
 from harness.search.strategy import Outcome
 from harness.search.trial import Result
+from harness.targets.names import COMMUNITY, release_of, short
 from harness.text import counted, shorten
 
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import cache
+from harness.deploy.placement import choose_device
+from harness.deploy.requirements import mode_on, require_setting
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.kinds import Kind
 from harness.models.choice import choose_model
 from harness.report.results import Results, folder_name
-from harness.run.requirements import mode_on, require_setting
-from harness.run.session import Session, choose_device
+from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.changes import as_it_runs, with_key
 from harness.scenario.schema import Scenario

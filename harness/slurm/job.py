@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.cache import cache_folder
 from harness.errors import MachineError
 from harness.runtime.base import Evicted
-from harness.settings import cache_folder
 from harness.slurm import client
 from harness.text import progress
 

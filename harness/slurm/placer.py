@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
+from harness.deploy import requirements
+from harness.deploy.placement import Prepared
+from harness.deploy.plan import Allocation
 from harness.errors import CannotRunHere, MachineError
-from harness.run import requirements
-from harness.run.placement import Prepared
-from harness.run.plan import Allocation
 from harness.runtime.base import Runtime
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario

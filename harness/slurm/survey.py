@@ -5,9 +5,9 @@ from dataclasses import fields
 from ipaddress import ip_address
 from typing import Any
 
+from harness.deploy.placement import Prepared
+from harness.deploy.plan import Allocation, Host
 from harness.errors import MachineError
-from harness.run.placement import Prepared
-from harness.run.plan import Allocation, Host
 from harness.runtime.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.schedule.gpus import Gpu
 from harness.slurm import client

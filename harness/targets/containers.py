@@ -8,11 +8,11 @@ from harness.runtime import engine
 from harness.runtime.base import NodeNeeds, Runtime
 from harness.runtime.container import DockerRuntime
 from harness.settings import Settings
+from harness.target_spec import Form, Spec
 from harness.targets import images
 from harness.targets.additions import require_added
 from harness.targets.image_additions import image_with
 from harness.targets.probe import probe
-from harness.targets.spec import Form, Spec
 from harness.targets.target import Target
 
 

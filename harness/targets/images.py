@@ -18,7 +18,7 @@ from harness import cache
 from harness.errors import MachineError, UnavailableError
 from harness.record.format import write_atomically
 from harness.runtime.engine import LABEL, connect, engine_errors
-from harness.targets.spec import Form, Spec
+from harness.target_spec import Form, Spec
 from harness.text import progress
 
 _MISSING = re.compile(

@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field
 
 from harness.errors import MachineError, UnavailableError, UsageError
 from harness.settings import Settings
+from harness.target_spec import Form, Spec, parse_spec
 from harness.targets import github, wheels
 from harness.targets.patch import Patch, checked_patch
-from harness.targets.spec import Form, Spec, parse_spec
 from harness.text import counted, progress
 
 _FURTHEST_BACK = 20
@@ -41,14 +41,12 @@ class PullRequest:
     patch: Patch
 
 
-def base_of(spec: str, settings: Settings) -> str | None:
+def base_of(spec: str, device: str, settings: Settings) -> str | None:
     """The `--vllm` value of what a `pr:N` is laid over, and None for any other target."""
-    from harness.run.session import choose_device  # which imports this module
-
     parsed = parse_spec(spec)
     if parsed.form is not Form.PULL_REQUEST:
         return None
-    return str(pull_request(parsed, choose_device(settings), settings).base)
+    return str(pull_request(parsed, device, settings).base)
 
 
 def pull_request(spec: Spec, device: str, settings: Settings) -> PullRequest:

@@ -10,12 +10,12 @@ from harness.errors import MachineError, UnavailableError, UsageError
 from harness.runtime.base import NodeNeeds, Runtime
 from harness.runtime.local import LocalRuntime
 from harness.settings import BUNDLED_FALLBACK, Settings
+from harness.target_spec import Form, Spec, parse_spec
 from harness.targets import additions, community, overlay, patching, wheels
 from harness.targets.dating import day_of_dependencies
 from harness.targets.latest import latest_release
 from harness.targets.patch import Patch, read_patch
 from harness.targets.probe import Description, probe
-from harness.targets.spec import Form, Spec, parse_spec
 from harness.targets.target import Target
 from harness.text import progress
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from harness.cache import cache_folder
 from harness.errors import MachineError, UnavailableError
 from harness.lifetime import end_with_parent
 from harness.record.secrets import Masker, secrets_in
-from harness.settings import cache_folder
 from harness.text import progress
 
 _SAME_IN_PIP = {

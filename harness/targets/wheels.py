@@ -13,8 +13,8 @@ from pathlib import Path
 from harness import cache
 from harness.dialect.versions import supports_python
 from harness.errors import MachineError, UnavailableError
+from harness.target_spec import Form, Spec
 from harness.targets.dating import install_as_of, release_day
-from harness.targets.spec import Form, Spec
 from harness.targets.uv import run_uv
 from harness.text import progress
 

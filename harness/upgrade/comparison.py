@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from harness.deploy.placement import choose_device
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.report.terminal import headline, status_word
 from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
 from harness.run.parts import parts_of
 from harness.run.preparer import placer_for
 from harness.run.runner import Runner
-from harness.run.session import choose_device
 from harness.scenario.cases import Case
 from harness.targets.target import Target
 from harness.text import progress

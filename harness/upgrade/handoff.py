@@ -5,8 +5,8 @@ import shlex
 from harness.project import Project
 from harness.scenario.cases import Case
 from harness.scenario.inheritance import bundled_folder
-from harness.search.names import COMMUNITY, is_commit, release_of
 from harness.settings import Settings
+from harness.targets.names import COMMUNITY, is_commit, release_of
 from harness.upgrade.row import Row
 
 _SWITCHES = ("tiny", "share_gpu", "share_compile_cache", "strict")

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from harness.deploy.placement import Placer, Prepared
+from harness.deploy.plan import Allocation
 from harness.errors import MachineError
-from harness.judge.limits import leaked_gpu_memory
+from harness.gpu_memory import leaked_gpu_memory
 from harness.run.host import HostPlacer
-from harness.run.placement import Placer, Prepared
-from harness.run.plan import Allocation
 from harness.runtime import local
 from harness.runtime.base import Runtime
 from harness.scenario.cases import Case

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
+from harness.deploy.placement import Prepared
+from harness.deploy.requirements import options_for
 from harness.dialect.choices import Choices, choices_in
-from harness.history.speed import Metric
 from harness.judge import outputs
 from harness.judge.story import Story
 from harness.judge.verdict import Check, Outcome, OutputFigures, Status, Verdict
@@ -14,14 +15,12 @@ from harness.logs.rule_files import built_in_rules
 from harness.record.format import EventKind
 from harness.record.reader import Recording
 from harness.report.attempt import Attempt
+from harness.report.metric import OF_A_LOAD, Metric
 from harness.run.environment import masker_for
-from harness.run.placement import Prepared
-from harness.run.requirements import options_for
 from harness.upgrade.measured import Measured
 
 STAGES = (Check.STARTUP, Check.LOAD, Check.SHUTDOWN)
 STARTUP = Metric("startup")
-OF_A_LOAD = ("throughput", "ttft_p50", "ttft_p99", "itl_p50", "itl_p99")
 
 
 @dataclass(frozen=True)

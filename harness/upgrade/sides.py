@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from harness.deploy.placement import choose_device
 from harness.errors import UsageError
 from harness.settings import Settings
+from harness.target_spec import parse_spec
 from harness.targets.pull_request import base_of
-from harness.targets.spec import parse_spec
 
 
 class Sides(NamedTuple):
@@ -19,7 +20,7 @@ def sides_of(named: Sequence[str], settings: Settings) -> Sides:
     """With fewer than two named, OLD is the base of the patched target in the settings."""
     # Reruns for evidence would be spent again on every launch that fails.
     new = settings.model_copy(update={"follow_up": 0.0, "known_good": None})
-    base = base_of(new.vllm, new) if new.vllm else None
+    base = base_of(new.vllm, choose_device(new), new) if new.vllm else None
     if len(named) == 2:
         old: str | None = named[0]
         bases = [base, new.vllm if new.patch else None]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from harness.history.speed import Metric
+from harness.report.metric import Metric
 from harness.upgrade.chance import student_bound
 from harness.upgrade.launch import Launch, name_of
 from harness.upgrade.row import Judgement, Row

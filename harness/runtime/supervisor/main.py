@@ -21,7 +21,8 @@ from . import nvidia, procfs, scratch
 from .capture import Capture
 from .evidence import Evidence
 from .family import Family, become_subreaper
-from .relay import Relay, is_listening
+from .loopback import is_listening
+from .relay import Relay
 from .shm import SharedMemory
 
 _TICK = 0.1

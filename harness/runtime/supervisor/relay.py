@@ -13,13 +13,7 @@ import select
 import socket
 from typing import Any
 
-LOOPBACK = "127.0.0.1"
-
-
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.settimeout(1)
-        return probe.connect_ex((LOOPBACK, port)) == 0
+from .loopback import LOOPBACK
 
 
 class _Connection:

@@ -14,7 +14,7 @@ import sys
 from typing import Any
 
 from . import nvidia
-from .relay import LOOPBACK
+from .loopback import LOOPBACK
 
 _SIOCGIFADDR = 0x8915
 _PORTS = range(20_000, 32_000)  # below the kernel's range for outgoing connections

@@ -11,8 +11,8 @@ from harness.history.news import News
 from harness.history.series import Point
 from harness.history.speed import LEAST_SAMPLES, Trend
 from harness.judge.verdict import Outcome
-from harness.search.names import short
 from harness.search.wording import percent
+from harness.targets.names import short
 from harness.text import counted
 
 _OWN_LINKS = "https://github.com/vllm-project/vllm/"

@@ -1,4 +1,4 @@
-"""The pytest entry point. It loads in every project, so the rest is imported only on need."""
+"""Options and collection. They load in every project, so the rest is imported only on need."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,8 @@ from harness.options import OPTIONS
 from harness.project import DEFAULT_FOLDER, SCENARIO_SUFFIXES, Project
 
 if TYPE_CHECKING:
-    from harness.pytest_scope import Scope
+    from harness.plugin.scope import Scope
 
-pytest_plugins = ["harness.pytest_fixture"]
 _SCOPE: "pytest.StashKey[Scope]" = pytest.StashKey()
 
 
@@ -27,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     if not (project := _project_with_scenarios(config)):
         return None
-    from harness.pytest_run import new_session
+    from harness.plugin.run import new_session
 
     # One more, which fetches its model and stands in line while the others run.
     return new_session(config, project).most_at_once() + 1
@@ -37,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
     has_workers = config.getoption("tx", None) and not config.getoption("collectonly")
     is_controller = has_workers and not hasattr(config, "workerinput")
     if is_controller and (project := _project_with_scenarios(config)):
-        from harness.pytest_run import Controller
+        from harness.plugin.run import Controller
 
         config.pluginmanager.register(Controller(config, project))
 
@@ -61,7 +60,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         raise pytest.UsageError(str(error)) from None
     if not project:
         return None
-    from harness.pytest_items import scenario_file
+    from harness.plugin.run import scenario_file
 
     return scenario_file(parent, file_path, project)
 
@@ -76,7 +75,7 @@ def pytest_terminal_summary(terminalreporter: Any, exitstatus: int, config: pyte
 
 def _scope(config: pytest.Config) -> "Scope":
     if _SCOPE not in config.stash:
-        from harness.pytest_scope import Scope
+        from harness.plugin.scope import Scope
 
         is_asked_for = any(config.getoption(f"vllm_harness_{o.attribute}") for o in OPTIONS)
         config.stash[_SCOPE] = Scope(config.rootpath, is_asked_for)

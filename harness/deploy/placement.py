@@ -4,10 +4,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from harness.deploy.plan import Allocation
 from harness.models.choice import ReadyModel
-from harness.run.plan import Allocation
 from harness.runtime.base import Runtime
 from harness.scenario.cases import Case
+from harness.schedule import gpus
+from harness.settings import Settings
 from harness.targets.target import Target
 
 
@@ -30,3 +32,8 @@ class Placer(Protocol):
 
     def place(self, prepared: Prepared) -> AbstractContextManager[tuple[Allocation, Runtime]]:
         """Waits for the devices, and holds them for the case's launch and for its parts."""
+
+
+def choose_device(settings: Settings) -> str:
+    is_login_node = settings.runtime == "slurm"  # whose own hardware says nothing
+    return settings.device or ("cuda" if is_login_node or gpus.has_nvidia_hardware() else "cpu")

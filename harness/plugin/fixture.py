@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from harness.plugin.names import CANNOT_RUN, FIXTURE, MARK
+
 if TYPE_CHECKING:
     from harness import Server
-
-FIXTURE, MARK = "vllm_server", "vllm_scenario"
-CANNOT_RUN = "vllm-harness cannot run this here"
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -20,7 +19,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if mark := metafunc.definition.get_closest_marker(MARK):
-        from harness.pytest_serving import parametrize
+        from harness.plugin.serving import parametrize
 
         parametrize(metafunc, mark)
 
@@ -31,7 +30,7 @@ def vllm_server(request: pytest.FixtureRequest) -> Iterator["Server"]:
 
     After the test, it gets the scenario's load, is stopped, and is judged.
     """
-    from harness.pytest_serving import serve_for
+    from harness.plugin.serving import serve_for
 
     yield from serve_for(request)
 

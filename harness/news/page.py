@@ -16,15 +16,16 @@ from harness.history.changes import Change, State
 from harness.history.news import News
 from harness.history.recordings import DAMAGE
 from harness.history.rerun import command_for
+from harness.news import wording
+from harness.news.excerpt import Lane, lanes_of
+from harness.news.grid import NIGHTS_SHOWN, grid_of
+from harness.news.plots import Plot, latency_plots, trend_plot
+from harness.news.timeline import Timeline, cause_lane, cause_time, timelines
 from harness.project import Project
 from harness.record.format import COMBINED_LOG
 from harness.record.reader import Recording
-from harness.report import failures, wording
+from harness.report import failures
 from harness.report.evidence import facts, group_in_words
-from harness.report.excerpt import Lane, lanes_of
-from harness.report.grid import NIGHTS_SHOWN, grid_of
-from harness.report.plots import Plot, latency_plots, trend_plot
-from harness.report.timeline import Timeline, cause_lane, cause_time, timelines
 from harness.text import counted, printable
 
 # Bytes of log text, before compression. A browser unpacks a case's only when it is looked at.
@@ -118,13 +119,13 @@ def _lane(lane: Lane, is_blamed: bool) -> dict[str, object]:
 
 
 def _asset(name: str) -> str:
-    return resources.files("harness.report").joinpath("templates", name).read_text("utf-8")
+    return resources.files("harness.news").joinpath("templates", name).read_text("utf-8")
 
 
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=PackageLoader("harness.report"),
+        loader=PackageLoader("harness.news"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from harness.judge.verdict import Failure
 from harness.kinds import Kind
+from harness.news.excerpt import Lane
+from harness.news.plots import round_steps
 from harness.record.format import Event, EventKind
 from harness.record.reader import Recording
-from harness.report.excerpt import Lane
-from harness.report.plots import round_steps
 
 _COLUMNS = 400  # marks closer than this would only be drawn over each other
 _STOPS = (EventKind.SIGNAL, EventKind.FAULT, EventKind.FINISHED)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.load.request import Request
-from harness.scenario.text_file import read_text
+from harness.scenario.request import Request
 from harness.scenario.values import MOST_HOURS, MOST_REQUESTS, MOST_TOKENS
+from harness.text_file import read_text
 
 _MOST_MIB = 256
 _DEFAULT_OUTPUT_TOKENS = 256

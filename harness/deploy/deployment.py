@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from harness.deploy.plan import Plan
 from harness.errors import MachineError
 from harness.kinds import Kind
 from harness.logs.detector import Detector
@@ -16,9 +17,9 @@ from harness.logs.roster import Process
 from harness.logs.splitter import RankLogs
 from harness.record.format import RANK_LOGS, EventKind, Line
 from harness.record.writer import Recorder
-from harness.run.plan import Plan
 from harness.runtime.base import Evicted, Runtime
 from harness.runtime.node import Message, Node
+from harness.runtime.supervisor import loopback
 from harness.runtime.tunnel import Tunnel
 from harness.schedule import gpus, ports
 
@@ -105,7 +106,7 @@ class Deployment:
 
     async def is_listening(self) -> bool:
         if not self._tunnel:
-            return ports.is_listening(self.plan.port)
+            return loopback.is_listening(self.plan.port)
         return bool((await self._nodes[0].ask("listening", port=self.plan.port))["is_listening"])
 
     async def gpu_memory(self, used: list[gpus.Gpu]) -> dict[str, int]:
@@ -145,7 +146,7 @@ class Deployment:
         """
         could_not_bind = any(finding.kind is Kind.PORT_IN_USE for finding in self.findings)
         for port in ports.block_from(self.plan.port) if could_not_bind else [self.plan.port]:
-            if ports.is_listening(port):
+            if loopback.is_listening(port):
                 raise MachineError(
                     f"another program listens on port {port}, which was this case's; "
                     "VLLM_HARNESS_PORTS names another range"

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from harness.deploy.layout import engines_span_nodes, node_count
 from harness.dialect.flags import GRAPH_MODES, is_model_specific
 from harness.dialect.options import Options, all2all_backend, fit_options
 from harness.dialect.versions import Feature, has, in_range
 from harness.errors import CannotRunHere
-from harness.run.layout import engines_span_nodes, node_count
 from harness.scenario.model import Model
 from harness.scenario.outputs import EAGER
 from harness.scenario.schema import Scenario

@@ -11,15 +11,15 @@ import pytest
 from harness.errors import UsageError
 from harness.judge.verdict import Outcome
 from harness.options import OPTIONS
+from harness.plugin.items import RUNNER, CaseItem, ScenarioFile
 from harness.project import Project
-from harness.pytest_items import CaseItem
 from harness.record.format import write_json
 from harness.report.attempt import Attempt
 from harness.report.rates import failure_rates
 from harness.report.terminal import describe
 from harness.run.interrupts import signals_interrupt
 from harness.runtime.supervisor import scratch
-from harness.scenario.cases import Case
+from harness.scenario.cases import MARKS, Case
 from harness.schedule.order import shard_of
 from harness.settings import Settings, load_settings
 from harness.text import label_progress, printable, progress
@@ -28,6 +28,15 @@ if TYPE_CHECKING:
     from harness.run.session import Session
 
 _FOR_WORKERS = "vllm_harness"
+
+
+def scenario_file(parent: pytest.Collector, path: Path, project: Project) -> pytest.Collector:
+    plugins = parent.config.pluginmanager
+    if not plugins.has_plugin(RUNNER):
+        plugins.register(CaseRunner(parent.config, project), RUNNER)
+        for mark, meaning in MARKS.items():
+            parent.config.addinivalue_line("markers", f"{mark}: {meaning}")
+    return ScenarioFile.from_parent(parent, path=path)
 
 
 def settings_of(config: pytest.Config, project: Project) -> Settings:
@@ -96,7 +105,7 @@ class Controller(_Owner):
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_xdist_make_scheduler(self) -> Generator[None, Any, Any]:
-        from harness.pytest_scheduler import CaseScheduler
+        from harness.plugin.scheduler import CaseScheduler
 
         return CaseScheduler(self.session, (yield), self._collected)
 

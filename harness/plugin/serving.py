@@ -9,10 +9,10 @@ import pytest
 from harness.api.result import NotPassed
 from harness.api.running import Server, serving
 from harness.errors import MachineError, UsageError
+from harness.plugin.items import progress_shown
+from harness.plugin.names import CANNOT_RUN, FIXTURE, MARK
+from harness.plugin.run import settings_of
 from harness.project import find_project
-from harness.pytest_fixture import CANNOT_RUN, FIXTURE, MARK
-from harness.pytest_items import progress_shown
-from harness.pytest_run import settings_of
 from harness.scenario.catalogue import select_cases
 from harness.text import printable
 

@@ -8,11 +8,11 @@ from harness.history.changes import Change, State
 from harness.history.entries import Entry
 from harness.history.news import News
 from harness.history.rerun import command_for
+from harness.news import wording
+from harness.news.wording import Piece, Sentence
 from harness.project import Project
-from harness.report import wording
 from harness.report.failures import deciding_lines, summary
 from harness.report.markdown import block, code, folded, table
-from harness.report.wording import Piece, Sentence
 from harness.text import counted, shorten
 
 # GitHub and Buildkite each refuse a summary of more than 1 MiB.

@@ -1,4 +1,4 @@
-"""Thresholds that a run and the judge must agree on."""
+"""When GPU memory counts as leaked, on which leases, a run and the judge must agree."""
 
 from collections.abc import Mapping
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from harness.run.node_per_rank import sharing_flags
-from harness.run.plan import Allocation
+from harness.deploy.node_per_rank import sharing_flags
+from harness.deploy.plan import Allocation
+from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.schema import Scenario
-from harness.schedule.ports import LOOPBACK
 from harness.targets.target import Target
 from harness.topology import Topology
 

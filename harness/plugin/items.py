@@ -9,26 +9,14 @@ import pytest
 
 from harness.errors import UsageError
 from harness.judge.verdict import Outcome
-from harness.project import Project
 from harness.report.attempt import Attempt
 from harness.report.rates import failure_rates
 from harness.report.terminal import describe, headline
-from harness.scenario.cases import MARKS, Case, load_cases
+from harness.scenario.cases import Case, load_cases
 from harness.text import printable
 
 RUNNER = "vllm-harness-runner"
 _RESERVED_MARKS = {"skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings"}
-
-
-def scenario_file(parent: pytest.Collector, path: Path, project: Project) -> pytest.Collector:
-    plugins = parent.config.pluginmanager
-    if not plugins.has_plugin(RUNNER):
-        from harness.pytest_run import CaseRunner
-
-        plugins.register(CaseRunner(parent.config, project), RUNNER)
-        for mark, meaning in MARKS.items():
-            parent.config.addinivalue_line("markers", f"{mark}: {meaning}")
-    return ScenarioFile.from_parent(parent, path=path)
 
 
 def progress_shown(config: pytest.Config) -> AbstractContextManager[object]:

@@ -1,0 +1,1 @@
+"""Where a case runs and on which nodes, and those nodes while they run."""

@@ -1,0 +1,1 @@
+"""What changed between nights, as a page, a summary, JSON and JUnit XML."""

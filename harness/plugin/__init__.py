@@ -1,0 +1,3 @@
+"""The pytest plugin."""
+
+pytest_plugins = ["harness.plugin.hooks", "harness.plugin.fixture"]
