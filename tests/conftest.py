@@ -60,6 +60,9 @@ def bench(tmp_path, double, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("VLLM_HARNESS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("VLLM_HARNESS_LEASES", str(tmp_path / "leases"))
+    # With leases of its own, it could choose the ports that another worker is about to bind.
+    low = 20_000 + 1_500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8)
+    monkeypatch.setenv("VLLM_HARNESS_PORTS", f"{low}-{low + 1_499}")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     monkeypatch.chdir(tmp_path)
     bench = Workbench(tmp_path, double, secrets.token_hex(4))

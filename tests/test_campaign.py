@@ -11,6 +11,7 @@ from campaign.plan import trials
 from campaign.site import open_site
 from campaign.trial import PASSES
 
+pytestmark = pytest.mark.xdist_group("campaign")  # one site, with its engine and its ports
 TRIALS = {trial.name: trial for trial in trials(seed=1)}
 SLICE = (
     "abort:3:first-request docker",

@@ -5,9 +5,11 @@ import os
 import shutil
 import signal
 import subprocess
+from urllib.request import Request, urlopen
 
 import pytest
 
+import harness
 from tests.support import ALL_PASSED, COMMAND, REPOSITORY, events, execute, wait_until
 
 pytestmark = pytest.mark.real_vllm
@@ -149,3 +151,14 @@ def test_a_broken_model_fails_the_output_check(run, tmp_path, fault, words):
     (tmp_path / "broken.yaml").write_text(json.dumps(scenario))
     cause = run(tmp_path / "broken.yaml")[0]["root_cause"]
     assert (cause["kind"], words in cause["message"]) == ("wrong-output", True)
+
+
+def test_a_served_case_answers_a_program_and_then_passes(tmp_path):
+    options = {"vllm": "community-cpu:0.19.1", "device": "cpu", "results": tmp_path}
+    with harness.serve(CONTROL, **options) as server:
+        body = {"model": server.model, "prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
+        headers = {"Content-Type": "application/json"}
+        asked = Request(f"{server.url}/v1/completions", json.dumps(body).encode(), headers)
+        with urlopen(asked) as answer:
+            assert json.load(answer)["usage"]["completion_tokens"] == 4
+    assert server.result.checks == ALL_PASSED
