@@ -15,7 +15,7 @@ from harness.history.entries import Entry
 from harness.history.observation import Observation
 from harness.history.rerun import recorded_settings
 from harness.history.setting import scenario_digest
-from harness.judge.verdict import Check, Failure, Status
+from harness.judge.verdict import Failure
 from harness.project import Project
 from harness.record.format import write_atomically
 from harness.record.secrets import MASK
@@ -142,9 +142,5 @@ def _cost(change: Change) -> float:
 
 
 def _as_bug(failure: Failure, seen: Observation) -> Bug:
-    verdict = seen.verdict
-    in_order = (Check.STARTUP, Check.LOAD, Check.SHUTDOWN)
-    failed = [check for check in in_order if verdict.checks.get(check) is Status.FAILED]
-    has_check = failed and failure is verdict.root_cause and not verdict.part
     lines = [text for _, text in deciding_lines(failure)]
-    return Bug(summary(failure), lines, failure.signature, failed[0] if has_check else None)
+    return Bug(summary(failure), lines, failure.signature, seen.verdict.stage_failed_by(failure))

@@ -22,6 +22,9 @@ class Check(StrEnum):
     ILLEGAL_MEMORY_ACCESS = "illegal_memory_access"
 
 
+STAGES = (Check.STARTUP, Check.LOAD, Check.SHUTDOWN)  # in the order of a run
+
+
 class Status(StrEnum):
     PASSED = "passed"
     FAILED = "failed"
@@ -191,6 +194,12 @@ class Verdict:
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    def stage_failed_by(self, failure: Failure) -> Check | None:
+        """The first that failed. Only the root cause of the case's own launch has one."""
+        if failure is not self.root_cause or self.part:
+            return None
+        return next((stage for stage in STAGES if self.checks.get(stage) is Status.FAILED), None)
 
     @property
     def causes(self) -> list[Failure]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from harness.judge.verdict import Check, Failure, Outcome, Status, Verdict
+from harness.judge.verdict import STAGES, Check, Failure, Outcome, Status, Verdict
 from harness.report.attempt import Attempt
 from harness.report.failures import deciding_lines, summary
 from harness.report.results import Results
@@ -20,7 +20,6 @@ from harness.search.subject import Wanted
 from harness.search.trial import Bug, Build, Result, Trial
 from harness.settings import Settings
 
-_IN_ORDER = (Check.STARTUP, Check.LOAD, Check.SHUTDOWN)
 _OF_ONE_RUN = ("--host", "--port", "--served-model-name")
 
 
@@ -101,17 +100,15 @@ def _came_past(verdict: Verdict, bug: Bug) -> bool:
     """It passed the check that the bug fails, and all before it."""
     if bug.check is None or verdict.part:
         return False
-    checks = _IN_ORDER[: _IN_ORDER.index(Check(bug.check)) + 1]
+    checks = STAGES[: STAGES.index(Check(bug.check)) + 1]
     return all(verdict.checks[check] is Status.PASSED for check in checks)
 
 
 def _describe(failure: Failure, attempt: Attempt) -> Bug:
-    verdict = attempt.verdict
-    failed = [check for check in _IN_ORDER if verdict.checks[check] is Status.FAILED]
     return replace(
         bug_in(attempt, summary(failure), failure.signature),
         lines=[text for _, text in deciding_lines(failure)],
-        check=failed[0] if failed and failure is verdict.root_cause and not verdict.part else None,
+        check=attempt.verdict.stage_failed_by(failure),
     )
 
 

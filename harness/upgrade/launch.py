@@ -10,7 +10,7 @@ from harness.deploy.requirements import options_for
 from harness.dialect.choices import Choices, choices_in
 from harness.judge import outputs
 from harness.judge.story import Story
-from harness.judge.verdict import Check, Outcome, OutputFigures, Status, Verdict
+from harness.judge.verdict import STAGES, Check, Outcome, OutputFigures, Status, Verdict
 from harness.logs.rule_files import built_in_rules
 from harness.record.format import EventKind
 from harness.record.reader import Recording
@@ -19,7 +19,6 @@ from harness.report.metric import OF_A_LOAD, Metric
 from harness.run.environment import masker_for
 from harness.upgrade.measured import Measured
 
-STAGES = (Check.STARTUP, Check.LOAD, Check.SHUTDOWN)
 STARTUP = Metric("startup")
 
 

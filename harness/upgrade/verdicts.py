@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from harness.judge.verdict import Check, Outcome
+from harness.judge.verdict import STAGES, Check, Outcome
 from harness.report.attempt import Attempt
 from harness.report.rates import wilson_interval
 from harness.report.terminal import headline
 from harness.text import counted
 from harness.upgrade.chance import rate_ruled_out, surely_more
-from harness.upgrade.launch import STAGES, Launch
+from harness.upgrade.launch import Launch
 from harness.upgrade.row import Judgement, Row
 from harness.upgrade.terms import Terms
 
