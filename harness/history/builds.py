@@ -1,12 +1,9 @@
 """Which vLLM a recording ran, and how to name that very one again."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.targets.names import COMMUNITY, is_commit, release_of, short
-
-_COMMIT_IN_VERSION = re.compile(r"[+.]g([0-9a-f]{7,40})")
+from harness.targets.names import COMMUNITY, commit_in, is_commit, release_of, short
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,7 @@ class Build:
         if self.is_release or is_commit(self.spec):
             return self.spec
         is_nightly = "nightly" in self.spec and not self.spec.startswith("python:")
-        found = _COMMIT_IN_VERSION.search(self.version) if is_nightly else None
-        return found[1] if found else None
+        return commit_in(self.version) if is_nightly else None
 
     @property
     def channel(self) -> str:

@@ -10,11 +10,10 @@ from harness.cache import digest
 from harness.history.changes import Change
 from harness.history.runs import SEARCHES
 from harness.record.format import write_json
-from harness.targets.names import COMMUNITY, release_of, revision_of
+from harness.targets.names import COMMUNITY, REPOSITORY, release_of, revision_of
 
 CULPRIT_FORMAT = 1
 NOT_SEARCHED = "not-searched"
-_COMPARE = "https://github.com/vllm-project/vllm/compare"
 
 
 class Culprit(BaseModel):
@@ -43,7 +42,7 @@ class Ends(NamedTuple):
     @property
     def link(self) -> str:
         good, bad = (revision_of(end) or end for end in self)
-        return f"{_COMPARE}/{good}...{bad}"
+        return f"{REPOSITORY}/compare/{good}...{bad}"
 
 
 def ends_of(change: Change) -> Ends | str:

@@ -12,10 +12,8 @@ from harness.history.series import Point
 from harness.history.speed import LEAST_SAMPLES, Trend
 from harness.judge.verdict import Outcome
 from harness.search.wording import percent
-from harness.targets.names import short
+from harness.targets.names import REPOSITORY, short
 from harness.text import counted
-
-_OWN_LINKS = "https://github.com/vllm-project/vllm/"
 
 
 class Piece(NamedTuple):
@@ -190,7 +188,7 @@ def _culprit(culprit: Culprit) -> Sentence:
     words += [", after ", Piece(short(culprit.last_good))] if culprit.last_good else []
     sure = f", {percent(culprit.confidence)} sure" if culprit.confidence else ""
     words.append(f" (bisected in {counted(culprit.runs, 'run')}{sure}")
-    if culprit.link and culprit.link.startswith(_OWN_LINKS):
+    if culprit.link and culprit.link.startswith(f"{REPOSITORY}/"):
         label = "pull request" if "/pull/" in culprit.link else "changes"
         words += ["; ", Piece(label, False, culprit.link)]
     if not (packages := culprit.changed_packages):

@@ -14,7 +14,7 @@ from harness.search.repository import Repository
 from harness.settings import parse_day
 from harness.target_spec import parse_spec
 from harness.targets import index, wheels
-from harness.targets.names import COMMUNITY, is_commit, release_of, revision_of, short
+from harness.targets.names import COMMUNITY, commit_in, is_commit, release_of, revision_of, short
 
 DATE = re.compile(r"\d{4}-\d\d?-\d\d?")
 _OLDEST = Version("0.6.1")  # that the harness can launch
@@ -182,6 +182,6 @@ class _Ends:
     def _nightly(self) -> str:
         wheels.require_reachable(f"{self._nightly_index}/vllm/")
         version = wheels.newest_version(self._nightly_index)
-        if found := re.search(r"[+.]g([0-9a-f]{7,40})", version):
-            return found[1]
+        if commit := commit_in(version):
+            return commit
         raise MachineError(f"the nightly's version, {version}, names no commit")

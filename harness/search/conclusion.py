@@ -12,9 +12,8 @@ from harness.search.stage import Finding
 from harness.search.strategy import Outcome
 from harness.search.trial import Bug, Build, Result, Trial
 from harness.settings import Settings
-from harness.targets.names import is_commit, revision_of
+from harness.targets.names import REPOSITORY, is_commit, revision_of
 
-_GITHUB = "https://github.com/vllm-project/vllm"
 _OF_THE_MACHINE = (Outcome.ERROR, Outcome.BAD_END_UNTESTABLE)
 
 
@@ -127,15 +126,14 @@ class Conclusion:
     @property
     def compare_link(self) -> str | None:
         older, newer = (revision_of(name or "") for name in self.sides(self.finding))
-        return (
-            f"{_GITHUB}/compare/{older}...{newer}" if older and newer != older and newer else None
-        )
+        are_two = older and newer and older != newer
+        return f"{REPOSITORY}/compare/{older}...{newer}" if are_two else None
 
     @property
     def pull_request(self) -> str | None:
         commit = self.commit(self.culprit)
         found = commit and re.search(r"\(#(\d+)\)\s*$|^Merge pull request #(\d+)", commit.subject)
-        return f"{_GITHUB}/pull/{found[1] or found[2]}" if found else None
+        return f"{REPOSITORY}/pull/{found[1] or found[2]}" if found else None
 
     def as_json(self) -> dict[str, Any]:
         older, _ = self.sides(self.finding)

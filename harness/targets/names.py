@@ -1,10 +1,11 @@
-"""A candidate's name is a release, a commit hash, any other target, or a plain label."""
+"""The name of a vLLM is a release, a commit hash, any other target, or a plain label."""
 
 import re
 
 from packaging.version import InvalidVersion, Version
 
 COMMUNITY = "community-cpu:"
+REPOSITORY = "https://github.com/vllm-project/vllm"
 
 
 def is_commit(name: str) -> bool:
@@ -25,6 +26,12 @@ def revision_of(name: str) -> str | None:
         # A third party's post-release is one more build of the same source.
         return f"v{version.base_version if name.startswith(COMMUNITY) else version}"
     return name if is_commit(name) else None
+
+
+def commit_in(version: str) -> str | None:
+    """The start of its hash, as a nightly's version has it."""
+    found = re.search(r"[+.]g([0-9a-f]{7,40})", version)
+    return found[1] if found else None
 
 
 def short(name: str) -> str:
