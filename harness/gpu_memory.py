@@ -1,8 +1,13 @@
-"""When GPU memory counts as leaked, on which leases, a run and the judge must agree."""
+"""When a GPU counts as busy and its memory as leaked. Placers, a run and the judge must agree."""
 
 from collections.abc import Mapping
 
+_BUSY_SHARE = 0.1  # a desktop takes less; someone else's model takes more
 _GPU_MEMORY_NOISE = 128 << 20  # less than any process that still holds a CUDA context
+
+
+def is_busy(used: int, total: int) -> bool:
+    return used > total * _BUSY_SHARE
 
 
 def leaked_gpu_memory(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:

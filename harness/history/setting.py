@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from harness.cache import digest
-from harness.scenario.schema import Scenario
+from harness.scenario.schema import COMMENTARY, Scenario
 
 # These change what a failure is called, or whether the case runs, and not what it does.
-_COMMENTARY = {"description", "tags", "affected", "known_failure", "requires"}
+_NO_BEARING = {*COMMENTARY, "requires"}
 
 
 class Setting(NamedTuple):
@@ -41,7 +41,7 @@ def setting_of(manifest: dict[str, Any]) -> Setting:
 
 
 def scenario_digest(keys: dict[str, Any]) -> str:
-    kept = {k: v for k, v in keys.items() if k not in _COMMENTARY}
+    kept = {k: v for k, v in keys.items() if k not in _NO_BEARING}
     if kept.get("container"):  # its image is the vLLM under test, which a history sees change
         kept["container"] = kept["container"] | {"image": None}
     return _digest(json.dumps(kept))

@@ -11,7 +11,7 @@ from harness.record.format import Event, EventKind
 from harness.scenario.mix import ANY_TOOL, RequestKind
 from harness.text import counted, shorten
 
-_BROKEN_OFF = ("abort", "error")
+BROKEN_OFF = ("abort", "error")  # the finish reasons by which a server admits a failure
 _Flaw = tuple[str, str]  # what is wrong, and how it shows in this answer
 
 
@@ -24,7 +24,7 @@ def answer_problems(story: Story) -> Iterator[Problem]:
                 message = f"no request of kind {number + 1} of the mix is on record"
                 yield Problem(Kind.REQUEST_FAILED, done[index].time, message)
             # The others have failed as requests.
-            whole = [r for r in sent if not r["error"] and r["finish_reason"] not in _BROKEN_OFF]
+            whole = [r for r in sent if not r["error"] and r["finish_reason"] not in BROKEN_OFF]
             flaws = [(r, flaw) for r in whole if kind.is_structured and (flaw := _flaw(kind, r))]
             if flaws:
                 first, (what, detail) = flaws[0]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from harness.judge.answers import answer_problems
+from harness.judge.answers import BROKEN_OFF, answer_problems
 from harness.judge.controls import control_problems
 from harness.judge.problem import Problem
 from harness.judge.story import Story
@@ -17,7 +17,7 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
     for request in story.recording.all(EventKind.REQUEST):
         if request["stage"] == "stress" and request.time >= story.signalled:
             # It may fail now, but must not pass for whole when it is not.
-            is_open_failure = request["error"] or request["finish_reason"] in ("abort", "error")
+            is_open_failure = request["error"] or request["finish_reason"] in BROKEN_OFF
             if not is_open_failure and (flaw := _flaw(request)):
                 yield Problem(Kind.REQUEST_FAILED, request.time, f"{flaw}, and no error")
         elif request["error"]:
@@ -25,7 +25,7 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
             yield Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=has_crashed)
         elif flaw := _flaw(request):
             # A dying server may also end its streams early.
-            is_cut = has_crashed and request["finish_reason"] in ("abort", "error")
+            is_cut = has_crashed and request["finish_reason"] in BROKEN_OFF
             yield Problem(Kind.REQUEST_FAILED, request.time, flaw, is_consequence=is_cut)
 
     for event in story.recording.all(EventKind.GAVE_UP):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from harness.dialect import markers
-from harness.kinds import Kind
+from harness.kinds import OF_A_KERNEL, Kind
 from harness.logs import syntax
 from harness.logs.findings import Finding, FindingList, Form
 from harness.logs.rules import RuleBook, RuleRole
@@ -197,7 +197,7 @@ def _weight(link: Finding) -> int:
     if rule.role in (RuleRole.NOTE, RuleRole.CONSEQUENCE) and rule.stack is None:
         # An error in the handler of a lost connection is as much a consequence as the loss.
         return 1 if rule.role is RuleRole.NOTE or rule.fatal else 3
-    if rule.kind in (Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT):
+    if rule.kind in OF_A_KERNEL:
         return 6
     return 2 if rule.stack or rule.kind is Kind.PYTHON_EXCEPTION else 4 + (rule.scope == "line")
 

@@ -10,16 +10,14 @@ from harness.dialect.prefixes import ParsedLine, Role, parse_name
 from harness.kinds import Kind
 from harness.logs.findings import Finding, Form
 from harness.logs.roster import Process, Roster
+from harness.logs.syntax import CUDA_HINT
 from harness.pasted.layout import Layout, infer_layout
 from harness.record.format import Line
 from harness.topology import Topology
 
 _NCCL_LINE = re.compile(r"[\w.-]+:(?P<pid>\d{1,9}):\d+ \[\d+\] ")
 # What torch prints below a `[rankN]:` line of its own, without a prefix.
-_BELOW_TORCH_LINE = re.compile(
-    r"$|frame #|Exception raised from|CUDA kernel errors might|For debugging consider"
-    r"|Compile with |Search for `"
-)
+_BELOW_TORCH_LINE = re.compile(rf"$|frame #|Exception raised from|{CUDA_HINT.pattern}")
 _GROUP_RANK = re.compile(r"\[(?P<group>PG [^\]]*)?Rank (?P<rank>\d{1,5})\]")
 _ON_A_DEVICE = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.CUDA_ERROR, Kind.GPU_OOM}
 _PARENTS = {Role.WORKER: Role.ENGINE, Role.ENGINE: Role.API_SERVER}

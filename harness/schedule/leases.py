@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from harness.errors import MachineError
-from harness.gpu_memory import leaked_gpu_memory
+from harness.gpu_memory import is_busy, leaked_gpu_memory
 from harness.schedule.ports import free_block
 from harness.schedule.registry import Claim, Registry
 from harness.text import counted, progress
@@ -22,7 +22,6 @@ class Memory(NamedTuple):
 Usage = Mapping[str, Memory]  # by UUID
 
 _POLL = 0.03
-_BUSY_SHARE = 0.1  # a desktop takes less; someone else's model takes more
 _GRACE = 2.0  # for a dead holder's supervisors to kill what has not yet taken memory
 _PATIENCE = 60.0  # with memory that no lease accounts for
 _ASLEEP = 10.0  # a waiter that was suspended keeps nobody else waiting
@@ -79,7 +78,7 @@ class Lease:
         busy = [
             name
             for name, (used, total, _) in self._usage.items()
-            if name not in leased and used > total * _BUSY_SHARE
+            if name not in leased and is_busy(used, total)
         ]
         claim.is_blocked = len(claim.choices) - len(busy) < claim.count
         self._blocked_since = (self._blocked_since or now) if claim.is_blocked else None

@@ -8,6 +8,7 @@ from typing import Any
 from harness.deploy.placement import Prepared
 from harness.deploy.plan import Allocation, Host
 from harness.errors import MachineError
+from harness.gpu_memory import is_busy
 from harness.runtime.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.schedule.gpus import Gpu
 from harness.slurm import client
@@ -18,7 +19,6 @@ from harness.text import counted
 Report = dict[str, Any]  # of supervisor/survey.py
 
 _PATIENCE = 900.0  # a node's prolog runs first
-_BUSY_SHARE = 0.1
 
 
 def survey(
@@ -71,7 +71,7 @@ def _granted(report: Report, count: int) -> list[Gpu]:
     if len(own) < count:
         found = f"Slurm gave it '{named}', of which nvidia-smi shows {len(own)}"
         raise MachineError(f"node {node} needs {counted(count, 'whole GPU')}, but {found}")
-    idle = [gpu for gpu in own if gpu["used_bytes"] <= gpu["memory_bytes"] * _BUSY_SHARE]
+    idle = [gpu for gpu in own if not is_busy(gpu["used_bytes"], gpu["memory_bytes"])]
     if len(idle) < count:
         held = ", ".join(
             f"{g['used_bytes'] >> 20} MiB of {g['uuid']}" for g in own if g not in idle
