@@ -1,6 +1,8 @@
 """Small helpers for text that people read."""
 
+import math
 import re
+import signal
 import sys
 from collections.abc import Iterable
 
@@ -41,6 +43,18 @@ def duration(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
+def percent_sure(chance: float) -> float:
+    """Rounded down, and never certain."""
+    return min(999, math.floor(chance * 1000 + 1e-9)) / 10
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from harness.logs.detector import Exit
 from harness.logs.findings import Finding, Form
 from harness.logs.rules import RuleRole
 from harness.record.format import EventKind
-from harness.text import shorten
+from harness.text import shorten, signal_name
 
 _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE, -signal.SIGABRT}
 _ORDERLY_EXITS = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, None}
@@ -168,5 +168,4 @@ def _how(code: int | None) -> str:
         return "exited"
     if code >= 0:
         return f"exited with code {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return f"was killed by {signal_name(-code)}"

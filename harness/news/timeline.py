@@ -1,7 +1,6 @@
 """A failure in time: a lane for each process. Places are percentages of the width."""
 
 import math
-import signal
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from harness.news.excerpt import Lane
 from harness.news.plots import round_steps
 from harness.record.format import Event, EventKind
 from harness.record.reader import Recording
+from harness.text import signal_name
 
 _COLUMNS = 400  # marks closer than this would only be drawn over each other
 _STOPS = (EventKind.SIGNAL, EventKind.FAULT, EventKind.FINISHED)
@@ -20,7 +20,6 @@ _JUDGED_AT: dict[str | None, EventKind] = {
     "shutdown": EventKind.LEFTOVERS,
 }
 _CLOSE_UP_PAYS_FROM = 3  # times the magnification
-_SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
 class Span(NamedTuple):
@@ -171,4 +170,4 @@ def _exit_words(event: Event) -> str:
     code = event.fields.get("code")
     if code is None:
         return "ended"
-    return f"exit {code}" if code >= 0 else _SIGNALS.get(-code, f"signal {-code}")
+    return f"exit {code}" if code >= 0 else signal_name(-code)

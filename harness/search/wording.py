@@ -1,6 +1,5 @@
 """A bisection's outcome in a sentence, and what to do next. Both are Markdown."""
 
-import math
 from collections.abc import Iterator
 
 from harness.report.markdown import code
@@ -8,7 +7,7 @@ from harness.search.conclusion import Conclusion
 from harness.search.strategy import Outcome
 from harness.search.trial import Result
 from harness.targets.names import COMMUNITY, release_of, short
-from harness.text import counted, shorten
+from harness.text import counted, percent_sure, shorten
 
 
 def named(name: str | None) -> str:
@@ -16,8 +15,7 @@ def named(name: str | None) -> str:
 
 
 def percent(chance: float) -> str:
-    """Rounded down, and never certain."""
-    return f"{min(999, math.floor(chance * 1000 + 1e-9)) / 10}%"
+    return f"{percent_sure(chance)}%"
 
 
 def headline(found: Conclusion) -> str:

@@ -1,13 +1,12 @@
 """Whether a case shows the bug: by the journal where it can tell, and else by running it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 
 from harness import cache
 from harness.search.belief import chance_of_missing
 from harness.search.evidence import TRIES
-from harness.search.strategy import Outcome
+from harness.search.strategy import Outcome, Strategy
 from harness.search.trial import Result, Trial
 from harness.search.trials import Prepare, Trials
 from harness.shrink.steps import Step
@@ -41,7 +40,7 @@ class Oracle:
         return results.count(Result.REPRODUCED), results.count(Result.CLEAN)
 
     def shows_at_all(self, step: Step, confidence: float, min_rate: float) -> bool:
-        runs = math.ceil(math.log(1 - confidence, 1 - min_rate)) if min_rate < 1 else 1
+        runs = Strategy(confidence, min_rate).runs_to_give_up
         return self._shows(step, lambda clean: clean >= runs, may_learn=True)
 
     def shows(self, step: Step, confidence: float) -> bool:

@@ -1,6 +1,5 @@
 """How the launches of the two sides ended, and what follows from that."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from harness.judge.verdict import STAGES, Check, Outcome
 from harness.report.attempt import Attempt
 from harness.report.rates import wilson_interval
 from harness.report.terminal import headline
-from harness.text import counted
+from harness.text import counted, percent_sure
 from harness.upgrade.chance import rate_ruled_out, surely_more
 from harness.upgrade.launch import Launch
 from harness.upgrade.row import Judgement, Row
@@ -123,7 +122,7 @@ def _of_a_patch(row: Row, base: _Side, patched: _Side, terms: Terms) -> Row:
 
 
 def _with_confidence(row: Row, sure: float) -> Row:
-    shown = min(999, math.floor(sure * 1000 + 1e-9)) / 10
+    shown = percent_sure(sure)
     return replace(row, change=f"confidence {shown:g}%", numbers={"confidence": round(sure, 6)})
 
 
