@@ -1,1 +1,1 @@
-"""What runs inside a target for the offline entry point. It can use only what vLLM brings."""
+"""Scripts that run inside a target. They can use only what vLLM brings."""

@@ -97,13 +97,12 @@ class TracebackReader:
         self._fill_in(finding, number, found["text"])
         return True
 
-    def read_bare_exception(self, number: int, text: str, begin: Begin) -> bool:
+    def read_bare_exception(self, number: int, text: str, begin: Begin) -> None:
         found = syntax.PLAIN_EXCEPTION.match(text)
         if not found or ": " not in text or text.startswith("Error"):
-            return False
+            return
         self._begin_stack()
         self._fill_in(begin("", Form.BARE), number, found["text"])
-        return True
 
     def read_other(self, number: int, text: str) -> bool:
         """Whether the line is more of a stack's source, or of an exception's message."""

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from harness.errors import UsageError
-from harness.history.changes import Change, State
+from harness.history.changes import Change
 from harness.history.news import News
 from harness.history.recordings import DAMAGE
 from harness.history.rerun import command_for
@@ -133,6 +133,6 @@ def _environment() -> Environment:
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     environment.globals |= {"wording": wording, "failures": failures, "counted": counted}
-    environment.globals |= {"State": State, "NIGHTS_SHOWN": NIGHTS_SHOWN}
+    environment.globals |= {"NIGHTS_SHOWN": NIGHTS_SHOWN}
     environment.globals |= {"facts": facts, "group_in_words": group_in_words}
     return environment
