@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from harness.runtime import local
 from harness.runtime.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.runtime.supervisor import procfs
 from harness.runtime.supervisor.shm import SharedMemory
@@ -41,6 +42,40 @@ def test_shared_memory_is_blamed_on_whoever_held_it(tmp_path):
     ]
     shm.remove_ours()
     assert sorted(os.listdir(tmp_path)) == ["neighbours", "older", "unowned"]
+
+
+HOLD_FILES = """
+import mmap, os, sys
+from harness.runtime.supervisor.shm import SharedMemory
+shm = SharedMemory()
+files = [open(f"/dev/shm/held-{number}", "w+b") for number in range(200)]
+if sys.argv[1] == "mapped":
+    import ctypes
+    for file in files:
+        ctypes.CDLL(None).mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        file.close()
+shm.attribute([os.getpid()])
+print(sum(file["ours"] for file in shm.leftovers([])), flush=True)
+sys.stdin.read()
+"""
+LEAK_A_FILE = """
+from harness.runtime.supervisor.shm import SharedMemory
+shm = SharedMemory()
+open("/dev/shm/leaked", "w").close()
+shm.attribute([])
+print(*(file["name"] for file in shm.leftovers([])))
+"""
+
+
+@pytest.mark.parametrize("how", ["open", "mapped"])
+def test_a_file_of_the_same_inode_number_in_another_shm_hides_no_leak(how):
+    if not local.has_private_shm():
+        pytest.skip("this system allows no mount namespace")
+    python = [*local._IN_PRIVATE_SHM, sys.executable, "-c"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*python, HOLD_FILES, how], **pipes) as neighbour:
+        assert neighbour.stdout.readline() == b"200\n"
+        assert subprocess.check_output([*python, LEAK_A_FILE], text=True) == "leaked\n"
 
 
 def test_a_zombies_exit_code_is_read_without_a_recent_kernel():

@@ -88,15 +88,22 @@ def listening_ports(owners: list[int]) -> list[int]:
     return sorted(ports)
 
 
-def inodes_held(pid: int, folder: str) -> set[int]:
-    """The files under `folder` that a process has mapped or open."""
+def inodes_held(pid: int, folder: str) -> set[tuple[int, int]]:
+    """The files under `folder` that a process has mapped or open, by device and number.
+
+    Each container has a /dev/shm of its own, and each of those counts its inodes from 1.
+    """
     prefix = folder.rstrip("/") + "/"
     maps = read(f"/proc/{pid}/maps").splitlines()
-    inodes = {int(row.split()[4]) for row in maps if f" {prefix}" in row}
+    inodes = set()
+    for device, number in (row.split()[3:5] for row in maps if f" {prefix}" in row):
+        major, minor = (int(part, 16) for part in device.split(":"))
+        inodes.add((os.makedev(major, minor), int(number)))
     for link, target in _open_files(pid):
         if target.startswith(prefix):
             with contextlib.suppress(OSError):
-                inodes.add(os.stat(link).st_ino)
+                status = os.stat(link)
+                inodes.add((status.st_dev, status.st_ino))
     return inodes
 
 

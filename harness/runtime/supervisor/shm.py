@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import procfs
 
 _LOOKS = 3  # a file is created a moment before it is mapped
 
 
+class _File(NamedTuple):
+    name: str
+    inode: tuple[int, int]  # its device and its number
+
+
 class SharedMemory:
     def __init__(self, folder: str = "/dev/shm") -> None:
         self._folder = folder
         self._foreign = set(self._files())
-        self._ours: set[tuple[str, int]] = set()
-        self._looks: dict[tuple[str, int], int] = {}
+        self._ours: set[_File] = set()
+        self._looks: dict[_File, int] = {}
 
     def attribute(self, family: list[int]) -> None:
         """Give each new file to whoever holds it."""
@@ -34,7 +39,7 @@ class SharedMemory:
         sizes = {file: size for file, size in self._files().items() if file not in self._foreign}
         in_use = self._held(set(sizes), set(family))
         return [
-            {"name": file[0], "bytes": size, "ours": file in self._ours, "in_use": file in in_use}
+            {"name": file.name, "bytes": size, "ours": file in self._ours, "in_use": file in in_use}
             for file, size in sorted(sizes.items())
         ]
 
@@ -43,17 +48,17 @@ class SharedMemory:
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self._folder, name))
 
-    def _held(self, files: set[tuple[str, int]], pids: set[int]) -> set[tuple[str, int]]:
+    def _held(self, files: set[_File], pids: set[int]) -> set[_File]:
         inodes = {inode for pid in pids for inode in procfs.inodes_held(pid, self._folder)}
-        return {file for file in files if file[1] in inodes}
+        return {file for file in files if file.inode in inodes}
 
-    def _files(self) -> dict[tuple[str, int], int]:
-        """The size of each of our user's files, by name and inode."""
+    def _files(self) -> dict[_File, int]:
+        """The size of each of our user's files."""
         files = {}
         with contextlib.suppress(FileNotFoundError), os.scandir(self._folder) as entries:
             for entry in entries:
                 with contextlib.suppress(OSError):
                     status = entry.stat(follow_symlinks=False)
                     if status.st_uid == os.geteuid():
-                        files[entry.name, status.st_ino] = status.st_size
+                        files[_File(entry.name, (status.st_dev, status.st_ino))] = status.st_size
         return files
