@@ -8,6 +8,7 @@ import sys
 import urllib.request
 
 import pytest
+from junitparser import JUnitXml
 
 import harness
 from tests.support import ALL_PASSED, REPOSITORY, events, execute, wait_until
@@ -45,6 +46,9 @@ def test_a_log_is_diagnosed():
         (lambda: harness.run_scenario("cas"), {}, "did you mean 'case'"),
         (lambda: harness.run_scenario("case", devise="cpu"), {}, "did you mean 'device'"),
         (lambda: harness.run_scenario("case", runtime="doker"), {}, "did you mean 'docker'"),
+        (lambda: harness.run_scenario("case", vllm=0.30), {}, "vllm takes text, not 0.3"),
+        (lambda: harness.run_scenario("case", strict="no"), {}, "strict takes True or False"),
+        (lambda: harness.run_scenario("case", results=1), {}, "results takes a path"),
         (lambda: harness.serve("case"), {"mode": ["eager", "graph"]}, "name one case"),
         (lambda: harness.serve("case").__enter__(), {"entrypoint": "offline"}, "never has a"),
         (lambda: harness.diagnose("none.log"), {}, "cannot read none.log"),
@@ -72,10 +76,16 @@ def test_a_served_case_answers_and_is_judged_afterwards(bench, options):
 class TestServers:
     def test_each_case_of_a_run_gives_a_result(self, bench, options):
         bench.scenario("segfault:1:load", mode=["eager", "graph"])
-        failed, skipped = harness.run_scenario("case", **options)
+        failed, skipped = results = harness.run_scenario("case", **options)
+        assert not results
         assert (failed.case, failed.root_cause.kind) == ("case[eager]", "native-crash")
         assert (skipped.outcome, skipped.passed) == ("skipped", False)
         assert harness.diagnose(failed.recording).root_cause == failed.root_cause
+
+    @pytest.mark.parametrize(("mode", "truth"), [(["eager", "graph"], True), ("graph", False)])
+    def test_a_run_is_true_if_the_command_would_succeed(self, bench, options, mode, truth):
+        bench.scenario(mode=mode)
+        assert bool(harness.run_scenario("case", **options)) is truth
 
     def test_a_mistake_that_only_the_run_finds_is_raised(self, bench):
         bench.scenario()
@@ -155,5 +165,25 @@ class TestFixture:
     def test_a_run_in_which_no_server_could_start_is_red(self, bench, workers):
         bench.scenario(mode="graph")
         tests = "@pytest.mark.vllm_scenario('case')\ndef test_a(vllm_server): pass"
-        done = self.run(bench, tests, "-n", workers)
+        done = self.run(bench, tests, "-n", workers, "--junitxml=own.xml", "--vllm-repeat=2")
         assert (done.returncode, "No vllm_server could run" in done.stdout) == (1, True)
+        assert JUnitXml.fromfile("own.xml").errors == 1
+        assert "nothing used --vllm-repeat." in done.stdout
+
+    @pytest.mark.parametrize("fault", ["segfault:1:startup", "segfault:1:shutdown"])
+    def test_an_xfail_mark_does_not_excuse_the_server(self, bench, fault):
+        bench.scenario(fault)
+        bench.scenario(name="sound")
+        tests = "@pytest.mark.xfail\n@pytest.mark.vllm_scenario('case', 'sound')\n"
+        done = self.run(bench, tests + "def test_a(vllm_server): assert False")
+        assert (done.returncode, " xfailed, 1 error in" in done.stdout) == (1, True)
+
+    def test_ctrl_c_in_a_test_is_no_pass(self, bench):
+        bench.scenario()
+        tests = "@pytest.mark.vllm_scenario('case')\n"
+        tests += "def test_a(vllm_server): raise KeyboardInterrupt"
+        done = self.run(bench, tests, "--junitxml=own.xml")
+        (recording,) = bench.folder.glob("results/served/*/case")
+        assert (done.returncode, events(recording, "load-done")) == (2, [])
+        assert harness.diagnose(recording).root_cause.kind == "interrupted"
+        assert JUnitXml.fromfile("own.xml").errors == 1

@@ -122,7 +122,7 @@ def pytest_unconfigure():
         json.dump(list(sys.modules), file)
 """
 LIGHT = {"errors", "options", "plugin", "project", "recognition"}
-LIGHT |= {f"plugin.{name}" for name in ("fixture", "hooks", "names", "scope")}
+LIGHT |= {f"plugin.{name}" for name in ("fixture", "guard", "hooks", "names", "scope")}
 HEAVY = {"aiohttp", "docker", "numpy", "psutil", "pydantic", "rich", "ruamel"}
 
 

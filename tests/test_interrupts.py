@@ -54,13 +54,14 @@ def test_a_signal_to_the_command(bench, request, runtime, number):
 def test_a_signal_to_pytest_ends_the_whole_session(bench, number):
     for name in ("first", "second"):
         bench.scenario(STUCK, name=name)
-    harness = start(bench.pytest_command())
+    harness = start(bench.pytest_command("--junitxml=own.xml"))
     folder = bench.wait_for_event("ready")
     harness.send_signal(number)
     harness.communicate(timeout=60)
     assert (harness.returncode, bench.processes()) == (pytest.ExitCode.INTERRUPTED, [])
     index = json.loads((folder.parent / "index.json").read_text())
     assert [(a["case"], a["outcome"]) for a in index["attempts"]] == [("first", "error")]
+    assert 'errors="1"' in Path("own.xml").read_text()
 
 
 def test_a_killed_supervisor_is_an_error_and_its_family_is_still_ended(bench):

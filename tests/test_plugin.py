@@ -63,9 +63,18 @@ def test_each_outcome(bench):
 
 def test_it_fails_when_scenarios_were_selected_and_none_ran(bench):
     bench.scenario(mode="graph")
-    done = execute(*bench.pytest_command())
+    done = execute(*bench.pytest_command("--junitxml", "own.xml"))
     assert done.returncode == 1
     assert "No selected scenario could run" in done.stdout
+    assert JUnitXml.fromfile("own.xml").errors == 1
+
+
+@pytest.mark.slow
+def test_an_option_that_nothing_used_is_pointed_out(bench):
+    bench.scenario()
+    (bench.folder / "test_own.py").write_text("def test_own(): pass\n")
+    assert "nothing used --vllm" in execute(*bench.pytest_command("-k", "own")).stdout
+    assert "nothing used" not in execute(*bench.pytest_command()).stdout
 
 
 def test_a_mistake_in_any_file_stops_the_run_before_anything_starts(bench):

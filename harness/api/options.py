@@ -13,6 +13,11 @@ from harness.settings import Settings, load_settings
 from harness.text import did_you_mean
 
 StrPath = str | os.PathLike[str]
+_TYPES: dict[object, tuple[tuple[type, ...], str]] = {
+    str: ((str,), "text"),  # as a number, the version 0.30 would be 0.3
+    bool: ((bool,), "True or False"),
+    StrPath: ((str, os.PathLike), "a path"),
+}
 
 
 class Options(TypedDict, total=False):
@@ -38,5 +43,8 @@ def choose(scenario: StrPath, options: Options) -> tuple[list[Case], Settings]:
             raise UsageError(
                 f"{name} cannot be '{value}'; {did_you_mean(str(value), choices[name])}"
             )
+        wanted = Options.__annotations__[name]
+        if not (choices[name] or value is None or isinstance(value, _TYPES[wanted][0])):
+            raise UsageError(f"{name} takes {_TYPES[wanted][1]}, not {value!r}")
     project = find_project(Path.cwd())
     return select_cases(project, [os.fspath(scenario)]), load_settings(project, options)

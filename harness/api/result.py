@@ -39,6 +39,13 @@ class Result:
         return self.passed
 
 
+class Results(list[Result]):
+    def __bool__(self) -> bool:
+        """As the command's exit code, so that `assert run_scenario(...)` cannot hide a failure."""
+        ran = [result for result in self if result.outcome != "skipped"]
+        return bool(ran) and all(result.passed or result.expected for result in ran)
+
+
 class NotPassed(Exception):
     """A served case has failed, has had an error, or cannot run here."""
 

@@ -8,7 +8,7 @@ from typing import Unpack
 
 from harness.api.host import Host, Order
 from harness.api.options import Options, StrPath, choose
-from harness.api.result import NotPassed, Result
+from harness.api.result import NotPassed, Result, Results
 from harness.errors import UsageError
 from harness.scenario.cases import Case
 from harness.settings import Settings
@@ -28,8 +28,7 @@ class Server:
 def run_scenario(scenario: StrPath, **options: Unpack[Options]) -> list[Result]:
     """Run a scenario, one case, a file or a folder. A failure is a result, and is not raised."""
     with Host(Order(*choose(scenario, options))) as host:
-        results: list[Result] = host.hear()
-    return results
+        return Results(host.hear())
 
 
 def serve(case: StrPath, **options: Unpack[Options]) -> AbstractContextManager[Server]:

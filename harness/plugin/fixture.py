@@ -1,11 +1,12 @@
 """The `vllm_server` fixture. It loads in every project, so the rest is imported only on need."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from harness.plugin.names import CANNOT_RUN, FIXTURE, MARK
+from harness.plugin.guard import Guard
+from harness.plugin.names import FIXTURE, MARK
 
 if TYPE_CHECKING:
     from harness import Server
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 def pytest_configure(config: pytest.Config) -> None:
     meaning = f"{MARK}(name, scope='function'): the scenario that the {FIXTURE} fixture starts"
     config.addinivalue_line("markers", meaning)
-    config.pluginmanager.register(_SomeMustRun())
+    config.pluginmanager.register(Guard(config))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -33,23 +34,3 @@ def vllm_server(request: pytest.FixtureRequest) -> Iterator["Server"]:
     from harness.plugin.serving import serve_for
 
     yield from serve_for(request)
-
-
-class _SomeMustRun:
-    """As with scenarios, a run in which no server could start is not green."""
-
-    def __init__(self) -> None:
-        self._has_skipped = self._has_run = False
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "setup" and MARK in report.keywords:
-            self._has_run |= report.passed or hasattr(report, "wasxfail")
-            self._has_skipped |= report.skipped and CANNOT_RUN in str(report.longrepr)
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._has_skipped and not self._has_run and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._has_skipped and not self._has_run:
-            terminalreporter.line(f"No {FIXTURE} could run, so this run fails.", red=True)

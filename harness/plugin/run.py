@@ -11,6 +11,7 @@ import pytest
 from harness.errors import UsageError
 from harness.judge.verdict import Outcome
 from harness.options import OPTIONS
+from harness.plugin.guard import fail_the_run
 from harness.plugin.items import RUNNER, CaseItem, ScenarioFile
 from harness.project import Project
 from harness.record.format import write_json
@@ -62,14 +63,19 @@ class _Owner:
 
     session: "Session | None" = None
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not (self.session and (results := self.session.results).shared):
             return
         results.refresh()
-        if session.exitstatus == pytest.ExitCode.OK and results.exit_code:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if session.exitstatus != pytest.ExitCode.INTERRUPTED:
-            results.end()
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED:
+            fail_the_run(session, "The run was interrupted.")
+            return
+        if results.exit_code:
+            is_idle = all(a.verdict.outcome is Outcome.SKIPPED for a in results.attempts)
+            which = "No selected scenario could run" if is_idle else "Not every case has passed"
+            fail_the_run(session, f"{which}, so this run fails.")
+        results.end()
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not (self.session and (attempts := self.session.results.in_order)):
@@ -82,8 +88,6 @@ class _Owner:
             terminalreporter.line("\n".join(lines[:1] if is_shown else lines))
         for rate in failure_rates(attempts):
             terminalreporter.line(printable(str(rate)))
-        if all(attempt.verdict.outcome is Outcome.SKIPPED for attempt in attempts):
-            terminalreporter.line("No selected scenario could run, so this run fails.", red=True)
         terminalreporter.line(printable(f"Results: {self.session.results.folder}"))
 
 

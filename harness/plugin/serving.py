@@ -9,6 +9,7 @@ import pytest
 from harness.api.result import NotPassed
 from harness.api.running import Server, serving
 from harness.errors import MachineError, UsageError
+from harness.plugin.guard import IS_INTERRUPTED, ServerFault
 from harness.plugin.items import progress_shown
 from harness.plugin.names import CANNOT_RUN, FIXTURE, MARK
 from harness.plugin.run import settings_of
@@ -39,9 +40,12 @@ def serve_for(request: pytest.FixtureRequest) -> Iterator[Server]:
         if not hasattr(request, "param"):
             raise UsageError(f'{FIXTURE} needs a mark such as @pytest.mark.{MARK}("tp2")')
         settings = settings_of(config, find_project(config.rootpath))
+        config.stash[IS_INTERRUPTED] = False
         with progress_shown(config):
             server = running.enter_context(serving(request.param, settings))
         yield server
+        if config.stash[IS_INTERRUPTED]:  # stop it now, without its load and without a pass
+            running.__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
 
 
 @contextmanager
@@ -49,7 +53,7 @@ def _as_outcome() -> Iterator[None]:
     try:
         yield
     except (UsageError, MachineError, pytest.UsageError) as error:
-        raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+        raise ServerFault(printable(str(error)), pytrace=False) from None
     except NotPassed as error:
         result, headline = error.result, error.result.report.partition("\n")[0]
         if result.outcome == "skipped":
@@ -57,4 +61,4 @@ def _as_outcome() -> Iterator[None]:
             raise pytest.skip.Exception(reason, _use_item_location=True) from None
         if result.expected:
             raise pytest.xfail.Exception(headline) from None
-        raise pytest.fail.Exception(result.report, pytrace=False) from None
+        raise ServerFault(result.report, pytrace=False) from None
