@@ -107,7 +107,10 @@ def test_a_scenario_may_be_saved_in_any_way(resolve, save):
         ("  args.trust-remote-code", "  Args.--trust_remote_code"),
         *(("1000", number) for number in ("1e3", "1_000", "+1000", '"1000"')),
         *(("tokens: 100", f"tokens: {number}") for number in ("1e2", "100.0", '"100"')),
-        *(("90s", duration) for duration in ("90", "1.5m", "90 S", "90000ms", '"90"')),
+        *(
+            ("90s", duration)
+            for duration in ("90", "1.5m", "1m30s", "1 min 30 s", "90 S", "90000ms", '"90"')
+        ),
         *(('"0.10.0"', version) for version in ("0.10", "v0.10.0", "vllm==0.10.0")),
         *(('"==0.10"', version) for version in ("0.10", "v0.10", "!!str 0.10")),
         (">=0.10.2,<0.20", ">= v0.10.2, < 0.20"),
@@ -202,6 +205,14 @@ def test_a_written_scenario_keeps_its_texts(scenario, write):
         ("matrix: {seed: }", "matrix.seed has no value"),
         ("parallel: {dp: }", "parallel.dp has no value"),
         ("outputs: {reference: }", "outputs.reference has no value"),
+        ("args: {max-model-len:512}", "needs a space after its colon"),
+        ("parallel: {dp:2}", "needs a space after its colon"),
+        ("args:\n\xa0\xa0seed: 2", "use plain spaces"),
+        ("timeouts: {startup: 1h30}", "not a positive duration"),
+        ("stand_in: https://huggingface.co/a/b", "is a URL"),
+        ("stand_in: C:\\models\\b", "is a Windows path"),
+        ("stand_in: .\\b", "is a Windows path"),
+        ("stand_in: \u201ca/b\u201d", "curly quotes"),
         ("nodes:", "nodes has no value"),
         ("env: {A: b,c}", "env.c has no value"),
         ("args:\nextends: tp2", "write `null` to drop"),

@@ -92,7 +92,10 @@ def test_a_matrix_crosses_its_axes_and_a_variant_fixes_one(load):
         ("known_failure:\n  kind: hang\n  message: x\n  reason: y", 2, "`device` or `versions`"),
         ("known_failure: {device: cpu, kind: hang, message: x}", 2, "add `reason` or `link`"),
         ("known_failure:\n  device: cpu\n  kind: hnag", 4, "did you mean 'hang'?"),
-        ("known_failure:\n  - message: '.*'", 3, "matches every failure"),
+        *[
+            (f"known_failure:\n  - message: '{pattern}'", 3, "matches every failure")
+            for pattern in (".*", ".+", ".", r"\w+", "x|")
+        ],
         ("known_failure:\n  - message: '('", 3, "not a regular expression"),
         ("known_failure:\n  - versions: [0.10]", 3, "write a range in quotes"),
         ("load: {requests: 10000, prompt_tokens: 9999}", 2, "send fewer"),

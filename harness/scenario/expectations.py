@@ -10,11 +10,12 @@ from harness.kinds import Kind
 from harness.scenario.values import Section, Size, Text
 
 _OF_THE_MACHINE = (Kind.MACHINE, Kind.INTERRUPTED, Kind.DISK_FULL, Kind.SHM_EXHAUSTED)
+_UNRELATED_TEXTS = ("Xy: zj", "Qw: vk")  # only a pattern that says nothing matches both
 
 
 def _regex(pattern: str) -> str:
     try:
-        matches_anything = re.search(pattern, "")
+        matches_anything = all(re.search(pattern, text) for text in _UNRELATED_TEXTS)
     except re.error as error:
         raise ValueError(f"not a regular expression ({error}); escape ( [ * with \\") from error
     if matches_anything:

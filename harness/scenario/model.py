@@ -1,5 +1,6 @@
 """The keys of a scenario's `model` and `stand_in`."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -8,12 +9,26 @@ from harness.scenario.values import Section, Text, matching
 from harness.scenario.variables import without_variables
 
 TINY_MODELS = ("tiny-dense", "tiny-moe")
+_NO_MODELS = {
+    r"(?i)https?://": "is a URL; write the hub id, which is the org/name at its end",
+    r"[A-Za-z]:[\\/]|\.*\\": "is a Windows path; write the folder as Linux sees it",
+    "[\u2018\u201c\u201e]": "is in curly quotes; use straight ones, or none",
+}
+
+
+def _not_mistaken(name: str) -> str:
+    """These would otherwise fail only when the model is fetched."""
+    for start, cause in _NO_MODELS.items():
+        if re.match(start, name):
+            raise ValueError(f"'{name}' {cause}")
+    return name
 
 
 class Model(Section):
     name: Annotated[
         str,
         AfterValidator(without_variables),
+        AfterValidator(_not_mistaken),
         matching(r"[^\s\0-][^\0\n]*", "a hub id, a folder or a tiny model"),
     ]
     revision: Text | None = None

@@ -78,6 +78,7 @@ class _Reader:
             line = line_of(key)
             if not isinstance(key, ScalarNode):
                 raise Refused(line, "a key must be plain text; is a template left unfilled?")
+            _check_spaces(key, value)
             if str(key.tag).endswith(":merge"):
                 inherited |= self._inherited(value, path, depth, line)
             elif (name := key_meant(path, _text(key))) in own:
@@ -96,6 +97,17 @@ class _Reader:
                 raise Refused(line, "`<<` takes a mapping, or a list of mappings")
             merged = self._value(source, path, depth + 1) | merged
         return merged
+
+
+def _check_spaces(key: ScalarNode, value: Node) -> None:
+    """YAML takes both mistakes for part of the key, and so moves or empties the entry."""
+    if key.style:
+        return
+    if key.value[:1].isspace():
+        cause = f"this line is indented with {key.value[0]!a}, as from a web page; use plain spaces"
+        raise Refused(line_of(key), cause)
+    if ":" in key.value and isinstance(value, ScalarNode) and not (value.value or value.style):
+        raise Refused(line_of(key), f"'{key.value}' needs a space after its colon")
 
 
 def _text(node: ScalarNode) -> str:

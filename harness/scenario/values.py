@@ -14,8 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|sec|m|min|h)?")
-_SECONDS = {None: 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_NUMBER, _UNIT = r"\d+(?:\.\d+)?", "ms|sec|s|min|m|h"
+# In 1h30, the last number could be minutes or seconds, so each of several needs its unit.
+_DURATION = re.compile(rf"(?:{_NUMBER}|(?:{_NUMBER}\s*(?:{_UNIT})\s*)+)")
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 MOST_TOKENS = 10_000_000
 MOST_PROMPT_TOKENS = 50_000_000
 MOST_REQUESTS = 100_000
@@ -25,10 +27,12 @@ MOST_HOURS = 1000
 def seconds(value: Any) -> float:
     if type(value) is float and 0 < value < math.inf:  # Python may print it with an exponent
         return value
-    found = _DURATION.fullmatch(str(value).strip().lower())
-    if found is None or not 0 < float(found[1]) < math.inf:
-        raise ValueError(f"{value!r} is not a positive duration; write it like 90s, 15m or 1h")
-    return float(found[1]) * _SECONDS[found[2]]
+    text = str(value).strip().lower()
+    terms = re.findall(rf"({_NUMBER})\s*({_UNIT}|)", text) if _DURATION.fullmatch(text) else []
+    total = sum(float(number) * _SECONDS[unit] for number, unit in terms)
+    if not 0 < total < math.inf:
+        raise ValueError(f"{value!r} is not a positive duration; write it like 90s, 15m or 1h30m")
+    return total
 
 
 def _bearable(duration: float) -> float:
