@@ -188,6 +188,13 @@ class TestShutdown:
         assert cause(attempt) == ("resource-leak", None, "shutdown")
         assert f"/dev/shm/double-{bench.id} was left" in attempt.verdict.root_cause.message
         assert not Path(f"/dev/shm/double-{bench.id}").exists()
+        assert attempt.verdict.evidence_notes == []
+
+    def test_a_leak_of_a_rank_that_was_cut_short_still_fails_and_says_so(self, bench):
+        attempt = bench.run("leak-shm:1 terminated:1:shutdown")
+        assert cause(attempt) == ("resource-leak", None, "shutdown")
+        (note,) = attempt.verdict.evidence_notes
+        assert note.startswith("SIGTERM ended rank1")
 
     def test_leaked_gpu_memory_fails(self, bench, simulate_gpus):
         simulate_gpus(2)

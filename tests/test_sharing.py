@@ -180,6 +180,9 @@ def test_a_neighbours_shared_memory_is_not_blamed(bench, simulate_gpus, monkeypa
     attempt = bench.run("slow-start", {"device": "cuda"}, mode="eager")
     thread.join()
     assert attempt.verdict.outcome == "passed"
+    assert (attempt.folder / "crowded/verdict.json").exists() != is_private
+    assert ("see crowded/" in "".join(attempt.verdict.evidence_notes)) != is_private
+    assert [path.name for path in attempt.folder.parent.glob("case*")] == [attempt.folder.name]
 
 
 def test_a_private_shm_still_shows_what_was_there(bench):

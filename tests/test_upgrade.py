@@ -61,7 +61,7 @@ def compare(bench, targets, capsys):
         assert bench.processes() == []
         answer = SimpleNamespace(**json.loads(printed.out or "{}"), code=code, text=printed.err)
         if printed.out:
-            (case,) = answer.comparison["cases"]
+            case = answer.comparison["cases"][0]
             answer.outcome, answer.rows = case["outcome"], {r["name"]: r for r in case["rows"]}
         return answer
 
@@ -200,6 +200,15 @@ def test_memory_that_old_left_on_a_gpu_is_not_blamed_on_new(
     found = compare("--device=cuda")
     assert (found.code, [a["outcome"] for a in found.attempts]) == (3, ["failed", "error"])
     assert "have not got their memory back" in found.text
+
+
+def test_a_gpu_that_has_failed_is_not_given_to_the_next_case(bench, compare, simulate_gpus):
+    simulate_gpus(1)
+    bench.scenario("xid-79:0:load@0.30.0", mode=["eager", "graph"], **ONE_RANK)
+    found = compare("--device=cuda")
+    assert (found.code, {attempt["outcome"] for attempt in found.attempts}) == (3, {"error"})
+    assert found.text.count("Starting case") == 1
+    assert "too few GPUs are left" in found.text
 
 
 def test_rounds_have_new_prompts_and_fixed_ones_are_sent_once(bench):

@@ -9,6 +9,7 @@ from harness.models.choice import ReadyModel
 from harness.runtime.base import Runtime
 from harness.scenario.cases import Case
 from harness.schedule import gpus
+from harness.schedule.quarantine import Quarantine
 from harness.settings import Settings
 from harness.targets.target import Target
 
@@ -24,6 +25,8 @@ class Prepared:
 
 
 class Placer(Protocol):
+    quarantine: Quarantine
+
     def capacity(self) -> int:
         """How much can run at once, in the unit of `share`."""
 

@@ -7,7 +7,7 @@ from harness.judge.causes import independent_causes
 from harness.judge.conclusion import conclude
 from harness.judge.crashes import crashes, remarks
 from harness.judge.ending import ending_figures
-from harness.judge.leftovers import leftover_problems
+from harness.judge.leftovers import leak_notes, leftover_problems
 from harness.judge.preflight import with_preflight
 from harness.judge.problem import Problem
 from harness.judge.requests import request_problems
@@ -18,7 +18,7 @@ from harness.judge.story import Story
 from harness.judge.verdict import Check, KnownFinding, Outcome, Status, Verdict
 from harness.kinds import Kind
 from harness.logs.rules import RuleBook
-from harness.record.format import REFERENCE, RESTART, EventKind
+from harness.record.format import CROWDED, REFERENCE, RESTART, EventKind
 from harness.record.reader import Recording
 
 
@@ -29,6 +29,10 @@ def judge(recording: Recording, rules: RuleBook) -> Verdict:
     verdict = _judge_launch(recording, rules, reference if is_sound else None)
     kernel.add_reruns(verdict, recording, lambda rerun: _judge_launch(rerun, rules))
     verdict = with_preflight(verdict, recording)
+    if recording.part(CROWDED):
+        verdict.evidence_notes.append(
+            f"A first launch beside other cases ended with a file in /dev/shm: see {CROWDED}/"
+        )
     owed = parts.owed(recording, verdict)
     if RESTART in owed:
         restart = recording.part(RESTART)
@@ -66,6 +70,7 @@ def _judge_launch(
     verdict.outputs = comparison.figures if comparison else outputs.figures_without_reference(story)
     verdict.ending = ending_figures(story)
     verdict.vllm_version = story.version or None
+    verdict.evidence_notes += leak_notes(story, causes)
     add_hang(verdict, story)
     kernel.add_own_kernel(verdict, story)
     gpus.add_gpus(verdict, story)

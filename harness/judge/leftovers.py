@@ -1,5 +1,6 @@
 """Shutdown: what was still there when every process should have gone."""
 
+import signal
 from collections.abc import Iterator
 
 from harness.gpu_memory import leaked_gpu_memory
@@ -29,6 +30,19 @@ def leftover_problems(story: Story) -> Iterator[Problem]:
         # What a crashed or a surviving process holds is no news.
         is_explained = story.was_broken_before_stop or (is_held and bool(lingering))
         yield Problem(Kind.RESOURCE_LEAK, left.time, message, is_consequence=is_explained)
+
+
+def leak_notes(story: Story, causes: list[Problem]) -> list[str]:
+    """vLLM gives its workers a few seconds to go, which a busy machine can make too few."""
+    has_left_a_file = any(cause.message.startswith("/dev/shm/") for cause in causes)
+    return [
+        f"SIGTERM ended {story.roster.label(exit.process)} "
+        f"{exit.time - story.signalled:.1f} s into the stop, perhaps before it had cleaned up; "
+        "vLLM does that to slow workers, so try an idle machine"
+        for exit in story.detector.exits
+        if has_left_a_file and exit.process.holds_rank and exit.code == -signal.SIGTERM
+        if story.signalled < exit.time < story.clean_up
+    ]
 
 
 def _processes(story: Story, left: Event) -> Iterator[Problem]:

@@ -22,6 +22,7 @@ DUMPS = "dumps"
 # Folders within a recording, each a recording itself.
 RESTART = "restart"
 REFERENCE = "reference"
+CROWDED = "crowded"
 WITH_DUMPS = "with-dumps"
 BLOCKING = "blocking"
 PREFLIGHT = "preflight"

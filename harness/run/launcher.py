@@ -60,8 +60,7 @@ class Launcher:
         launch = manifest.describe_launch(target, runtime.name, prepared.model, allocation, plan)
         recorder.write_manifest(described | launch)
         progress(f"Starting {case.id} on vLLM {target.version}; logs: {recorder.folder}")
-        deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
-        deployment.log_limit = int(self._settings.log_limit)
+        deployment = self._deployment(plan, topology, runtime, recorder)
         stages = _STAGES[case.scenario.entrypoint](deployment, case, allocation.gpus)
         stages.dump_limit = self._settings.dump_limit - _dumped_earlier(recorder.folder)
         stages.guest = guest
@@ -85,8 +84,15 @@ class Launcher:
         launch = manifest.describe_launch(target, runtime.name, prepared.model, allocation, plan)
         recorder.write_manifest(described | launch | {"topology": asdict(topology)})
         progress(f"Trying a plain all-reduce in {target.spec}; logs: {recorder.folder}")
-        deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
+        deployment = self._deployment(plan, topology, runtime, recorder)
         run_then_clean_up(partial(run_collective, deployment, allocation.gpus), deployment.close)
+
+    def _deployment(
+        self, plan: Plan, topology: Topology, runtime: Runtime, recorder: Recorder
+    ) -> Deployment:
+        deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
+        deployment.log_limit = int(self._settings.log_limit)
+        return deployment
 
     def _plan(self, prepared: Prepared, allocation: Allocation) -> tuple[Allocation, Plan]:
         case, target = prepared.case, prepared.target

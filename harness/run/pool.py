@@ -14,7 +14,7 @@ from harness.run.interrupts import signals_interrupt
 from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.schedule.order import Job
-from harness.text import label_progress
+from harness.text import label_progress, signal_name
 
 
 def run_all(
@@ -85,5 +85,5 @@ def _stop(running: dict[BaseProcess, Job], number: int) -> None:
 
 
 def _cause(code: int) -> str:
-    how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    how = f"was ended by {signal_name(-code)}" if code < 0 else f"exited with {code}"
     return f"the harness's process for this case {how}"

@@ -1,7 +1,6 @@
 """One attempt at a case: its recording, its verdict, and its place in the results."""
 
 import json
-import shutil
 import time
 import traceback
 from contextlib import ExitStack, suppress
@@ -16,7 +15,7 @@ from harness.judge.judge import judge, parts_owed
 from harness.judge.verdict import Verdict, machine_verdict
 from harness.kinds import Kind
 from harness.logs.rule_files import load_rules
-from harness.record.format import EVENTS, FOLLOW_UPS, VERDICT, EventKind, write_json
+from harness.record.format import CROWDED, EVENTS, FOLLOW_UPS, VERDICT, EventKind, write_json
 from harness.record.reader import Recording
 from harness.record.writer import Recorder, append
 from harness.report.attempt import Attempt
@@ -32,7 +31,6 @@ from harness.run.launcher import Launcher
 from harness.run.parts import parts_of
 from harness.run.preparer import Preparer
 from harness.scenario.cases import Case
-from harness.schedule.quarantine import Quarantine
 from harness.settings import Settings
 from harness.text import progress
 
@@ -44,9 +42,7 @@ class Runner:
         self.preparer = Preparer(settings, device, results, placer)
         self._launcher = Launcher(settings, placer, self._rules)
         self._follow_ups = FollowUps(settings, self.preparer, self._launcher, self._record)
-        self._quarantine = Quarantine(lambda: results.shared)
-        if hasattr(placer, "quarantine"):
-            placer.quarantine = self._quarantine
+        placer.quarantine.share_through(lambda: results.shared)
 
     @property
     def deadline(self) -> float | None:
@@ -63,9 +59,8 @@ class Runner:
         is_repeatable = not (interrupt or guest)
         if isinstance(placer, HostPlacer) and is_repeatable and self._is_in_doubt(attempt, placer):
             progress(f"A file left in /dev/shm may be a neighbour's, so {case.id} runs again alone")
-            shutil.rmtree(attempt.folder or "")
             placer.wants_solitude = True
-            attempt, interrupt = self._attempt(case, None)
+            attempt, interrupt = self._attempt(case, None, crowded=attempt.folder)
             placer.wants_solitude = False
         self._add(attempt)
         if interrupt and getattr(interrupt, "number", None) != DEADLINE:
@@ -88,10 +83,12 @@ class Runner:
         described = manifest.describe_case(case, self._settings, self._device)
         return Attempt(case.id, masker_for(case.scenario).value(described))
 
-    def _new_recording(self, case: Case) -> Path:
+    def _new_recording(self, case: Case, crowded: Path | None) -> Path:
         """With the verdict that holds if this process is killed."""
 
         def begin(folder: Path) -> None:
+            if crowded:
+                crowded.rename(folder / CROWDED)
             Recorder(folder, masker_for(case.scenario)).write_manifest(self._blank(case).manifest)
             verdict = machine_verdict("the run has not come to its end", Kind.INTERRUPTED)
             write_json(folder / VERDICT, verdict.as_json())
@@ -108,16 +105,18 @@ class Runner:
                 self._follow_ups.preflight(held[0], folder)
         return Recording(folder)
 
-    def _attempt(self, case: Case, guest: Guest | None) -> tuple[Attempt, KeyboardInterrupt | None]:
+    def _attempt(
+        self, case: Case, guest: Guest | None, crowded: Path | None = None
+    ) -> tuple[Attempt, KeyboardInterrupt | None]:
         attempt, interrupt, held = self._blank(case), None, list[Held]()
         parts: dict[str, Prepared] = {}
         try:
             with ExitStack() as devices:
-                folder = attempt.folder = self._new_recording(case)
+                folder = attempt.folder = self._new_recording(case, crowded)
                 launch = partial(self._launch, case, guest, parts, held, devices)
                 interrupt = self._record(case, folder, launch)
                 # Before the lease ends, so that no other case is given a GPU that has failed.
-                devices.callback(set_aside_failed_gpus, folder, self._quarantine)
+                devices.callback(set_aside_failed_gpus, folder, self.preparer.placer.quarantine)
                 for name in parts_owed(Recording(folder), self._rules) if parts else ():
                     interrupt = interrupt or self._run_part(held[0], parts[name], folder / name)
                 self._judge(attempt, Recording(folder))
@@ -172,14 +171,16 @@ class Runner:
         """The parts are prepared first, so that no GPU time goes before their skip or error."""
         own = self.preparer.prepare(case)
         later = {n: self.preparer.prepare_part(part, own) for n, part in parts_of(case).items()}
-        held.append(Held(own, *devices.enter_context(self.preparer.placer.place(own))))
+        held.append(self._hold(own, devices))
         recorder.event(EventKind.PLACED)
         parts |= later
         self._launcher.deploy(own, held[0].allocation, held[0].runtime, recorder, described, guest)
 
     def _place(self, case: Case, held: list[Held], devices: ExitStack, *_: object) -> None:
-        own = self.preparer.prepare(case)
-        held.append(Held(own, *devices.enter_context(self.preparer.placer.place(own))))
+        held.append(self._hold(self.preparer.prepare(case), devices))
+
+    def _hold(self, own: Prepared, devices: ExitStack) -> Held:
+        return Held(own, *devices.enter_context(self.preparer.placer.place(own)))
 
     def _record(
         self, case: Case, folder: Path, launch: Launch, until: float | None = None

@@ -14,10 +14,13 @@ class Failed(NamedTuple):
 
 
 class Quarantine:
-    def __init__(self, shared: Callable[[], Path | None] = lambda: None) -> None:
+    def __init__(self) -> None:
+        self._shared: Callable[[], Path | None] = lambda: None
+        self._failed: dict[str, Failed] = {}
+
+    def share_through(self, shared: Callable[[], Path | None]) -> None:
         """`shared` gives the folder that the run's processes have in common, once there is one."""
         self._shared = shared
-        self._failed: dict[str, Failed] = {}
 
     def add(self, uuid: str, failed: Failed) -> None:
         self._failed[uuid] = failed

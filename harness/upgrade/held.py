@@ -22,6 +22,7 @@ _MEMORY_PATIENCE = 60.0
 class HeldPlacer:
     def __init__(self, placer: Placer, launches: int) -> None:
         self._placer, self._launches = placer, launches
+        self.quarantine = placer.quarantine
         self._stack = ExitStack()
         self._held: tuple[Allocation, Runtime | None] | None = None
         self._memory: dict[str, int] = {}
