@@ -20,7 +20,7 @@ from harness.record.redaction import PLACEHOLDER
 from harness.record.secrets import MASK
 from harness.replay.source import Replay
 from harness.report.failures import summary
-from harness.run import commands, job
+from harness.run import commands, offline_job
 from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.load import Limits
 from harness.scenario.request import Batch, Request
@@ -68,7 +68,7 @@ class Standalone:
             files = {f"model/{name}": content for name, content in tiny.items()}
         if scenario.entrypoint == "offline":
             model, flags = self._model(), self._flags(node["flags"])
-            files["job.json"] = job.job_of(case, model, flags, "", node["envs"])
+            files["job.json"] = offline_job.job_of(case, model, flags, "", node["envs"])
         elif scenario.entrypoint == "serve":
             files["requests.json"] = [*map(self._batch, self._batches())]
         return files

@@ -15,7 +15,7 @@ from harness.news.news_json import news_json
 from harness.news.page import Page
 from harness.news.summary import summary_markdown
 from harness.project import Project
-from harness.record.format import write_atomically
+from harness.record.format import JUNIT, write_atomically
 from harness.run.interrupts import signals_interrupt
 from harness.scenario.values import seconds
 from harness.search.repository import Repository
@@ -92,7 +92,7 @@ def _out_folder(name: str | Path) -> Path:
 def _write(news: News, page: Page, project: Project, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     write_atomically(out / "summary.md", summary_markdown(news, project))
-    write_atomically(out / "junit.xml", merged_junit(news))
+    write_atomically(out / JUNIT, merged_junit(news))
     write_atomically(out / "report.html", page.html())
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from harness.cli import common
 from harness.errors import UsageError
-from harness.record.format import write_atomically, write_json
+from harness.record.format import JUNIT, write_atomically, write_json
 from harness.run.interrupts import signals_interrupt
 from harness.scenario.cases import Case
 from harness.schedule.order import shard_of
@@ -81,5 +81,5 @@ def _write(comparison: Comparison) -> Summary:
     summary, folder = summarise(comparison, common.project()), comparison.results.folder
     write_json(folder / "comparison.json", summary.as_json())
     write_atomically(folder / "comparison.md", table.as_markdown(summary))
-    write_atomically(folder / "junit.xml", table.as_junit(summary))
+    write_atomically(folder / JUNIT, table.as_junit(summary))
     return summary

@@ -11,6 +11,7 @@ from typing import Any
 from harness.deploy.plan import Plan
 from harness.errors import MachineError
 from harness.kinds import Kind
+from harness.load.sender import cancel
 from harness.logs.detector import Detector
 from harness.logs.findings import Finding
 from harness.logs.roster import Process
@@ -70,6 +71,15 @@ class Deployment:
             await self.inspect()  # the wait for the cluster is no part of vLLM's startup
             self._tunnel = Tunnel(self._nodes[0], self.plan.port)
             self.port = await self._tunnel.open()
+
+    async def ends_within(self, seconds: float) -> bool:
+        """Whether its last process goes, or it breaks, in that time."""
+        ends = [asyncio.create_task(end.wait()) for end in (self.emptied, self.broken)]
+        try:
+            done, _ = await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await cancel(ends)
+        return bool(done)
 
     def spawn(self) -> None:
         for running, node in zip(self._nodes, self.plan.nodes, strict=True):

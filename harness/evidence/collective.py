@@ -1,6 +1,5 @@
 """The plain all-reduce as a launch: on a case's nodes, in place of vLLM."""
 
-import asyncio
 import json
 from dataclasses import replace
 
@@ -8,7 +7,6 @@ from harness.deploy.deployment import Deployment
 from harness.deploy.plan import Allocation, Plan
 from harness.evidence.gpu_monitor import GpuMonitor
 from harness.evidence.instruments import DRIVERS
-from harness.load.sender import cancel
 from harness.record.format import EventKind, Line
 from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.schedule.gpus import Gpu
@@ -51,10 +49,5 @@ async def run_collective(deployment: Deployment, used: list[Gpu]) -> None:
     await deployment.reach_nodes()
     async with GpuMonitor(deployment, used):
         deployment.spawn()
-        ends = [asyncio.create_task(end.wait()) for end in (deployment.emptied, deployment.broken)]
-        try:
-            done, _ = await asyncio.wait(ends, timeout=_IN_ALL, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            await cancel(ends)
-        if not done:
+        if not await deployment.ends_within(_IN_ALL):
             deployment.record(EventKind.GAVE_UP, stage="collective", seconds=_IN_ALL)

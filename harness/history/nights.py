@@ -9,7 +9,8 @@ from pathlib import Path
 from harness.errors import UsageError
 from harness.history.observation import Observation
 from harness.history.recordings import observations_of
-from harness.history.runs import INDEX, Run, is_run, read_run, runs_in
+from harness.history.runs import Run, is_run, read_run, runs_in
+from harness.record.format import INDEX
 
 _SHARDS_START_WITHIN = timedelta(hours=12)
 

@@ -18,7 +18,7 @@ from harness.history.runs import Listed, Run, in_brief
 from harness.history.setting import requirements_of, setting_of
 from harness.judge.verdict import Check, Failure, Outcome, Verdict, machine_verdict
 from harness.kinds import Kind
-from harness.record.format import VERDICT, read_manifest
+from harness.record.format import JUNIT, VERDICT, read_manifest
 
 DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError)
 _VERDICT = TypeAdapter(Verdict)
@@ -90,7 +90,7 @@ def _message_in_junit(run: Run, case: str, number: int) -> str | None:
     """The only account of an attempt that has no folder."""
     name = case + (f" #{number}" if number > 1 else "")
     with suppress(OSError, ElementTree.ParseError):
-        for test in ElementTree.parse(run.folder / "junit.xml").iter("testcase"):
+        for test in ElementTree.parse(run.folder / JUNIT).iter("testcase"):
             if test.get("name") == name:
                 return next(filter(None, (child.get("message") for child in test)), None)
     return None

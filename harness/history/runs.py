@@ -9,10 +9,9 @@ from typing import Self
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError, model_validator
 
 from harness.judge.verdict import Outcome
-from harness.record.format import require_readable
+from harness.record.format import INDEX, require_readable
 from harness.report.results import INDEX_FORMAT
 
-INDEX = "index.json"
 SEARCHES = "bisect"
 
 

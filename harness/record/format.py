@@ -11,6 +11,10 @@ from harness.errors import UsageError
 
 RECORDING_FORMAT = 1
 
+# In the folder of a run.
+INDEX = "index.json"
+JUNIT = "junit.xml"
+# In the recording of one attempt.
 MANIFEST = "manifest.json"
 EVENTS = "events.jsonl"
 COMBINED_LOG = "combined.log"

@@ -14,6 +14,7 @@ from harness.history.runs import in_brief
 from harness.judge.verdict import Failure, Outcome, Verdict
 from harness.record.format import (
     EVENTS,
+    INDEX,
     MANIFEST,
     VERDICT,
     EventKind,
@@ -54,7 +55,7 @@ class Replay:
 
 
 def is_replayable(name: str) -> bool:
-    marks = (os.path.join(name, mark) for mark in (MANIFEST, "index.json"))
+    marks = (os.path.join(name, mark) for mark in (MANIFEST, INDEX))
     return name.lower().endswith(".zip") or any(map(os.path.isfile, marks))
 
 

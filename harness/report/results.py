@@ -23,7 +23,15 @@ from pydantic import TypeAdapter
 
 from harness.errors import UsageError
 from harness.judge.verdict import Outcome
-from harness.record.format import COMBINED_LOG, MANIFEST, VERDICT, write_atomically, write_json
+from harness.record.format import (
+    COMBINED_LOG,
+    INDEX,
+    JUNIT,
+    MANIFEST,
+    VERDICT,
+    write_atomically,
+    write_json,
+)
 from harness.report.attempt import Attempt
 from harness.report.junit import junit_xml
 from harness.report.rates import failure_rates
@@ -51,7 +59,7 @@ class Results:
     def join(cls, folder: Path) -> Self:
         results = cls(folder.parent)
         results.folder, results.shared = folder, folder / ".running"
-        index = json.loads((folder / "index.json").read_text())
+        index = json.loads((folder / INDEX).read_text())
         results._run = {key: index[key] for key in _OF_THE_RUN}
         return results
 
@@ -87,7 +95,7 @@ class Results:
             (draft / COMBINED_LOG).touch()  # a rename would replace an empty folder
             if fill:
                 fill(draft)
-            numbers = itertools.count(2 if name in ("index.json", "junit.xml") else 1)
+            numbers = itertools.count(2 if name in (INDEX, JUNIT) else 1)
             while True:
                 number = next(numbers)
                 folder = self.folder / (name if number == 1 else f"{name}-{number}")
@@ -144,8 +152,8 @@ class Results:
         return {"format": INDEX_FORMAT, **self._run}
 
     def _write(self) -> None:
-        write_atomically(self.folder / "junit.xml", junit_xml(self.in_order, self._unfinished))
-        write_json(self.folder / "index.json", self._head() | self.summary())
+        write_atomically(self.folder / JUNIT, junit_xml(self.in_order, self._unfinished))
+        write_json(self.folder / INDEX, self._head() | self.summary())
 
     @property
     def _missing(self) -> list[str]:

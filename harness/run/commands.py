@@ -14,7 +14,7 @@ from harness.dialect.versions import (
 )
 from harness.load.command import filled_in
 from harness.models.choice import ReadyModel
-from harness.run import job, surroundings
+from harness.run import offline_job, surroundings
 from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
@@ -64,12 +64,12 @@ def running_driver(
     if topology.dp == 1:
         envs: list[dict[str, str]] = [{}]
     elif model.has_experts or not has(target.version, Feature.SEPARATE_DENSE_ENGINES):
-        envs = job.joined_engines(topology, allocation.ports[2])
+        envs = offline_job.joined_engines(topology, allocation.ports[2])
     else:
-        envs = job.separate_engines(topology, node.env["CUDA_VISIBLE_DEVICES"])
+        envs = offline_job.separate_engines(topology, node.env["CUDA_VISIBLE_DEVICES"])
         overrides.append("separate engines, since this vLLM refuses offline DP for a dense model")
     words = vllm_flags.render_flags({k: v for k, v in flags.items() if k != "data-parallel-size"})
-    work = job.job_of(case, model.folder, words, report_mark(allocation.served_name), envs)
+    work = offline_job.job_of(case, model.folder, words, report_mark(allocation.served_name), envs)
     return replace(
         _also_reading(node, DRIVER.parent),
         command=[node.needs.python, str(DRIVER)],

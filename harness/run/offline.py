@@ -8,7 +8,7 @@ from typing import Any
 from harness.deploy.deployment import Deployment
 from harness.load.result import Result
 from harness.record.format import EventKind, Line
-from harness.run.job import LAST_PAUSE, rounds_of
+from harness.run.offline_job import LAST_PAUSE, rounds_of
 from harness.run.stages import Stages
 from harness.scenario.cases import Case
 from harness.schedule.gpus import Gpu

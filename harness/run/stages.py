@@ -161,13 +161,12 @@ class Stages(ABC):
 
     async def _wait_for_end(self, limit: float) -> None:
         deployment = self._deployment
-        ends = [asyncio.create_task(e.wait()) for e in (deployment.emptied, deployment.broken)]
         glancing = asyncio.create_task(keep_glancing(deployment))
         try:
-            done, _ = await asyncio.wait(ends, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+            has_ended = await deployment.ends_within(limit)
         finally:
-            await cancel([*ends, glancing])
-        if not done:
+            await cancel([glancing])
+        if not has_ended:
             self._give_up("shutdown", limit)
 
     async def _record_leftovers(self) -> None:

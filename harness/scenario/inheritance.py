@@ -3,6 +3,7 @@
 from difflib import get_close_matches
 from pathlib import Path
 
+from harness.project import SCENARIO_SUFFIXES
 from harness.scenario.document import Document
 from harness.scenario.expansion import without, without_axes_set_by
 from harness.scenario.reading import read_document
@@ -39,7 +40,7 @@ def _base_of(document: Document) -> Path:
     name, folder = document.data["extends"], document.file.parent
     if not isinstance(name, str) or not name or "\0" in name:
         raise document.error(("extends",), "extends takes one file, or one scenario's name")
-    beside = [folder / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml")]
+    beside = [folder / f"{name}{suffix}" for suffix in ("", *SCENARIO_SUFFIXES)]
     # A file may take the name of the bundled scenario that it adapts.
     bundled = {file.stem: file for file in bundled_folder().rglob("*.yaml")}
     candidates = [file for file in beside if file != document.file]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness.record.format import write_json
+from harness.record.format import INDEX, write_json
 from harness.report.attempt import Attempt
 from harness.report.results import Results
 from harness.upgrade.pair import Side
@@ -37,4 +37,4 @@ class BothResults(Results):
         return {"attempts": [entry | {"side": self._sides[id(x)]} for entry, x in entries]}
 
     def _write(self) -> None:
-        write_json(self.folder / "index.json", self._head() | {"comparison": True} | self.summary())
+        write_json(self.folder / INDEX, self._head() | {"comparison": True} | self.summary())
