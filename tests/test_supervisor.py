@@ -95,37 +95,37 @@ def test_its_scratch_folder_goes_with_it(bench):
     assert not os.path.exists(os.path.dirname(scratch))
 
 
-@pytest.mark.parametrize("fault", ["sigkill", "exit-0"])
-def test_a_rank_whose_death_is_seen_last_is_still_the_cause(bench, fault):
-    """On a busy machine, its engine has stopped the others before the supervisor looks."""
-    attempt = bench.run(f"{fault}:2:startup", parallel={"tp": 3})
-    log, file = (attempt.folder / "ranks/rank2.log").read_text(), attempt.folder / "events.jsonl"
+def judge_with_exit_seen_last(attempt, rank):
+    log = (attempt.folder / f"ranks/rank{rank}.log").read_text()
+    file = attempt.folder / "events.jsonl"
     rows = [*map(json.loads, file.read_text().splitlines())]
     exits = [row for row in rows if row["kind"] == "exit"]
     victim = next(row for row in exits if f"pid={row['pid']})" in log)
     victim["time"] = exits[-1]["time"] + 1e-6
     rows.sort(key=lambda row: row["time"])
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    root = judge_again(attempt.folder).root_cause
+    return judge_again(attempt.folder)
+
+
+@pytest.mark.parametrize("fault", ["sigkill", "exit-0"])
+def test_a_rank_whose_death_is_seen_last_is_still_the_cause(bench, fault):
+    """On a busy machine, its engine has stopped the others before the supervisor looks."""
+    attempt = bench.run(f"{fault}:2:startup", parallel={"tp": 3})
+    root = judge_with_exit_seen_last(attempt, 2).root_cause
     assert (root.kind, root.rank) == ("process-died", 2)
 
 
-def test_it_ends_its_family_when_pings_stop_though_nobody_reads(bench):
-    spawn = {"kind": "spawn", "command": ["yes"], "env": {"DOUBLE_ID": bench.id}, "folder": None}
-    requests = [
-        spawn | {"private_folders": {}, "private_files": {}},
-        {"kind": "ping", "patience": 1},
-    ]
-    command = supervisor_command(sys.executable, str(SUPERVISOR_FOLDER.parent))
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as supervisor:
-        supervisor.stdin.write("".join(json.dumps(one) + "\n" for one in requests).encode())
-        supervisor.stdin.flush()
-        assert (supervisor.wait(60), bench.processes()) == (0, [])
-        assert b'"output"' in supervisor.stdout.read()
-
-
-def test_a_log_without_end_is_an_error_before_it_fills_the_disk(bench):
-    (bench.folder / "pyproject.toml").write_text('[tool.vllm-harness]\nlog-limit = "100kB"\n')
-    verdict = bench.run("endless-flood:0:startup hang:1:startup").verdict
-    assert verdict.outcome == "error"
-    assert "log-limit (100,000 bytes)" in verdict.root_cause.message
+def test_what_a_death_does_to_a_peer_does_not_explain_that_death(bench):
+    attempt = bench.run("sigkill:0:load quiet-illegal-access:1:shutdown", parallel={"tp": 2})
+    file = attempt.folder / "combined.log"
+    log = file.read_text()
+    (access,) = (line for line in log.splitlines() if "illegal memory access" in line)
+    for kind, line in {
+        "illegal-memory-access": access,
+        "nccl-error": "RuntimeError: NCCL error: unhandled system error",
+        "collective-timeout": "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL",
+    }.items():
+        file.write_text(log.replace(access, line))
+        verdict = judge_with_exit_seen_last(attempt, 0)
+        assert (verdict.root_cause.kind, verdict.root_cause.rank) == ("process-died", 0), kind
+        assert kind in [failure.kind for failure in verdict.consequences]

@@ -8,6 +8,7 @@ from harness.logs.findings import Form
 from harness.logs.rules import RuleRole
 
 _AFTER_ANY_CRASH = {Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.FORCED_KILL, Kind.HANG}
+AFTER_A_PEERS_DEATH = {*_AFTER_ANY_CRASH, Kind.ILLEGAL_MEMORY_ACCESS}
 _VAGUE = {Kind.CUDA_ERROR, Kind.NCCL_ERROR, Kind.CUDA_GRAPH_CAPTURE, Kind.COMPILE_ERROR}
 _VAGUE_OR_OPAQUE = {*_VAGUE, Kind.NATIVE_CRASH, Kind.PYTHON_EXCEPTION}
 # A fault makes the calls around it fail, often before anyone names it.

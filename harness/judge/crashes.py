@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 
 from harness.dialect.prefixes import Role
-from harness.judge.causes import mark_consequences
+from harness.judge.causes import AFTER_A_PEERS_DEATH, mark_consequences
 from harness.judge.gpus import unreported_access
 from harness.judge.problem import Problem
 from harness.judge.story import Story
@@ -133,11 +133,21 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
         last_words[-1].is_fatal = True
         death.is_consequence = True
     if kind is Kind.PROCESS_DIED:
-        death.is_consequence |= any(
-            e.is_fatal and not e.is_consequence and e.time <= exit.time for e in errors
-        )
+        death.is_consequence |= _follows_a_cause(exit, story, errors)
         death.is_consequence |= _was_dismissed(exit, story, errors)
     return death
+
+
+def _follows_a_cause(exit: Exit, story: Story, errors: list[Problem]) -> bool:
+    """An exit can be seen after vLLM has missed the rank, and after what that did to its peers."""
+    rank, is_missed = story.roster.rank(exit.process), False
+    for error in sorted((e for e in errors if e.time <= exit.time), key=lambda e: e.time):
+        is_knock_on = error.is_consequence or (is_missed and error.kind in AFTER_A_PEERS_DEATH)
+        if error.is_fatal and not is_knock_on:
+            return True
+        if rank is not None and error.finding and error.finding.blamed:
+            is_missed |= story.roster.blamed_rank(error.finding) == rank
+    return False
 
 
 def _was_dismissed(exit: Exit, story: Story, errors: list[Problem]) -> bool:
