@@ -129,3 +129,24 @@ def test_what_a_death_does_to_a_peer_does_not_explain_that_death(bench):
         verdict = judge_with_exit_seen_last(attempt, 0)
         assert (verdict.root_cause.kind, verdict.root_cause.rank) == ("process-died", 0), kind
         assert kind in [failure.kind for failure in verdict.consequences]
+
+
+def test_it_ends_its_family_when_pings_stop_though_nobody_reads(bench):
+    spawn = {"kind": "spawn", "command": ["yes"], "env": {"DOUBLE_ID": bench.id}, "folder": None}
+    requests = [
+        spawn | {"private_folders": {}, "private_files": {}},
+        {"kind": "ping", "patience": 1},
+    ]
+    command = supervisor_command(sys.executable, str(SUPERVISOR_FOLDER.parent))
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as supervisor:
+        supervisor.stdin.write("".join(json.dumps(one) + "\n" for one in requests).encode())
+        supervisor.stdin.flush()
+        assert (supervisor.wait(60), bench.processes()) == (0, [])
+        assert b'"output"' in supervisor.stdout.read()
+
+
+def test_a_log_without_end_is_an_error_before_it_fills_the_disk(bench):
+    (bench.folder / "pyproject.toml").write_text('[tool.vllm-harness]\nlog-limit = "100kB"\n')
+    verdict = bench.run("endless-flood:0:startup hang:1:startup").verdict
+    assert verdict.outcome == "error"
+    assert "log-limit (100,000 bytes)" in verdict.root_cause.message
