@@ -48,7 +48,10 @@ def test_a_case_runs_beside_its_job_and_waits_for_the_hosts_leases(bench, docker
         with Lease(leases, Claim(who="host", choices=cores, count=len(cores)), dict, 0):
             run = job.start(*bench.command("run", "beside", "--runtime", "docker", "--json"))
             wait_until(lambda: len(list(leases.glob("*.json"))) == 2)
-            assert not list(bench.folder.glob("results/*/*/verdict.json"))
+            (waiting,) = bench.folder.glob("results/*/beside")
+            verdict = json.loads((waiting / "verdict.json").read_text())
+            assert verdict["root_cause"]["kind"] == "interrupted"  # until it has been judged
+            assert (bench.processes(), (waiting / "combined.log").read_text()) == ([], "")
         summary = json.loads(run.output())
     assert summary["results"].startswith("/job/")
     assert summary["attempts"][0]["outcome"] == "passed"

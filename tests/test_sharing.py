@@ -42,7 +42,9 @@ def the_index(bench):
     (folder,) = (bench.folder / "results").iterdir()
     index = json.loads((folder / "index.json").read_text())
     (suite,) = JUnitXml.fromfile(str(folder / "junit.xml"))
-    assert suite.tests == len(index["attempts"])
+    cut_short = [] if index["ended"] else ["the run is complete"]
+    assert [case.name for case in suite][len(index["attempts"]) :] == cut_short
+    assert suite.tests == len(index["attempts"]) + len(cut_short)
     index["outcomes"] = [(attempt["case"], attempt["outcome"]) for attempt in index["attempts"]]
     return index | {"folder": folder}
 
