@@ -1,3 +1,4 @@
+import compileall
 import json
 import os
 import secrets
@@ -21,7 +22,7 @@ from harness.search import trials
 from harness.search.command_subject import CommandSubject
 from harness.search.trial import Bug, Result, Trial
 from harness.targets import community
-from tests.support import Workbench
+from tests.support import REPOSITORY, Workbench
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,6 +32,12 @@ def pytest_cmdline_main(config):
     is_special = option.real_vllm or option.gpu or option.usepdb or hasattr(config, "workerinput")
     if option.numprocesses is None and not is_special:
         option.numprocesses = 3
+
+
+def pytest_configure(config):
+    # Where PYTHONDONTWRITEBYTECODE is set, each of the tests' processes would compile it anew.
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(REPOSITORY / "harness", quiet=1)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,7 +56,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def double(tmp_path_factory):
-    return add_torch(make_environment(tmp_path_factory.mktemp("double") / "env", "0.32.0"))
+    environment = add_torch(make_environment(tmp_path_factory.mktemp("double") / "env", "0.32.0"))
+    compileall.compile_dir(environment / "lib", quiet=1)
+    return environment
 
 
 @pytest.fixture
