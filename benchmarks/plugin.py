@@ -3,12 +3,15 @@
 ci/env python -m benchmarks.plugin [--runs N] [--files N]
 
 Each round runs pytest once in each of four ways, in a shuffled order, and a difference is the
-median over the rounds. `-p no:vllm-harness` leaves the plugin's own cost. An environment with
-only pytest (and xdist, for `-n 2`) also shows what the plugins of our dependencies cost, of which
-anyio's, which comes with huggingface-hub, is by far the slowest.
+median over the rounds. That of the fastest runs suffers less from a noisy machine.
+
+`-p no:vllm-harness` leaves the plugin's own cost. An environment with only pytest (and xdist, for
+`-n 2`) also shows what the plugins of our dependencies cost, of which anyio's, which comes with
+huggingface-hub, is by far the slowest.
 """
 
 import argparse
+import os
 import random
 import resource
 import subprocess
@@ -23,6 +26,7 @@ from uv import find_uv_bin
 
 REPOSITORY = Path(__file__).parents[1]
 FOREIGN_YAML = "model: openai/gpt-4o\nturns:\n" + "  - {role: user, content: Hello there}\n" * 20
+UNCACHED = "One test, with PYTHONDONTWRITEBYTECODE"
 
 
 def environment(folder, *packages):
@@ -44,7 +48,7 @@ def project(folder, yaml_folder, files):
     return folder
 
 
-def timed(command, folder):
+def timed(command, folder, variables):
     """Wall and CPU time in ms; the latter includes xdist's workers."""
 
     def now():
@@ -52,16 +56,17 @@ def timed(command, folder):
         return time.perf_counter(), usage.ru_utime + usage.ru_stime
 
     before = now()
-    printed = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
-    assert b"1 passed" in printed
+    ran = subprocess.run(command, cwd=folder, env=variables, capture_output=True, check=True)
+    assert b"1 passed" in ran.stdout
     return [(end - start) * 1000 for start, end in zip(before, now(), strict=True)]
 
 
-def compare(title, ways, folder, runs):
+def compare(title, ways, folder, runs, *, writes_bytecode):
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "" if writes_bytecode else "1"}
     times = {name: [] for name in ways}
     for _ in range(runs + 1):
         for name in random.sample([*ways], len(ways)):
-            times[name].append(timed(ways[name], folder))
+            times[name].append(timed(ways[name], folder, variables))
     ours, *others = (rounds[1:] for rounds in times.values())  # the first round writes bytecode
     wall, cpu = map(median, zip(*ours, strict=True))
     print(f"{title}: {wall:.0f} ms wall, {cpu:.0f} ms CPU")
@@ -71,6 +76,7 @@ def compare(title, ways, folder, runs):
             pairs = [(a[column], b[column]) for a, b in zip(ours, theirs, strict=True)]
             more, ratio = median(a - b for a, b in pairs), median(a / b for a, b in pairs)
             cells.append(f"{kind} {more:+5.0f} ms (x{ratio:.2f})")
+        cells.append(f"fastest runs {min(ours)[0] - min(theirs)[0]:+5.0f} ms")
         print(f"  against {name:<28}{'   '.join(cells)}", flush=True)
 
 
@@ -88,6 +94,7 @@ def main():
         elsewhere = project(top / "elsewhere", "deploy", options.files)
         worst = project(top / "worst", "scenarios", options.files)
         for title, folder, workers in (
+            (UNCACHED, small, []),  # first, since any other row leaves bytecode behind
             ("One test", small, []),
             (f"{options.files} YAML files", elsewhere, []),
             (f"{options.files} YAML files, -n 2", elsewhere, ["-n", "2"]),
@@ -100,7 +107,7 @@ def main():
                 "-p no:anyio": [*ours, *workers, "-p", "no:anyio"],
                 "no package": [*(with_xdist if workers else bare), *workers],
             }
-            compare(title, ways, folder, options.runs)
+            compare(title, ways, folder, options.runs, writes_bytecode=title != UNCACHED)
 
 
 if __name__ == "__main__":

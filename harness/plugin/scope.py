@@ -25,6 +25,7 @@ class Scope:
         """`is_asked_for` if the command line has one of our options."""
         self._main, self._is_asked_for = find_project(rootdir), is_asked_for
         self._claimed: Project | None = None
+        self._folders_by_root: dict[Path, list[Path]] = {}
         self._nearest = cache(self._find_nearest)
         self._owner = cache(self._find_owner)
         self._has_sure_scenario = cache(_has_sure_scenario)
@@ -44,7 +45,7 @@ class Scope:
             is_yaml = path.suffix.lower() in SCENARIO_SUFFIXES
             return self._project_of(path, is_named=True) if is_yaml else None
         for project in (self._main, self._nearest(str(path))):
-            for folder in project.scenario_folders:
+            for folder in self._folders(project):
                 overlap = max(path, folder)  # the inner one, if either holds the other
                 is_selected = overlap.is_relative_to(path) and overlap.is_relative_to(folder)
                 files = map(Path, _yaml_files(overlap))
@@ -54,7 +55,7 @@ class Scope:
 
     def has_passed_over_some(self) -> bool:
         """Files that `vllm-harness run` would take for scenarios."""
-        files = (Path(file) for top in self._main.scenario_folders for file in _yaml_files(top))
+        files = (Path(file) for top in self._folders(self._main) for file in _yaml_files(top))
         with suppress(OSError):
             return not self._is_in_use(self._main) and any(map(self._main.owns, files))
         return False
@@ -74,7 +75,7 @@ class Scope:
     def _find_owner(self, folder: str) -> Project | None:
         place = os.path.realpath(folder) + "/"
         for project in (self._main, self._nearest(folder)):
-            is_inside = any(place.startswith(f"{top}/") for top in project.scenario_folders)
+            is_inside = any(place.startswith(f"{top}/") for top in self._folders(project))
             if is_inside and self._is_in_use(project):
                 return project
         return None
@@ -88,10 +89,15 @@ class Scope:
         above = os.path.dirname(folder)
         return self._main if folder in (above, str(self._main.root)) else self._nearest(above)
 
+    def _folders(self, project: Project) -> list[Path]:
+        if project.root not in self._folders_by_root:
+            self._folders_by_root[project.root] = project.scenario_folders
+        return self._folders_by_root[project.root]
+
     def _is_in_use(self, project: Project) -> bool:
         """Without the table, `scenarios/` can be another tool's, even with `model:` in it."""
         is_declared = project.table is not None or self._is_asked_for
-        return is_declared or any(map(self._has_sure_scenario, project.scenario_folders))
+        return is_declared or any(map(self._has_sure_scenario, self._folders(project)))
 
 
 def _has_sure_scenario(folder: Path) -> bool:
