@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import signal
 import sys
 import time
 from collections import Counter
@@ -12,6 +11,7 @@ from pathlib import Path
 from campaign.audit import SORTS
 from campaign.plan import trials
 from campaign.site import open_site
+from fixtures.signals import let_children_hear_signals
 from harness.text import duration, printable
 
 
@@ -26,10 +26,7 @@ def main() -> int:
     if not chosen:
         parser.error(f"no trial's name matches {options.only}")
 
-    # A signal that is ignored here, as under nohup, would be ignored by each harness too.
-    for number in (signal.SIGHUP, signal.SIGINT):
-        if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
+    let_children_hear_signals()
     began, tally = time.monotonic(), Counter[str]()
     with_docker = any(trial.runtime == "docker" for trial in chosen)
     with open_site(with_docker, options.keep) as site:

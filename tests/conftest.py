@@ -13,6 +13,7 @@ import pytest
 from fixtures.bundles import add_torch, make_environment
 from fixtures.index import IndexHandler
 from fixtures.nvml import FakeNvml
+from fixtures.signals import let_children_hear_signals
 from harness.cli.main import main
 from harness.errors import MachineError
 from harness.run import stages, traffic
@@ -35,6 +36,7 @@ def pytest_cmdline_main(config):
 
 
 def pytest_configure(config):
+    let_children_hear_signals()
     # Where PYTHONDONTWRITEBYTECODE is set, each of the tests' processes would compile it anew.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(REPOSITORY / "harness", quiet=1)

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import stat
 import subprocess
 import zipfile
@@ -103,6 +104,21 @@ def test_a_hang_is_told_from_a_server_that_never_ran(bench, ask):
     assert reproduce(bench, folder, "{vllm}", "/nowhere").returncode == 125
     (folder / "scenario.yaml").write_text("model: tiny-dense\n")
     assert "scenario: edited" in ask("run", folder, "--trust").progress
+
+
+@pytest.mark.slow
+def test_vllm_hears_sigint_though_it_was_started_from_a_background_job(bench, ask):
+    (bench.folder / "scenarios").mkdir()
+    (bench.folder / "scenarios/mine.py").write_text(
+        "import signal\nif signal.getsignal(2) != signal.SIG_IGN: raise KeyError('heard')\n"
+    )
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        attempt = bench.run(script=["mine.py"], load=None, parallel={})
+        assert "REPRODUCED" in reproduce(bench, unzipped(ask, attempt)).stdout
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert "KeyError: 'heard'" in (attempt.folder / "combined.log").read_text()
 
 
 @pytest.mark.slow

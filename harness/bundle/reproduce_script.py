@@ -141,7 +141,9 @@ def main() -> int:
         port = free.getsockname()[1]
     values = {"model": parser.parse_args().model, "port": str(port)}
     values.update(python=sys.executable, vllm=beside or "vllm")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # In a background job SIGINT is ignored, and vLLM would inherit that.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.default_int_handler)
     processes = []
     try:
         for node in CASE["nodes"]:
