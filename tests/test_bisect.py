@@ -29,6 +29,7 @@ def from_d(name):
 
 
 @pytest.mark.usefixtures("_short_waits")
+@pytest.mark.slow
 def test_a_case_is_bisected_for_the_same_bug_only(bisect, bench):
     versions = ["0.7.0", "0.20.0", "0.21.0", "0.22.0", "0.23.0"]
     targets = [f"python:{make_environment(bench.folder / v, v)}" for v in versions]

@@ -10,6 +10,7 @@ from harness.topology import Topology
 pytestmark = pytest.mark.usefixtures("_short_waits")
 
 
+@pytest.mark.slow
 def test_draws_are_seeded_valid_and_at_the_boundaries():
     args = {"max-num-seqs": 40, "block-size": 32, "max-model-len": 300}
     keys = {"model": "tiny-moe", "parallel": {"dp": 2}, "args": args}

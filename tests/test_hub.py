@@ -21,6 +21,7 @@ def run(bench, serve, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_model_is_fetched_once_and_its_commit_recorded(bench, run, monkeypatch):
     assert run("a/open")["outcome"] == "passed"
     (manifest,) = bench.folder.glob("results/*/case/manifest.json")
@@ -31,6 +32,7 @@ def test_a_model_is_fetched_once_and_its_commit_recorded(bench, run, monkeypatch
     assert run("a/open")["outcome"] == "passed"
 
 
+@pytest.mark.slow
 def test_a_gated_model_is_an_error_until_there_is_a_token(run, monkeypatch):
     verdict = run("a/gated")
     assert verdict["outcome"] == "error"

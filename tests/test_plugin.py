@@ -26,6 +26,7 @@ def collected(*arguments):
         ),
     ],
 )
+@pytest.mark.slow
 def test_selection_in_this_repository(monkeypatch, arguments, ids):
     monkeypatch.chdir(REPOSITORY)
     assert collected("--strict-markers", *arguments) == ids
@@ -86,6 +87,7 @@ def test_a_mistake_in_any_file_stops_the_run_before_anything_starts(bench):
     assert not (bench.folder / "results").exists()
 
 
+@pytest.mark.slow
 def test_a_bad_option_is_a_usage_error(bench):
     bench.scenario()
     done = execute(*bench.pytest_command("--vllm", "newest"))

@@ -164,6 +164,7 @@ def test_nightly_does_not_move_under_a_run(bench, site):
 
 
 @pytest.mark.parametrize("is_private", [True, False])
+@pytest.mark.slow
 def test_a_neighbours_shared_memory_is_not_blamed(bench, simulate_gpus, monkeypatch, is_private):
     if is_private and not local.has_private_shm():
         pytest.skip("this system allows no mount namespace")

@@ -101,6 +101,7 @@ def test_a_release_is_built_once_and_then_needs_no_index(bench, site, monkeypatc
         resolve(bench, "nightly")
 
 
+@pytest.mark.slow
 def test_a_commit_and_nightly_come_from_vllms_index_and_never_from_pypi(bench, site):
     publish_wheel(site / "pypi", "vllm", "0.99.0")
     publish_wheel(site / "wheels" / COMMIT, "vllm", "0.11.1.dev5+g0123")
