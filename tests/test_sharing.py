@@ -1,5 +1,6 @@
 """Several cases at once, under the command and under xdist."""
 
+import errno
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ from junitparser import JUnitXml
 from fixtures.bundles import make_environment, publish_wheel
 from fixtures.witness import Witness
 from harness.cli.main import main
+from harness.record.writer import Recorder
 from harness.run.host import HostPlacer
 from harness.run.session import Session
 from harness.runtime import local
@@ -163,31 +165,70 @@ def test_nightly_does_not_move_under_a_run(bench, site):
     assert attempt.verdict.outcome == "passed"
 
 
-@pytest.mark.parametrize("is_private", [True, False])
-@pytest.mark.slow
-def test_a_neighbours_shared_memory_is_not_blamed(bench, simulate_gpus, monkeypatch, is_private):
-    if is_private and not local.has_private_shm():
-        pytest.skip("this system allows no mount namespace")
-    monkeypatch.setattr(local, "has_private_shm", lambda: is_private)
-    simulate_gpus(3)
-    claim = Claim(who="neighbour", choices=["GPU-2abc"], count=1)
-    neighbour = leases.Lease(lease_folder(), claim, dict, 0).__enter__()
+# These leave files in the host's /dev/shm or judge by it, so they take turns.
+uses_the_hosts_shm = pytest.mark.xdist_group("shm")
 
-    def leave_a_file():
+
+@pytest.fixture
+def run_beside_a_neighbours_file(bench, simulate_gpus, monkeypatch):
+    def leave_a_file(neighbour):
         bench.wait_for_event("spawned")
         Path(f"/dev/shm/double-{bench.id}").touch()
         bench.wait_for_event("leftovers")
         neighbour.__exit__()
 
-    (thread := threading.Thread(target=leave_a_file)).start()
-    attempt = bench.run("slow-start", {"device": "cuda"}, mode="eager")
-    thread.join()
+    def run(is_private):
+        if is_private and not local.has_private_shm():
+            pytest.skip("this system allows no mount namespace")
+        monkeypatch.setattr(local, "has_private_shm", lambda: is_private)
+        simulate_gpus(3)
+        claim = Claim(who="neighbour", choices=["GPU-2abc"], count=1)
+        neighbour = leases.Lease(lease_folder(), claim, dict, 0).__enter__()
+        (thread := threading.Thread(target=leave_a_file, args=(neighbour,))).start()
+        attempt = bench.run("slow-start", {"device": "cuda"}, mode="eager")
+        thread.join()
+        return attempt
+
+    return run
+
+
+def kept_cause(folder):
+    verdict = json.loads((folder / "verdict.json").read_text())
+    return verdict["outcome"], verdict["root_cause"]["kind"]
+
+
+@uses_the_hosts_shm
+@pytest.mark.parametrize("is_private", [True, False])
+@pytest.mark.slow
+def test_a_neighbours_shared_memory_is_not_blamed(run_beside_a_neighbours_file, is_private):
+    attempt = run_beside_a_neighbours_file(is_private)
     assert attempt.verdict.outcome == "passed"
-    assert (attempt.folder / "crowded/verdict.json").exists() != is_private
+    kept = [kept_cause(folder) for folder in attempt.folder.glob("crowded")]
+    assert kept == ([] if is_private else [("failed", "resource-leak")])
     assert ("see crowded/" in "".join(attempt.verdict.evidence_notes)) != is_private
     assert [path.name for path in attempt.folder.parent.glob("case*")] == [attempt.folder.name]
 
 
+@uses_the_hosts_shm
+@pytest.mark.slow
+def test_a_full_disk_before_the_run_alone_keeps_the_first_recording(
+    bench, run_beside_a_neighbours_file, monkeypatch
+):
+    write_manifest = Recorder.write_manifest
+
+    def write_while_there_is_room(recorder, manifest):
+        if any(b"leftovers" in file.read_bytes() for file in bench.folder.rglob("events.jsonl")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_manifest(recorder, manifest)
+
+    monkeypatch.setattr(Recorder, "write_manifest", write_while_there_is_room)
+    attempt = run_beside_a_neighbours_file(is_private=False)
+    assert attempt.verdict.outcome == "error"
+    kept = [kept_cause(folder) for folder in bench.folder.glob("results/*/case-eager")]
+    assert kept == [("failed", "resource-leak")]
+
+
+@uses_the_hosts_shm
 def test_a_private_shm_still_shows_what_was_there(bench):
     if not local.has_private_shm():
         pytest.skip("this system allows no mount namespace")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.judge.verdict import Verdict, machine_verdict
+from harness.record.format import VERDICT, write_json
 from harness.topology import Topology
 
 
@@ -15,6 +16,10 @@ class Attempt:
     verdict: Verdict = field(default_factory=lambda: machine_verdict("it was never judged"))
     folder: Path | None = None  # None where the results folder cannot be written
     seconds: float = 0.0
+
+    def write_verdict(self) -> None:
+        if self.folder:
+            write_json(self.folder / VERDICT, self.verdict.as_json())
 
     @property
     def topology(self) -> Topology:

@@ -28,7 +28,6 @@ from harness.record.format import (
     INDEX,
     JUNIT,
     MANIFEST,
-    VERDICT,
     write_atomically,
     write_json,
 )
@@ -118,8 +117,7 @@ class Results:
     def add(self, attempt: Attempt) -> None:
         """The index and the XML are whole after every case, in case the run is killed."""
         self.attempts.append(attempt)
-        if attempt.folder:
-            write_json(attempt.folder / VERDICT, attempt.verdict.as_json())
+        attempt.write_verdict()
         if not self.shared:
             self._write()
             return

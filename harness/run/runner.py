@@ -59,6 +59,8 @@ class Runner:
         is_repeatable = not (interrupt or guest)
         if isinstance(placer, HostPlacer) and is_repeatable and self._is_in_doubt(attempt, placer):
             progress(f"A file left in /dev/shm may be a neighbour's, so {case.id} runs again alone")
+            with suppress(OSError):  # the next attempt meets it again, and reports it
+                attempt.write_verdict()
             placer.wants_solitude = True
             attempt, interrupt = self._attempt(case, None, crowded=attempt.folder)
             placer.wants_solitude = False
@@ -87,11 +89,11 @@ class Runner:
         """With the verdict that holds if this process is killed."""
 
         def begin(folder: Path) -> None:
-            if crowded:
-                crowded.rename(folder / CROWDED)
             Recorder(folder, masker_for(case.scenario)).write_manifest(self._blank(case).manifest)
             verdict = machine_verdict("the run has not come to its end", Kind.INTERRUPTED)
             write_json(folder / VERDICT, verdict.as_json())
+            if crowded:  # last, since a draft that fails is removed
+                crowded.rename(folder / CROWDED)
 
         return self.results.new_folder(case.id, begin)
 
