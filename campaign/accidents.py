@@ -151,6 +151,7 @@ def _port(recording: Path) -> int:
 
 
 def _take_port(runner: Runner) -> None:
+    runner.keys["timeouts"] = {"startup": "15m"}  # so the trial fails if that is waited out
     runner.start()
     runner.enter_context(socket.create_server(("127.0.0.1", _port(runner.reach_gate()))))
     runner.open_gate()

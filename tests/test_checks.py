@@ -98,6 +98,10 @@ class TestStartup:
         assert (verdict.outcome, verdict.checks["startup"]) == ("error", "error")
         assert "another server answers" in verdict.root_cause.message
 
+    def test_its_own_listener_that_never_serves_is_vllms_failure(self, bench):
+        attempt = bench.run("unavailable", timeouts={"startup": 1.5})
+        assert (attempt.verdict.outcome, cause(attempt)[::2]) == ("failed", ("hang", "startup"))
+
     def test_engines_are_proven_where_requests_cannot_be_pinned(self, bench):
         old = make_environment(bench.folder / "old", "0.10.2")
         attempt = bench.run(options={"vllm": f"python:{old}"})

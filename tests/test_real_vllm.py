@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import signal
+import socket
 import subprocess
 from urllib.request import Request, urlopen
 
@@ -90,6 +92,24 @@ def test_a_planted_fault_is_caught(run, tmp_path, fault, kind, rank, check):
     assert (verdict["root_cause"]["kind"], verdict["root_cause"]["rank"]) == (kind, rank)
     assert (verdict["checks"]["startup"], verdict["checks"][check]) == ("passed", "failed")
     assert verdict["other_failures"] == []
+
+
+def test_a_port_that_is_taken_after_vllms_bind_ends_the_case(tmp_path, monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    options = ["--vllm", "community-cpu:0.19.1", "--device", "cpu", "--results", tmp_path, "--json"]
+
+    def folder_with_engines():
+        logs = tmp_path.glob("*/[!.]*/combined.log")
+        return next((log.parent for log in logs if b"EngineCore" in log.read_bytes()), None)
+
+    with subprocess.Popen([COMMAND, "run", CONTROL, *options], stdout=subprocess.PIPE) as harness:
+        folder = wait_until(folder_with_engines, 600)
+        command = json.loads((folder / "manifest.json").read_text())["nodes"][0]["command"]
+        port = int(re.search(r"--port[ =](\d+)", " ".join(command))[1])
+        with socket.create_server(("127.0.0.1", port)):
+            (attempt,) = json.load(harness.stdout)["attempts"]
+    assert (attempt["verdict"]["outcome"], events(folder, "gave-up")) == ("error", [])
+    assert f"listens on port {port}" in attempt["verdict"]["root_cause"]["message"]
 
 
 @pytest.mark.parametrize(("number", "kind"), [("SIGKILL", "process-died"), ("SIGSTOP", "hang")])

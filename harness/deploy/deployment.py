@@ -119,6 +119,11 @@ class Deployment:
             return loopback.is_listening(self.plan.port)
         return bool((await self._nodes[0].ask("listening", port=self.plan.port))["is_listening"])
 
+    async def require_no_stranger(self) -> None:
+        """A vLLM whose port is taken between its bind and its listen says nothing, and stays."""
+        if (await self._nodes[0].ask("taken", port=self.plan.port))["is_taken"]:
+            raise _port_is_taken(self.plan.port)
+
     async def gpu_memory(self, used: list[gpus.Gpu]) -> dict[str, int]:
         """Bytes in use, by UUID."""
         if not (used and self._tunnel):
@@ -157,10 +162,7 @@ class Deployment:
         could_not_bind = any(finding.kind is Kind.PORT_IN_USE for finding in self.findings)
         for port in ports.block_from(self.plan.port) if could_not_bind else [self.plan.port]:
             if loopback.is_listening(port):
-                raise MachineError(
-                    f"another program listens on port {port}, which was this case's; "
-                    "VLLM_HARNESS_PORTS names another range"
-                )
+                raise _port_is_taken(port)
 
     def _on_message(self, node: int, message: Message) -> None:
         try:
@@ -202,3 +204,10 @@ class Deployment:
         for line, raw in lines:
             self._rank_logs.write(self._detector.feed_line(line), raw)
             self.on_line(line)
+
+
+def _port_is_taken(port: int) -> MachineError:
+    return MachineError(
+        f"another program listens on port {port}, which was this case's; "
+        "VLLM_HARNESS_PORTS names another range"
+    )

@@ -101,7 +101,9 @@ class ServingStages(Stages):
         while served is None:
             await asyncio.sleep(POLL)
             # A bare connection costs far less than a request, and vLLM wants the cores.
-            served = await client.served_models() if await deployment.is_listening() else None
+            if await deployment.is_listening():
+                await deployment.require_no_stranger()
+                served = await client.served_models()
         if plan.served_name not in served:
             raise MachineError(f"another server answers on port {plan.port}; it serves {served}")
         deployment.record(EventKind.LISTENING, port=plan.port)

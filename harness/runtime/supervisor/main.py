@@ -106,6 +106,8 @@ class Supervisor:
     def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
         if request["kind"] == "listening":
             return {"is_listening": is_listening(request["port"])}
+        if request["kind"] == "taken":
+            return {"is_taken": self._is_taken(request["port"])}
         if request["kind"] == "gpus":
             return nvidia.report()
         if request["kind"] != "inspect":
@@ -114,6 +116,15 @@ class Supervisor:
         pids = self._family.pids
         ports = procfs.listening_ports(pids)
         return {"pids": pids, "ports": ports, "shm": self._shm.leftovers(pids)}
+
+    def _is_taken(self, port: int) -> bool:
+        """Whether it is certain that only a stranger listens there."""
+        before = {name for name, its_port in procfs.listeners().items() if its_port == port}
+        self._look()
+        pids = self._family.pids
+        if port in procfs.listening_ports(pids) or not all(map(procfs.shows_its_files, pids)):
+            return False
+        return not before.isdisjoint(procfs.listeners())  # ours may have closed it just now
 
     def _spawn(self, request: dict[str, Any]) -> None:
         command, folders = request["command"], request["private_folders"]

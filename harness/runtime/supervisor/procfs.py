@@ -78,14 +78,25 @@ def exit_code(wait_status: int) -> int:
     return os.WEXITSTATUS(wait_status)
 
 
+def listeners() -> dict[str, int]:
+    """The port of each listening socket, by the name that it has among a process's files."""
+    tables = (read(table).splitlines()[1:] for table in ("/proc/net/tcp", "/proc/net/tcp6"))
+    rows = (row.split() for table in tables for row in table)
+    return {
+        f"socket:[{row[9]}]": int(row[1].rpartition(":")[2], 16)
+        for row in rows
+        if row[3] == _TCP_LISTEN
+    }
+
+
 def listening_ports(owners: list[int]) -> list[int]:
     sockets = {target for pid in owners for _, target in _open_files(pid)}
-    ports = set()
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        for row in map(str.split, read(table).splitlines()[1:]):
-            if row[3] == _TCP_LISTEN and f"socket:[{row[9]}]" in sockets:
-                ports.add(int(row[1].rpartition(":")[2], 16))
-    return sorted(ports)
+    return sorted({port for name, port in listeners().items() if name in sockets})
+
+
+def shows_its_files(pid: int) -> bool:
+    """Another user's process does not, nor one that has made itself undumpable."""
+    return bool(_open_files(pid))
 
 
 def inodes_held(pid: int, folder: str) -> set[tuple[int, int]]:
