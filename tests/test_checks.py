@@ -345,6 +345,7 @@ class TestKnownFindings:
             {"faults": "stubborn exit-code"},
         ],
     )
+    @pytest.mark.slow
     def test_fails_under_strict_or_outside_its_scope(self, run, change):
         verdict = run(**change)
         assert (verdict.outcome, verdict.checks["shutdown"]) == ("failed", "failed")

@@ -74,6 +74,7 @@ def test_split_logs_can_be_judged_again(tmp_path):
     assert (parts["signature"], parts["rank"]) == (whole["signature"], 1)
 
 
+@pytest.mark.slow
 def test_a_recording_is_judged_by_todays_rules_and_left_alone(bench):
     folder = bench.run("traceback:1:load").folder
     stored = (folder / "verdict.json").read_text()

@@ -92,6 +92,7 @@ class TestInjectedFaults:
             ("segfault:0:shutdown", "kill", "native-crash"),
         ],
     )
+    @pytest.mark.slow
     def test_what_vllm_makes_of_it_is(self, bench, faults, action, kind):
         attempt = bench.run(faults, fault={action: 1}, timeouts={"stall": 1, "shutdown": 1}, **TP2)
         assert (cause(attempt)[::2], attempt.verdict.checks["load"]) == (

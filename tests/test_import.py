@@ -106,6 +106,7 @@ SIZE = st.sampled_from([1, 2, 3, 8])
     st.sampled_from(["serve", "module", "docker"]),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_a_scenario_comes_back_from_its_command(topology, mode, args, env, seed, gap, form, under):
     flags = {flag: getattr(topology, key) for flag, key in PARALLEL_FLAGS.items()} | args
     flags |= {"seed": seed, "enforce-eager": mode == "eager"}

@@ -23,6 +23,7 @@ def start(command):
     "runtime", ["local", pytest.param("docker", marks=pytest.mark.xdist_group("docker"))]
 )
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_to_the_command(bench, request, runtime, number):
     client = request.getfixturevalue("docker_client") if runtime == "docker" else None
     bench.scenario(STUCK, name=bench.id)

@@ -163,6 +163,7 @@ class TestRuns:
             ("slow-stream", {"output_tokens": 3, "limits": {"itl": "1ms"}}, "too-slow", "latency"),
         ],
     )
+    @pytest.mark.slow
     def test_these_fail(self, bench, fault, load, kind, words):
         is_stall = kind == "hang" and fault
         attempt = bench.run(fault, load=load, timeouts={"stall": 1} if is_stall else {})

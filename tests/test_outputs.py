@@ -29,6 +29,7 @@ def run(bench):
 
 
 @pytest.mark.parametrize("entrypoint", ["serve", "offline"])
+@pytest.mark.slow
 def test_the_same_outputs_pass_and_others_fail(run, entrypoint):
     attempt = run("", entrypoint=entrypoint)
     assert (attempt.verdict.checks, attempt.verdict.outputs.tokens) == (ALL_PASSED, 16)
@@ -61,6 +62,7 @@ def test_eager_mode_as_the_reference(run, simulate_gpus):
     assert "itself" in run("graphs wrong-token", "eager").verdict.reason
 
 
+@pytest.mark.slow
 def test_another_version_as_the_reference(run, bench):
     make_environment(bench.folder / "old", "0.30.0")
     assert cause(run("in-0.32.0 wrong-token", "python:../old"))[0] == "wrong-output"

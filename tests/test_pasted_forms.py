@@ -77,6 +77,7 @@ class Trickle(io.RawIOBase):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_every_form_gives_the_clean_logs_answer(form):
     compare = with_line if form in LINE_FOR_LINE else answer
     kept = {name: compare(diagnose(FORMS[form](log))) for name, log in LOGS.items()}
@@ -173,6 +174,7 @@ def busy():
         ["terminate called without an active exception"],
     ],
 )
+@pytest.mark.slow
 def test_skimming_gives_the_whole_verdict_of_reading_every_line(busy, ending):
     log = [*busy, *ending, *logs.logged(logs.worker(0), 601, "idle", level="DEBUG") * 300]
     skimmed = diagnose(log)

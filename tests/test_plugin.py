@@ -43,6 +43,7 @@ def test_only_scenarios_are_collected(bench):
     assert collected("compose.yaml") == ["compose"]
 
 
+@pytest.mark.slow
 def test_each_outcome(bench):
     bench.scenario(name="a_passed")
     bench.scenario("illegal-access:1:load", name="b_failed")
@@ -62,6 +63,7 @@ def test_each_outcome(bench):
         assert 'name="vllm_version" value="0.32.0"' in file.read_text()
 
 
+@pytest.mark.slow
 def test_it_fails_when_scenarios_were_selected_and_none_ran(bench):
     bench.scenario(mode="graph")
     done = execute(*bench.pytest_command("--junitxml", "own.xml"))
@@ -78,6 +80,7 @@ def test_an_option_that_nothing_used_is_pointed_out(bench):
     assert "nothing used" not in execute(*bench.pytest_command()).stdout
 
 
+@pytest.mark.slow
 def test_a_mistake_in_any_file_stops_the_run_before_anything_starts(bench):
     bench.scenario(name="good")
     bench.scenario(name="wrong", paralel={})
@@ -95,6 +98,7 @@ def test_a_bad_option_is_a_usage_error(bench):
     assert "'newest' is not a release" in done.stderr
 
 
+@pytest.mark.slow
 def test_shards_split_what_is_selected(monkeypatch):
     monkeypatch.chdir(REPOSITORY)
     selection = ("scenarios/dp2_ep.yaml", "scenarios/tp1.yaml", "-m", "eager")

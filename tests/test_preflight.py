@@ -55,6 +55,7 @@ def test_a_wrong_interface_of_the_hosts_blames_the_machine(bench, monkeypatch):
 
 
 @pytest.mark.parametrize("hosts", ["lo", "nowhere1"])
+@pytest.mark.slow
 def test_one_of_the_scenarios_does_not(bench, monkeypatch, hosts):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", hosts)
     verdict = bench.run("uses-torch", env={"GLOO_SOCKET_IFNAME": "nowhere0"}).verdict
@@ -71,6 +72,7 @@ def test_a_broken_torch_stays_failed(bench, target, flaw, words):
 
 
 @pytest.mark.parametrize(("flaw", "outcome"), [("", "failed"), (BROKEN_GLOO, "error")])
+@pytest.mark.slow
 def test_a_known_good_target_decides(bench, target, flaw, outcome):
     options = {"vllm": target(BROKEN_GLOO), "known_good": target(flaw, "good")}
     attempt = bench.run("uses-torch", options)

@@ -145,6 +145,7 @@ def test_it_ends_its_family_when_pings_stop_though_nobody_reads(bench):
         assert b'"output"' in supervisor.stdout.read()
 
 
+@pytest.mark.slow
 def test_a_log_without_end_is_an_error_before_it_fills_the_disk(bench):
     (bench.folder / "pyproject.toml").write_text('[tool.vllm-harness]\nlog-limit = "100kB"\n')
     verdict = bench.run("endless-flood:0:startup hang:1:startup").verdict
