@@ -16,7 +16,7 @@ INFO = "INFO 01-02 03:04:05 [a.py:1] "
 STACK = ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "    g()"]
 
 
-def read(lines, topology=None, parents=None):
+def read(lines, topology=None, parents=None, seconds_apart=1):
     """Each line is its text, or (the writer's pid, its text)."""
     detector = Detector(Roster(topology or Topology()), built_in_rules())
     for pid, ppid in (parents or {}).items():
@@ -24,7 +24,7 @@ def read(lines, topology=None, parents=None):
     owners = []
     for number, line in enumerate(lines, 1):
         pid, text = line if isinstance(line, tuple) else (0, line)
-        owners.append(detector.feed_line(Line(number, number, 0, pid, text)))
+        owners.append(detector.feed_line(Line(number, number * seconds_apart, 0, pid, text)))
     return detector, [detector.roster.label(owner) for owner in owners]
 
 
@@ -233,3 +233,42 @@ def test_dp2_ep_knows_the_segfault_of_cpus_with_avx512():
     ]
     known = load_cases(REPOSITORY / "scenarios/dp2_ep.yaml")[0].scenario.known_failure
     assert "MoE kernel ignores the expert map" in explain_all(causes, known)
+
+
+SEGFAULT = ["!!!!!!! Segfault encountered !!!!!!!", '  File "moe.cpp", line 1, in moe_kernel']
+OTHER_RANK = [(2, f"step {step}") for step in range(200)]
+
+
+def told(lines, **options):
+    findings = read(lines, **options)[0].findings
+    return [(f.kind, f.message, f.frames, [text for _, text in f.excerpt]) for f in findings]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        SEGFAULT,
+        ["terminate called after throwing an instance of 'c10::Error'", "  what():  bad index"],
+        [*STACK, "queue.Empty"],
+        [*STACK, "RuntimeError: the step failed:", "no such expert"],
+        [*STACK[1:], '  File "b.py", line 2, in g', "ValueError: no start"],
+    ],
+)
+def test_an_error_reads_the_same_wherever_another_rank_cuts_in(error):
+    own = [(1, text) for text in error]
+    alone = told(own)
+    assert len(alone) == 1
+    for cut in range(1, len(own)):
+        assert told([*own[:cut], *OTHER_RANK, *own[cut:]], seconds_apart=0.001) == alone
+
+
+def test_a_much_later_line_is_no_part_of_an_error():
+    error = [(1, text) for text in [*STACK, "KeyError: 'a'"]]
+    found = told([*error, *OTHER_RANK, (1, "ValueError: another")], seconds_apart=1)
+    assert [message for _, message, *_ in found] == ["KeyError: 'a'", "ValueError: another"]
+
+
+@pytest.mark.parametrize("order", [(0, 0, 1, 1), (0, 1, 0)])
+def test_threads_that_crash_together_are_one_crash_with_a_stack(order):
+    (crash,) = read([(1, SEGFAULT[index]) for index in order])[0].findings
+    assert (crash.function, crash.count) == ("moe_kernel", 2)

@@ -7,17 +7,18 @@ from harness.dialect.prefixes import ParsedLine, is_quoted
 from harness.kinds import Kind
 from harness.logs import syntax
 from harness.logs.findings import Finding, FindingList, Form
+from harness.logs.reach import Reach
 from harness.logs.roster import Process
 from harness.logs.rules import Match, RuleBook, RuleRole
 from harness.logs.timeline import Timeline
-from harness.logs.tracebacks import LONGEST_LINE, REACH, TracebackReader
+from harness.logs.tracebacks import LONGEST_LINE, TracebackReader
 from harness.record.format import Line
 from harness.text import shorten
 
 _BELOW_ERROR = ("DEBUG", "INFO", "WARNING")
 _UNLOGGED_WARNING = re.compile(r"NCCL (?:WARN|INFO)|Warning: |\bWARN(?:ING)?\b")
 _REQUEST_LOGGER = re.compile(r"(?:.*/)?(?:request_)?logger\.py:")
-_NATIVE_LINES = 7
+_NATIVE_LINES, _NATIVE_FRAMES = 7, 40
 _MOST_VOICES = 64
 
 
@@ -30,15 +31,17 @@ class FindingReader:
         self._rules = rules
         self._findings = findings
         self._timeline = timeline
+        self._reach = Reach()
         self._voices: dict[tuple[str | None, str | None], TracebackReader] = {}
         self._announced: Finding | None = None
         self._preamble: re.Match[str] | None = None
         self._native: Finding | None = None
-        self._native_number = 0
+        self._native_place = 0
         self._is_own_thread = False
 
     def feed(self, line: Line, parsed: ParsedLine) -> None:
         self._line, self._parsed = line, parsed
+        self._reach.advance(line)
         text = parsed.message.rstrip()
         if parsed.site and parsed.level != "ERROR" and _REQUEST_LOGGER.match(parsed.site):
             return
@@ -94,7 +97,7 @@ class FindingReader:
         if key not in self._voices:
             if len(self._voices) == _MOST_VOICES:
                 self._voices.pop(next(iter(self._voices))).close()
-            self._voices[key] = TracebackReader(self._rules, self._findings)
+            self._voices[key] = TracebackReader(self._rules, self._findings, self._reach)
         return self._voices[key]
 
     def _announce(self, text: str) -> None:
@@ -109,7 +112,7 @@ class FindingReader:
         finding = self._begin("a traceback that breaks off", Form.TRACEBACK)
         finding.form = Form.CUT_OFF
         voice.is_group |= "Exception Group" in text
-        voice.begin(finding, self._line.number)
+        voice.begin(finding)
         if preamble and not finding.is_logged:
             finding.is_ignored = bool(preamble["ignored"])
             finding.is_uncaught = not finding.is_ignored
@@ -146,13 +149,13 @@ class FindingReader:
             return
         if self._native:
             self._findings.close(self._native)
-        self._native, self._native_number = finding, self._line.number
+        self._native, self._native_place = finding, self._reach.place
         self._is_own_thread = not text.lstrip().startswith("Fatal Python error")
 
     def _read_native(self, finding: Finding, text: str, match: Match | None) -> bool:
         """Whether the line is more of a native crash: its `what():`, or its stack."""
         number = self._line.number
-        is_near = number - self._native_number <= REACH
+        is_near = self._reach.is_near(self._native_place)
         is_abort = finding.message.startswith("terminate called")
         if is_near and is_abort and "what():" in text:
             words = text.rpartition("what():")[2].strip()
@@ -160,6 +163,8 @@ class FindingReader:
             finding.matched = finding.message
             if explained := self._rules.for_exception(words, ""):
                 finding.classify(explained)
+        elif is_near and self._line.pid != 0 and text == finding.message:
+            finding.count += 1  # each thread that crashes says so, and the process dies once
         elif is_near and (self._parsed.level or match):
             return False  # another thread or process speaks in between
         elif not (is_near and syntax.NATIVE_DETAIL.match(text)):
@@ -169,8 +174,8 @@ class FindingReader:
         elif text.startswith(("Thread ", "Current thread ", "Stack (")):
             self._is_own_thread = bool(syntax.OWN_THREAD.match(text))
         elif self._is_own_thread and (frame := syntax.parse_frame(text)):
-            finding.frames = [frame, *finding.frames][-REACH:]
+            finding.frames = [frame, *finding.frames][-_NATIVE_FRAMES:]
         if text and self._is_own_thread and len(finding.excerpt) < _NATIVE_LINES:
             finding.excerpt.append((number, shorten(text, LONGEST_LINE)))
-        self._native_number = number
+        self._native_place = self._reach.place
         return True

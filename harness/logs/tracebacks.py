@@ -9,11 +9,10 @@ from harness.dialect import markers
 from harness.kinds import OF_A_KERNEL, Kind
 from harness.logs import syntax
 from harness.logs.findings import Finding, FindingList, Form
+from harness.logs.reach import Reach
 from harness.logs.rules import RuleBook, RuleRole
 from harness.text import shorten
 
-# How many lines of others can come between two lines of one error.
-REACH = 40
 LONGEST_LINE = 1000
 _STACK_LINES = 6
 _MESSAGE_LINES = 6
@@ -37,11 +36,12 @@ class TracebackReader:
     Processes without a prefix share a voice, so several tracebacks can be open at once.
     """
 
-    def __init__(self, rules: RuleBook, findings: FindingList) -> None:
+    def __init__(self, rules: RuleBook, findings: FindingList, reach: Reach) -> None:
         self.latest: Finding | None = None
         self.is_group = False
         self._rules = rules
         self._findings = findings
+        self._reach = reach
         self._reading = _Reading.NOTHING
         self._waiting: deque[Finding] = deque()  # for their exceptions
         self._frames: list[str] = []
@@ -49,26 +49,26 @@ class TracebackReader:
         self._message: list[str] = []
         self._earlier_link: Finding | None = None
         self._follows_frame = self._is_relayed = False
-        self._last_number = 0
+        self._last_place = 0
 
     @property
     def is_interleaved(self) -> bool:
         return len(self._waiting) > 1
 
-    def begin(self, finding: Finding, number: int) -> None:
+    def begin(self, finding: Finding) -> None:
         if not self._waiting:
             self._begin_stack()
         elif len(self._waiting) == _MOST_INTERLEAVED:
             self._findings.close(self._waiting.popleft())
         self._waiting.append(finding)
-        self._last_number = number
+        self._last_place = self._reach.place
 
     def chain(self) -> None:
         if self.latest and not self._waiting:
             self._earlier_link, self._reading = self.latest, _Reading.NOTHING
 
     def read_frame(self, frame: str, number: int, text: str) -> None:
-        is_stale = not self._waiting and number - self._last_number > REACH
+        is_stale = not self._waiting and not self._reach.is_near(self._last_place)
         if self._reading is not _Reading.STACK or is_stale:
             self._begin_stack()
         # Ranks that fail alike print the same frames, so the last new one is the innermost.
@@ -77,11 +77,11 @@ class TracebackReader:
                 del self._frames[_OUTER_FRAMES]
             self._frames.append(frame)
         self._rows.append((number, shorten(text, LONGEST_LINE)))
-        self._follows_frame, self._last_number = True, number
+        self._follows_frame, self._last_place = True, self._reach.place
 
     def read_exception(self, number: int, text: str, begin: Begin) -> bool:
         """Whether the line is the exception that a stack leads to."""
-        is_near = number - self._last_number <= REACH
+        is_near = self._reach.is_near(self._last_place)
         if not (self._waiting or (self._reading is _Reading.STACK and is_near)):
             return False
         found = syntax.PLAIN_EXCEPTION.match(text.lstrip() if self._is_relayed else text)
@@ -106,7 +106,7 @@ class TracebackReader:
 
     def read_other(self, number: int, text: str) -> bool:
         """Whether the line is more of a stack's source, or of an exception's message."""
-        is_near = number - self._last_number <= REACH
+        is_near = self._reach.is_near(self._last_place)
         if self._reading is _Reading.MESSAGE and self.latest:
             if text and is_near and not syntax.OTHER_SPEAKER.match(text):
                 if len(self._message) < _MESSAGE_LINES and not syntax.CUDA_HINT.match(text):
@@ -152,7 +152,7 @@ class TracebackReader:
             finding.message = f"{finding.message}: {row.partition(' [type=')[0].strip()}"
         finding.excerpt.append((number, row))
         self._message.append(row if self._message else text)
-        self._last_number = number
+        self._last_place = self._reach.place
         # A line that decides by itself needs no second opinion from the lines after it.
         if finding.rule and finding.rule.scope == "line":
             return

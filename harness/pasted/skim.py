@@ -8,9 +8,9 @@ from harness.dialect import markers
 from harness.dialect.steps import STEPS
 from harness.kinds import Kind
 from harness.logs.keywords import required_words, word_finder
+from harness.logs.reach import REACH
 from harness.logs.rules import RuleBook
 from harness.logs.timeline import LONG_SILENCE, step_index
-from harness.logs.tracebacks import REACH
 from harness.pasted.clock import ANY_STAMP, seconds_into_year
 
 _STACK_WORDS = ("traceback (most", '", line ', "--> ")
