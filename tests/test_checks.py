@@ -151,6 +151,11 @@ class TestLoad:
         assert "Segfault" in (attempt.folder / "ranks/rank1.log").read_text()
         assert "Segfault" not in (attempt.folder / "ranks/rank0.log").read_text()
 
+    def test_a_later_engine_names_its_lost_rank_by_its_own_count(self, bench):
+        attempt = bench.run("exit-0:3:load", parallel={"dp": 2, "tp": 2})
+        assert cause(attempt) == ("process-died", 3, "serving")
+        assert "VllmWorker-1 died" in (attempt.folder / "ranks/engine1.log").read_text()
+
     def test_a_thread_that_dies_fails_though_every_request_succeeds(self, bench):
         attempt = bench.run("traceback:0:load")
         assert cause(attempt) == ("python-exception", 0, "serving")
