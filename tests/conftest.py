@@ -9,6 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 from fixtures.bundles import add_torch, make_environment
 from fixtures.index import IndexHandler
@@ -54,6 +56,14 @@ def pytest_collection_modifyitems(config, items):
         if not config.getoption(tier):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(tier)])
             items[:] = [item for item in items if not item.get_closest_marker(tier)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _same_examples_in_every_run():
+    """Hypothesis would draw on the literals of whichever modules this worker has imported."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(providers, "_get_local_constants", Constants)  # it has no setting for this
+        yield
 
 
 @pytest.fixture(scope="session")

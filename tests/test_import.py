@@ -6,7 +6,7 @@ from io import BytesIO
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from harness.dialect.flags import PARALLEL_FLAGS, render_flags, with_graph_mode
@@ -14,9 +14,10 @@ from harness.importing.draft import Draft
 from harness.importing.report import read_report
 from harness.importing.shell import Shell
 from harness.pasted.source import Source
+from harness.record.secrets import secrets_in, without_tokens
 from harness.scenario.cases import load_cases
 from harness.scenario.schema import Scenario
-from harness.scenario.variables import with_values
+from harness.scenario.variables import texts_in, with_values
 from harness.scenario.writing import as_yaml
 from harness.topology import Topology
 from tests.support import COMMAND, recorded
@@ -108,6 +109,9 @@ SIZE = st.sampled_from([1, 2, 3, 8])
 )
 @pytest.mark.slow
 def test_a_scenario_comes_back_from_its_command(topology, mode, args, env, seed, gap, form, under):
+    # What looks like a secret is left out on purpose.
+    assume(not secrets_in(args | env))
+    assume(all(without_tokens(text) == text for text in texts_in(args | env)))
     flags = {flag: getattr(topology, key) for flag, key in PARALLEL_FLAGS.items()} | args
     flags |= {"seed": seed, "enforce-eager": mode == "eager"}
     flags = with_graph_mode(flags, mode) if mode in ("piecewise", "full") else flags
@@ -206,6 +210,12 @@ def test_a_secret_stays_out_under_another_name(imported):
     )
     assert (found.keys.args, found.keys.env) == ({}, {})
     assert "abcdef" not in found.scenario
+
+
+def test_a_flag_with_a_secret_inside_is_left_out_and_listed(imported):
+    found = imported("""vllm serve a/b --hf-overrides '{"MY_TOKEN": "abc", "num_layers": 2}'""")
+    assert (found.keys.args, found.left_out) == ({}, ["--hf-overrides: a secret"])
+    assert "abc" not in found.scenario
 
 
 def test_a_cut_dump_does_not_pass_for_a_whole_one(imported):

@@ -27,6 +27,7 @@ _ANSWERS_TO_HANG_UP_ON = (16, 33)
 _GAPS = (0.05, 0.3, 1.5)  # a DP engine pauses at once, and a rank stops polling after a second
 _LONGEST_SEQUENCE = 4
 _SPARES = 3  # drawn for each sequence that is sent
+_WIDEST_CHOICE = 100
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
     answers: tuple[int, ...] = _ANSWERS_TO_HANG_UP_ON if kind == "disconnect" else _ANSWERS
     if context <= 2 * max(answers):
         kind, answers = "burst", (1,)
-    output, requests = draw(st.sampled_from(answers)), draw(st.sampled_from(_sizes(scenario)))
+    output, requests = draw(st.sampled_from(answers)), draw(_any_of(_sizes(scenario)))
     lengths = _lengths(scenario, context - output)
     affordable = [n for n in lengths if n * (requests - 1) <= _MOST_TOKENS_IN_A_BURST]
     prompt = draw(st.sampled_from(affordable))
@@ -93,8 +94,15 @@ def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
     elif kind == "waves":
         load |= {"waves": 2, "idle": draw(st.sampled_from(_GAPS))}
     elif kind == "one_rank":
-        load["dp_rank"] = draw(st.sampled_from(range(scenario.parallel.dp)))
+        load["dp_rank"] = draw(_any_of([*range(scenario.parallel.dp)]))
     return load | {"prompt_tokens": prompt, "output_tokens": output}
+
+
+def _any_of(values: list[int]) -> st.SearchStrategy[int]:
+    """In a wider choice, hypothesis favours the numbers in whichever modules are imported."""
+    if len(values) <= _WIDEST_CHOICE:
+        return st.sampled_from(values)
+    return st.sampled_from([values[::2], values[1::2]]).flatmap(_any_of)
 
 
 def _context(scenario: Scenario) -> int:
