@@ -24,6 +24,10 @@ class Gpu:
     driver: str
     compute_capability: str
 
+    @property
+    def is_simulated(self) -> bool:
+        return self.name == "Simulated GPU"  # as the project's own simulated driver names it
+
 
 def has_nvidia_hardware() -> bool:
     """True also where the driver is broken: that is an error, not a reason to use the CPU."""
