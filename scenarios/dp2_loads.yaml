@@ -5,6 +5,7 @@ parallel: {dp: 2}
 mode: [eager, graph]
 args: {max-model-len: 4096}
 tags: [nightly]
+requires: {gpu_memory: 24GB}
 load:
   - {pattern: burst, prompt_tokens: [16, 256], output_tokens: [4, 32]}
   - {pattern: concurrency, requests: 16, concurrency: 4, api: chat}

@@ -9,3 +9,4 @@ matrix:
 variants: null
 affected: null
 tags: [nightly]
+requires: {gpu_memory: 12GB}

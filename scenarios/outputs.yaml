@@ -13,3 +13,4 @@ variants:
     mode: graph
     outputs: {reference: eager}
 tags: [nightly]
+requires: {gpu_memory: 8GB}

@@ -44,3 +44,4 @@ variants:
       message: spec decode is not supported
       reason: This release cannot speculate on the CPU.
 tags: [nightly]
+requires: {gpu_memory: 4GB}

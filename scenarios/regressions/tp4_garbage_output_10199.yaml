@@ -3,7 +3,8 @@ description: Mistral Large answers a long prompt with garbage, and nothing crash
 model: mistralai/Mistral-Large-Instruct-2407
 stand_in: tiny-dense
 parallel: {tp: 4}
-args: {tokenizer-mode: mistral, load-format: safetensors, config-format: mistral}
+# The limit on the context is ours, so that the KV cache fits beside the weights.
+args: {tokenizer-mode: mistral, load-format: safetensors, config-format: mistral, max-model-len: 32768}
 # The context is known only to be long; its length is our choice.
 outputs: {reference: "0.6.1.post2", padding: 16000}
 timeouts: {startup: 45m}
