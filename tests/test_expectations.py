@@ -115,7 +115,7 @@ def test_a_graph_mode_is_asked_for_and_proven(bench, simulate_gpus, mode):
     )
 
 
-@pytest.mark.parametrize(("fault", "mode"), [("downgrades", "full"), ("no-bar", "piecewise")])
+@pytest.mark.parametrize(("fault", "mode"), [("downgrades", "full"), ("no-bar", "full")])
 def test_a_graph_mode_that_is_changed_or_unproven_fails(bench, simulate_gpus, fault, mode):
     simulate_gpus(2)
     assert cause(bench.run(fault, mode=mode, options=CUDA))[0] == "wrong-topology"

@@ -193,15 +193,23 @@ def test_a_gpu_recording_proves_graphs_and_ep_and_shows_the_forced_kill():
     assert {f.kind for f in detector.findings if f.role == "cause"} == {"forced-kill"}
 
 
-@pytest.mark.parametrize("sized", ["# GPU blocks: 9, # CPU", "GPU + host KV cache size: 1 tokens"])
-def test_graphs_count_once_the_kv_cache_is_sized(sized):
-    detector, _ = read([INFO + sized, f"{INFO}Graph capturing finished in 1 s"])
-    assert detector.evidence.has_captured_graphs
+CAPTURED, PROFILED = "Graph capturing finished in 1 s", "Available KV cache memory: 9 GiB"
 
 
-def test_graphs_from_memory_profiling_prove_nothing():
-    detector, _ = read([f"{INFO}Graph capturing finished in 1 s", f"{INFO}GPU KV cache size: 1"])
-    assert not detector.evidence.has_captured_graphs
+@pytest.mark.parametrize(
+    ("lines", "has_graphs"),
+    [
+        (["# GPU blocks: 9, # CPU", CAPTURED], True),
+        ([PROFILED, "GPU KV cache size: 1 tokens", CAPTURED], True),
+        ([PROFILED, CAPTURED, "GPU KV cache size: 1 tokens"], True),
+        ([CAPTURED, "GPU KV cache size: 1 tokens"], True),  # a fixed size needs no profiling
+        ([CAPTURED, PROFILED, CAPTURED], True),
+        ([CAPTURED, PROFILED, "GPU KV cache size: 1 tokens"], False),
+    ],
+)
+def test_graphs_count_unless_memory_profiling_captured_them(lines, has_graphs):
+    detector, _ = read([INFO + line for line in lines])
+    assert detector.evidence.has_captured_graphs == has_graphs
 
 
 @pytest.mark.parametrize(

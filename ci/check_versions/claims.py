@@ -12,7 +12,7 @@ from ci.check_versions.texts import HOLE
 from ci.check_versions.wording import Wordings, filled
 from harness.deploy import layout
 from harness.deploy.plan import Allocation
-from harness.dialect import defaults, flags, markers, options, prefixes
+from harness.dialect import all2all, defaults, flags, markers, options, prefixes
 from harness.dialect.versions import Feature, has, in_range, sigterm_drops_timeout, supports_python
 from harness.run.defaults import default_env, default_flags
 from harness.scenario.schema import Scenario
@@ -30,10 +30,21 @@ class Claim(NamedTuple):
 _MARKER_OF = {
     Feature.LOGS_ARGUMENTS: "markers.ARGUMENTS",
     Feature.LOGS_EXPERT_MAP: "markers.EXPERT_MAP",
+    Feature.LOGS_ALL2ALL: "markers.ALL2ALL_MANAGER",
+    Feature.LOGS_MEMORY_PROFILE: "markers.MEMORY_PROFILED",
+    Feature.LOGS_DP_BACKEND: "markers.RAY_DP_BACKEND",
     Feature.GRAPH_MODES: "markers.GRAPH_KIND",
 }
 # No verdict needs these, so the dialect does not say which releases have them.
-_UNDATED = ("markers.RELAY", "markers.RANK_ANNOUNCEMENTS", "markers.V0_DRIVER", "the ", "waits.")
+_UNDATED = (
+    "markers.GRAPHS_OFF",
+    "markers.CONFIG_GRAPH_MODE",
+    "markers.RELAY",
+    "markers.RANK_ANNOUNCEMENTS",
+    "markers.V0_DRIVER",
+    "the ",
+    "waits.",
+)
 # How the source shows a feature that is not a flag, a variable or a marker.
 _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
     Feature.GRAPHS_WITH_DP: lambda r: (
@@ -172,8 +183,8 @@ def _launches(release: Release) -> Iterator[Claim]:
 
 
 def _renamings(release: Release) -> Iterator[Claim]:
-    for backend in sorted({*options.REMOVED_ALL2ALL, *release.removed_all2all}):
-        is_gone = in_range(release.version, options.REMOVED_ALL2ALL.get(backend, "<0"))
+    for backend in sorted({*all2all.REMOVED, *release.removed_all2all}):
+        is_gone = in_range(release.version, all2all.REMOVED.get(backend, "<0"))
         shown = backend in release.removed_all2all
         yield Claim(f"the all-to-all back end {backend} is removed", is_gone, shown)
     for pair in (*options.RENAMED, options.OPPOSITES):

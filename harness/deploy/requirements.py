@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from harness.deploy.layout import engines_span_nodes, node_count
+from harness.dialect import all2all
 from harness.dialect.flags import GRAPH_MODES, is_model_specific
-from harness.dialect.options import Options, all2all_backend, fit_options
+from harness.dialect.options import Options, fit_options
 from harness.dialect.versions import Feature, has, in_range
 from harness.errors import CannotRunHere
 from harness.scenario.model import Model
@@ -22,7 +23,14 @@ _PACKAGES = {"ray": "ray", "deepep": "deep-ep", "pplx": "pplx-kernels"}  # by ba
 def mode_on(device: str, scenario: Scenario) -> str:
     if scenario.mode not in (None, "eager") and device == "cpu":
         raise CannotRunHere(f"{scenario.mode} mode needs CUDA graphs, which the CPU does not have")
-    return scenario.mode or ("graph" if device == "cuda" else "eager")
+    has_graphs = device == "cuda" and not backend_without_graphs(scenario)
+    return scenario.mode or ("graph" if has_graphs else "eager")
+
+
+def backend_without_graphs(scenario: Scenario) -> str | None:
+    """The scenario's all-to-all back end, if vLLM turns CUDA graphs off for it."""
+    backend = all2all.backend_in(scenario.flags, scenario.env)
+    return backend if backend in all2all.WITHOUT_GRAPHS and scenario.parallel.dp > 1 else None
 
 
 def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bool) -> None:
@@ -69,8 +77,9 @@ def fitting_gpus(
         )
     fitting, wanted = list(visible), []
     if (memory := requires.gpu_memory) and not (settings.tiny and scenario.stand_in):
-        fitting = [gpu for gpu in fitting if gpu.memory_bytes >= memory * _NOMINAL_SHARE]
-        wanted.append(f"{memory / 1e9:.0f} GB")
+        needed = memory * (scenario.parallel.topology.world_size if settings.share_gpu else 1)
+        fitting = [gpu for gpu in fitting if gpu.memory_bytes >= needed * _NOMINAL_SHARE]
+        wanted.append(f"{needed / 1e9:.0f} GB")
     if lowest := requires.compute_capability:
         fitting = [gpu for gpu in fitting if float(gpu.compute_capability) >= float(lowest)]
         wanted.append(f"compute capability {lowest}")
@@ -83,6 +92,9 @@ def fitting_gpus(
 def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:
     if (versions := scenario.requires.versions) and not in_range(version, versions):
         raise CannotRunHere(f"requires vLLM {versions}, not {version}")
+    backend = backend_without_graphs(scenario)
+    if backend and mode != "eager" and in_range(version, all2all.WITHOUT_GRAPHS[backend]):
+        raise CannotRunHere(f"vLLM {version} has no CUDA graphs with {backend}; use `mode: eager`")
     topology, is_served = scenario.parallel.topology, scenario.entrypoint == "serve"
     nodes = node_count(scenario, node_per_rank)
     needed = {
@@ -100,8 +112,8 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
 
 
 def require_packages(target: Target, scenario: Scenario) -> None:
-    all2all = all2all_backend(scenario.flags, scenario.env)
-    for backend in ("ray" * scenario.uses_ray, all2all.partition("_")[0]):
+    family = all2all.backend_in(scenario.flags, scenario.env).partition("_")[0]
+    for backend in ("ray" * scenario.uses_ray, family):
         if (package := _PACKAGES.get(backend)) and package not in target.packages:
             raise CannotRunHere(f"{target.spec} lacks the package {package}")
 

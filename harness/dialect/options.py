@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 from pydantic import JsonValue
 
+from harness.dialect import all2all
 from harness.dialect.versions import in_range
 from harness.errors import CannotRunHere
 
 # Each variable became the flag.
 FORMER_VARIABLES = {
-    "all2all-backend": "VLLM_ALL2ALL_BACKEND",
+    "all2all-backend": all2all.VARIABLE,
     "attention-backend": "VLLM_ATTENTION_BACKEND",
 }
 RENAMED = (
@@ -19,8 +20,6 @@ RENAMED = (
     ("rope-scaling", "hf-overrides.rope_scaling"),
 )
 OPPOSITES = ("disable-log-requests", "enable-log-requests")
-# vLLM only warns of these, and runs another back end.
-REMOVED_ALL2ALL = {"pplx": ">=0.17", "naive": ">=0.19"}
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,6 @@ class Options:
     notes: list[str] = field(default_factory=list)
 
 
-def all2all_backend(flags: Mapping[str, JsonValue], env: Mapping[str, str]) -> str:
-    return str(flags.get("all2all-backend", env.get(FORMER_VARIABLES["all2all-backend"], "")))
-
-
 def fit_options(
     flags: Mapping[str, JsonValue],
     env: Mapping[str, str],
@@ -52,8 +47,8 @@ def fit_options(
 ) -> Options:
     """Raises CannotRunHere for a flag that this vLLM lacks under every name."""
     options = Options(dict(flags), dict(env))
-    backend = all2all_backend(flags, env)
-    if backend in REMOVED_ALL2ALL and in_range(version, REMOVED_ALL2ALL[backend]):
+    backend = all2all.backend_in(flags, env)
+    if backend in all2all.REMOVED and in_range(version, all2all.REMOVED[backend]):
         raise CannotRunHere(f"vLLM {version} no longer has the all-to-all back end {backend}")
     if not (vocabulary.engine_flags and vocabulary.server_flags):
         return options

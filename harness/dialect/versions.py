@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 # The releases against whose source `python -m ci.check_versions` has checked the dialect.
-OLDEST_CHECKED, NEWEST_CHECKED = "0.6.0", "0.35.0"
+OLDEST_CHECKED, NEWEST_CHECKED = "0.6.0", "0.36.0"
 CPU_RELEASE = "0.19.1"  # the default on the CPU, where its MoE runs with data parallelism
 _NEWEST = Version("9999")
 
@@ -23,6 +23,9 @@ class Feature(Enum):
     GRAPHS_WITH_DP = "0.9.1", "CUDA graphs with data parallelism"
     HEADLESS_DP = "0.9.0", "--headless"
     LOGS_ARGUMENTS = "0.9.0", "the `non-default args` line"
+    LOGS_ALL2ALL = "0.9.0", "the `all2all manager` line"
+    LOGS_MEMORY_PROFILE = "0.9.1", "the `Available KV cache memory` line"
+    LOGS_DP_BACKEND = "0.9.2", "the `ray-based data parallel backend` line"
     LOGS_EXPERT_MAP = "0.10.2", "the `Expert parallelism is enabled` line"
     DRAFT_COUNTERS = "0.10.0", "counters of speculation that keep up with its tokens"
     GRAPH_MODES = "0.10.1", "a choice of piecewise and full CUDA graphs"
@@ -45,6 +48,11 @@ class Feature(Enum):
 
 def has(version: str, feature: Feature) -> bool:
     return _comparable(version) >= Version(feature.since)
+
+
+def is_checked(version: str) -> bool:
+    """False for a newer vLLM, whose log and metrics may be worded in ways unknown here."""
+    return _comparable(version) <= Version(NEWEST_CHECKED)
 
 
 def in_range(version: str, versions: str) -> bool:

@@ -46,6 +46,9 @@ _BY_KIND = {
     Kind.WRONG_OUTPUT: (
         "events.jsonl has every token's log-probabilities. Try the other references too.",
     ),
+    Kind.UNPROVEN: (
+        "See whether this vLLM says it in other words. If so, the harness needs an update.",
+    ),
     Kind.DISK_FULL: ("Free some space where the message points.",),
     Kind.PROCESS_DIED: ("Look for the OOM killer and for Xid lines in `dmesg`.",),
 }

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from harness.dialect.markers import ACCEPTED_TOKENS_METRIC, DRAFTED_TOKENS_METRIC
 from harness.judge.outputs import has_nan, largest_difference, steps_of
 from harness.judge.problem import Problem
 from harness.judge.story import Story
+from harness.judge.unproven import not_shown
 from harness.kinds import Kind
 from harness.load.mix import Control, controls_of
 from harness.record.format import Event, EventKind
@@ -22,7 +24,15 @@ def control_problems(story: Story) -> Iterator[Problem]:
     if story.manifest.get("model", {}).get("must_accept_drafts"):
         answers = [r for r in requests if r["stage"] == "speculation"]
         if message := _without_gain(answers):
-            yield Problem(Kind.WRONG_OUTPUT, _time(answers, story), message)
+            problem = Problem(Kind.WRONG_OUTPUT, _time(answers, story), message)
+            if answers and all(map(_lacks_counters, answers)):
+                looked_for = f"`{DRAFTED_TOKENS_METRIC}` or `{ACCEPTED_TOKENS_METRIC}` in /metrics"
+                problem = not_shown(story, problem, "speculation", looked_for)
+            yield problem
+
+
+def _lacks_counters(answer: Event) -> bool:
+    return answer["drafted"] is None or answer["accepted"] is None
 
 
 def _time(answers: list[Event], story: Story) -> float:
@@ -62,7 +72,7 @@ def _without_gain(answers: list[Event]) -> str | None:
         return "speculation was not checked; its request is not on record"
     for answer in answers:
         where = "" if answer["engine"] is None else f" on DP engine {answer['engine']}"
-        if answer["drafted"] is None or answer["accepted"] is None:
+        if _lacks_counters(answer):
             return f"speculation does not run; /metrics has none of its counters{where}"
         if not answer["accepted"]:
             return f"speculation accepted no token; {answer['drafted']} were drafted{where}"

@@ -57,14 +57,24 @@ def _judge_launch(
     story = Story(recording, rules)
     comparison = outputs.compare(story, reference) if reference else None
     problems, known_findings = _set_aside_known_findings(_problems(story, comparison), story)
+    unproven = [problem for problem in problems if problem.kind is Kind.UNPROVEN]
+    problems = [problem for problem in problems if problem not in unproven]
     asides = remarks(story)
-    causes = _faults(story, has_problems=bool(problems))
+    causes = _faults(story, has_problems=bool(problems or unproven))
     # When a cluster ends a job, vLLM can feel it before we do: no error then counts as its own.
     causes += [] if story.was_evicted else independent_causes(problems, asides)
     if hardware := gpus.hardware_problems(story):  # then nothing that vLLM did can be trusted
         causes, problems = hardware, hardware + problems
+    expected = known.applicable_known_failures(story)
+    # A failure that did show is the verdict, unless it is a known one, which would be green.
+    if not causes or known.explain_all(causes, expected):
+        causes = unproven + causes
     verdict = conclude(story, causes, problems, asides)
     verdict.checks = _checks(story, problems, is_error=verdict.outcome is Outcome.ERROR)
+    for problem in unproven:
+        if verdict.checks[check := problem.check or story.check_at(problem.time)] is Status.PASSED:
+            verdict.checks[check] = Status.ERROR
+    verdict.evidence_notes += [problem.message for problem in unproven if problem not in causes]
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
     verdict.load = list(load_figures(story).values())
     verdict.outputs = comparison.figures if comparison else outputs.figures_without_reference(story)
@@ -75,7 +85,7 @@ def _judge_launch(
     kernel.add_own_kernel(verdict, story)
     gpus.add_gpus(verdict, story)
 
-    if verdict.has_run and (expected := known.applicable_known_failures(story)):
+    if verdict.has_run and expected:
         verdict.unexpected_pass = not causes
         verdict.reason = known.explain_all(causes, expected) if causes else expected[0].explanation
         verdict.expected = bool(causes and verdict.reason)

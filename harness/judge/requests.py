@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.judge.answers import BROKEN_OFF, answer_problems
 from harness.judge.controls import control_problems
 from harness.judge.problem import Problem
 from harness.judge.story import Story
+from harness.judge.unproven import not_shown
 from harness.kinds import Kind
 from harness.record.format import Event, EventKind
 from harness.scenario.load import Load
@@ -49,6 +51,9 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
             for kind, message in _shortfalls(load, end, requests, must_hang_up):
                 is_consequence = has_crashed and load.pattern == "command"
                 yield Problem(kind, end.time, message, is_consequence=is_consequence)
+            if uncounted := _uncounted_tokens(story, load, end, requests):
+                uncounted.is_consequence = has_crashed and load.pattern == "command"
+                yield uncounted
         elif story.load_done < math.inf:
             yield Problem(Kind.REQUEST_FAILED, story.load_done, f"{load.pattern} is not on record")
     yield from answer_problems(story)
@@ -65,15 +70,29 @@ def _shortfalls(
         elif done["code"]:
             last_words = f": {done['last_line']}" if done["last_line"] else ""
             yield Kind.REQUEST_FAILED, f"the load's command exited with {done['code']}{last_words}"
-        elif not done["tokens"]:
-            yield Kind.REQUEST_FAILED, "the load's command succeeded, but vLLM generated nothing"
         return
     if not requests or len(requests) != done["sent"]:
         yield Kind.REQUEST_FAILED, f"only {len(requests)} of {done['sent']} requests are on record"
-    if load.pattern == "one_rank" and done["tokens"] < sum(r["tokens"] or 0 for r in requests):
-        yield Kind.WRONG_TOPOLOGY, f"requests for DP engine {load.dp_rank} went to others"
     if load.pattern == "disconnect" and must_hang_up and not any(r["hung_up"] for r in requests):
         yield Kind.REQUEST_FAILED, "every answer ended before its client could hang up"
+
+
+def _uncounted_tokens(
+    story: Story, load: Load, done: Event, requests: list[Event]
+) -> Problem | None:
+    """For these patterns, only the server's counter shows that they did their work."""
+    if load.pattern == "command" and done["code"] == 0 and not done["tokens"]:
+        message = "the load's command succeeded, but vLLM generated nothing"
+        problem = Problem(Kind.REQUEST_FAILED, done.time, message)
+    elif load.pattern == "one_rank" and done["tokens"] < sum(r["tokens"] or 0 for r in requests):
+        message = f"requests for DP engine {load.dp_rank} went to others"
+        problem = Problem(Kind.WRONG_TOPOLOGY, done.time, message)
+    else:
+        return None
+    if done.fields.get("lacks_counter"):
+        looked_for = f"`{GENERATED_TOKENS_METRIC}` in /metrics"
+        return not_shown(story, problem, f"the {load.pattern} load", looked_for)
+    return problem
 
 
 def _flaw(request: Event) -> str | None:

@@ -102,7 +102,9 @@ class Story:
         """By what the server was doing: it is serving from the moment that it answers."""
         if problem.kind in (Kind.MACHINE, Kind.INTERRUPTED) and not problem.finding:
             return None
-        is_of_the_start = problem.kind is Kind.WRONG_TOPOLOGY and problem.time <= self.ready
+        is_of_the_start = (
+            problem.kind in (Kind.WRONG_TOPOLOGY, Kind.UNPROVEN) and problem.time <= self.ready
+        )
         if is_of_the_start or problem.time < min(self.listening, self.signalled):
             return "startup"
         return "shutdown" if problem.time >= self.signalled else "serving"

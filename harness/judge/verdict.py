@@ -215,6 +215,10 @@ class Verdict:
         return self.outcome in (Outcome.PASSED, Outcome.FAILED)
 
     @property
+    def is_unproven(self) -> bool:
+        return self.root_cause is not None and self.root_cause.kind is Kind.UNPROVEN
+
+    @property
     def is_unexpected_failure(self) -> bool:
         return self.outcome is Outcome.FAILED and not self.expected
 

@@ -66,6 +66,7 @@ class Client:
             return None
 
     async def by_engine(self, metric: str) -> dict[int, int]:
+        """Samples that name no engine are under -1."""
         values: dict[int, int] = {}
         try:
             async with self._session.get("/metrics", timeout=_QUICK) as response:
@@ -73,7 +74,7 @@ class Client:
             wanted = "".join(f"{row}\n" for row in rows if row.startswith(metric))
             for family in text_string_to_metric_families(wanted):
                 for sample in family.samples:
-                    engine = int(sample.labels.get("engine", 0))
+                    engine = int(sample.labels.get("engine", -1))
                     values[engine] = values.get(engine, 0) + int(sample.value)
         except (*_NETWORK_ERRORS, ValueError):
             return {}

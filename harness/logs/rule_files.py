@@ -34,7 +34,8 @@ _REQUIRED = ("name", "pattern", "reason", "examples")
 _CHOICES: dict[str, set[str]] = {
     "role": {RuleRole.CAUSE, RuleRole.CONSEQUENCE, RuleRole.HARMLESS},
     # The others say what a run saw, and no line can.
-    "kind": {*Kind} - {Kind.MACHINE, Kind.INTERRUPTED, Kind.WRONG_TOPOLOGY, Kind.TOO_SLOW},
+    "kind": {*Kind}
+    - {Kind.MACHINE, Kind.INTERRUPTED, Kind.UNPROVEN, Kind.WRONG_TOPOLOGY, Kind.TOO_SLOW},
 }
 _OF_THE_MACHINE = (Kind.GPU_HARDWARE, Kind.SHM_EXHAUSTED, Kind.DISK_FULL)
 # Lines of any log. A rule that matches them all would match everything.

@@ -7,7 +7,7 @@ from typing import Any
 from harness import cache
 from harness.deploy import layout
 from harness.deploy.plan import Allocation, NodePlan, Plan
-from harness.deploy.requirements import mode_on, options_for
+from harness.deploy.requirements import backend_without_graphs, mode_on, options_for
 from harness.dialect import flags as vllm_flags
 from harness.dialect.companions import companions_in, speculates, with_sources
 from harness.dialect.options import Options
@@ -39,6 +39,8 @@ def make_plan(
 
     options = options_for(target, scenario, has_stand_in=bool(model.stands_in_for))
     overrides = options.notes
+    if scenario.mode is None and (backend := backend_without_graphs(scenario)):
+        overrides.append(f"eager mode, since vLLM has no CUDA graphs with {backend}")
     own_flags, own_env = _filled_in(options, case, target, model)
     flags = defaults.default_flags(scenario, target, allocation, mode) | own_flags
     names = _listed(own_flags.get("served-model-name"))

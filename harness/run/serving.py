@@ -120,10 +120,10 @@ class ServingStages(Stages):
             is_proven = all(tokens.get(engine) for engine in range(count))
             deadline = deadline or traffic.counter_deadline()
             if is_proven or deployment.now() > deadline:
-                deployment.record(
-                    EventKind.ENGINES, tokens=[tokens.get(e, 0) for e in range(count)]
-                )
-                return is_proven
+                counted = [tokens.get(engine, 0) for engine in range(count)]
+                deployment.record(EventKind.ENGINES, tokens=counted)
+                # Without any counter the case cannot pass, but its load may still show a bug.
+                return is_proven or not any(counted)
             if not plan.can_pin_engine:  # only a queue makes the balancer turn to another engine
                 pins = [None] * (4 * count)
             await asyncio.sleep(POLL)

@@ -11,6 +11,7 @@ from harness.deploy.deployment import Deployment
 from harness.dialect.markers import (
     ACCEPTED_TOKENS_METRIC,
     DRAFTED_TOKENS_METRIC,
+    GENERATED_TOKENS_METRIC,
     RUNNING_REQUESTS_METRIC,
 )
 from harness.errors import MachineError
@@ -123,9 +124,8 @@ class Traffic:
             if not await send_batch(batch, lambda r: self._send(r, stage="load", pattern=index)):
                 return False
         seconds, tokens = self._deployment.now() - began, self._tokens
-        if engine is not None:
-            tokens = await self._counters.generated(engine, expected=before + tokens) - before
-        self._done(index, seconds, sent=self._sent, tokens=tokens)
+        counted = {"tokens": tokens} if engine is None else await self._gain(engine, before, tokens)
+        self._done(index, seconds, sent=self._sent, **counted)
         return True
 
     async def _setting(self, index: int, load: Load) -> Setting:
@@ -166,10 +166,16 @@ class Traffic:
         before, began = await self._counters.settled_total(), self._deployment.now()
         code = await command.run(env, recorder.folder / f"load{index}.log", recorder.masker)
         seconds = self._deployment.now() - began
-        after = await self._counters.generated(None, expected=before + 1 if code == 0 else 0)
-        tokens = max(0, after - before)
-        self._done(index, seconds, code=code, last_line=command.last_line, tokens=tokens)
+        counted = await self._gain(None, before, expected=1 if code == 0 else 0)
+        self._done(index, seconds, code=code, last_line=command.last_line, **counted)
         return code == 0
+
+    async def _gain(self, engine: int | None, before: int, expected: int) -> dict[str, Any]:
+        """The fields of an event, for the tokens that the server has counted since `before`."""
+        after = await self._counters.read(GENERATED_TOKENS_METRIC, engine, before + expected)
+        if after is None:
+            return {"tokens": 0, "lacks_counter": True}
+        return {"tokens": max(0, after - before)}
 
     def _done(self, index: int, seconds: float, **fields: Any) -> None:
         seconds = round(seconds, 6)

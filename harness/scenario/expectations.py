@@ -9,7 +9,13 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_val
 from harness.kinds import Kind
 from harness.scenario.values import Section, Size, Text
 
-_OF_THE_MACHINE = (Kind.MACHINE, Kind.INTERRUPTED, Kind.DISK_FULL, Kind.SHM_EXHAUSTED)
+_OF_THE_MACHINE = (
+    Kind.MACHINE,
+    Kind.INTERRUPTED,
+    Kind.UNPROVEN,
+    Kind.DISK_FULL,
+    Kind.SHM_EXHAUSTED,
+)
 _UNRELATED_TEXTS = ("Xy: zj", "Qw: vk")  # only a pattern that says nothing matches both
 
 
@@ -81,7 +87,7 @@ class KnownFailure(Section):
     @model_validator(mode="after")
     def _scoped_and_explained(self) -> Self:
         if self.kind in _OF_THE_MACHINE:
-            raise ValueError(f"{self.kind} is the machine's fault and always an error; remove it")
+            raise ValueError(f"{self.kind} is not vLLM's failure, and always an error; remove it")
         if self.device is None and self.versions is None:
             raise ValueError("it does not say where it is known; add `device` or `versions`")
         if not (self.reason or self.link):

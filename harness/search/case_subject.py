@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.judge.verdict import STAGES, Check, Failure, Outcome, Status, Verdict
+from harness.kinds import Kind
 from harness.report.attempt import Attempt
 from harness.report.failures import deciding_lines, summary
 from harness.report.results import Results
@@ -74,11 +75,13 @@ def as_trial(name: str, attempt: Attempt, wanted: Wanted) -> Trial:
         return trial
     if verdict.outcome is Outcome.SKIPPED:
         return replace(trial, result=Result.UNTESTABLE, has_run=False)
-    if verdict.outcome is not Outcome.FAILED:
+    if verdict.outcome is not Outcome.FAILED and not verdict.is_unproven:
         return replace(trial, result=Result.ERROR)
     if failure := _the_bug(verdict, wanted):
         bug = _describe(failure, attempt)
         return replace(trial, result=Result.REPRODUCED, reason=bug.summary, bug=bug)
+    if verdict.is_unproven:  # it may not have run the way that shows the bug
+        return replace(trial, result=Result.UNTESTABLE, may_differ=True)
     if wanted.bug and _came_past(verdict, wanted.bug):
         return replace(trial, reason=f"later fails in another way: {trial.reason}")
     how = " without the text of --error" if wanted.text else " in another way" * bool(wanted.bug)
@@ -87,12 +90,12 @@ def as_trial(name: str, attempt: Attempt, wanted: Wanted) -> Trial:
 
 
 def _the_bug(verdict: Verdict, wanted: Wanted) -> Failure | None:
-    causes = verdict.causes
+    causes = [cause for cause in verdict.causes if cause.kind is not Kind.UNPROVEN]
     if text := wanted.text:
         texts = ((f, [summary(f), f.message, *(x for _, x in deciding_lines(f))]) for f in causes)
         return next((failure for failure, lines in texts if text in "\n".join(lines)), None)
     if wanted.any_failure or (wanted.may_learn and not wanted.bug):
-        return causes[0]
+        return next(iter(causes), None)
     return next((f for f in causes if wanted.bug and f.signature == wanted.bug.signature), None)
 
 

@@ -1,0 +1,210 @@
+"""Whether what ran is what was asked for: vLLM shows it, contradicts it, or does not say."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from harness.dialect import all2all
+from harness.dialect.flags import GRAPH_MODES, canonical_flag
+from harness.dialect.markers import GENERATED_TOKENS_METRIC
+from harness.dialect.versions import Feature, has
+from harness.judge.problem import Problem
+from harness.judge.story import Story
+from harness.judge.unproven import not_shown
+from harness.judge.verdict import Check
+from harness.kinds import Kind
+from harness.record.format import EventKind
+from harness.text import counted
+
+_CONFIG_LINE = "`Initializing a V1 LLM engine ... with config` line"
+
+
+def topology_problems(story: Story) -> Iterator[Problem]:
+    yield from _engines(story)
+    if story.ready == math.inf:
+        if story.was_stopped_starting and story.detector.evidence.configs:
+            yield from _settings(story)
+        return
+    # A script that broke off may not have started all of its engines yet.
+    if story.entrypoint == "script" and not story.has_finished_well:
+        return
+    for check in (_settings, _ranks, _experts, _all2all, _executor, _dp_backend, _graphs):
+        yield from check(story)
+
+
+def _contradicted(story: Story, message: str) -> Problem:
+    proof = story.recording.first(EventKind.ENGINES)
+    time = min(story.ready, story.signalled, proof.time if proof else math.inf)
+    return Problem(Kind.WRONG_TOPOLOGY, time, message, check=Check.STARTUP)
+
+
+def _not_shown(story: Story, message: str, subject: str, looked_for: str) -> Problem:
+    return not_shown(story, _contradicted(story, message), subject, looked_for)
+
+
+def _flags(story: Story) -> dict[str, Any]:
+    return {canonical_flag(name): value for name, value in story.scenario_keys["args"].items()}
+
+
+def _is_mode_open(story: Story) -> bool:
+    return story.entrypoint == "script" and story.scenario_keys["mode"] is None
+
+
+def _engines(story: Story) -> Iterator[Problem]:
+    proof = story.recording.first(EventKind.ENGINES)
+    if proof and (idle := [engine for engine, tokens in enumerate(proof["tokens"]) if not tokens]):
+        message = f"DP engines {idle} generated no tokens"
+        if any(proof["tokens"]):
+            yield _contradicted(story, message)
+        else:  # though the server has answered
+            metric = f"`{GENERATED_TOKENS_METRIC}` for any engine in /metrics"
+            yield _not_shown(story, message, f"dp={story.topology.dp}", metric)
+    if story.has_finished_well and story.ready == math.inf:
+        message = "the script ended well, but its log shows no engine of vLLM coming up"
+        yield _not_shown(story, message, "the engine's start", "`init engine` line")
+
+
+def _settings(story: Story) -> Iterator[Problem]:
+    evidence, topology = story.detector.evidence, story.topology
+    if not evidence.configs:
+        message = "vLLM did not log its engine's configuration, so the topology is unproven"
+        yield _not_shown(story, message, "the topology", _CONFIG_LINE)
+    asked = {
+        "tensor_parallel_size": str(topology.tp),
+        "pipeline_parallel_size": str(topology.pp),
+        "enforce_eager": str(story.manifest["mode"] == "eager"),
+        "device_config": story.manifest["device"],
+    }
+    if _is_mode_open(story):
+        del asked["enforce_eager"]
+    for name, value in asked.items():
+        message = f"the scenario needs {name}={value}, but vLLM ran with"
+        for seen in sorted(evidence.stated(name) - {value}):
+            yield _contradicted(story, f"{message} {seen}")
+        if any(name not in config for config in evidence.configs):
+            looked_for = f"`{name}=` in the {_CONFIG_LINE}"
+            yield _not_shown(story, f"{message} nothing", f"{name}={value}", looked_for)
+    # The engines of a dense model each report 1, so only their tokens can prove the DP size.
+    if story.entrypoint != "script":
+        for seen in sorted(evidence.stated("data_parallel_size") - {"1", str(topology.dp)}):
+            needed = f"data_parallel_size={topology.dp}"
+            yield _contradicted(story, f"the scenario needs {needed}, but vLLM ran with {seen}")
+
+
+def _ranks(story: Story) -> Iterator[Problem]:
+    holders = story.roster.holders
+    ranks = [rank for process in holders if (rank := story.roster.rank(process)) is not None]
+    wanted = story.topology.world_size
+    if story.entrypoint == "script" and len(holders) >= wanted:
+        return  # it may start one engine after another
+    message = f"the scenario needs {counted(wanted, 'rank')}, but {len(holders)} ran"
+    if len(holders) < wanted:  # a rank whose name and lines are new looks like any other process
+        missing = counted(wanted - len(holders), "rank")
+        looked_for = f"worker's name or `world_size=N rank=R` line for {missing}"
+        yield _not_shown(story, message, f"a world size of {wanted}", looked_for)
+    elif len(holders) > wanted:
+        yield _contradicted(story, message)
+    elif len(set(ranks)) != len(ranks) or any(rank >= wanted for rank in ranks):
+        message = f"the scenario needs ranks 0 to {wanted - 1}, but these ran: {sorted(ranks)}"
+        yield _contradicted(story, message)
+
+
+def _experts(story: Story) -> Iterator[Problem]:
+    evidence, topology = story.detector.evidence, story.topology
+    size = topology.dp * topology.tp
+    message = f"the scenario needs experts shared over {size} ranks, but vLLM shared"
+    if not topology.ep:
+        is_named = any(p.name and p.name.ep is not None for p in story.roster.holders)
+        if evidence.ep_sizes or evidence.has_ep_argument or is_named:
+            message = "the scenario has expert parallelism off, but vLLM ran with it"
+            yield _contradicted(story, message)
+    elif not has(story.version, Feature.LOGS_EXPERT_MAP):
+        if has(story.version, Feature.LOGS_ARGUMENTS) and not evidence.has_ep_argument:
+            message = "the scenario needs expert parallelism, but vLLM did not take the flag"
+            yield _contradicted(story, message)
+    elif not evidence.ep_sizes:
+        looked_for = "`[EP Rank R/N] Expert parallelism is enabled` line"
+        yield _not_shown(story, f"{message} none", "expert parallelism", looked_for)
+    elif evidence.ep_sizes != {size}:
+        yield _contradicted(story, f"{message} over {sorted(evidence.ep_sizes)}")
+
+
+def _all2all(story: Story) -> Iterator[Problem]:
+    """vLLM falls back to another back end with no more than a warning."""
+    backend = all2all.backend_in(_flags(story), story.scenario_keys["env"])
+    if not backend or story.manifest["device"] == "cpu":  # which has only one
+        return
+    managers, own = story.detector.evidence.all2all_managers, all2all.MANAGERS.get(backend, ())
+    known = {name for names in all2all.MANAGERS.values() for name in names}
+    message = f"the scenario needs the all-to-all back end {backend}, but vLLM used"
+    is_due = story.topology.dp > 1 and story.manifest["model"]["has_experts"]
+    if others := sorted((managers & known) - {*own}):
+        yield _contradicted(story, f"{message} {', '.join(others)}")
+    elif is_due and has(story.version, Feature.LOGS_ALL2ALL) and managers.isdisjoint(own):
+        used = ", ".join(sorted(managers)) or "none"
+        looked_for = f"`Using {own[0] if own else backend} all2all manager` line"
+        subject = f"the all-to-all back end {backend}"
+        yield _not_shown(story, f"{message} {used}", subject, looked_for)
+
+
+def _executor(story: Story) -> Iterator[Problem]:
+    backend = _flags(story).get("distributed-executor-backend")
+    has_ray_workers = any(p.name and p.name.is_ray_worker for p in story.roster.holders)
+    if backend == "ray" and not has_ray_workers:
+        message = "the scenario needs the Ray executor, but no rank ran as a worker of Ray's"
+        yield _not_shown(story, message, "the Ray executor", "rank named `RayWorker...`")
+    elif backend in ("mp", "uni") and has_ray_workers:
+        message = f"the scenario needs the {backend} executor, but ranks ran as workers of Ray's"
+        yield _contradicted(story, message)
+
+
+def _dp_backend(story: Story) -> Iterator[Problem]:
+    if story.entrypoint != "serve" or not has(story.version, Feature.LOGS_DP_BACKEND):
+        return
+    backend = _flags(story).get("data-parallel-backend", "mp")
+    message = f"the scenario needs the DP back end {backend}, but vLLM"
+    if story.detector.evidence.has_ray_dp_backend:
+        if backend != "ray":
+            yield _contradicted(story, f"{message} started its engines through Ray")
+    elif backend == "ray":
+        looked_for = "`Starting ray-based data parallel backend` line"
+        yield _not_shown(story, f"{message} did not start it", "the DP back end ray", looked_for)
+
+
+def _graphs(story: Story) -> Iterator[Problem]:
+    if _is_mode_open(story):
+        return
+    evidence, mode = story.detector.evidence, story.manifest["mode"]
+    message, configured = (
+        f"the scenario needs {mode} mode, but vLLM",
+        evidence.stated("cudagraph_mode"),
+    )
+    is_off = evidence.has_turned_graphs_off or "NONE" in configured
+    if mode == "eager":
+        if evidence.has_captured_graphs:
+            yield _contradicted(story, f"{message} captured CUDA graphs")
+    elif is_off or "True" in evidence.stated("enforce_eager"):
+        yield _contradicted(story, f"{message} captured no CUDA graphs")
+    elif not evidence.has_captured_graphs:
+        looked_for = "`Graph capturing finished` line after the memory profiling"
+        yield _not_shown(story, f"{message} captured no CUDA graphs", f"{mode} mode", looked_for)
+    elif mode in GRAPH_MODES:
+        yield from _graph_kinds(story, mode, configured)
+
+
+def _graph_kinds(story: Story, mode: str, configured: set[str]) -> Iterator[Problem]:
+    """vLLM changes the mode without failing. Full graphs for decoding alone still count."""
+    kinds = story.detector.evidence.graph_kinds
+    # A worker can give up the full graphs of its configuration, but never adds any.
+    has_full = any("FULL" in name for name in kinds or configured)
+    if (kinds or configured) and has_full != (mode == "full"):
+        captured = "captured no" if mode == "full" else "captured"
+        message = f"the scenario needs {mode} mode, but vLLM {captured} full CUDA graphs"
+        yield _contradicted(story, message)
+    elif not kinds and (mode == "full" or not configured):
+        message = (
+            f"vLLM did not log which CUDA graphs it captured, so {mode} mode is unproven; "
+            "only its progress bar says so, which use-tqdm-on-load must leave on"
+        )
+        looked_for = f"progress bar `Capturing CUDA graphs ({GRAPH_MODES[mode]})`"
+        yield _not_shown(story, message, f"{mode} mode", looked_for)
