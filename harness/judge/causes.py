@@ -19,6 +19,7 @@ _HIDES_BEHIND = {
     Kind.GPU_OOM: _VAGUE,
     Kind.SHM_EXHAUSTED: {Kind.NCCL_ERROR, Kind.NATIVE_CRASH},
     Kind.DEVICE_OVERLAP: {Kind.NCCL_ERROR},
+    Kind.MACHINE: {Kind.COMPILE_ERROR},  # the compiler's own line says what it lacks
 }
 _DEATHS = {Kind.PROCESS_DIED, Kind.NATIVE_CRASH, Kind.HOST_OOM, Kind.FORCED_KILL}
 _SAME_INCIDENT = 30.0  # seconds
