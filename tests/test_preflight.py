@@ -1,9 +1,9 @@
 import json
-import subprocess
 
 import pytest
 
 from fixtures.bundles import add_torch, make_environment
+from fixtures.cuda_wheels import build_libcuda
 from harness.cli.main import main
 from harness.doctor import trials
 from harness.judge.collective import _nccl_takes
@@ -102,12 +102,7 @@ def test_doctor_reduces_across_nodes_and_gives_the_fix(doctor, monkeypatch):
 
 def test_a_driver_too_old_for_the_target(bench, doctor, target, simulate_gpus, monkeypatch):
     simulate_gpus(2)
-    source = (
-        "int cuInit(int f) { return 0; } int cuDriverGetVersion(int *v) { *v = 12040; return 0; }"
-    )
-    compiler = ["cc", "-shared", "-xc", "-", "-o", bench.folder / "libcuda.so.1"]
-    subprocess.run(compiler, input=source, text=True, check=True)
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(bench.folder))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(build_libcuda(bench.folder, 12040)))
     _, checks = doctor("--device", "cuda", "--vllm", target(NEEDS_CUDA_13))
     assert "supports CUDA 12.4, and the target needs 13.0. Upgrade" in checks["all-reduce"]
     (manifest,) = bench.folder.glob("results/doctor/*/all-reduce/preflight/manifest.json")

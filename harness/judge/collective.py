@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from harness.dialect.cuda_builds import cuda_of_number, mismatch, runs
 from harness.judge.gpus import hardware_events
 from harness.record.format import EventKind
 from harness.record.reader import Recording
@@ -93,12 +94,9 @@ class Collective:
             cause = "the driver says that the system is not ready (error 802)"
             fix = "Start nvidia-fabricmanager, in the driver's version."
             found.append(Fault(cause, fix, ("nccl",)))
-        built, offered = self._of_torch("cuda"), facts.get("driver_cuda")
-        # A driver runs every CUDA of its major version.
-        if built and offered and offered // 1000 < int(built.partition(".")[0]):
-            cause = f"the driver supports CUDA {_cuda(offered)}, and the target needs {built}"
-            fix = f"Upgrade the driver, or take a build for CUDA {offered // 1000}."
-            found.append(Fault(cause, fix, ("nccl",)))
+        built, offered = self._of_torch("cuda"), _driver_cuda(facts)
+        if built and offered and not runs(offered, built):
+            found.append(Fault(*mismatch(offered, built), ("nccl",)))
         return found
 
     def _of_torch(self, name: str) -> str | None:
@@ -107,7 +105,7 @@ class Collective:
     def _observations(self) -> list[str]:
         facts, words = self._facts[0], [f"torch {self._of_torch('torch')}"]
         if self.manifest["device"] == "cuda":
-            offered = _cuda(facts["driver_cuda"]) if facts.get("driver_cuda") else "unknown"
+            offered = _driver_cuda(facts) or "unknown"
             words.append(f"CUDA {self._of_torch('cuda')} on a driver for {offered}")
             pairs = sum(len(own.get("peers", ())) for own in self._ranks.values()) // 2
             words.append(f"peer access between {counted(pairs, 'pair')} of GPUs")
@@ -140,5 +138,5 @@ def _nccl_takes(setting: str, interface: str) -> bool:
     return is_named != setting.startswith("^")
 
 
-def _cuda(version: int) -> str:
-    return f"{version // 1000}.{version % 1000 // 10}"
+def _driver_cuda(facts: Mapping[str, Any]) -> str | None:
+    return cuda_of_number(facts["driver_cuda"]) if facts.get("driver_cuda") else None
