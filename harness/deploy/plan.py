@@ -32,6 +32,7 @@ class Allocation:
     shared_compile_cache: str | None = None  # a folder of the host
     hosts: tuple[Host, ...] = ()  # the head first; none where the case runs on this host
     job: str | None = None
+    missing_tools: tuple[str, ...] = ()  # the compilers that any of `hosts` lacks
 
     @property
     def is_one_machine(self) -> bool:

@@ -2,17 +2,21 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness.cache import cache_folder
 from harness.deploy.placement import choose_device
+from harness.dialect.cuda_builds import NEWEST_CUDA, default_cuda, mismatch
+from harness.dialect.kernels import compiler_notes, kernel_notes, missing_precompiled
 from harness.doctor.observation import Answer, Observation
 from harness.errors import MachineError, UsageError
 from harness.evidence.instruments import py_spy
 from harness.judge.kernel import NO_DEBUGGER
 from harness.project import Project
+from harness.run.nvidia_driver import driver_for
 from harness.runtime import engine
 from harness.runtime.base import NodeNeeds
 from harness.runtime.job_container import own_container_id
@@ -26,11 +30,18 @@ from harness.settings import Settings
 from harness.slurm import doctor as slurm
 from harness.target_spec import Form, Spec
 from harness.targets.host_access import find_job, prove
-from harness.targets.probe import probe
+from harness.targets.nvidia_driver import Driver, variants_for
+from harness.targets.probe import missing_tools, probe
 from harness.targets.resolve import Resolver
 from harness.text import counted
 
 _GIB = 1 << 30
+_FIXES = {
+    "C compiler": "gcc",
+    "Python.h": "Python's headers (python3-dev)",
+    "nvcc": "the CUDA toolkit",
+    "precompiled": "FlashInfer's kernels (`vllm download-kernels` from 0.32)",
+}
 
 
 def examine(project: Project, settings: Settings) -> Iterator[Observation]:
@@ -41,13 +52,16 @@ def examine(project: Project, settings: Settings) -> Iterator[Observation]:
         "device": lambda: _device(device),
         "docker": lambda: _docker(device, needs_engine),
         "leases": lambda: _leases(device),
-        "target": lambda: _target(spec),
+        "target": lambda: _target(spec, driver_for(settings, device), settings),
+        "kernels": lambda: _kernels(spec, settings),
         "tools": lambda: _tools(device),
         "scenarios": lambda: ("ok", counted(len(select_cases(project, [])), "valid case")),
         "results": lambda: _space(settings.results, 1, "for recordings"),
         "cache": lambda: _space(cache_folder(), 20, "for vLLM's environments"),
         "shm": lambda: _space(Path("/dev/shm"), 1, "for the local runtime's ranks"),
     }
+    if device != "cuda":
+        del questions["kernels"]
     if settings.runtime == "slurm":  # nothing runs on this host
         of_the_host = ("device", "docker", "leases", "tools", "shm")
         questions = {name: ask for name, ask in questions.items() if name not in of_the_host}
@@ -100,11 +114,62 @@ def _leases(device: str) -> Answer:
     return "ok", f"a container beside this job's shares its {shared} and the host's {on_host}"
 
 
-def _target(spec: Spec) -> Answer:
+def _target(spec: Spec, driver: Driver, settings: Settings) -> Answer:
     if spec.form is Form.PYTHON:
         found = probe(LocalRuntime(), NodeNeeds(str(spec), spec.value))
-        return "ok", f"{spec} has vLLM {found.version}"
-    return "ok", f"{spec}, which the first run fetches unless it is cached"
+        status, remark = _fit(found.cuda, str(spec), driver, bool(settings.base_image))
+        return status, f"{spec} has vLLM {found.version}{remark}"
+    fetched = f"{spec}, which the first run fetches unless it is cached"
+    if spec.form in (Form.IMAGE, Form.COMMIT, Form.PULL_REQUEST):
+        if driver.runs(NEWEST_CUDA):
+            return "ok", fetched
+        return "warning", f"{fetched}; the run checks that CUDA {driver.cuda} is enough for it"
+    in_image = bool(settings.base_image) or _takes_image(spec, settings)
+    if variant := variants_for(spec, driver, in_image)[0]:
+        return (
+            "ok",
+            f"{fetched}, as its {variant} build, since the driver is for CUDA {driver.cuda}",
+        )
+    built = default_cuda(spec.value) if spec.form is Form.RELEASE else NEWEST_CUDA
+    status, remark = _fit(built, f"vLLM {spec}", driver, in_image)
+    return status, fetched + remark
+
+
+def _fit(built: str | None, name: str, driver: Driver, in_image: bool) -> Answer:
+    if not (built and driver.cuda) or driver.runs(built):
+        return "ok", ""
+    driver.require(built, name, in_image)
+    cause, fix = mismatch(driver.cuda, built, name)
+    return "warning", f"; {cause}, so it runs only with CUDA's forward compatibility. {fix}"
+
+
+def _takes_image(spec: Spec, settings: Settings) -> bool:
+    if spec.form is Form.PYTHON or settings.runtime in ("local", "slurm"):
+        return False
+    return spec.form is Form.IMAGE or _docker("cpu", is_needed=False)[0] == "ok"
+
+
+def _kernels(spec: Spec, settings: Settings) -> Answer:
+    """Only a warning, since a case may need none of what is missing."""
+    # Few commits have an image, so most come as wheels.
+    if spec.form not in (Form.COMMIT, Form.PULL_REQUEST) and _takes_image(spec, settings):
+        return "ok", "the image brings its kernels and compilers"
+    # A wheel's environment is made from this Python, and gets FlashInfer's kernels with it.
+    needs = NodeNeeds(str(spec), spec.value if spec.form is Form.PYTHON else sys.executable)
+    is_here = settings.runtime != "slurm" and not settings.base_image
+    missing = missing_tools(LocalRuntime(), needs, {}) if is_here else ()
+    notes = compiler_notes(missing)
+    if spec.form is Form.PYTHON:
+        found = probe(LocalRuntime(), needs)
+        if not found.cuda:
+            return "ok", "none are built, since the target has no torch for CUDA"
+        notes = [*kernel_notes(found.version, found.packages, missing), *notes]
+        missing += ("precompiled",) if missing_precompiled(found.version, found.packages) else ()
+    if not notes:
+        return "ok", "a C compiler, Python.h and nvcc" if is_here else "each case checks its node"
+    fixes = [_FIXES[name] for name in missing]
+    detail = "; ".join(note.partition(": ")[2] for note in notes)
+    return "warning", f"{detail}. Install {', '.join(fixes)}" if fixes else detail
 
 
 def _tools(device: str) -> Answer:

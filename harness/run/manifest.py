@@ -3,12 +3,13 @@
 import getpass
 import os
 import platform
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
 from harness.deploy.plan import Allocation, Plan
+from harness.dialect.kernels import compiler_notes, kernel_notes
 from harness.models.choice import ReadyModel
 from harness.scenario.cases import Case
 from harness.settings import Settings
@@ -53,6 +54,8 @@ def made_by() -> dict[str, str]:
 def describe_launch(
     target: Target, runtime: str, model: ReadyModel, allocation: Allocation, plan: Plan
 ) -> dict[str, Any]:
+    if allocation.hosts:
+        target = replace(target, missing_tools=allocation.missing_tools)
     return _cluster(allocation) | {
         "target": {k: v for k, v in asdict(target).items() if k != "vocabulary"},
         "runtime": runtime,
@@ -97,4 +100,9 @@ def _stand_ins(target: Target, model: ReadyModel, allocation: Allocation, plan: 
         notes.append(f"layers: {model.layers[0]} of {model.layers[1]}")
     if target.is_community_build:
         notes.append("build: community-cpu, a third party's, not vLLM's own")
+    if target.variant:
+        notes.append(f"build: {target.variant}, since the driver cannot run vLLM's default build")
+    if allocation.device == "cuda" and target.is_cuda_environment:
+        notes += kernel_notes(target.version, target.packages, target.missing_tools)
+        notes += compiler_notes(target.missing_tools)
     return notes

@@ -11,6 +11,7 @@ from harness.errors import MachineError
 from harness.record.format import write_atomically
 from harness.runtime.base import Runtime
 from harness.runtime.local import LocalRuntime
+from harness.targets.nvidia_driver import DriverError
 from harness.targets.target import Target
 
 Resolved = tuple[Target, Runtime]
@@ -24,6 +25,8 @@ def resolve_once(folder: Path, name: object, resolve: Callable[[], Resolved]) ->
         if not file.exists():
             try:
                 resolved = resolve()
+            except DriverError:
+                raise  # another scenario may bring its own libcuda
             except MachineError as error:
                 write_atomically(file, _PIN.dump_json(str(error)).decode())
                 raise

@@ -1,10 +1,12 @@
 """Before a case takes any device: its reasons to skip, its target and its model."""
 
 import os
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 
 from harness.deploy import requirements
 from harness.deploy.placement import Placer, Prepared
+from harness.dialect.kernels import compiler_notes
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.load.command import require_programs
 from harness.models.choice import choose_model, prepare_model, with_companions
@@ -12,14 +14,18 @@ from harness.report.results import Results
 from harness.run import surroundings
 from harness.run.environment import api_key_for, forwarded_variables, hub_token_for
 from harness.run.host import HostPlacer
+from harness.run.nvidia_driver import driver_for
 from harness.run.parts import Part
 from harness.run.pins import resolve_once
-from harness.runtime.base import Runtime
+from harness.runtime.base import NodeNeeds, Runtime
 from harness.scenario.cases import Case
 from harness.settings import Settings
 from harness.target_spec import Form
+from harness.targets.nvidia_driver import Driver, DriverError
+from harness.targets.probe import missing_tools
 from harness.targets.resolve import Resolver
 from harness.targets.target import Target
+from harness.text import progress
 
 
 def placer_for(settings: Settings, device: str) -> Placer:
@@ -37,6 +43,8 @@ class Preparer:
         self.placer = placer
         self._resolvers = {settings.vllm: Resolver(settings, device)}
         self._resolved: dict[str | None, tuple[Target, Runtime] | MachineError] = {}
+        self._refused: dict[tuple[str | None, Driver], DriverError] = {}
+        self._warned: set[str] = set()
 
     def share(self, case: Case) -> int:
         """Of the placer's capacity. Raises the reasons to skip that need nothing fetched."""
@@ -55,7 +63,7 @@ class Preparer:
         if spec.form in (Form.RELEASE, Form.COMMUNITY_CPU):
             mode = requirements.mode_on(self._device, scenario)
             requirements.require_features(spec.value, scenario, mode, settings.share_gpu)
-        return self._resolve(vllm)
+        return self._resolve(vllm, driver_for(settings, self._device, scenario))
 
     def prepare(self, case: Case, vllm: str | None = None) -> Prepared:
         """The reasons to skip come first, so that nothing is fetched for a case that cannot run."""
@@ -71,6 +79,7 @@ class Preparer:
         requirements.require_features(target.version, scenario, mode, settings.share_gpu)
         requirements.require_packages(target, scenario)
         options = requirements.options_for(target, scenario, has_stand_in=chosen != scenario.model)
+        target = self._with_tools(target, runtime, case)
         token = hub_token_for(scenario)
         model = prepare_model(chosen, case, device, token)
         model = with_companions(model, case, options.flags, token, target)
@@ -86,6 +95,19 @@ class Preparer:
         if part.vllm and prepared.target.is_same_as(own.target):
             raise CannotRunHere(f"its reference, {part.vllm}, is the vLLM under test itself")
         return prepared
+
+    def _with_tools(self, target: Target, runtime: Runtime, case: Case) -> Target:
+        """A missing compiler is no reason to refuse, since a case may build no kernel."""
+        is_here = self._settings.runtime != "slurm"  # a job's nodes speak for themselves
+        if not (self._device == "cuda" and target.is_cuda_environment and is_here):
+            return target
+        needs = NodeNeeds(target.spec, target.python, target.image_id, read_only=target.mounts)
+        missing = missing_tools(runtime, needs, case.scenario.env)
+        for note in compiler_notes(missing):
+            if note not in self._warned:
+                progress(f"Warning: {note.removeprefix('compiler: ')}")
+                self._warned.add(note)
+        return replace(target, missing_tools=missing)
 
     def _vllm_for(self, case: Case) -> str | None:
         """A vLLM that the run names wins, since comparing and bisecting vary it."""
@@ -108,13 +130,18 @@ class Preparer:
         settings = self._settings.model_copy(update={"patch": None})
         return Preparer(settings, self._device, self._results, self.placer)
 
-    def _resolve(self, vllm: str | None) -> tuple[Target, Runtime]:
+    def _resolve(self, vllm: str | None, driver: Driver) -> tuple[Target, Runtime]:
         """Once for the whole run: `nightly` must not move, nor a failed pull be repeated."""
+        if refusal := self._refused.get((vllm, driver)):
+            raise refusal
         if vllm not in self._resolved:
-            resolve, shared = self._resolver(vllm).resolve, self._results.shared
+            resolve, shared = partial(self._resolver(vllm).resolve, driver), self._results.shared
             name = [vllm, str(self._settings.patch)]
             try:
                 self._resolved[vllm] = resolve_once(shared, name, resolve) if shared else resolve()
+            except DriverError as error:
+                self._refused[vllm, driver] = error
+                raise
             except MachineError as error:
                 self._resolved[vllm] = error
         if isinstance(resolved := self._resolved[vllm], MachineError):

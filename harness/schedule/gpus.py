@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,14 @@ def visible_gpus() -> list[Gpu]:
         hidden += f" (MIG mode rules out GPU {', '.join(split)})" if split else ""
         raise MachineError(f"no GPU is visible{hidden}; choose the cpu device to run without one")
     return gpus
+
+
+def driver_cuda() -> int | None:
+    """The newest CUDA that the driver supports, such as 12080."""
+    # This call asks the libcuda that loads here, so it sees a forward-compatibility library.
+    with _nvml(), suppress(pynvml.NVMLError):
+        return int(pynvml.nvmlSystemGetCudaDriverVersion_v2())
+    return None
 
 
 def memory_used(gpus: Sequence[Gpu]) -> dict[str, int]:

@@ -13,6 +13,7 @@ from harness.deploy.placement import choose_device
 from harness.record.writer import Recorder
 from harness.report.results import Results
 from harness.run.environment import forwarded_variables, masker_for
+from harness.run.nvidia_driver import driver_for
 from harness.run.shell import ShellRun
 from harness.runtime.base import NodeNeeds, Runtime
 from harness.runtime.local import LocalRuntime
@@ -50,7 +51,7 @@ class CommandSubject:
             needs = NodeNeeds(name, sys.executable)
             return partial(self._run, on_host, needs, {**os.environ, **env}, None)
         device = choose_device(settings)
-        target, runtime = Resolver(settings, device).resolve()
+        target, runtime = Resolver(settings, device).resolve(driver_for(settings, device))
         build = Build(target.version, target.packages, target.dependencies_as_of)
         env = forwarded_variables(os.environ) | env
         if not target.image_id:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from harness.deploy.placement import choose_device
 from harness.run.interrupts import signals_interrupt
+from harness.run.nvidia_driver import driver_for
 from harness.settings import Settings
 from harness.targets.eviction import keep_under
 from harness.targets.resolve import Resolver
@@ -72,7 +73,8 @@ def _fetch() -> None:
 
     with suppress(KeyboardInterrupt), signals_interrupt():
         threading.Thread(target=end_with_input, daemon=True).start()
-        Resolver(settings, choose_device(settings)).resolve()
+        device = choose_device(settings)
+        Resolver(settings, device).resolve(driver_for(settings, device))
         keep_under(settings.cache_limit)
 
 

@@ -18,7 +18,7 @@ from harness.slurm import options
 from harness.slurm.cluster import Cluster, Machine, read_cluster
 from harness.slurm.job import submitted
 from harness.slurm.steps import SlurmRuntime
-from harness.slurm.survey import allocation_from, survey
+from harness.slurm.survey import allocation_from, require_drivers, survey
 from harness.targets.target import Target
 from harness.text import counted
 
@@ -81,6 +81,7 @@ class SlurmPlacer:
             reports = survey(job, addresses, prepared, wants_gpus=bool(shape.gpus_per_node))
             allocation = allocation_from(reports, shape.gpus_per_node, job.id)
             if allocation.gpus:
+                require_drivers(reports, prepared)
                 self._require_fitting_gpus(case.scenario, allocation)
             allocation = replace(allocation, node_per_rank=settings.share_gpu)
             with_private_shm = [report["name"] for report in reports if report["has_private_shm"]]
@@ -103,7 +104,7 @@ class SlurmPlacer:
 
 
 def _require_torch_for_gpus(target: Target) -> None:
-    """uv chooses torch by the driver of the machine that installs, and a login node has none."""
+    """uv's `auto` goes by the driver of the machine that installs, and a login node has none."""
     if target.packages.get("torch", "").endswith("+cpu"):
         raise MachineError(
             f"{target.python} has torch for the CPU. Remove that environment, and install it "

@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.deploy.placement import Prepared
 from harness.deploy.plan import Allocation, Host
+from harness.dialect.cuda_builds import cuda_of_number
 from harness.errors import MachineError
 from harness.gpu_memory import is_busy
 from harness.runtime.base import SUPERVISOR_FOLDER, supervisor_command
@@ -14,6 +15,8 @@ from harness.schedule.gpus import Gpu
 from harness.slurm import client
 from harness.slurm.job import Job
 from harness.slurm.steps import in_private_shm, step
+from harness.targets.nvidia_driver import Driver, may_replace_libcuda
+from harness.targets.probe import search_paths
 from harness.text import counted
 
 Report = dict[str, Any]  # of supervisor/survey.py
@@ -26,7 +29,14 @@ def survey(
 ) -> list[Report]:
     python = prepared.target.python
     trial = in_private_shm(python)
-    asked = json.dumps({"addresses": addresses, "wants_gpus": wants_gpus, "in_private_shm": trial})
+    asked = json.dumps(
+        {
+            "addresses": addresses,
+            "wants_gpus": wants_gpus,
+            "in_private_shm": trial,
+            "search_paths": search_paths(prepared.case.scenario.env),
+        }
+    )
     command = [*supervisor_command(python, str(SUPERVISOR_FOLDER.parent), "survey"), asked]
     paths = [str(job.pulse), str(SUPERVISOR_FOLDER), python, prepared.model.folder]
     try:
@@ -54,12 +64,30 @@ def allocation_from(reports: list[Report], gpus_per_node: int, job: str) -> Allo
         served_name="",
         hosts=tuple(Host(*(report[f.name] for f in fields(Host))) for report in reports),
         job=job,
+        missing_tools=tuple(dict.fromkeys(t for r in reports for t in r.get("missing_tools", ()))),
     )
     for host in () if allocation.is_one_machine else allocation.hosts:
         if ip_address(host.address).is_loopback:
             cause = "takes another node's address for its own loopback; mend NodeAddr or /etc/hosts"
             raise MachineError(f"node {host.name} {cause}")
     return allocation
+
+
+def require_drivers(reports: list[Report], prepared: Prepared) -> None:
+    """Slurm does not know a node's driver, so this comes only once the job runs."""
+    target, is_replaced = prepared.target, may_replace_libcuda(prepared.case.scenario)
+    for report in reports:
+        if target.cuda and (number := report.get("driver_cuda")):
+            try:
+                Driver(cuda_of_number(number), is_replaced=is_replaced).require(
+                    target.cuda, target.spec
+                )
+            except MachineError as error:
+                version = report["gpus"][0]["driver"]
+                raise MachineError(
+                    f"node {report['name']}: {error} With UV_CUDA_DRIVER_VERSION={version}, "
+                    "the harness chooses a build for that driver before it submits a job."
+                ) from None
 
 
 def _granted(report: Report, count: int) -> list[Gpu]:

@@ -6,7 +6,7 @@ relative to itself, and would go on loading the old one.
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -26,18 +26,20 @@ _LONGEST_SCRIPT = 1 << 16
 
 def environment_with(original: Description, additions: Sequence[str]) -> Path:
     """The Python of the copy."""
-    sites = original.sites
-    # A developer's environment can be reinstalled without a change of version.
-    changes = [site.stat().st_mtime_ns for site in sites]
-    key = cache.digest([original.python, original.packages, changes, additions])
-    entry = cache.entry_path("environments", f"with-{original.version}-{key}")
 
     def build(folder: Path) -> None:
         what = ", ".join(additions)
         progress(f"Adding {what} to a copy of vLLM {original.version}")
-        _copy(original, sites, folder)
-        pip_install(folder / "bin/python", what, *additions)
+        pip_install(copy_into(folder, original), what, *additions)
 
+    return cached_copy(original, additions, build)
+
+
+def cached_copy(original: Description, recipe: object, build: Callable[[Path], None]) -> Path:
+    # A developer's environment can be reinstalled without a change of version.
+    changes = [site.stat().st_mtime_ns for site in original.sites]
+    key = cache.digest([original.python, original.packages, changes, recipe])
+    entry = cache.entry_path("environments", f"with-{original.version}-{key}")
     cache.hold(entry)
     return cache.build_once(entry, build) / "bin/python"
 
@@ -50,19 +52,21 @@ def require_added(found: Description, additions: Sequence[str]) -> None:
             raise MachineError(f"{requirement} was installed, but the target has {version}")
 
 
-def _copy(original: Description, sites: list[Path], folder: Path) -> None:
+def copy_into(folder: Path, original: Description) -> Path:
+    """The Python of the copy."""
     prefix = Path(original.python).parents[1]
     if (prefix / "pyvenv.cfg").is_file():
         _link_tree(prefix, folder)
     else:
         run_uv("create an environment", "venv", "--python", original.python, folder)
-        for site in reversed(sites):
+        for site in reversed(original.sites):
             _link_tree(site, next(folder.glob("lib/python*/site-packages")))
     command = folder / "bin/vllm"
     point_here(command, Path(original.executable).read_bytes())
     for script in set(command.parent.iterdir()) - {command}:
         if os.fsencode(prefix / "bin/python") in (text := script_text(script))[:1000]:
             point_here(script, text)
+    return folder / "bin/python"
 
 
 def script_text(file: Path) -> bytes:

@@ -22,8 +22,10 @@ class Containers:
         self._client = engine.connect()
         self._runtime = DockerRuntime(self._client)
 
-    def official_target(self, spec: Spec, device: str) -> tuple[Target, Runtime]:
-        name = images.official_image_name(spec, device, self._settings.image_repository)
+    def official_target(
+        self, spec: Spec, device: str, variant: str | None
+    ) -> tuple[Target, Runtime]:
+        name = images.official_image_name(spec, device, self._settings.image_repository, variant)
         return self.image_target(spec, name)
 
     def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:

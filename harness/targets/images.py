@@ -38,8 +38,14 @@ class Image:
     mounts: tuple[str, ...] = ()
 
 
-def official_image_name(spec: Spec, device: str, repository: str) -> str:
+def official_image_name(
+    spec: Spec, device: str, repository: str, variant: str | None = None
+) -> str:
     tag = {Form.RELEASE: f"v{spec.value}", Form.COMMIT: f"nightly-{spec.value}"}.get(spec.form)
+    if variant:
+        return f"{repository}:" + (
+            f"{variant}-{tag}" if spec.form is Form.COMMIT else f"{tag}-{variant}"
+        )
     if device == "cuda":
         return f"{repository}:{tag or 'nightly'}"
     if spec.form is Form.COMMIT:  # published only as one manifest for all architectures

@@ -1,12 +1,14 @@
 """Asking an environment which vLLM it holds."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from harness.dialect.options import Vocabulary
 from harness.errors import MachineError
-from harness.runtime.base import NodeNeeds, Runtime
+from harness.runtime.base import SUPERVISOR_FOLDER, NodeNeeds, Runtime
 from harness.targets.target import Target
 
 
@@ -18,6 +20,8 @@ class Description:
     packages: dict[str, str]
     folders: list[str]  # all that its Python reads from
     vocabulary: dict[str, list[str]]
+    cuda: str | None = None  # that its torch is built for
+    main_cuda: str | None = None  # that this vLLM's default build is for
 
     @property
     def version(self) -> str:
@@ -33,7 +37,8 @@ class Description:
 
     def as_target(self, spec: str, python: str) -> Target:
         words = Vocabulary(**{kind: frozenset(names) for kind, names in self.vocabulary.items()})
-        return Target(spec, self.version, python, self.executable, self.packages, vocabulary=words)
+        known = (spec, self.version, python, self.executable, self.packages)
+        return Target(*known, cuda=self.cuda, vocabulary=words)
 
 
 def probe(runtime: Runtime, needs: NodeNeeds) -> Description:
@@ -48,3 +53,23 @@ def probe(runtime: Runtime, needs: NodeNeeds) -> Description:
     if not found.executable:
         raise MachineError(f"{needs.name} has vLLM, but not its `vllm` command; reinstall it")
     return found
+
+
+def missing_tools(runtime: Runtime, needs: NodeNeeds, env: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(ask_about_cuda(runtime, needs, f"missing_tools({search_paths(env)!r})"))
+
+
+def search_paths(env: Mapping[str, str]) -> dict[str, str]:
+    """Of a scenario's variables only these, since the others can hold secrets."""
+    names = ("PATH", "CC", "CPATH", "C_INCLUDE_PATH", "CUDA_HOME", "CUDA_PATH")
+    return {name: env[name] for name in names if name in env}
+
+
+def ask_about_cuda(runtime: Runtime, needs: NodeNeeds, expression: str) -> Any:
+    """Evaluates it after supervisor/cuda.py, where a node would run."""
+    script = (SUPERVISOR_FOLDER / "cuda.py").read_text()
+    script += f"\nimport json\nprint('\\n' + json.dumps({expression}))"
+    try:
+        return json.loads(runtime.run_python(needs, script).strip().rpartition("\n")[2])
+    except ValueError as error:
+        raise MachineError(f"{needs.name} does not behave like a Python") from error

@@ -13,6 +13,8 @@ _HEADER = re.compile(r"^(Name|Version): *(\S+)", re.MULTILINE)
 # A flag is either spelt out, or made from a field of a class.
 _FLAG = re.compile(r"""["']--([a-z][\w-]*)["']|^    ([a-z]\w*): """, re.MULTILINE)
 _VARIABLE = re.compile(r"\b(VLLM_\w+)")
+_TORCH_CUDA = re.compile(r"""^cuda\b.*= *["'](\d+\.\d+)""", re.MULTILINE)
+_MAIN_CUDA = re.compile(r"""\bVLLM_MAIN_CUDA_VERSION: str = ["'](\d+\.\d+)""")
 
 
 def main() -> None:
@@ -39,8 +41,20 @@ def main() -> None:
         "packages": dict(sorted(packages.items())),
         "folders": [f for f in folders if os.path.isabs(f) and os.path.isdir(f)],
         "vocabulary": _vocabulary(os.path.join(sources[0], "vllm")) if sources else {},
+        "cuda": _stated("torch", "version.py", _TORCH_CUDA),
+        "main_cuda": _stated("vllm", "envs.py", _MAIN_CUDA),
     }
     print("\n" + json.dumps(description))
+
+
+def _stated(package: str, name: str, pattern: "re.Pattern[str]") -> "str | None":
+    spec = util.find_spec(package)
+    for folder in spec.submodule_search_locations or [] if spec else []:
+        if os.path.isfile(path := os.path.join(folder, name)):
+            with open(path, encoding="utf-8", errors="replace") as file:
+                found = pattern.search(file.read())
+            return found[1] if found else None
+    return None
 
 
 def _vocabulary(package: str) -> "dict[str, list[str]]":

@@ -1,19 +1,22 @@
 """From the `--vllm` and `--runtime` settings to an installed target and a runtime for it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from harness.dialect.cuda_builds import NEWEST_CUDA, cuda_in, default_cuda
 from harness.dialect.versions import CPU_RELEASE
 from harness.errors import MachineError, UnavailableError, UsageError
 from harness.runtime.base import NodeNeeds, Runtime
 from harness.runtime.local import LocalRuntime
 from harness.settings import BUNDLED_FALLBACK, Settings
 from harness.target_spec import Form, Spec, parse_spec
-from harness.targets import additions, community, overlay, patching, wheels
+from harness.targets import additions, community, flashinfer, overlay, patching, wheels
 from harness.targets.dating import day_of_dependencies
 from harness.targets.latest import latest_release
+from harness.targets.nvidia_driver import Driver, DriverError, require_runs, variants_for
 from harness.targets.patch import Patch, read_patch
 from harness.targets.probe import Description, probe
 from harness.targets.target import Target
@@ -47,17 +50,21 @@ class Resolver:
             raise UsageError("the base-image option needs the docker runtime")
         self._patches = [read_patch(settings.patch)] if settings.patch else []
 
-    def resolve(self) -> tuple[Target, Runtime]:
+    def resolve(self, driver: Driver | None = None) -> tuple[Target, Runtime]:
+        """Raises DriverError for what the driver cannot run, if possible before it is fetched."""
+        driver = driver or Driver()
         spec, patches = self.spec, self._patches
         if spec.form is Form.PULL_REQUEST:
             from harness.targets.pull_request import pull_request  # slow to import
 
             request = pull_request(spec, self._device, self._settings)
             spec, patches = request.base, [request.patch, *patches]
-        found = self._find(spec)
+        found = self._find(spec, driver)
         target, runtime, environment = _patched(found, patches) if patches else found
         if environment and self._settings.runtime == "docker":
             target, runtime = self._containers.contain(target, environment.folders)
+        if environment or spec.form is Form.IMAGE:  # vLLM's own image has been checked
+            require_runs(target, runtime, driver)
         day = self._settings.dependencies_as_of
         if day and target.dependencies_as_of != str(day):
             own = (
@@ -66,7 +73,7 @@ class Resolver:
             progress(f"{target.spec} cannot have the dependencies of {day}, and has {own}")
         return replace(target, additions=tuple(self._settings.additions)), runtime
 
-    def _find(self, spec: Spec) -> _Found:
+    def _find(self, spec: Spec, driver: Driver) -> _Found:
         if self._settings.runtime == "docker":
             self._containers  # noqa: B018 - no engine is an error before a long install
         if spec.form is Form.IMAGE:
@@ -78,7 +85,7 @@ class Resolver:
         if spec.form is Form.LATEST:
             # Whoever names `latest` must not get a pass for an older one.
             spec = Spec(Form.RELEASE, latest_release(may_be_stale=self._settings.vllm is None))
-        return self._official_target(spec)
+        return self._official_target(spec, driver)
 
     @cached_property
     def _containers(self) -> "Containers":
@@ -86,23 +93,59 @@ class Resolver:
 
         return Containers(self._settings)
 
-    def _official_target(self, spec: Spec) -> _Found:
+    def _official_target(self, spec: Spec, driver: Driver) -> _Found:
         if self._settings.runtime in (None, "docker") and self._has_engine():
             try:
-                return _Found(*self._containers.official_target(spec, self._device))
+                return self._first_variant(spec, driver, in_image=True, get=self._official_image)
             except MachineError as error:
                 # A pull that broke says nothing about the image, and a wheel is another build.
                 if not (isinstance(error, UnavailableError) or self._is_cpu_default):
                     raise
+                if isinstance(error, DriverError):  # raises it, if the wheel is no better
+                    variants_for(spec, driver, in_image=bool(self._settings.base_image))
                 progress(f"Trying vLLM's wheel ({error})")
-        index, day = self._settings.wheel_index, self._settings.dependencies_as_of
+        return self._first_variant(
+            spec, driver, bool(self._settings.base_image), self._official_wheel
+        )
+
+    def _first_variant(
+        self,
+        spec: Spec,
+        driver: Driver,
+        in_image: bool,
+        get: Callable[[Spec, Driver, str | None], _Found],
+    ) -> _Found:
+        *earlier, last = variants_for(spec, driver, in_image)
+        for variant in earlier:
+            try:
+                return get(spec, driver, variant)
+            except UnavailableError as error:
+                progress(f"Trying vLLM's default build, for want of {variant} ({error})")
+        return get(spec, driver, last)
+
+    def _official_image(self, spec: Spec, driver: Driver, variant: str | None) -> _Found:
+        if spec.form is Form.COMMIT and not variant:  # its wheel tells its age without a pull
+            driver.require(NEWEST_CUDA, f"the image of {spec}", in_image=True)
+        target, runtime = self._containers.official_target(spec, self._device, variant)
+        require_runs(target, runtime, driver)
+        return _Found(replace(target, variant=variant), runtime)
+
+    def _official_wheel(self, spec: Spec, driver: Driver, variant: str | None) -> _Found:
+        settings = self._settings
+        index, day = settings.wheel_index, settings.dependencies_as_of
+        if spec.form is Form.COMMIT and not (variant or driver.runs(NEWEST_CUDA)):
+            version = wheels.version_on(wheels.index_of(spec, self._device, index), spec)
+            driver.require(default_cuda(version), f"vLLM {version}", bool(settings.base_image))
         try:
-            python = wheels.official_environment(spec, self._device, index, day)
+            python = wheels.official_environment(spec, self._device, index, day, variant)
         except MachineError as error:
             if not self._is_cpu_default:
                 raise
             return self._fallback_target(error)
-        return self._environment_target(spec, python)
+        found = self._environment_target(spec, python, adds_kernels=self._device == "cuda")
+        # Up to 0.19, the variant is the default build under another name.
+        variant = variant if cuda_in(found.target.version) else None
+        return found._replace(target=replace(found.target, variant=variant))
 
     def _fallback_target(self, error: MachineError) -> _Found:
         if not (fallback := self._settings.cpu_fallback):
@@ -129,13 +172,16 @@ class Resolver:
         python = community.community_environment(spec.value, pin, self._settings.dependencies_as_of)
         return self._environment_target(spec, python)
 
-    def _environment_target(self, spec: Spec, python: Path) -> _Found:
+    def _environment_target(self, spec: Spec, python: Path, adds_kernels: bool = False) -> _Found:
         local = LocalRuntime()
         found = probe(local, NodeNeeds(str(spec), str(python)))
         if added := self._settings.additions:
             python = additions.environment_with(found, added)
             found = probe(local, NodeNeeds(str(spec), str(python)))
             additions.require_added(found, added)
+        # After --with, which can change FlashInfer's version.
+        if adds_kernels and (copy := flashinfer.with_kernels(found, self._settings.additions)):
+            python, found = copy, probe(local, NodeNeeds(str(spec), str(copy)))
         target = found.as_target(str(spec), str(python))
         target = replace(target, dependencies_as_of=day_of_dependencies(python))
         return _Found(target, local, found)
@@ -153,6 +199,8 @@ def _patched(found: _Found, patches: list[Patch]) -> _Found:
     patching.require_imported(changes, runtime, needs)
     own = probe(runtime, needs)
     day = target.dependencies_as_of
-    target = replace(own.as_target(target.spec, needs.python), dependencies_as_of=day)
+    target = replace(
+        own.as_target(target.spec, needs.python), dependencies_as_of=day, variant=target.variant
+    )
     both = replace(own, folders=[*own.folders, *original.folders])
     return _Found(patching.labelled(target, patches), runtime, both)

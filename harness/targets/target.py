@@ -31,6 +31,9 @@ class Target:
     dependencies_as_of: str | None = None
     additions: tuple[str, ...] = ()  # from --with
     patches: tuple[AppliedPatch, ...] = ()  # a pull request's, then that of --patch
+    cuda: str | None = None  # that its torch is built for
+    variant: str | None = None  # such as cu129, if the driver ruled out vLLM's default build
+    missing_tools: tuple[str, ...] = ()  # of the compilers that build kernels on first use
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
 
     def is_same_as(self, other: "Target") -> bool:
@@ -40,6 +43,11 @@ class Target:
     @property
     def version_before_patches(self) -> str:
         return re.sub(r"[.+]patch\.\w+$", "", self.version) if self.patches else self.version
+
+    @property
+    def is_cuda_environment(self) -> bool:
+        """Unlike an image, it has only the kernels and compilers that were put beside it."""
+        return bool(self.cuda) and (self.image_id is None or bool(self.mounts))
 
     @property
     def is_cpu_build(self) -> bool:

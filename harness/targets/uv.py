@@ -25,6 +25,7 @@ _WORTH_SHOWING = re.compile(
 )
 _OF_THE_PACKAGE = re.compile(
     r"No solution found|Failed to build|doesn't have a source distribution"
+    r"|invalid value \S+ for '--torch-backend"  # a CUDA that is newer than this uv
 )
 _OF_THE_MACHINE = re.compile(r"No space left|Failed to fetch|401 Unauthorized|403 Forbidden")
 

@@ -11,10 +11,14 @@ from datetime import date
 from pathlib import Path
 
 from harness import cache
+from harness.dialect.cuda_builds import cuda_in, major, variant_for
 from harness.dialect.versions import supports_python
 from harness.errors import MachineError, UnavailableError
+from harness.runtime.base import NodeNeeds
+from harness.runtime.local import LocalRuntime
 from harness.target_spec import Form, Spec
 from harness.targets.dating import install_as_of, release_day
+from harness.targets.probe import Description, probe
 from harness.targets.uv import run_uv
 from harness.text import progress
 
@@ -58,34 +62,77 @@ def newest_version(index: str | None = None, **variables: str) -> str:
         return pinned.read_text().strip().removeprefix("vllm==")
 
 
-def official_environment(spec: Spec, device: str, wheel_index: str, day: date | None) -> Path:
+def official_environment(
+    spec: Spec, device: str, wheel_index: str, day: date | None, variant: str | None = None
+) -> Path:
     """`spec` is a release, a commit or nightly. `day` outranks a release's own."""
     index, version = None, spec.value
     arguments = ["--only-binary", "vllm"]
-    if spec.form is not Form.RELEASE or device != "cuda":
-        index = index_of(spec, device, wheel_index)
-        version = _version_on(index, is_fixed=spec.form is not Form.NIGHTLY)
+    if spec.form is not Form.RELEASE or device != "cuda" or variant:
+        index = index_of(spec, device, wheel_index, variant)
+        version = version_on(index, spec)
         arguments = ["--index", index, "--index-strategy", "first-index"]
-        arguments += ["--torch-backend", "cpu" if device == "cpu" else "auto"]
 
     def install(python: Path) -> None:
-        # The exact version, so that another index can never slip in another vLLM.
-        install_as_of(
-            day or (release_day(spec.value) if spec.form is Form.RELEASE else None),
-            python,
-            lambda dates: pip_install(
-                python, f"vLLM {spec}", f"vllm=={version}", *arguments, *dates
-            ),
+        def add(*more: str) -> None:
+            # The exact version, so that another index can never slip in another vLLM.
+            pip_install(python, f"vLLM {spec}", f"vllm=={version}", *arguments, *more)
+
+        def add_all(*torch: str) -> None:
+            own = day or (release_day(spec.value) if spec.form is Form.RELEASE else None)
+            install_as_of(own, python, lambda dates: add(*torch, *dates))
+
+        if device == "cpu":
+            add_all("--torch-backend", "cpu")
+        elif index:
+            add("--no-deps")  # only the wheel itself says which CUDA it is for
+            _add_with_matching_torch(python, add_all)
+        else:
+            add_all()
+        if device == "cuda":
+            _require_matching_torch(python)
+
+    recipe = [index, str(day)]
+    if index and device == "cuda":  # not one whose torch was chosen by the driver
+        recipe.append("torch for the wheel's CUDA")
+    return environment("vllm", version, recipe, install)
+
+
+def index_of(spec: Spec, device: str, wheel_index: str, variant: str | None = None) -> str:
+    folder = "cpu" if device == "cpu" else variant
+    return f"{wheel_index.rstrip('/')}/{spec}{f'/{folder}' if folder else ''}"
+
+
+def _add_with_matching_torch(python: Path, add_all: Callable[..., None]) -> None:
+    """uv's `auto` would go by the driver, whose CUDA can be another than the wheel's."""
+    if built := _cuda_of_wheel(_describe(python)):
+        try:
+            add_all("--torch-backend", variant_for(built))
+            return
+        except UnavailableError as error:
+            progress(f"  Trying the package index's torch, for want of one for {built} ({error})")
+    add_all()
+
+
+def _require_matching_torch(python: Path) -> None:
+    """The wheel loads the CUDA runtime that torch brings, which is named by its major version."""
+    found = _describe(python)
+    if (built := _cuda_of_wheel(found)) and found.cuda and major(built) != major(found.cuda):
+        raise UnavailableError(
+            f"vLLM {found.version} is built for CUDA {built}, but the torch that was found for "
+            f"it is for {found.cuda}; check UV_TORCH_BACKEND and the package index"
         )
 
-    return environment("vllm", version, [index, str(day)], install)
+
+def _describe(python: Path) -> Description:
+    return probe(LocalRuntime(), NodeNeeds("the new environment", str(python)))
 
 
-def index_of(spec: Spec, device: str, wheel_index: str) -> str:
-    return f"{wheel_index.rstrip('/')}/{spec}{'/cpu' if device == 'cpu' else ''}"
+def _cuda_of_wheel(found: Description) -> str | None:
+    return cuda_in(found.version) or found.main_cuda
 
 
-def _version_on(index: str, is_fixed: bool) -> str:
+def version_on(index: str, spec: Spec) -> str:
     def look_up() -> str:
         require_reachable(f"{index}/vllm/")
         return newest_version(index)
@@ -93,7 +140,7 @@ def _version_on(index: str, is_fixed: bool) -> str:
     def remember(folder: Path) -> None:
         (folder / "version").write_text(look_up())
 
-    if not is_fixed:
+    if spec.form is Form.NIGHTLY:
         return look_up()
     entry = cache.build_once(cache.entry_path("versions", cache.digest(index)), remember)
     return (entry / "version").read_text()

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from typing import Any
 
-from . import nvidia
+from . import cuda, nvidia
 from .loopback import LOOPBACK
 
 _SIOCGIFADDR = 0x8915
@@ -42,7 +42,8 @@ def main() -> None:
     except OSError as error:
         facts["error"] = f"it finds no IPv4 route to {peers[0]}: {error}"
     if asked["wants_gpus"]:
-        facts.update(nvidia.report())
+        facts.update(nvidia.report(), **cuda.driver())
+        facts["missing_tools"] = cuda.missing_tools(asked["search_paths"])
     print("survey", json.dumps(facts))
 
 

@@ -1,0 +1,107 @@
+"""Choosing the build of vLLM that the NVIDIA driver runs, and refusing one that it cannot."""
+
+import os
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from harness.dialect import cuda_builds
+from harness.dialect.cuda_builds import COMPATIBILITY_VARIABLE, CUDA_12_VARIANT, NEWEST_CUDA
+from harness.errors import MachineError, UnavailableError
+from harness.runtime.base import NodeNeeds, Runtime
+from harness.scenario.schema import Scenario
+from harness.target_spec import Form, Spec
+from harness.targets.probe import ask_about_cuda
+from harness.targets.target import Target
+
+# cuInit's errors for a forward-compatibility library that the driver, or the GPU, does not take.
+_NOT_COMPATIBLE = (803, 804)
+
+
+class DriverError(UnavailableError):
+    """The driver cannot run this build. A search tries another, and never calls this one bad."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    """What is not known of it rules out no build."""
+
+    cuda: str | None = None  # the newest that it supports
+    gpu_uuid: str | None = None  # of a GPU that a container can be given
+    # NVIDIA's container toolkit can give such a GPU an image's forward-compatibility library.
+    has_datacenter_gpu: bool = False
+    is_replaced: bool = False  # the user's settings may load another libcuda
+
+    def runs(self, built: str) -> bool:
+        return self.cuda is None or cuda_builds.runs(self.cuda, built)
+
+    def may_run(self, built: str, in_image: bool) -> bool:
+        return self.runs(built) or self.is_replaced or (in_image and self.has_datacenter_gpu)
+
+    def require(self, built: str, name: str, in_image: bool = False) -> None:
+        if self.cuda and not self.may_run(built, in_image):
+            raise DriverError(". ".join(cuda_builds.mismatch(self.cuda, built, name)))
+
+
+def variants_for(spec: Spec, driver: Driver, in_image: bool) -> list[str | None]:
+    """The builds of vLLM's own that are worth trying, in order. None is the default one."""
+    built = cuda_builds.default_cuda(spec.value) if spec.form is Form.RELEASE else NEWEST_CUDA
+    if driver.runs(built):
+        return [None]
+    if driver.runs("12") and spec.form is Form.COMMIT:  # only the index can tell its age
+        return [CUDA_12_VARIANT, None]
+    has_variant = spec.form is Form.RELEASE and cuda_builds.has_cuda_12_variant(spec.value)
+    if driver.runs("12") and has_variant:
+        return [CUDA_12_VARIANT]
+    # Never a nightly's variant: that is still published, but stays at an old commit.
+    driver.require(built, f"vLLM {spec}", in_image)
+    return [None]
+
+
+def require_runs(target: Target, runtime: Runtime, driver: Driver) -> None:
+    """For a target that is here, by its torch's CUDA."""
+    built = target.cuda
+    if not (built and driver.cuda) or driver.is_replaced or Version(driver.cuda) >= Version(built):
+        return
+    if not (target.image_id and driver.gpu_uuid):
+        driver.require(built, target.spec)
+    elif refusal := _refusal_in_container(target, runtime, driver.gpu_uuid, built):
+        cause, fix = cuda_builds.mismatch(driver.cuda, built, f"the image {target.image_name}")
+        if driver.runs(built):
+            fix = "Upgrade the driver, or use a wheel with --runtime local."
+        raise DriverError(f"{cause}; {refusal}. {fix}")
+
+
+def _refusal_in_container(target: Target, runtime: Runtime, gpu: str, built: str) -> str | None:
+    """An image can bring a newer libcuda, and can demand more than the major version."""
+    name = f"the image {target.image_name}"
+    needs = NodeNeeds(name, target.python, target.image_id, (gpu,), read_only=target.mounts)
+    asked = f"[driver(), os.environ.get({COMPATIBILITY_VARIABLE!r}, '')]"
+    try:
+        found, switch = ask_about_cuda(runtime, needs, asked)
+    except MachineError as error:
+        if "unsatisfied condition" not in str(error):
+            raise
+        return "NVIDIA's container toolkit refuses it"
+    if _is_on(switch) or not found:
+        return None
+    if found["cuda_init"] in _NOT_COMPATIBLE:
+        return f"its forward-compatibility library fails here with error {found['cuda_init']}"
+    if not cuda_builds.runs(cuda_builds.cuda_of_number(found["driver_cuda"]), built):
+        return (
+            f"it loads no forward-compatibility library, which {COMPATIBILITY_VARIABLE}=1 asks for"
+        )
+    return None
+
+
+def may_replace_libcuda(scenario: Scenario | None) -> bool:
+    """Only the run itself can then show whether the driver is new enough."""
+    own = scenario.env if scenario else {}
+    if "LD_LIBRARY_PATH" in own or (scenario and scenario.container.entrypoint):
+        return True
+    return _is_on({**os.environ, **own}.get(COMPATIBILITY_VARIABLE, ""))
+
+
+def _is_on(value: str) -> bool:
+    """As vLLM reads its switch for forward compatibility."""
+    return value.strip().lower() in ("1", "true")
