@@ -7,6 +7,7 @@ import tarfile
 import pytest
 
 from ci.check_versions.__main__ import main
+from harness.dialect.timeouts import INNER_TIMEOUTS
 from harness.dialect.versions import NEWEST_CHECKED as KNOWN
 from harness.dialect.versions import Feature
 
@@ -16,15 +17,24 @@ FLAGS = (
     *("enforce-eager", "master-addr", "master-port", "hf-overrides", "structured-outputs-config"),
     *(f"data-parallel-{what}" for what in ("size-local", "address", "rpc-port", "start-rank")),
     *(feature.label[2:] for feature in Feature if feature.label.startswith("--")),
+    *(timeout.flag for timeout in INNER_TIMEOUTS if timeout.flag),
     "enable-log-requests",
 )
 VARIABLES = (
     *("CONFIGURE_LOGGING", "LOGGING_LEVEL", "NO_USAGE_STATS", "HOST_IP", "CPU_KVCACHE_SPACE"),
     *("CPU_OMP_THREADS_BIND", "WORKER_SHUTDOWN_TIMEOUT_SECONDS", "DP_SIZE"),
+    *("ENGINE_READY_TIMEOUT_S", "EXECUTE_MODEL_TIMEOUT_SECONDS"),
 )
 FILES = {
     "PKG-INFO": "Requires-Python: >=3.11,<3.15\n",
-    "vllm/envs.py": f"environment_variables: dict = { {f'VLLM_{v}': 0 for v in VARIABLES} }",
+    "vllm/envs.py": f"""
+VLLM_ENGINE_READY_TIMEOUT_S: int = 600
+VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: int = 300
+environment_variables: dict = { {f"VLLM_{v}": 0 for v in VARIABLES} }
+""",
+    "vllm/v1/engine/core.py": """
+wait(envs.VLLM_ENGINE_READY_TIMEOUT_S, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
+""",
     "vllm/config/lora.py": """
 Kinds = Literal["auto", "half"]
 class Adapters:
@@ -122,6 +132,9 @@ def test_each_difference_is_named(publish, capsys):
         ("%(n)d]", "%(n)d|]"): "dialect says that a record's head",
         ("Worker_TP", "Shard_TP"): "source says that a process is called Shard_TP1",
         ('"naive"', '"deepep"'): "source says that the all-to-all back end deepep is removed",
+        ("int = 600", "int = 60"): "dialect says that VLLM_ENGINE_READY_TIMEOUT_S is 600 by",
+        ("envs.VLLM_EXECUTE", "envs.STEP"): "dialect says that it has the timeout VLLM_EXECUTE",
+        ("'--cpu-distributed", "'--gloo"): "dialect says that it has the timeout --cpu-distributed",
         ("<3.15", "<3.16"): "source says that it runs on Python 3.15",
         ("setup_server(): pass", "setup_server(): signal.signal(signal.SIGTERM, stop)"): (
             "source says that with several API servers"

@@ -13,6 +13,7 @@ from ci.check_versions.wording import Wordings, filled
 from harness.deploy import layout
 from harness.deploy.plan import Allocation
 from harness.dialect import defaults, flags, markers, options, prefixes
+from harness.dialect.timeouts import INNER_TIMEOUTS
 from harness.dialect.versions import Feature, has, in_range, sigterm_drops_timeout, supports_python
 from harness.run.defaults import default_env, default_flags
 from harness.scenario.schema import Scenario
@@ -46,6 +47,7 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
 }
 # Only with flags that the harness reserves, or outside `vllm serve`.
 _OTHER_PROCESSES = ("APIServer_DPRank_", "DPSupervisor", "vllm-weight-cache", HOLE)
+_ENGINE = ("engine/*.py", "v1/engine/*.py", "v1/executor/*.py")
 _WRITER = ("Worker", "1")  # also a file and a line
 _PYTHONS = [(3, minor) for minor in range(11, 17)]
 
@@ -53,7 +55,7 @@ _PYTHONS = [(3, minor) for minor in range(11, 17)]
 def claims_about(release: Release, said: Wordings) -> Iterator[Claim]:
     yield from _features(release, said)
     yield from _markers(release, said)
-    for topic in (_prefixes, _flags, _defaults, _launches, _renamings, _pythons):
+    for topic in (_prefixes, _flags, _defaults, _launches, _timeouts, _renamings, _pythons):
         yield from topic(release)
 
 
@@ -169,6 +171,26 @@ def _launches(release: Release) -> Iterator[Claim]:
     for name in sorted(passed):
         is_there = name in release.flags or name in release.variables
         yield Claim(f"it takes {name}, which the harness sets", True, is_there)
+
+
+def _timeouts(release: Release) -> Iterator[Claim]:
+    """Those of torch and Ray are not in vLLM's source."""
+    for timeout in INNER_TIMEOUTS:
+        name, is_raised = timeout.name, in_range(release.version, timeout.versions)
+        if timeout.flag:
+            flag = release.flags.get(timeout.flag)
+            yield Claim(f"it has the timeout {name}", is_raised, flag is not None)
+            default = flag.default if flag else None  # None leaves it to torch
+        elif name.startswith("VLLM_"):
+            # A variable can outlast the code that read it.
+            is_read = name in release.variables and release.has_code(name, *_ENGINE)
+            yield Claim(f"it has the timeout {name}", is_raised, is_read)
+            default = release.variables.get(name)
+        else:
+            continue
+        if is_raised and default is not None and not isinstance(default, Computed):
+            is_same = str(default) == str(timeout.default)
+            yield Claim(f"{name} is {timeout.default} by default", True, is_same)
 
 
 def _renamings(release: Release) -> Iterator[Claim]:

@@ -32,6 +32,11 @@ class Release:
     handling_sigterm: set[str] = field(default_factory=set)  # functions
     removed_all2all: set[str] = field(default_factory=set)
 
+    def has_code(self, pattern: str, *paths: str) -> bool:
+        """Whether a regular expression is found in these files of the package, named by globs."""
+        files = (file for path in paths for file in self.folder.glob(f"vllm/{path}"))
+        return any(re.search(pattern, file.read_text("utf-8")) for file in files)
+
 
 def read(version: str, folder: Path) -> Release:
     try:

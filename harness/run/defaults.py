@@ -1,10 +1,12 @@
 """The flags, variables and signal that a case gets where its scenario says nothing."""
 
 import signal
+from collections.abc import Iterator
 from typing import Any
 
 from harness.deploy.plan import Allocation
 from harness.dialect import flags as vllm_flags
+from harness.dialect import timeouts
 from harness.dialect.versions import (
     Feature,
     cpu_threads_binding,
@@ -46,6 +48,10 @@ def default_flags(
     # By default vLLM kills its engines at once, and its own teardown is never put to the test.
     if has(target.version, Feature.SHUTDOWN_TIMEOUT):
         flags["shutdown-timeout"] = max(1, int(scenario.timeouts.shutdown * 0.75))
+    for timeout, seconds in _raised_timeouts(scenario, target, allocation.device):
+        # An unknown flag ends vLLM at once, so its source has to show this one.
+        if timeout.flag and timeout.flag in target.vocabulary.engine_flags:
+            flags[timeout.flag] = seconds
     return flags
 
 
@@ -61,11 +67,16 @@ def default_env(
         "GLOO_SOCKET_IFNAME": "lo",
     }
     if has(target.version, Feature.WORKER_GRACE):
-        grace = max(5, int(scenario.timeouts.shutdown * 0.5))
-        env["VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"] = str(grace)
+        grace = max(timeouts.DEFAULT_WORKER_GRACE, int(scenario.timeouts.shutdown * 0.5))
+        env[timeouts.WORKER_GRACE] = str(grace)
+    known = target.vocabulary.variables
+    for timeout, seconds in _raised_timeouts(scenario, target, allocation.device):
+        is_unknown = known and timeout.name.startswith("VLLM_") and timeout.name not in known
+        if not (timeout.flag or is_unknown):
+            env[timeout.name] = str(seconds)
     if scenario.fault and scenario.fault.action == "freeze":
         # Its default of five minutes would only be waited out.
-        env["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = str(max(1, int(scenario.timeouts.stall)))
+        env[timeouts.STEP_TIMEOUT] = str(max(1, int(scenario.timeouts.stall)))
     if scenario.uses_ray:
         env["RAY_DEDUP_LOGS"] = "0"  # each rank's own lines are needed
     if allocation.device == "cpu":
@@ -87,3 +98,24 @@ def default_env(
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, indices)),
         "NCCL_SOCKET_IFNAME": "lo",
     }
+
+
+def _raised_timeouts(
+    scenario: Scenario, target: Target, device: str
+) -> Iterator[tuple[timeouts.InnerTimeout, int]]:
+    """Each that would run out before the scenario's own, with the seconds that it needs."""
+    topology, limits = scenario.parallel.topology, scenario.timeouts
+    is_used: dict[timeouts.Use, bool] = {
+        "always": True,
+        "coordinator": topology.dp > 1 and scenario.entrypoint == "serve",
+        "gloo": topology.world_size > 1,
+        "nccl": topology.world_size > 1 and device == "cuda",
+        "ray": scenario.uses_ray,
+    }
+    for timeout in timeouts.INNER_TIMEOUTS:
+        # The timeout of a step is how vLLM finds a lost rank, which a fault puts to the test.
+        if scenario.fault and not timeout.is_of_startup:
+            continue
+        seconds = timeout.raised_for(limits.startup, limits.stall)
+        if seconds and is_used[timeout.use] and in_range(target.version, timeout.versions):
+            yield timeout, seconds
