@@ -70,6 +70,30 @@ def test_the_stop_signal_is_one_after_which_the_timeout_counts(version, args, na
     assert bool(planned.overrides) == (name == "SIGINT")
 
 
+ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+RAY_ON_LOOPBACK = ON_LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": ""}
+RAY = {"parallel": {"tp": 2}, "args": {"distributed-executor-backend": "ray"}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, ON_LOOPBACK),
+        (RAY, RAY_ON_LOOPBACK),
+        ({"parallel": {"dp": 2}, "args": {"data-parallel-backend": "ray"}}, RAY_ON_LOOPBACK),
+        ({"script": "own.py"}, RAY_ON_LOOPBACK),
+        (
+            RAY | {"env": {"VLLM_HOST_IP": "192.0.2.1"}},
+            ON_LOOPBACK | {"VLLM_HOST_IP": "192.0.2.1", "RAY_ADDRESS": ""},
+        ),
+        (RAY | {"env": {"RAY_ADDRESS": "192.0.2.1:6379"}}, {"RAY_ADDRESS": "192.0.2.1:6379"}),
+    ],
+)
+def test_rays_node_has_the_address_that_vllm_asks_for(keys, expected):
+    (node,) = plan(**keys).nodes
+    assert {name: node.env[name] for name in RAY_ON_LOOPBACK if name in node.env} == expected
+
+
 def test_a_container_asks_for_gpus_by_uuid_and_numbers_them_from_0():
     (node,) = plan(image="sha256:1", parallel={"tp": 2}).nodes
     (request,) = host_config(node.needs)["device_requests"]

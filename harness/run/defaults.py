@@ -63,8 +63,7 @@ def default_env(
         "VLLM_CONFIGURE_LOGGING": "1",
         "VLLM_LOGGING_LEVEL": "INFO",
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": LOOPBACK,
-        "GLOO_SOCKET_IFNAME": "lo",
+        **_network_env(scenario, allocation.device),
     }
     if has(target.version, Feature.WORKER_GRACE):
         grace = max(timeouts.DEFAULT_WORKER_GRACE, int(scenario.timeouts.shutdown * 0.5))
@@ -96,8 +95,28 @@ def default_env(
     return env | {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, indices)),
-        "NCCL_SOCKET_IFNAME": "lo",
     }
+
+
+def _network_env(scenario: Scenario, device: str) -> dict[str, str]:
+    """Keeps every process on loopback.
+
+    vLLM asks Ray for the node at VLLM_HOST_IP, so the two must agree: up to 0.32 for its executor,
+    and in every release for its DP back end.
+    """
+    may_use_ray = scenario.uses_ray or bool(scenario.script)
+    if may_use_ray and scenario.env.get("RAY_ADDRESS", "") not in ("", "local"):
+        return {}  # that cluster's nodes have their addresses already
+    env = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
+    if device != "cpu":
+        env["NCCL_SOCKET_IFNAME"] = "lo"
+    if may_use_ray:
+        env["RAY_ADDRESS"] = ""  # the shell's cluster would not run on this case's GPUs
+        if scenario.env.get("VLLM_HOST_IP", LOOPBACK) == LOOPBACK:
+            # Despite its name it works on Linux. Without it Ray replaces a loopback address with
+            # that of the default route, and listens on every interface.
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    return env
 
 
 def _raised_timeouts(
