@@ -52,6 +52,17 @@ group.add_argument("--quantization", "-q", default=None)
 class FrontendArgs:
     return_tokens_as_token_ids: bool = False
 """,
+    "vllm/entrypoints/cli/serve.py": "executor.start_worker_monitor(inline=True)",
+    "vllm/v1/executor/multiproc_executor.py": """
+logger.debug("Parent process exited")
+shutdown_requested.set()
+""",
+    "vllm/distributed/device_communicators/shm_broadcast.py": """
+MessageQueue.recv(self.remote_socket, timeout)
+""",
+    "vllm/v1/executor/ray_executor.py": "ray.kill(worker)",
+    "vllm/entrypoints/launcher.py": "loop.run_in_executor(None, partial(engine_client.shutdown))",
+    "vllm/v1/engine/async_llm.py": "resources.stop_requested",
     "vllm/v1/executor/uniproc_executor.py": "def load_model(): pass",
     "vllm/v1/worker/gpu_worker.py": """
 raise SystemExit("it was imported")
@@ -135,6 +146,8 @@ def test_each_difference_is_named(publish, capsys):
         ("int = 600", "int = 60"): "dialect says that VLLM_ENGINE_READY_TIMEOUT_S is 600 by",
         ("envs.VLLM_EXECUTE", "envs.STEP"): "dialect says that it has the timeout VLLM_EXECUTE",
         ("'--cpu-distributed", "'--gloo"): "dialect says that it has the timeout --cpu-distributed",
+        ("socket, timeout", "socket, cancel"): "dialect says that it has the cause of follower-",
+        (".stop_requested", ".dead"): "source says that it has the cause of engine-dead-error",
         ("<3.15", "<3.16"): "source says that it runs on Python 3.15",
         ("setup_server(): pass", "setup_server(): signal.signal(signal.SIGTERM, stop)"): (
             "source says that with several API servers"

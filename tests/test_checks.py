@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.bundles import make_environment
-from tests.support import ALL_PASSED, cause, events, failed_checks, judge_again
+from tests.support import ALL_PASSED, cause, events, failed_checks
 
 CUDA = {"device": "cuda"}
 pytestmark = pytest.mark.usefixtures("_short_waits")
@@ -303,54 +303,3 @@ class TestKnownFailure:
         verdict = bench.run("disk-full:0:startup exception:1:load", known_failure=known).verdict
         assert (verdict.outcome, verdict.expected) == ("error", False)
         assert verdict.checks["startup"] == "error"
-
-
-class TestKnownFindings:
-    """The list has: 0.26.0 on one shared GPU has to kill the workers of DP2 + EP with graphs."""
-
-    @pytest.fixture
-    def run(self, bench, simulate_gpus):
-        simulate_gpus(2)
-
-        def run(faults="stubborn", version="0.26.0", mode="graph", ep=True, **options):
-            target = f"python:{make_environment(bench.folder / version, version)}"
-            options = CUDA | {"vllm": target, "share_gpu": True} | options
-            return bench.run(faults, options, parallel={"dp": 2, "ep": ep}, mode=mode).verdict
-
-        return run
-
-    def test_a_followers_kill_does_not_cover_one_on_the_head(self, bench, simulate_gpus):
-        simulate_gpus(1)
-        target = f"python:{make_environment(bench.folder / 'env', '0.26.0')}"
-        options = CUDA | {"vllm": target, "share_gpu": True}
-        attempt = bench.run("stubborn:1", options, parallel={"tp": 2}, mode="eager")
-        assert attempt.verdict.outcome == "passed"
-
-        # The head kills a worker too, and only its log shows it: the exit code was missed.
-        with (attempt.folder / "combined.log").open("a") as log:
-            log.write("[shutdown] Executor: workers still running; sending SIGKILL count=1\n")
-        with (attempt.folder / "lines.tsv").open("a") as index:
-            index.write(f"{events(attempt.folder, 'leftovers')[0]['time']}\t0\t0\t1\n")
-        verdict = judge_again(attempt.folder)
-        assert (verdict.outcome, verdict.root_cause.kind) == ("failed", "forced-kill")
-
-    def test_is_named_and_passes(self, run):
-        verdict = run()
-        assert verdict.checks == ALL_PASSED
-        assert [f.name for f in verdict.known_findings] == ["worker-killed-after-graphs-with-ep"]
-
-    @pytest.mark.parametrize(
-        "change",
-        [
-            {"strict": True},
-            {"version": "0.27.0"},
-            {"mode": "eager"},
-            {"ep": False},
-            {"share_gpu": False},
-            {"faults": "stubborn exit-code"},
-        ],
-    )
-    @pytest.mark.slow
-    def test_fails_under_strict_or_outside_its_scope(self, run, change):
-        verdict = run(**change)
-        assert (verdict.outcome, verdict.checks["shutdown"]) == ("failed", "failed")

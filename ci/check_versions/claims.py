@@ -15,6 +15,7 @@ from harness.deploy.plan import Allocation
 from harness.dialect import defaults, flags, markers, options, prefixes
 from harness.dialect.timeouts import INNER_TIMEOUTS
 from harness.dialect.versions import Feature, has, in_range, sigterm_drops_timeout, supports_python
+from harness.judge.known import known_flaws
 from harness.run.defaults import default_env, default_flags
 from harness.scenario.schema import Scenario
 from harness.targets.probe_script import _vocabulary
@@ -27,6 +28,7 @@ class Claim(NamedTuple):
     by_source: bool | None  # None where only running vLLM would tell
 
 
+_COMMUNICATORS, _LAUNCHER = "distributed/device_communicators/", "entrypoints/**/launcher.py"
 # Every other marker is one that each release prints.
 _MARKER_OF = {
     Feature.LOGS_ARGUMENTS: "markers.ARGUMENTS",
@@ -45,6 +47,30 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
     Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),
 }
+# How the source shows the cause of each known finding, and no fix for it.
+_CAUSES: dict[str, Callable[[Release], bool]] = {
+    "worker-killed-after-graphs": lambda r: (
+        r.has_code(r"nccl\.ncclComm(?:Destroy|Abort)\(", _COMMUNICATORS + "pynccl.py")
+        and not r.has_code(r"remove_bytecode_hooks\(self\.model\)", "v1/worker/gpu/model_runner.py")
+    ),
+    "follower-killed-after-head": lambda r: (
+        r.has_code(r"start_worker_monitor\(inline=True\)", "entrypoints/cli/serve.py")
+        # Within one block, the parent's exit sets the flag that makes SIGTERM do nothing.
+        and r.has_code(
+            r"Parent process exited.*\n(?:.+\n)*?.*shutdown_requested\.set\(\)",
+            "v1/executor/multiproc_executor.py",
+        )
+        and r.has_code(
+            r"MessageQueue\.recv\(self\.remote_socket, timeout\)",
+            _COMMUNICATORS + "shm_broadcast.py",
+        )
+    ),
+    "engine-dead-error-on-stop": lambda r: (
+        r.has_code(r"run_in_executor\(\s*None, partial\(engine_client\.shutdown", _LAUNCHER)
+        and not r.has_code("stop_requested", "v1/engine/async_llm.py")
+    ),
+    "ray-actor-exits-with-1": lambda r: r.has_code(r"\bray\.kill\(", "**/executor/ray*.py"),
+}
 # Only with flags that the harness reserves, or outside `vllm serve`.
 _OTHER_PROCESSES = ("APIServer_DPRank_", "DPSupervisor", "vllm-weight-cache", HOLE)
 _ENGINE = ("engine/*.py", "v1/engine/*.py", "v1/executor/*.py")
@@ -57,6 +83,9 @@ def claims_about(release: Release, said: Wordings) -> Iterator[Claim]:
     yield from _markers(release, said)
     for topic in (_prefixes, _flags, _defaults, _launches, _timeouts, _renamings, _pythons):
         yield from topic(release)
+    for flaw in known_flaws():
+        is_excused = in_range(release.version, flaw.versions)
+        yield Claim(f"it has the cause of {flaw.name}", is_excused, _CAUSES[flaw.name](release))
 
 
 def flags_of_the_tables() -> set[str]:

@@ -1,52 +1,40 @@
-# Flaws that a vLLM version shows on a normal stop. They are reported by name, and fail a case
-# only under --strict. An entry covers exactly what was seen, so all of its keys are required.
+# Flaws that vLLM shows on a normal stop. They are reported by name, and fail a case only under
+# --strict. An entry covers what its cause in vLLM's source can do, and no more: `hits` names the
+# processes (see judge/known.py), and `versions` the releases, which `python -m ci.check_versions`
+# compares with the source. A range stays open while the newest checked release has the cause.
 
-- name: worker-killed-after-graphs-with-ep
+# PyNcclCommunicator.destroy calls ncclCommDestroy, which waits for the graphs that captured the
+# communicator, and the worker still holds them. From 0.22 it gives up after 5 s for each
+# communicator. From 0.35 the worker frees its model, and with it the last graphs, before that.
+- name: worker-killed-after-graphs
   kind: forced-kill
-  message: '^(?:rank|engine)[01] did not stop by itself|^\[shutdown\] '
-  versions: "==0.26.0"
-  device: cuda
-  mode: graph
-  topologies: [dp=2 tp=1 pp=1 ep=on]
-  nodes: 2
-  reason: With two ranks sharing one GPU, neither worker finishes its teardown, and vLLM kills both.
+  message: 'did not stop by itself|^\[shutdown\] |resorting to SIGKILL'
+  hits: workers-with-nccl-in-graphs
+  versions: ">=0.19,<0.35"
+  reason: A worker waits to destroy NCCL communicators that its CUDA graphs still hold, and vLLM kills it.
 
+# The thread that watches the parent marks the worker as stopping, after which it ignores SIGTERM,
+# but cannot wake it: MessageQueue.shutdown reaches only readers on the engine's own node.
 - name: follower-killed-after-head
   kind: forced-kill
-  message: '^rank1 did not stop by itself'
-  versions: "==0.26.0"
-  device: cuda
-  mode: eager
-  topologies: [dp=1 tp=2 pp=1 ep=off]
-  nodes: 2
-  reason: The worker of the headless node outlives the head's TCPStore, and its own node kills it.
+  message: 'did not stop by itself|^\[shutdown\] |resorting to SIGKILL'
+  hits: workers-without-an-engine
+  versions: ">=0.18"
+  reason: A worker on a node without an engine never leaves its loop, and that node kills it.
 
-- name: follower-killed-after-head
-  kind: forced-kill
-  message: '^rank1 did not stop by itself'
-  versions: "==0.19.1"
-  device: cpu
-  mode: eager
-  topologies: [dp=1 tp=2 pp=1 ep=off]
-  nodes: 2
-  reason: The worker of the headless node never leaves its loop, and its own node kills it.
-
-- name: follower-killed-after-head
-  kind: forced-kill
-  message: '^rank[13] did not stop by itself'
-  versions: "==0.19.1"
-  device: cpu
-  mode: eager
-  topologies: [dp=2 tp=2 pp=1 ep=off]
-  nodes: 4
-  reason: The worker of each node without an engine never leaves its loop, and that node kills it.
-
+# The server stops its engine client in a thread, so the event loop can run the output task between
+# the client's end and the task's own cancellation. From 0.35 the task knows that it was a stop.
 - name: engine-dead-error-on-stop
   kind: peer-lost
-  message: '(?s)^vllm\.v1\.engine\.exceptions\.EngineDeadError: .* in output_handler\n'
-  versions: "==0.32.0"
-  device: cpu
-  mode: eager
-  topologies: [dp=1 tp=1 pp=1 ep=off, dp=1 tp=2 pp=1 ep=off, dp=2 tp=1 pp=1 ep=off]
-  nodes: 1
+  message: '^vllm\.v1\.engine\.exceptions\.EngineDeadError: '
+  hits: output-task
+  versions: ">=0.18,<0.35"
   reason: In some runs the API server's output task sees the engine that it stopped as one that died.
+
+# vLLM calls ray.kill, or leaves its actors to the end of the job. Either way they exit with 1.
+- name: ray-actor-exits-with-1
+  kind: process-died
+  message: '^\S+ exited with code 1$'
+  hits: ray-actors
+  versions: ">=0.6"
+  reason: vLLM has Ray end its actors, which exit with 1 without a teardown of their own.

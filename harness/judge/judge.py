@@ -77,8 +77,11 @@ def _judge_launch(
 
     if verdict.has_run and (expected := known.applicable_known_failures(story)):
         verdict.unexpected_pass = not causes
-        verdict.reason = known.explain_all(causes, expected) if causes else expected[0].explanation
-        verdict.expected = bool(causes and verdict.reason)
+        explained = known.explain_all(causes, expected, story)
+        verdict.reason = explained if causes else expected[0].explanation
+        verdict.expected = bool(explained)
+    if verdict.is_unexpected_failure:
+        verdict.shutdown_failures = known.shutdown_failures(causes, problems, story)
     return verdict
 
 

@@ -1,20 +1,32 @@
 """What is known already: vLLM's own shutdown flaws, and a scenario's `known_failure`."""
 
 import re
-from collections.abc import Sequence
+import signal
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import resources
 from typing import Any
 
 from ruamel.yaml import YAML
 
+from harness.dialect.prefixes import Role
+from harness.dialect.timeouts import worker_grace
 from harness.dialect.versions import in_range
 from harness.judge.problem import Problem
 from harness.judge.story import Story
-from harness.judge.verdict import KnownFinding
+from harness.judge.verdict import Check, KnownFinding, ShutdownFailure
 from harness.kinds import Kind
+from harness.logs.roster import Process
 from harness.scenario.expectations import KnownFailure, Pattern, VersionRange
 from harness.scenario.values import Section
+
+# A `known_failure` whose message starts with ^ and this applies only to a failure of the stop.
+DURING_SHUTDOWN = "during shutdown: "
+
+_KILLS_WORKERS = re.compile(r"^\[shutdown\] Executor: |resorting to SIGKILL")
+# Seconds: 5 for each of the TP, DP and EP communicators, and vLLM's own 5 for the rest.
+_TEARDOWN_WITH_GRAPHS = 20
+_ENGINE_EXIT = 5  # seconds that an engine may need once its workers have gone
 
 
 class KnownFlaw(Section):
@@ -23,23 +35,83 @@ class KnownFlaw(Section):
     name: str
     kind: Kind
     message: Pattern
+    hits: str  # a key of _HITS
     versions: VersionRange
-    device: str
-    mode: str
-    topologies: list[str]
-    nodes: int
     reason: str
 
     def explains(self, problem: Problem, story: Story) -> bool:
-        manifest = story.manifest
-        here = (manifest["device"], manifest["mode"], len(manifest["nodes"]))
         return (
-            here == (self.device, self.mode, self.nodes)
-            and str(story.topology) in self.topologies
+            problem.kind is self.kind
+            and problem.process is not None
             and in_range(story.version, self.versions)
-            and problem.kind is self.kind
-            and re.search(self.message, problem.mentions()) is not None
+            and re.search(self.message, problem.message) is not None
+            and _HITS[self.hits](problem, problem.process, story)
         )
+
+
+def _is_a_workers_kill(problem: Problem, process: Process) -> bool:
+    """Its exit, or, where that was missed, the line of the executor that killed it."""
+    if problem.finding:
+        return _KILLS_WORKERS.search(problem.message) is not None
+    return process.role is Role.WORKER
+
+
+def _hits_worker_without_engine(problem: Problem, process: Process, story: Story) -> bool:
+    nodes_per_engine = max(1, len(story.manifest["nodes"]) // story.topology.dp)
+    # A signal to the whole group reaches the worker before it has begun to ignore it.
+    was_signalled_itself = story.end is not None and story.end.fields.get("to") == "group"
+    return (
+        process.node % nodes_per_engine > 0
+        and _is_a_workers_kill(problem, process)
+        and not was_signalled_itself
+    )
+
+
+def _hits_worker_with_nccl_in_graphs(problem: Problem, process: Process, story: Story) -> bool:
+    manifest, topology = story.manifest, story.topology
+    # Pipeline stages talk outside the graphs, and the DP engines of a dense model not at all.
+    has_collectives = topology.tp > 1 or (topology.dp > 1 and manifest["model"].get("has_experts"))
+    if manifest["device"] != "cuda" or manifest["mode"] == "eager" or not has_collectives:
+        return False
+    # With time for these waits, a worker that has to be killed hangs on something else.
+    env = manifest["nodes"][process.node].get("env", {})
+    if worker_grace(story.version, env) >= _TEARDOWN_WITH_GRAPHS:
+        return False
+    return _is_a_workers_kill(problem, process) or _waited_for_its_worker(problem, process, story)
+
+
+def _waited_for_its_worker(problem: Problem, process: Process, story: Story) -> bool:
+    """An engine's own time can run out while it waits for a worker, and both are killed."""
+    if problem.finding:
+        lines = (f for f in story.detector.findings if _KILLS_WORKERS.search(f.message))
+        times = [line.time for line in lines if line.process.node == process.node]
+    else:
+        killed = (exit for exit in story.detector.exits if exit.code == -signal.SIGKILL)
+        workers = (exit for exit in killed if exit.process.role is Role.WORKER)
+        times = [exit.time for exit in workers if exit.process.parent is process]
+    return any(abs(problem.time - time) <= _ENGINE_EXIT for time in times)
+
+
+def _hits_output_task(problem: Problem, process: Process, story: Story) -> bool:
+    """A request that the stop cut short has the same error, but under frames of its own."""
+    frames = problem.finding.frames if problem.finding else []
+    is_api_server = process.role is Role.API_SERVER or (process.is_top and process.node == 0)
+    is_the_tasks = bool(frames) and frames[0].endswith(":output_handler")
+    return story.entrypoint == "serve" and is_api_server and is_the_tasks
+
+
+def _hits_ray_actor(problem: Problem, process: Process, story: Story) -> bool:
+    parents_titles = process.parent.titles if process.parent else []
+    is_raylets = any(title.partition(" ")[0].endswith("/raylet") for title in parents_titles)
+    return is_raylets or (process.name is not None and process.name.is_ray_worker)
+
+
+_HITS: dict[str, Callable[[Problem, Process, Story], bool]] = {
+    "workers-without-an-engine": _hits_worker_without_engine,
+    "workers-with-nccl-in-graphs": _hits_worker_with_nccl_in_graphs,
+    "output-task": _hits_output_task,
+    "ray-actors": _hits_ray_actor,
+}
 
 
 @cache
@@ -51,6 +123,8 @@ def known_flaws() -> list[KnownFlaw]:
 def known_finding(problem: Problem, story: Story) -> KnownFinding | None:
     """Only the normal stop of a server that had worked can have a known finding."""
     if problem.time < story.signalled or story.was_broken_before_stop:
+        return None
+    if story.has_fault or story.was_stopped_starting:
         return None
     for flaw in known_flaws():
         if flaw.explains(problem, story):
@@ -68,13 +142,48 @@ def applicable_known_failures(story: Story) -> list[KnownFailure]:
     ]
 
 
-def explain_all(causes: Sequence[Problem], known: Sequence[KnownFailure]) -> str | None:
+def explain_all(
+    causes: Sequence[Problem], known: Sequence[KnownFailure], story: Story
+) -> str | None:
     """The reasons, if every single cause is a known one."""
     reasons = []
     for cause in causes:
-        matches = (k for k in known if k.kind is cause.kind)
-        match = next((k for k in matches if re.search(k.message, cause.mentions())), None)
+        match = next((entry for entry in known if _matches(entry, cause, story)), None)
         if match is None:
             return None
         reasons.append(match.explanation)
     return " ".join(dict.fromkeys(reasons)) or None
+
+
+def shutdown_failures(
+    causes: Sequence[Problem], problems: Sequence[Problem], story: Story
+) -> list[ShutdownFailure]:
+    """The causes that no `known_failure` covers, if nothing but the stop has failed."""
+    if not all(_is_of_the_stop(problem, story) for problem in (*causes, *problems)):
+        return []
+    if any(cause.is_machine or cause.kind is Kind.ILLEGAL_MEMORY_ACCESS for cause in causes):
+        return []
+    known = applicable_known_failures(story)
+    new = (cause for cause in causes if not any(_matches(k, cause, story) for k in known))
+    return list(dict.fromkeys(ShutdownFailure(c.kind, _shutdown_line(c, story)) for c in new))
+
+
+def _matches(entry: KnownFailure, cause: Problem, story: Story) -> bool:
+    if entry.kind is not cause.kind:
+        return False
+    if entry.message.startswith(f"^{DURING_SHUTDOWN}"):
+        line = _shutdown_line(cause, story)
+        return _is_of_the_stop(cause, story) and re.search(entry.message, line) is not None
+    return re.search(entry.message, cause.mentions()) is not None
+
+
+def _is_of_the_stop(problem: Problem, story: Story) -> bool:
+    return (problem.check or story.check_at(problem.time)) is Check.SHUTDOWN
+
+
+def _shutdown_line(problem: Problem, story: Story) -> str:
+    """Who failed, how and in which function. The message alone often says only one of these."""
+    text = " ".join(problem.message.split())
+    if problem.finding:
+        text = f"{story.roster.label(problem.finding.process)}: {text}"
+    return DURING_SHUTDOWN + text + (f" (in {problem.function})" if problem.function else "")

@@ -61,6 +61,14 @@ class KnownFinding:
     message: str
 
 
+@dataclass(frozen=True)
+class ShutdownFailure:
+    """One cause of a failed stop, as a `known_failure` for the stop alone is matched with it."""
+
+    kind: Kind
+    text: str
+
+
 @dataclass
 class Gap:
     seconds: int
@@ -190,6 +198,7 @@ class Verdict:
     next_steps: list[str] = field(default_factory=list)
     vllm_version: str | None = None
     known_findings: list[KnownFinding] = field(default_factory=list)
+    shutdown_failures: list[ShutdownFailure] = field(default_factory=list)  # if nothing else failed
     stand_ins: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from harness.record.format import COMBINED_LOG, RANK_LOGS, STACKS
 from harness.report.attempt import Attempt
 from harness.report.evidence import facts
 from harness.report.failures import evidence, row, summary
+from harness.report.known_failure import acknowledgement
 from harness.text import counted, printable
 
 
@@ -33,7 +34,8 @@ def describe(attempt: Attempt) -> str:
         return printable(f"{title}: {verdict.reason}")
     if verdict.root_cause:
         title += f": {headline(attempt)}"
-    return printable("\n".join([title, *(f"  {line}" for line in _details(attempt))]))
+    details = (f"  {line}" for line in _details(attempt))
+    return printable("\n".join([title, *details, *acknowledgement(attempt)]))
 
 
 def tally(attempts: Sequence[Attempt]) -> str:
