@@ -198,6 +198,10 @@ def test_an_actor_of_rays(bench):
     assert as_actor(1, *logs.failure(prefix, 1, "KeyError: 1")) is None
     assert Edited(attempt).exits(worker, 1).excuses() is None
 
+    run = Edited(attempt).says(worker, prefix).exits(worker, 1)
+    verdict = run.exits(run.top(), 3).verdict()
+    assert (verdict.root_cause.message[-6:], verdict.cause_is_missing) == ("code 3", False)
+
 
 def printed_entries(report):
     return report[report.index("\nknown_failure:\n") + 1 :]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from harness.dialect.prefixes import Role
 from harness.judge.causes import AFTER_A_PEERS_DEATH, mark_consequences
 from harness.judge.gpus import unreported_access
+from harness.judge.known import known_finding
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.kinds import OF_A_KERNEL, Kind
@@ -33,16 +34,17 @@ def crashes(story: Story) -> list[Problem]:
         for p in _errors(story)
         if not (p.kind is Kind.FORCED_KILL and p.process and p.process.node in nodes_with_victims)
     ]
+    known: list[Problem] = []  # kept apart, so that nothing else counts as their consequence
     for exit in exits:
         if death := _death(exit, story, problems):
-            problems.append(death)
+            (known if known_finding(death, story) else problems).append(death)
     problems = [*_freezes(story), *(p for p in problems if not _is_provoked(p, story))]
     problems += unreported_access(story, problems)
     problems.sort(key=lambda problem: problem.time)
     mark_consequences(
         problems, lambda p: p.time >= story.signalled and story.was_broken_before_stop
     )
-    return problems
+    return problems + known
 
 
 def remarks(story: Story) -> list[Problem]:
