@@ -7,6 +7,7 @@ import tarfile
 import pytest
 
 from ci.check_versions.__main__ import main
+from harness.dialect.timeouts import INNER_TIMEOUTS
 from harness.dialect.versions import NEWEST_CHECKED as KNOWN
 from harness.dialect.versions import Feature
 
@@ -16,15 +17,24 @@ FLAGS = (
     *("enforce-eager", "master-addr", "master-port", "hf-overrides", "structured-outputs-config"),
     *(f"data-parallel-{what}" for what in ("size-local", "address", "rpc-port", "start-rank")),
     *(feature.label[2:] for feature in Feature if feature.label.startswith("--")),
+    *(timeout.flag for timeout in INNER_TIMEOUTS if timeout.flag),
     "enable-log-requests",
 )
 VARIABLES = (
     *("CONFIGURE_LOGGING", "LOGGING_LEVEL", "NO_USAGE_STATS", "HOST_IP", "CPU_KVCACHE_SPACE"),
     *("CPU_OMP_THREADS_BIND", "WORKER_SHUTDOWN_TIMEOUT_SECONDS", "DP_SIZE"),
+    *("ENGINE_READY_TIMEOUT_S", "EXECUTE_MODEL_TIMEOUT_SECONDS"),
 )
 FILES = {
     "PKG-INFO": "Requires-Python: >=3.11,<3.15\n",
-    "vllm/envs.py": f"environment_variables: dict = { {f'VLLM_{v}': 0 for v in VARIABLES} }",
+    "vllm/envs.py": f"""
+VLLM_ENGINE_READY_TIMEOUT_S: int = 600
+VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: int = 300
+environment_variables: dict = { {f"VLLM_{v}": 0 for v in VARIABLES} }
+""",
+    "vllm/v1/engine/core.py": """
+wait(envs.VLLM_ENGINE_READY_TIMEOUT_S, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
+""",
     "vllm/config/lora.py": """
 Kinds = Literal["auto", "half"]
 class Adapters:
@@ -42,6 +52,17 @@ group.add_argument("--quantization", "-q", default=None)
 class FrontendArgs:
     return_tokens_as_token_ids: bool = False
 """,
+    "vllm/entrypoints/cli/serve.py": "executor.start_worker_monitor(inline=True)",
+    "vllm/v1/executor/multiproc_executor.py": """
+logger.debug("Parent process exited")
+shutdown_requested.set()
+""",
+    "vllm/distributed/device_communicators/shm_broadcast.py": """
+MessageQueue.recv(self.remote_socket, timeout)
+""",
+    "vllm/v1/executor/ray_executor.py": "ray.kill(worker)",
+    "vllm/entrypoints/launcher.py": "loop.run_in_executor(None, partial(engine_client.shutdown))",
+    "vllm/v1/engine/async_llm.py": "resources.stop_requested",
     "vllm/v1/executor/uniproc_executor.py": "def load_model(): pass",
     "vllm/v1/worker/gpu_worker.py": """
 raise SystemExit("it was imported")
@@ -125,6 +146,11 @@ def test_each_difference_is_named(publish, capsys):
         ("%(n)d]", "%(n)d|]"): "dialect says that a record's head",
         ("Worker_TP", "Shard_TP"): "source says that a process is called Shard_TP1",
         ('"naive"', '"deepep"'): "source says that the all-to-all back end deepep is removed",
+        ("int = 600", "int = 60"): "dialect says that VLLM_ENGINE_READY_TIMEOUT_S is 600 by",
+        ("envs.VLLM_EXECUTE", "envs.STEP"): "dialect says that it has the timeout VLLM_EXECUTE",
+        ("'--cpu-distributed", "'--gloo"): "dialect says that it has the timeout --cpu-distributed",
+        ("socket, timeout", "socket, cancel"): "dialect says that it has the cause of follower-",
+        (".stop_requested", ".dead"): "source says that it has the cause of engine-dead-error",
         ("<3.15", "<3.16"): "source says that it runs on Python 3.15",
         ("setup_server(): pass", "setup_server(): signal.signal(signal.SIGTERM, stop)"): (
             "source says that with several API servers"

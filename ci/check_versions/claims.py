@@ -13,7 +13,9 @@ from ci.check_versions.wording import Wordings, filled
 from harness.deploy import layout
 from harness.deploy.plan import Allocation
 from harness.dialect import all2all, defaults, flags, markers, options, prefixes
+from harness.dialect.timeouts import INNER_TIMEOUTS
 from harness.dialect.versions import Feature, has, in_range, sigterm_drops_timeout, supports_python
+from harness.judge.known import known_flaws
 from harness.run.defaults import default_env, default_flags
 from harness.scenario.schema import Scenario
 from harness.targets.probe_script import _vocabulary
@@ -26,6 +28,7 @@ class Claim(NamedTuple):
     by_source: bool | None  # None where only running vLLM would tell
 
 
+_COMMUNICATORS, _LAUNCHER = "distributed/device_communicators/", "entrypoints/**/launcher.py"
 # Every other marker is one that each release prints.
 _MARKER_OF = {
     Feature.LOGS_ARGUMENTS: "markers.ARGUMENTS",
@@ -37,13 +40,8 @@ _MARKER_OF = {
 }
 # No verdict needs these, so the dialect does not say which releases have them.
 _UNDATED = (
-    "markers.GRAPHS_OFF",
-    "markers.CONFIG_GRAPH_MODE",
-    "markers.RELAY",
-    "markers.RANK_ANNOUNCEMENTS",
-    "markers.V0_DRIVER",
-    "the ",
-    "waits.",
+    *("markers.GRAPHS_OFF", "markers.CONFIG_GRAPH_MODE", "markers.RELAY", "markers.V0_DRIVER"),
+    *("markers.RANK_ANNOUNCEMENTS", "the ", "waits."),
 )
 # How the source shows a feature that is not a flag, a variable or a marker.
 _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
@@ -55,8 +53,33 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
     Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),
 }
+# How the source shows the cause of each known finding, and no fix for it.
+_CAUSES: dict[str, Callable[[Release], bool]] = {
+    "worker-killed-after-graphs": lambda r: (
+        r.has_code(r"nccl\.ncclComm(?:Destroy|Abort)\(", _COMMUNICATORS + "pynccl.py")
+        and not r.has_code(r"remove_bytecode_hooks\(self\.model\)", "v1/worker/gpu/model_runner.py")
+    ),
+    "follower-killed-after-head": lambda r: (
+        r.has_code(r"start_worker_monitor\(inline=True\)", "entrypoints/cli/serve.py")
+        # Within one block, the parent's exit sets the flag that makes SIGTERM do nothing.
+        and r.has_code(
+            r"Parent process exited.*\n(?:.+\n)*?.*shutdown_requested\.set\(\)",
+            "v1/executor/multiproc_executor.py",
+        )
+        and r.has_code(
+            r"MessageQueue\.recv\(self\.remote_socket, timeout\)",
+            _COMMUNICATORS + "shm_broadcast.py",
+        )
+    ),
+    "engine-dead-error-on-stop": lambda r: (
+        r.has_code(r"run_in_executor\(\s*None, partial\(engine_client\.shutdown", _LAUNCHER)
+        and not r.has_code("stop_requested", "v1/engine/async_llm.py")
+    ),
+    "ray-actor-exits-with-1": lambda r: r.has_code(r"\bray\.kill\(", "**/executor/ray*.py"),
+}
 # Only with flags that the harness reserves, or outside `vllm serve`.
 _OTHER_PROCESSES = ("APIServer_DPRank_", "DPSupervisor", "vllm-weight-cache", HOLE)
+_ENGINE = ("engine/*.py", "v1/engine/*.py", "v1/executor/*.py")
 _WRITER = ("Worker", "1")  # also a file and a line
 _PYTHONS = [(3, minor) for minor in range(11, 17)]
 
@@ -64,8 +87,11 @@ _PYTHONS = [(3, minor) for minor in range(11, 17)]
 def claims_about(release: Release, said: Wordings) -> Iterator[Claim]:
     yield from _features(release, said)
     yield from _markers(release, said)
-    for topic in (_prefixes, _flags, _defaults, _launches, _renamings, _pythons):
+    for topic in (_prefixes, _flags, _defaults, _launches, _timeouts, _renamings, _pythons):
         yield from topic(release)
+    for flaw in known_flaws():
+        is_excused = in_range(release.version, flaw.versions)
+        yield Claim(f"it has the cause of {flaw.name}", is_excused, _CAUSES[flaw.name](release))
 
 
 def flags_of_the_tables() -> set[str]:
@@ -180,6 +206,26 @@ def _launches(release: Release) -> Iterator[Claim]:
     for name in sorted(passed):
         is_there = name in release.flags or name in release.variables
         yield Claim(f"it takes {name}, which the harness sets", True, is_there)
+
+
+def _timeouts(release: Release) -> Iterator[Claim]:
+    """Those of torch and Ray are not in vLLM's source."""
+    for timeout in INNER_TIMEOUTS:
+        name, is_raised = timeout.name, in_range(release.version, timeout.versions)
+        if timeout.flag:
+            flag = release.flags.get(timeout.flag)
+            yield Claim(f"it has the timeout {name}", is_raised, flag is not None)
+            default = flag.default if flag else None  # None leaves it to torch
+        elif name.startswith("VLLM_"):
+            # A variable can outlast the code that read it.
+            is_read = name in release.variables and release.has_code(name, *_ENGINE)
+            yield Claim(f"it has the timeout {name}", is_raised, is_read)
+            default = release.variables.get(name)
+        else:
+            continue
+        if is_raised and default is not None and not isinstance(default, Computed):
+            is_same = str(default) == str(timeout.default)
+            yield Claim(f"{name} is {timeout.default} by default", True, is_same)
 
 
 def _renamings(release: Release) -> Iterator[Claim]:
