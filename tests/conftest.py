@@ -32,7 +32,8 @@ from tests.support import REPOSITORY, Workbench
 def pytest_cmdline_main(config):
     """The everyday tests mostly wait for processes, so by default several run at once."""
     option = config.option
-    is_special = option.real_vllm or option.gpu or option.usepdb or hasattr(config, "workerinput")
+    is_real = option.real_vllm or option.cuda_build or option.gpu
+    is_special = is_real or option.usepdb or hasattr(config, "workerinput")
     if option.numprocesses is None and not is_special:
         option.numprocesses = 3
 
@@ -52,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group("docker"))
             if not item.get_closest_marker("real_vllm"):
                 item.add_marker(pytest.mark.slow)
-    for tier in ("real_vllm", "slow", "gpu"):
+    for tier in ("real_vllm", "cuda_build", "slow", "gpu"):
         if not config.getoption(tier):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(tier)])
             items[:] = [item for item in items if not item.get_closest_marker(tier)]

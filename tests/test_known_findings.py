@@ -18,7 +18,7 @@ from harness.report.terminal import describe
 from harness.scenario.cases import load_cases
 from tests.support import ALL_PASSED, execute, recorded
 
-FOLLOWER, GRAPHS = "follower-killed-after-head", "worker-killed-after-graphs"
+FOLLOWER, GRAPHS = "follower-killed-after-head", "worker-killed-after-graphs-with-ep"
 ENGINE_DEAD, RAY = "engine-dead-error-on-stop", "ray-actor-exits-with-1"
 KILLS_WORKERS = "[shutdown] Executor: workers still running after SIGTERM; sending SIGKILL count=1"
 KILLS_ENGINES = "[shutdown] Process manager: force killing remaining processes count=1"

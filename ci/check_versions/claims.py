@@ -55,7 +55,7 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
 }
 # How the source shows the cause of each known finding, and no fix for it.
 _CAUSES: dict[str, Callable[[Release], bool]] = {
-    "worker-killed-after-graphs": lambda r: (
+    "worker-killed-after-graphs-with-ep": lambda r: (
         r.has_code(r"nccl\.ncclComm(?:Destroy|Abort)\(", _COMMUNICATORS + "pynccl.py")
         and not r.has_code(r"remove_bytecode_hooks\(self\.model\)", "v1/worker/gpu/model_runner.py")
     ),
