@@ -1,9 +1,11 @@
 import json
+import zipfile
 
 import pytest
 
 from fixtures.bundles import add_torch, make_environment
 from fixtures.cuda_wheels import build_libcuda
+from harness.cli import doctor as doctor_command
 from harness.cli.main import main
 from harness.doctor import trials
 from harness.judge.collective import _nccl_takes
@@ -134,3 +136,51 @@ def test_the_self_test_fails_where_a_fault_goes_unseen(bench, doctor, monkeypatc
 )
 def test_nccls_names_for_interfaces(setting, taken):
     assert [name for name in ("lo", "eth0", "eth10") if _nccl_takes(setting, name)] == taken.split()
+
+
+@pytest.fixture
+def gpu_test(bench, doctor, simulate_gpus, monkeypatch):
+    """With the double, whose only kernel fault is one that it is told to have."""
+    simulate_gpus(1)
+    planted = bench.scenario("kernel:1:load print-env", parallel={"tp": 2}, mode="eager")
+    monkeypatch.setattr(trials, "planted_case", lambda *_: load_cases(planted)[0])
+    monkeypatch.setattr(trials, "_OF_THE_GPU_TEST", ("dp2_ep[graph]", "graph", "offline"))
+    return lambda file="gpu.zip": doctor("--gpu-test", file, "--device", "cuda")
+
+
+def test_the_gpu_test_leaves_redacted_recordings_that_can_be_judged(bench, gpu_test, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "ada-lovelace")
+    monkeypatch.setenv("HF_TOKEN", "hf_" + "k" * 34)
+    _, checks = gpu_test()
+    assert [checks[name][:10] for name in ("dp2_ep[graph]", "offline")] == ["ok: passed"] * 2
+    assert list(bench.folder.glob("results/doctor/*/case-eager/dumps/*"))
+    with zipfile.ZipFile("gpu.zip") as packed:
+        packed.extractall("unpacked")
+        content = b"".join(map(packed.read, packed.namelist()))
+    assert [x for x in (b"ada-lovelace", b"k" * 34, b"\x7fELF") if x in content] == []
+    listed = json.loads((bench.folder / "unpacked/doctor.json").read_text())["checks"]
+    assert [check["name"] for check in listed] == [*checks]
+    assert judge_again(bench.folder / "unpacked/dp2_ep-graph").outcome == "passed"
+    root = judge_again(bench.folder / "unpacked/case-eager").root_cause
+    assert (root.kind, root.rank) == ("illegal-memory-access", 1)
+
+
+def test_the_gpu_test_keeps_to_its_time_and_is_then_red(bench, gpu_test, monkeypatch):
+    monkeypatch.setattr(doctor_command, "_GPU_TEST_SECONDS", 0.001)
+    code, checks = gpu_test()
+    assert (code, checks["offline"]) == (3, "error: not tried, since the time had run out")
+    assert zipfile.is_zipfile("gpu.zip")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["pyproject.toml", "--device", "cuda"], "exists already"),
+        (["nowhere/gpu.zip", "--device", "cuda"], "cannot write to the folder nowhere"),
+        (["gpu.zip", "--device", "cpu"], "needs the cuda device"),
+    ],
+)
+def test_the_gpu_test_refuses_before_it_takes_the_gpu(bench, capfd, arguments, words):
+    (bench.folder / "pyproject.toml").write_text("")
+    assert main(bench.command("doctor", "--gpu-test", *arguments)[1:]) == 2
+    assert words in capfd.readouterr().err

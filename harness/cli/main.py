@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from harness.cli import bisect_arguments, report_arguments, reproduce_arguments
 from harness.errors import MachineError, UsageError
@@ -80,6 +81,12 @@ def _parser() -> argparse.ArgumentParser:
     depth = doctor.add_mutually_exclusive_group()
     depth.add_argument("--quick", action="store_true", help="fetch nothing, and take no GPU")
     depth.add_argument("--self-test", action="store_true", help="also plant faults, and catch them")
+    depth.add_argument(
+        "--gpu-test",
+        type=Path,
+        metavar="FILE.zip",
+        help="run all that needs a real GPU, on one, within ten minutes, and pack the recordings",
+    )
     command("clean", "clean", "clean", "remove containers and half-built caches of killed runs")
     bisect = command("bisect", "bisect", "bisect", "find the first vLLM that has a bug")
     bisect_arguments.add_to(bisect)

@@ -92,8 +92,8 @@ def node_flags(
 
 def stand_ins(scenario: Scenario, count: int, allocation: Allocation) -> list[str]:
     notes = []
-    if any(gpu.is_simulated for gpu in allocation.gpus):
-        notes.append("device: simulated GPUs, which run neither the model's kernels nor real NCCL")
+    if allocation.is_simulated:
+        notes.append("device: simulated GPUs, without the model's kernels, FlashInfer or real NCCL")
     if allocation.node_per_rank and allocation.gpus and count > 1:
         notes.append(f"device: one GPU shared by {count} ranks")
     if scenario.nodes > 1 and allocation.is_one_machine:

@@ -35,6 +35,10 @@ class Allocation:
     missing_tools: tuple[str, ...] = ()  # the compilers that any of `hosts` lacks
 
     @property
+    def is_simulated(self) -> bool:
+        return any(gpu.is_simulated for gpu in self.gpus)
+
+    @property
     def is_one_machine(self) -> bool:
         return len({host.boot_id for host in self.hosts}) <= 1
 

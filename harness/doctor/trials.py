@@ -12,12 +12,15 @@ from harness.judge.preflight import assess_folder
 from harness.judge.verdict import Outcome, Verdict
 from harness.kinds import Kind
 from harness.record.format import PREFLIGHT, EventKind
+from harness.report.attempt import Attempt
 from harness.report.evidence import kernel_in_words
 from harness.report.failures import summary
 from harness.report.results import Results
+from harness.report.terminal import headline
 from harness.run.preparer import placer_for
 from harness.run.runner import Runner
-from harness.scenario.cases import Case
+from harness.scenario.cases import Case, load_cases
+from harness.scenario.inheritance import bundled_folder
 from harness.scenario.schema import Scenario
 from harness.settings import Settings
 
@@ -29,6 +32,15 @@ _PLANTED = {
     "hang": ("hang", "eager", Kind.HANG),
     "leak": ("leak", "eager", Kind.RESOURCE_LEAK),
 }
+_OF_THE_GPU_TEST = (
+    "dp2_ep[graph]",
+    "tp1[graph]",
+    "eager",
+    "tp2[graph]",
+    "graph",
+    "hang",
+    "offline",
+)
 
 
 class Trials:
@@ -61,13 +73,33 @@ class Trials:
     def self_test(self) -> Iterator[Observation]:
         shares = self._settings.share_gpu or self._gpus == 1
         runner = self._runner(self._settings.model_copy(update={"share_gpu": shares}))
-        for name, (fault, mode, kind) in _PLANTED.items():
-            if fault == "kernel" and self._device == "cpu":
-                yield Observation(name, "warning", "not tried: a kernel's fault needs a GPU")
-                continue
-            attempt = runner.run(planted_case(name, fault, mode, self._device))
-            status, detail = _how_it_was_caught(attempt.verdict, kind)
-            yield Observation(name, status, f"{detail}. See {attempt.folder}")
+        for name in _PLANTED:
+            yield self._plant(name, runner)
+
+    def gpu_test(self) -> Iterator[Observation]:
+        """What only a real GPU can show. What matters most comes first, since time may run out."""
+        runner = self._runner(self._settings)
+        # The other planted kernel gets its dump from a rerun, which takes a second start.
+        with_dumps = self._runner(self._settings.model_copy(update={"core_dumps": True}))
+        for name in _OF_THE_GPU_TEST:
+            if runner.is_past_deadline:
+                yield Observation(name, "error", "not tried, since the time had run out")
+            elif name in _PLANTED:
+                yield self._plant(name, with_dumps if name == "graph" else runner)
+            else:
+                yield _as_healthy(name, runner.run(_healthy_case(name)))
+
+    @property
+    def folder(self) -> Path:
+        return self._results.folder
+
+    def _plant(self, name: str, runner: Runner) -> Observation:
+        fault, mode, kind = _PLANTED[name]
+        if fault == "kernel" and self._device == "cpu":
+            return Observation(name, "warning", "not tried: a kernel's fault needs a GPU")
+        attempt = runner.run(planted_case(name, fault, mode, self._device))
+        status, detail = _how_it_was_caught(attempt.verdict, kind)
+        return Observation(name, status, f"{detail}. See {attempt.folder}")
 
     def _runner(self, settings: Settings) -> Runner:
         return Runner(settings, self._device, self._results, placer_for(settings, self._device))
@@ -88,6 +120,21 @@ def planted_case(name: str, fault: str, mode: str, device: str) -> Case:
         load={"requests": 1, "prompt_tokens": _TRIGGER, "output_tokens": 8},
         timeouts={"stall": _STALL[fault]} if fault in _STALL else {},
     )
+
+
+def _healthy_case(name: str) -> Case:
+    if name == "offline":  # with one rank, since only a server's ranks can share a GPU
+        return _case(name, entrypoint="offline", mode="eager")
+    cases = load_cases(bundled_folder() / f"{name.partition('[')[0]}.yaml")
+    return next(case for case in cases if case.id == name)
+
+
+def _as_healthy(name: str, attempt: Attempt) -> Observation:
+    verdict = attempt.verdict
+    if verdict.outcome is not Outcome.PASSED:
+        return Observation(name, "error", f"{headline(attempt)}. See {attempt.folder}")
+    known = "".join(f", with {finding.name}" for finding in verdict.known_findings)
+    return Observation(name, "ok", f"passed in {attempt.seconds:.0f} s{known}")
 
 
 def _case(name: str, **keys: Any) -> Case:

@@ -102,7 +102,7 @@ def _stand_ins(target: Target, model: ReadyModel, allocation: Allocation, plan: 
         notes.append("build: community-cpu, a third party's, not vLLM's own")
     if target.variant:
         notes.append(f"build: {target.variant}, since the driver cannot run vLLM's default build")
-    if allocation.device == "cuda" and target.is_cuda_environment:
+    if allocation.device == "cuda" and target.is_cuda_environment and not allocation.is_simulated:
         notes += kernel_notes(target.version, target.packages, target.missing_tools)
         notes += compiler_notes(target.missing_tools)
     return notes
