@@ -88,7 +88,7 @@ def test_every_planned_command_resolves_to_what_its_scenario_asks_for(
                 skipped.add(case.id)
                 continue
             for node, wanted in planned_nodes(prepared, huge):
-                key = json.dumps(node | {"name": None})  # many cases differ only in their load
+                key = json.dumps([node | {"name": None}, wanted])  # many differ only in load
                 asked[nodes.setdefault(key, node)["name"]] = wanted
     assert skipped == {
         *("all2all[naive]", "all2all[pplx]"),  # which these releases no longer have

@@ -28,6 +28,8 @@ CANNOT_RUN = {
     "--runtime slurm": "It needs a cluster; test_slurm.py starts one",
     "--repo ": "It needs vLLM's repository, and a build of each commit",
     "--with nvidia-": "It installs from the package index",
+    "-m fixtures.simulated_gpus": "It installs vLLM's CUDA wheel; .ci/run runs it",
+    "--gpu-test": "It needs a GPU; test_preflight.py runs it on the double",
     "--self-test": "It plants its faults in real vLLM's worker",
 }
 # All others exit with 0. The double of vLLM 0.32.0 has a bug, and so have the logs.

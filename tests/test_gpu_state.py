@@ -1,6 +1,8 @@
 import inspect
+import os
 import re
 import signal
+import subprocess
 import sys
 
 import pynvml
@@ -19,7 +21,7 @@ from harness.runtime.supervisor.oom import OomKills
 from harness.scenario.cases import load_cases
 from harness.schedule.gpus import visible_gpus
 from harness.slurm.options import excluding
-from tests.support import cause, events, judge_again
+from tests.support import REPOSITORY, cause, events, judge_again
 
 pytestmark = pytest.mark.usefixtures("_short_waits")
 CUDA = {"device": "cuda", "follow_up": 0}
@@ -146,3 +148,14 @@ def test_the_real_oom_killer_in_a_container(bench, docker_client, monkeypatch):
     attempt = bench.run("overeat:1:load", {"runtime": "docker"})
     assert cause(attempt) == ("host-oom", 1, "serving")
     assert [e["code"] for e in events(attempt.folder, "exit") if e.get("oom")] == [-signal.SIGKILL]
+
+
+@pytest.mark.slow
+def test_a_result_from_simulated_gpus_says_so(bench):
+    bench.scenario()
+    simulated = [sys.executable, REPOSITORY / "fixtures/simulated_gpus/__main__.py", "--count", "2"]
+    command = [*simulated, *bench.command("run", "case", "--device", "cuda")]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}, capture_output=True, text=True
+    )
+    assert (done.returncode, "stand-in: device: simulated GPUs" in done.stdout) == (0, True), done

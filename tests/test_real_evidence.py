@@ -104,13 +104,14 @@ def test_a_broken_torch_stays_failed(harness, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_kernel_planted_on_rank_1_of_a_shared_gpu_is_named_in_both_modes(harness):
-    """With the vLLM of pyproject.toml, or else the latest."""
-    found = checks(harness("doctor", "--self-test", "--device", "cuda", "--share-gpu"))
+def test_the_gpu_test_passes_and_names_the_planted_kernel_in_both_modes(harness, tmp_path):
+    """With the vLLM of pyproject.toml, or else the latest, which has to be cached."""
+    found = checks(harness("doctor", "--gpu-test", tmp_path / "gpu-test.zip"))
     for mode in ("eager", "graph"):
         assert found[mode].startswith("ok: caught, and named: planted_out_of_bounds"), found
         assert "rank 1" in found[mode]
-    assert [found[name][:3] for name in ("all-reduce", "hang", "leak")] == ["ok:"] * 3, found
+    others = ("all-reduce", "dp2_ep[graph]", "tp1[graph]", "tp2[graph]", "hang", "offline")
+    assert {found[name][:3] for name in others} == {"ok:"}, found
 
 
 @pytest.mark.gpu

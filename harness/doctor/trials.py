@@ -24,6 +24,7 @@ from harness.scenario.inheritance import bundled_folder
 from harness.scenario.schema import Scenario
 from harness.settings import Settings
 
+_TOO_LATE = "not tried, since the time had run out"
 _TRIGGER = 77  # prompt tokens; no warm-up has such a batch
 _STALL = {"hang": 30}  # seconds; the kernel has to be compiled first, and so gets the default
 _PLANTED = {
@@ -59,9 +60,8 @@ class Trials:
         if not (found and part):
             if skipped := recording.first(EventKind.SKIPPED):
                 return Observation(case.id, "warning", f"not tried: {skipped['reason']}")
-            return Observation(
-                case.id, "error", recording.all(EventKind.MACHINE_ERROR)[0]["message"]
-            )
+            errors = recording.all(EventKind.MACHINE_ERROR)
+            return Observation(case.id, "error", errors[0]["message"] if errors else _TOO_LATE)
         if not found.passed:
             whose = f"the machine is at fault: {found.summary}. {found.fix}" if found.fix else None
             return Observation(
@@ -83,7 +83,7 @@ class Trials:
         with_dumps = self._runner(self._settings.model_copy(update={"core_dumps": True}))
         for name in _OF_THE_GPU_TEST:
             if runner.is_past_deadline:
-                yield Observation(name, "error", "not tried, since the time had run out")
+                yield Observation(name, "error", _TOO_LATE)
             elif name in _PLANTED:
                 yield self._plant(name, with_dumps if name == "graph" else runner)
             else:

@@ -101,7 +101,8 @@ class Runner:
         """Only the plain all-reduce, on the devices that the case would get."""
         folder, held = self.results.new_folder(case.id), list[Held]()
         with ExitStack() as devices:
-            if interrupt := self._record(case, folder, partial(self._place, case, held, devices)):
+            interrupt = self._record(case, folder, partial(self._place, case, held, devices))
+            if interrupt and getattr(interrupt, "number", None) != DEADLINE:
                 raise interrupt
             if held:
                 self._follow_ups.preflight(held[0], folder)
