@@ -10,7 +10,7 @@ from harness.dialect.versions import NEWEST_CHECKED, is_checked
 from harness.search.case_subject import as_trial
 from harness.search.subject import Wanted
 from harness.search.trial import Bug
-from tests.support import ALL_PASSED, cause, execute
+from tests.support import ALL_PASSED, COMMAND, cause, execute
 
 pytestmark = pytest.mark.usefixtures("_short_waits")
 
@@ -77,6 +77,8 @@ def slow(*values):
 
 NOT_SHOWN = [
     ("reword:capturing", {}, "`Graph capturing finished` line"),
+    ("profiles-graphs no-graphs", {}, "`Graph capturing finished` line"),
+    slow("profiles-graphs downgrades reword:setting", {"mode": "full"}, "graphs (FULL)`"),
     ("reword:Expert", EP, "Expert parallelism is enabled` line"),
     ("reword:generation_tokens", {}, "`vllm:generation_tokens_total` for any engine"),
     ("reword:all2all", DEEPEP, "`Using DeepEPLLAll2AllManager all2all manager` line"),
@@ -124,6 +126,10 @@ def test_what_a_newer_vllm_contradicts_fails(run, faults, keys, words):
     assert words in verdict.root_cause.message
 
 
+def test_graphs_that_may_be_of_memory_profiling_are_unproven(run):
+    assert run(NEWER, "profiles-graphs no-graphs reword:Available reword:cache").verdict.is_unproven
+
+
 def test_graphs_from_memory_profiling_alone_fail(run):
     assert cause(run("0.33.0", "no-graphs")) == ("wrong-topology", None, "startup")
 
@@ -137,6 +143,11 @@ def test_a_bug_that_shows_is_the_verdict_and_counts_in_a_search(run):
     assert as_trial("new", attempt, Wanted(any_failure=True)).result == "reproduced"
     of_startup = Wanted(bug=Bug("another", signature="1:0", check="startup"))
     assert as_trial("new", attempt, of_startup).result == "untestable"
+
+
+def test_an_unproven_case_is_not_said_to_fail_only_in_its_stop(run):
+    verdict = run(NEWER, "reword:capturing exit-1:1:shutdown").verdict
+    assert (verdict.outcome, verdict.shutdown_failures) == ("failed", [])
 
 
 def test_a_known_failure_does_not_make_an_unproven_case_green(run):
@@ -166,6 +177,12 @@ def test_a_bisection_does_not_blame_a_change_of_wording(bisect, bench, environme
     assert (found.first_bad, "unproven" in found.evidence[-1]["untestable"]) == (None, True)
 
 
+@pytest.mark.parametrize("parallel", [{"dp": 2}, {"tp": 2, "ep": True}])
+def test_a_back_end_that_carries_no_tokens_is_listed_as_unchecked(run, parallel):
+    stand_ins = run(NEWEST_CHECKED, **DEEPEP | {"parallel": parallel}).verdict.stand_ins
+    assert any(note.startswith("all-to-all: deepep_low_latency is not") for note in stand_ins)
+
+
 def test_a_back_end_without_graphs_runs_in_eager_mode_and_says_so(run):
     keys = {"args": {"all2all-backend": "deepep_high_throughput"}, **EP}
     attempt = run(NEWEST_CHECKED, **keys)
@@ -173,3 +190,15 @@ def test_a_back_end_without_graphs_runs_in_eager_mode_and_says_so(run):
     assert "no CUDA graphs with deepep_high_throughput" in attempt.manifest["overrides"][0]
     asked = run(NEWEST_CHECKED, mode="graph", **keys).verdict
     assert (asked.outcome, "use `mode: eager`" in asked.reason) == ("skipped", True)
+
+
+@pytest.mark.slow
+def test_neither_a_night_nor_shrinking_takes_unproven_for_the_machine_or_for_health(
+    bench, ask, environment
+):
+    bench.scenario("reword:Expert", **EP)
+    target = ("--vllm", environment(NEWER), "--device", "cpu")
+    assert ask("run", "case", *target).code == 3
+    report = execute(COMMAND, "report", "results", "--out", "out").stdout
+    assert ("1 case stayed unproven" in report, "machine" in report) == (True, False), report
+    assert ask("shrink", "case", *target).code == 3

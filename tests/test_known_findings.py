@@ -260,7 +260,16 @@ class TestAcknowledging:
         elsewhere = bench.run("exception:0:shutdown", known_failure=known, **TP2)
         assert elsewhere.verdict.is_unexpected_failure
         # The list replaces the scenario's, so it has the earlier entry too.
-        assert pasted(bench, printed_entries(describe(elsewhere)))[:-1] == known
+        assert pasted(bench, printed_entries(describe(elsewhere)))[: len(known)] == known
+
+    @pytest.mark.parametrize(
+        "more", ["exit-1:0:shutdown", pytest.param("stubborn:0 exit-code", marks=pytest.mark.slow)]
+    )
+    def test_it_covers_no_exit_that_follows_the_acknowledged_error(self, bench, more):
+        known = pasted(bench, printed_entries(describe(bench.run("exception:1:shutdown", **TP2))))
+        worse = bench.run(f"exception:1:shutdown {more}", known_failure=known, **TP2)
+        assert worse.verdict.is_unexpected_failure
+        assert is_expected(Edited(worse), pasted(bench, printed_entries(describe(worse))))
 
     def test_an_illegal_access_is_not_offered(self, bench):
         verdict = bench.run("illegal-access:1:shutdown").verdict

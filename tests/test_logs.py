@@ -179,37 +179,44 @@ def test_healthy_recordings_have_two_ranks_and_no_finding(names, topology):
     assert [f for f in detector.findings if f.role != "note"] == []
     holders = [process for process in detector.roster.processes if process.holds_rank]
     assert sorted(map(detector.roster.rank, holders)) == [0, 1]
-    assert not detector.evidence.has_captured_graphs
+    assert not has_graphs(detector)
 
 
 def test_a_gpu_recording_proves_graphs_and_ep_and_shows_the_forced_kill():
     names = [f"gpu-0.26.0-dp2-ep-graph.node{n}" for n in (0, 1)]
     detector = recording(Topology(dp=2, ep=True), *names)
     evidence = detector.evidence
-    assert (evidence.has_captured_graphs, evidence.ep_sizes) == (True, {2})
+    assert (has_graphs(detector), evidence.ep_sizes) == (True, {2})
     assert {(c["enforce_eager"], c["device_config"]) for c in evidence.configs} == {
         ("False", "cuda")
     }
     assert {f.kind for f in detector.findings if f.role == "cause"} == {"forced-kill"}
 
 
+def has_graphs(detector):
+    return any(c.is_finished and c.is_after_profiling for c in detector.evidence.captures.values())
+
+
 CAPTURED, PROFILED = "Graph capturing finished in 1 s", "Available KV cache memory: 9 GiB"
 
 
 @pytest.mark.parametrize(
-    ("lines", "has_graphs"),
+    ("lines", "counts"),
     [
         (["# GPU blocks: 9, # CPU", CAPTURED], True),
         ([PROFILED, "GPU KV cache size: 1 tokens", CAPTURED], True),
         ([PROFILED, CAPTURED, "GPU KV cache size: 1 tokens"], True),
-        ([CAPTURED, "GPU KV cache size: 1 tokens"], True),  # a fixed size needs no profiling
+        (
+            ["Initial free memory 9 GiB, reserved 1 GiB and skipped memory profiling", CAPTURED],
+            True,
+        ),
         ([CAPTURED, PROFILED, CAPTURED], True),
         ([CAPTURED, PROFILED, "GPU KV cache size: 1 tokens"], False),
     ],
 )
-def test_graphs_count_unless_memory_profiling_captured_them(lines, has_graphs):
+def test_graphs_count_unless_memory_profiling_captured_them(lines, counts):
     detector, _ = read([INFO + line for line in lines])
-    assert detector.evidence.has_captured_graphs == has_graphs
+    assert has_graphs(detector) == counts
 
 
 @pytest.mark.parametrize(
@@ -240,7 +247,7 @@ def test_dp2_ep_knows_the_segfault_of_cpus_with_avx512():
         if finding.role == "cause"
     ]
     known = load_cases(REPOSITORY / "scenarios/dp2_ep.yaml")[0].scenario.known_failure
-    assert "MoE kernel ignores the expert map" in explain_all(causes, known)
+    assert "MoE kernel ignores the expert map" in explain_all(causes, causes, known, None)
 
 
 SEGFAULT = ["!!!!!!! Segfault encountered !!!!!!!", '  File "moe.cpp", line 1, in moe_kernel']

@@ -40,8 +40,8 @@ _MARKER_OF = {
 }
 # No verdict needs these, so the dialect does not say which releases have them.
 _UNDATED = (
-    *("markers.GRAPHS_OFF", "markers.CONFIG_GRAPH_MODE", "markers.RELAY", "markers.V0_DRIVER"),
-    *("markers.RANK_ANNOUNCEMENTS", "the ", "waits."),
+    *("markers.GRAPHS_SKIPPED", "markers.GRAPH_MODE_CHANGED", "markers.CONFIG_GRAPH_MODE"),
+    *("markers.RELAY", "markers.V0_DRIVER", "markers.RANK_ANNOUNCEMENTS", "the ", "waits."),
 )
 # How the source shows a feature that is not a flag, a variable or a marker.
 _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {

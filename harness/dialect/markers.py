@@ -5,7 +5,7 @@ import re
 ENGINE_CONFIG = re.compile(r"Initializing an? (?:V[01] )?LLM engine \(v[^)]*\) with config: ")
 CONFIG_SETTING = re.compile(
     r"\b(tensor_parallel_size|pipeline_parallel_size|data_parallel_size|enforce_eager"
-    r"|device_config)=(\w+)"
+    r"|device_config)=(\d+|True|False|[a-z]+)\b(?!\()"
 )
 CONFIG_GRAPH_MODE = re.compile(r"'cudagraph_mode': <CUDAGraphMode\.(NONE|PIECEWISE|FULL\w*):")
 ARGUMENTS = re.compile(r"non-default args: ")
@@ -13,10 +13,12 @@ EP_ARGUMENT = "'enable_expert_parallel': True"
 EXPERT_MAP = re.compile(r"\[EP Rank \d+/(?P<size>\d{1,5})\] Expert parallelism is enabled")
 ALL2ALL_MANAGER = re.compile(r"Using ([\w -]{1,60}?) (?:all2all |(?<=all2allv ))manager\.")
 RAY_DP_BACKEND = re.compile(r"Starting ray-based data parallel backend")
-MEMORY_PROFILED = re.compile(r"Available KV cache memory: ")
-GRAPHS_OFF = re.compile(
-    r"Skipping (?:encoder and decoder )?CUDA graph capture|.{0,400}; setting cudagraph_mode=NONE"
+MEMORY_PROFILED = re.compile(
+    r"Available KV cache memory: |Initial free memory .{1,200} and skipped memory profiling"
 )
+KV_CACHE_SIZED = re.compile(r"[\w +]+ KV cache size: |# (?:GPU|cuda) blocks: ")
+GRAPHS_SKIPPED = re.compile(r"Skipping (?:encoder and decoder )?CUDA graph capture")
+GRAPH_MODE_CHANGED = re.compile(r"; setting cudagraph_mode=(NONE|PIECEWISE|FULL\w*)")
 GRAPHS_CAPTURED = re.compile(r"Graph capturing finished in ")
 GRAPH_KIND = re.compile(r"Capturing CUDA graphs \((?:[\w -]+, )?(PIECEWISE|FULL)\)")
 ENGINE_UP = re.compile(r"init engine \(profile, create kv cache|# GPU blocks: ")

@@ -98,8 +98,12 @@ def no_longer_selected(history: History, tonight: Night, cases: set[str]) -> Ite
 
 def error_problems(points: Sequence[Point]) -> Iterator[str]:
     """Only a later attempt makes up for an error."""
-    if cases := [p.case for p in points if p.attempts[-1].verdict.outcome is Outcome.ERROR]:
-        yield f"{counted(len(cases), 'case')} ended in an error of the machine"
+    verdicts = [point.attempts[-1].verdict for point in points]
+    unproven = sum(verdict.is_unproven for verdict in verdicts)
+    if errors := sum(verdict.outcome is Outcome.ERROR for verdict in verdicts) - unproven:
+        yield f"{counted(errors, 'case')} ended in an error of the machine"
+    if unproven:
+        yield f"{counted(unproven, 'case')} stayed unproven on a vLLM newer than those checked"
 
 
 def _is_acknowledged(point: Point, before: Sequence[Point], last_run: Point) -> bool:

@@ -67,7 +67,7 @@ def _judge_launch(
         causes, problems = hardware, hardware + problems
     expected = known.applicable_known_failures(story)
     # A failure that did show is the verdict, unless it is a known one, which would be green.
-    if not causes or known.explain_all(causes, expected, story):
+    if not causes or known.explain_all(causes, problems, expected, story):
         causes = unproven + causes
     verdict = conclude(story, causes, problems, asides)
     verdict.checks = _checks(story, problems, is_error=verdict.outcome is Outcome.ERROR)
@@ -87,10 +87,10 @@ def _judge_launch(
 
     if verdict.has_run and expected:
         verdict.unexpected_pass = not causes
-        explained = known.explain_all(causes, expected, story)
+        explained = known.explain_all(causes, problems, expected, story)
         verdict.reason = explained if causes else expected[0].explanation
         verdict.expected = bool(explained)
-    if verdict.is_unexpected_failure:
+    if verdict.is_unexpected_failure and not unproven:
         verdict.shutdown_failures = known.shutdown_failures(causes, problems, story)
     return verdict
 

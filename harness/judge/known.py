@@ -23,6 +23,7 @@ from harness.scenario.values import Section
 # A `known_failure` whose message starts with ^ and this applies only to a failure of the stop.
 DURING_SHUTDOWN = "during shutdown: "
 
+_OF_AN_EXIT = (Kind.PROCESS_DIED, Kind.FORCED_KILL, Kind.NATIVE_CRASH, Kind.HOST_OOM)
 _KILLS_WORKERS = re.compile(r"^\[shutdown\] Executor: |resorting to SIGKILL")
 # Seconds: 5 for each of the TP, DP and EP communicators, and vLLM's own 5 for the rest.
 _TEARDOWN_WITH_GRAPHS = 20
@@ -143,11 +144,14 @@ def applicable_known_failures(story: Story) -> list[KnownFailure]:
 
 
 def explain_all(
-    causes: Sequence[Problem], known: Sequence[KnownFailure], story: Story
+    causes: Sequence[Problem],
+    problems: Sequence[Problem],
+    known: Sequence[KnownFailure],
+    story: Story,
 ) -> str | None:
     """The reasons, if every single cause is a known one."""
     reasons = []
-    for cause in causes:
+    for cause in _to_be_named(causes, problems, known, story):
         match = next((entry for entry in known if _matches(entry, cause, story)), None)
         if match is None:
             return None
@@ -164,14 +168,34 @@ def shutdown_failures(
     if any(cause.is_machine or cause.kind is Kind.ILLEGAL_MEMORY_ACCESS for cause in causes):
         return []
     known = applicable_known_failures(story)
-    new = (cause for cause in causes if not any(_matches(k, cause, story) for k in known))
+    named = _to_be_named(causes, problems, known, story)
+    new = (cause for cause in named if not any(_matches(k, cause, story) for k in known))
     return list(dict.fromkeys(ShutdownFailure(c.kind, _shutdown_line(c, story)) for c in new))
+
+
+def _to_be_named(
+    causes: Sequence[Problem],
+    problems: Sequence[Problem],
+    known: Sequence[KnownFailure],
+    story: Story,
+) -> list[Problem]:
+    """An entry for the stop excuses no exit or kill that it does not name, even a knock-on one."""
+    general = [entry for entry in known if not _is_for_the_stop(entry)]
+    if all(any(_matches(entry, cause, story) for entry in general) for cause in causes):
+        return [*causes]
+    of_the_stop = (problem for problem in problems if _is_of_the_stop(problem, story))
+    ends = (p for p in of_the_stop if p.kind in _OF_AN_EXIT and not p.finding)
+    return [*dict.fromkeys([*causes, *ends])]
+
+
+def _is_for_the_stop(entry: KnownFailure) -> bool:
+    return entry.message.startswith(f"^{DURING_SHUTDOWN}")
 
 
 def _matches(entry: KnownFailure, cause: Problem, story: Story) -> bool:
     if entry.kind is not cause.kind:
         return False
-    if entry.message.startswith(f"^{DURING_SHUTDOWN}"):
+    if _is_for_the_stop(entry):
         line = _shutdown_line(cause, story)
         return _is_of_the_stop(cause, story) and re.search(entry.message, line) is not None
     return re.search(entry.message, cause.mentions()) is not None

@@ -44,6 +44,7 @@ def with_failed_reference(own: Verdict, reference: Verdict) -> Verdict:
     """Nothing could be compared, and that is not the fault of the vLLM under test."""
     checks = own.checks | {Check.LOAD: Status.ERROR}
     verdict = _from_part(reference, REFERENCE, own)
+    verdict.shutdown_failures = []  # an entry for them would excuse the vLLM under test
     return replace(verdict, outcome=Outcome.ERROR, expected=False, reason=None, checks=checks)
 
 

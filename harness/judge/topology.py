@@ -7,7 +7,7 @@ from typing import Any
 from harness.dialect import all2all
 from harness.dialect.flags import GRAPH_MODES, canonical_flag
 from harness.dialect.markers import GENERATED_TOKENS_METRIC
-from harness.dialect.versions import Feature, has
+from harness.dialect.versions import Feature, has, is_checked
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.unproven import not_shown
@@ -175,36 +175,42 @@ def _graphs(story: Story) -> Iterator[Problem]:
     if _is_mode_open(story):
         return
     evidence, mode = story.detector.evidence, story.manifest["mode"]
-    message, configured = (
-        f"the scenario needs {mode} mode, but vLLM",
-        evidence.stated("cudagraph_mode"),
-    )
-    is_off = evidence.has_turned_graphs_off or "NONE" in configured
+    message = f"the scenario needs {mode} mode, but vLLM"
+    modes = evidence.changed_graph_modes or evidence.stated("cudagraph_mode")
+    finished = [capture for capture in evidence.captures.values() if capture.is_finished]
+    # Only a checked release is known not to have profiled its memory in other words.
+    may_be_of_profiling = evidence.has_profiled_memory or not is_checked(story.version)
+    kept = [
+        capture for capture in finished if capture.is_after_profiling or not may_be_of_profiling
+    ]
     if mode == "eager":
-        if evidence.has_captured_graphs:
+        if finished:
             yield _contradicted(story, f"{message} captured CUDA graphs")
-    elif is_off or "True" in evidence.stated("enforce_eager"):
+    elif "NONE" in modes or "True" in evidence.stated("enforce_eager"):
         yield _contradicted(story, f"{message} captured no CUDA graphs")
-    elif not evidence.has_captured_graphs:
-        looked_for = "`Graph capturing finished` line after the memory profiling"
+    elif not kept:
+        looked_for = "`Graph capturing finished` line after `Available KV cache memory`"
         yield _not_shown(story, f"{message} captured no CUDA graphs", f"{mode} mode", looked_for)
     elif mode in GRAPH_MODES:
-        yield from _graph_kinds(story, mode, configured)
+        yield from _graph_kinds(story, mode, modes, {k for one in kept for k in one.kinds})
 
 
-def _graph_kinds(story: Story, mode: str, configured: set[str]) -> Iterator[Problem]:
-    """vLLM changes the mode without failing. Full graphs for decoding alone still count."""
-    kinds = story.detector.evidence.graph_kinds
-    # A worker can give up the full graphs of its configuration, but never adds any.
-    has_full = any("FULL" in name for name in kinds or configured)
-    if (kinds or configured) and has_full != (mode == "full"):
-        captured = "captured no" if mode == "full" else "captured"
-        message = f"the scenario needs {mode} mode, but vLLM {captured} full CUDA graphs"
-        yield _contradicted(story, message)
-    elif not kinds and (mode == "full" or not configured):
-        message = (
+def _graph_kinds(story: Story, mode: str, modes: set[str], kinds: set[str]) -> Iterator[Problem]:
+    """`modes` are those that vLLM states, and `kinds` those of its progress bars.
+
+    A worker can give up the full graphs of its configuration, but never adds any. Full graphs for
+    decoding alone still count.
+    """
+    message = f"the scenario needs {mode} mode, but vLLM"
+    if mode == "piecewise" and any("FULL" in name for name in kinds | modes):
+        yield _contradicted(story, f"{message} captured full CUDA graphs")
+    elif mode == "full" and "PIECEWISE" in modes:
+        yield _contradicted(story, f"{message} captured no full CUDA graphs")
+    elif GRAPH_MODES[mode] not in (kinds if mode == "full" else kinds | modes):
+        unlogged = (
             f"vLLM did not log which CUDA graphs it captured, so {mode} mode is unproven; "
             "only its progress bar says so, which use-tqdm-on-load must leave on"
         )
+        message = f"{message} captured no full CUDA graphs" if kinds else unlogged
         looked_for = f"progress bar `Capturing CUDA graphs ({GRAPH_MODES[mode]})`"
         yield _not_shown(story, message, f"{mode} mode", looked_for)

@@ -41,7 +41,7 @@ class Detector:
         """Returns the process that the line belongs to."""
         for part in parse_line(line.text):
             process = self.roster.see_line(line, part)
-            self.evidence.feed(part)
+            self.evidence.feed(part, process)
             reader = self._readers.get(process)
             if reader is None:
                 reader = FindingReader(process, self._rules, self._findings, self.timeline)

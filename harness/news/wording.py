@@ -35,7 +35,8 @@ def title(news: News) -> str:
     counts = news.counts
     red = [change for change in news.having(State.NOT_RUN) if change.is_red]
     lost, gone = len(red), sum(change.point is None for change in red)
-    parts = [] if news.has_run_any else ["nothing ran"]
+    is_unproven = any(seen.verdict.is_unproven for seen in news.tonight.observations)
+    parts = [] if news.has_run_any else ["unproven" if is_unproven else "nothing ran"]
     parts += ["incomplete"] * bool(news.problems and news.has_run_any)
     for state, count in (counts | {State.NOT_RUN: counts[State.NOT_RUN] - lost}).items():
         if state is State.NOT_RUN:

@@ -8,6 +8,7 @@ from harness import cache
 from harness.deploy import layout
 from harness.deploy.plan import Allocation, NodePlan, Plan
 from harness.deploy.requirements import backend_without_graphs, mode_on, options_for
+from harness.dialect import all2all
 from harness.dialect import flags as vllm_flags
 from harness.dialect.companions import companions_in, speculates, with_sources
 from harness.dialect.options import Options
@@ -87,6 +88,7 @@ def make_plan(
     if speculates(flags) and not model.must_accept_drafts:
         needed = f"a server, real weights and vLLM {Feature.DRAFT_COUNTERS.since}"
         stand_ins.append(f"speculation: not checked, which takes {needed}")
+    stand_ins += _unchecked_all2all(scenario, model, allocation.device)
     return Plan(
         nodes=nodes,
         mode=mode,
@@ -102,6 +104,13 @@ def make_plan(
         overrides=overrides,
         stand_ins=stand_ins,
     )
+
+
+def _unchecked_all2all(scenario: Scenario, model: ReadyModel, device: str) -> list[str]:
+    backend, parallel = all2all.backend_in(scenario.flags, scenario.env), scenario.parallel
+    if not backend or (device == "cuda" and model.has_experts and parallel.ep and parallel.dp > 1):
+        return []
+    return [f"all-to-all: {backend} is not checked, which takes an MoE with DP and EP on GPUs"]
 
 
 def _filled_in(

@@ -21,6 +21,7 @@ from harness.search.subject import Wanted
 from harness.search.trial import Bug, Build, Result, Trial
 from harness.settings import Settings
 
+UNPROVEN = "proves nothing: "  # how the reason of such a trial starts
 _OF_ONE_RUN = ("--host", "--port", "--served-model-name")
 
 
@@ -81,7 +82,12 @@ def as_trial(name: str, attempt: Attempt, wanted: Wanted) -> Trial:
         bug = _describe(failure, attempt)
         return replace(trial, result=Result.REPRODUCED, reason=bug.summary, bug=bug)
     if verdict.is_unproven:  # it may not have run the way that shows the bug
-        return replace(trial, result=Result.UNTESTABLE, may_differ=True)
+        return replace(
+            trial,
+            result=Result.UNTESTABLE,
+            reason=f"{UNPROVEN}{verdict.causes[0].message}",
+            may_differ=True,
+        )
     if wanted.bug and _came_past(verdict, wanted.bug):
         return replace(trial, reason=f"later fails in another way: {trial.reason}")
     how = " without the text of --error" if wanted.text else " in another way" * bool(wanted.bug)

@@ -16,7 +16,7 @@ from harness.scenario.cases import Case
 from harness.scenario.changes import as_it_runs, with_key
 from harness.scenario.schema import Scenario
 from harness.scenario.writing import Keys, valid_scenario
-from harness.search.case_subject import CaseSubject, as_trial
+from harness.search.case_subject import UNPROVEN, CaseSubject, as_trial
 from harness.search.journal import Journal, open_journal
 from harness.search.strategy import Outcome
 from harness.search.subject import Wanted
@@ -78,8 +78,9 @@ class Shrinking:
         ending = Ending.SMALLEST
         try:
             if not oracle.shows_at_all(start, terms.confidence, terms.min_rate):
-                has_run = any(trial.is_run for trial in oracle.trials_of(start))
-                ending = Ending.NOT_REPRODUCED if has_run else Ending.ERROR
+                runs = [trial for trial in oracle.trials_of(start) if trial.is_run]
+                can_tell = any(not trial.reason.startswith(UNPROVEN) for trial in runs)
+                ending = Ending.NOT_REPRODUCED if can_tell else Ending.ERROR
             elif trials.bug and trials.bug.summary.startswith(Kind.TOO_SLOW):
                 raise UsageError("it only misses its `limits`, which a smaller case would too")
             else:
