@@ -26,7 +26,7 @@ class Gpu:
 
     @property
     def is_simulated(self) -> bool:
-        return self.name == "Simulated GPU"  # as the project's own simulated driver names it
+        return self.name == "Simulated CUDA device"  # as fixtures/simulated_gpus names it
 
 
 def has_nvidia_hardware() -> bool:
