@@ -11,7 +11,7 @@ from harness.dialect.kernels import kernel_notes
 from harness.runtime.supervisor.cuda import missing_tools
 from harness.targets import flashinfer
 from harness.targets.resolve import Resolver
-from tests.support import diagnose
+from tests.support import diagnose, recorded
 
 FLASHINFER = {"flashinfer-python": "0.7.6"}
 WHOLE = FLASHINFER | {"flashinfer-cubin": "0.7.6", "flashinfer-jit-cache": "0.7.6+cu130"}
@@ -157,3 +157,8 @@ def test_ninjas_output_tells_the_machine_from_the_source(said, outcome):
 
 def test_a_compilers_complaint_alone_fails_nothing():
     assert diagnose([*started(), NO_HEADERS]).root_cause is None
+
+
+def test_a_toolkit_without_its_headers_is_the_machines_error():
+    verdict = diagnose(recorded("sim-0.36.0-tp1-no-curand"))
+    assert (verdict.outcome, "curand.h" in verdict.root_cause.message) == ("error", True)

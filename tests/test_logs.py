@@ -193,6 +193,16 @@ def test_a_gpu_recording_proves_graphs_and_ep_and_shows_the_forced_kill():
     assert {f.kind for f in detector.findings if f.role == "cause"} == {"forced-kill"}
 
 
+@pytest.mark.parametrize("version", ["0.26.0", "0.36.0"])
+def test_the_cuda_builds_own_log_shows_its_graphs_and_its_back_end(version):
+    detector = recording(Topology(dp=2, ep=True), f"sim-{version}-dp2-ep-graph")
+    evidence = detector.evidence
+    assert (has_graphs(detector), evidence.ep_sizes) == (True, {2})
+    assert evidence.stated("cudagraph_mode") == {"FULL_AND_PIECEWISE"}
+    assert {k for one in evidence.captures.values() for k in one.kinds} == {"PIECEWISE", "FULL"}
+    assert evidence.all2all_managers == {"AgRsAll2AllManager"}
+
+
 def has_graphs(detector):
     return any(c.is_finished and c.is_after_profiling for c in detector.evidence.captures.values())
 
