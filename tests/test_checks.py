@@ -93,6 +93,10 @@ class TestStartup:
         assert words in attempt.verdict.root_cause.message
         assert failed_checks(attempt) == {"startup"}
 
+    def test_an_engines_error_is_the_cause_though_its_workers_left_before_it(self, bench):
+        attempt = bench.run("no-room slow-start", parallel={"tp": 2})
+        assert [failure.kind for failure in attempt.verdict.causes] == ["kv-cache-too-small"]
+
     def test_another_server_on_the_port_is_an_error(self, bench):
         verdict = bench.run("stale-server").verdict
         assert (verdict.outcome, verdict.checks["startup"]) == ("error", "error")

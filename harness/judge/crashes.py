@@ -1,5 +1,6 @@
 """A run's errors in the log, and the deaths of its processes."""
 
+import math
 import re
 import signal
 from collections.abc import Iterator
@@ -137,6 +138,7 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
     if kind is Kind.PROCESS_DIED:
         death.is_consequence |= _follows_a_cause(exit, story, errors)
         death.is_consequence |= _was_dismissed(exit, story, errors)
+        death.is_consequence |= _precedes_engines_error(exit, story, errors)
     return death
 
 
@@ -158,6 +160,15 @@ def _was_dismissed(exit: Exit, story: Story, errors: list[Problem]) -> bool:
     missed = {story.roster.blamed_rank(found) for found in earlier if found.blamed} - {None}
     is_another = bool(missed) and story.roster.rank(exit.process) not in missed
     return is_another and exit.code in _ORDERLY_EXITS
+
+
+def _precedes_engines_error(exit: Exit, story: Story, errors: list[Problem]) -> bool:
+    """An engine that fails to start may stop its workers first, and only then say why."""
+    if exit.process.role is not Role.WORKER or exit.code not in _ORDERLY_EXITS:
+        return False
+    own = (e for e in errors if e.is_fatal and not (e.is_consequence or e.is_second_hand))
+    of_engines = (e for e in own if e.process and e.process.role is Role.ENGINE)
+    return story.ready == math.inf and any(e.time >= exit.time for e in of_engines)
 
 
 def _is_scripts_doing(exit: Exit, story: Story) -> bool:
