@@ -25,7 +25,7 @@ class Feature(Enum):
     LOGS_ARGUMENTS = "0.9.0", "the `non-default args` line"
     LOGS_ALL2ALL = "0.9.0", "the `all2all manager` line"
     LOGS_MEMORY_PROFILE = "0.9.1", "the `Available KV cache memory` line"
-    LOGS_DP_BACKEND = "0.9.2", "the `ray-based data parallel backend` line"
+    LOGS_DP_BACKEND = "0.9.1", "the `ray-based data parallel backend` line"
     LOGS_EXPERT_MAP = "0.10.2", "the `Expert parallelism is enabled` line"
     DRAFT_COUNTERS = "0.10.0", "counters of speculation that keep up with its tokens"
     GRAPH_MODES = "0.10.1", "a choice of piecewise and full CUDA graphs"
