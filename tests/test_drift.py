@@ -67,6 +67,7 @@ def test_a_healthy_server_passes_in_the_order_of_its_own_log(run, version, keys)
     assert run(version, **keys).verdict.checks == ALL_PASSED
 
 
+@pytest.mark.slow
 def test_the_configuration_proves_piecewise_mode_without_a_progress_bar(run):
     assert run(NEWER, "no-bar", mode="piecewise").verdict.checks == ALL_PASSED
 
@@ -115,17 +116,19 @@ def test_a_checked_vllm_has_no_such_excuse(run, faults, keys, looked_for):
         ("skips-graphs", {}, "captured no CUDA graphs"),
         ("all2all-falls-back", DEEPEP, "deepep_low_latency, but vLLM used AgRsAll2AllManager"),
         ("other-dp-backend", {}, "DP back end mp, but vLLM started its engines through Ray"),
-        slow("downgrades", {"mode": "full"}, "captured no full CUDA graphs"),
-        slow("idle-engine", {}, "DP engines [1] generated no tokens"),
-        slow("wrong-tp reword:capturing", {"parallel": {"tp": 2}}, "but vLLM ran with 1"),
+        ("downgrades", {"mode": "full"}, "captured no full CUDA graphs"),
+        ("idle-engine", {}, "DP engines [1] generated no tokens"),
+        ("wrong-tp reword:capturing", {"parallel": {"tp": 2}}, "but vLLM ran with 1"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_newer_vllm_contradicts_fails(run, faults, keys, words):
     verdict = run(NEWER, faults, **keys).verdict
     assert (verdict.outcome, verdict.root_cause.kind) == ("failed", "wrong-topology")
     assert words in verdict.root_cause.message
 
 
+@pytest.mark.slow
 def test_graphs_that_may_be_of_memory_profiling_are_unproven(run):
     assert run(NEWER, "profiles-graphs no-graphs reword:Available reword:cache").verdict.is_unproven
 
@@ -145,6 +148,7 @@ def test_a_bug_that_shows_is_the_verdict_and_counts_in_a_search(run):
     assert as_trial("new", attempt, of_startup).result == "untestable"
 
 
+@pytest.mark.slow
 def test_an_unproven_case_is_not_said_to_fail_only_in_its_stop(run):
     verdict = run(NEWER, "reword:capturing exit-1:1:shutdown").verdict
     assert (verdict.outcome, verdict.shutdown_failures) == ("failed", [])
@@ -159,6 +163,7 @@ def test_a_known_failure_does_not_make_an_unproven_case_green(run):
     assert as_trial("new", attempt, Wanted(text="unproven")).result == "untestable"
 
 
+@pytest.mark.slow
 def test_an_unproven_case_ends_the_command_with_3(bench, simulate_gpus, environment):
     bench.scenario("reword:Expert", **EP)
     done = execute(*bench.command("run", "case", "--vllm", environment(NEWER)))
@@ -178,11 +183,13 @@ def test_a_bisection_does_not_blame_a_change_of_wording(bisect, bench, environme
 
 
 @pytest.mark.parametrize("parallel", [{"dp": 2}, {"tp": 2, "ep": True}])
+@pytest.mark.slow
 def test_a_back_end_that_carries_no_tokens_is_listed_as_unchecked(run, parallel):
     stand_ins = run(NEWEST_CHECKED, **DEEPEP | {"parallel": parallel}).verdict.stand_ins
     assert any(note.startswith("all-to-all: deepep_low_latency is not") for note in stand_ins)
 
 
+@pytest.mark.slow
 def test_a_back_end_without_graphs_runs_in_eager_mode_and_says_so(run):
     keys = {"args": {"all2all-backend": "deepep_high_throughput"}, **EP}
     attempt = run(NEWEST_CHECKED, **keys)

@@ -220,6 +220,7 @@ def is_expected(run, known):
     return run.verdict().expected
 
 
+@pytest.mark.slow
 class TestAcknowledging:
     @pytest.mark.parametrize(
         "faults",
@@ -227,9 +228,9 @@ class TestAcknowledging:
             "stubborn",
             "exit-code",
             "exception:1:shutdown",
-            pytest.param("segfault:1:shutdown leak-shm:0", marks=pytest.mark.slow),
-            pytest.param("daemon:0", marks=pytest.mark.slow),
-            pytest.param("survivor:1", marks=pytest.mark.slow),
+            "segfault:1:shutdown leak-shm:0",
+            "daemon:0",
+            "survivor:1",
         ],
     )
     def test_it_covers_that_run_and_the_next(self, bench, faults):
@@ -262,9 +263,7 @@ class TestAcknowledging:
         # The list replaces the scenario's, so it has the earlier entry too.
         assert pasted(bench, printed_entries(describe(elsewhere)))[: len(known)] == known
 
-    @pytest.mark.parametrize(
-        "more", ["exit-1:0:shutdown", pytest.param("stubborn:0 exit-code", marks=pytest.mark.slow)]
-    )
+    @pytest.mark.parametrize("more", ["exit-1:0:shutdown", "stubborn:0 exit-code"])
     def test_it_covers_no_exit_that_follows_the_acknowledged_error(self, bench, more):
         known = pasted(bench, printed_entries(describe(bench.run("exception:1:shutdown", **TP2))))
         worse = bench.run(f"exception:1:shutdown {more}", known_failure=known, **TP2)
@@ -304,7 +303,6 @@ class TestAcknowledging:
         entries = "\n".join(list(acknowledgement(Attempt("c", manifest, verdict)))[1:])
         assert pasted(bench, entries)[0]["versions"] == versions
 
-    @pytest.mark.slow
     def test_pytest_prints_it_too(self, bench):
         bench.scenario("stubborn:1")
         entries = re.search(

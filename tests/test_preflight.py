@@ -148,6 +148,7 @@ def gpu_test(bench, doctor, simulate_gpus, monkeypatch):
     return lambda file="gpu.zip": doctor("--gpu-test", file, "--device", "cuda")
 
 
+@pytest.mark.slow
 def test_the_gpu_test_leaves_redacted_recordings_that_can_be_judged(bench, gpu_test, monkeypatch):
     monkeypatch.setenv("LOGNAME", "ada-lovelace")
     monkeypatch.setenv("HF_TOKEN", "hf_" + "k" * 34)
