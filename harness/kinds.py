@@ -15,6 +15,7 @@ class Kind(StrEnum):
     HOST_OOM = "host-oom"
     NCCL_ERROR = "nccl-error"
     COLLECTIVE_TIMEOUT = "collective-timeout"
+    KV_TRANSFER = "kv-transfer"
     DEVICE_OVERLAP = "device-overlap"
     CUDA_GRAPH_CAPTURE = "cuda-graph-capture"
     COMPILE_ERROR = "compile-error"
@@ -27,6 +28,7 @@ class Kind(StrEnum):
     HANG = "hang"
     PEER_LOST = "peer-lost"
     PYTHON_EXCEPTION = "python-exception"
+    LOGGED_ERROR = "logged-error"  # an ERROR line without a traceback, which no rule knows
     RESOURCE_LEAK = "resource-leak"
     DISK_FULL = "disk-full"
     PROCESS_DIED = "process-died"  # ended without a word, as after SIGKILL
@@ -42,3 +44,9 @@ class Kind(StrEnum):
 
 OF_A_KERNEL = (Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT)
 OF_A_HANG = (Kind.HANG, Kind.COLLECTIVE_TIMEOUT)
+# A fault of the GPU, a collective or a transfer fails, with or without a traceback.
+OF_A_FAULT = (
+    *OF_A_KERNEL,
+    *(Kind.CUDA_ERROR, Kind.GPU_OOM, Kind.GPU_HARDWARE, Kind.CUDA_GRAPH_CAPTURE),
+    *(Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.DEVICE_OVERLAP, Kind.KV_TRANSFER),
+)

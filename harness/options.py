@@ -62,7 +62,7 @@ OPTIONS = (
     Option("tiny", "use each scenario's stand-in model on a GPU too"),
     Option("share-gpu", "run every rank as its own vLLM node, all on one GPU (or on the CPU)"),
     Option("share-compile-cache", "keep compile caches from one case to the next"),
-    Option("strict", "let vLLM's known shutdown findings fail a case"),
+    Option("strict", "fail on known shutdown findings and on unknown ERROR lines"),
     Option("core-dumps", "turn CUDA core dumps on from the first run, which saves a rerun"),
     Option(
         "follow-up",

@@ -13,7 +13,8 @@ from harness.logs.rule_files import built_in_rules
 from harness.record.format import Event, Line
 from harness.record.reader import Recording
 from harness.report.attempt import Attempt
-from harness.report.known_failure import acknowledgement, pattern_for
+from harness.report.known_failure import acknowledgement
+from harness.report.patterns import pattern_for
 from harness.report.terminal import describe
 from harness.scenario.cases import load_cases
 from tests.support import ALL_PASSED, execute, recorded

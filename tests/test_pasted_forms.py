@@ -183,9 +183,9 @@ def test_skimming_gives_the_whole_verdict_of_reading_every_line(busy, ending):
 
 
 def test_the_rest_of_a_long_prompt_is_still_a_prompt(busy):
-    prompt = logs.logged(logs.API, 40, f"Received request 1: {'a' * 3_000_000}{logs.ACCESS}")
+    prompt = logs.logged(logs.API, 40, f"Received request 1: '{'a' * 3_000_000}{logs.ACCESS}'")
     assert diagnose([*busy, *prompt]).outcome == "passed"
-    prompt = logs.logged(logs.API, 40, f"Received request 1: {'a' * 40_000}{logs.ACCESS}")
+    prompt = logs.logged(logs.API, 40, f"Received request 1: '{'a' * 40_000}{logs.ACCESS}'")
     assert diagnose(docker_json([*busy, *prompt, *busy[-50:]])).outcome == "passed"
 
 

@@ -48,7 +48,11 @@ def test_each_rule_decides_its_examples(rule):
     assert rule.examples
     assert [other.name for other in RULES].count(rule.name) == 1
     for example in rule.examples:
-        lines = [example] if rule.scope == "line" else traceback(example, rule.frames or API_FRAMES)
+        lines = (
+            traceback(example, rule.frames or API_FRAMES)
+            if rule.scope == "exception"
+            else [example]
+        )
         verdict = diagnose([*started(), *lines, *logged(API, 99, "Much later")])
         found = [failure.rule for failure in (verdict.root_cause, *verdict.notes) if failure]
         assert found == ([] if rule.role == "harmless" else [rule.name])
@@ -56,7 +60,7 @@ def test_each_rule_decides_its_examples(rule):
         if "NCCL WARN Cuda failure 2" not in example:  # a warning, which vLLM can survive
             assert (verdict.root_cause is not None) == is_failure
         if rule.role == "harmless":
-            assert built_in_rules().for_line(example).rule is rule
+            assert built_in_rules().echo(example) is rule
 
 
 def test_every_line_rule_can_be_skimmed_for():

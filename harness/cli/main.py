@@ -76,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a log, several of one run, a recording, or - for stdin",
     )
     diagnose.add_argument("--split", metavar="DIR", help="write one log for each rank there")
+    diagnose.add_argument(
+        "--strict", action="store_true", help="let an ERROR line that no rule knows fail the log"
+    )
     diagnose.add_argument("--rules", **RULES.argparse_keywords())
     doctor = command("doctor", "doctor", "doctor", "check that this machine can run scenarios")
     depth = doctor.add_mutually_exclusive_group()

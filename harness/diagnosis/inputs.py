@@ -18,7 +18,7 @@ from harness.text import counted, progress
 
 
 def diagnosis_of(
-    names: list[str], rules_file: Path | None, split: Path | None = None
+    names: list[str], rules_file: Path | None, split: Path | None = None, is_strict: bool = False
 ) -> tuple[Verdict, str]:
     rules = load_rules(rules_file or find_project(Path.cwd()).rules_file)
     if split:
@@ -26,8 +26,8 @@ def diagnosis_of(
     if recording := find_recording(names):
         from harness.diagnosis.recording import judge_again
 
-        return judge_again(recording, rules, split)
-    verdict = _judge_logs(names, rules, split)
+        return judge_again(recording, rules, split, is_strict)
+    verdict = _judge_logs(names, rules, split, is_strict)
     return verdict, describe_log(verdict)
 
 
@@ -46,11 +46,11 @@ def find_recording(names: list[str]) -> Path | None:
     return None
 
 
-def _judge_logs(names: list[str], rules: RuleBook, split: Path | None) -> Verdict:
+def _judge_logs(names: list[str], rules: RuleBook, split: Path | None, is_strict: bool) -> Verdict:
     with ExitStack() as files:
         sources = [open_source(name, files) for name in dict.fromkeys(names)]
         splitter = Splitter(split) if split else None
-        verdict, roster = judge_logs(sources, rules, splitter)
+        verdict, roster = judge_logs(sources, rules, splitter, is_strict)
     if splitter:
         progress(f"Wrote {counted(len(splitter.write(roster)), 'log')} to {split}")
     return verdict

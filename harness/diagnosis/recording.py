@@ -16,7 +16,9 @@ from harness.report.terminal import describe
 from harness.text import counted, progress
 
 
-def judge_again(folder: Path, rules: RuleBook, split: Path | None) -> tuple[Verdict, str]:
+def judge_again(
+    folder: Path, rules: RuleBook, split: Path | None, is_strict: bool = False
+) -> tuple[Verdict, str]:
     """By today's rules. The recording, with the verdict of its day, stays as it is."""
     if not (folder / COMBINED_LOG).exists() and (folder / VERDICT).exists():
         raise UsageError(
@@ -25,7 +27,7 @@ def judge_again(folder: Path, rules: RuleBook, split: Path | None) -> tuple[Verd
         )
     try:
         recording = Recording(folder)
-        verdict = judge(recording, rules)
+        verdict = judge(recording, rules, is_strict)
         attempt = Attempt(
             recording.manifest["case"], recording.manifest, verdict, folder.absolute()
         )

@@ -41,7 +41,8 @@ RUNNING_REQUESTS_METRIC = "vllm:num_requests_running"
 
 # The next traceback of the process that prints this is one that the server cannot survive.
 FATAL_ANNOUNCEMENT = re.compile(
-    r"WorkerProc (?:hit an exception|failed to start)|Exception in worker \S+ while processing"
+    r"WorkerProc (?:hit an exception|failed)|RayWorkerProc failed"
+    r"|Exception in worker \S+ while processing"
     r"|EngineCore (?:failed to start|hit an exception|encountered a fatal error)"
     r"|Error executing method \S+ This might cause deadlock|Engine background task failed"
     r"|Exception raised in creation task"

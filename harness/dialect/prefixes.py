@@ -7,6 +7,7 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+from harness.dialect.quotes import without_quoted
 from harness.memo import remembering
 from harness.text import ANSI_ESCAPE
 
@@ -33,11 +34,15 @@ _GLUED_HEAD = re.compile("|".join((_PREFIX, _RECORD, _TORCH_RANK)))
 _HINT_OF_HEAD = re.compile(r"pid=\d|\d\]")
 _RAY_REPEAT = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _TORCH_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
-_QUOTE = re.compile(
-    r"""(?i)(?:\b|_)(?:prompts?|texts?|content|messages|outputs?|responses?|completions?|answer"""
-    r"""|question|query|inputs?|arguments)\\?['"]?(?: ?#?\d+)?\s?[:=]\s*[\[{(]*\\?['"]"""
+# The level in any other logger's header, after its stamps, ids and name.
+_OTHER_LEVEL = re.compile(
+    r"\s*+(?:(?>[^\s\d]{0,60}\d\S{0,80})\s++|\[[^\]]{0,80}\]\s*+|[-|]\s++){0,8}?"
+    r"(?:[\w.-]{1,60}:?\s++(?:[-|] )?)??"
+    r"(?:\[?(?P<word>DEBUG|INFO|WARN|ERROR|CRITICAL|FATAL)(?:ING)?(?![\w=])"
+    r"|\[(?P<bracketed>(?i:debug|info|warn|error|critical|fatal))(?i:ing)?\]"
+    r"|(?P<plain>Error|error|[Ff]atal): )"
 )
-_FARTHEST_QUOTE = 4000
+_OTHER_LEVELS = {"WARN": "WARNING", "FATAL": "CRITICAL"}
 
 
 class Role(StrEnum):
@@ -93,7 +98,8 @@ def parse_line(text: str) -> Sequence[ParsedLine]:
     parts = []
     for redrawn in text.rstrip("\r").split("\r"):
         part = _without_prefixes(redrawn)
-        if part.level is None and (start := glued_head(part.message)):
+        may_be_glued = part.level is None or "ERROR " in part.message
+        if may_be_glued and (start := glued_head(part.message)):
             parts.append(part._replace(message=part.message[:start]))
             glued = _without_prefixes(part.message[start:])
             part = glued if glued.pid else glued._replace(name=part.name, pid=part.pid)
@@ -105,10 +111,10 @@ def glued_head(text: str) -> int | None:
     """Where the first prefix or record starts, unless it is part of a prompt."""
     if not _HINT_OF_HEAD.search(text):
         return None
-    for found in _GLUED_HEAD.finditer(text):
+    for found in _GLUED_HEAD.finditer(without_quoted(text)):
         # Messages mention processes too, as in "Engine process (pid=7) died".
         if found["name"] or not found["pid"] or not found.start():
-            return None if is_quoted(text, found.start()) else found.start()
+            return found.start()
     return None
 
 
@@ -120,9 +126,12 @@ def head_of_json_record(record: Mapping[str, object]) -> str:
     return head if str(logger).startswith("vllm") and not _without_prefixes(head).message else ""
 
 
-def is_quoted(text: str, position: int) -> bool:
-    """Whether a place in a line comes after something like `prompt: '`."""
-    return _QUOTE.search(text, 0, min(position + 1, _FARTHEST_QUOTE)) is not None
+def level_of(parsed: ParsedLine) -> str | None:
+    """Also of FlashInfer's, uvicorn's, Ray's and other loggers, whose headers stay in the text."""
+    if parsed.level or not (found := _OTHER_LEVEL.match(parsed.message)):
+        return parsed.level
+    word = (found["word"] or found["bracketed"] or found["plain"]).upper()
+    return _OTHER_LEVELS.get(word, word)
 
 
 def _without_prefixes(text: str) -> ParsedLine:

@@ -26,6 +26,9 @@ _BY_KIND = {
     Kind.HOST_OOM: ("Look for the OOM killer in `dmesg`, and at the container's memory limit.",),
     Kind.NCCL_ERROR: (_NCCL_DEBUG,),
     Kind.COLLECTIVE_TIMEOUT: (_STACKS, _NCCL_DEBUG),
+    Kind.KV_TRANSFER: (
+        "Read the other instance's log of that time, and check the side channel and the fabric.",
+    ),
     Kind.DEVICE_OVERLAP: (
         "Check that CUDA_VISIBLE_DEVICES gives each rank a GPU of its own.",
         "If symmetric memory raised it, VLLM_ALLREDUCE_USE_SYMM_MEM=0 avoids that path.",

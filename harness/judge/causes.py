@@ -3,11 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from harness.judge.problem import Problem
-from harness.kinds import Kind
+from harness.judge.signature import signature
+from harness.kinds import OF_A_HANG, Kind
 from harness.logs.findings import Form
 from harness.logs.rules import RuleRole
 
-_AFTER_ANY_CRASH = {Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.FORCED_KILL, Kind.HANG}
+_AFTER_ANY_CRASH = {
+    *(Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.KV_TRANSFER),
+    *(Kind.FORCED_KILL, Kind.HANG, Kind.LOGGED_ERROR),
+}
 AFTER_A_PEERS_DEATH = {*_AFTER_ANY_CRASH, Kind.ILLEGAL_MEMORY_ACCESS}
 _VAGUE = {Kind.CUDA_ERROR, Kind.NCCL_ERROR, Kind.CUDA_GRAPH_CAPTURE, Kind.COMPILE_ERROR}
 _VAGUE_OR_OPAQUE = {*_VAGUE, Kind.NATIVE_CRASH, Kind.PYTHON_EXCEPTION}
@@ -24,6 +28,7 @@ _HIDES_BEHIND = {
 _DEATHS = {Kind.PROCESS_DIED, Kind.NATIVE_CRASH, Kind.HOST_OOM, Kind.FORCED_KILL}
 _SAME_INCIDENT = 30.0  # seconds
 _SAME_INSTANT = 1.0
+_SEEN_LATE = 5.0  # a crash can come to light after what it did to others
 
 
 def mark_consequences(
@@ -56,11 +61,27 @@ def independent_causes(problems: Sequence[Problem], remarks: Sequence[Problem]) 
     # shows that the machine was already failing.
     stopping = (cause for cause in causes if cause.is_fatal or cause.is_machine)
     root = causes[0] if causes[0].kind is Kind.HANG else next(stopping, causes[0])
+    if root.last_words in causes:
+        root = root.last_words or root
+    if unexplained := [p for p in problems if not any(_can_cause(c, p) for c in causes)]:
+        unexplained = [min(unexplained, key=_distance_from_cause)]
     for hidden in (*problems, *remarks):
         if _hides(root, hidden):
             root.is_consequence, hidden.is_consequence = True, False
             root = hidden
-    return [root, *(cause for cause in causes if cause is not root and not cause.is_consequence)]
+    others = [cause for cause in causes if not cause.is_consequence] + unexplained
+    return [root, *(cause for cause in others if cause is not root)]
+
+
+def _can_cause(cause: Problem, problem: Problem) -> bool:
+    """An error that the server survived explains no later crash, and nothing an earlier one."""
+    is_symptom = problem.rule is not None and problem.rule.role is RuleRole.SYMPTOM
+    if cause.time == problem.time or is_symptom or not problem.is_consequence:
+        return True
+    is_stopping = cause.is_fatal or cause.is_machine or cause.kind in OF_A_HANG
+    if is_stopping:
+        return cause.time <= problem.time + _SEEN_LATE
+    return problem.is_second_hand and signature(cause) == signature(problem)
 
 
 class _History:

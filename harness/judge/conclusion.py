@@ -52,6 +52,7 @@ def conclude(
             for gap in witness.detector.timeline.silences()
         ],
     )
+    verdict.notes.sort(key=lambda note: note.kind is not Kind.LOGGED_ERROR)  # the others are known
     del verdict.consequences[_MOST_LISTED:], verdict.notes[_MOST_LISTED:]
     if verdict.root_cause:
         verdict.outcome = Outcome.ERROR if causes[0].is_machine else Outcome.FAILED

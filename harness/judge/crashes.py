@@ -20,6 +20,7 @@ from harness.text import shorten, signal_name
 
 _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE, -signal.SIGABRT}
 _ORDERLY_EXITS = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, None}
+_LONGEST_EXIT = 30.0  # seconds from a process's last error to its end
 _OF_A_DEATH = ("process-gone", "worker-died")
 # torch ends a rank whose peer has gone with an uncaught C++ exception.
 _ABORT = re.compile(r"terminate called|SIGABRT|Aborted|exit code: -6\b")
@@ -49,7 +50,7 @@ def crashes(story: Story) -> list[Problem]:
 
 
 def remarks(story: Story) -> list[Problem]:
-    found = ((finding, Problem.of(finding)) for finding in story.detector.findings)
+    found = ((finding, _as_problem(finding)) for finding in story.detector.findings)
     return [p for finding, p in found if _is_remark(finding, story) or _is_provoked(p, story)]
 
 
@@ -91,22 +92,29 @@ def _precedes_trouble(time: float, story: Story) -> bool:
 
 
 def _errors(story: Story) -> Iterator[Problem]:
-    return (Problem.of(found) for found in story.detector.findings if not _is_remark(found, story))
+    return (_as_problem(found) for found in story.detector.findings if not _is_remark(found, story))
+
+
+def _as_problem(finding: Finding) -> Problem:
+    return (Problem.of_plain_error if finding.is_plain_error else Problem.of)(finding)
 
 
 def _is_remark(finding: Finding, story: Story) -> bool:
     """A run sees exits, requests and leftovers itself, and need not go by warnings about them."""
-    if finding.role is RuleRole.HARMLESS or finding.form is Form.BARE:
+    if finding.is_plain_error:
+        return not story.manifest["strict"]
+    if finding.is_excused:
         return True
     if finding.kind is Kind.FORCED_KILL and story.entrypoint == "script":
         return True
-    if finding.form is Form.LINE and finding.role in (RuleRole.SYMPTOM, RuleRole.NOTE):
+    if finding.form is Form.LINE and finding.role is RuleRole.SYMPTOM:
         return True
     # Some releases report the engine that a finished script lets go as dead. Exit codes decide.
     if story.has_finished_well and finding.rule and finding.rule.name in _OF_A_DEATH:
         return finding.form is Form.LINE
     # vLLM logs the tracebacks of optional features as warnings, and goes on without them.
-    return finding.is_handled and finding.time < story.signalled
+    is_of_a_bad_stop = finding.form is Form.TRACEBACK or finding.kind is Kind.FORCED_KILL
+    return finding.is_handled and not (is_of_a_bad_stop and finding.time >= story.signalled)
 
 
 def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
@@ -130,16 +138,25 @@ def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
     if is_script and (last := story.last_lines.get(exit.process)):
         death.excerpt = [(last.number, shorten(last.text, 1000))]
     own = [e for e in errors if e.process is exit.process and e.time <= exit.time and e.line]
-    # A traceback explains an exit code, but only a fatal error explains a signal.
+    # An uncaught exception explains an exit code, but only a fatal error explains a signal.
     is_signal = exit.code is not None and exit.code < 0
-    if last_words := [e for e in own if not is_signal or e.is_fatal]:
-        last_words[-1].is_fatal = True
+    uncaught = [e for e in own if not is_signal and e.finding and e.finding.ends_process]
+    if explained := [e for e in own if e.is_fatal or e in uncaught]:
+        explained[-1].is_fatal = True
         death.is_consequence = True
+    elif own and not (is_signal or _has_survived(own[-1], exit, story)):
+        death.last_words = own[-1]
     if kind is Kind.PROCESS_DIED:
         death.is_consequence |= _follows_a_cause(exit, story, errors)
         death.is_consequence |= _was_dismissed(exit, story, errors)
         death.is_consequence |= _precedes_engines_error(exit, story, errors)
     return death
+
+
+def _has_survived(error: Problem, exit: Exit, story: Story) -> bool:
+    stages = (story.listening, story.ready, story.load_done, story.signalled)
+    has_gone_on = any(error.time < time < exit.time for time in stages)
+    return has_gone_on or exit.time - error.time > _LONGEST_EXIT
 
 
 def _follows_a_cause(exit: Exit, story: Story, errors: list[Problem]) -> bool:

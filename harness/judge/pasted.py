@@ -25,7 +25,7 @@ from harness.pasted.split import Splitter
 _OF_GPUS = {
     *(Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.CUDA_ERROR, Kind.GPU_OOM),
     *(Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.DEVICE_OVERLAP, Kind.GPU_HARDWARE),
-    *(Kind.CUDA_GRAPH_CAPTURE, Kind.KV_CACHE_TOO_SMALL),
+    *(Kind.CUDA_GRAPH_CAPTURE, Kind.KV_CACHE_TOO_SMALL, Kind.KV_TRANSFER),
 }
 _VLLMS_WORDS = re.compile(
     r"(?i)vllm|api_server\.py|Engine ?(?:Core|Dead|process|iteration)|WorkerProc"
@@ -39,9 +39,12 @@ _CHECKS: dict[Phase, Check] = {
 
 
 def judge_logs(
-    sources: Sequence[Source], rules: RuleBook, splitter: Splitter | None = None
+    sources: Sequence[Source],
+    rules: RuleBook,
+    splitter: Splitter | None = None,
+    is_strict: bool = False,
 ) -> tuple[Verdict, PastedRoster]:
-    story = PastedStory(sources, rules, splitter)
+    story = PastedStory(sources, rules, splitter, is_strict)
     problems, remarks = story.problems, story.remarks
     if not story.is_vllm:
         problems, remarks = [], sorted([*problems, *remarks], key=lambda problem: problem.time)
@@ -65,7 +68,9 @@ def judge_logs(
 
 
 class PastedStory:
-    def __init__(self, sources: Sequence[Source], rules: RuleBook, splitter: Splitter | None):
+    def __init__(
+        self, sources: Sequence[Source], rules: RuleBook, splitter: Splitter | None, is_strict: bool
+    ):
         self.roster = PastedRoster()
         self._logs = LogSet(sources, rules)
         self.timeline = Timeline(self._logs.label_of)
@@ -88,7 +93,7 @@ class PastedStory:
             )
         }
         self.error_in_prose = self._logs.error_in_prose
-        self.problems, self.remarks = triage(self.detector.findings, self.timeline)
+        self.problems, self.remarks = triage(self.detector.findings, self.timeline, is_strict)
 
     @property
     def is_vllm(self) -> bool:

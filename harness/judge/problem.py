@@ -24,6 +24,7 @@ class Problem:
     is_fatal: bool = False  # the server cannot have survived it
     is_machine: bool = False
     follows_a_death: bool = False  # of a peer, whose memory it may have touched
+    last_words: "Problem | None" = None  # of a death: an error just before, which may be its cause
     check: Check | None = None  # by default, that of the stage in which it happened
 
     @classmethod
@@ -41,6 +42,12 @@ class Problem:
             is_fatal=finding.is_fatal,
             is_machine=bool(finding.rule and finding.rule.machine),
         )
+
+    @classmethod
+    def of_plain_error(cls, finding: Finding) -> "Problem":
+        """An exception that vLLM survived, and printed no stack for, is a line like any other."""
+        place = (finding.process, finding.line, finding.excerpt)
+        return cls(Kind.LOGGED_ERROR, finding.time, finding.message, *place, finding)
 
     @property
     def rule(self) -> Rule | None:

@@ -4,27 +4,35 @@ import re
 from collections.abc import Sequence
 
 from harness.judge.problem import Problem
-from harness.kinds import Kind
+from harness.kinds import OF_A_FAULT, Kind
 from harness.logs.findings import Finding, Form
 from harness.logs.rules import RuleRole
 from harness.logs.timeline import Life, Stage, Timeline
 
 _LONGEST_PREFILL = 30.0  # seconds in which a healthy engine may report no token
+_STARTING = (Stage.UNSEEN, Stage.STARTUP)
 _BAD_EXIT = re.compile(r"exit code: (?!0|-15|None)")
 
 
-def triage(findings: Sequence[Finding], timeline: Timeline) -> tuple[list[Problem], list[Problem]]:
+def triage(
+    findings: Sequence[Finding], timeline: Timeline, is_strict: bool = False
+) -> tuple[list[Problem], list[Problem]]:
     """The problems, and the remarks that fail nothing by themselves."""
     problems: list[Problem] = []
     remarks: list[Problem] = []
     broken: set[Life] = set()  # a stop that follows a failure was not asked for
     for finding in findings:
         if _is_minor(finding, timeline) or _belongs_to_stop(finding, broken):
-            remarks.append(Problem.of(finding))
+            is_plain = finding.is_plain_error and not _is_anothers(finding, timeline)
+            problem = (Problem.of_plain_error if is_plain else Problem.of)(finding)
+            (problems if is_plain and is_strict else remarks).append(problem)
             continue
-        broken.add(finding.moment.life)
         problem = Problem.of(finding)
         problem.is_fatal = finding.role is not RuleRole.SYMPTOM
+        if finding.moment.stage in _STARTING and _went_on(finding, timeline):
+            problem.is_fatal = finding.ends_process
+        else:
+            broken.add(finding.moment.life)
         problem.is_second_hand |= finding.form is Form.BARE
         problem.is_consequence |= finding.form is Form.CUT_OFF
         problems.append(problem)
@@ -39,7 +47,7 @@ def _ranks_first(problem: Problem) -> tuple[float, bool]:
 
 def _is_minor(finding: Finding, timeline: Timeline) -> bool:
     order, stage, life = finding.moment
-    if finding.role in (RuleRole.HARMLESS, RuleRole.NOTE) or finding.kind is Kind.FORCED_KILL:
+    if finding.is_excused or finding.kind in (Kind.FORCED_KILL, Kind.LOGGED_ERROR):
         return True
     if finding.rule and finding.rule.name == "no-tokens":
         return not _is_stuck(finding, timeline)
@@ -50,17 +58,39 @@ def _is_minor(finding: Finding, timeline: Timeline) -> bool:
         return is_slow_start or timeline.is_headless or life.last_progress > order
     if finding.is_fatal or (finding.rule and finding.rule.is_own):
         return False
-    if finding.is_handled or finding.is_ignored:
+    went_on = _went_on(finding, timeline)
+    if finding.is_handled:  # a warning that quotes a crash may be all that there is of it
+        return went_on or finding.kind is not Kind.NATIVE_CRASH
+    if finding.is_ignored and finding.kind not in OF_A_FAULT:
         return True
-    is_vllms = finding.passes_through_vllm
-    if finding.is_uncaught and is_vllms:
+    if finding.is_uncaught and finding.passes_through_vllm:
         return False
-    # vLLM logs what it cannot import before it prints its banner.
-    went_on = (timeline.last_progress if finding.is_logged else life.last_progress) > order
-    if not is_vllms:
+    if _is_anothers(finding, timeline):
         return timeline.last_progress > order
-    # An error in a request's handling stays a failure, even if other requests succeed.
-    return went_on and (stage in (Stage.UNSEEN, Stage.STARTUP) or finding.is_consequence)
+    # Triton catches its compiler's abort, and a lost connection can be a client's.
+    is_compilers = finding.form is Form.LINE and finding.kind is Kind.COMPILE_ERROR
+    is_cut_out = finding.form is Form.CUT_OFF and not finding.frames  # by whoever pasted the log
+    is_slight = finding.is_plain_error or finding.is_consequence or is_compilers or is_cut_out
+    return went_on and is_slight
+
+
+def _went_on(finding: Finding, timeline: Timeline) -> bool:
+    # vLLM logs what it cannot import before it prints its banner.
+    order, _, life = finding.moment
+    is_own_life = finding.passes_through_vllm and not finding.is_logged
+    return (life if is_own_life else timeline).last_progress > order
+
+
+def _is_anothers(finding: Finding, timeline: Timeline) -> bool:
+    """Of a trainer's own Ray actor, of another container, or of what ran before vLLM."""
+    process = finding.process
+    if finding.passes_through_vllm or process.name or process.torch_rank is not None:
+        return False
+    if finding.moment.stage is Stage.UNSEEN:
+        return not finding.is_logged
+    if process.pid:
+        return not process.uses_vllms_logger
+    return not timeline.is_vllms(process.node)
 
 
 def _is_stuck(finding: Finding, timeline: Timeline) -> bool:
@@ -79,7 +109,8 @@ def _belongs_to_stop(finding: Finding, broken: set[Life]) -> bool:
     if life in broken or finding.kind is Kind.NATIVE_CRASH:
         return False
     if stage is Stage.STOPPING:
-        return finding.is_consequence or finding.form in (Form.CUT_OFF, Form.BARE)
+        is_torn = finding.form in (Form.CUT_OFF, Form.BARE) and finding.kind not in OF_A_FAULT
+        return finding.is_consequence or is_torn
     # A script that has finished lets its engine go without a word.
     is_let_go = finding.rule and finding.rule.name in ("process-gone", "worker-died", "store-lost")
     return (

@@ -1,15 +1,19 @@
 """One error in the log, and a list of them that no flood can fill."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from harness.kinds import Kind
+from harness.kinds import OF_A_FAULT, Kind
 from harness.logs.roster import Process
 from harness.logs.rules import Match, Rule, RuleRole
-from harness.logs.timeline import Moment
+from harness.logs.timeline import Moment, Stage
 
-_DIFFERENT_KEPT = 2000
+_DIFFERENT_KEPT = 2000  # of each form
+_WORDINGS_KEPT = 10  # of one traceback, which a `known_failure` may tell apart by their numbers
+# These are meant to end the thread or the process in which they are raised.
+_OF_NO_REQUEST = ("interrupted", "side-job")
 _NUMBERS = re.compile(r"[0-9a-f]*\d[0-9a-f]*")
 # Frames that every call passes through.
 _PLUMBING = re.compile(r":(?:__call__|<(?!module)\w+>|\w*wrapper|inner|_?wrapped\w*|0x\w+|)$")
@@ -21,6 +25,7 @@ class Form(Enum):
     TRACEBACK = auto()
     CUT_OFF = auto()  # a traceback, or its announcement, without the exception
     BARE = auto()  # an exception without its traceback
+    PLAIN = auto()  # a line at the ERROR level that no rule knows
 
 
 @dataclass(eq=False)
@@ -45,16 +50,41 @@ class Finding:
     is_handled: bool = False  # vLLM caught it, and logged it below the ERROR level
     is_logged: bool = False
     is_uncaught: bool = False  # it ended its process or its thread
+    is_in_thread: bool = False  # Python says that it ended only a thread
     is_ignored: bool = False  # raised in a destructor or at exit
     is_relayed: bool = False  # it happened in another process than the one that prints it
 
     @property
     def kind(self) -> Kind:
-        return self.rule.kind if self.rule else Kind.PYTHON_EXCEPTION
+        if self.rule:
+            return self.rule.kind
+        return Kind.LOGGED_ERROR if self.form is Form.PLAIN else Kind.PYTHON_EXCEPTION
 
     @property
     def role(self) -> RuleRole:
         return self.rule.role if self.rule else RuleRole.CAUSE
+
+    @property
+    def is_excused(self) -> bool:
+        """A rule says that it does no harm, and vLLM does not say otherwise."""
+        if self.rule is None or self.role is not RuleRole.NOTE:
+            return self.role is RuleRole.HARMLESS
+        if self.rule.name in _OF_NO_REQUEST:
+            return True
+        return not (self.is_fatal or self.is_uncaught)
+
+    @property
+    def ends_process(self) -> bool:
+        return self.is_fatal or (self.is_uncaught and not self.is_in_thread)
+
+    @property
+    def is_plain_error(self) -> bool:
+        """Without a traceback, and no fault of a GPU, a collective or a transfer."""
+        is_bare = self.form is Form.BARE and not (self.is_fatal or self.kind in OF_A_FAULT)
+        is_ruled = self.rule is not None and self.rule.is_own
+        return (self.form is Form.PLAIN or is_bare) and not (
+            is_ruled or self.is_excused or self.is_handled
+        )
 
     @property
     def stack(self) -> str:
@@ -83,9 +113,13 @@ class Finding:
         groups = match.found.groupdict().items()
         self.blamed = {k: int(v) for k, v in groups if v and v.isdecimal() and len(v) < 10}
         self.is_consequence = rule.role in (RuleRole.CONSEQUENCE, RuleRole.SYMPTOM)
-        if rule.fatal:
-            self.is_fatal = True
-        if rule.fatal or rule.is_own:  # whoever writes a rule means it, at any level
+        # A process that has crashed logs no warning, so there the words are only quoted.
+        is_quoted = self.is_handled and rule.kind is Kind.NATIVE_CRASH and not self.is_consequence
+        if is_quoted and not rule.is_own:
+            return
+        self.is_fatal |= rule.fatal
+        counts = rule.any_level and self.moment.stage is not Stage.STARTUP
+        if rule.fatal or counts or rule.is_own:  # whoever writes a rule means it, at any level
             self.is_handled = False
 
 
@@ -95,6 +129,7 @@ class FindingList:
     def __init__(self) -> None:
         self._open: dict[Finding, None] = {}
         self._kept: dict[tuple[object, ...], list[Finding]] = {}
+        self._different: Counter[Form] = Counter()
 
     def all(self) -> list[Finding]:
         found = [*self._open, *(finding for same in self._kept.values() for finding in same)]
@@ -124,9 +159,17 @@ class FindingList:
             *finding.frames[-1:],
             *finding.blamed.values(),
         )
-        if exact in self._kept or len(self._kept) < _DIFFERENT_KEPT:
+        if exact in self._kept or self._different[finding.form] < _DIFFERENT_KEPT:
+            self._different[finding.form] += exact not in self._kept
             key = exact
         same = self._kept.setdefault(key, [])
-        if len(same) == 2:
+        if len(same) >= 2 and not _is_new_wording(same):
             same[0].count += same.pop().count
         same.append(finding)
+
+
+def _is_new_wording(same: list[Finding]) -> bool:
+    *earlier, latest = same
+    if latest.form is not Form.TRACEBACK or len(same) > _WORDINGS_KEPT:
+        return False
+    return all(finding.message != latest.message for finding in earlier)

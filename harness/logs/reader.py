@@ -3,7 +3,8 @@
 import re
 
 from harness.dialect import markers
-from harness.dialect.prefixes import ParsedLine, is_quoted
+from harness.dialect.prefixes import ParsedLine, level_of
+from harness.dialect.quotes import is_quoted
 from harness.kinds import Kind
 from harness.logs import syntax
 from harness.logs.findings import Finding, FindingList, Form
@@ -17,7 +18,8 @@ from harness.text import shorten
 
 _BELOW_ERROR = ("DEBUG", "INFO", "WARNING")
 _UNLOGGED_WARNING = re.compile(r"NCCL (?:WARN|INFO)|Warning: |\bWARN(?:ING)?\b")
-_REQUEST_LOGGER = re.compile(r"(?:.*/)?(?:request_)?logger\.py:")
+_MAY_BE_ERROR = re.compile(r"ERROR|CRITICAL|FATAL|rror[:\]]|atal[:\]]|ritical\]")
+_ONE_RECORD = 1.0  # seconds, between two lines of one logging call
 _NATIVE_LINES, _NATIVE_FRAMES = 7, 40
 _MOST_VOICES = 64
 
@@ -38,54 +40,91 @@ class FindingReader:
         self._native: Finding | None = None
         self._native_place = 0
         self._is_own_thread = False
+        self._plain: Finding | None = None  # until it is known not to head a traceback
+        self._continues = False  # the line may be of the same logging call as the one before
+        self._previous: tuple[str | None, str | None, float] | None = None
 
     def feed(self, line: Line, parsed: ParsedLine) -> None:
         self._line, self._parsed = line, parsed
         self._reach.advance(line)
         text = parsed.message.rstrip()
-        if parsed.site and parsed.level != "ERROR" and _REQUEST_LOGGER.match(parsed.site):
-            return
         voice = self._voices.get((parsed.level, parsed.site))
+        previous, self._previous = self._previous, (parsed.level, parsed.site, line.time)
+        self._continues = previous is not None and previous[:2] == self._previous[:2]
+        self._continues &= previous is not None and line.time - previous[2] <= _ONE_RECORD
+        if voice and parsed.site and not self._continues:
+            voice.end_message()
         if voice and voice.is_group and (margin := syntax.GROUP_MARGIN.match(text)):
             text = text[margin.end() :]
-        match = self._rule_for(text)
+        if self._plain and text:
+            self._settle_plain(self._plain, text)
+        match = self._rules.for_line(text)
         if self._native and self._read_native(self._native, text, match):
             return
-        if not self._read_python(voice, text, match) and match:
+        if self._read_python(voice, text, match):
+            return
+        if match and (match.rule.scope == "line" or (match := self._as_error(text, match))):
             self._begin_by_rule(text, match)
-
-    def _rule_for(self, text: str) -> Match | None:
-        match = self._rules.for_line(text)
-        if match is None or (match.rule.role is RuleRole.HARMLESS and not match.rule.is_own):
-            return None
-        return None if is_quoted(text, match.found.start()) else match
+        elif text and not (voice and voice.is_in_stack and text[0].isspace()):
+            self._read_plain(text)
 
     def _read_python(self, voice: TracebackReader | None, text: str, match: Match | None) -> bool:
         """Whether the line is spent."""
         number = self._line.number
+        decides = match is not None and match.rule.scope == "line"
         if markers.FATAL_ANNOUNCEMENT.match(text):
             self._announce(text)
+            return match is None
         if "Traceback (most" in text and (header := syntax.HEADER.search(text)):
             if not is_quoted(text, header.start()):
                 self._begin_traceback(text)
-            return False
+            return match is None
         if frame := syntax.parse_frame(text):
             self._voice().read_frame(frame, number, text)
-            return False
+            return not decides
         if preamble := syntax.PREAMBLE.match(text):
             self._preamble = preamble
-            return False
+            return not decides
         if voice:
             if syntax.CHAIN.match(text):
                 voice.chain()
                 return True
             if voice.read_exception(number, text, self._begin):
                 return self._note_exception(voice)
-            if not match and voice.read_other(number, text):
+            # A fault is no part of a harmless exception's message, and source is indented.
+            is_apart = match and (voice.is_excused or (voice.is_in_stack and not text[0].isspace()))
+            if not (decides or is_apart) and voice.read_other(number, text):
                 return self._note_exception(voice)
-        if not match and syntax.PLAIN_EXCEPTION.match(text):
-            self._voice().read_bare_exception(number, text, self._begin)
-        return False
+        if decides or not syntax.PLAIN_EXCEPTION.match(text):
+            return False
+        return self._voice().read_bare_exception(number, text, self._begin)
+
+    def _as_error(self, text: str, match: Match) -> Match | None:
+        """Words like "CUDA error" count where they are neither information nor code."""
+        if level_of(self._parsed) in ("DEBUG", "INFO") or syntax.CUDA_HINT.match(text):
+            return None
+        voice = self._voices.get((self._parsed.level, self._parsed.site))
+        if voice and voice.is_in_stack and text[0].isspace():
+            return None
+        # An exception with these words could be of a more exact kind, and so could this.
+        exact = self._rules.for_exception(text, "")
+        return exact if exact and exact.rule.role is not RuleRole.NOTE else match
+
+    def _read_plain(self, text: str) -> None:
+        parsed = self._parsed
+        if parsed.level in _BELOW_ERROR or not (parsed.level or _MAY_BE_ERROR.search(text, 0, 200)):
+            return
+        is_continuation = self._continues and parsed.level and text[0].isspace()
+        if is_continuation or level_of(parsed) in (None, *_BELOW_ERROR):
+            return
+        # What a script prints after "Answer: " is not vLLM's, and a dump only follows an error.
+        if not self._rules.echo(text):
+            self._plain = self._begin(text, Form.PLAIN)
+
+    def _settle_plain(self, plain: Finding, text: str) -> None:
+        is_heading = self._continues and syntax.HEADER.match(text.lstrip(" +|"))
+        (self._findings.discard if is_heading else self._findings.close)(plain)
+        self._plain = None
 
     def _note_exception(self, voice: TracebackReader) -> bool:
         latest = voice.latest
@@ -116,6 +155,7 @@ class FindingReader:
         if preamble and not finding.is_logged:
             finding.is_ignored = bool(preamble["ignored"])
             finding.is_uncaught = not finding.is_ignored
+            finding.is_in_thread = bool(preamble["thread"])
             if not voice.is_interleaved:
                 finding.process_name = preamble["process"]
             self._preamble = None
@@ -128,12 +168,15 @@ class FindingReader:
         finding.torch_rank = parsed.torch_rank
         finding.is_logged = parsed.level is not None
         finding.is_handled = parsed.level in _BELOW_ERROR
+        # Not INFO, at which uvicorn reports a death, and a wrapper passes on its child's output.
+        finding.is_handled |= form is Form.LINE and level_of(parsed) in ("DEBUG", "WARNING")
         if form is Form.TRACEBACK and self._announced and not finding.is_handled:
             finding.is_fatal, finding.time = self._announced.is_fatal, self._announced.time
             self._findings.discard(self._announced)
             self._announced = None
         self._findings.open(finding)
-        self._timeline.note_finding(line, parsed)
+        if form is not Form.PLAIN:
+            self._timeline.note_finding(line, parsed)
         return finding
 
     def _begin_by_rule(self, text: str, match: Match) -> None:
@@ -144,7 +187,7 @@ class FindingReader:
         finding.is_relayed = markers.RELAY.match(finding.message) is not None
         finding.classify(match)
         self.has_fatal |= finding.is_fatal
-        if finding.kind is not Kind.NATIVE_CRASH:
+        if finding.kind is not Kind.NATIVE_CRASH or finding.is_handled:
             self._findings.close(finding)
             return
         if self._native:

@@ -27,6 +27,7 @@ class Process:
     torch_rank: int | None = None
     is_shared: bool = False  # several ranks print under this one prefix
     is_unsigned: bool = False  # it stands for all output that does not say who wrote it
+    uses_vllms_logger: bool = False
     has_exited: bool = False
 
     @property
@@ -161,6 +162,7 @@ class Roster:
         return f"node{process.node}-pid{process.pid}"
 
     def _learn_from(self, process: Process, parsed: ParsedLine) -> None:
+        process.uses_vllms_logger |= parsed.site is not None
         if parsed.torch_rank is not None:
             process.torch_rank = parsed.torch_rank
         if parsed.level not in ("INFO", "DEBUG") or process.role is Role.COORDINATOR:

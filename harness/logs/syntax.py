@@ -23,12 +23,13 @@ _INSTALL_FOLDER = re.compile(r".*(?:(?:site|dist)-packages|/lib/python[\d.]+)/")
 _DOTTED = r"(?:(?:[A-Za-z_]\w{0,60}|<locals>)\.){0,12}"
 # A name that only an exception has, and one that could also be a word of another line.
 PLAIN_EXCEPTION = re.compile(
-    rf"(?:E +|\^C)?(?P<text>{_DOTTED}(?:(?:[A-Z]\w{{0,60}})?(?:Error|Exception)(?:\(\w+\))?"
+    rf"(?:E +|\^C)?(?P<text>{_DOTTED}(?:(?:[A-Za-z_]\w{{0,60}})?(?:Error|Exception)(?:\(\w+\))?"
     r"|KeyboardInterrupt|SystemExit|ExceptionGroup)(?::(?: .*)?)?)$"
 )
 ANY_EXCEPTION = re.compile(
     r"(?P<text>(?!Warning|Note|Killed|Terminated|Aborted|\w*Warning:)"
-    rf"(?:{_DOTTED}_?[A-Z][A-Z]?[a-z]\w{{0,60}}|{_DOTTED}\w+\.(?:\w*error|timeout|[A-Z]\w+))"
+    rf"(?:{_DOTTED}_?[a-z]{{0,20}}[A-Z][A-Z]?[a-z]\w{{0,60}}|{_DOTTED}\w+\.(?:timeout|[A-Z]\w+)"
+    rf"|{_DOTTED}\w{{0,60}}(?:error|exception)|{_DOTTED}\w+\.(?!(?:py|cpp|cc|cu|h|sh):)\w+(?=: ))"
     r"(?::(?: .*)?)?)$"
 )
 OTHER_SPEAKER = re.compile(r"[A-Z]+:\s|.{0,200}?(?:\] NCCL INFO |%\||:\d+: \w+Warning: )")

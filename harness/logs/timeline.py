@@ -10,7 +10,8 @@ from functools import cache
 from typing import NamedTuple
 
 from harness.dialect.markers import THROUGHPUT
-from harness.dialect.prefixes import ParsedLine, is_quoted
+from harness.dialect.prefixes import ParsedLine
+from harness.dialect.quotes import follows_a_key
 from harness.dialect.steps import STEPS, Sign, Step
 from harness.logs.keywords import PatternIndex
 from harness.record.format import Line
@@ -101,6 +102,10 @@ class Timeline:
     def is_headless(self) -> bool:
         return self._has_headless_node and not (self._has_launched or self.life.has_started)
 
+    def is_vllms(self, node: int) -> bool:
+        """False for a container or a task that only shares vLLM's log."""
+        return self._label_of(node) in self._vllms_labels
+
     def feed(self, line: Line, parsed: ParsedLine) -> None:
         self.order += 1
         step = _step_in(parsed)
@@ -108,7 +113,7 @@ class Timeline:
         self.latest = max(self.latest, line.time)
         if parsed.site or parsed.name or (step and step.is_vllms_own):
             self._vllms_labels.add(self._label_of(line.node))
-        elif step and self._label_of(line.node) not in self._vllms_labels:
+        elif step and not self.is_vllms(line.node):
             return  # another service's web server
         if step is None or step.sign is not Sign.WAITING:
             self._hear(line)
@@ -223,8 +228,9 @@ def _step_in(parsed: ParsedLine) -> Step | None:
             return None
         if step.sign is Sign.BATCH_DONE and _PRINTED_PROMPT.match(message):
             return step
-        if not found.start() or not (
-            is_quoted(message, found.start()) or _SOURCE_STRING.search(message, 0, found.start())
+        start = found.start()
+        if not (
+            start and (follows_a_key(message, start) or _SOURCE_STRING.search(message, 0, start))
         ):
             return step
     return None

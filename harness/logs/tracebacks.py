@@ -55,6 +55,18 @@ class TracebackReader:
     def is_interleaved(self) -> bool:
         return len(self._waiting) > 1
 
+    @property
+    def is_in_stack(self) -> bool:
+        return self._reading is _Reading.STACK and self._reach.is_near(self._last_place)
+
+    @property
+    def is_excused(self) -> bool:
+        return self._reading is _Reading.MESSAGE and bool(self.latest and self.latest.is_excused)
+
+    def end_message(self) -> None:
+        if self._reading is _Reading.MESSAGE:
+            self._reading = _Reading.STACK if self._waiting else _Reading.NOTHING
+
     def begin(self, finding: Finding) -> None:
         if not self._waiting:
             self._begin_stack()
@@ -76,6 +88,8 @@ class TracebackReader:
             if len(self._frames) == _MOST_FRAMES:
                 del self._frames[_OUTER_FRAMES]
             self._frames.append(frame)
+        if len(self._waiting) == 1:  # its exception may never come
+            self._waiting[0].frames = self._frames
         self._rows.append((number, shorten(text, LONGEST_LINE)))
         self._follows_frame, self._last_place = True, self._reach.place
 
@@ -97,12 +111,13 @@ class TracebackReader:
         self._fill_in(finding, number, found["text"])
         return True
 
-    def read_bare_exception(self, number: int, text: str, begin: Begin) -> None:
+    def read_bare_exception(self, number: int, text: str, begin: Begin) -> bool:
         found = syntax.PLAIN_EXCEPTION.match(text)
         if not found or ": " not in text or text.startswith("Error"):
-            return
+            return False
         self._begin_stack()
         self._fill_in(begin("", Form.BARE), number, found["text"])
+        return True
 
     def read_other(self, number: int, text: str) -> bool:
         """Whether the line is more of a stack's source, or of an exception's message."""
@@ -112,7 +127,7 @@ class TracebackReader:
                 if len(self._message) < _MESSAGE_LINES and not syntax.CUDA_HINT.match(text):
                     self._read_message(self.latest, number, text)
                 return True
-            self._reading = _Reading.STACK if self._waiting else _Reading.NOTHING
+            self.end_message()
         elif self._reading is _Reading.STACK and is_near and self._follows_frame:
             self._rows.append((number, shorten(text, LONGEST_LINE)))
             self._follows_frame = False
@@ -173,7 +188,7 @@ class TracebackReader:
             keeps_earlier = _weight(earlier) > _weight(later)
         kept, folded = (earlier, later) if keeps_earlier else (later, earlier)
         kept.time, kept.moment = earlier.time, earlier.moment
-        for flag in ("is_fatal", "is_uncaught", "is_ignored"):
+        for flag in ("is_fatal", "is_uncaught", "is_in_thread", "is_ignored"):
             setattr(kept, flag, getattr(kept, flag) or getattr(folded, flag))
         kept.is_handled &= not kept.is_fatal
         kept.process_name = earlier.process_name

@@ -15,19 +15,10 @@ from harness.pasted.clock import ANY_STAMP, seconds_into_year
 
 _STACK_WORDS = ("traceback (most", '", line ', "--> ")
 _ERROR_WORDS = (
-    *("error: ", "exception: ", "exception in thread", "exception ignored"),
-    *(
-        "error 0",
-        "error 1",
-        "error 2",
-        "critical 0",
-        "critical 1",
-        "critical 2",
-        "- error -",
-        'levelname": "error',
-        "error\x1b",
-        *(f"{start}e{month}" for start in ("[", "]:") for month in "0123456789 "),  # torch's
-    ),
+    *("exception: ", "exception in thread", "exception ignored", "critical", "fatal"),
+    *(f"error{end}" for end in ' :]\t"\x1b'),
+    *(f"{start}e{month}" for start in ("[", "]:", "\n", ") ") for month in "0123456789"),  # glog's
+    "[e ",
     *("process enginecore", "process vllmworker", "process apiserver", "process spawn"),
 )
 # A line of Docker's or of containerd's that the next one continues.
@@ -83,6 +74,7 @@ class Skimmer:
         line_end, covered = 0, _Need.LINE
         for word, position, _ in self._finder.find_matches_as_indexes(block.lower(), True):
             need = self._needs[word]
+            position += block[position] == ord("\n")  # a word that must begin its line
             if position < line_end and need <= covered:
                 continue
             if need is _Need.ENDS_OF_RUN:

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from harness.dialect.prefixes import glued_head, head_of_json_record, is_quoted
+from harness.dialect.prefixes import glued_head, head_of_json_record
+from harness.dialect.quotes import is_quoted
 from harness.memo import remembering
 from harness.text import ANSI_ESCAPE
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from harness.judge.verdict import Outcome, Verdict
-from harness.report.failures import brief, evidence, listed, place, row, summary
+from harness.report.failures import evidence, place, row, summary
+from harness.report.notes import excusing_rules, notes
 from harness.text import printable
 
 
 def describe_log(verdict: Verdict) -> str:
     lines = [f"{verdict.outcome.upper()}: {_headline(verdict)}"]
     lines += (f"  {line}" for line in _details(verdict))
+    lines += excusing_rules(verdict)
     return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
 
 
@@ -27,7 +29,7 @@ def _details(verdict: Verdict) -> Iterator[str]:
     is_open = verdict.cause_is_missing and cause is not None and cause.phase == "startup"
     if (is_open or verdict.outcome is Outcome.UNKNOWN) and (step := verdict.last_step):
         yield row("reached", f"{step.step}, at {place(step.line, step.file)}")
-    yield from listed("note", [brief(note) for note in verdict.notes])
+    yield from notes(verdict)
     if verdict.vllm_version:
         yield row("vLLM", verdict.vllm_version)
     yield from (row("next", step) for step in verdict.next_steps)

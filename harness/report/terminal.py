@@ -11,6 +11,7 @@ from harness.report.attempt import Attempt
 from harness.report.evidence import facts
 from harness.report.failures import evidence, row, summary
 from harness.report.known_failure import acknowledgement
+from harness.report.notes import excusing_rules, notes
 from harness.text import counted, printable
 
 
@@ -35,7 +36,9 @@ def describe(attempt: Attempt) -> str:
     if verdict.root_cause:
         title += f": {headline(attempt)}"
     details = (f"  {line}" for line in _details(attempt))
-    return printable("\n".join([title, *details, *acknowledgement(attempt)]))
+    return printable(
+        "\n".join([title, *details, *excusing_rules(verdict), *acknowledgement(attempt)])
+    )
 
 
 def tally(attempts: Sequence[Attempt]) -> str:
@@ -55,6 +58,7 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield row("known", f"it was expected to fail; is known_failure stale? ({verdict.reason})")
     for finding in verdict.known_findings:
         yield row("finding", f"{finding.name}: {finding.reason}")
+    yield from notes(verdict)
     yield from (row("load", _figures(figures)) for figures in verdict.load)
     if (outputs := verdict.outputs) and outputs.reference is None:
         yield row("outputs", f"{counted(outputs.tokens, 'token')} checked for NaN only")
