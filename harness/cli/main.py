@@ -125,6 +125,7 @@ def _add_comparing(run: argparse.ArgumentParser) -> None:
         metavar="N",
         help="of each side for one case (default: 6, and 30 to prove a fix)",
     )
+    add("--fail-if-inconclusive", action="store_true", help="exit with 3 if anything stays open")
 
 
 class _Version(argparse.Action):
