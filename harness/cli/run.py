@@ -28,6 +28,8 @@ def run(options: Namespace) -> int:
         raise UsageError(
             "--margin, --confidence and --max-launches need a second --vllm, or --against-base"
         )
+    if options.fail_if_inconclusive:
+        raise UsageError("--fail-if-inconclusive needs a second --vllm, or --against-base")
     if options.jobs is not None and options.jobs < 1:
         raise UsageError("--jobs must be at least 1")
     replay = None

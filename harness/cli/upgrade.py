@@ -33,6 +33,7 @@ def compare(options: Namespace, selected: Sequence[Case]) -> int:
         least=settings.repeat,
         limit=options.max_launches,
         cases=len(selected),
+        must_conclude=options.fail_if_inconclusive,
         **{name: value for name, value in given.items() if value},
     )
     comparison = Comparison(cases, sides, terms)

@@ -1,5 +1,6 @@
 """What a comparison takes from one launch."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,14 +10,25 @@ from harness.deploy.placement import Prepared
 from harness.deploy.requirements import options_for
 from harness.dialect.choices import Choices, choices_in
 from harness.judge import outputs
+from harness.judge.known import DURING_SHUTDOWN, applicable_known_failures
 from harness.judge.story import Story
-from harness.judge.verdict import STAGES, Check, Outcome, OutputFigures, Status, Verdict
+from harness.judge.verdict import (
+    STAGES,
+    Check,
+    Failure,
+    LoadFigures,
+    Outcome,
+    OutputFigures,
+    Status,
+    Verdict,
+)
 from harness.logs.rule_files import built_in_rules
 from harness.record.format import EventKind
 from harness.record.reader import Recording
 from harness.report.attempt import Attempt
 from harness.report.metric import OF_A_LOAD, Metric
 from harness.run.environment import masker_for
+from harness.scenario.expectations import KnownFailure
 from harness.upgrade.measured import Measured
 
 STARTUP = Metric("startup")
@@ -37,6 +49,8 @@ class Launch:
     choices: Choices = field(default_factory=Choices)
     has_outputs: bool = False
     outputs: OutputCheck | None = None  # beside those of another launch
+    is_cut_short: bool = False  # it failed before the end of its load
+    known_failures: list[KnownFailure] = field(default_factory=list)  # that apply to its vLLM
 
     @property
     def has_failed(self) -> bool:
@@ -51,6 +65,16 @@ class Launch:
     def signatures(self) -> set[str]:
         return self.verdict.signatures
 
+    def entries_for(self, cause: Failure) -> list[KnownFailure]:
+        """The verdict does not say which one named it, so in doubt these are all of its kind."""
+        entries = [entry for entry in self.known_failures if entry.kind == cause.kind]
+        place = f" (in {cause.function})" if cause.function else ""
+        texts = [cause.message, *(text for _, text in cause.excerpt)]
+        texts += [
+            f"{DURING_SHUTDOWN}{who}{cause.message}{place}" for who in ("", f"{cause.process}: ")
+        ]
+        return [e for e in entries if any(re.search(e.message, text) for text in texts)] or entries
+
 
 def read_launch(attempt: Attempt, plan: Measured, reference: Path | None = None) -> Launch:
     launch = Launch(attempt.verdict, attempt.folder)
@@ -60,10 +84,22 @@ def read_launch(attempt: Attempt, plan: Measured, reference: Path | None = None)
     launch.choices = choices_in(raw.decode(errors="replace") for raw in recording.raw_lines())
     launch.figures = _figures(recording, attempt.verdict, plan)
     has_served = attempt.verdict.checks[Check.LOAD] is Status.PASSED
-    launch.has_outputs = has_served and not plan.without_outputs
+    launch.has_outputs = not plan.without_outputs and (has_served or _has_answered(recording))
+    has_all_rounds = bool(plan.origins) and len(attempt.verdict.load) == len(plan.origins)
+    launch.is_cut_short = launch.failed_by(Check.LOAD) and not has_all_rounds
+    if attempt.verdict.expected or attempt.verdict.unexpected_pass:
+        launch.known_failures = applicable_known_failures(Story(recording, built_in_rules()))
     if launch.has_outputs and reference:
         launch.outputs = _check_outputs(recording, Recording(reference))
     return launch
+
+
+def _has_answered(recording: Recording) -> bool:
+    """A failure that the server survived leaves its outputs as good as any."""
+    keys, answers = recording.manifest["scenario"].get("outputs"), outputs.answers_in(recording)
+    sound = {a["prompt"] for a in answers if outputs.steps_of(a) and not outputs.has_nan(a)}
+    is_whole = bool(keys) and len(sound) == len(keys["prompts"])
+    return is_whole and not any(map(outputs.has_nan, answers))
 
 
 def _figures(recording: Recording, verdict: Verdict, plan: Measured) -> dict[Metric, float]:
@@ -72,12 +108,25 @@ def _figures(recording: Recording, verdict: Verdict, plan: Measured) -> dict[Met
     spawned, ready = recording.first(EventKind.SPAWNED), recording.first(EventKind.READY)
     if spawned and ready:
         rounds[STARTUP].append(ready.time - spawned.time)
-    if len(verdict.load) == len(plan.origins):
-        for origin, load in zip(plan.origins, verdict.load, strict=True):
-            for name in OF_A_LOAD if origin is not None else ():
-                if (value := getattr(load, name)) and value > 0:
-                    rounds[Metric(name, origin)].append(value)
+    for place, load in _sound_rounds(recording, verdict, plan).items():
+        for name in OF_A_LOAD if (origin := plan.origins[place]) is not None else ():
+            if (value := getattr(load, name)) and value > 0:
+                rounds[Metric(name, origin)].append(value)
     return {metric: median(values) for metric, values in rounds.items()}
+
+
+def _sound_rounds(recording: Recording, verdict: Verdict, plan: Measured) -> dict[int, LoadFigures]:
+    """By their place in the load. Of one that broke off, those that came before the trouble."""
+    if len(verdict.load) == len(plan.origins):
+        return dict(enumerate(verdict.load))
+    ends = recording.all(EventKind.PATTERN_DONE)
+    places = [end["pattern"] for end in ends if end.fields.get("code", 0) == 0]
+    if len(places) != len(verdict.load):
+        return {}
+    requests = recording.all(EventKind.REQUEST)
+    spoilt = {r["pattern"] for r in requests if r["stage"] == "load" and r["error"]}
+    rounds = zip(places, verdict.load, strict=True)
+    return {n: load for n, load in rounds if n < len(plan.origins) and n not in spoilt}
 
 
 def _check_outputs(recording: Recording, reference: Recording) -> OutputCheck:

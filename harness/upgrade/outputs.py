@@ -19,7 +19,7 @@ def outputs_row(
     reference = next((launch for launch in old if launch.has_outputs), None)
     own, theirs = ([x.outputs for x in side if x.outputs] for side in (old, new))
     if not (reference and theirs):
-        return row
+        return replace(row, is_missing=not why_not)
     noisy, differing = ([x.difference for x in side if x.difference] for side in (own, theirs))
     largest = max(check.figures.largest_difference for check in theirs)
     row = replace(

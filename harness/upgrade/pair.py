@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from harness.upgrade.choices import capacity_row, choice_rows, flag_rows
+from harness.upgrade.known import findings_of_new_alone
 from harness.upgrade.launch import Launch
 from harness.upgrade.outputs import outputs_row
 from harness.upgrade.row import Judgement, Row
@@ -47,7 +48,9 @@ class Pair:
                 return judgement
         if verdict not in (Judgement.SAME, Judgement.CHANGED):
             return verdict
-        return Judgement.UNCERTAIN if Judgement.UNCERTAIN in found else Judgement.NO_WORSE
+        if Judgement.UNCERTAIN in found:
+            return Judgement.UNCERTAIN
+        return Judgement.CHANGED if findings_of_new_alone(rows[0]) else Judgement.NO_WORSE
 
     def next_side(self) -> Side | None:
         old, new, terms = self.old, self.new, self.terms
@@ -81,9 +84,12 @@ class Pair:
         verdict, *others = rows
         if verdict.is_open and verdict.judgement is not Judgement.UNPROVEN:
             return count < self.terms.most
-        if self.old[0].has_failed and self.new[0].has_failed and count == 1:
-            return False
-        is_open = count == 1 or any(row.is_open for row in others)
+        is_open = any(row.is_open for row in others)
+        if count == 1 and not (self.old[0].has_failed and self.new[0].has_failed):
+            is_open = True
+        elif count == 1 and verdict.judgement is not Judgement.KNOWN:
+            # It is red already, and startup time alone is not worth another pair.
+            is_open &= not (self.old[0].is_cut_short or self.new[0].is_cut_short)
         return is_open and count < self.terms.most_for_figures
 
     def _turn(self) -> Side:

@@ -37,3 +37,4 @@ class Row:
     numbers: dict[str, Any] = field(default_factory=dict)
     when: str | None = None  # how `bisect` tells the difference; empty for a plain failure
     is_open: bool = False  # one more launch of each side may change the answer
+    is_missing: bool = False  # it is not compared, though the case should have given it

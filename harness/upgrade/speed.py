@@ -26,6 +26,10 @@ def speed_rows(old: Sequence[Launch], new: Sequence[Launch], terms: Terms) -> It
             for side in (old, new)
         ]
         yield _row(metric, values[0], values[1], terms, terms.risk(len(metrics)))
+    # What no launch of either side came to measure has no row of its own.
+    if any(ends := [all(launch.is_cut_short for launch in side) for side in (old, new)]):
+        before, after = ("cut short" if is_cut else "completed" for is_cut in ends)
+        yield Row("load", "whole load", before, after, Judgement.NOT_COMPARED, is_missing=True)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ def _row(metric: Metric, old: list[float], new: list[float], terms: Terms, risk:
     cells = (name_of(metric), str(metric), texts[0], texts[1])
     numbers: dict[str, object] = {"old": old, "new": new, "ratio": None, "interval": None}
     if not (before and after):
-        return Row(*cells, Judgement.NOT_COMPARED, numbers=numbers)
+        return Row(*cells, Judgement.NOT_COMPARED, numbers=numbers, is_missing=True)
     ratio, is_rate = after / before, metric.name == "throughput"
     numbers["ratio"] = round(ratio, 4)
     least = _LEAST_SECONDS.get(metric.name, _LEAST_LATENCY)
@@ -64,8 +68,9 @@ def _row(metric: Metric, old: list[float], new: list[float], terms: Terms, risk:
     judgement = _judge(shift, margin, risk)
     low, high = (ratio * math.exp(sign * shift.reach(_SHOWN_TAIL)) for sign in (-1, 1))
     numbers["interval"] = [round(low, 4), round(high, 4)]
-    is_open = judgement is Judgement.UNCERTAIN and _may_be_shown(
-        shift, margin, risk, terms, is_tail=metric.name.endswith("p99")
+    is_open = judgement is Judgement.UNCERTAIN and (
+        terms.must_conclude
+        or _may_be_shown(shift, margin, risk, terms, is_tail=metric.name.endswith("p99"))
     )
     change = f"{ratio - 1:+z.0%} ({low - 1:+z.0%} to {high - 1:+z.0%})"
     widest = {Judgement.SAME: max(high, 1 / low), Judgement.NO_WORSE: high}.get(judgement, 0)

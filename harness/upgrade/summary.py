@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.project import Project
-from harness.text import counted
+from harness.text import counted, shorten
 from harness.upgrade.choices import FLAGS
 from harness.upgrade.comparison import Compared, Comparison
 from harness.upgrade.handoff import bisect_command
+from harness.upgrade.known import findings_of_new_alone
 from harness.upgrade.pair import Side
 from harness.upgrade.row import Judgement, Row
 
@@ -18,6 +19,8 @@ RED = (
     *(Judgement.NOT_FIXED, Judgement.FAILS_DIFFERENTLY, Judgement.UNPROVEN),
 )
 WITHOUT_ANSWER = (Judgement.ERROR, Judgement.FAILS_ON_BOTH)
+_UNCERTAIN = (Judgement.UNCERTAIN, Judgement.SUSPECT, Judgement.UNPROVEN)
+_NOT_COMPARED = (Judgement.NOT_COMPARED, *WITHOUT_ANSWER)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,23 @@ class CaseSummary:
     stand_ins: list[str]
     seconds: float
 
+    @property
+    def coverage(self) -> dict[str, list[Row]]:
+        """Its rows, by whether they came to an answer."""
+        rows = [row for row, _ in self.rows]
+        return {
+            "established": [r for r in rows if r.judgement not in (*_UNCERTAIN, *_NOT_COMPARED)],
+            "uncertain": [row for row in rows if row.judgement in _UNCERTAIN],
+            "not_compared": [row for row in rows if row.judgement in _NOT_COMPARED],
+        }
+
+    @property
+    def is_conclusive(self) -> bool:
+        """What the case can never give, such as the outputs of dummy weights, is not missed."""
+        return self.outcome not in (*_UNCERTAIN, *_NOT_COMPARED) and not any(
+            row.is_missing or row.judgement in _UNCERTAIN for row, _ in self.rows
+        )
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -35,6 +55,11 @@ class Summary:
     is_patch: bool
     margin: float
     cases: list[CaseSummary]
+    must_conclude: bool = False
+
+    @property
+    def is_conclusive(self) -> bool:
+        return bool(self.cases) and all(case.is_conclusive for case in self.cases)
 
     @property
     def exit_code(self) -> int:
@@ -43,7 +68,9 @@ class Summary:
             return 1
         if outcomes & {*WITHOUT_ANSWER} or outcomes <= {Judgement.NOT_COMPARED}:
             return 3
-        return 1 if self.is_patch and Judgement.FIXED not in outcomes else 0
+        if self.is_patch and Judgement.FIXED not in outcomes:
+            return 1
+        return 3 if self.must_conclude and not self.is_conclusive else 0
 
     @property
     def headline(self) -> str:
@@ -51,24 +78,34 @@ class Summary:
         tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
         if Judgement.REGRESSION in counts or Judgement.SUSPECT in counts:
             answer = "Regression" if Judgement.REGRESSION in counts else "Suspected regression"
-        elif self.exit_code == 3:
-            answer = "No answer"
-        elif not self.is_patch:
-            answer = "No regression found"
+        elif code := replace(self, must_conclude=False).exit_code:
+            answer = "No answer" if code == 3 else "No fix shown"
+        elif self.is_conclusive:
+            answer = "Fixed" if self.is_patch else "No regression found"
         else:
-            answer = "Fixed" if self.exit_code == 0 else "No fix shown"
-        return f"{answer}. {counted(len(self.cases), 'case')}" + f": {tally}" * bool(tally)
+            start = "Fixed, but" if self.is_patch else "Inconclusive:"
+            answer = f"{start} a regression is not ruled out"
+        return f"{answer}. {counted(len(self.cases), 'case')}" + (f": {tally}" if tally else "")
 
     @property
     def warnings(self) -> list[str]:
         rows = [row for case in self.cases for row, _ in case.rows]
         flags = dict.fromkeys(r.label for r in rows if r.name == FLAGS and r.new == "translated")
         open_rows = sum(row.judgement is Judgement.UNCERTAIN for row in rows)
-        warnings = [f"NEW does not take these as written: {', '.join(flags)}"] * bool(flags)
-        advice = "--repeat N makes more launches"
-        return warnings + [f"Too uncertain to call: {counted(open_rows, 'row')}; {advice}"] * bool(
-            open_rows
-        )
+        verdicts = (row for row in rows if row.name == "verdict")
+        findings = dict.fromkeys(name for row in verdicts for name in findings_of_new_alone(row))
+        open_cases = [case.case for case in self.cases if not case.is_conclusive]
+        warnings = []
+        if flags:
+            warnings.append(f"NEW does not take these as written: {', '.join(flags)}")
+        if findings:
+            warnings.append(f"Only NEW shows these known findings: {', '.join(findings)}")
+        if open_rows:
+            advice = "--repeat N makes more launches"
+            warnings.append(f"Too uncertain to call: {counted(open_rows, 'row')}; {advice}")
+        if open_cases:
+            warnings.append(f"Not all was established for {shorten(', '.join(open_cases), 400)}")
+        return warnings
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -77,10 +114,14 @@ class Summary:
             "question": "patch" if self.is_patch else "upgrade",
             "margin": self.margin,
             "exit_code": self.exit_code,
+            "headline": self.headline,
+            "conclusive": self.is_conclusive,
             "cases": [
                 {
                     "case": case.case,
                     "outcome": case.outcome,
+                    "conclusive": case.is_conclusive,
+                    **{key: [row.name for row in rows] for key, rows in case.coverage.items()},
                     "stand_ins": case.stand_ins,
                     "rows": [_row_json(row, command) for row, command in case.rows],
                 }
@@ -97,7 +138,8 @@ def summarise(comparison: Comparison, project: Project) -> Summary:
     ends = names[Side.OLD], names[Side.NEW]
     names[Side.NEW] += f" with {sides.new.patch.name}" if sides.new.patch else ""
     cases = [_case(one, comparison, ends, project) for one in comparison.cases]
-    return Summary(names, sides.is_patch, comparison.terms.margin, cases)
+    terms = comparison.terms
+    return Summary(names, sides.is_patch, terms.margin, cases, terms.must_conclude)
 
 
 def _case(

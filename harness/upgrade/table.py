@@ -72,7 +72,10 @@ def as_junit(summary: Summary) -> str:
             result = Failure(str(case.outcome))
         elif case.outcome in WITHOUT_ANSWER:
             result = Error(str(case.outcome))
-        elif case.outcome in (Judgement.NOT_COMPARED, Judgement.NOT_REPRODUCED, Judgement.KNOWN):
+        elif not case.is_conclusive:
+            message = f"{case.outcome}; " + "; ".join(_coverage(case))
+            result = (Error if summary.must_conclude else Skipped)(printable(message))
+        elif case.outcome in (Judgement.NOT_REPRODUCED, Judgement.KNOWN):
             result = Skipped(str(case.outcome))
         if result is None:
             test.system_out = text
@@ -91,8 +94,16 @@ def _cells(row: Row) -> list[str]:
     return [shorten(printable(cell), _LONGEST_CELL) for cell in cells]
 
 
+def _coverage(case: CaseSummary) -> Iterator[str]:
+    for key, rows in case.coverage.items():
+        if rows or key == "established":
+            labels = ", ".join(row.label for row in rows) or "nothing"
+            yield f"{key.replace('_', ' ')}: {shorten(labels, 400)}"
+
+
 def _details(case: CaseSummary) -> Iterator[str]:
     """Of the mere changes, one command is shown. It stands for the others."""
+    yield from _coverage(case)
     yield from (note for row, _ in case.rows for note in row.notes)
     yield from (f"stand-in: {note}" for note in case.stand_ins)
     commands = [(row, command) for row, command in case.rows if command]

@@ -15,6 +15,7 @@ class Terms:
     least: int = 1  # like all counts here, launches of each side for one case
     limit: int | None = None
     cases: int = 1
+    must_conclude: bool = False  # what stays open is red, and so worth every launch
 
     @property
     def most(self) -> int:

@@ -1,18 +1,22 @@
 """How the launches of the two sides ended, and what follows from that."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from harness.judge.verdict import STAGES, Check, Outcome
 from harness.report.attempt import Attempt
+from harness.report.failures import listed, summary
 from harness.report.rates import wilson_interval
 from harness.report.terminal import headline
 from harness.text import counted, percent_sure
 from harness.upgrade.chance import rate_ruled_out, surely_more
+from harness.upgrade.known import with_known_failures, with_known_findings
 from harness.upgrade.launch import Launch
 from harness.upgrade.row import Judgement, Row
 from harness.upgrade.terms import Terms
+
+_UNPROVEN = " is unproven: "  # beside a real failure, a verdict has it only as a note
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,19 @@ class _Side:
         counts = Counter(launch.verdict.outcome for launch in self.launches)
         return ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
 
-    def reasons(self, name: str) -> list[str]:
+    def reasons(self, name: str) -> Iterator[str]:
         """One for each way in which it did not pass."""
         ways = {
             frozenset(launch.signatures): launch.verdict
             for launch in reversed(self.launches)
             if launch.verdict.outcome is not Outcome.PASSED
         }
-        return [
-            f"{name}{' (known)' * verdict.expected}: {headline(Attempt('', {}, verdict))}"
-            for verdict in ways.values()
-        ]
+        for verdict in ways.values():
+            label = f"{name} (known)" if verdict.expected else name
+            yield f"{label}: {headline(Attempt('', {}, verdict))}"
+            yield from listed(f"{label}, also", [summary(x) for x in verdict.other_failures])
+        notes = (note for launch in self.launches for note in launch.verdict.evidence_notes)
+        yield from (f"{name}: {note}" for note in dict.fromkeys(notes) if _UNPROVEN in note)
 
 
 def verdict_row(old: Sequence[Launch], new: Sequence[Launch], terms: Terms) -> Row:
@@ -60,6 +66,8 @@ def verdict_row(old: Sequence[Launch], new: Sequence[Launch], terms: Terms) -> R
     elif before.runs and after.runs:
         decide = _of_a_patch if terms.is_patch and before.failed else _of_an_upgrade
         row = decide(row, before, after, terms)
+    if row.judgement is Judgement.KNOWN:
+        row = with_known_failures(row, old, new, terms)
     if terms.is_patch and row.judgement is Judgement.SAME:
         rate = rate_ruled_out(before.runs, terms.confidence)
         note = f"The base passed {_launches(before)}, which rules out a rate of {rate:.0%} or more."
@@ -72,7 +80,8 @@ def verdict_row(old: Sequence[Launch], new: Sequence[Launch], terms: Terms) -> R
         for name, side in (("old", before), ("new", after))
     }
     notes = [*before.reasons("OLD"), *after.reasons("NEW"), *row.notes]
-    return replace(row, notes=notes, numbers={"confidence": None} | counts | row.numbers)
+    row = replace(row, notes=notes, numbers={"confidence": None} | counts | row.numbers)
+    return with_known_findings(row, old, new)
 
 
 def _of_an_upgrade(row: Row, old: _Side, new: _Side, terms: Terms) -> Row:

@@ -1,0 +1,116 @@
+"""Known failures and known findings that only one side shows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from harness.dialect.versions import in_range
+from harness.judge.known import known_flaws
+from harness.judge.verdict import Check, Failure, Status
+from harness.report.failures import summary
+from harness.text import counted, percent_sure
+from harness.upgrade.chance import surely_more
+from harness.upgrade.launch import Launch
+from harness.upgrade.row import Judgement, Row
+from harness.upgrade.terms import Terms
+
+_GRAVITY = (Judgement.KNOWN, Judgement.SUSPECT, Judgement.REGRESSION)
+
+
+def with_known_failures(
+    row: Row, old: Sequence[Launch], new: Sequence[Launch], terms: Terms
+) -> Row:
+    """Both sides fail only as the scenario expects, but one known failure excuses no other."""
+    notes = [f"Only OLD shows this: {summary(cause)}" for _, cause in _unshared(old, new)]
+    for launch, cause in _unshared(new, old):
+        notes.append(f"Only NEW shows this: {summary(cause)}")
+        if not (tested := [x for x in old if _could_show(x, cause)]):
+            continue
+        shown, entries = sum(_shows(x, launch, cause) for x in new), launch.entries_for(cause)
+        sure = surely_more(shown, len(new), 0, len(tested))
+        hope = surely_more(shown + terms.most - len(new), terms.most, 0, terms.most)
+        if sure >= terms.confidence:
+            judgement, change = Judgement.REGRESSION, f"confidence {percent_sure(sure):g}%"
+            row = replace(row, change=change, numbers={"confidence": round(sure, 6)})
+        elif any(entry in x.known_failures for x in old for entry in entries):
+            judgement = Judgement.KNOWN  # it is known of OLD too, and may show in only some runs
+        else:
+            judgement = Judgement.SUSPECT
+        row = replace(
+            row,
+            judgement=max(row.judgement, judgement, key=_GRAVITY.index),
+            is_open=row.is_open or hope >= terms.confidence or judgement is Judgement.SUSPECT,
+        )
+    is_open = row.is_open and row.judgement is not Judgement.REGRESSION
+    return replace(row, notes=[*row.notes, *notes], is_open=is_open)
+
+
+def _unshared(own: Sequence[Launch], others: Sequence[Launch]) -> list[tuple[Launch, Failure]]:
+    causes = {cause.signature: (x, cause) for x in own for cause in x.verdict.causes}
+    return [pair for pair in causes.values() if not any(_shows(x, *pair) for x in others)]
+
+
+def _shows(launch: Launch, origin: Launch, cause: Failure) -> bool:
+    """Versions word one failure differently, so the entry that names it counts as well."""
+    entries = origin.entries_for(cause)
+    return any(
+        own.signature == cause.signature or any(e in entries for e in launch.entries_for(own))
+        for own in launch.verdict.causes
+    )
+
+
+def _could_show(launch: Launch, cause: Failure) -> bool:
+    """A launch that crashed earlier says nothing about what would have come later."""
+    if cause.phase == "startup":
+        return launch.verdict.checks[Check.STARTUP] is Status.PASSED
+    if cause.phase == "shutdown" and launch.verdict.checks[Check.SHUTDOWN] is Status.NOT_RUN:
+        return False
+    return not launch.is_cut_short
+
+
+def with_known_findings(row: Row, old: Sequence[Launch], new: Sequence[Launch]) -> Row:
+    """They fail nothing without --strict, so they cost no launches here."""
+    reasons = {f.name: f.reason for x in (*old, *new) for f in x.verdict.known_findings}
+    counts = {name: {"old": _count(old, name), "new": _count(new, name)} for name in reasons}
+    notes = [
+        " ".join(_sentences(name, reason, old, new))
+        for name, reason in reasons.items()
+        if _runs(old) and _runs(new)
+    ]
+    differs = any(0 in count.values() for count in counts.values())
+    return replace(
+        row,
+        judgement=Judgement.CHANGED
+        if differs and row.judgement is Judgement.SAME
+        else row.judgement,
+        notes=[*row.notes, *notes],
+        numbers=row.numbers | {"known_findings": counts},
+    )
+
+
+def findings_of_new_alone(row: Row) -> list[str]:
+    counts = row.numbers.get("known_findings", {}) if row.numbers.get("old", {}).get("runs") else {}
+    return [name for name, count in counts.items() if not count["old"]]
+
+
+def _sentences(
+    name: str, reason: str, old: Sequence[Launch], new: Sequence[Launch]
+) -> Iterator[str]:
+    shares = (f"{_count(side, name)} of {counted(_runs(side), 'run')}" for side in (old, new))
+    yield "Known finding {}: OLD in {}, NEW in {}.".format(name, *shares)
+    yield reason
+    ranges = [flaw.versions for flaw in known_flaws() if flaw.name == name]
+    for label, side in (("OLD", old), ("NEW", new)):
+        versions = {x.verdict.vllm_version for x in side}
+        has_cause = any(v and in_range(v, scope) for v in versions for scope in ranges)
+        if has_cause and not _count(side, name):
+            yield f"{label}'s version can have it too, so the difference may be chance."
+    if not _count(old, name):
+        yield "It fails a launch only under --strict."
+
+
+def _count(side: Sequence[Launch], name: str) -> int:
+    return sum(any(f.name == name for f in x.verdict.known_findings) for x in side)
+
+
+def _runs(side: Sequence[Launch]) -> int:
+    return sum(launch.verdict.has_run for launch in side)
