@@ -11,7 +11,7 @@ from harness.dialect.versions import Feature, has
 from harness.errors import CannotRunHere, MachineError, UsageError
 from harness.explore.draws import Sequence, SetUp, sequences, set_ups
 from harness.explore.launch import Launch
-from harness.judge.verdict import Failure, Outcome
+from harness.judge.verdict import Check, Failure, Outcome, Status
 from harness.kinds import Kind
 from harness.models.config import attention_heads
 from harness.record.format import write_atomically
@@ -67,6 +67,7 @@ class Explored:
     launches: list[Launch] = field(default_factory=list)
     finds: dict[str, Find] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # set-ups, each with the reason
+    known_failures: list[str] = field(default_factory=list)  # of set-ups that still took the load
     errors: list[str] = field(default_factory=list)
 
 
@@ -158,14 +159,22 @@ class Exploration:
         verdict, explored = launch.attempt.verdict, self.explored
         cause, outcome = verdict.root_cause, headline(launch.attempt)
         is_misfit = cause and cause.phase == "startup" and cause.kind in _MISFITS and not is_own
-        if not verdict.has_run or verdict.expected or is_misfit:
-            known = "a known failure: " * verdict.expected
+        outcome += "".join(f"; also {summary(failure)}" for failure in verdict.other_failures)
+        # Running out of memory can bring other errors with it, but no illegal access.
+        is_misfit = is_misfit and verdict.checks[Check.ILLEGAL_MEMORY_ACCESS] is not Status.FAILED
+        is_stopped = verdict.expected and not launch.has_taken_its_load
+        if not verdict.has_run or is_stopped or is_misfit:
+            known = "a known failure: " if verdict.expected else ""
             explored.left_out.append(f"{launch.set_up}: {known}{outcome}")
             progress(f"  left out: {known}{shorten(outcome, 200)}")
             return False
         explored.launches.append(launch)
         sent = f"{counted(launch.sequences, 'sequence')}, {counted(launch.requests, 'request')}"
         progress(f"  {sent}: {shorten(outcome, 200) if cause else 'passed'}")
+        if verdict.expected:
+            if (note := f"{launch.set_up}: {outcome}") not in explored.known_failures:
+                explored.known_failures.append(note)
+            return True
         for failure in verdict.causes if cause else ():
             if failure.signature in explored.finds:
                 explored.finds[failure.signature].times += 1
@@ -197,6 +206,10 @@ class Exploration:
             if find.signature in verdict.signatures:
                 find.replays, find.recording = True, attempt.folder
                 self._save(find, launch.keys, sent)
+            for other in () if verdict.expected else verdict.causes:
+                if other.signature not in finds:
+                    self._follow(Launch(launch.set_up, launch.keys, sent, attempt), other)
+            if find.replays:
                 return
         find.replays = False
 

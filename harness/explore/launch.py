@@ -35,6 +35,10 @@ class Launch:
         return self._sequence_of(len(self._ends))
 
     @property
+    def has_taken_its_load(self) -> bool:
+        return self._recording.first(EventKind.LOAD_DONE) is not None
+
+    @property
     def requests(self) -> int:
         return sum(event["stage"] == "load" for event in self._recording.all(EventKind.REQUEST))
 

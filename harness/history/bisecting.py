@@ -32,9 +32,9 @@ from harness.search.question import Question
 from harness.search.strategy import Outcome
 from harness.search.subject import Wanted
 from harness.search.trial import Bug
-from harness.search.wording import headline
+from harness.search.wording import failures_of_the_good, headline
 from harness.settings import Settings
-from harness.targets.names import is_commit
+from harness.targets.names import is_commit, short
 from harness.text import duration, progress
 
 _OPEN = (NOT_SEARCHED, Outcome.OUT_OF_BUDGET, Outcome.ERROR, Outcome.BAD_END_UNTESTABLE)
@@ -114,6 +114,10 @@ class Searcher:
             confidence=found.finding.answer.confidence,
             runs=len(found.runs),
             changed_packages=[change.package for change in found.changes or ()],
+            other_failures=[
+                f"{short(name)} counts as good, but fails in {share}: {text}"
+                for name, share, text in failures_of_the_good(found)
+            ],
             link=found.pull_request or found.compare_link,
             report=str(report.relative_to(self.settings.results)),
         )

@@ -27,6 +27,7 @@ class Culprit(BaseModel):
     confidence: float | None = None
     runs: int = 0
     changed_packages: list[str] = []  # beside vLLM, at the same point
+    other_failures: list[str] = []  # of candidates that count as good, each as a sentence
     link: str | None = None
     report: str | None = None  # within the results folder
 

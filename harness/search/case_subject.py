@@ -18,7 +18,7 @@ from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.schema import COMMENTARY
 from harness.search.subject import Wanted
-from harness.search.trial import Bug, Build, Result, Trial
+from harness.search.trial import Bug, Build, OtherFailure, Result, Trial
 from harness.settings import Settings
 
 UNPROVEN = "proves nothing: "  # how the reason of such a trial starts
@@ -78,7 +78,10 @@ def as_trial(name: str, attempt: Attempt, wanted: Wanted) -> Trial:
         return replace(trial, result=Result.UNTESTABLE, has_run=False)
     if verdict.outcome is not Outcome.FAILED and not verdict.is_unproven:
         return replace(trial, result=Result.ERROR)
-    if failure := _the_bug(verdict, wanted):
+    failure = _the_bug(verdict, wanted)
+    others = (cause for cause in _failures(verdict) if cause is not failure)
+    trial = replace(trial, others=[OtherFailure(summary(x), x.signature or None) for x in others])
+    if failure:
         bug = _describe(failure, attempt)
         return replace(trial, result=Result.REPRODUCED, reason=bug.summary, bug=bug)
     if verdict.is_unproven:  # it may not have run the way that shows the bug
@@ -95,8 +98,12 @@ def as_trial(name: str, attempt: Attempt, wanted: Wanted) -> Trial:
     return replace(trial, result=Result.UNTESTABLE, reason=reason, may_differ=True)
 
 
+def _failures(verdict: Verdict) -> list[Failure]:
+    return [cause for cause in verdict.causes if cause.kind is not Kind.UNPROVEN]
+
+
 def _the_bug(verdict: Verdict, wanted: Wanted) -> Failure | None:
-    causes = [cause for cause in verdict.causes if cause.kind is not Kind.UNPROVEN]
+    causes = _failures(verdict)
     if text := wanted.text:
         texts = ((f, [summary(f), f.message, *(x for _, x in deciding_lines(f))]) for f in causes)
         return next((failure for failure, lines in texts if text in "\n".join(lines)), None)

@@ -1,11 +1,12 @@
 """What a bisection found, in the order of time, whichever way it searched."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from harness.search.journal import Journal
+from harness.search.other_failures import Seen, other_failures
 from harness.search.question import Question
 from harness.search.repository import Commit, Repository
 from harness.search.stage import Finding
@@ -101,6 +102,16 @@ class Conclusion:
         last = next((t for t in reversed(self.journal.trials) if t.candidate == name), None)
         return last.reason if last and last.result in (Result.UNTESTABLE, Result.ERROR) else None
 
+    def other_failures(self, name: str) -> list[Seen]:
+        return other_failures(trial for trial in self.runs if trial.candidate == name)
+
+    @property
+    def good_but_failing(self) -> list[str]:
+        """They count as good, and failed in another way. The one next to the change is first."""
+        good = [name for name in self.tried if self.counts(name)[1] and not self.counts(name)[0]]
+        failing = [name for name in good if self.other_failures(name)]
+        return sorted(failing, key=lambda name: name != self.finding.good_side)
+
     @property
     def tried(self) -> list[str]:
         """Oldest first, stage by stage."""
@@ -155,6 +166,7 @@ class Conclusion:
             "evidence": [
                 {"candidate": name, "reproduced": shown, "clean": runs - shown}
                 | {"untestable": self.trouble(name)}
+                | {"other_failures": [asdict(seen) for seen in self.other_failures(name)]}
                 for name in self.tried
                 for shown, runs in [self.counts(name)]
             ],

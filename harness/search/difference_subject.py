@@ -16,7 +16,7 @@ from harness.scenario.outputs import Outputs
 from harness.search.case_subject import CaseSubject, as_trial, bug_in
 from harness.search.condition import FAILS, OUTPUTS, SKIPPED, Condition
 from harness.search.subject import Wanted
-from harness.search.trial import Bug, Build, Result, Trial
+from harness.search.trial import Bug, Build, OtherFailure, Result, Trial
 from harness.settings import Settings
 from harness.upgrade.choices import FLAGS, KV_CACHE
 from harness.upgrade.launch import Launch, read_launch, translations
@@ -68,12 +68,14 @@ class DifferenceSubject(CaseSubject):
 
     def _launch_until_sure(self, name: str, session: Session) -> Trial:
         seconds = 0.0
+        others: dict[str | None, OtherFailure] = {}
         for _ in range(_SIGHTINGS_OF_A_FIGURE if self._condition.metric else 1):
             trial = self._as_trial(name, session.run(self.case))
             seconds += trial.seconds
+            others |= {other.signature: other for other in trial.others}
             if trial.result is not Result.REPRODUCED:
                 break
-        return replace(trial, seconds=seconds)
+        return replace(trial, seconds=seconds, others=list(others.values()))
 
     def _as_trial(self, name: str, attempt: Attempt) -> Trial:
         trial = as_trial(name, attempt, Wanted())

@@ -68,7 +68,8 @@ def _candidate(found: Conclusion, name: str) -> str:
     shown, runs = found.counts(name)
     commit = found.commit(name)
     subject = f" {code(commit.subject)}" if commit else ""
-    return f"{code(name)}{subject} (shows the bug in {shown} of {counted(runs, 'run')})"
+    also = ", and fails in another way" if found.other_failures(name) else ""
+    return f"{code(name)}{subject} (shows the bug in {shown} of {counted(runs, 'run')}{also})"
 
 
 def _suspects(found: Conclusion) -> Iterator[str]:
@@ -132,8 +133,14 @@ def _evidence(found: Conclusion) -> Iterator[str]:
     for name in found.tried:
         (shown, runs), build = found.counts(name), found.build(name)
         day = f"dependencies of {build.dependencies_as_of}" if build else ""
-        note = code(shorten(found.trouble(name) or "", 160))
-        note = note or (day if build and build.dependencies_as_of else "")
+        trouble = found.trouble(name) or ""
+        notes = [code(shorten(trouble, 160))] if trouble else []
+        notes += [
+            f"in {counted(other.runs, 'run')} also {code(shorten(other.summary, 160))}"
+            for other in found.other_failures(name)
+            if runs or other.summary not in trouble
+        ]
+        note = "; ".join(notes) or (day if build and build.dependencies_as_of else "")
         if runs or len(found.tried) <= _MOST_LISTED:
             rows.append([named(name), f"{shown} of {runs}" if runs else "untestable", note])
     if rows:

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from harness.search.belief import Belief
 from harness.search.evidence import Evidence
+from harness.search.other_failures import other_failures
 from harness.search.trial import Result, Trial
 from harness.targets.names import short
 from harness.text import duration, printable, progress, shorten
@@ -52,6 +53,9 @@ class Display:
         took = f" in {duration(trial.seconds)}" if trial.has_run else ""
         reason = f": {shorten(' '.join(trial.reason.split()), 400)}" if trial.reason else ""
         progress(f"{label}: {short(trial.candidate)} {trial.result}{took}{reason}")
+        for other in trial.others:
+            if other.summary not in trial.reason:
+                progress(f"  also: {shorten(other.summary, 400)}")
 
     def _lines(
         self, names: list[str], evidence: Evidence, trials: Sequence[Trial], running: int | None
@@ -77,6 +81,11 @@ class Display:
             elif evidence.strays[first] and not rest:
                 note = note or "and one failure that never came again"
             runs = hits[first] + misses[first]
+            if runs and (
+                others := other_failures(t for t in trials if t.candidate == names[first])
+            ):
+                also = f"also fails: {shorten(' '.join(others[0].summary.split()), 90)}"
+                note = f"{note}; {also}" if note else also
             name = f"… {len(indices)} more" if rest else short(names[first])
             rows.append((name, f"{hits[first]} of {runs}" if runs else "", chance, note))
         heading = ("candidate", "shows it", "last bad" if self._find_fix else "first bad", "")

@@ -1,7 +1,10 @@
 """One try of one candidate."""
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+
+_FAILS_OTHERWISE = re.compile(r"(?:later )?fails[^:]*: (.+)", re.DOTALL)
 
 
 class Result(StrEnum):
@@ -21,6 +24,14 @@ class Bug:
     check: str | None = None  # the first that it fails
     setting: list[str] = field(default_factory=list)  # topology, device and stand-ins, for people
     command: str | None = None  # of the server
+
+
+@dataclass(frozen=True)
+class OtherFailure:
+    """A failure that is not the bug."""
+
+    summary: str
+    signature: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,13 @@ class Trial:
     recording: str | None = None
     bug: Bug | None = None
     build: Build | None = None
+    others: list[OtherFailure] = field(default_factory=list)
+
+    @property
+    def other_failures(self) -> list[OtherFailure]:
+        """A command's trial and an older journal's have the first of them only as the reason."""
+        found = None if self.others or self.bug else _FAILS_OTHERWISE.match(self.reason)
+        return [OtherFailure(found[1])] if found else self.others
 
     @property
     def is_run(self) -> bool:

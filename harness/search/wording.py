@@ -9,6 +9,8 @@ from harness.search.trial import Result
 from harness.targets.names import COMMUNITY, release_of, short
 from harness.text import counted, percent_sure, shorten
 
+_MOST_WARNED_OF = 4
+
 
 def named(name: str | None) -> str:
     return code(short(name or ""))
@@ -54,10 +56,23 @@ def headline(found: Conclusion) -> str:
             return f"The budget ran out with {counted(len(suspects), 'candidate')} left"
 
 
+def failures_of_the_good(found: Conclusion) -> Iterator[tuple[str, str, str]]:
+    """The candidate, in how many of its runs, and the failure, as plain text."""
+    for name in found.good_but_failing:
+        runs = counted(sum(trial.candidate == name for trial in found.runs), "run")
+        yield from ((name, f"{x.runs} of {runs}", x.summary) for x in found.other_failures(name))
+
+
 def warnings(found: Conclusion) -> Iterator[str]:
     """What a reader must know before blaming the culprit."""
     if found.is_replay:
         yield "Nothing was run now: this is from an earlier search. `--fresh` starts anew."
+    failures = list(failures_of_the_good(found))
+    for name, share, summary in failures[:_MOST_WARNED_OF]:
+        how = f"fails in another way in {share}"
+        yield f"{named(name)} counts as good, but {how}: {_reason(summary)}"
+    if more := failures[_MOST_WARNED_OF:]:
+        yield f"Good candidates have {counted(len(more), 'more failure')}; see all runs below."
     near, first = found.bug, found.first_bug
     if found.finding.bad_side and near and first:
         if (near.signature or near.summary) != (first.signature or first.summary):
@@ -120,8 +135,9 @@ def _not_reproduced(found: Conclusion) -> Iterator[str]:
             "A larger `--sample` goes on from here."
         )
         return
+    did = "did not show it in" if found.other_failures(bad_end) else "passed"
     yield (
-        f"{named(bad_end)} passed {counted(clean, 'run')}, which rules out a bug that shows in "
+        f"{named(bad_end)} {did} {counted(clean, 'run')}, which rules out a bug that shows in "
         f"at least {found.min_rate:.0%} of runs. A lower `--min-rate` goes on from here."
     )
     if question.good and not question.find_fix and finding.row.kind != "version":

@@ -10,6 +10,7 @@ from typing import Any
 from harness.run.environment import masker_for
 from harness.scenario.cases import Case
 from harness.scenario.writing import Keys, as_yaml, with_absolute_paths, without_masks
+from harness.search.other_failures import other_failures
 from harness.search.trial import Result, Trial
 from harness.text import counted, duration, shorten
 
@@ -71,11 +72,19 @@ class Answer:
         return as_yaml(keys, heading)
 
     def lines(self) -> Iterator[str]:
+        yield from self._outcome()
+        if others := other_failures(self.runs):
+            yield "What else failed in these runs:"
+        for other in others:
+            yield f"  {shorten(other.summary, 240)}"
+            yield f"    in {counted(other.runs, 'run')}, first in {other.recording}"
+
+    def _outcome(self) -> Iterator[str]:
         spent = sum(trial.seconds for trial in self.runs)
         cost = f"{counted(len(self.runs), 'run')} in {duration(spent)}"
         if self.scenario is None:
             what = "could not be run" if self.ending is Ending.ERROR else "has not shown the bug"
-            yield f"{self.case.id} {what} ({cost}){': ' * bool(self.trouble)}{self.trouble}"
+            yield f"{self.case.id} {what} ({cost})" + (f": {self.trouble}" if self.trouble else "")
             return
         yield {
             Ending.SMALLEST: f"The smallest case with the bug, after {cost}:",
@@ -100,6 +109,7 @@ class Answer:
             "recording": self.proof and self.proof.recording,
             "needs": [asdict(need) for need in self.needs],
             "needless": self.needless,
+            "other_failures": [asdict(other) for other in other_failures(self.runs)],
             "runs": len(self.runs),
             "hits": self.record[0],
             "misses": self.record[1],
