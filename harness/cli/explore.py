@@ -55,6 +55,7 @@ def _lines(explored: Explored) -> Iterator[str]:
         yield "  " + row("scenario", f"{find.file} ({_REPLAYS[find.replays]})")
         yield "  " + row("logs", str(find.recording))
     yield from (f"Left out {shorten(text, 300)}" for text in explored.left_out)
+    yield from (f"Known failure in {shorten(text, 300)}" for text in explored.known_failures)
     yield from (f"ERROR {shorten(text, 300)}" for text in explored.errors)
     launches = explored.launches
     yield (
@@ -86,5 +87,6 @@ def _as_json(explored: Explored, seed: int) -> dict[str, Any]:
             for one in explored.launches
         ],
         "left_out": explored.left_out,
+        "known_failures": explored.known_failures,
         "errors": explored.errors,
     }

@@ -74,6 +74,9 @@ def facts(entry: Entry) -> Iterator[tuple[str, Sentence]]:
         yield "Rate", [f"{lead.rate}"]
     if entry.culprit and entry.culprit.first_bad:
         yield "Culprit", _culprit(entry.culprit)
+    if entry.culprit and (others := entry.culprit.other_failures):
+        more = f" (and {len(others) - 1} more in the bisection's report)" if others[1:] else ""
+        yield "Also fails", [plain(others[0]), more]
     if lead.since and entry.state is not State.FLAKY:
         nights = f", {len(lead.streak)} nights in a row" if len(lead.streak) > 1 else ""
         yield "Since", [*when(lead.since), nights]
