@@ -6,12 +6,8 @@ from dataclasses import replace
 import pytest
 
 from fixtures import logs
-from harness.judge.judge import judge
-from harness.judge.story import Story
+from fixtures.edited import Edited
 from harness.judge.verdict import ShutdownFailure, Verdict
-from harness.logs.rule_files import built_in_rules
-from harness.record.format import Event, Line
-from harness.record.reader import Recording
 from harness.report.attempt import Attempt
 from harness.report.known_failure import acknowledgement
 from harness.report.patterns import pattern_for
@@ -28,41 +24,11 @@ TP2 = {"parallel": {"tp": 2}}
 pytestmark = pytest.mark.usefixtures("_short_waits")
 
 
-class Edited(Recording):
-    """A run of the double, as it would be with another version, lines or exit codes."""
+class Stop(Edited):
+    """A run of the double."""
 
     def __init__(self, attempt, version=None):
-        super().__init__(attempt.folder)
-        self.manifest["target"]["version"] = version or self.manifest["target"]["version"]
-        self._added = []
-
-    def process(self, label):
-        roster = Story(self, built_in_rules()).roster
-        return next(process for process in roster.processes if roster.label(process) == label)
-
-    def top(self, node=0):
-        processes = Story(self, built_in_rules()).roster.processes
-        return next(process for process in processes if process.is_top and process.node == node)
-
-    def says(self, process, *texts):
-        self._added += [(process.node, process.pid, text) for text in texts]
-        return self
-
-    def exits(self, process, code, delay=0):
-        for place, event in enumerate(self.events):
-            if event.kind == "exit" and event["pid"] == process.pid:
-                fields = event.fields | {"code": code}
-                self.events[place] = Event(event.time + delay, event.kind, fields)
-        return self
-
-    def lines(self):
-        own, time = list(super().lines()), self.first("leftovers").time
-        yield from own
-        for number, added in enumerate(self._added, len(own) + 1):
-            yield Line(number, time, *added)
-
-    def verdict(self):
-        return judge(self, built_in_rules())
+        super().__init__(attempt.folder, version)
 
     def excuses(self):
         """The findings, or None if the stop has failed."""
@@ -80,28 +46,28 @@ def test_a_worker_without_an_engine(bench):
     assert attempt.verdict.checks == ALL_PASSED
     assert f"finding:  {FOLLOWER}: " in describe(attempt)
     later = {version: [FOLLOWER] for version in ("0.18.0", "0.36.0", "99.0.0.dev1+g1234567")}
-    check_versions(lambda version: Edited(attempt, version), later | {"0.17.1": None})
+    check_versions(lambda version: Stop(attempt, version), later | {"0.17.1": None})
 
-    strict, to_group = Edited(attempt), Edited(attempt)
+    strict, to_group = Stop(attempt), Stop(attempt)
     strict.manifest["strict"] = True
     to_group.first("signal").fields["to"] = "group"
     assert (strict.excuses(), to_group.excuses()) == (None, None)
 
-    run = Edited(attempt)
+    run = Stop(attempt)
     follower, on_head = run.process("rank1"), run.process("rank0")
-    assert Edited(attempt).exits(on_head, -9).excuses() is None
-    assert Edited(attempt).exits(run.top(1), -9).excuses() is None
-    assert Edited(attempt).exits(follower, -11).excuses() is None
+    assert Stop(attempt).exits(on_head, -9).excuses() is None
+    assert Stop(attempt).exits(run.top(1), -9).excuses() is None
+    assert Stop(attempt).exits(follower, -11).excuses() is None
     # Only the log shows these kills, since the exit codes were missed.
-    assert Edited(attempt).says(run.top(0), KILLS_WORKERS).excuses() is None
+    assert Stop(attempt).says(run.top(0), KILLS_WORKERS).excuses() is None
     assert run.exits(follower, None).says(run.top(1), KILLS_WORKERS).excuses() == [FOLLOWER]
     assert run.says(run.top(1), KILLS_ENGINES).excuses() is None
 
 
 def test_a_headless_node_with_an_engine_is_no_follower(bench):
     attempt = bench.run(parallel={"dp": 2, "pp": 2}, options={"share_gpu": True})
-    workers = [Edited(attempt).process(f"rank{rank}") for rank in range(4)]
-    excused = [Edited(attempt).exits(worker, -9).excuses() for worker in workers]
+    workers = [Stop(attempt).process(f"rank{rank}") for rank in range(4)]
+    excused = [Stop(attempt).exits(worker, -9).excuses() for worker in workers]
     assert excused == [None, [FOLLOWER], None, [FOLLOWER]]
 
 
@@ -116,7 +82,7 @@ def test_the_output_task_of_an_api_server(bench):
     error = [line for line in real if "[async_llm.py:906]" in line]
 
     def raced(version="0.32.0", lines=error):
-        run = Edited(attempt, version)
+        run = Stop(attempt, version)
         pid = f"pid={run.top().pid}"
         return run.says(run.top(), *(re.sub(r"pid=\d+", pid, line) for line in lines))
 
@@ -139,28 +105,28 @@ class TestGraphs:
         attempt = run(parallel={"dp": 2, "ep": True})
         assert attempt.verdict.checks == ALL_PASSED
         hit = {"0.19.0": [GRAPHS], "0.34.0": [GRAPHS], "0.18.1": None, "0.35.0": None}
-        check_versions(lambda version: Edited(attempt, version), hit)
+        check_versions(lambda version: Stop(attempt, version), hit)
 
         def with_time(version):
-            edited = Edited(attempt, version)
+            edited = Stop(attempt, version)
             edited.manifest["nodes"][0]["env"][GRACE] = "20"
             return edited
 
         check_versions(with_time, {"0.23.0": [GRAPHS], "0.24.0": None})
 
-        dense, eager, on_cpu = (Edited(attempt) for _ in range(3))
+        dense, eager, on_cpu = (Stop(attempt) for _ in range(3))
         dense.manifest["model"]["has_experts"] = False
         eager.manifest["mode"], on_cpu.manifest["device"] = "eager", "cpu"
         assert [edited.excuses() for edited in (dense, eager, on_cpu)] == [None] * 3
 
     def test_an_engine_is_excused_only_together_with_its_worker(self, run):
         attempt = run()
-        engine, worker = map(Edited(attempt).process, ("engine1", "rank1"))
-        assert Edited(attempt).exits(engine, -9).excuses() == [GRAPHS]
-        assert Edited(attempt).exits(engine, -9).exits(worker, 0).excuses() is None
-        assert Edited(attempt).exits(engine, 3).excuses() is None
+        engine, worker = map(Stop(attempt).process, ("engine1", "rank1"))
+        assert Stop(attempt).exits(engine, -9).excuses() == [GRAPHS]
+        assert Stop(attempt).exits(engine, -9).exits(worker, 0).excuses() is None
+        assert Stop(attempt).exits(engine, 3).excuses() is None
 
-        late = Edited(attempt)
+        late = Stop(attempt)
         end = late.first("leftovers").time
         late.events = [replace(e, time=e.time + 10) if e.time >= end else e for e in late.events]
         assert late.exits(engine, -9, delay=6).excuses() is None
@@ -175,10 +141,10 @@ class TestGraphs:
         )
 
         def without_exit_codes():
-            edited = Edited(attempt, "0.26.0")
+            edited = Stop(attempt, "0.26.0")
             return edited.exits(edited.process("rank0"), None).exits(edited.process("rank1"), None)
 
-        top, engine = Edited(attempt).top(), Edited(attempt).process("engine0")
+        top, engine = Stop(attempt).top(), Stop(attempt).process("engine0")
         assert without_exit_codes().says(engine, workers).says(top, engines).excuses() == [GRAPHS]
         assert without_exit_codes().says(top, engines).excuses() is None
 
@@ -189,17 +155,17 @@ class TestGraphs:
 
 def test_an_actor_of_rays(bench):
     attempt = bench.run(**TP2)
-    worker = Edited(attempt).process("rank1")
+    worker = Stop(attempt).process("rank1")
     prefix = f"(RayWorkerProc pid={worker.pid}) "
 
     def as_actor(code, *lines):
-        return Edited(attempt).says(worker, prefix, *lines).exits(worker, code).excuses()
+        return Stop(attempt).says(worker, prefix, *lines).exits(worker, code).excuses()
 
     assert (as_actor(1), as_actor(11), as_actor(-9)) == ([RAY], None, None)
     assert as_actor(1, *logs.failure(prefix, 1, "KeyError: 1")) is None
-    assert Edited(attempt).exits(worker, 1).excuses() is None
+    assert Stop(attempt).exits(worker, 1).excuses() is None
 
-    run = Edited(attempt).says(worker, prefix).exits(worker, 1)
+    run = Stop(attempt).says(worker, prefix).exits(worker, 1)
     verdict = run.exits(run.top(), 3).verdict()
     assert (verdict.root_cause.message[-6:], verdict.cause_is_missing) == ("code 3", False)
 
@@ -239,7 +205,7 @@ class TestAcknowledging:
         attempt = bench.run(faults, **keys)
         assert attempt.verdict.is_unexpected_failure
         known = pasted(bench, printed_entries(describe(attempt)), faults, **keys)
-        assert is_expected(Edited(attempt), known)
+        assert is_expected(Stop(attempt), known)
         again = bench.run(faults, known_failure=known, **keys)
         assert again.verdict.expected
         assert "known_failure:" not in describe(again)
@@ -247,11 +213,11 @@ class TestAcknowledging:
     def test_it_covers_no_other_rank_version_or_device(self, bench):
         attempt = bench.run("stubborn:1", **TP2)
         known = pasted(bench, printed_entries(describe(attempt)))
-        assert is_expected(Edited(attempt), known)
-        other_rank, on_gpu = Edited(attempt), Edited(attempt)
+        assert is_expected(Stop(attempt), known)
+        other_rank, on_gpu = Stop(attempt), Stop(attempt)
         other_rank.exits(other_rank.process("rank0"), -9)
         on_gpu.manifest["device"] = "cuda"
-        others = (other_rank, on_gpu, Edited(attempt, "0.32.1"))
+        others = (other_rank, on_gpu, Stop(attempt, "0.32.1"))
         assert [is_expected(run, known) for run in others] == [False] * 3
 
     def test_it_covers_no_error_elsewhere_or_before_the_stop(self, bench):
@@ -269,7 +235,7 @@ class TestAcknowledging:
         known = pasted(bench, printed_entries(describe(bench.run("exception:1:shutdown", **TP2))))
         worse = bench.run(f"exception:1:shutdown {more}", known_failure=known, **TP2)
         assert worse.verdict.is_unexpected_failure
-        assert is_expected(Edited(worse), pasted(bench, printed_entries(describe(worse))))
+        assert is_expected(Stop(worse), pasted(bench, printed_entries(describe(worse))))
 
     def test_an_illegal_access_is_not_offered(self, bench):
         verdict = bench.run("illegal-access:1:shutdown").verdict
@@ -278,7 +244,7 @@ class TestAcknowledging:
     def test_any_text_stays_text(self, bench):
         attempt = bench.run()
         error = "ValueError: 'a' \"b\" #c: {d} [e]* \\d ${HOME} é \x07\x1b]0;title\u202e (f|g) .+"
-        run = Edited(attempt)
+        run = Stop(attempt)
         run.says(run.top(), *logs.traceback(error))
         entries = printed_entries(describe(replace(attempt, verdict=run.verdict())))
         assert re.fullmatch(r"[ -~\n]+", entries)

@@ -1,0 +1,232 @@
+"""An error is guilty until a rule says why not, and an excuse covers only what it names."""
+
+import pytest
+
+from fixtures import logs
+from fixtures.edited import Edited
+from fixtures.faults import FAULTS, HARMLESS
+from fixtures.logs import ACCESS, ANSWERED, started, stopped, traceback
+from fixtures.nights import Try, record
+from harness import diagnose as diagnose_files
+from harness.cli.main import main
+from harness.logs.rule_files import load_rules
+from harness.report.attempt import Attempt
+from harness.report.terminal import describe
+from tests.support import as_bytes, diagnose
+
+STARTUP, LOAD, STOP = 30, 46, 49.2  # moments in a made-up run
+RANK1 = logs.worker(1)
+OPTIONAL = "ImportError: an optional kernel is missing"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("healthy") / "case"
+    assert record(folder, "0.36.0", Try()) == "passed"
+    return folder
+
+
+@pytest.fixture
+def run(folder):
+    return Edited(folder)
+
+
+def logged(level, *texts, site="core.py:1"):
+    if level is None:
+        return [RANK1 + text for text in texts]
+    return logs.logged(RANK1, 9, *texts, level=level, site=site)
+
+
+def rank1(run, lines, at=LOAD):
+    return run.says(run.process("rank1"), *lines, at=at)
+
+
+def report(run, verdict):
+    return describe(Attempt("case", run.manifest, verdict))
+
+
+@pytest.mark.parametrize(("lines", "kind"), FAULTS, ids=lambda value: value[-1][:50])
+def test_a_fault_fails_a_run_and_a_log_in_which_vllm_goes_on(folder, lines, kind):
+    for level, at, phase in (("ERROR", LOAD, "serving"), (None, STOP, "shutdown")):
+        cause = rank1(Edited(folder), logged(level, *lines), at).verdict().root_cause
+        rank = None if kind == "collective-timeout" else 1  # who reports that was only waiting
+        assert (cause.kind, cause.rank, cause.phase) == (kind, rank, phase)
+    assert diagnose([*started(), *logged("ERROR", *lines), ANSWERED]).root_cause.kind == kind
+    assert diagnose([*started(), *stopped(8), *logged(None, *lines)]).root_cause.kind == kind
+
+
+@pytest.mark.parametrize(("level", "lines"), HARMLESS)
+def test_what_is_harmless_passes_a_run_and_a_log_even_under_strict(folder, level, lines):
+    for at in (STARTUP, LOAD, STOP):
+        assert rank1(Edited(folder), logged(level, *lines), at).verdict(is_strict=True).causes == []
+    assert diagnose([*started(), *logged(level, *lines), ANSWERED]).outcome == "passed"
+
+
+@pytest.mark.parametrize("level", ["INFO", "WARNING", "ERROR"])
+def test_an_illegal_access_counts_whoever_logs_it(run, level):
+    verdict = rank1(run, logged(level, ACCESS, site="logger.py:9")).verdict()
+    assert verdict.checks["illegal_memory_access"] == "failed"
+
+
+def test_a_record_that_runs_into_an_unfinished_prompt_is_its_own_writers(run):
+    torn = logs.logged(logs.API, 9, "Received request 1: prompt: 'abc")[0]
+    cause = diagnose([*started(), torn + logged("ERROR", ACCESS)[0]]).root_cause
+    assert (cause.kind, cause.rank) == ("illegal-memory-access", 1)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "n:1:1 [1] enqueue.cc:9 NCCL WARN Cuda failure 1 'invalid argument'",
+        logged("WARNING", "Recovered from KV load failure: 1 request(s) rescheduled")[0],
+    ],
+)
+def test_some_warnings_are_faults_once_vllm_is_up(line):
+    assert diagnose([*started(), line, ANSWERED]).outcome == "failed"
+    assert diagnose([*logs.starting(), line, logs.READY, ANSWERED]).outcome == "passed"
+
+
+def test_a_harmless_traceback_does_not_take_the_next_fault_for_its_message(run):
+    harmless = traceback("KeyError: '/psm_1'", ["multiprocessing/resource_tracker.py:main"])
+    verdict = rank1(run, logged(None, *harmless, "CUDA error: invalid argument")).verdict()
+    assert verdict.root_cause.kind == "cuda-error"
+
+
+def test_a_refused_request_is_no_excuse_where_vllm_dies_of_it(run):
+    refusal = traceback("ValueError: the maximum context length is 8", logs.API_FRAMES)
+    lines = logged("ERROR", "EngineCore encountered a fatal error.", *refusal)
+    assert rank1(run, lines).verdict().outcome == "failed"
+    assert diagnose([*started(), *lines, ANSWERED]).outcome == "failed"
+
+
+def test_a_warning_that_quotes_a_crash_counts_if_the_log_ends_there():
+    warning = logged("WARNING", "The helper said: Fatal Python error: Aborted")
+    assert diagnose([*started(), *warning, ANSWERED]).outcome == "passed"
+    assert diagnose([*started(), *warning]).root_cause.kind == "native-crash"
+
+
+class TestPlainErrors:
+    @pytest.mark.parametrize(
+        "line",
+        [
+            *logged("ERROR", "Could not reach the registry at 192.0.2.1:80, request 7f3a9c01"),
+            *logged("ERROR", "KeyError: 'no traceback' (but \"both\" quotes, \\ and \x07)"),
+            *logged("ERROR", "a long one: " + "word 12 " * 200),
+            *logged("CRITICAL", "Something new"),
+            "ERROR:    Something new",
+            "ERROR:heron.cache:Something new",
+            "[2026-03-01 00:00:09,100] LMCache ERROR: Something new (engine.py:9)",
+            "2026-03-01 00:00:09,100\tERROR worker.py:9 -- Something new",
+            "2026-03-01 00:00:09,100 - ERROR - core.py:9 - flashinfer.jit: Something new",
+            "[2026-03-01 00:00:09.100] [heron] [error] Something new",
+            "[rank1]:[E301 00:00:09.5 New.cpp:1] Something new",
+            "OSError: something new",
+        ],
+    )
+    def test_one_is_a_note_with_the_rule_that_excuses_it(self, run, tmp_path, line):
+        verdict = rank1(run, [line]).verdict()
+        assert (verdict.outcome, [note.kind for note in verdict.notes]) == (
+            "passed",
+            ["logged-error"],
+        )
+        text = report(run, verdict)
+        assert "note:     ERROR, which fails under --strict: " in text
+        strict = run.verdict(is_strict=True)
+        assert (strict.root_cause.kind, strict.checks["load"]) == ("logged-error", "failed")
+
+        (tmp_path / "rules.toml").write_text(text[text.index("[[rule]]") :])
+        rules = load_rules(tmp_path / "rules.toml")
+        assert run.verdict(rules, is_strict=True).outcome == "passed"
+        other = rank1(run, logged("ERROR", "Something else"))
+        assert other.verdict(rules, is_strict=True).outcome == "failed"
+
+    def test_the_rule_also_fits_the_next_runs_numbers(self, run, folder, tmp_path):
+        rank1(run, logged("ERROR", "Request 7f3a9c01 lost its port 8000"))
+        text = report(run, run.verdict())
+        (tmp_path / "rules.toml").write_text(text[text.index("[[rule]]") :])
+        again = rank1(Edited(folder), logged("ERROR", "Request 0b11aa42 lost its port 9"))
+        assert again.verdict(load_rules(tmp_path / "rules.toml"), True).outcome == "passed"
+
+    def test_a_log_and_a_recording_can_be_diagnosed_strictly(self, tmp_path, capsys):
+        log = tmp_path / "server.log"
+        log.write_bytes(as_bytes([*started(), *logged("ERROR", "Something new"), ANSWERED]))
+        assert main(["diagnose", str(log)]) == 0
+        assert "pattern = '^Something new$'" in capsys.readouterr().out
+        assert main(["diagnose", "--strict", str(log)]) == 1
+
+        record(case := tmp_path / "case", "0.36.0", Try())
+        with (case / "combined.log").open("a") as text, (case / "lines.tsv").open("a") as index:
+            text.write("ERROR:    Something new\n")
+            index.write(f"{LOAD}\t0\t101\t1\n")
+        assert diagnose_files(case).passed
+        assert diagnose_files(case, strict=True).root_cause.kind == "logged-error"
+
+    def test_a_flood_of_them_hides_no_traceback(self, run):
+        words = ["".join(chr(103 + int(digit)) for digit in str(n)) for n in range(2100)]
+        errors = [traceback(f"KeyError: {key}") for key in ("'known'", "'new'", "'known'")]
+        rank1(run, logged("ERROR", *words, *(line for error in errors for line in error)))
+        run.expects(kind="python-exception", message="'known'")
+        assert run.verdict().is_unexpected_failure
+
+    def test_a_users_excuse_does_not_cover_an_illegal_access_that_it_does_not_name(self, tmp_path):
+        rule = "[[rule]]\nname = 'a'\nrole = 'harmless'\nreason = 'b'\npattern = '^Tier down'\n"
+        (tmp_path / "rules.toml").write_text(rule + "examples = ['Tier down']")
+        log = [*started(), *logged("ERROR", f"Tier down: {ACCESS}"), ANSWERED]
+        assert diagnose(log, rules=load_rules(tmp_path / "rules.toml")).outcome == "failed"
+
+
+class TestKnownFailure:
+    @pytest.fixture
+    def run(self, folder):
+        return Edited(folder).expects(kind="python-exception", message="optional kernel")
+
+    def survives(self, run, at):
+        assert rank1(run, logged("ERROR", *traceback(OPTIONAL)), at).verdict().expected
+
+    @pytest.mark.parametrize("code", [0, 1, None, -9])
+    @pytest.mark.parametrize(("at", "root"), [(STARTUP, "process-died"), (LOAD, None)])
+    def test_a_traceback_that_a_rank_survived_does_not_excuse_its_death(self, run, at, root, code):
+        self.survives(run, at)
+        verdict = run.exits(run.process("rank1"), code, at=LOAD + 1).verdict()
+        assert verdict.is_unexpected_failure
+        # Just before an exit, the traceback may be its cause, but nothing proves that.
+        is_possible = root is None and code != -9
+        assert verdict.root_cause.kind == ("python-exception" if is_possible else "process-died")
+        assert len(verdict.causes) == 2
+
+    def test_nor_does_one_that_ended_a_thread(self, run):
+        rank1(run, logged(None, "Exception in thread Thread-1:", *traceback(OPTIONAL)))
+        assert run.exits(run.process("rank1"), 1, at=LOAD + 1).verdict().is_unexpected_failure
+
+    def test_one_that_ended_the_process_does(self, run):
+        rank1(run, logged(None, "Process VllmWorker-1:", *traceback(OPTIONAL)))
+        assert run.exits(run.process("rank1"), 1, at=LOAD + 1).verdict().expected
+
+    @pytest.mark.parametrize(
+        "error",
+        [
+            logs.ENGINE_DEAD,
+            "RuntimeError: Connection closed by peer",
+            "RuntimeError: Worker failed with error 'another', please check the stack trace",
+        ],
+    )
+    def test_nor_a_crash_of_which_only_the_consequences_show(self, run, error):
+        self.survives(run, STARTUP)
+        lines = logs.failure(logs.API, 9, error, logs.API_FRAMES)
+        verdict = run.says(run.top(), *lines, at=LOAD).verdict()
+        assert verdict.is_unexpected_failure
+        assert error in [cause.message for cause in verdict.causes]
+
+    def test_nor_another_error_that_differs_only_in_a_number(self, run):
+        run.expects(kind="python-exception", message=r"\[Errno 2\]")
+        for number in (2, 5, 2):
+            rank1(run, logged("ERROR", *traceback(f"OSError: [Errno {number}]")))
+        assert run.verdict().is_unexpected_failure
+
+
+@pytest.mark.slow
+def test_a_known_traceback_at_startup_and_a_silent_death_under_load(bench):
+    known = {"device": "cpu", "kind": "python-exception", "message": "Assertion", "reason": "Noise"}
+    assert bench.run("traceback:1:startup", known_failure=known).verdict.expected
+    verdict = bench.run("traceback:1:startup exit-1:1:load", known_failure=known).verdict
+    assert (verdict.expected, verdict.root_cause.kind) == (False, "process-died")
