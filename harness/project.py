@@ -5,6 +5,7 @@ pytest imports this module in every project that has the plugin, so it has to st
 
 import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from harness.errors import UsageError
 
 SCENARIO_SUFFIXES = (".yaml", ".yml")
 DEFAULT_FOLDER = "scenarios"
+_PYTESTS_OWN = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")
 # Left to `re` to compile on first use, which most test runs never get to.
 _SCENARIO_KEY = (
     rb"""\n["']?(?:(?:model|extends|stand.in|parallel|known.failure)["']?[ \t]*:"""
@@ -66,6 +68,18 @@ class Project(NamedTuple):
 def has_scenarios_name(file: Path) -> bool:
     """A name that starts with `_` marks settings that scenarios only extend."""
     return file.suffix.lower() in SCENARIO_SUFFIXES and not file.name.startswith("_")
+
+
+def is_kept_from_pytest(scenario_folder: Path, norecursedirs: Iterable[str]) -> bool:
+    """Only a pattern of the project's own, which names the folder itself, is meant to."""
+    return any(scenario_folder.match(p) for p in norecursedirs if p and p not in _PYTESTS_OWN)
+
+
+def may_have_table(folder: Path) -> bool:
+    try:
+        return b"harness" in searchable_text(folder / "pyproject.toml")
+    except OSError:
+        return False
 
 
 def looks_like_scenario(file: Path) -> bool:

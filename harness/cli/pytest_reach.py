@@ -14,6 +14,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from harness.project import is_kept_from_pytest
+
 # In pytest's order of precedence, each with its section.
 _FILES = {
     "pytest.toml": "pytest",
@@ -24,7 +26,6 @@ _FILES = {
     "tox.ini": "pytest",
     "setup.cfg": "tool:pytest",
 }
-_NOT_ENTERED = ["*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}"]
 
 
 def changes_to_reach(folder: Path, start: Path) -> Iterator[str]:
@@ -32,7 +33,7 @@ def changes_to_reach(folder: Path, start: Path) -> Iterator[str]:
     try:
         file, settings = next(_settings_above(start), (start / "pytest.ini", {}))
         paths, options = _words(settings, "testpaths"), _words(settings, "addopts")
-        not_entered = _words(settings, "norecursedirs") or _NOT_ENTERED
+        not_entered = _words(settings, "norecursedirs")
     except (configparser.Error, ValueError) as error:
         yield f"Mend pytest's settings, which cannot be read: {error}"
         return
@@ -57,10 +58,7 @@ def changes_to_reach(folder: Path, start: Path) -> Iterator[str]:
 
 
 def _is_entered(folder: Path, top: Path, not_entered: list[str]) -> bool:
-    if not folder.is_relative_to(top):
-        return False
-    between = [place for place in (folder, *folder.parents) if top in place.parents]
-    return not any(place.match(pattern) for place in between for pattern in not_entered)
+    return folder == top or (top in folder.parents and not is_kept_from_pytest(folder, not_entered))
 
 
 def _settings_above(start: Path) -> Iterator[tuple[Path, dict[str, Any]]]:

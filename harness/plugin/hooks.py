@@ -1,5 +1,7 @@
 """Options and collection. They load in every project, so the rest is imported only on need."""
 
+from collections.abc import Generator
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,12 +9,16 @@ import pytest
 
 from harness.errors import UsageError
 from harness.options import OPTIONS
-from harness.project import DEFAULT_FOLDER, SCENARIO_SUFFIXES, Project
+from harness.plugin.names import WANTS_OWN_ANSWER
+from harness.project import DEFAULT_FOLDER, SCENARIO_SUFFIXES, Project, may_have_table
 
 if TYPE_CHECKING:
     from harness.plugin.scope import Scope
 
 _SCOPE: "pytest.StashKey[Scope]" = pytest.StashKey()
+# The folders that pytest would have left out, each with its scenarios.
+_PASSED_OVER: pytest.StashKey[dict[Path, list[Path]]] = pytest.StashKey()
+_may_have_table = cache(may_have_table)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -48,6 +54,34 @@ def _project_with_scenarios(config: pytest.Config) -> Project | None:
         return next(filter(None, map(_scope(config).project_selected_by, paths)), None)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_ignore_collect(
+    collection_path: Path, config: pytest.Config
+) -> Generator[None, bool | None, bool | None]:
+    """pytest leaves out folders such as `dist` and `build`, whose scenarios the command runs."""
+    is_ignored, path = (yield), collection_path
+    if not is_ignored or WANTS_OWN_ANSWER in config.stash:
+        return is_ignored
+    if not (DEFAULT_FOLDER in path.parts or any(map(_may_have_table, path.parents))):
+        return True
+    try:
+        files = _scope(config).scenarios_under(path, config.getini("norecursedirs"))
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+    if files:
+        config.stash.setdefault(_PASSED_OVER, {})[path] = files
+    return not files
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if not (files := parent.config.stash.get(_PASSED_OVER, {}).get(path)):
+        return None
+    from harness.plugin.passed_over import PassedOverFolder
+
+    return PassedOverFolder.from_parent(parent, name=path.name, path=path, files=files)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

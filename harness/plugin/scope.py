@@ -14,6 +14,7 @@ from harness.project import (
     SCENARIO_SUFFIXES,
     Project,
     find_project,
+    is_kept_from_pytest,
     looks_like_scenario,
     project_at,
 )
@@ -52,6 +53,17 @@ class Scope:
                 if is_selected and self._is_in_use(project) and any(map(project.owns, files)):
                     return project
         return None
+
+    def scenarios_under(self, folder: Path, norecursedirs: list[str]) -> list[Path]:
+        """Only the scenario folders are searched, however large this one is."""
+        real, found = folder.resolve(), set[Path]()
+        for project in (self._main, self._nearest(str(folder.parent))):
+            for top in self._folders(project):
+                is_above = top.is_relative_to(real) and not is_kept_from_pytest(top, norecursedirs)
+                if is_above or top in real.parents:
+                    inner = folder / max(top, real).relative_to(real)
+                    found |= {*map(Path, _yaml_files(inner))}
+        return sorted(file for file in found if self._project_of(file, is_named=False))
 
     def has_passed_over_some(self) -> bool:
         """Files that `vllm-harness run` would take for scenarios."""
