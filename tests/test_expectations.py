@@ -74,8 +74,7 @@ def test_a_vllms_flags_are_read_from_its_source(bench):
         (package / name).parent.mkdir(parents=True)  # a module of the same name still wins
         (package / name).write_text(source)
     assert bench.run(args={"max_num_seqs": 4, "api-key": "k"}).verdict.outcome == "passed"
-    reason = bench.run(args={"max-num-seq5": 4}).verdict.reason
-    assert reason == "vLLM 0.32.0 lacks --max-num-seq5; it has --max-num-seqs"
+    assert bench.run(args={"swap-space": 4}).verdict.reason == "vLLM 0.32.0 lacks --swap-space"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,14 @@ from harness.deploy import layout
 from harness.deploy.plan import Allocation
 from harness.dialect import all2all, defaults, flags, markers, options, prefixes
 from harness.dialect.timeouts import INNER_TIMEOUTS
-from harness.dialect.versions import Feature, has, in_range, sigterm_drops_timeout, supports_python
+from harness.dialect.versions import (
+    Feature,
+    has,
+    in_range,
+    is_checked,
+    sigterm_drops_timeout,
+    supports_python,
+)
 from harness.judge.known import known_flaws
 from harness.run.defaults import default_env, default_flags
 from harness.scenario.schema import Scenario
@@ -100,7 +107,7 @@ def flags_of_the_tables() -> set[str]:
     return {
         *(*flags.SHORT_FLAGS.values(), *flags.RESERVED_FLAGS, *flags.MODEL_SPECIFIC_FLAGS),
         *(*flags.MULTI_RANK_FLAGS, *defaults.USUAL, *(row[0] for row in defaults.BY_VERSION)),
-        *(*options.FORMER_VARIABLES, *options.OPPOSITES, *renamed),
+        *(*options.FORMER_VARIABLES, *options.OPPOSITES, *renamed, *options.known_flags()),
     }
 
 
@@ -161,6 +168,9 @@ def _flags(release: Release) -> Iterator[Claim]:
     for name, flag in release.flags.items():
         is_known = name in probed and flags.canonical_flag(name) == name
         yield Claim(f"--{name} is a flag of its own", is_known, True)
+        if is_checked(release.version):
+            is_listed = name in options.known_flags()
+            yield Claim(f"{name} belongs in dialect/known_flags.txt", is_listed, True)
         if flag.short:
             is_known = flags.canonical_flag(f"-{flag.short}") == name
             yield Claim(f"-{flag.short} means --{name}", is_known, True)

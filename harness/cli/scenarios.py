@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from harness.cli import common
+from harness.dialect.options import unknown_flags
 from harness.run.environment import masker_for
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
-from harness.text import counted, printable
+from harness.text import counted, printable, progress
 
 
 def list_cases(options: Namespace) -> int:
@@ -18,7 +19,7 @@ def list_cases(options: Namespace) -> int:
     width = max((len(case.id) for case in cases), default=0)
     for case in cases:
         scenario = case.scenario
-        description = " ".join(scenario.description.split())
+        description = " ".join(masker_for(scenario).text(scenario.description).split())
         row = f"{case.id:<{width}}  {scenario.parallel.topology!s:<22}  {description}"
         print(printable(row.rstrip()))
     return 0
@@ -26,6 +27,14 @@ def list_cases(options: Namespace) -> int:
 
 def validate(options: Namespace) -> int:
     cases = select_cases(common.project(), options.scenarios)
+    # No mistake yet, since the vLLM that runs the case may be newer than this harness.
+    warnings = (
+        f"{case.file}: warning: {cause}"
+        for case in cases
+        for cause in unknown_flags(case.scenario.flags, case.scenario.plugin_flags)
+    )
+    for warning in dict.fromkeys(warnings):
+        progress(warning)
     if options.json:
         return _print_resolved(cases)
     for file, count in Counter(case.file for case in cases).items():

@@ -123,6 +123,8 @@ def options_for(target: Target, scenario: Scenario, has_stand_in: bool) -> Optio
     dropped = {
         flag: flags.pop(flag) for flag in [*flags] if has_stand_in and is_model_specific(flag)
     }
-    options = fit_options(flags, scenario.env, target.version, target.vocabulary, is_offline)
+    options = fit_options(
+        flags, scenario.env, target.version, target.vocabulary, is_offline, scenario.plugin_flags
+    )
     options.notes += [f"{k}={value} dropped for the stand-in model" for k, value in dropped.items()]
     return options

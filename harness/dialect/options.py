@@ -1,14 +1,16 @@
 """Fitting a scenario's flags and variables to those that one vLLM has."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 
 from pydantic import JsonValue
 
 from harness.dialect import all2all
 from harness.dialect.versions import in_range
-from harness.errors import CannotRunHere
+from harness.errors import CannotRunHere, UsageError
 
 # Each variable became the flag.
 FORMER_VARIABLES = {
@@ -20,6 +22,10 @@ RENAMED = (
     ("rope-scaling", "hf-overrides.rope_scaling"),
 )
 OPPOSITES = ("disable-log-requests", "enable-log-requests")
+
+
+class UnknownFlag(UsageError):
+    """Neither this vLLM nor a known release has it. As a skip, it would go unnoticed for ever."""
 
 
 @dataclass(frozen=True)
@@ -38,24 +44,49 @@ class Options:
     notes: list[str] = field(default_factory=list)
 
 
+@cache
+def known_flags() -> frozenset[str]:
+    """Of all checked releases. `python -m ci.check_versions` compares them with the sources."""
+    return frozenset(Path(__file__).with_name("known_flags.txt").read_text().split())
+
+
+def unknown_flags(
+    flags: Iterable[str], plugin_flags: Collection[str], own: frozenset[str] = frozenset()
+) -> list[str]:
+    """A sentence for each one that no known release has, nor the vLLM whose flags are `own`."""
+    return [
+        _why_unknown(flag.partition(".")[0], own)
+        for flag in flags
+        if not (_is_listed(flag, plugin_flags) or _is_among(flag, own))
+        if not _is_among(flag, known_flags())
+    ]
+
+
 def fit_options(
     flags: Mapping[str, JsonValue],
     env: Mapping[str, str],
     version: str,
     vocabulary: Vocabulary,
     is_offline: bool,
+    plugin_flags: Collection[str] = (),
 ) -> Options:
-    """Raises CannotRunHere for a flag that this vLLM lacks under every name."""
+    """Raises CannotRunHere for a flag that only other releases have, and else UnknownFlag."""
     options = Options(dict(flags), dict(env))
+    is_readable = bool(vocabulary.engine_flags and vocabulary.server_flags)
+    own = vocabulary.engine_flags | vocabulary.server_flags
+    # First, so that no skip hides it.
+    if is_readable and (causes := unknown_flags(flags, plugin_flags, own)):
+        raise UnknownFlag(f"on vLLM {version}, {'; '.join(causes)}")
     backend = all2all.backend_in(flags, env)
     if backend in all2all.REMOVED and in_range(version, all2all.REMOVED[backend]):
         raise CannotRunHere(f"vLLM {version} no longer has the all-to-all back end {backend}")
-    if not (vocabulary.engine_flags and vocabulary.server_flags):
+    if not is_readable:
         return options
 
     known = vocabulary.engine_flags | (frozenset() if is_offline else vocabulary.server_flags)
     for flag in flags:
-        if not _is_among(flag, known) and not _translate(flag, options, known, vocabulary):
+        is_taken = _is_among(flag, known) or _is_listed(flag, plugin_flags)
+        if not is_taken and not _translate(flag, options, known, vocabulary):
             if _is_among(flag, vocabulary.server_flags):
                 raise CannotRunHere(f"only the server takes --{flag}, and this case is offline")
             close = difflib.get_close_matches(flag, known, 1, 0.85)
@@ -74,8 +105,38 @@ def fit_options(
 
 def _is_among(flag: str, known: frozenset[str]) -> bool:
     """vLLM takes abbreviations, and `no-` before a switch."""
-    name = flag.partition(".")[0]
-    return name.removeprefix("no-") in known or any(other.startswith(name) for other in known)
+    name = _bare(flag)
+    if name in known or name in known_flags():  # --device is not short for --device-ids
+        return name in known
+    completions = _completions(name, known)
+    # A source also has names that are no flags, and those make no abbreviation ambiguous.
+    return bool(completions) and len(completions & known_flags()) <= 1
+
+
+def _is_listed(flag: str, names: Collection[str]) -> bool:
+    return _bare(flag) in map(_bare, names)
+
+
+def _bare(flag: str) -> str:
+    return flag.partition(".")[0].removeprefix("no-")
+
+
+def _completions(name: str, known: frozenset[str]) -> set[str]:
+    return {other for other in known if other.startswith(name)}
+
+
+def _why_unknown(flag: str, own: frozenset[str]) -> str:
+    name = _bare(flag)
+    if meant := sorted(_completions(name, own) or _completions(name, known_flags())):
+        return f"--{flag} is short for several flags, such as --{meant[0]}; write it out"
+    close = difflib.get_close_matches(name.lower(), own | known_flags(), 1, 0.7)
+    if name[:1] == "O" and name[1:].isdigit():
+        close = ["optimization-level"]
+    guess = f"did you mean --{flag.removesuffix(name)}{close[0]}? If" if close else "if"
+    return (
+        f"--{flag} is a flag of no known release; {guess} a plugin or a newer vLLM has it, "
+        "list it under `plugin_flags`"
+    )
 
 
 def _translate(flag: str, options: Options, known: frozenset[str], vocabulary: Vocabulary) -> bool:

@@ -12,7 +12,7 @@ from harness.cache import digest
 from harness.scenario.schema import COMMENTARY, Scenario
 
 # These change what a failure is called, or whether the case runs, and not what it does.
-_NO_BEARING = {*COMMENTARY, "requires"}
+_NO_BEARING = {*COMMENTARY, "requires", "plugin_flags"}
 
 
 class Setting(NamedTuple):

@@ -27,6 +27,7 @@ DESCRIPTIONS = {
         "fault": "A rank that is killed or frozen under load.",
         "timeouts": "Each is written like 90, 90s, 1.5m or 1h.",
         "shm_size": "The size of each container's /dev/shm, such as 16GiB.",
+        "plugin_flags": "Flags in args that no known vLLM has. They are passed on unchecked.",
         "seed": "For vLLM and for the prompts.",
         "tags": "pytest marks.",
         "requires": "Where this is not met, the case is skipped.",

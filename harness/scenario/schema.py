@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ByteSize,
     Field,
     JsonValue,
     WrapSerializer,
+    model_serializer,
     model_validator,
 )
 
@@ -116,6 +118,7 @@ class Scenario(Section):
     script: Annotated[list[Text], BeforeValidator(_script), Field(min_length=1)] | None = None
     placeholder_prompt: Switch = True
     args: Annotated[dict[_FlagName, JsonValue], BeforeValidator(_without_dropped)] = {}
+    plugin_flags: list[Annotated[_FlagName, AfterValidator(canonical_flag)]] = []
     env: Annotated[dict[_EnvName, _EnvValue], BeforeValidator(_without_dropped)] = {}
     container: Container = Container()
     mounts: list[Mount] = []
@@ -141,6 +144,11 @@ class Scenario(Section):
         if keys.get("script") is not None and keys.get("entrypoint") is None:
             keys = keys | {"entrypoint": "script"}
         return keys
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: Callable[["Scenario"], dict[str, Any]]) -> Any:
+        """So that a scenario from before this key keeps its journals."""
+        return {k: v for k, v in serialize(self).items() if v or k != "plugin_flags"}
 
     @property
     def uses_ray(self) -> bool:
