@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import stat
 import zipfile
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,12 @@ from harness.history.recordings import read_verdict
 from harness.record.format import COMBINED_LOG, MANIFEST, VERDICT
 from harness.record.reader import Recording
 from harness.record.redaction import PLACEHOLDER, Redactor
+from harness.record.secret_forms import is_secrets_name
 from harness.replay import archive
 from harness.replay.source import Replay
 from harness.run.environment import masker_for
 from harness.run.manifest import made_by
+from harness.scenario.schema import Scenario
 from harness.scenario.writing import as_yaml, keys_of, with_files
 from harness.text import ANSI_ESCAPE, shorten
 
@@ -55,11 +59,14 @@ def bundle_of(replay: Replay, unwanted: list[str], zip_name: str) -> Bundle:
     if not (replay.folder / COMBINED_LOG).exists():
         raise UsageError(f"it has no logs, as after pruning; run it again: run {replay.folder}")
     names: dict[str, str] = {}
+    private = _files_of_secrets(case.scenario)
 
     def placed(word: str) -> str:
         # A command's program, such as /usr/bin/python, belongs to the machine.
         path = case.file.parent / word
-        if not os.path.isfile(path) or (os.path.isabs(word) and _is_binary_program(path)):
+        if word in private or not os.path.isfile(path):
+            return word
+        if os.path.isabs(word) and _is_binary_program(path):
             return word
         is_telling = any(text.lower() in path.name.lower() for text in unwanted)
         name = f"file{path.suffix}" if is_telling else path.name
@@ -115,6 +122,17 @@ def _redactor(replay: Replay, unwanted: list[str], texts: list[str]) -> Redactor
     for text in (json.dumps(manifest), *(f"image:{image}" for image in images), *texts):
         redactor.learn(text)
     return redactor
+
+
+def _files_of_secrets(scenario: Scenario) -> set[str]:
+    """Such as the word after --token-file. A bare secret in a file has no name to be told by."""
+    commands = (scenario.script or [], *(load.command for load in scenario.load))
+    return {
+        word
+        for command in commands
+        for flag, word in pairwise(command)
+        if flag.startswith("-") and is_secrets_name(re.sub(r"[_-](?:file|path)$", "", flag))
+    }
 
 
 def _is_binary_program(path: Path) -> bool:

@@ -106,8 +106,10 @@ def fit_options(
 def _is_among(flag: str, known: frozenset[str]) -> bool:
     """vLLM takes abbreviations, and `no-` before a switch."""
     name = _bare(flag)
-    if name in known or name in known_flags():  # --device is not short for --device-ids
-        return name in known
+    if name in known or flag in known:
+        return True
+    if name in known_flags():  # --device is not short for --device-ids
+        return False
     completions = _completions(name, known)
     # A source also has names that are no flags, and those make no abbreviation ambiguous.
     return bool(completions) and len(completions & known_flags()) <= 1

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from harness.cache import digest
+from harness.record.secrets import Masker
 from harness.scenario.schema import COMMENTARY, Scenario
+from harness.scenario.variables import written_secrets
 
 # These change what a failure is called, or whether the case runs, and not what it does.
 _NO_BEARING = {*COMMENTARY, "requires", "plugin_flags"}
@@ -56,6 +58,7 @@ def requirements_of(manifest: dict[str, Any]) -> str:
 def _digest(text: str) -> str:
     """Without defaults, so that a key which a newer harness adds does not end the history."""
     keys = json.loads(text)
+    keys = Masker(written_secrets(keys)).value(keys)  # an older harness masked fewer
     try:
         scenario = Scenario.model_validate(keys)
     except ValidationError:

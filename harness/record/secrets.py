@@ -6,50 +6,37 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from harness.record.secret_forms import secret_spans, secrets_within
+
 MASK = "[masked]"
-_SECRET_NAME = re.compile(
-    r"(?i)(?:^|[_.-])(?:token|secret|password|passwd|credentials?|(?:api|access|secret|private)[_-]?key)$"
-    # Only in a variable's name: flags have passes and keys too, and PWD alone is a folder.
-    r"|(?-i:_(?:KEY|PASS|PASSPHRASE|PWD?|AUTH|WEBHOOK(?:_URL)?))$"
-)
-_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
-_URL_KEY = re.compile(
-    r"(?i)([?&][\w-]{0,40}(?:key|token|sig|signature|secret|password)=|hooks\.slack\.com/services/)"
-    r"(?![$\[])([^\s&'\"]+)"
-)
-_NOT_A_SECRET = re.compile(r"(?i)\d{0,3}|true|false|yes|no|on|off|none|dummy|empty")
-_TOKEN = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
-    r"|xox[a-z]-[\w-]{16,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]+)"
-    r"|(?<=Bearer )[\w.~+/=-]{6,}|(?<=://)[^/:@\s]{0,200}+:[^/@\s]{1,200}+(?=@)"
+_CREDENTIALS = re.compile(
+    r"(?<=Bearer )[\w.~+/=-]{6,}|(?<=://)[^/:@\s]{0,200}+:[^/@\s]{1,200}+(?=@)"
 )
 _NAMED_SECRET = re.compile(
     r"(?i)((?:(?:hf|hub|auth|access|session)[_-]token|secret|password|(?:api|access|secret)[_-]?key)"
     r"(?:['\"]?(?:=|: ?)\[?['\"]?|(?<=-key) |(?<=-token) ))"
     r"(?!(?:None|null|True|False)\b|[$\[-])[^\s'\",)\]}&]+"
 )
+_AFTER_A_FLAG = rb"(?<=-key )|(?<=-token )|(?<=-secret )|(?<=-password )|(?<=-[Kk]ey: )"
 DISTINCTIVE_LENGTH = 8
 _TELLING_START = 4
 
 
 def secrets_in(settings: Mapping[str, Any]) -> set[str]:
-    """The secret values among variables or flags, going by their names."""
-    found = set()
-    for name, value in settings.items():
-        for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, Mapping):
-                found |= secrets_in(item)
-                continue
-            if _SECRET_NAME.search(name):
-                found |= {line.strip() for line in str(item).splitlines()}
-            found |= set(_URL_PASSWORD.findall(str(item)))
-            found |= {key for _, key in _URL_KEY.findall(str(item))}
-    return {secret for secret in found if not _NOT_A_SECRET.fullmatch(secret)}
+    """The secrets among variables, flags or a scenario's keys, going by names and forms."""
+    return set(secrets_within(settings))
 
 
 def without_tokens(text: str) -> str:
     """For text from elsewhere, whose secrets can be told only by their form or their name."""
-    text = _URL_KEY.sub(rf"\1{MASK}", _TOKEN.sub(MASK, text))
+    pieces, done = [], 0
+    for start, end in sorted(secret_spans(text)):
+        if start >= done and not text.startswith("${", start):
+            pieces += [text[done:start], MASK]
+            done = end
+        elif start < done:
+            done = max(done, end)
+    text = _CREDENTIALS.sub(MASK, "".join([*pieces, text[done:]]))
     return _NAMED_SECRET.sub(rf"\1{MASK}", text)
 
 
@@ -118,8 +105,8 @@ def _pattern_for(secret: str) -> bytes:
     if len(secret) >= DISTINCTIVE_LENGTH:
         return escaped
     # A short one, such as "test", may be a word of the log too. Mask it where it is a value.
-    starts = rb"(?:^|(?<=['\"=:])|(?<=Bearer )|(?<=-key )|(?<=-token ))"
-    return starts + escaped + rb"(?=$|[\s'\",@&)])"
+    starts = rb"(?:^|(?<=['\"=:])|(?<=Bearer )|(?<=Basic )|" + _AFTER_A_FLAG + b")"
+    return starts + escaped + rb"(?=$|[\s'\",;@&)])"
 
 
 def _encoded(text: str) -> bytes:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,14 @@ from harness import cache
 from harness.errors import UsageError
 from harness.record.format import write_atomically
 from harness.record.redaction import PLACEHOLDER
+from harness.record.secrets import MASK
 from harness.replay import archive
 from harness.replay.source import Replay
 from harness.scenario.consistency import conflicts
+from harness.scenario.schema import Scenario
 from harness.target_spec import Form, parse_spec
+
+_AS_API_KEY = re.compile(rf"""(?i)(?:api[_-]key[ =]|Bearer )["']?{re.escape(MASK)}""")
 
 
 def recorded_options(replay: Replay, has_other_vllm: bool, scratch: Path) -> dict[str, Any]:
@@ -41,8 +47,23 @@ def require_whole(replay: Replay) -> None:
         )
     if unset := [name for name in case.scenario.secret_names if not os.environ.get(name)]:
         raise UsageError(f"no secret is recorded, so set {' and '.join(unset)} to the whole value")
+    if command := next(filter(_lacks_a_secret, _commands(case.scenario)), None):
+        raise UsageError(
+            f"no secret is recorded, and `{shlex.join(command)}` needs one; run the scenario's own "
+            f"file, or unzip the bundle and put the value into {archive.SCENARIO}"
+        )
     for _, cause in conflicts(case.scenario, case.file.parent):
         raise UsageError(f"its scenario does not work here: {cause}")
+
+
+def _commands(scenario: Scenario) -> list[list[str]]:
+    loads = (load.command for load in scenario.load)
+    return [*filter(None, (scenario.script, scenario.container.entrypoint, *loads))]
+
+
+def _lacks_a_secret(command: list[str]) -> bool:
+    """The mask will do as the server's key, since the server gets it too."""
+    return MASK in _AS_API_KEY.sub("", " ".join(command))
 
 
 def _target(replay: Replay) -> str:

@@ -9,7 +9,7 @@ from harness.dialect.flags import COMPILE_CACHES, why_variable_is_reserved
 from harness.errors import MachineError
 from harness.record.secrets import DISTINCTIVE_LENGTH, Masker, secrets_in
 from harness.scenario.schema import Scenario
-from harness.scenario.variables import names_in, with_values
+from harness.scenario.variables import with_values, written_secrets
 
 _FORWARDED_PREFIXES = ("VLLM_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_")
 _FORWARDED_NAMES = (
@@ -40,9 +40,7 @@ def forwarded_variables(host: Mapping[str, str]) -> dict[str, str]:
 
 
 def masker_for(scenario: Scenario | None = None) -> Masker:
-    own = secrets_in(scenario.env) | secrets_in(scenario.flags) if scenario else set()
-    written_out = {secret for secret in own if not names_in(secret)}
-    found = written_out | {with_values(secret, {}) for secret in written_out}
+    found = written_secrets(scenario.model_dump(mode="json")) if scenario else set()
     found |= secrets_in(os.environ) | secrets_in(forwarded_variables(os.environ))
     named = {name: os.environ.get(name, "") for name in scenario.secret_names} if scenario else {}
     return Masker(found, named)

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
+from harness.record.secrets import Masker
+from harness.scenario.variables import written_secrets
 
 KeyPath = tuple[str | int, ...]
 
@@ -33,14 +36,21 @@ class Document:
     data: dict[str, Any]
     lines: dict[KeyPath, tuple[Path, int]] = field(default_factory=dict)
 
+    @cached_property
+    def masker(self) -> Masker:
+        """A mistake's message may quote any value."""
+        return Masker(written_secrets(self.data))
+
     def mistake(self, path: KeyPath, cause: str) -> Mistake:
         """At the line of a key, or else of the nearest key above it that a file has."""
         if path in self.lines:
-            return Mistake(*self.lines[path], cause)
+            return Mistake(*self.lines[path], self.masker.text(cause))
         # `known_failure` takes one mapping in place of a list of them.
         if (unlisted := tuple(part for part in path if part != 0)) != path:
             return self.mistake(unlisted, cause)
-        return self.mistake(path[:-1], cause) if path else Mistake(self.file, 1, cause)
+        if path:
+            return self.mistake(path[:-1], cause)
+        return Mistake(self.file, 1, self.masker.text(cause))
 
     def error(self, path: KeyPath, cause: str) -> ScenarioError:
         return ScenarioError([self.mistake(path, cause)])

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from harness.scenario.document import Document, KeyPath
+from harness.scenario.variables import written_secrets
 
 MAX_CASES = 1000
 EXPANDING_KEYS: dict[str, Any] = {"extends": str, "matrix": dict, "variants": dict}
@@ -56,13 +57,15 @@ def without_axes_set_by(changes: dict[str, Any], document: Document) -> Document
 
 
 def _crossed(document: Document) -> Iterator[tuple[list[str], Document]]:
-    exclusions = _exclusions(document)
-    for choices in _combinations(document):
+    exclusions, combinations = _exclusions(document), _combinations(document)
+    axes = {source: (target, value) for one in combinations for target, value, source in one}
+    labels = {source: _label(*choice, int(source[-1]) + 1) for source, choice in axes.items()}
+    for choices in combinations:
         if not any(_is_excluded(choices, exclusion) for exclusion in exclusions):
             case = without(document, "matrix")
             for choice in choices:
                 case = case.overlaid(*choice)
-            yield [_label(target, value) for target, value, _ in choices], case
+            yield [labels[source] for _, _, source in choices], case
 
 
 def _exclusions(document: Document) -> list[dict[str, Any]]:
@@ -137,15 +140,19 @@ def _axis(document: Document, target: KeyPath, values: Any, source: KeyPath) -> 
     return [(target, value, (*source, index)) for index, value in enumerate(values)]
 
 
-def _label(target: KeyPath, value: Any) -> str:
+def _label(target: KeyPath, value: Any, number: int) -> str:
+    """A value with a secret goes by its number on the axis, since a name is shown everywhere."""
     key = str(target[-1])
     if isinstance(value, dict):
-        return "-".join(_label((*target, name), item) for name, item in value.items()) or "default"
+        parts = (_label((*target, name), item, number) for name, item in value.items())
+        return "-".join(parts) or "default"
     if isinstance(value, list) and target == ("load",):
-        return "-".join(_label(target, item) for item in value)
+        return "-".join(_label(target, item, number) for item in value)
     if isinstance(value, list) and target == ("load", "mix"):
         keys = (key for kind in value if isinstance(kind, dict) for key in kind)
         return "_".join(["mix", *dict.fromkeys(key for key in keys if key in _NAMING_A_MIX)])
+    if written_secrets({key: value}):
+        return _slug(f"{key}_{number}")
     if target in _NAMED_BY_VALUE:
         return _slug(str(value).lower())
     if target[0] in ("model", "stand_in") and key in (target[0], "name"):

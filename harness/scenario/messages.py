@@ -30,6 +30,7 @@ def explain(error: ValidationError, document: Document) -> Iterator[Mistake]:
     missing = [str(d["loc"][-1]) for d in error.errors() if d["type"] == "missing"]
     for details in error.errors():
         path = tuple(part for part in details["loc"] if part != "[key]")
+        details["input"] = document.masker.value(details["input"])  # before it is cut short
         yield document.mistake(path, _cause(details, path, missing))
 
 

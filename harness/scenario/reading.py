@@ -5,6 +5,7 @@ from typing import Any
 
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from harness.record.secrets import without_tokens
 from harness.scenario.document import Document, KeyPath, Mistake, ScenarioError
 from harness.scenario.places import section_at, setting_at, types_at
 from harness.scenario.spelling import key_meant, value_meant
@@ -24,7 +25,8 @@ def read_document(file: Path) -> Document:
     try:
         data = reader.read(compose(read_text(file, "scenario", MAX_MIB)))
     except Refused as refusal:
-        raise ScenarioError([Mistake(file, *refusal.args)]) from None
+        line, cause = refusal.args
+        raise ScenarioError([Mistake(file, line, without_tokens(cause))]) from None
     return Document(file, data, {path: (file, line) for path, line in reader.lines.items()})
 
 

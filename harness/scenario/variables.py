@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from harness.record.secrets import secrets_in
+
 _REFERENCE = re.compile(r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
 _SHELLS_OWN = re.compile(
     r"(?<!\$)\$\{(?:\{ *(?:secrets|env|vars)\.)? *(?P<name>[A-Za-z_]\w*+)[^{}]*\}\}?"  # or GitHub's
@@ -38,6 +40,12 @@ def with_values(value: Any, variables: Mapping[str, str]) -> Any:
         return found[0][1:] if found["escape"] else variables[found["name"]]
 
     return with_texts(value, lambda text: _REFERENCE.sub(fill, text))
+
+
+def written_secrets(keys: Mapping[str, Any]) -> set[str]:
+    """Those that a scenario's keys hold themselves, wherever they stand."""
+    written = {secret for secret in secrets_in(keys) if not names_in(secret)}
+    return written | {with_values(secret, {}) for secret in written}
 
 
 def misspelling_in(value: Any) -> str | None:

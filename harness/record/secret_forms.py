@@ -1,0 +1,169 @@
+"""Telling a secret by its name or its form, in settings, in commands and within a text."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise, takewhile
+from typing import Any
+from urllib.parse import unquote
+
+_SECRET_NAME = re.compile(
+    r"(?i)(?:(?:^|[_.-]|(?-i:(?<=[a-z])(?=[A-Z])))"
+    r"(?:token|secret|credentials?|authorization|cookie|passphrase|secret[_-]key[_-]base)"
+    r"|password|passwd|(?:api|auth|access)token|(?:api|access|secret|private)[_-]?keys?"
+    r"|(?:account|auth|license|master|signing|encryption|subscription|wandb)[_-]?key"
+    r"|SharedAccessSignature"
+    # Only in a variable's name: flags have passes and keys too, and PWD alone is a folder.
+    r"|(?-i:_(?:KEY|PASS|PAT|PWD?|AUTH|WEBHOOK(?:_URL)?)))$"
+)
+_NO_SECRETS_NAME = re.compile(
+    r"(?i)^-*no[_-]|(?:^|[_.-])(?:[be]o[sti]|pad|unk|sep|cls|mask|stop|start|end|image|video|audio"
+    r"|special|per|first|last|next|new|max|min|num|adapter|think|draft|prompt|input|output)"
+    r"[_-]?token$"
+)
+_NOT_A_SECRET = re.compile(
+    r"(?i)\d{0,3}|true|false|yes|no|on|off|none|null|dummy|empty|bearer|basic|\[masked\]"
+    r"|<[^<>]*>|\{\w+\}|(?-i:\$[A-Z_][A-Z\d_]*)"  # these only stand for one
+)
+# In a shell's or Python's text, or in a regular expression.
+_CODE = re.compile(
+    r"""\$[({]|[`{(]|\[(?!\\?["'])|(?:os|args|self)\.|[a-z_.]{1,40}[(\[]|\\[dsSw]|\.[*+]"""
+)
+_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|apikey)(?: +|%20)")
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+_ASSIGNMENT = re.compile(r"(--?[A-Za-z][\w.-]*|[A-Z_][A-Z\d_]*)=(\S*)")
+_LIKE_A_KEY = re.compile(r"(?=.*\d)\w[\w-]{7,}")
+_LOGIN_FLAG = re.compile(r"-u|--(?:proxy-)?user|--(?:basic-)?auth")
+_PASSWORD = r"(?!//|\d+(?:/|$)|\{port\})"  # after a colon, unlike an address's port
+_LOGIN = re.compile(rf"[^:\s]+:{_PASSWORD}(.+)")
+
+# It begins at the name's end, which is much faster than trying every word of a log.
+_NAMED = re.compile(
+    r"(?i)(?:token|secret|pass(?:wo?r?d|phrase)?|pwd?|pat|keys?|auth(?:orization)?|credentials?"
+    r"""|cookie|signature)(?P<sign>\\?["']?(?: ?= ?|: ?)| +)"""
+)
+_NAME = re.compile(r"[\w.-]*$")
+_VALUE = re.compile(
+    r"""\[?(?:(?P<quote>\\?["'])(?P<quoted>.{1,4096}?)(?P=quote)"""
+    r"""|(?P<bare>(?:(?i:bearer|basic|token) +)?"""
+    r"""(?:(?![,&](?:[\w.-]+=|[\s&]|$)|\\["'n])[^\s"';]){1,8192}+))"""
+)
+_IN_CONNECTION_STRING = re.compile(
+    r"""\{(?P<quoted>[^}\n]{1,200})\}|(?P<bare>[^;"'\n]{1,200}+)(?=;|$)"""
+)
+_FORMS = (
+    re.compile(rf"""://[^/:@\s]{{0,200}}+:({_PASSWORD}[^\s/"',]{{0,200}}/[^\s"',@:]{{0,200}})@"""),
+    re.compile(r"""://[^/:\s"']{0,200}+:([^/\s"]{1,400})@"""),
+    re.compile(r"://([\w.~%-]{16,400}+)(?::|:x-oauth-basic)?@"),
+    re.compile(r":([^\s:/]{1,200})@tcp\("),
+    re.compile(
+        r"(?i)(?:[?&][\w-]{0,40}(?:key|token|sig|signature|secret|password)="
+        r"""|hooks\.slack\.com/services/)(?![$\[])([^\s&'"]+)"""
+    ),
+    re.compile(r"Bearer +((?=[\w.~+/=-]{16}|[A-Za-z._-]*\d)[\w.~+/=-]{6,})"),
+    re.compile(rf"""curl [^\n|;]{{0,400}}?(?:-u|--user)[ =]["']?[^:\s]+:{_PASSWORD}([^\s"']+)"""),
+)
+TOKEN = re.compile(
+    r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{16,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
+    r"|xox[a-z]-[\w-]{16,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]+)"
+)
+_LONGEST_NAME = 80
+
+
+def secrets_within(value: Any, name: str = "") -> Iterator[str]:
+    """Of JSON-like data at any depth. A list may be a command's words."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from secrets_within(item, str(key))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from secrets_within(item, name)
+        yield from _in_words([str(word) for word in value if isinstance(word, str | int)])
+    else:
+        yield from filter(_can_be_secret, _in_setting(name, str(value)))
+
+
+def secret_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Where a text has a secret, as a shell's line, a header, a URL or a connection string does."""
+    spans = [found.span(1) for form in (*_FORMS, TOKEN) for found in form.finditer(text)]
+    place = 0
+    while named := _NAMED.search(text, place):
+        span = _named_value(text, named)
+        spans += [span] if span else []
+        place = max(named.end(), span[1] if span else 0)
+    return (span for span in spans if _can_be_secret(text[slice(*span)]))
+
+
+def is_secrets_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _NO_SECRETS_NAME.search(name)
+
+
+def _can_be_secret(text: str) -> bool:
+    return not _NOT_A_SECRET.fullmatch(text)
+
+
+def _in_setting(name: str, text: str) -> Iterator[str]:
+    if is_secrets_name(name):
+        yield from (_without_scheme(line.strip()) for line in text.splitlines())
+    if found := _ASSIGNMENT.fullmatch(text):
+        is_whole = found[1].startswith("-") or ";" not in text
+        yield from _in_words([found[1], found[2]], is_joined=True) if is_whole else ()
+    if text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            yield from secrets_within(json.loads(text))
+    for start, end in secret_spans(text):
+        yield from (text[start:end], unquote(text[start:end]))
+
+
+def _in_words(words: Sequence[str], is_joined: bool = False) -> Iterator[str]:
+    for place, (flag, word) in enumerate(pairwise(words)):
+        if not (is_joined or (_FLAG.fullmatch(flag) and not _FLAG.fullmatch(word))):
+            continue
+        if is_secrets_name(flag):
+            # vLLM's --api-key takes several, but a client's next word may be a file.
+            more = takewhile(_LIKE_A_KEY.fullmatch, words[place + 2 :] if "key" in flag else ())
+            yield from filter(_can_be_secret, (_without_scheme(word), *more))
+        elif _LOGIN_FLAG.fullmatch(flag) and (login := _LOGIN.fullmatch(word)):
+            is_group = flag != "--auth" and "curl" not in words[0]  # as in --user app:staff
+            yield from () if is_group else filter(_can_be_secret, [login[1]])
+
+
+def _without_scheme(value: str) -> str:
+    """The token of `Bearer TOKEN` can also turn up alone."""
+    found = _SCHEME.match(value)
+    return value[found.end() :] if found else value
+
+
+def _named_value(text: str, named: re.Match[str]) -> tuple[int, int] | None:
+    end, sign = named.start("sign"), named["sign"]
+    whole = _NAME.search(text, max(0, end - _LONGEST_NAME), end)
+    assert whole
+    name, before = whole[0], text[max(0, whole.start() - 2) : whole.start()]
+    is_in_a_row = sign == "=" and before.rstrip().endswith(";") and "_" not in name
+    is_in_a_row &= not text.startswith("PWD=/", whole.start())
+    is_login = name.lower() in ("password", "pwd") and sign == "="
+    if not (is_secrets_name(name) or (is_login and is_in_a_row)):
+        return None
+    if sign.isspace() and not _FLAG.fullmatch(name):
+        return None
+    # In a sentence or a log, "the token: x" and "token=5012" speak of other things.
+    is_plain_word = name.lower() in ("token", "secret", "cookie", "credential", "credentials")
+    if is_plain_word and sign.strip() == ":" and name != "Cookie":
+        return None
+    value = _IN_CONNECTION_STRING.match(text, named.end()) if is_login and is_in_a_row else None
+    is_next_flag = sign.isspace() and text.startswith("-", named.end())
+    if not value and (is_next_flag or _CODE.match(text, named.end())):
+        return None
+    if not (value := value or _VALUE.match(text, named.end())):
+        return None
+    group = "quoted" if value["quoted"] else "bare"
+    secret = value[group]
+    if group == "bare":
+        if is_plain_word and secret.isdigit() and not name.startswith("-"):
+            return None
+        secret = secret.rstrip(")]} ")
+    elif secret.startswith(("$(", "`")):
+        return None
+    stop = value.start(group) + len(secret)
+    return stop - len(_without_scheme(secret)), stop
