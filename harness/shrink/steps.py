@@ -7,11 +7,13 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from harness.dialect.flags import canonical_flag
+from harness.record.secrets import Masker
 from harness.scenario.changes import with_key, with_stand_in, with_topology
 from harness.scenario.document import KeyPath
 from harness.scenario.load import AROUND_CAPTURE_SIZES, KEYS_BY_PATTERN, Load
 from harness.scenario.model import TINY_MODELS
 from harness.scenario.schema import Parallel
+from harness.scenario.variables import written_secrets
 from harness.scenario.writing import Keys
 from harness.text import counted, duration
 
@@ -117,7 +119,8 @@ def _load(keys: Keys) -> Iterator[Way]:
         least = Step("with one request of one token", keys | {"load": [_LEAST_LOAD]})
         yield Ladder([least], is_shortcut=True)
     if len(loads) > 1:
-        yield _list(keys, ("load",), lambda load: f"the load {json.dumps(load)}")
+        mask = Masker(written_secrets(keys)).value
+        yield _list(keys, ("load",), lambda load: f"the load {json.dumps(mask(load))}")
     for index, own in enumerate(loads):
         load, path = Load.model_validate(own), ("load", index)
         names, of = KEYS_BY_PATTERN[load.pattern], f" in load {index + 1}" * (len(loads) > 1)
