@@ -112,3 +112,19 @@ def test_the_run_and_the_night_are_not_green(bench, on_double):
     assert (run.code, outcomes) == (3, {"sound": "passed", "typo": "error"})
     assert events(Path(run.results, "typo"), "placed") == []
     assert main(["report", "--night", "n1"]) != 0
+
+
+def test_a_bisection_goes_on_past_a_vllm_without_the_flag(scripted):
+    def with_flag_since(first):
+        def decide(name):
+            if name < first:
+                fitted("of-next-year")
+            return name >= "e"
+
+        return decide
+
+    found = scripted(with_flag_since("c"), "--versions", "a,b,c,d,e,f")
+    assert (found.first_bad, found.code) == ("e", 0)
+    found = scripted(with_flag_since("z"), "--versions", "a,b,c,d,e,f", "--fresh")
+    assert (found.outcome, found.code) == ("bad-end-untestable", 3)
+    assert "--of-next-year is a flag of no known release" in found.progress

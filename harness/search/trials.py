@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from harness.deploy.placement import choose_device
+from harness.dialect.options import UnknownFlag
 from harness.errors import CannotRunHere, MachineError, UnavailableError
 from harness.options import OF_A_WHOLE_RUN
 from harness.record.secrets import secrets_in
@@ -73,7 +74,8 @@ class Trials:
             run = prepare()
             fetched = time.monotonic()
             trial = run(replace(self._wanted, bug=self.bug, may_learn=may_learn))
-        except (CannotRunHere, UnavailableError) as error:
+        # A flag may be newer than the harness. A misspelt one leaves the bad end untestable too.
+        except (CannotRunHere, UnavailableError, UnknownFlag) as error:
             trial = Trial(name, Result.UNTESTABLE, str(error), has_run=False)
         except MachineError as error:
             trial = Trial(name, Result.ERROR, str(error), has_run=False)
