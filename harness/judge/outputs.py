@@ -1,18 +1,23 @@
-"""Outputs: no NaN, and the reference's greedy tokens, but for near-ties."""
+"""Outputs: log-probabilities that can be such, and the reference's greedy tokens, but for near-ties."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from harness.dialect.flags import canonical_flag
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.verdict import Check, OutputFigures
 from harness.kinds import Kind
+from harness.load.result import IMPOSSIBLE
 from harness.record.format import Event, EventKind
 from harness.record.reader import Recording
 
 Step = Mapping[str, Any]  # `chosen`, its `logprob`, and the `top` few tokens with theirs
+
+_LEAST_OF_THE_LIKELIEST = -20.0  # an even choice among 400 million tokens has more
+_ROUNDING = 0.05
 
 
 def answers_in(recording: Recording) -> list[Event]:
@@ -35,6 +40,41 @@ def number_problems(story: Story) -> Iterator[Problem]:
     elif short := [answer for answer in answers if len(steps_of(answer)) != answer["tokens"]]:
         message = f"log-probabilities are missing; in {_some_of(short, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, short[0].time, message)
+    controls = [r for r in story.recording.all(EventKind.REQUEST) if r["stage"] == "control"]
+    for some in (answers, controls):
+        yield from _impossible_numbers(story, [answer for answer in some if not has_nan(answer)])
+
+
+def _impossible_numbers(story: Story, answers: Sequence[Event]) -> Iterator[Problem]:
+    if any("simulated GPUs" in stand_in for stand_in in story.manifest["stand_ins"]):
+        return  # their sampler computes nothing
+    flags = {canonical_flag(name): value for name, value in story.scenario_keys["args"].items()}
+    are_logits = str(flags.get("logprobs-mode")).endswith("logits")
+    flaws = {
+        place: flaw
+        for place, answer in enumerate(answers)
+        for step in reversed(steps_of(answer))
+        if (flaw := _impossibility(step, are_logits))
+    }
+    if broken := [answers[place] for place in flaws]:
+        message = f"{next(iter(flaws.values()))}; in {_some_of(broken, answers)}"
+        yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
+
+
+def _impossibility(step: Step, are_logits: bool) -> str | None:
+    """What no weights can give, not even dummy ones. Other tokens may well be ruled out."""
+    listed = [*{**step["top"], step["chosen"]: step["logprob"]}.values()]
+    if min(step["logprob"], step["top"].get(step["chosen"], 0)) <= IMPOSSIBLE:
+        return "the chosen token's log-probability is minus infinity"
+    if are_logits:
+        return None
+    if max(listed) > _ROUNDING:
+        return "log-probabilities are positive"
+    if max(listed) < _LEAST_OF_THE_LIKELIEST:
+        return "even the likeliest token has next to no probability"
+    if sum(map(math.exp, listed)) > 1 + _ROUNDING:
+        return "probabilities add up to more than 1"
+    return None
 
 
 def figures_without_reference(story: Story) -> OutputFigures | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+IMPOSSIBLE = -9999.0  # what vLLM's server makes of a log-probability of minus infinity
 _ON_REQUEST = ("logprobs", "text", "tool_calls")
 
 
@@ -65,7 +66,7 @@ def _rows(given: Any) -> Iterable[tuple[str, float | None, dict[str, float] | No
 
 
 def _number(logprob: float | None) -> float | None:
-    """None for NaN, which JSON cannot hold. -9999 is what vLLM's server makes of "impossible"."""
+    """None for NaN, which JSON cannot hold."""
     if logprob is None or math.isnan(logprob) or logprob == math.inf:
         return None
-    return round(max(logprob, -9999.0), 5)
+    return round(max(logprob, IMPOSSIBLE), 5)
