@@ -50,7 +50,7 @@ def test_memory_topology_and_two_ranks_on_one_device(bench, simulate_gpus):
     first, second = attempt.verdict.gpus
     assert (first.before, first.peak, first.after, second.peak) == (0, 2 << 30, 2 << 30, 0)
     assert (first.ranks, second.ranks) == ([0, 1], [])
-    assert attempt.verdict.evidence_notes == ["Ranks 0 and 1 sat on one device, GPU 0"]
+    assert attempt.verdict.root_cause.message.endswith("ranks 0 and 1 sat on one device, GPU 0")
     link = {"gpus": ["GPU-0abc", "GPU-1abc"], "pcie": "host bridge", "nvlink": True}
     assert (attempt.manifest["gpu_links"], attempt.manifest["driver_cuda"]) == ([link], "13.0")
 

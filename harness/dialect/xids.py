@@ -4,12 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 BAD_ACCESS = 31
-OF_A_PROGRAM = {
+FAULTS_OF_A_PROGRAM = {
+    8: "a kernel timed out",
     13: "a kernel's exception",
     BAD_ACCESS: "an access to an unmapped address",
+    32: "a corrupt stream of commands",
     43: "a program was stopped after its fault",
-    45: "the driver cleaned up after a program",
+    69: "an illegal command",
+    109: "a context switch timed out",
 }
+# 45 also follows a plain signal to a program that has work on the GPU.
+OF_A_PROGRAM = {**FAULTS_OF_A_PROGRAM, 45: "the driver cleaned up after a program"}
 OF_HARDWARE = {
     48: "a double-bit ECC error",
     62: "its microcontroller halted",

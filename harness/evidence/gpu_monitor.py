@@ -3,6 +3,8 @@
 import asyncio
 import os
 import re
+import signal
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +21,7 @@ from harness.runtime.supervisor.gpu_watch import GpuWatch
 from harness.schedule import gpus
 
 _INTERVAL = 1.0
+_XID_INTERVAL = 0.1  # an Xid has no time of its own, and must be told from a kill that follows it
 _MOST_OF_ONE_EVENT = 5
 _BEHIND_A_TOOL = 200.0  # seconds; a supervisor answers nothing while cuda-gdb runs
 
@@ -32,10 +35,13 @@ class GpuMonitor:
         self._own: GpuWatch | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._events: list[dict[str, Any]] = []
+        self._unrecorded: deque[dict[str, Any]] = deque()
         self._latest: dict[str, dict[str, Any]] = {}
         self._peak: dict[str, int] = {}
         self._ready = asyncio.Event()
         self._knows_processes = False
+        self._strangers: dict[str, set[int]] = {}  # by GPU: the pids that were there before vLLM
+        self._ranks_in_containers: set[int] = set()  # by the host's pids
 
     async def __aenter__(self) -> Self:
         if self._uuids:
@@ -47,7 +53,11 @@ class GpuMonitor:
                     "gpus_watched": [gpu for one in described for gpu in one.get("watched", [])],
                 }
             )
+            await self.poll()
+            self._strangers = {uuid: self._pids_on(uuid) for uuid in self._latest}
             self._tasks.append(asyncio.create_task(self._keep_polling()))
+            if self._own:
+                self._tasks.append(asyncio.create_task(self._keep_reading_xids(self._own)))
         return self
 
     async def __aexit__(self, fault: type[BaseException] | None, *_: object) -> None:
@@ -78,11 +88,9 @@ class GpuMonitor:
         is_ready = self._ready.is_set()
         for poll in self._polls:
             answer = await poll()
+            self._unrecorded.extend(answer.get("events", []))
+            self._record_events()  # first, since a program leaves its GPU after its fault
             self._latest |= answer.get("gpus", {})
-            for event in answer.get("events", []):
-                if self._events.count(event) < _MOST_OF_ONE_EVENT:
-                    self._events.append(event)
-                    self._deployment.record(EventKind.GPU_EVENT, **event)
         for uuid, state in self._latest.items():
             self._peak[uuid] = max(self._peak.get(uuid, 0), state.get("used", 0))
         if is_ready and not self._knows_processes:
@@ -94,7 +102,7 @@ class GpuMonitor:
         if not deployment.plan.nodes[0].needs.host:
             with gpus.nvml_errors():
                 own = self._own = GpuWatch(nvml, self._uuids)
-            self._polls.append(lambda: asyncio.wrap_future(self._thread.submit(own.poll)))
+            self._polls.append(lambda: asyncio.wrap_future(self._thread.submit(self._poll, own)))
             return [own.describe()]
         described, library = [], os.path.dirname(nvml.__file__)
         by_gpus = {node.needs.gpu_uuids: index for index, node in enumerate(deployment.plan.nodes)}
@@ -112,17 +120,66 @@ class GpuMonitor:
                     await asyncio.wait_for(wake.wait(), _INTERVAL)
                 await self.poll()
 
+    async def _keep_reading_xids(self, own: GpuWatch) -> None:
+        with suppress(OSError):
+            while True:
+                await asyncio.sleep(_XID_INTERVAL)
+                read = self._thread.submit(lambda: self._unrecorded.extend(own.xids()))
+                await asyncio.wrap_future(read)
+                self._record_events()
+
+    def _poll(self, own: GpuWatch) -> dict[str, Any]:
+        """NVML gives an event once, so it is kept even if nobody waits for it any more."""
+        answer = own.poll()
+        self._unrecorded.extend(answer.pop("events"))
+        return answer
+
+    def _record_events(self) -> None:
+        while self._unrecorded:
+            event = self._unrecorded.popleft()
+            if self._events.count(event) < _MOST_OF_ONE_EVENT:
+                self._events.append(event)
+                circumstances = self._circumstances(event["gpu"]) if "xid" in event else {}
+                self._deployment.record(EventKind.GPU_EVENT, **event, **circumstances)
+
+    def _circumstances(self, uuid: str) -> dict[str, bool]:
+        """A killed rank can take seconds to let go of its GPU, and only then is seen to exit."""
+        needs, pids = self._deployment.plan.nodes[0].needs, self._ranks_in_containers
+        if not (needs.image or needs.host):
+            pids = {rank.pid for rank in self._deployment.roster.holders if not rank.has_exited}
+        found = {
+            "during_kill": any(map(is_being_killed, pids)),
+            "shared": bool(self._strangers.get(uuid, set()) & self._pids_on(uuid)),
+        }
+        return {name: True for name, holds in found.items() if holds}
+
+    def _pids_on(self, uuid: str) -> set[int]:
+        return {pid for pid, _ in self._latest.get(uuid, {}).get("processes", [])}
+
     def _processes(self) -> list[dict[str, Any]]:
         """NVML gives the host's pids. A process that cannot be told has no `node` and `pid`."""
         nodes, found = self._deployment.plan.nodes, []
+        holders, needs = self._deployment.roster.holders, nodes[0].needs
         for uuid, state in self._latest.items():
-            holders = self._deployment.roster.holders
-            near = [p for p in holders if uuid in nodes[p.node].needs.gpu_uuids]
+            near = holders  # on this host, a rank can stray to another node's GPU
+            if needs.image or needs.host:
+                near = [p for p in holders if uuid in nodes[p.node].needs.gpu_uuids]
             for pid, used in state.get("processes", []):
-                inner = _innermost_pid(pid) if nodes[0].needs.image else pid
+                inner = _innermost_pid(pid) if needs.image else pid
                 ours = [{"node": p.node, "pid": p.pid} for p in near if p.pid == inner]
                 found.append({"gpu": uuid, "bytes": used, **(ours[0] if len(ours) == 1 else {})})
+                if ours and needs.image and not needs.host:
+                    self._ranks_in_containers.add(pid)
         return found
+
+
+def is_being_killed(pid: int) -> bool:
+    """SIGKILL stays pending until the process has been collected."""
+    with suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        if found := re.search(r"^ShdPnd:\s+([0-9a-f]+)$", status, re.MULTILINE):
+            return bool(int(found[1], 16) & 1 << (signal.SIGKILL - 1))
+    return False
 
 
 def _innermost_pid(pid: int) -> int | None:

@@ -1,15 +1,23 @@
 """What NVML saw: failing hardware, a program's bad access, and each GPU's memory and ranks."""
 
+import math
+import signal
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.dialect import xids
 from harness.judge.problem import Problem
 from harness.judge.story import Story
-from harness.judge.verdict import GpuUse, Verdict
+from harness.judge.verdict import Check, GpuUse, Verdict
 from harness.kinds import OF_A_KERNEL, Kind
 from harness.record.format import Event, EventKind
 from harness.record.reader import Recording
+from harness.text import counted
+
+_EXIT_IS_SEEN_WITHIN = 0.25  # seconds
+_SCRIPTS_KILL_LASTS = 5.0  # after that, it may be running its next engine
+_ALMOST_AS_MUCH = 0.75
+_LESS_THAN_A_CONTEXT = 64 << 20
 
 
 def hardware_events(recording: Recording) -> Iterator[tuple[Event, str]]:
@@ -25,63 +33,120 @@ def hardware_problems(story: Story) -> list[Problem]:
 
 
 def unreported_access(story: Story, others: Sequence[Problem]) -> list[Problem]:
-    """A rank that hangs may never print its fault. A server that works on has not had one."""
-    events = story.recording.all(EventKind.GPU_EVENT)
-    event = next((e for e in events if e.fields.get("xid") == xids.BAD_ACCESS), None)
-    is_broken = story.was_broken_before_stop
-    if not (event and is_broken) or event.time >= story.signalled:
+    """A fault that only the driver saw. A rank that hangs or is stopping may never print it."""
+    faults = [event for event in _faults(story) if not _follows_a_kill(event, story)]
+    accesses = [event for event in faults if event["xid"] == xids.BAD_ACCESS]
+    kind = Kind.ILLEGAL_MEMORY_ACCESS if accesses else Kind.CUDA_ERROR
+    if not faults or any(problem.kind in (*OF_A_KERNEL, kind) for problem in others):
         return []
-    if any(problem.kind in OF_A_KERNEL for problem in others):
-        return []
-    owners = [
-        story.roster.get(found["node"], found["pid"])
-        for found in _processes(story.recording)
-        if found["gpu"] == event["gpu"] and "pid" in found
+    event = min(accesses or faults, key=lambda event: "shared" in event.fields)
+    message, is_broken = _in_words(event, story.recording), story.was_broken_before_stop
+    if "shared" in event.fields and not is_broken:
+        message += ", which may be that of another program on it; run on a GPU that is free"
+        return [Problem(Kind.MACHINE, event.time, message, is_machine=True)]
+    ranks = [rank for rank, home in _homes(story).items() if home == event["gpu"]]
+    owners = [process for process in story.roster.holders if story.roster.rank(process) in ranks]
+    owner = owners[0] if len(owners) == 1 else None
+    is_fatal = is_broken and event.time < story.signalled
+    return [Problem(kind, event.time, message, owner, is_fatal=is_fatal)]
+
+
+def _faults(story: Story) -> list[Event]:
+    """Of a program, on the case's GPUs since vLLM was started."""
+    recording = story.recording
+    spawned = recording.first(EventKind.SPAWNED)
+    own = {None, *(gpu["uuid"] for gpu in story.manifest.get("gpus", ()))}
+    return [
+        event
+        for event in recording.all(EventKind.GPU_EVENT)
+        if event.fields.get("xid") in xids.FAULTS_OF_A_PROGRAM and event["gpu"] in own
+        if spawned and event.time >= spawned.time
     ]
-    message, owner = _in_words(event, story.recording), owners[0] if len(owners) == 1 else None
-    return [Problem(Kind.ILLEGAL_MEMORY_ACCESS, event.time, message, owner, is_fatal=True)]
+
+
+def _follows_a_kill(event: Event, story: Story) -> bool:
+    """The kernels of a killed rank, and of its peers, lose the memory that they work on."""
+    planned = [f.time for f in story.recording.all(EventKind.FAULT) if f["signal"] == "SIGKILL"]
+    if event.time >= min([story.clean_up, *planned]):
+        return True
+    lasts = _SCRIPTS_KILL_LASTS if story.entrypoint == "script" else math.inf
+    return "during_kill" in event.fields or any(
+        exit.time - _EXIT_IS_SEEN_WITHIN <= event.time <= exit.time + lasts
+        for exit in story.detector.exits
+        if exit.code == -signal.SIGKILL and exit.process.holds_rank and not planned
+    )
+
+
+def crowding_problems(story: Story) -> Iterator[Problem]:
+    """Ranks on one GPU, where the case has one for each."""
+    manifest, wanted = story.manifest, story.topology.world_size
+    gpus = manifest.get("gpus", ())
+    if manifest.get("share_gpu") or len(gpus) < wanted:
+        return
+    homes, messages = _homes(story), []
+    for gpu in gpus:
+        if len(ranks := sorted(r for r, home in homes.items() if home == gpu["uuid"])) > 1:
+            listed = " and ".join(map(str, ranks))
+            messages.append(f"ranks {listed} sat on one device, GPU {gpu['index']}")
+    # A script's other engines may still have been starting.
+    if not messages and len(homes) < wanted and story.entrypoint != "script":
+        messages += _unused(story)
+    for message in messages:
+        needed = f"the scenario needs {counted(wanted, 'GPU')}, but {message}"
+        yield Problem(Kind.WRONG_TOPOLOGY, story.ready, needed, check=Check.STARTUP)
 
 
 def add_gpus(verdict: Verdict, story: Story) -> None:
     recording, manifest = story.recording, story.manifest
-    memory = {event["when"]: event["bytes"] for event in recording.all(EventKind.GPU_MEMORY)}
     homes = _homes(story)
-    for gpu in manifest.get("gpus", ()) if memory else ():
+    for gpu in manifest.get("gpus", ()) if recording.first(EventKind.GPU_MEMORY) else ():
         uuid = gpu["uuid"]
-        before, peak, after = (memory.get(w, {}).get(uuid) for w in ("before", "peak", "after"))
+        before, peak, after = (_memory(recording, w).get(uuid) for w in ("before", "peak", "after"))
         events = (e.fields for e in recording.all(EventKind.GPU_EVENT) if e["gpu"] == uuid)
         ranks = sorted(rank for rank, home in homes.items() if home == uuid)
         words = list(dict.fromkeys(map(xids.in_words, events)))
         verdict.gpus.append(GpuUse(uuid, gpu["index"], before, peak, after, ranks, words))
-        if len(ranks) > 1 and not manifest["share_gpu"]:
-            listed = " and ".join(map(str, ranks))
-            verdict.evidence_notes.append(f"Ranks {listed} sat on one device, GPU {gpu['index']}")
-    if not (homes or manifest["share_gpu"]):
-        verdict.evidence_notes += _unused(story, verdict.gpus)
+    excused = (_in_words(e, recording) for e in _faults(story) if _follows_a_kill(e, story))
+    verdict.evidence_notes += [f"After a rank was killed, {e}" for e in dict.fromkeys(excused)]
     watched = manifest.get("gpus_watched")
     if watched is not None and any(gpu.uuid not in watched for gpu in verdict.gpus):
         verdict.evidence_notes.append("NVML gives no events here, so an Xid would go unseen")
 
 
 def _homes(story: Story) -> dict[int, str]:
-    """A rank's GPU is where most of its memory is: it may also have a context on its peers'."""
-    homes = {}
-    for found in sorted(_processes(story.recording), key=lambda found: found["bytes"] or 0):
+    """A rank's GPU is where clearly most of its memory is: it may have a context on others."""
+    held: dict[int, dict[str, int]] = {}
+    for found in _processes(story.recording):
         process = story.roster.get(found["node"], found["pid"]) if "pid" in found else None
         if process and (rank := story.roster.rank(process)) is not None:
-            homes[rank] = found["gpu"]
+            held.setdefault(rank, {})[found["gpu"]] = found["bytes"] or 0
+    homes = {}
+    for rank, by_gpu in held.items():
+        enough = _ALMOST_AS_MUCH * max(by_gpu.values())
+        if len(likely := [gpu for gpu, used in by_gpu.items() if used >= enough]) == 1:
+            homes[rank] = likely[0]
     return homes
 
 
-def _unused(story: Story, gpus: Sequence[GpuUse]) -> list[str]:
+def _unused(story: Story) -> list[str]:
     """Where the host's pids cannot be told, an empty GPU beside a crowded one still shows."""
-    users = [found["gpu"] for found in _processes(story.recording)]
-    crowded = [gpu for gpu in gpus if users.count(gpu.uuid) > 1]
-    return [
-        f"No process sat on GPU {gpu.index}, and several on GPU {crowded[0].index}"
+    gpus, users = story.manifest["gpus"], [found["gpu"] for found in _processes(story.recording)]
+    before, peak = (_memory(story.recording, when) for when in ("before", "peak"))
+    crowded = [gpu["index"] for gpu in gpus if users.count(gpu["uuid"]) > 1]
+    empty = [
+        gpu["index"]
         for gpu in gpus
-        if crowded and gpu.uuid not in users
+        if (uuid := gpu["uuid"]) not in users
+        and peak.get(uuid, math.inf) - before.get(uuid, 0) < _LESS_THAN_A_CONTEXT
     ]
+    if not crowded or len(gpus) - len(empty) >= story.topology.world_size:
+        return []
+    return [f"no process sat on GPU {empty[0]}, and several on GPU {crowded[0]}"]
+
+
+def _memory(recording: Recording, when: str) -> dict[str, int]:
+    events = recording.all(EventKind.GPU_MEMORY)
+    return next((event["bytes"] for event in events if event["when"] == when), {})
 
 
 def _processes(recording: Recording) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from harness.dialect import all2all
 from harness.dialect.flags import GRAPH_MODES, canonical_flag
 from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.dialect.versions import Feature, has, is_checked
+from harness.judge.gpus import crowding_problems
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.unproven import not_shown
@@ -30,6 +31,7 @@ def topology_problems(story: Story) -> Iterator[Problem]:
         return
     for check in (_settings, _ranks, _experts, _all2all, _executor, _dp_backend, _graphs):
         yield from check(story)
+    yield from crowding_problems(story)
 
 
 def _contradicted(story: Story, message: str) -> Problem:

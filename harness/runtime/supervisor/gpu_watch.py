@@ -57,7 +57,7 @@ class GpuWatch:
             with self._if_supported(uuid):
                 running = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
                 gpus[uuid]["processes"] = [[p.pid, p.usedGpuMemory] for p in running]
-        events, before = self._xids(), self._ecc
+        events, before = self.xids(), self._ecc
         self._ecc = {**before, **self._ecc_counts()}
         events += [
             {"gpu": uuid, "ecc": kind, "count": count - before[uuid, kind]}
@@ -74,7 +74,8 @@ class GpuWatch:
         with contextlib.suppress(self._nvml.NVMLError):
             self._nvml.nvmlShutdown()
 
-    def _xids(self) -> list[dict[str, Any]]:
+    def xids(self) -> list[dict[str, Any]]:
+        """Those since the last call or poll. This costs far less than a poll."""
         nvml, events = self._nvml, []
         with contextlib.suppress(nvml.NVMLError):  # that the queue is empty comes as a timeout
             for _ in range(_MOST_EVENTS if self._watched else 0):
