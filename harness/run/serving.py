@@ -86,6 +86,7 @@ class ServingStages(Stages):
         if len(victims) != 1:
             raise MachineError(f"cannot tell which process holds rank {fault.rank}")
         progress(f"  fault: {fault.action} rank {fault.rank}")
+        await self._monitor.poll()  # the kill must not excuse an Xid that came before it
         await deployment.inject(victims[0], _FAULT_SIGNALS[fault.action], rank=fault.rank)
         # Only its own timeout tells vLLM that a rank is frozen.
         return timeouts.shutdown + (timeouts.stall if fault.action == "freeze" else 0)
