@@ -48,7 +48,10 @@ def unreported_access(story: Story, others: Sequence[Problem]) -> list[Problem]:
     owners = [process for process in story.roster.holders if story.roster.rank(process) in ranks]
     owner = owners[0] if len(owners) == 1 else None
     is_fatal = is_broken and event.time < story.signalled
-    return [Problem(kind, event.time, message, owner, is_fatal=is_fatal)]
+    problem = Problem(kind, event.time, message, owner, is_fatal=is_fatal)
+    deaths = (e.time for e in story.detector.exits if e.process.holds_rank and e.code)
+    problem.is_consequence = is_broken and not accesses and any(t < event.time for t in deaths)
+    return [problem]
 
 
 def _faults(story: Story) -> list[Event]:
