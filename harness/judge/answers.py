@@ -1,12 +1,14 @@
-"""The answers of a mix: JSON fits its schema, and a tool call fits a tool that was offered."""
+"""What answers hold: their tokens, JSON that fits its schema, and calls of offered tools."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.kinds import Kind
+from harness.load.result import has_tokens_without_text, lacks_tokens
 from harness.record.format import Event, EventKind
 from harness.scenario.mix import ANY_TOOL, RequestKind
 from harness.text import counted, shorten
@@ -15,7 +17,24 @@ BROKEN_OFF = ("abort", "error")  # the finish reasons by which a server admits a
 _Flaw = tuple[str, str]  # what is wrong, and how it shows in this answer
 
 
+def empty_answers(story: Story) -> list[Event]:
+    """Those far short of their `usage`, unless asking again showed tokens that have no text."""
+    requests = story.recording.all(EventKind.REQUEST)
+    recounts = [request for request in requests if request["stage"] == "recount"]
+    if any(has_tokens_without_text(recount.fields) for recount in recounts):
+        return []
+    if not recounts and story.load_done == math.inf:
+        return []  # it failed before they could be asked for again
+    asked_once = (r for r in requests if r["stage"] not in ("recount", "stress"))
+    return [request for request in asked_once if lacks_tokens(request.fields)]
+
+
 def answer_problems(story: Story) -> Iterator[Problem]:
+    if empty := empty_answers(story):
+        first = empty[0]
+        held = f"{counted(first['chunks'], 'chunk')} with {first['received']['text']} bytes of text"
+        message = f"an answer lacks the {first['tokens']} tokens that its usage claims: {held}"
+        yield Problem(Kind.REQUEST_FAILED, first.time, f"{message} (such answers: {len(empty)})")
     done = {event["pattern"]: event for event in story.recording.all(EventKind.PATTERN_DONE)}
     for index, load in enumerate(story.loads):
         for number, kind in enumerate(load.mix):

@@ -1,4 +1,4 @@
-"""Outputs: log-probabilities that can be such, and the reference's greedy tokens, but for near-ties."""
+"""Outputs: sound log-probabilities, and the reference's greedy tokens, but for near-ties."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.judge.answers import BROKEN_OFF, answer_problems
+from harness.judge.balance import idle_engines
+from harness.judge.command import refusals, server_errors
 from harness.judge.controls import control_problems
 from harness.judge.problem import Problem
 from harness.judge.story import Story
@@ -58,6 +60,18 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
             yield Problem(Kind.REQUEST_FAILED, story.load_done, f"{load.pattern} is not on record")
     yield from answer_problems(story)
     yield from control_problems(story)
+    yield from server_errors(story, has_crashed)
+    yield from (problem for problem, fails in _oddities(story) if fails)
+
+
+def load_notes(story: Story) -> list[str]:
+    return [problem.message for problem, fails in _oddities(story) if not fails]
+
+
+def _oddities(story: Story) -> list[tuple[Problem, bool]]:
+    """What fails only under --strict, each with whether it does."""
+    found = [*idle_engines(story), *((problem, True) for problem in refusals(story))]
+    return [(problem, is_sure and story.manifest["strict"]) for problem, is_sure in found]
 
 
 def _shortfalls(

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from harness.judge.answers import empty_answers
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.verdict import LoadFigures
 from harness.kinds import Kind
+from harness.load.result import lacks_tokens
 from harness.record.format import Event, EventKind
 
 
@@ -34,12 +36,15 @@ def _finished(story: Story) -> list[Event]:
 
 def _figures(story: Story, done: Event) -> LoadFigures:
     requests = story.requests_by_pattern[done["pattern"]]
-    streams = [request for request in requests if request["first_token_seconds"] is not None]
+    is_in_doubt = any(lacks_tokens(request.fields) for request in requests)
+    empty = set(map(id, empty_answers(story) if is_in_doubt else ()))
+    streams = [r for r in requests if r["first_token_seconds"] is not None and id(r) not in empty]
     firsts = sorted(request["first_token_seconds"] for request in streams)
     gaps = sorted(
         (request["last_token_seconds"] - request["first_token_seconds"]) / (request["tokens"] - 1)
         for request in streams
-        if (request["tokens"] or 0) > 1
+        # Tokens that all came in one chunk show no time between them.
+        if (request["tokens"] or 0) > 1 and request["chunks"] > 1
     )
     return LoadFigures(
         story.loads[done["pattern"]].pattern,

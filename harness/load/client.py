@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import resource
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -11,6 +12,7 @@ from typing import Any, Self
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from harness.errors import MachineError
 from harness.load.result import Result
@@ -69,20 +71,28 @@ class Client:
         """Samples that name no engine are under -1."""
         values: dict[int, int] = {}
         try:
-            async with self._session.get("/metrics", timeout=_QUICK) as response:
-                rows = (await response.text()).splitlines()
-            wanted = "".join(f"{row}\n" for row in rows if row.startswith(metric))
-            for family in text_string_to_metric_families(wanted):
-                for sample in family.samples:
-                    engine = int(sample.labels.get("engine", -1))
-                    values[engine] = values.get(engine, 0) + int(sample.value)
-        except (*_NETWORK_ERRORS, ValueError):
+            for sample in await self.samples(metric) or ():
+                engine = int(sample.labels.get("engine", -1))
+                values[engine] = values.get(engine, 0) + int(sample.value)
+        except ValueError:
             return {}
         return values
+
+    async def samples(self, *metrics: str) -> list[Sample] | None:
+        """None if /metrics does not answer."""
+        try:
+            async with self._session.get("/metrics", timeout=_QUICK) as response:
+                response.raise_for_status()
+                rows = (await response.text()).splitlines()
+            wanted = "".join(f"{row}\n" for row in rows if row.startswith(metrics))
+            return [s for family in text_string_to_metric_families(wanted) for s in family.samples]
+        except (*_NETWORK_ERRORS, ValueError):
+            return None
 
     async def complete(self, request: Request, on_progress: Callable[[], None]) -> Result:
         result = Result(asked=request.output_tokens, may_stop_early=not request.ignores_eos)
         began = time.monotonic()
+        before_text, first_text = 0, None
         try:
             async with aclosing(self._chunks(request)) as chunks:
                 async for chunk in chunks:
@@ -95,6 +105,10 @@ class Client:
                         result.add_logprobs(chunk["choices"][0].get("logprobs"))
                     if request.stream:
                         result.note_token(time.monotonic() - began)
+                        if not (result.received or {}).get("text"):
+                            before_text += 1
+                        elif first_text is None:
+                            first_text = result.last_token_seconds
                     on_progress()
                     if result.chunks == request.hang_up_after and not result.finish_reason:
                         result.hung_up = True
@@ -107,6 +121,11 @@ class Client:
             result.error = f"the connection broke: {error or type(error).__name__}"
         except (ValueError, TypeError, AttributeError, KeyError) as error:
             result.error = f"the answer is malformed: {error}"
+        # With a chunk for every token after them, the empty ones at the start held none.
+        if first_text is not None and result.chunks - before_text >= (result.tokens or math.inf):
+            result.first_token_seconds = first_text
+        if _defies_a_recount(request, result):
+            result.received = None
         result.seconds = round(time.monotonic() - began, 6)
         return result
 
@@ -138,6 +157,13 @@ class _Refused(Exception):
     pass
 
 
+def _defies_a_recount(request: Request, result: Result) -> bool:
+    """It hides its reasoning, or went on past its end by a chance that would not come again."""
+    is_sampled = request.ignores_eos and request.body.get("temperature") != 0
+    has_text = bool(result.received and result.received["text"])
+    return request.body.get("include_reasoning") is False or (is_sampled and has_text)
+
+
 def _absorb(chunk: Any, result: Result) -> bool:
     """Returns whether the chunk carried output."""
     # An error in mid-stream comes under HTTP 200, as one more event.
@@ -149,9 +175,10 @@ def _absorb(chunk: Any, result: Result) -> bool:
         return False
     choice = chunk["choices"][0]
     result.finish_reason = choice.get("finish_reason") or result.finish_reason
-    if "role" in choice.get("delta", ()) and not (choice["delta"].get("content") or result.chunks):
+    delta = choice.get("delta") or {}
+    if [key for key in delta if delta[key]] == ["role"] and not result.chunks:
         return False  # a chat opens with its role
-    result.chunks += 1
+    result.add_chunk(choice)
     # Chunked prefill can send empty chunks, so allow for those before calling a stream endless.
     if result.chunks > result.asked + 10_000:
         raise _Refused("the stream does not end")

@@ -70,6 +70,15 @@ def predictable(engine: int | None) -> Request:
     return Request(_body(_REFRAIN, _REFRAIN_TOKENS), engine=engine)
 
 
+def recounts(request: Request) -> list[Request]:
+    """The same request with its tokens listed: by their ids or, before vLLM 0.10.2, logprobs."""
+    logprobs = {"logprobs": True, "top_logprobs": 1} if "messages" in request.body else {}
+    return [
+        replace(request, body=request.body | keys, stream=False, hang_up_after=None)
+        for keys in ({"return_token_ids": True}, logprobs or {"logprobs": 1})
+    ]
+
+
 def for_outputs(outputs: Outputs, engines: Sequence[int | None]) -> list[tuple[int, Request]]:
     """Every prompt for every engine, each with its prompt's index."""
     padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))

@@ -1,12 +1,12 @@
 """What came back for one request. Whether that is enough is for the judge to say."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 IMPOSSIBLE = -9999.0  # what vLLM's server makes of a log-probability of minus infinity
-_ON_REQUEST = ("logprobs", "text", "tool_calls")
+_ON_REQUEST = ("logprobs", "text", "tool_calls", "received")
 
 
 @dataclass
@@ -14,6 +14,7 @@ class Result:
     asked: int
     tokens: int | None = None  # by the server's own count
     chunks: int = 0
+    received: dict[str, int] | None = None  # what the chunks held; see `add_chunk`
     finish_reason: str | None = None
     error: str | None = None
     may_stop_early: bool = False
@@ -29,6 +30,19 @@ class Result:
     def fields(self) -> dict[str, Any]:
         """For its event."""
         return {k: v for k, v in vars(self).items() if k not in _ON_REQUEST or v is not None}
+
+    def add_chunk(self, choice: Any) -> None:
+        """A token may have no text, and several may come as one chunk."""
+        text = len(_text(choice).encode(errors="replace"))
+        logprobs = choice.get("logprobs") or {}
+        listed = len(
+            choice.get("token_ids") or logprobs.get("tokens") or logprobs.get("content") or ()
+        )
+        received = self.received = self.received or {"text": 0, "listed": 0, "most": 0}
+        received["text"] += text  # in bytes
+        received["listed"] += listed  # tokens, by their ids or their log-probabilities
+        received["most"] += max(1, text, listed)  # tokens that it is likely to stand for
+        self.chunks += 1
 
     def note_token(self, seconds: float) -> None:
         self.last_token_seconds = round(seconds, 6)
@@ -54,6 +68,28 @@ class Result:
                 calls.append({"name": "", "arguments": ""})
             for key in ("name", "arguments"):  # joined as OpenAI's own client joins them
                 calls[index][key] += (call.get("function") or {}).get(key) or ""
+
+
+def lacks_tokens(answer: Mapping[str, Any]) -> bool:
+    """Whether far less came than its `usage` claims, given the fields of a request's event."""
+    if answer["error"] or answer["hung_up"] or not (received := answer.get("received")):
+        return False
+    return bool(2 * received["most"] < (answer["tokens"] or 0))
+
+
+def has_tokens_without_text(answer: Mapping[str, Any]) -> bool:
+    """As special tokens are, or halves of a character, or ids that the tokenizer lacks."""
+    received, tokens = answer.get("received"), answer["tokens"] or 0
+    return bool(received and received["text"] < tokens <= received["listed"])
+
+
+def _text(choice: Any) -> str:
+    if not (message := choice.get("delta") or choice.get("message")):
+        return choice.get("text") or ""
+    pieces = [message.get("content"), message.get("reasoning") or message.get("reasoning_content")]
+    for call in message.get("tool_calls") or ():
+        pieces += (call.get("function") or {}).values()
+    return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
 def _rows(given: Any) -> Iterable[tuple[str, float | None, dict[str, float] | None]]:

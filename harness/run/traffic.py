@@ -18,8 +18,16 @@ from harness.errors import MachineError
 from harness.load.command import Command
 from harness.load.counters import Counters
 from harness.load.mix import controls_of
-from harness.load.patterns import Setting, batches, for_outputs, pins, predictable, setting_of
-from harness.load.result import Result
+from harness.load.patterns import (
+    Setting,
+    batches,
+    for_outputs,
+    pins,
+    predictable,
+    recounts,
+    setting_of,
+)
+from harness.load.result import Result, has_tokens_without_text, lacks_tokens
 from harness.load.sender import cancel, send_batch
 from harness.record.format import EventKind
 from harness.runtime.supervisor.loopback import LOOPBACK
@@ -33,12 +41,14 @@ if TYPE_CHECKING:
 
 _COUNTER_PATIENCE = 5.0
 _SLOWEST_WATCH = 5.0
+_MOST_RECOUNTS = 8
 
 
 class Traffic:
     def __init__(self, deployment: Deployment, client: Client, case: Case) -> None:
         self._deployment, self._client, self._case = deployment, client, case
-        self.in_flight = self._sent = self._tokens = 0
+        self.in_flight = self._sent = self._tokens = self._most_running = 0
+        self._to_recount: list[Request] = []
         self._last_progress = 0.0
         self._counters = Counters(client, _COUNTER_PATIENCE)
         self.pins = pins(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
@@ -79,7 +89,27 @@ class Traffic:
                 return False
             self.in_flight = 0
         # After the load, so that whatever it has corrupted shows, and its figures stay its own.
-        return await self._ask_for_outputs() and await self._control() and await self._speculate()
+        if not (await self._ask_for_outputs() and await self._control()):
+            return False
+        return await self._speculate() and (
+            not self._to_recount or await self._watched(self._recount())
+        )
+
+    async def _recount(self) -> bool:
+        """Asks again for answers that were all but empty, since healthy tokens can lack text.
+
+        The load itself asks for no token ids, which would take vLLM off its usual path.
+        """
+        for request in list(self._to_recount):
+            for asked in recounts(request):
+                result = await self._complete(asked)
+                if result.received and result.received["listed"]:
+                    break
+            fields = {"stage": "recount", "engine": request.engine, **result.fields}
+            self._deployment.record(EventKind.REQUEST, **fields)
+            if result.error or has_tokens_without_text(fields):
+                return result.error is None
+        return True
 
     async def _ask_for_outputs(self) -> bool:
         outputs = self._case.scenario.outputs
@@ -119,12 +149,16 @@ class Traffic:
         setting = await self._setting(index, load)
         engine = load.dp_rank if load.pattern == "one_rank" else None
         before = 0 if engine is None else await self._counters.generated(engine)
+        of_engines = await self._tokens_of_engines() if engine is None else {}
         began, self._sent, self._tokens = self._deployment.now(), 0, 0
         for batch in batches(load, setting):
             if not await send_batch(batch, lambda r: self._send(r, stage="load", pattern=index)):
                 return False
         seconds, tokens = self._deployment.now() - began, self._tokens
-        counted = {"tokens": tokens} if engine is None else await self._gain(engine, before, tokens)
+        counted: dict[str, Any] = {"tokens": tokens}
+        if engine is not None:
+            counted = await self._gain(engine, before, tokens)
+        counted |= await self._shares(of_engines, tokens)
         self._done(index, seconds, sent=self._sent, **counted)
         return True
 
@@ -151,9 +185,12 @@ class Traffic:
             self._note_progress()
         self.in_flight += 1
         try:
-            return await self._client.complete(request, self._note_progress)
+            result = await self._client.complete(request, self._note_progress)
         finally:
             self.in_flight -= 1
+        if lacks_tokens(result.fields) and len(self._to_recount) < _MOST_RECOUNTS:
+            self._to_recount.append(request)
+        return result
 
     async def _run_command(self, index: int, load: Load) -> bool:
         plan, recorder = self._deployment.plan, self._deployment.recorder
@@ -163,12 +200,27 @@ class Traffic:
         # The user's own key for OpenAI is none of this server's business.
         env = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": plan.api_key or "none"}
         command = Command(load, self._case.file.parent, values)
-        before, began = await self._counters.settled_total(), self._deployment.now()
+        before, of_engines = await self._counters.settled_total(), await self._tokens_of_engines()
+        earlier = await self._counters.responses()
+        began, self._most_running = self._deployment.now(), 0
         code = await command.run(env, recorder.folder / f"load{index}.log", recorder.masker)
         seconds = self._deployment.now() - began
         counted = await self._gain(None, before, expected=1 if code == 0 else 0)
+        counted |= await self._shares(of_engines, counted["tokens"])
+        if earlier is not None and (later := await self._counters.responses()):
+            counted["responses"] = dict(later - earlier)
+        counted |= {"began": round(began, 6), "most_running": self._most_running}
         self._done(index, seconds, code=code, last_line=command.last_line, **counted)
         return code == 0
+
+    async def _tokens_of_engines(self) -> dict[int, int]:
+        has_several = self._case.scenario.parallel.dp > 1
+        return await self._client.by_engine(GENERATED_TOKENS_METRIC) if has_several else {}
+
+    async def _shares(self, before: dict[int, int], tokens: int) -> dict[str, Any]:
+        """The fields of an event, for what each DP engine has generated since `before`."""
+        gains = await self._counters.gains(before, tokens) if before else []
+        return {"by_engine": gains} if gains else {}
 
     async def _gain(self, engine: int | None, before: int, expected: int) -> dict[str, Any]:
         """The fields of an event, for the tokens that the server has counted since `before`."""
@@ -201,6 +253,7 @@ class Traffic:
                     self._note_progress()
                 # A server that no longer answers keeps the count that it last gave.
                 self.in_flight = sum(running.values()) if running else self.in_flight
+                self._most_running = max(self._most_running, self.in_flight)
             await asyncio.sleep(min(self._case.scenario.timeouts.stall / 4, _SLOWEST_WATCH))
 
     def _note_progress(self) -> None:
