@@ -10,7 +10,7 @@ from harness.judge.ending import ending_figures
 from harness.judge.leftovers import leak_notes, leftover_problems
 from harness.judge.preflight import with_preflight
 from harness.judge.problem import Problem
-from harness.judge.requests import request_problems
+from harness.judge.requests import load_notes, request_problems
 from harness.judge.speed import limit_problems, load_figures
 from harness.judge.stacks import add_hang
 from harness.judge.startup import startup_problems
@@ -80,7 +80,7 @@ def _judge_launch(
     verdict.outputs = comparison.figures if comparison else outputs.figures_without_reference(story)
     verdict.ending = ending_figures(story)
     verdict.vllm_version = story.version or None
-    verdict.evidence_notes += leak_notes(story, causes)
+    verdict.evidence_notes += leak_notes(story, causes) + load_notes(story)
     add_hang(verdict, story)
     kernel.add_own_kernel(verdict, story)
     gpus.add_gpus(verdict, story)
