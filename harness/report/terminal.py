@@ -57,7 +57,7 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield row("finding", f"{finding.name}: {finding.reason}")
     yield from (row("load", _figures(figures)) for figures in verdict.load)
     if (outputs := verdict.outputs) and outputs.reference is None:
-        yield row("outputs", f"{counted(outputs.tokens, 'token')} checked for NaN only")
+        yield row("outputs", f"{counted(outputs.tokens, 'token')} checked without a reference")
     elif outputs:
         compared = f"{counted(outputs.tokens, 'token')} compared with {outputs.reference}"
         ties, most = counted(outputs.near_ties, "near-tie"), outputs.largest_difference
