@@ -105,7 +105,8 @@ class TestGpus:
         attempt = bench.run("xid-31:1:load", CUDA, fault={"kill": 0})
         assert cause(attempt)[::2] == ("illegal-memory-access", "serving")
         copy = Edited(attempt)
-        copy.first("gpu-event")["time"] = copy.first("fault")["time"] + 1e-3
+        for row in (row for row in copy.rows if row["kind"] == "gpu-event"):
+            row["time"] = copy.first("fault")["time"] + 1e-3
         assert copy.result() == PASSED
 
     def test_an_xid_in_the_stop_fails_unless_a_stranger_may_have_had_it(self, bench, simulate_gpus):
