@@ -6,7 +6,7 @@ from fixtures import logs
 from fixtures.edited import Edited
 from fixtures.faults import FAULTS, HARMLESS
 from fixtures.logs import ACCESS, ANSWERED, started, stopped, traceback
-from fixtures.nights import Try, record
+from fixtures.nights import Nights, Try, record
 from harness import diagnose as diagnose_files
 from harness.cli.main import main
 from harness.logs.rule_files import load_rules
@@ -154,12 +154,14 @@ class TestPlainErrors:
         assert "pattern = '^Something new$'" in capsys.readouterr().out
         assert main(["diagnose", "--strict", str(log)]) == 1
 
-        record(case := tmp_path / "case", "0.36.0", Try())
-        with (case / "combined.log").open("a") as text, (case / "lines.tsv").open("a") as index:
-            text.write("ERROR:    Something new\n")
-            index.write(f"{LOAD}\t0\t101\t1\n")
+        record(case := tmp_path / "case", "0.36.0", Try(logs_error="Something new"))
         assert diagnose_files(case).passed
         assert diagnose_files(case, strict=True).root_cause.kind == "logged-error"
+
+    def test_a_green_night_lists_it(self, tmp_path, capsys):
+        Nights(tmp_path).add("0.36.0", Try(logs_error="Something new"))
+        assert main(["report", "--results", str(tmp_path)]) == 0
+        assert "It logged an ERROR: Something new" in capsys.readouterr().out
 
     def test_a_flood_of_them_hides_no_traceback(self, run):
         words = ["".join(chr(103 + int(digit)) for digit in str(n)) for n in range(2100)]

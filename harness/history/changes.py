@@ -9,7 +9,8 @@ from harness.history.flakiness import WINDOW, FailureRate, failure_rate, is_flak
 from harness.history.observation import Observation
 from harness.history.series import Point
 from harness.judge.verdict import Failure, Outcome
-from harness.report.failures import summary
+from harness.kinds import Kind
+from harness.report.failures import brief, summary
 from harness.text import counted
 
 
@@ -54,6 +55,9 @@ def change_of(point: Point, earlier: Sequence[Point]) -> Change:
     if errors := [seen for seen in point.attempts if seen.verdict.outcome is Outcome.ERROR]:
         ended = f"{counted(len(errors), 'attempt')} ended in an error"
         change.notes.append(f"{ended}: {errors[-1].headline}")
+    notes = (note for seen in point.attempts for note in seen.verdict.notes)
+    logged = {note.signature: note for note in notes if note.kind is Kind.LOGGED_ERROR}
+    change.notes += [f"It logged an ERROR: {brief(note)}" for note in [*logged.values()][:3]]
     return change
 
 
