@@ -72,8 +72,14 @@ class Masker:
         self._masks = {_encoded(spelling): mask.encode() for spelling, mask in spelt.items()}
         self._ends = tuple(sorted(self._cut_ends, key=len, reverse=True))
 
+    def may_change(self, data: bytes) -> bool:
+        """A hundred times faster than the pattern, which a flood of output cannot wait for."""
+        return any(spelling in data for spelling in self._masks)
+
     def bytes(self, data: bytes) -> bytes:
-        return self._pattern.sub(lambda hit: self._masks[hit[0]], data) if self._pattern else data
+        if not (self._pattern and self.may_change(data)):
+            return data
+        return self._pattern.sub(lambda hit: self._masks[hit[0]], data)
 
     def text(self, text: str) -> str:
         text = self.bytes(_encoded(text)).decode(errors="surrogateescape")
