@@ -1,13 +1,13 @@
 """A plan's nodes while they run: starting, watching, signalling and ending them."""
 
 import asyncio
-import base64
 import math
 import signal
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from harness.deploy.analysis import Analysis
 from harness.deploy.plan import Plan
 from harness.errors import MachineError
 from harness.kinds import Kind
@@ -15,11 +15,10 @@ from harness.load.sender import cancel
 from harness.logs.detector import Detector
 from harness.logs.findings import Finding
 from harness.logs.roster import Process
-from harness.logs.splitter import RankLogs
-from harness.record.format import RANK_LOGS, EventKind, Line
-from harness.record.writer import Recorder
+from harness.record.format import EventKind, Line
+from harness.record.writer import Block, Recorder
 from harness.runtime.base import Evicted, Runtime
-from harness.runtime.node import Message, Node
+from harness.runtime.node import Message, Node, writes_in
 from harness.runtime.supervisor import loopback
 from harness.runtime.tunnel import Tunnel
 from harness.schedule import gpus, ports
@@ -33,24 +32,26 @@ class Deployment:
         self.emptied = asyncio.Event()  # every process of every node is gone
         self.broken = asyncio.Event()  # the machine has failed us; `close` raises the cause
         self.started = self.last_output_time = recorder.now()
-        self.roster, self.evidence, self.exits = detector.roster, detector.evidence, detector.exits
-        self.on_line: Callable[[Line], None] = lambda _: None
+        # All that comes from the detector trails a flood, until `analysis.catch_up`.
+        self.analysis = Analysis(recorder, detector, self.crashed.set, self._break)
+        self.roster, self.exits = detector.roster, detector.exits
+        # At once, for each line with one of the words, whatever their case.
+        self.on_line: Callable[[Line], None] | None = None
+        self.awaited_words = {plan.report_mark}
         self.on_top_exit: Callable[[int | None], None] = lambda _: None
         self.log_limit = math.inf
         self._logged = 0
         self._runtime = runtime
         self.recorder = recorder
         self._detector = detector
-        self._rank_logs = RankLogs(recorder.folder / RANK_LOGS, self._detector.roster)
+        self._tops: set[tuple[int, int]] = set()
         self._nodes: list[Node] = []
         self._tunnel: Tunnel | None = None  # to a head on another host
         self._empty_nodes: set[int] = set()
         self._faults: list[Exception] = []
 
     def record(self, kind: EventKind, **fields: Any) -> None:
-        self._detector.feed_event(self.recorder.event(kind, **fields))
-        if self._detector.has_crashed:
-            self.crashed.set()
+        self.analysis.add(self.recorder.event(kind, **fields))
 
     def now(self) -> float:
         return self.recorder.now()
@@ -62,6 +63,10 @@ class Deployment:
     @property
     def findings(self) -> list[Finding]:
         return self._detector.findings
+
+    @property
+    def vital_processes(self) -> list[Process]:
+        return [p for p in self.roster.processes if p.is_vital and not p.has_exited]
 
     async def reach_nodes(self) -> None:
         for index, node in enumerate(self.plan.nodes):
@@ -143,10 +148,10 @@ class Deployment:
                 self._tunnel.close()
             closing = (node.close() for node in self._nodes)
             results = await asyncio.gather(*closing, return_exceptions=True)
-        self._keep(self.recorder.unfinished_lines())
-        self._rank_logs.settle_names()
+        self._keep(self.recorder.finish_lines())
+        await self.analysis.finish()
         if evicted := next((fault for fault in results if isinstance(fault, Evicted)), None):
-            self.record(EventKind.MACHINE_ERROR, message=str(evicted), evicted=True)
+            self.recorder.event(EventKind.MACHINE_ERROR, message=str(evicted), evicted=True)
             raise evicted
         for fault in (*self._faults, *results):
             if isinstance(fault, BaseException):
@@ -168,26 +173,34 @@ class Deployment:
         try:
             self._handle(node, message)
         except Exception as fault:  # such as a full disk; the node must still be heard out
-            if not self._faults:
-                self._faults.append(fault)
-            self.broken.set()
-        if self._detector.has_crashed:
-            self.crashed.set()
+            self._break(fault)
+
+    def _break(self, fault: Exception) -> None:
+        if not self._faults:
+            self._faults.append(fault)
+        self.broken.set()
 
     def _handle(self, node: int, message: Message) -> None:
         match message.pop("kind"):
-            case "output":
-                data = base64.b64decode(message["data"])
-                self._keep(self.recorder.output(node, message["pid"], data))
-                self.last_output_time, self._logged = self.now(), self._logged + len(data)
+            case "output" if self._logged <= self.log_limit:
+                self._keep(self.recorder.writes(node, writes_in(message)))
+                self.last_output_time = self.now()
+                self._logged += sum(message["sizes"])
                 if self._logged > self.log_limit:
                     raise MachineError(f"vLLM's output passed log-limit ({self.log_limit:,} bytes)")
             case "exit":
-                self._keep(self.recorder.unfinished_lines((node, message["pid"])))
+                who = (node, message["pid"])
+                self._keep(self.recorder.finish_lines(who))
                 self.record(EventKind.EXIT, node=node, **message)
-                if self.roster.get(node, message["pid"]).is_top:
+                if any((p.node, p.pid) == who for p in self.vital_processes):
+                    self.crashed.set()  # the detector may be far behind
+                if who in self._tops:
+                    self._tops.remove(who)
                     self.on_top_exit(message["code"])
-            case "spawned" | "process" | "frozen" as kind:
+            case "spawned":
+                self._tops.add((node, message["pid"]))
+                self.record(EventKind.SPAWNED, node=node, **message)
+            case "process" | "frozen" as kind:
                 self.record(EventKind(kind), node=node, **message)
             case "empty":
                 self._empty_nodes.add(node)
@@ -200,10 +213,20 @@ class Deployment:
             case "lost":
                 self.broken.set()
 
-    def _keep(self, lines: Iterable[tuple[Line, bytes]]) -> None:
-        for line, raw in lines:
-            self._rank_logs.write(self._detector.feed_line(line), raw)
-            self.on_line(line)
+    def _keep(self, blocks: Iterable[Block]) -> None:
+        self.analysis.wake()
+        if not self.on_line:
+            return
+        words = [word.encode().lower() for word in self.awaited_words]
+        for block in blocks:
+            if _holds_any(block.data, words):
+                for line, raw in block.lines():
+                    if _holds_any(raw, words):
+                        self.on_line(line)
+
+
+def _holds_any(data: bytes, words: list[bytes]) -> bool:
+    return any(map(data.lower().__contains__, words))
 
 
 def _port_is_taken(port: int) -> MachineError:

@@ -21,8 +21,8 @@ _FIRST_GLANCE = 3.0  # seconds; older releases kill a worker after 4
 async def take_stacks(deployment: Deployment, busy: dict[str, int]) -> None:
     """`busy` is each GPU's utilisation."""
     progress("  it hangs; taking stacks")
-    stacks = await _ask_all(deployment, "stacks", _alive(deployment))
-    flights = await _ask_all(deployment, "flight", [])
+    stacks = await ask_all(deployment, "stacks", deployment.vital_processes)
+    flights = await ask_all(deployment, "flight", [])
     collectives = {rank: last for one in flights for rank, last in one.get("ranks", {}).items()}
     _record(deployment, stacks, busy, collectives)
 
@@ -33,22 +33,18 @@ async def keep_glancing(deployment: Deployment) -> None:
     with suppress(MachineError):  # the deployment meets the same, and reports it
         while True:
             await asyncio.sleep(pause)
-            await _ask_all(deployment, "glance", _alive(deployment))
+            await ask_all(deployment, "glance", deployment.vital_processes)
             pause *= 1.5
 
 
 async def keep_glances_of_the_killed(deployment: Deployment) -> None:
     killed = [exit.process for exit in deployment.exits if exit.code == -signal.SIGKILL]
-    stacks = await _ask_all(deployment, "glances", killed) if killed else []
+    stacks = await ask_all(deployment, "glances", killed) if killed else []
     if any(answer.get("processes") for answer in stacks):
         _record(deployment, stacks, {}, {})
 
 
-def _alive(deployment: Deployment) -> list[Process]:
-    return [p for p in deployment.roster.processes if p.is_vital and not p.has_exited]
-
-
-async def _ask_all(deployment: Deployment, kind: str, about: Sequence[Process]) -> list[Message]:
+async def ask_all(deployment: Deployment, kind: str, about: Sequence[Process]) -> list[Message]:
     questions = (
         deployment.ask(node, kind, py_spy=py_spy(), pids=[p.pid for p in about if p.node == node])
         for node in range(len(deployment.plan.nodes))

@@ -29,7 +29,7 @@ class Detector:
         self.exits: list[Exit] = []  # of the processes that vLLM cannot do without
         self.has_crashed = False  # meaningful only until the server is asked to stop
         self.has_fatal_error = False  # in the log
-        self._rules = rules
+        self.rules = rules
         self._findings = FindingList()
         self._readers: dict[Process, FindingReader] = {}
 
@@ -44,7 +44,7 @@ class Detector:
             self.evidence.feed(part, process)
             reader = self._readers.get(process)
             if reader is None:
-                reader = FindingReader(process, self._rules, self._findings, self.timeline)
+                reader = FindingReader(process, self.rules, self._findings, self.timeline)
                 self._readers[process] = reader
             self.timeline.feed(line, part)
             reader.feed(line, part)

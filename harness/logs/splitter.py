@@ -12,9 +12,16 @@ class RankLogs:
         self._folder = folder
         self._roster = roster
         self._files: dict[Process, Path] = {}
+        self._unwritten: dict[Process, list[bytes]] = {}
 
     def write(self, process: Process, raw_line: bytes) -> None:
-        append(self._file_of(process), raw_line + b"\n")
+        """The line has its end. It is held until `flush`."""
+        self._unwritten.setdefault(process, []).append(raw_line)
+
+    def flush(self) -> None:
+        unwritten, self._unwritten = self._unwritten, {}
+        for process, lines in unwritten.items():
+            append(self._file_of(process), b"".join(lines))
 
     def settle_names(self) -> None:
         """A title or a parent can name a process that prints nothing more, or nothing at all."""

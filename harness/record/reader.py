@@ -42,13 +42,17 @@ class Recording:
         index = _whole_lines(self.folder / files.LINE_INDEX)
         next(index, None)
         for number, (row, raw) in enumerate(zip(index, self.raw_lines(), strict=False), 1):
-            time, node, pid, *_ = row.split(b"\t")
-            yield Line(number, float(time), int(node), int(pid), raw.decode(errors="replace"))
+            yield line_from(number, row, raw)
 
     def replay(self) -> Iterator[Line | Event]:
         """Lines and events in the order in which they happened."""
         streams: list[Iterator[Line | Event]] = [self.lines(), iter(self.events)]
         return heapq.merge(*streams, key=lambda item: item.time)
+
+
+def line_from(number: int, index_row: bytes, raw: bytes) -> Line:
+    time, node, pid, *_ = index_row.split(b"\t")
+    return Line(number, float(time), int(node), int(pid), raw.decode(errors="replace"))
 
 
 def _whole_lines(file: Path) -> Iterator[bytes]:

@@ -2,10 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.record import format as files
 from harness.record.format import Event, EventKind, Line
@@ -14,12 +14,26 @@ from harness.record.secrets import Masker
 _LONGEST_LINE = 1 << 20
 
 
+class Block(NamedTuple):
+    """Lines that one process wrote at one time."""
+
+    first: int  # the number of its first line
+    time: float
+    node: int
+    pid: int
+    data: bytes  # each line with its end
+
+    def lines(self) -> Iterator[tuple[Line, bytes]]:
+        for number, raw in enumerate(self.data.split(b"\n")[:-1], self.first):
+            yield Line(number, self.time, self.node, self.pid, raw.decode(errors="replace")), raw
+
+
 class Recorder:
     def __init__(self, folder: Path, masker: Masker) -> None:
         self.folder = folder
         self.masker = masker
         self._began = time.monotonic()
-        self._lines = 0
+        self.line_count = 0
         self._unfinished: dict[tuple[int, int], bytearray] = {}
         self._last_heard: dict[tuple[int, int], float] = {}
         for name in (files.EVENTS, files.COMBINED_LOG):
@@ -47,45 +61,64 @@ class Recorder:
         return event
 
     def output(self, node: int, pid: int, data: bytes) -> list[tuple[Line, bytes]]:
-        """Record the lines that `data` completes. Two processes never share a line."""
-        pending = self._unfinished.setdefault((node, pid), bytearray())
-        pending += data
-        self._last_heard[node, pid] = self.now()
-        pieces = []
-        if b"\n" in data:
-            *complete, rest = bytes(pending).split(b"\n")
-            pending[:] = rest
-            pieces = [(self.masker.bytes(piece), True) for piece in complete]
-        if len(pending) > _LONGEST_LINE:
-            # The tail is held back, since it may be the first half of a secret.
-            masked = self.masker.bytes(bytes(pending))
-            cut = len(masked) - self.masker.longest
-            pending[:] = masked[cut:]
-            pieces.append((masked[:cut], False))
-        return self._write(node, pid, pieces)
+        """Record the lines that `data` completes, and give them one by one."""
+        return [line for block in self.writes(node, [(pid, data)]) for line in block.lines()]
 
-    def unfinished_lines(
-        self, writer: tuple[int, int] | None = None
-    ) -> Iterator[tuple[Line, bytes]]:
+    def unfinished_lines(self) -> list[tuple[Line, bytes]]:
+        return [line for block in self.finish_lines() for line in block.lines()]
+
+    def writes(self, node: int, writes: Iterable[tuple[int, bytes]]) -> list[Block]:
+        """Record the lines that these complete. Two processes never share a line.
+
+        vLLM waits while this runs, so it takes no step for each line.
+        """
+        pieces = []
+        for pid, data in writes:
+            now = self._last_heard[node, pid] = self.now()
+            end = data.rfind(b"\n") + 1
+            if end:
+                begun = self._unfinished.pop((node, pid), None)
+                whole = bytes(begun) + data[:end] if begun else data[:end]
+                pieces.append((now, node, pid, self._masked(whole), True))
+            if end == len(data):
+                continue
+            pending = self._unfinished.setdefault((node, pid), bytearray())
+            pending += data[end:]
+            if len(pending) > _LONGEST_LINE:
+                # The tail is held back, since it may be the first half of a secret.
+                masked = self.masker.bytes(bytes(pending))
+                cut = len(masked) - self.masker.longest
+                pending[:] = masked[cut:]
+                pieces.append((now, node, pid, masked[:cut] + b"\n", False))
+        return self._write(pieces)
+
+    def finish_lines(self, writer: tuple[int, int] | None = None) -> list[Block]:
         """Record what one process, or every process, left without a line end."""
+        pieces = []
         for node, pid in [writer] if writer else list(self._unfinished):
             if rest := self._unfinished.pop((node, pid), None):
-                yield from self._write(node, pid, [(self.masker.bytes(bytes(rest)), False)])
+                now = self._last_heard[node, pid]  # it is only recorded much later
+                pieces.append((now, node, pid, self.masker.bytes(bytes(rest)) + b"\n", False))
+        return self._write(pieces)
 
-    def _write(
-        self, node: int, pid: int, pieces: list[tuple[bytes, bool]]
-    ) -> list[tuple[Line, bytes]]:
+    def _masked(self, lines: bytes) -> bytes:
+        if not self.masker.may_change(lines):
+            return lines
+        return b"\n".join(map(self.masker.bytes, lines.split(b"\n")))
+
+    def _write(self, pieces: list[tuple[float, int, int, bytes, bool]]) -> list[Block]:
         if not pieces:
             return []
-        now = self._last_heard[node, pid]  # a line without an end is only recorded much later
-        index = "".join(f"{now:.6f}\t{node}\t{pid}\t{int(ended)}\n" for _, ended in pieces)
-        with _appending(self.folder / files.LINE_INDEX, index.encode()):
-            append(self.folder / files.COMBINED_LOG, b"".join(raw + b"\n" for raw, _ in pieces))
-        first, self._lines = self._lines + 1, self._lines + len(pieces)
-        return [
-            (Line(number, now, node, pid, raw.decode(errors="replace")), raw)
-            for number, (raw, _) in enumerate(pieces, first)
-        ]
+        blocks, index, count = [], [], self.line_count
+        for now, node, pid, data, has_ended in pieces:
+            blocks.append(Block(count + 1, now, node, pid, data))
+            lines = data.count(b"\n")
+            index.append(b"%.6f\t%d\t%d\t%d\n" % (now, node, pid, has_ended) * lines)
+            count += lines
+        with _appending(self.folder / files.LINE_INDEX, b"".join(index)):
+            append(self.folder / files.COMBINED_LOG, b"".join(block.data for block in blocks))
+        self.line_count = count
+        return blocks
 
 
 def append(file: Path, data: bytes) -> None:

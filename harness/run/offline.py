@@ -6,7 +6,12 @@ from collections import Counter
 from typing import Any
 
 from harness.deploy.deployment import Deployment
+from harness.dialect.markers import ENGINE_UP
+from harness.dialect.prefixes import parse_line
 from harness.load.result import Result
+from harness.logs.evidence import Evidence
+from harness.logs.keywords import required_words
+from harness.logs.roster import Process
 from harness.record.format import EventKind, Line
 from harness.run.offline_job import LAST_PAUSE, rounds_of
 from harness.run.stages import Stages
@@ -105,6 +110,7 @@ class ScriptStages(Stages):
         self._is_finished = False
         self._crashed_at: float | None = None
         deployment.on_line, deployment.on_top_exit = self._hear, self._finish
+        deployment.awaited_words = required_words(ENGINE_UP.pattern) or {""}
 
     async def _work(self) -> float | None:
         if await self._start(self._until(lambda: self._has_answered or self._is_over())):
@@ -123,8 +129,11 @@ class ScriptStages(Stages):
             self._crashed_at = now
         return self._is_finished or now - (self._crashed_at or now) > _SCRIPTS_OWN_END
 
-    def _hear(self, _: Line) -> None:
-        if not self._has_answered and self._deployment.evidence.has_engine_come_up:
+    def _hear(self, line: Line) -> None:
+        evidence = Evidence()  # the detector's may come only after the script's exit
+        for part in parse_line(line.text):
+            evidence.feed(part, Process(line.node, line.pid))
+        if evidence.has_engine_come_up and not self._has_answered:
             self._deployment.record(EventKind.LISTENING)
             self._note_ready()
 

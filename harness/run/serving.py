@@ -43,6 +43,7 @@ class ServingStages(Stages):
         if not await self._start(self._prove_ready(client, traffic)):
             return None
         self._note_ready()
+        await deployment.analysis.catch_up()  # so that it takes no time from the load's client
         load = self._guest_and_load(traffic)
         if not await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight):
             return None
@@ -73,7 +74,8 @@ class ServingStages(Stages):
     async def _stop_during_startup(self) -> float | None:
         """Once every rank has a process, since that leaves the most to clean up."""
         deployment, ranks = self._deployment, self._scenario.parallel.topology.world_size
-        if not await self._start(self._until(lambda: len(deployment.roster.holders) >= ranks)):
+        has_ranks = self._until(lambda: len(deployment.roster.holders) >= ranks)
+        if not await self._start(has_ranks, lambda: deployment.analysis.lag):
             return None
         if await deployment.is_listening():
             raise MachineError("the server was up before it could be stopped during its startup")

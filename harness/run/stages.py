@@ -58,6 +58,7 @@ class Stages(ABC):
                 return
             await self._record_leftovers()
             await self._watch_gpu_memory(memory_before)
+            await deployment.analysis.catch_up()
             # A failed start gets no time for a proper stop, so it cannot be said to hang in it.
             if self._has_hung and (self._has_answered or not deployment.crashed.is_set()):
                 await self._take_stacks()
@@ -66,11 +67,12 @@ class Stages(ABC):
         if self._gpus:
             await collect_dumps(deployment, self._monitor.has_bad_access, self.dump_limit)
 
-    async def _start(self, proof: Awaitable[bool]) -> bool:
+    async def _start(self, proof: Awaitable[bool], lag: Callable[[], float] = lambda: 0) -> bool:
+        """`lag` is how late the proof can be, through no fault of vLLM's."""
         began, limit = self._deployment.now(), self._scenario.timeouts.startup
         heartbeat = asyncio.create_task(self._show_waiting(began))
         try:
-            return await self._unless_crashed(proof, lambda: began + limit)
+            return await self._unless_crashed(proof, lambda: began + limit + lag())
         except TimeoutError:
             self._give_up("startup", limit)
             return False
@@ -80,7 +82,7 @@ class Stages(ABC):
     def _note_ready(self) -> None:
         self._has_answered = True
         self._deployment.record(EventKind.READY)
-        self._monitor.note_ready()
+        self._deployment.analysis.when_caught_up(self._monitor.note_ready)  # it needs the ranks
         progress(f"  ready after {self._deployment.now() - self._deployment.started:.0f} s")
 
     async def _unless_stalled(
@@ -134,6 +136,7 @@ class Stages(ABC):
 
     async def _stop_after_failure(self) -> float:
         deployment, limit = self._deployment, self._scenario.timeouts.shutdown
+        await deployment.analysis.catch_up()
         # Where vLLM has noticed the hang, it is about to end the ranks itself.
         if self._has_hung or any(f.is_fatal and f.kind in OF_A_HANG for f in deployment.findings):
             await self._take_stacks()
@@ -143,6 +146,7 @@ class Stages(ABC):
             if quiet > _QUIET_AFTER_CRASH or deployment.now() - began > _LONGEST_SETTLING:
                 break
             await asyncio.sleep(POLL)
+        await deployment.analysis.catch_up()
         await let_dumps_finish(deployment)
         if not deployment.broken.is_set():
             await self._monitor.poll()  # what the driver has seen so far came before the signal

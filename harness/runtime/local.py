@@ -19,6 +19,7 @@ from harness.runtime.base import SUPERVISOR_FOLDER, Channel, NodeNeeds, supervis
 # These describe the harness's own Python, not the target's.
 _NOT_INHERITED = ("PYTHON", "PYTEST_", "VIRTUAL_ENV", "VLLM_HARNESS_")
 _NODE_ID = "HARNESS_NODE_ID"
+_BUFFER = 1 << 20
 _IN_PRIVATE_SHM = (sys.executable, "-I", "-S", str(Path(__file__).with_name("private_shm.py")))
 
 
@@ -43,6 +44,7 @@ class LocalRuntime:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            limit=_BUFFER,
             env=_environment() | {_NODE_ID: node_id},
             # Out of reach of Ctrl-C, which is the harness's to handle.
             start_new_session=True,
@@ -89,7 +91,7 @@ class _LocalChannel:
         self._stdin.close()
 
     async def output(self) -> AsyncIterator[bytes]:
-        while data := await self._stdout.read(1 << 16):
+        while data := await self._stdout.read(_BUFFER):
             yield data
 
     def saw_process(self, pid: int) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from harness.errors import MachineError
@@ -12,6 +12,14 @@ from harness.runtime.base import Channel
 Message = dict[str, Any]
 
 _ANSWER_PATIENCE = 60.0  # also covers the 30 s for which a supervisor tries to kill
+
+
+def writes_in(output: Message) -> Iterator[tuple[int, bytes]]:
+    """Who wrote what, in the order of writing."""
+    data, start = output["data"], 0
+    for pid, size in zip(output["pids"], output["sizes"], strict=True):
+        yield pid, data[start : start + size]
+        start += size
 
 
 class Node:
@@ -68,12 +76,9 @@ class Node:
             raise MachineError(f"processes {pids} survive SIGKILL; the GPU driver may be stuck")
 
     async def _listen(self) -> None:
-        pending = b""
         try:
-            async for data in self._channel.output():
-                *lines, pending = (pending + data).split(b"\n")
-                for line in lines:
-                    self._dispatch(json.loads(line))
+            async for message in _messages(self._channel.output()):
+                self._dispatch(message)
         finally:
             for number in self._questions:
                 self._settle(number, None)
@@ -92,3 +97,24 @@ class Node:
             if message["kind"] == "process":
                 self._channel.saw_process(message["pid"])
             self._on_message(message)
+
+
+async def _messages(stream: AsyncIterator[bytes]) -> AsyncIterator[Message]:
+    pending, size = bytearray(), 0
+    message: Message | None = None  # while its bytes are still coming
+    async for data in stream:
+        pending += data
+        while True:
+            if message is None:
+                if not (end := pending.find(b"\n") + 1):
+                    break
+                message = json.loads(pending[:end])
+                size = sum(message["sizes"]) + 1 if message["kind"] == "output" else 0
+                del pending[:end]
+            if len(pending) < size:
+                break
+            if size:
+                message["data"] = bytes(memoryview(pending)[: size - 1])
+                del pending[:size]
+            yield message
+            message = None

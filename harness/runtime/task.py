@@ -1,7 +1,6 @@
 """A user's own command under a supervisor, so that nothing of it outlives its run."""
 
 import asyncio
-import base64
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -46,7 +45,7 @@ class Task:
             case "spawned":
                 self._pid = message["pid"]
             case "output":
-                self._on_output(base64.b64decode(message["data"]))
+                self._on_output(message["data"])
             case "exit" if message["pid"] == self._pid:
                 self._code = message["code"]
                 self._ended.set()

@@ -10,6 +10,7 @@ import socket
 import struct
 
 _CREDENTIALS = struct.Struct("iII")
+_ROOM = 1 << 18  # the kernel doubles it
 
 
 class Capture:
@@ -17,6 +18,7 @@ class Capture:
         self.reader, self.writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_STREAM)
         self.reader.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self.reader.setblocking(False)
+        self.writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ROOM)
 
     def read(self) -> list[tuple[int, bytes]]:
         """What is waiting, as (pid, bytes); the pid is 0 where the kernel gives none."""

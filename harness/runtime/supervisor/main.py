@@ -2,12 +2,14 @@
 
 Requests: spawn, signal, tunnel, ping, and the questions inspect, listening, gpus and for evidence.
 Messages: hello, spawned, process, output, frozen, exit, empty, tunnel, answer, failure, finished.
+The bytes of an `output` follow its line as they are, since encoding them halves the speed.
 The end of input, whatever its cause, kills the family. So does a ping that is not followed in time.
 """
 
 from __future__ import annotations
 
-import base64
+import contextlib
+import fcntl
 import json
 import os
 import select
@@ -28,6 +30,9 @@ from .shm import SharedMemory
 _TICK = 0.1
 _TICK_WHILE_STOPPING = 0.01
 _KILL_PATIENCE = 30.0
+_F_SETPIPE_SZ = 1031
+# A message for each line of a flood would cost more than writing the line.
+_GATHERING, _WORTH_A_MESSAGE = 0.001, 1 << 15
 
 
 class Supervisor:
@@ -41,6 +46,7 @@ class Supervisor:
         self._scratch: str | None = None
         self._server: subprocess.Popen[bytes] | None = None
         self._tick = _TICK
+        self._gathers_until = 0.0
         self._is_dismissed = False
         self._is_empty = True
         self._is_heard = True
@@ -69,10 +75,14 @@ class Supervisor:
         output = self._capture.reader.fileno()
         while not self._is_dismissed:
             poller = select.poll()
-            for descriptor in (0, output, *self._family.pidfds):
+            for descriptor in (0, *self._family.pidfds):
                 poller.register(descriptor, select.POLLIN)
+            patience = _GATHERING
+            if time.monotonic() >= self._gathers_until:
+                poller.register(output, select.POLLIN)
+                patience = self._tick
             self._relay.register(poller)
-            ready = {descriptor for descriptor, _ in poller.poll(self._tick * 1000)}
+            ready = {descriptor for descriptor, _ in poller.poll(patience * 1000)}
             self._send(*self._relay.pump(ready))
             if ready.intersection(self._family.pidfds) or time.monotonic() >= next_look:
                 self._look()
@@ -172,11 +182,16 @@ class Supervisor:
 
     def _forward_output(self) -> None:
         chunks = self._capture.read()
-        if any(pid and not self._family.has_seen(pid) for pid, _ in chunks):
+        if not chunks:
+            return
+        pids, sizes = [pid for pid, _ in chunks], [len(data) for _, data in chunks]
+        if any(pid and not self._family.has_seen(pid) for pid in set(pids)):
             self._report_births()
-        self._send(
-            *({"kind": "output", "pid": p, "data": base64.b64encode(d).decode()} for p, d in chunks)
-        )
+        head = json.dumps({"kind": "output", "pids": pids, "sizes": sizes}).encode()
+        # Slurm holds back what has no line end.
+        self._write(b"".join([head, b"\n", *(data for _, data in chunks), b"\n"]))
+        if sum(sizes) < _WORTH_A_MESSAGE:
+            self._gathers_until = time.monotonic() + _GATHERING
 
     def _clean_up(self) -> None:
         deadline = time.monotonic() + _KILL_PATIENCE
@@ -192,7 +207,9 @@ class Supervisor:
         self._send({"kind": "finished", "unkillable": self._family.pids, "signal": self._signal})
 
     def _send(self, *messages: dict[str, Any]) -> None:
-        data = "".join(json.dumps(message) + "\n" for message in messages).encode()
+        self._write("".join(json.dumps(message) + "\n" for message in messages).encode())
+
+    def _write(self, data: bytes) -> None:
         try:
             while data and self._is_heard:
                 data = data[os.write(1, data) :]
@@ -202,4 +219,6 @@ class Supervisor:
 
 def main() -> None:
     become_subreaper()
+    with contextlib.suppress(OSError):  # room for the moments in which the harness is busy
+        fcntl.fcntl(1, _F_SETPIPE_SZ, 1 << 20)
     Supervisor().run()
