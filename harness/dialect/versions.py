@@ -61,6 +61,11 @@ def in_range(version: str, versions: str) -> bool:
     return SpecifierSet(versions).contains(comparable, prereleases=True)
 
 
+def reuses_address(version: str) -> bool:
+    """Whether it sets SO_REUSEADDR on its HTTP port. ZeroMQ and torch always do on theirs."""
+    return not in_range(version, ">=0.6.2,<0.6.4")
+
+
 def sigterm_drops_timeout(version: str, api_servers: int) -> bool:
     """With several API servers, these honour --shutdown-timeout only after SIGINT.
 
