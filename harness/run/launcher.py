@@ -11,6 +11,7 @@ from harness import cache
 from harness.deploy.deployment import Deployment
 from harness.deploy.placement import Placer, Prepared
 from harness.deploy.plan import Allocation, Plan
+from harness.dialect.versions import reuses_address
 from harness.evidence.collective import plan_collective, run_collective
 from harness.evidence.instruments import instrumented
 from harness.logs.detector import Detector
@@ -27,6 +28,7 @@ from harness.run.planner import make_plan
 from harness.run.serving import ServingStages
 from harness.run.stages import Stages
 from harness.runtime.base import Runtime
+from harness.schedule.ports import outwait_closed_connections
 from harness.settings import Settings
 from harness.text import progress
 from harness.topology import Topology
@@ -96,6 +98,8 @@ class Launcher:
 
     def _plan(self, prepared: Prepared, allocation: Allocation) -> tuple[Allocation, Plan]:
         case, target = prepared.case, prepared.target
+        if not allocation.hosts:
+            outwait_closed_connections(allocation.ports[0], reuses_address(target.version))
         build = [target.packages, target.image_id, *(patch.digest for patch in target.patches)]
         compiled = cache.entry_path("compile", cache.digest(build))
         allocation = replace(

@@ -4,24 +4,33 @@ import os
 import re
 import secrets
 import socket
+import time
 from collections.abc import Container
 
 from harness.errors import MachineError, UsageError
+from harness.runtime.supervisor import procfs
 from harness.runtime.supervisor.loopback import LOOPBACK
 
 # Below the kernel's range for outgoing connections: vLLM binds a minute after we choose, and
 # opens many connections meanwhile.
 _USUAL_PORTS = "20000-31999"
 _BLOCK = 16  # offline DP counts on from its master port
+_TIME_WAIT = 65.0  # Linux keeps a closed connection for a minute
 
 
 def free_block(leased: Container[int | None] = ()) -> int:
     """The first of several ports in a row."""
     allowed = os.environ.get("VLLM_HARNESS_PORTS") or _USUAL_PORTS
     firsts = _blocks(allowed)
-    for _ in range(1000):
-        first = secrets.choice(firsts)
-        if first not in leased and all(map(_is_free, block_from(first))):
+    unleased = [first for first in firsts if first not in leased]
+    secrets.SystemRandom().shuffle(unleased)
+    for first in unleased:
+        if all(map(_can_bind, block_from(first))):
+            return first
+    # Only now, since a port with closed connections may also be one that a stranger has bound.
+    closing = procfs.ports_with_only_closed_connections()
+    for first in unleased:
+        if all(port in closing or _can_bind(port) for port in block_from(first)):
             return first
     raise MachineError(f"found no {_BLOCK} free ports in a row within {allowed}")
 
@@ -43,8 +52,19 @@ def block_from(first: int) -> range:
     return range(first, first + _BLOCK)
 
 
-def _is_free(port: int) -> bool:
+def outwait_closed_connections(first: int, reuses_address: bool) -> None:
+    """They keep a port from a new server, unless both it and the last one set SO_REUSEADDR."""
+    deadline = time.monotonic() + _TIME_WAIT
+    while time.monotonic() < deadline:
+        refused = {port for port in block_from(first) if not _can_bind(port, reuses_address)}
+        if not (refused and refused & procfs.ports_with_only_closed_connections()):
+            return
+        time.sleep(0.5)
+
+
+def _can_bind(port: int, reuses_address: bool = False) -> bool:
     with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuses_address)
         try:
             probe.bind((LOOPBACK, port))
         except OSError:

@@ -14,6 +14,7 @@ _SYS_PIDFD_OPEN = 434  # on x86_64 and aarch64 alike
 _PIDFD_GET_INFO = 0xC040FF0B  # _IOWR(0xFF, 11, the first 64 bytes of struct pidfd_info)
 _PIDFD_INFO_EXIT = 1 << 3
 _TCP_LISTEN = "0A"
+_TCP_OPEN = ("01", _TCP_LISTEN)
 
 
 class Stat(NamedTuple):
@@ -23,6 +24,7 @@ class Stat(NamedTuple):
     started: int
     wait_status: int | None  # set from the moment that the process starts to exit
     ticks: int  # of CPU time
+    childrens_ticks: int  # of those that it has collected
 
     @property
     def is_dead(self) -> bool:
@@ -40,8 +42,25 @@ def stat(pid: int) -> Stat | None:
         return None
     is_exiting = int(fields[6]) & _PF_EXITING and len(fields) > 49
     status = int(fields[49]) if is_exiting else None
-    ticks = int(fields[11]) + int(fields[12])
-    return Stat(fields[0], int(fields[1]), int(fields[17]), int(fields[19]), status, ticks)
+    ticks = (int(fields[11]) + int(fields[12]), int(fields[13]) + int(fields[14]))
+    return Stat(fields[0], int(fields[1]), int(fields[17]), int(fields[19]), status, *ticks)
+
+
+def cpu_waits(pid: int) -> dict[str, float]:
+    """By thread, the seconds for which it could have run but had no CPU. Not every kernel tells."""
+    waits = {}
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            if fields := read(f"/proc/{pid}/task/{thread}/schedstat").split():
+                waits[thread] = int(fields[1]) / 1e9
+    return waits
+
+
+def busy_ticks(cores: set[int]) -> int:
+    """Whoever used them, also outside this container, or outside this virtual machine."""
+    names = {f"cpu{core}" for core in cores}
+    rows = (row.split() for row in read("/proc/stat").splitlines() if row.startswith("cpu"))
+    return sum(int(ticks) for row in rows if row[0] in names for ticks in row[1:4] + row[6:9])
 
 
 def title(pid: int) -> str:
@@ -80,13 +99,21 @@ def exit_code(wait_status: int) -> int:
 
 def listeners() -> dict[str, int]:
     """The port of each listening socket, by the name that it has among a process's files."""
+    return {f"socket:[{inode}]": port for port, state, inode in _tcp() if state == _TCP_LISTEN}
+
+
+def ports_with_only_closed_connections() -> set[int]:
+    """Those in TIME_WAIT, or on their way there. They belong to no process."""
+    sockets = _tcp()
+    held = {port for port, state, inode in sockets if inode != "0" or state in _TCP_OPEN}
+    return {port for port, _, _ in sockets} - held
+
+
+def _tcp() -> list[tuple[int, str, str]]:
+    """Each socket's own port, state and inode."""
     tables = (read(table).splitlines()[1:] for table in ("/proc/net/tcp", "/proc/net/tcp6"))
     rows = (row.split() for table in tables for row in table)
-    return {
-        f"socket:[{row[9]}]": int(row[1].rpartition(":")[2], 16)
-        for row in rows
-        if row[3] == _TCP_LISTEN
-    }
+    return [(int(row[1].rpartition(":")[2], 16), row[3], row[9]) for row in rows]
 
 
 def listening_ports(owners: list[int]) -> list[int]:
