@@ -1,6 +1,7 @@
 """The timeouts inside vLLM, torch and Ray that can run out before a scenario's own."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +15,9 @@ WORKER_GRACE = "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
 DEFAULT_WORKER_GRACE = 5
 _FIXED_WORKER_GRACE = 4  # before there was a variable
 STEP_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+
+# The exceptions of those that no rule calls a hang.
+TIMED_OUT = re.compile(r"[\w.]*Timeout(?:Error|Expired)\b|.*failed to report ZMQ addresses")
 
 Use = Literal["always", "coordinator", "gloo", "nccl", "ray"]
 

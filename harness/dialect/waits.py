@@ -1,4 +1,4 @@
-"""The frames in which a rank waits for others, and those in which the ranks first connect."""
+"""The frames in which a rank waits for others or compiles, and in which ranks first connect."""
 
 import re
 
@@ -20,4 +20,24 @@ FOR_PEERS = re.compile(
 FOR_THE_GPU = re.compile(
     r"(?:\w+\.)?synchronize \(\S*torch/|cu(?:da)?(?:Stream|Event|Ctx|Device)Synchronize"
     r"|cudaMemcpy"
+)
+# Not all of inductor, dynamo or Triton: compiled code runs under their frames too, and can hang.
+COMPILING = re.compile(
+    r"\S*(?:compile|codegen)\w* "
+    r"\(.*_inductor/(?:compile_fx|graph|runtime/triton_heuristics)\w*\.py"
+    r"|\S+ \(.*_inductor/(?:codegen/|fx_passes/"
+    r"|(?:codecache|cpp_builder|cpu_vec_isa|async_compile|scheduler|lowering)\.py)"
+    r"|(?:_compile|_?compile_inner) \(.*_dynamo/convert_frame\.py"
+    r"|(?:compile|make_\w+|_build|compile_module_from_\w+) "
+    r"\(.*triton/(?:compiler|backends|runtime/build)"
+    r"|(?:_bench|benchmark) \(.*triton/runtime/autotuner\.py"
+    r"|(?:build\w*|run_ninja) \(.*flashinfer/jit/"
+    r"|(?:_jit_compile|_run_ninja_build) \(.*cpp_extension\.py"
+    r"|(?:_?compile\w*|generate_mlir|lower) \(.*(?:cutlass/base_dsl|tilelang)/"
+)
+# This one matches a command line.
+COMPILER = re.compile(
+    r"(?:\S*/)?(?:[\w.]+-)*(?P<name>nvcc|cicc|ptxas|cudafe\+\+|fatbinary|nvlink|hipcc|ninja|cc1(?:plus)?"
+    r"|gcc|[gc]\+\+|cc|clang(?:\+\+)?|lto1|ld|as)(?:-[\d.]+)?(?: |$)"
+    r"|\S*python\S* \S*_inductor/(?P<pool>compile_worker)/"
 )

@@ -15,6 +15,7 @@ _STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T"
 _MAY_NOT_TRACE = (
     ". It may not trace here: use --runtime docker, or `sysctl kernel.yama.ptrace_scope=0`"
 )
+_MOST_NOTED = 3
 _Frame = Sequence[Any]  # function, file, and for Python the line
 
 
@@ -49,6 +50,25 @@ def add_hang(verdict: Verdict, story: Story) -> None:
     if odd and len(odd.ranks) == 1 and root.rank is None:
         root.rank, root.ranks = odd.ranks[0], odd.ranks
         root.position = story.roster.position(root.rank) or None
+
+
+def only_waiting(story: Story) -> set[tuple[int, int]]:
+    """The nodes and pids of those that the stacks show waiting, which some do by spinning."""
+    taken = story.recording.first(EventKind.STACKS)
+    return {
+        (found["node"], found["pid"])
+        for found in (taken["processes"] if taken else ())
+        if _doing(found)[0] in (IDLE, FOR_PEERS, FOR_THE_GPU)
+    }
+
+
+def compile_notes(story: Story) -> list[str]:
+    waits_past_stall = story.recording.all(EventKind.COMPILING)
+    return [
+        f"vLLM was silent for over {event['seconds']:g} s (timeouts.stall) while it compiled: "
+        f"{event['sign']}"
+        for event in waits_past_stall[:_MOST_NOTED]
+    ]
 
 
 def odd_group(groups: Sequence[StackGroup]) -> StackGroup | None:

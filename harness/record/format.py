@@ -55,6 +55,8 @@ class EventKind(StrEnum):
     LOAD_CUT = "load-cut"  # the time of an exploration's launch ran out between two patterns
     LOAD_DONE = "load-done"
     GAVE_UP = "gave-up"  # the run stopped waiting for something
+    COMPILING = "compiling"  # a wait for tokens went past the stall timeout, with good reason
+    CPU_WAIT = "cpu-wait"  # how long a node's processes waited for a CPU
     STACKS = "stacks"
     CORE_DUMPS = "core-dumps"  # after a kernel's fault: whether cuda-gdb is at hand, and its words
     COLLECTIVE = "collective"  # a report of the plain all-reduce

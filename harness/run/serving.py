@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import signal
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
@@ -36,7 +37,9 @@ class ServingStages(Stages):
         deployment, scenario, plan = self._deployment, self._scenario, self._deployment.plan
         if scenario.shutdown.when == "startup":
             return await self._stop_during_startup()
-        from harness.load.client import Client  # slow to import, so vLLM gets a head start
+        # It is slow to import, so vLLM gets a head start, and its output is recorded meanwhile.
+        await asyncio.to_thread(importlib.import_module, "harness.load.client")
+        from harness.load.client import Client
 
         client = Client(deployment.port, plan.served_name, plan.api_key)
         traffic = Traffic(deployment, await self._open.enter_async_context(client), self._case)

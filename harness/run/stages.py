@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 
 from harness.deploy.deployment import Deployment
+from harness.evidence.compiling import CompileWatch
 from harness.evidence.core_dumps import collect_dumps, let_dumps_finish
 from harness.evidence.gpu_monitor import GpuMonitor
 from harness.evidence.hangs import keep_glances_of_the_killed, keep_glancing, take_stacks
@@ -57,6 +58,7 @@ class Stages(ABC):
             if deployment.broken.is_set():
                 return
             await self._record_leftovers()
+            await self._record_cpu_waits()
             await self._watch_gpu_memory(memory_before)
             await deployment.analysis.catch_up()
             # A failed start gets no time for a proper stop, so it cannot be said to hang in it.
@@ -88,18 +90,30 @@ class Stages(ABC):
     async def _unless_stalled(
         self, work: Awaitable[bool], since: Callable[[], float], unfinished: Callable[[], int]
     ) -> bool:
-        stall, open_requests = self._scenario.timeouts.stall, 0
+        deployment, timeouts, open_requests = self._deployment, self._scenario.timeouts, 0
+        compiling, patience = CompileWatch(deployment, timeouts), timeouts.stall
+        excused_since: float | None = None
 
         def deadline() -> float:
-            nonlocal open_requests
-            open_requests = unfinished()
-            return since() + stall
+            nonlocal open_requests, patience, excused_since
+            open_requests, began = unfinished(), since()
+            patience = compiling.patience(began)
+            if deployment.now() < began + timeouts.stall:
+                return began + timeouts.stall
+            if deployment.now() < began + patience and began != excused_since:
+                excused_since = began
+                deployment.record(EventKind.COMPILING, seconds=timeouts.stall, sign=compiling.sign)
+                progress(f"  no token for {timeouts.stall:g} s, but it is compiling")
+            return began + patience
 
+        looking = asyncio.create_task(compiling.keep_looking(since))
         try:
             return await self._unless_crashed(work, deadline)
         except TimeoutError:
-            self._give_up("load", stall, unfinished=open_requests)
+            self._give_up("load", patience, unfinished=open_requests)
             return False
+        finally:
+            await cancel([looking])
 
     async def _unless_crashed(self, work: Awaitable[bool], deadline: Callable[[], float]) -> bool:
         """The result of `work`, or False on a crash. The deadline may move while it runs."""
@@ -185,6 +199,13 @@ class Stages(ABC):
             shm=[{"node": i, **file} for i, node in enumerate(nodes) for file in node["shm"]],
             ports=sorted(ports),
         )
+
+    async def _record_cpu_waits(self) -> None:
+        for node in range(len(self._deployment.plan.nodes)):
+            answer = await self._deployment.ask(node, "cpu-waits")
+            if "trouble" not in answer:
+                fields = {name: answer[name] for name in ("cores", "seconds", "samples")}
+                self._deployment.record(EventKind.CPU_WAIT, node=node, **fields)
 
     async def _watch_gpu_memory(self, before: dict[str, int]) -> None:
         if not before:

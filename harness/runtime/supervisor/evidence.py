@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
 from typing import Any
 
-from . import dumps, flight, stacks
+from . import dumps, flight, procfs, stacks
+from .cpu import CpuWaits
 from .family import Family
 from .gpu_watch import GpuWatch
 
 SCRATCH = "<scratch>/"  # at the start of a variable's value, it stands for the node's own folder
+_LONGEST_COMMAND = 1000
 
 
 class Evidence:
     def __init__(self, family: Family) -> None:
         self._family, self._scratch = family, ""
-        self.glances = stacks.Glances()
+        self.glances = stacks.Glances()  # during a stop
+        self.peeks = stacks.Glances()  # during a wait for tokens
+        self.cpu_waits = CpuWaits()
         self._watch: GpuWatch | None = None
 
     def settle_in(self, scratch: str, env: dict[str, str]) -> dict[str, str]:
@@ -47,6 +52,10 @@ class Evidence:
             return {}
         if kind == "glances":
             return {"processes": self.glances.latest(request["pids"])}
+        if kind == "peek":
+            return {"processes": self._peek(request["py_spy"], pids)}
+        if kind == "cpu-waits":
+            return self.cpu_waits.report()
         if kind == "flight":
             return {"ranks": flight.collect(os.path.join(self._scratch, flight.FOLDER))}
         if kind == "dumps":
@@ -62,3 +71,24 @@ class Evidence:
         assert kind == "poll"
         assert self._watch
         return self._watch.poll()
+
+    def _peek(self, py_spy: str, pids: list[int]) -> list[dict[str, Any]]:
+        """Every process, with the stacks that the last peek asked for, so that nothing waits."""
+        family, peeks = self._family.pids, self.peeks
+        threads = {found["pid"]: found["threads"] for found in peeks.latest(family)}
+        if peeks.are_done:
+            # A short name lacks the package wherever a folder has no __init__.py.
+            self.peeks = stacks.Glances("--full-filenames")
+            with contextlib.suppress(OSError):  # without py-spy, compilers still show
+                self._family.disown(self.peeks.take(py_spy, pids))
+        return [
+            {
+                "pid": pid,
+                "program": procfs.title(pid)[:_LONGEST_COMMAND],
+                "state": stat.state,
+                "ticks": stat.ticks + stat.childrens_ticks,
+                "threads": threads.get(pid, []),
+            }
+            for pid in family
+            if (stat := procfs.stat(pid))
+        ]

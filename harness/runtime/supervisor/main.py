@@ -175,6 +175,7 @@ class Supervisor:
         # A process's last words go before its exit.
         self._forward_output()
         self._send(*deaths)
+        self._evidence.cpu_waits.look(self._family.pids)
         self._shm.attribute(self._family.pids)
         if not (self._is_empty or self._family.pids or self._family.has_children):
             self._is_empty = True
@@ -196,6 +197,7 @@ class Supervisor:
     def _clean_up(self) -> None:
         deadline = time.monotonic() + _KILL_PATIENCE
         self._evidence.glances.end()
+        self._evidence.peeks.end()
         self._look()
         while not self._is_empty and time.monotonic() < deadline:
             self._family.kill()

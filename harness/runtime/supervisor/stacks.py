@@ -35,9 +35,10 @@ def take(py_spy: str, pids: list[int]) -> list[dict[str, Any]]:
 
 
 class Glances:
-    """Python stacks during a stop that may still go well, so nothing is paused or waited for."""
+    """Python stacks while all may still go well, so nothing is paused or waited for."""
 
-    def __init__(self) -> None:
+    def __init__(self, *options: str) -> None:
+        self._options = ["--json", "--nonblocking", *options]
         self._taken: list[tuple[dict[str, Any], IO[bytes], subprocess.Popen[bytes]]] = []
 
     def take(self, py_spy: str, pids: list[int]) -> list[int]:
@@ -46,19 +47,24 @@ class Glances:
         for pid in pids:
             if now := procfs.stat(pid):
                 output = tempfile.TemporaryFile()  # noqa: SIM115 - it is read much later
-                command = [py_spy, "dump", "--json", "--nonblocking", "--pid", str(pid)]
+                command = [py_spy, "dump", *self._options, "--pid", str(pid)]
                 spy = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL
                 )
                 self._taken.append((_described(pid, now.state, None, _IN_PASSING), output, spy))
         return [spy.pid for _, _, spy in self._taken[earlier:]]
 
+    @property
+    def are_done(self) -> bool:
+        return all(spy.poll() is not None for _, _, spy in self._taken)
+
     def latest(self, pids: list[int]) -> list[dict[str, Any]]:
         found = {}
         for process, output, _ in self._taken:
-            output.seek(0)
+            # py-spy may still be writing, and shares the file's position.
+            written = os.pread(output.fileno(), os.fstat(output.fileno()).st_size, 0)
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                found[process["pid"]] = {**process, "threads": _threads(json.load(output))}
+                found[process["pid"]] = {**process, "threads": _threads(json.loads(written))}
         return [found[pid] for pid in pids if pid in found]
 
     def end(self) -> None:
