@@ -12,8 +12,9 @@ from harness.judge.preflight import with_preflight
 from harness.judge.problem import Problem
 from harness.judge.requests import request_problems
 from harness.judge.speed import limit_problems, load_figures
-from harness.judge.stacks import add_hang
+from harness.judge.stacks import add_hang, compile_notes
 from harness.judge.startup import startup_problems
+from harness.judge.starvation import blame_starvation
 from harness.judge.story import Story
 from harness.judge.verdict import Check, KnownFinding, Outcome, Status, Verdict
 from harness.kinds import Kind
@@ -62,7 +63,8 @@ def _judge_launch(
     asides = remarks(story)
     causes = _faults(story, has_problems=bool(problems or unproven))
     # When a cluster ends a job, vLLM can feel it before we do: no error then counts as its own.
-    causes += [] if story.was_evicted else independent_causes(problems, asides)
+    if not story.was_evicted:
+        causes += blame_starvation(independent_causes(problems, asides), story)
     if hardware := gpus.hardware_problems(story):  # then nothing that vLLM did can be trusted
         causes, problems = hardware, hardware + problems
     expected = known.applicable_known_failures(story)
@@ -80,7 +82,7 @@ def _judge_launch(
     verdict.outputs = comparison.figures if comparison else outputs.figures_without_reference(story)
     verdict.ending = ending_figures(story)
     verdict.vllm_version = story.version or None
-    verdict.evidence_notes += leak_notes(story, causes)
+    verdict.evidence_notes += leak_notes(story, causes) + compile_notes(story)
     add_hang(verdict, story)
     kernel.add_own_kernel(verdict, story)
     gpus.add_gpus(verdict, story)
