@@ -49,7 +49,7 @@ def _starvation(timeout: Problem, story: Story) -> str | None:
 
     def counts(node: int, pid: int) -> bool:
         if timeout.kind is Kind.FORCED_KILL and not timeout.finding:  # only it was too slow
-            return timeout.process in story.roster.get(node, pid).lineage()
+            return any(one is timeout.process for one in story.roster.get(node, pid).lineage())
         return (node, pid) not in bystanders
 
     by_node = {report["node"]: _samples(report, counts) for report in reports}
