@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import signal
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
@@ -36,13 +37,16 @@ class ServingStages(Stages):
         deployment, scenario, plan = self._deployment, self._scenario, self._deployment.plan
         if scenario.shutdown.when == "startup":
             return await self._stop_during_startup()
-        from harness.load.client import Client  # slow to import, so vLLM gets a head start
+        # It is slow to import, so vLLM gets a head start, and its output is recorded meanwhile.
+        await asyncio.to_thread(importlib.import_module, "harness.load.client")
+        from harness.load.client import Client
 
         client = Client(deployment.port, plan.served_name, plan.api_key)
         traffic = Traffic(deployment, await self._open.enter_async_context(client), self._case)
         if not await self._start(self._prove_ready(client, traffic)):
             return None
         self._note_ready()
+        await deployment.analysis.catch_up()  # so that it takes no time from the load's client
         load = self._guest_and_load(traffic)
         if not await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight):
             return None
@@ -73,7 +77,8 @@ class ServingStages(Stages):
     async def _stop_during_startup(self) -> float | None:
         """Once every rank has a process, since that leaves the most to clean up."""
         deployment, ranks = self._deployment, self._scenario.parallel.topology.world_size
-        if not await self._start(self._until(lambda: len(deployment.roster.holders) >= ranks)):
+        has_ranks = self._until(lambda: len(deployment.roster.holders) >= ranks)
+        if not await self._start(has_ranks, lambda: deployment.analysis.lag):
             return None
         if await deployment.is_listening():
             raise MachineError("the server was up before it could be stopped during its startup")

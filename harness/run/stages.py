@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 
 from harness.deploy.deployment import Deployment
+from harness.evidence.compiling import CompileWatch
 from harness.evidence.core_dumps import collect_dumps, let_dumps_finish
 from harness.evidence.gpu_monitor import GpuMonitor
 from harness.evidence.hangs import keep_glances_of_the_killed, keep_glancing, take_stacks
@@ -57,7 +58,9 @@ class Stages(ABC):
             if deployment.broken.is_set():
                 return
             await self._record_leftovers()
+            await self._record_cpu_waits()
             await self._watch_gpu_memory(memory_before)
+            await deployment.analysis.catch_up()
             # A failed start gets no time for a proper stop, so it cannot be said to hang in it.
             if self._has_hung and (self._has_answered or not deployment.crashed.is_set()):
                 await self._take_stacks()
@@ -66,11 +69,12 @@ class Stages(ABC):
         if self._gpus:
             await collect_dumps(deployment, self._monitor.has_bad_access, self.dump_limit)
 
-    async def _start(self, proof: Awaitable[bool]) -> bool:
+    async def _start(self, proof: Awaitable[bool], lag: Callable[[], float] = lambda: 0) -> bool:
+        """`lag` is how late the proof can be, through no fault of vLLM's."""
         began, limit = self._deployment.now(), self._scenario.timeouts.startup
         heartbeat = asyncio.create_task(self._show_waiting(began))
         try:
-            return await self._unless_crashed(proof, lambda: began + limit)
+            return await self._unless_crashed(proof, lambda: began + limit + lag())
         except TimeoutError:
             self._give_up("startup", limit)
             return False
@@ -80,24 +84,36 @@ class Stages(ABC):
     def _note_ready(self) -> None:
         self._has_answered = True
         self._deployment.record(EventKind.READY)
-        self._monitor.note_ready()
+        self._deployment.analysis.when_caught_up(self._monitor.note_ready)  # it needs the ranks
         progress(f"  ready after {self._deployment.now() - self._deployment.started:.0f} s")
 
     async def _unless_stalled(
         self, work: Awaitable[bool], since: Callable[[], float], unfinished: Callable[[], int]
     ) -> bool:
-        stall, open_requests = self._scenario.timeouts.stall, 0
+        deployment, timeouts, open_requests = self._deployment, self._scenario.timeouts, 0
+        compiling, patience = CompileWatch(deployment, timeouts), timeouts.stall
+        excused_since: float | None = None
 
         def deadline() -> float:
-            nonlocal open_requests
-            open_requests = unfinished()
-            return since() + stall
+            nonlocal open_requests, patience, excused_since
+            open_requests, began = unfinished(), since()
+            patience = compiling.patience(began)
+            if deployment.now() < began + timeouts.stall:
+                return began + timeouts.stall
+            if deployment.now() < began + patience and began != excused_since:
+                excused_since = began
+                deployment.record(EventKind.COMPILING, seconds=timeouts.stall, sign=compiling.sign)
+                progress(f"  no token for {timeouts.stall:g} s, but it is compiling")
+            return began + patience
 
+        looking = asyncio.create_task(compiling.keep_looking(since))
         try:
             return await self._unless_crashed(work, deadline)
         except TimeoutError:
-            self._give_up("load", stall, unfinished=open_requests)
+            self._give_up("load", patience, unfinished=open_requests)
             return False
+        finally:
+            await cancel([looking])
 
     async def _unless_crashed(self, work: Awaitable[bool], deadline: Callable[[], float]) -> bool:
         """The result of `work`, or False on a crash. The deadline may move while it runs."""
@@ -134,6 +150,7 @@ class Stages(ABC):
 
     async def _stop_after_failure(self) -> float:
         deployment, limit = self._deployment, self._scenario.timeouts.shutdown
+        await deployment.analysis.catch_up()
         # Where vLLM has noticed the hang, it is about to end the ranks itself.
         if self._has_hung or any(f.is_fatal and f.kind in OF_A_HANG for f in deployment.findings):
             await self._take_stacks()
@@ -143,6 +160,7 @@ class Stages(ABC):
             if quiet > _QUIET_AFTER_CRASH or deployment.now() - began > _LONGEST_SETTLING:
                 break
             await asyncio.sleep(POLL)
+        await deployment.analysis.catch_up()
         await let_dumps_finish(deployment)
         if not deployment.broken.is_set():
             await self._monitor.poll()  # what the driver has seen so far came before the signal
@@ -181,6 +199,13 @@ class Stages(ABC):
             shm=[{"node": i, **file} for i, node in enumerate(nodes) for file in node["shm"]],
             ports=sorted(ports),
         )
+
+    async def _record_cpu_waits(self) -> None:
+        for node in range(len(self._deployment.plan.nodes)):
+            answer = await self._deployment.ask(node, "cpu-waits")
+            if "trouble" not in answer:
+                fields = {name: answer[name] for name in ("cores", "seconds", "samples")}
+                self._deployment.record(EventKind.CPU_WAIT, node=node, **fields)
 
     async def _watch_gpu_memory(self, before: dict[str, int]) -> None:
         if not before:
