@@ -30,9 +30,9 @@ class Stop(Edited):
     def __init__(self, attempt, version=None):
         super().__init__(attempt.folder, version)
 
-    def excuses(self):
+    def excuses(self, is_strict=False):
         """The findings, or None if the stop has failed."""
-        verdict = self.verdict()
+        verdict = self.verdict(is_strict=is_strict)
         names = [finding.name for finding in verdict.known_findings]
         return names if verdict.checks["shutdown"] == "passed" else None
 
@@ -49,9 +49,8 @@ def test_a_worker_without_an_engine(bench):
     check_versions(lambda version: Stop(attempt, version), later | {"0.17.1": None})
 
     strict, to_group = Stop(attempt), Stop(attempt)
-    strict.manifest["strict"] = True
     to_group.first("signal").fields["to"] = "group"
-    assert (strict.excuses(), to_group.excuses()) == (None, None)
+    assert (strict.excuses(is_strict=True), to_group.excuses()) == (None, None)
 
     run = Stop(attempt)
     follower, on_head = run.process("rank1"), run.process("rank0")

@@ -26,8 +26,8 @@ def judge_again(
             "deciding.log can be diagnosed"
         )
     try:
-        recording = Recording(folder)
-        verdict = judge(recording, rules, is_strict)
+        recording = Recording(folder, is_strict)
+        verdict = judge(recording, rules)
         attempt = Attempt(
             recording.manifest["case"], recording.manifest, verdict, folder.absolute()
         )

@@ -23,9 +23,7 @@ from harness.record.format import CROWDED, REFERENCE, RESTART, EventKind
 from harness.record.reader import Recording
 
 
-def judge(recording: Recording, rules: RuleBook, is_strict: bool = False) -> Verdict:
-    """It is strict also if the run was."""
-    recording.manifest["strict"] |= is_strict
+def judge(recording: Recording, rules: RuleBook) -> Verdict:
     reference = recording.part(REFERENCE)
     of_reference = _judge_launch(reference, rules) if reference else parts.missing(REFERENCE)
     is_sound = parts.is_sound_reference(of_reference)
@@ -38,8 +36,7 @@ def judge(recording: Recording, rules: RuleBook, is_strict: bool = False) -> Ver
         )
     owed = parts.owed(recording, verdict)
     if RESTART in owed:
-        if restart := recording.part(RESTART):
-            restart.manifest["strict"] |= is_strict
+        restart = recording.part(RESTART)
         second = _judge_launch(restart, rules) if restart else parts.missing(RESTART)
         verdict = parts.with_restart(verdict, second)
     if REFERENCE in owed and not (is_sound or verdict.is_unexpected_failure):

@@ -31,6 +31,7 @@ def blame_starvation(causes: list[Problem], story: Story) -> list[Problem]:
             cause.message = f"other programs starved the case: {figures}. Then {cause.message}"
             cause.kind, cause.is_machine = Kind.MACHINE, True
             starved.append(cause)
+    starved += [cause for cause in causes if cause.last_words in starved]
     return [cause for cause in causes if cause not in starved] + starved
 
 

@@ -10,9 +10,12 @@ from harness.record.format import Event, EventKind, Line
 
 
 class Recording:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, is_strict: bool = False) -> None:
+        """It can be read as if its run had had --strict."""
+        self.folder, self._is_strict = folder, is_strict
         self.manifest = files.read_manifest(folder)
+        if is_strict:
+            self.manifest["strict"] = True
         rows = map(json.loads, _whole_lines(folder / files.EVENTS))
         self.events = [Event(row.pop("time"), row.pop("kind"), row) for row in rows]
 
@@ -27,7 +30,7 @@ class Recording:
 
     def part(self, name: str) -> "Recording | None":
         has_begun = (self.folder / name / files.MANIFEST).exists()
-        return Recording(self.folder / name) if has_begun else None
+        return Recording(self.folder / name, self._is_strict) if has_begun else None
 
     def all(self, kind: EventKind) -> list[Event]:
         return [event for event in self.events if event.kind == kind]
