@@ -83,7 +83,20 @@ def may_have_table(folder: Path) -> bool:
 
 
 def looks_like_scenario(file: Path) -> bool:
-    return re.search(_SCENARIO_KEY, searchable_text(file)) is not None
+    return re.search(_SCENARIO_KEY, searchable_yaml(file)) is not None
+
+
+def searchable_yaml(file: Path | str, limit: int = 1 << 20) -> bytes:
+    """With each top-level key at the start of a line, even in an indented file or in JSON."""
+    text = searchable_text(file, limit)
+    first = re.search(rb"\n(?:--- +)?( *)([^\s#%-])", text)
+    if first is None or first[2] != b"{":
+        return text.replace(b"\n" + first[1], b"\n") if first else text
+    pieces, depth = [], 0
+    for piece in re.split(rb"([][{},])\s*", text[first.start(2) :]):
+        depth += (piece in (b"[", b"{")) - (piece in (b"]", b"}"))
+        pieces.append(b"\n" if depth == 1 and piece in (b"{", b",") else piece)
+    return b"".join(pieces)
 
 
 def searchable_text(file: Path | str, limit: int = 1 << 20) -> bytes:

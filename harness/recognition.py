@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from harness.project import SCENARIO_SUFFIXES, searchable_text
+from harness.project import SCENARIO_SUFFIXES, searchable_yaml
 
 _HEAD = 1 << 14
 _KEY = re.compile(rb"""\n["']?([\w.-]+)["']?[ \t]*:""")
@@ -22,7 +22,7 @@ _BASE = re.compile(rb"""\n["']?extends["']? *: *["']?([\w./-]+)""")
 def is_surely_scenario(file: Path | str) -> bool:
     """Even one with a mistake in it. `model:` alone does not say so."""
     try:
-        text = searchable_text(file, _HEAD)
+        text = searchable_yaml(file, _HEAD)
     except OSError:
         return False
     if _is_spelled_out(text):
@@ -52,7 +52,7 @@ def _has_only_our_keys(text: bytes) -> bool:
 def _is_scenario_base(name: str, folder: Path) -> bool:
     for file in (folder / f"{name}{suffix}" for suffix in ("", *SCENARIO_SUFFIXES)):
         if os.access(file, os.R_OK) and file.is_file():
-            return _is_spelled_out(searchable_text(file, _HEAD))
+            return _is_spelled_out(searchable_yaml(file, _HEAD))
     from harness.scenario.inheritance import bundled_folder  # slow to import
 
     return any(file.stem == name for file in bundled_folder().rglob("*.yaml"))

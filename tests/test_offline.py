@@ -119,12 +119,13 @@ class TestScripts:
             ),
             (SCRIPT, "sigkill:1:load", "process-died", 1, "load"),
             (FORGIVING, "sigkill:1:load", "process-died", 1, "load"),
+            (FORGIVING, "exit-0:1:load", "peer-lost", 1, "load"),
             (SCRIPT, "survivor:1", "resource-leak", 1, "shutdown"),
             (SCRIPT + "sys.exit(3)", "", "process-died", None, "load"),
             (SCRIPT + "time.sleep(60)", "", "hang", None, "load"),
             ("print('no vLLM at all')", "", "wrong-topology", None, "startup"),
         ],
-        ids=range(8),
+        ids=range(9),
     )
     @pytest.mark.slow
     def test_a_fault_is_caught(self, run, source, faults, kind, rank, check):

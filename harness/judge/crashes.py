@@ -15,6 +15,7 @@ from harness.kinds import OF_A_KERNEL, Kind
 from harness.logs.detector import Exit
 from harness.logs.findings import Finding, Form
 from harness.logs.rules import RuleRole
+from harness.logs.timeline import Stage
 from harness.record.format import EventKind
 from harness.text import shorten, signal_name
 
@@ -111,10 +112,17 @@ def _is_remark(finding: Finding, story: Story) -> bool:
         return True
     # Some releases report the engine that a finished script lets go as dead. Exit codes decide.
     if story.has_finished_well and finding.rule and finding.rule.name in _OF_A_DEATH:
-        return finding.form is Form.LINE
+        return finding.form is Form.LINE and not _is_missed_at_work(finding, story)
     # vLLM logs the tracebacks of optional features as warnings, and goes on without them.
     is_of_a_bad_stop = finding.form is Form.TRACEBACK or finding.kind is Kind.FORCED_KILL
     return finding.is_handled and not (is_of_a_bad_stop and finding.time >= story.signalled)
+
+
+def _is_missed_at_work(finding: Finding, story: Story) -> bool:
+    """A worker exits with 0 on SIGTERM, and a script may catch what its engine then raises."""
+    is_engines = finding.process.role is Role.ENGINE and not finding.process.is_top
+    is_at_work = story.entrypoint == "script" and finding.moment.stage is not Stage.BATCH_DONE
+    return bool(finding.blamed) and is_engines and is_at_work
 
 
 def _death(exit: Exit, story: Story, errors: list[Problem]) -> Problem | None:
