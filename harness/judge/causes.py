@@ -118,6 +118,7 @@ class _History:
             return True
         if self._has_any and finding and problem.kind is Kind.PYTHON_EXCEPTION:
             is_callers = finding.form is Form.TRACEBACK and not finding.passes_through_vllm
+            is_callers &= not finding.is_relayed
             if finding.is_ignored or (is_callers and not problem.is_on_a_rank):
                 return True
         if not (is_teardown or self._has_cause):

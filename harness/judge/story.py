@@ -109,6 +109,9 @@ class Story:
             return "startup"
         return "shutdown" if problem.time >= self.signalled else "serving"
 
+    def container_of(self, node: int) -> str | None:
+        return None
+
     def file_of(self, node: int) -> str | None:
         return None  # all nodes share combined.log
 

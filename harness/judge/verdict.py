@@ -42,6 +42,7 @@ class Failure:
     phase: Phase | None = None
     line: int | None = None
     file: str | None = None  # where several logs are judged together
+    container: str | None = None  # or the pod or task, where a log says who wrote each line
     message: str
     signature: str = ""
     rule: str | None = None
