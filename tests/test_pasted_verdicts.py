@@ -215,9 +215,10 @@ class TestWithoutTheCause:
         (gap,) = diagnose(log).gaps
         assert (gap.seconds, gap.line, gap.step) == (400, len(starting()), "loading the model")
 
-    def test_an_idle_server_has_a_gap_only_if_an_error_ends_it(self):
-        assert diagnose([*started(), *stopped(9000)]).gaps == []
-        assert [gap.seconds for gap in diagnose([*started(), *died(9005)]).gaps] == [9000]
+    def test_a_batch_has_a_gap_only_if_an_error_ends_it(self):
+        batch = [*SCRIPT, "Processed prompts:  40%|#|"]
+        assert diagnose([*batch, *stopped(9000)]).gaps == []
+        assert [gap.seconds for gap in diagnose([*batch, *died(9001)]).gaps] == [9000]
 
 
 class TestRanks:

@@ -58,6 +58,13 @@ SETTINGS_DUMP = re.compile(r"LLM engine \(v|non-default args: |args: Namespace\(
 PARALLEL_SIZE = re.compile(r"\b(tensor|pipeline|data)_parallel_size'?[=:] ?([1-9]\d{0,3})\b")
 VERSION = re.compile(r"(?:LLM engine \(v|server version |█ +version )(\d[\w.+]{0,60})")
 
+# Other builds mention ROCm too, when they look for their platform.
+ROCM = re.compile(
+    r"detected platform rocm|\(v[\w.+]{1,60}rocm|\bHIP (?:error|out of memory|kernel)|\bhipError"
+    r"|HIPBLAS_STATUS_|HSA_STATUS_|Memory access fault by GPU|\bRCCL (?:[Ee]rror|version)"
+    r"|/opt/rocm|\.hip:\d"
+)
+
 # What a stack, given as lines of `path:function`, says about its process.
 RUNS_MODEL = re.compile(r"worker/\w*(?:worker|model_runner)\w*\.py:|model_executor/\S*:forward")
 DRIVES_OWN_WORKER = re.compile(r"uniproc_executor\.py:|/gpu_executor\.py:")

@@ -11,6 +11,7 @@ class Sign(Enum):
     HEADLESS = auto()  # a node begins that serves another node's API server
     ENGINE = auto()  # a new engine does, which in a script can be the second
     STARTING = auto()
+    ENGINE_UP = auto()
     OPENING = auto()  # the last step of a start that vLLM itself logs
     READY = auto()
     SCRIPT_READY = auto()  # if `LLM` says it; a server says the same before it listens
@@ -19,9 +20,13 @@ class Sign(Enum):
     THROUGHPUT = auto()
     BATCH = auto()  # an offline batch is under way
     BATCH_DONE = auto()
+    LET_GO = auto()  # an engine ends in order
     STOP = auto()
     WAITING = auto()  # printed at intervals while nothing happens
     TROUBLE = auto()  # something other than vLLM's logger reports an error
+
+
+TRAINING, ROLLOUT = "training", "a rollout"  # the labels of a trainer's batches
 
 
 class Step(NamedTuple):
@@ -54,7 +59,7 @@ STEPS = (
     Step(Sign.STARTING, "setting up the KV cache", r" KV cache size: |# (?:GPU|cuda) blocks: "),
     Step(Sign.STARTING, "capturing CUDA graphs", r"Capturing (?:CUDA graph|cudagraphs|the model)"),
     Step(Sign.STARTING, "warming up", r"Graph capturing finished in "),
-    Step(Sign.STARTING, "engine up, no request yet", r"init engine \(profile, create kv cache"),
+    Step(Sign.ENGINE_UP, "engine up, no request yet", r"init engine \(profile, create kv cache"),
     Step(Sign.OPENING, "opening the HTTP port", r"Starting vLLM (?:API )?server (?:\d+ )?on "),
     Step(Sign.SCRIPT_READY, "ready for prompts", r"^Supported[_ ]tasks: "),
     Step(Sign.READY, "serving", r"Application startup complete\.|Uvicorn running on ", False),
@@ -72,6 +77,18 @@ STEPS = (
     Step(Sign.BATCH_DONE, "generating", r"Processed prompts: +100%(?!\|[^|]*\| (\d+)/(?!\1\b))"),
     Step(Sign.BATCH_DONE, "generating", r"Generated text: |^Throughput: [\d.]+ requests/s", False),
     Step(Sign.BATCH, "generating", r"(?:Processed prompts|Adding requests|Rendering prompts): "),
+    # An engine inside an RL trainer has no server. It is woken for each rollout.
+    Step(Sign.BATCH, ROLLOUT, r"^It took [\d.]+ seconds to wake up"),
+    Step(Sign.BATCH_DONE, ROLLOUT, r"^It took [\d.]+ seconds to fall asleep"),
+    Step(
+        Sign.BATCH_DONE,
+        TRAINING,
+        r"Training Progress: +100%(?!\|[^|]*\| (\d+)/(?!\1\b))|^\W{0,3}Final validation metrics: "
+        r"|^\{'train_runtime': ",
+        False,
+    ),
+    Step(Sign.BATCH, TRAINING, r"Training Progress: ", False),
+    Step(Sign.LET_GO, "stopping", r"^EngineCore exiting\.|EngineCore: exiting busy loop"),
     Step(
         Sign.STOP,
         "stopping",

@@ -60,9 +60,26 @@ _WHEN_CAUSE_IS_MISSING = (
     "Look for the OOM killer and for Xid lines in `dmesg`, and at the process's exit code.",
     "Rerun with PYTHONFAULTHANDLER=1, VLLM_LOGGING_LEVEL=DEBUG and NCCL_DEBUG=WARN.",
 )
+# In this order.
+_ON_ROCM = {
+    "CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1 names the kernel": "AMD_LOG_LEVEL=3 logs each kernel",
+    "CUDA_LAUNCH_BLOCKING=1": "AMD_SERIALIZE_KERNEL=3",
+    "CUDA_VISIBLE_DEVICES": "HIP_VISIBLE_DEVICES",
+    "CUDA": "ROCm",
+    "nvidia-smi": "amd-smi",
+    "Xid lines": "amdgpu lines",
+}
 
 
-def next_steps(verdict: Verdict, rule: Rule | None) -> list[str]:
+def next_steps(verdict: Verdict, rule: Rule | None, is_rocm: bool = False) -> list[str]:
+    steps = _steps(verdict, rule)
+    if is_rocm and not (rule and rule.is_own and rule.advice):
+        for cudas, rocms in _ON_ROCM.items():
+            steps = [step.replace(cudas, rocms) for step in steps]
+    return steps
+
+
+def _steps(verdict: Verdict, rule: Rule | None) -> list[str]:
     cause = verdict.root_cause
     if cause is None:
         return []

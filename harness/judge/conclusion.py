@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from harness.dialect.markers import ROCM
 from harness.judge.advice import next_steps
 from harness.judge.problem import Problem
 from harness.judge.signature import signature
@@ -11,6 +12,7 @@ from harness.kinds import Kind, Phase
 from harness.logs.detector import Detector
 from harness.logs.findings import Form
 from harness.logs.rules import RuleRole
+from harness.logs.timeline import Stage
 
 # Whoever reports one of these was only waiting for the rank that failed.
 _SEEN_BY_BYSTANDERS = {Kind.COLLECTIVE_TIMEOUT, Kind.HANG, Kind.PEER_LOST}
@@ -25,6 +27,8 @@ class Witness(Protocol):
     def phase_of(self, problem: Problem) -> Phase | None: ...
 
     def file_of(self, node: int) -> str | None: ...
+
+    def container_of(self, node: int) -> str | None: ...
 
 
 def conclude(
@@ -57,7 +61,9 @@ def conclude(
     if verdict.root_cause:
         verdict.outcome = Outcome.ERROR if causes[0].is_machine else Outcome.FAILED
         _place_blame(verdict, verdict.root_cause, causes[0], followers, witness)
-        verdict.next_steps = next_steps(verdict, causes[0].rule)
+        is_rocm = witness.detector.timeline.is_rocm
+        is_rocm |= any(ROCM.search(problem.mentions()) for problem in problems)
+        verdict.next_steps = next_steps(verdict, causes[0].rule, is_rocm)
     return verdict
 
 
@@ -109,6 +115,7 @@ def _failure(group: Sequence[Problem], witness: Witness) -> Failure:
         phase=witness.phase_of(first),
         line=first.line,
         file=witness.file_of(first.process.node) if first.process and first.line else None,
+        container=witness.container_of(first.process.node) if first.process else None,
         signature=signature(first),
         rule=first.rule.name if first.rule else None,
         rule_reason=first.rule.reason if first.rule and first.rule.is_own else None,
@@ -151,7 +158,8 @@ def _place_blame(
     """The rank that noticed is not the one that failed, but it may name that one."""
     roster, finding = witness.detector.roster, root.finding
     is_cut_off = finding is not None and finding.form is Form.CUT_OFF
-    verdict.cause_is_missing = root.is_consequence or is_cut_off
+    is_symptom = finding is not None and finding.role is RuleRole.SYMPTOM
+    verdict.cause_is_missing = root.is_consequence or is_cut_off or is_symptom
     is_bystanders = (root.is_consequence and not is_cut_off) or (
         root.kind in _SEEN_BY_BYSTANDERS
         and finding is not None
@@ -173,6 +181,8 @@ def _named_rank(root: Problem, problems: Sequence[Problem], witness: Witness) ->
     """vLLM also reports a worker dead that it stopped itself, after another failure."""
     naming = next((p for p in (root, *problems) if p.finding and p.finding.blamed), None)
     if naming is None or naming.finding is None:
+        return None
+    if root.kind is Kind.HANG and naming.finding.moment.stage is Stage.STOPPING:
         return None
     for earlier in problems:
         is_before = earlier.time < naming.time or (

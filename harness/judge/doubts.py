@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from harness.dialect.steps import TRAINING
 from harness.judge.problem import Problem
+from harness.judge.triage import LONGEST_PREFILL
 from harness.kinds import Kind
 from harness.logs.rules import RuleRole
 from harness.logs.timeline import Stage, Timeline
@@ -21,27 +23,31 @@ def doubts(timeline: Timeline, logs: LogSet, remarks: Sequence[Problem]) -> Iter
     """The weightiest first."""
 
     def place(line: Line) -> str:
-        has_several = len(logs.sources) > 1
-        return f"line {line.number}" + f" of {logs.source_of(line.node).name}" * has_several
+        file = f" of {logs.source_of(line.node).name}" if len(logs.sources) > 1 else ""
+        return f"line {line.number}{file}"
 
     life, unfinished = timeline.life, [_ALL_OF_IT, _IF_STUCK]
     if timeline.last_step is None:
         yield "the log shows neither an error nor a step of vLLM's start or work", [_ALL_OF_IT]
     if timeline.is_headless:
         yield "a headless node does not see whether the server works", ["Add node 0's log."]
-    if not life.has_started:
+    if not (life.has_started or (life.was_let_go and not life.was_interrupted)):
         how = "was stopped" if timeline.stage is Stage.STOPPING else "just stops"
         yield f"the log {how} during startup, with no error", unfinished
     for launch in timeline.unopened.values():
         yield f"the server launched at {place(launch)} never finishes its startup", unfinished
     if life.open_batches:
-        yield "the log stops before its prompts are done, with no error", unfinished
+        is_training = all(step == TRAINING for _, step in life.open_batches)
+        work = "its training is" if is_training else "its prompts are"
+        yield f"the log stops before {work} done, with no error", unfinished
     if timeline.last_error:
         line, words = timeline.last_error
         reason = f"the log ends on an unknown error, at {place(line)}: {shorten(words, 200)}"
         yield reason, [_ALL_OF_IT, _ADD_A_RULE]
     for stall in life.stalls.values():
-        yield f"running requests get no token from {place(stall.line)} on", unfinished
+        # A stream's 200 comes before its tokens, so further answers or time leave it open.
+        if stall.unanswered or timeline.latest - stall.line.time >= LONGEST_PREFILL:
+            yield f"running requests get no token from {place(stall.line)} on", unfinished
     for remark in filter(_keeps_coming_back, remarks):
         yield f"line {remark.line} keeps coming back: {shorten(remark.message, 200)}", unfinished
 

@@ -107,10 +107,13 @@ class PastedStory:
     def file_of(self, node: int) -> str | None:
         return self._logs.source_of(node).name if len(self._logs.sources) > 1 else None
 
+    def container_of(self, node: int) -> str | None:
+        return self._logs.container_of(node)
+
     def phase_of(self, problem: Problem) -> Phase | None:
         finding = problem.finding
-        if finding is None:
-            return None
+        if finding is None:  # a silence
+            return "serving" if self.timeline.life.has_started else "startup"
         order, stage, life = finding.moment
         if stage is Stage.STOPPING and life.has_started and not self._failed_before_stop(finding):
             return "shutdown"
@@ -121,6 +124,7 @@ class PastedStory:
             return "startup" if stage is Stage.STARTUP and order < life.came_up else "serving"
         # The log may lack the lines that showed the server up. Later stacks then tell.
         others = (p.finding for p in self.problems if p.finding and p.finding.moment.life is life)
+        others = (found for found in others if stage is not Stage.STARTUP or not _is_in_stop(found))
         by_others = next(filter(None, map(_phase_by_stack, others)), None)
         is_starting = stage is Stage.STARTUP and not self.timeline.is_headless
         return by_others or ("startup" if is_starting else None)
@@ -135,6 +139,10 @@ class PastedStory:
     def _failed_before_stop(self, finding: Finding) -> bool:
         moments = (problem.finding.moment for problem in self.problems if problem.finding)
         return any(m.life is finding.moment.life and m.stage is not Stage.STOPPING for m in moments)
+
+
+def _is_in_stop(finding: Finding) -> bool:
+    return finding.moment.stage is Stage.STOPPING
 
 
 def _phase_by_stack(finding: Finding) -> Phase | None:

@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from harness.judge.problem import Problem
 from harness.kinds import OF_A_FAULT, Kind
 from harness.logs.findings import Finding, Form
+from harness.logs.roster import Process
 from harness.logs.rules import RuleRole
 from harness.logs.timeline import Life, Stage, Timeline
+from harness.logs.tracebacks import LONGEST_LINE
+from harness.text import duration, shorten
 
-_LONGEST_PREFILL = 30.0  # seconds in which a healthy engine may report no token
+LONGEST_PREFILL = 30.0  # seconds in which a healthy engine may report no token
 _STARTING = (Stage.UNSEEN, Stage.STARTUP)
+_OF_A_PEER = (Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.HANG)  # whose partner has failed
 _BAD_EXIT = re.compile(r"exit code: (?!0|-15|None)")
 
 
@@ -31,18 +35,66 @@ def triage(
         problem.is_fatal = finding.role is not RuleRole.SYMPTOM
         if finding.moment.stage in _STARTING and _went_on(finding, timeline):
             problem.is_fatal = finding.ends_process
-        else:
+        elif not _is_a_wait(problem):  # vLLM does not stop itself over one
             broken.add(finding.moment.life)
         problem.is_second_hand |= finding.form is Form.BARE
         problem.is_consequence |= finding.form is Form.CUT_OFF
         problems.append(problem)
-    return sorted(problems, key=_ranks_first), remarks
+    _trust_first_relay(problems)
+    return _in_order(_with_abandoned_hang(problems, timeline)), remarks
 
 
-def _ranks_first(problem: Problem) -> tuple[float, bool]:
+def _is_a_wait(problem: Problem) -> bool:
+    rule = problem.rule
+    return rule is not None and rule.role is RuleRole.SYMPTOM and rule.kind is Kind.HANG
+
+
+def _with_abandoned_hang(problems: list[Problem], timeline: Timeline) -> list[Problem]:
+    """If vLLM stood still until somebody stopped it, what went wrong in the stop comes second."""
+    life = timeline.life
+    moments = ((p, p.finding.moment) for p in problems if p.finding)
+    before = [p for p, at in moments if at.life is life and at.stage is not Stage.STOPPING]
+    if timeline.stage is not Stage.STOPPING or any(p.is_fatal for p in before):
+        return problems
+    if wait := next(filter(_is_a_wait, before), None):
+        wait.is_consequence = False
+    elif life.was_interrupted and (silence := life.given_up):
+        after = silence.after
+        message = f"it was interrupted after {duration(round(silence.seconds))} without progress"
+        excerpt = [(after.number, shorten(after.text, LONGEST_LINE))]
+        process = Process(after.node, 0, is_unsigned=True)
+        return [*problems, Problem(Kind.HANG, after.time, message, process, after.number, excerpt)]
+    return problems
+
+
+def _trust_first_relay(problems: Sequence[Problem]) -> None:
+    """An engine's word for its worker's error beats the errors of peers that then miss it."""
+    causes = [problem for problem in problems if not problem.is_consequence]
+    own = [problem for problem in causes if not problem.is_second_hand]
+    first = causes[0].finding if causes else None
+    is_telling = first and first.is_relayed and first.is_fatal and first.kind not in _OF_A_PEER
+    if is_telling and own and all(problem.kind in _OF_A_PEER for problem in own):
+        causes[0].is_second_hand = False
+
+
+def _in_order(problems: Sequence[Problem]) -> list[Problem]:
     """Stamps have whole seconds. Within one, a rank's error comes before what others make of it."""
-    is_stamped = bool(problem.finding and problem.finding.is_logged)
-    return problem.time, is_stamped and not (problem.is_on_a_rank or problem.is_consequence)
+    failed = {(p.time, _engine(p)) for p in problems if p.is_on_a_rank and not p.is_consequence}
+
+    def key(problem: Problem) -> tuple[float, bool]:
+        is_stamped = bool(problem.finding and problem.finding.is_logged)
+        engine = _engine(problem)
+        # Under DP, an engine's error is its own unless one of its own ranks has failed.
+        is_own = engine is not None and not failed & {(problem.time, e) for e in (engine, None)}
+        is_first = problem.is_on_a_rank or problem.is_consequence or is_own
+        return problem.time, is_stamped and not is_first
+
+    return sorted(problems, key=key)
+
+
+def _engine(problem: Problem) -> int | None:
+    names = (process.name for process in problem.process.lineage()) if problem.process else ()
+    return next((name.dp for name in names if name and name.dp is not None), None)
 
 
 def _is_minor(finding: Finding, timeline: Timeline) -> bool:
@@ -54,6 +106,7 @@ def _is_minor(finding: Finding, timeline: Timeline) -> bool:
     if finding.role is RuleRole.SYMPTOM:
         # Compilation makes the others wait for minutes, so a slow start proves no hang.
         is_slow_start = finding.kind is Kind.HANG and stage is Stage.STARTUP
+        is_slow_start &= not life.was_interrupted  # whoever watched it gave up
         # A headless node loses its head in a normal stop too.
         return is_slow_start or timeline.is_headless or life.last_progress > order
     if finding.is_fatal or (finding.rule and finding.rule.is_own):
@@ -98,7 +151,7 @@ def _is_stuck(finding: Finding, timeline: Timeline) -> bool:
     order, _, life = finding.moment
     return any(
         stall.order <= order
-        and timeline.latest - stall.line.time >= _LONGEST_PREFILL
+        and timeline.latest - stall.line.time >= LONGEST_PREFILL
         and not life.last_tokens < stall.order < life.last_answer
         for stall in life.stalls.values()
     )

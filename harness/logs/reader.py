@@ -42,6 +42,7 @@ class FindingReader:
         self._is_own_thread = False
         self._plain: Finding | None = None  # until it is known not to head a traceback
         self._continues = False  # the line may be of the same logging call as the one before
+        self._has_heading = False  # that call began with words, and not within a stack
         self._previous: tuple[str | None, str | None, float] | None = None
 
     def feed(self, line: Line, parsed: ParsedLine) -> None:
@@ -52,8 +53,10 @@ class FindingReader:
         previous, self._previous = self._previous, (parsed.level, parsed.site, line.time)
         self._continues = previous is not None and previous[:2] == self._previous[:2]
         self._continues &= previous is not None and line.time - previous[2] <= _ONE_RECORD
-        if voice and parsed.site and not self._continues:
-            voice.end_message()
+        if not self._continues:
+            self._has_heading = text[:1].isalpha() and not text.startswith('File "')
+            if voice and parsed.site:
+                voice.end_message()
         if voice and voice.is_group and (margin := syntax.GROUP_MARGIN.match(text)):
             text = text[margin.end() :]
         if self._plain and text:
@@ -76,10 +79,15 @@ class FindingReader:
             self._announce(text)
             return match is None
         if "Traceback (most" in text and (header := syntax.HEADER.search(text)):
-            if not is_quoted(text, header.start()):
+            # An exception that only quotes another traceback leads on to that one's exception.
+            is_nested = voice and voice.is_in_stack and syntax.PLAIN_EXCEPTION.match(text.lstrip())
+            if not (is_nested or is_quoted(text, header.start())):
                 self._begin_traceback(text)
             return match is None
         if frame := syntax.parse_frame(text):
+            is_logged_error = self._parsed.site and self._parsed.level not in _BELOW_ERROR
+            if voice is None and is_logged_error and not self._has_heading:
+                self._begin_traceback(text)  # it was pasted without its start
             self._voice().read_frame(frame, number, text)
             return not decides
         if preamble := syntax.PREAMBLE.match(text):
@@ -210,6 +218,8 @@ class FindingReader:
             finding.count += 1  # each thread that crashes says so, and the process dies once
         elif is_near and (self._parsed.level or match):
             return False  # another thread or process speaks in between
+        elif is_near and len(finding.excerpt) == 1 and syntax.PANIC.match(finding.message):
+            finding.message = shorten(f"{finding.message} {text}", LONGEST_LINE)
         elif not (is_near and syntax.NATIVE_DETAIL.match(text)):
             self._findings.close(finding)
             self._native = None

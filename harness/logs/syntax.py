@@ -37,6 +37,7 @@ NATIVE_DETAIL = re.compile(
     r"\s|$|frame #|Exception raised|(?:Current )?[Tt]hread |Stack \(|PC: @|File \"|what\(\):"
     r"|=+ backtrace|terminate called"
 )
+PANIC = re.compile(r"thread '.* panicked at \S+:$")  # Rust gives the reason on the next line
 OWN_THREAD = re.compile(r"Current thread |Stack \(most recent")
 # Every CUDA error of torch's ends with these.
 CUDA_HINT = re.compile(

@@ -9,10 +9,10 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
-from harness.dialect.markers import THROUGHPUT
+from harness.dialect.markers import ROCM, THROUGHPUT
 from harness.dialect.prefixes import ParsedLine
 from harness.dialect.quotes import follows_a_key
-from harness.dialect.steps import STEPS, Sign, Step
+from harness.dialect.steps import ROLLOUT, STEPS, TRAINING, Sign, Step
 from harness.logs.keywords import PatternIndex
 from harness.record.format import Line
 
@@ -22,6 +22,10 @@ _LONGEST_STOP = 120.0  # a server that still answers after this was not the one 
 _LLM_CLASS = re.compile(r"(?:entrypoints/)?llm\.py:")
 _PRINTED_PROMPT = re.compile(r"(?:DP rank \d+, )?Prompt: ")  # as vLLM's examples begin their output
 _SOURCE_STRING = re.compile(r"""\(f?["']|["'] ?$""")  # some tracebacks quote the logging calls
+_BEFORE_THE_PORT = (
+    *(Sign.ENGINE, Sign.STARTING, Sign.ENGINE_UP, Sign.SCRIPT_READY),
+    *(Sign.LET_GO, Sign.STOP),
+)
 
 
 class Stage(Enum):
@@ -38,6 +42,7 @@ class Stall(NamedTuple):
 
     order: int
     line: Line
+    unanswered: int  # the requests that ran then, less the answers since
 
 
 @dataclass(eq=False)
@@ -47,13 +52,20 @@ class Life:
     has_started: bool = False
     has_served: bool = False
     is_server: bool = False
-    open_batches: set[int] = field(default_factory=set)  # by node
+    has_server_lines: bool = False  # so its start is finished only once it listens
+    was_let_go: bool = False  # by a script that had no more use for it
+    was_interrupted: bool = False  # by Ctrl-C
+    engine_up: Line | None = None
+    open_batches: set[tuple[int, str]] = field(default_factory=set)  # by node and step
+    busy_engines: set[str | None] = field(default_factory=set)
     stalls: dict[str | None, Stall] = field(default_factory=dict)  # by engine
     # Each is a position in the order of reading, or 0 for never.
     last_progress: int = 0
     last_answer: int = 0
     last_tokens: int = 0
     came_up: int = 0
+    # The silence after which somebody stopped it, with its start or its work unfinished.
+    given_up: "Silence | None" = None
 
 
 class Moment(NamedTuple):
@@ -84,14 +96,18 @@ class Timeline:
         self.last_error: tuple[Line, str] | None = None  # no finding, and no life after it
         self.unopened: dict[int, Line] = {}  # by node, a launch that has not got to its port
         self.latest = 0.0
-        self.is_vllm = False
+        self.is_vllm = self.is_rocm = False
         self._label_of = label_of
         self._vllms_labels = {""}
         self._has_headless_node = self._has_launched = False
         self._explained_site: str | None = None
         self._stopped_at = math.inf
         self._silences: list[Silence] = []
-        self._idle: Silence | None = None
+        self._ended: Silence | None = None  # the latest, if nothing has got done since
+        self._unexplained: Silence | None = None
+        self._is_waiting = False
+        self._last_logged: Line | None = None
+        self._cut_short: Line | None = None  # the last before a stop that has no stamp yet
         self._last_word: Line | None = None
 
     @property
@@ -115,24 +131,34 @@ class Timeline:
             self._vllms_labels.add(self._label_of(line.node))
         elif step and not self.is_vllms(line.node):
             return  # another service's web server
-        if step is None or step.sign is not Sign.WAITING:
-            self._hear(line)
+        if parsed.level == "INFO" and not self.is_rocm:
+            is_platforms = step is not None and step.sign in (Sign.ENGINE, Sign.STARTING)
+            self.is_rocm = (parsed.site or "").startswith(("rocm.py", "platforms/rocm.py")) or bool(
+                is_platforms and ROCM.search(parsed.message, 0, 100)
+            )
+        if step and step.sign is Sign.WAITING:
+            self._is_waiting = True
+        else:
+            self._hear(line, step)
+            self._last_logged = (
+                line if parsed.level or (step and step.is_routine) else self._last_logged
+            )
         if parsed.level in ("ERROR", "CRITICAL") or (step and step.sign is Sign.TROUBLE):
             is_new = self.last_error is None and (parsed.site or "") != self._explained_site
             if is_new and self.stage is not Stage.STOPPING:
                 self.last_error = (line, parsed.message)
         elif step and step.sign is not Sign.WAITING:
             self._advance(step, self._sign_of(step, line, parsed), line)
+            self.life.has_server_lines |= step.sign in (Sign.LAUNCH, Sign.HEADLESS, Sign.OPENING)
 
     def note_finding(self, line: Line, parsed: ParsedLine) -> None:
         if parsed.site and parsed.level in ("ERROR", "CRITICAL"):
             self.last_error, self._explained_site = None, parsed.site
         elif self.last_error and line.number - self.last_error[0].number <= 1:
             self.last_error = None  # it was this finding's heading
-        # An idle server is silent for hours. That is news only if an error ends it.
-        idle, self._idle = self._idle, None
-        if idle and line.time <= idle.after.time + idle.seconds + 1:
-            self._keep(idle)
+        silence, self._unexplained = self._unexplained, None
+        if silence and line.time <= silence.after.time + silence.seconds + 1:
+            self._keep(silence)
 
     def silences(self) -> list[Silence]:
         silences = list(self._silences)
@@ -144,16 +170,34 @@ class Timeline:
     def _label(self) -> str | None:
         return self.last_step[0] if self.last_step else None
 
-    def _hear(self, line: Line) -> None:
+    @property
+    def _is_idle(self) -> bool:
+        """An engine that has nothing to do is silent for hours."""
+        life = self.life
+        if self._is_waiting or self.stage is Stage.UNSEEN:
+            return False
+        if self.stage is Stage.STARTUP:
+            return life.engine_up is not None and not life.has_server_lines
+        return not (life.busy_engines or any(step != TRAINING for _, step in life.open_batches))
+
+    def _hear(self, line: Line, step: Step | None) -> None:
         last = self._last_word
         if last and line.time < last.time:  # Ray, for one, prints some lines late
             return
-        if last and last.time and (seconds := line.time - last.time) >= LONG_SILENCE:
-            silence = Silence(seconds, last, self._label)
-            if self.stage in (Stage.STARTUP, Stage.UNSEEN):
-                self._keep(silence)
-            else:
-                self._idle = silence
+        if self._cut_short and line.time > self._cut_short.time:
+            # Ctrl-C has no stamp, so the next line that has one tells when it came.
+            if (seconds := line.time - self._cut_short.time) >= LONG_SILENCE:
+                self.life.given_up = Silence(seconds, self._cut_short, self._label)
+            self._cut_short = None
+        is_long = last and last.time and line.time - last.time >= LONG_SILENCE
+        if last and is_long and not (self._is_idle or (step and step.sign is Sign.LAUNCH)):
+            self._ended = Silence(line.time - last.time, last, self._label)
+            if self.stage is Stage.STARTUP:
+                self._keep(self._ended)
+            else:  # news only if an error ends it
+                self._unexplained = self._ended
+        if last is None or line.time > last.time:
+            self._is_waiting = False
         self._last_word = line
 
     def _keep(self, silence: Silence) -> None:
@@ -164,29 +208,49 @@ class Timeline:
         self._has_headless_node |= step.sign is Sign.HEADLESS
         if step.sign is Sign.LAUNCH:
             self.unopened[line.node], self._has_launched = line, True
-        elif step.sign not in (Sign.ENGINE, Sign.STARTING, Sign.SCRIPT_READY, Sign.STOP):
+        elif step.sign not in _BEFORE_THE_PORT:
             self.unopened.pop(line.node, None)
-        if step.sign in (Sign.HEADLESS, Sign.OPENING):
+        life = self.life
+        life.has_server_lines |= (parsed.name or "").lower().startswith("apiserver")
+        life.was_interrupted |= step.sign is Sign.STOP and "KeyboardInterrupt" in parsed.message
+        if step.sign is Sign.ENGINE_UP:
+            life.engine_up = line
+        if step.sign is Sign.ANSWER:
+            for engine, stall in life.stalls.items():
+                life.stalls[engine] = stall._replace(unanswered=stall.unanswered - 1)
+        # A trainer first sends its engine to sleep before it has asked anything of it.
+        is_unused = step.sign is Sign.BATCH_DONE and step.label == ROLLOUT and not life.has_started
+        if is_unused or step.sign in (Sign.HEADLESS, Sign.OPENING, Sign.ENGINE_UP):
             return Sign.STARTING
         if step.sign is not Sign.THROUGHPUT or not (rates := THROUGHPUT.search(parsed.message)):
             return step.sign
         has_tokens = bool((rates["prompt"] + rates["generated"]).strip("0."))
-        if has_tokens or rates["running"] == "0":
-            self.life.stalls.pop(rates["engine"], None)
+        running = int(rates["running"][:9])
+        (life.busy_engines.add if running else life.busy_engines.discard)(rates["engine"])
+        if has_tokens or not running:
+            life.stalls.pop(rates["engine"], None)
         else:
-            self.life.stalls.setdefault(rates["engine"], Stall(self.order, line))
+            life.stalls.setdefault(rates["engine"], Stall(self.order, line, running))
         if has_tokens:
-            self.life.last_tokens = self.order
+            life.last_tokens = self.order
         return Sign.ANSWER if has_tokens else Sign.REQUEST
 
     def _advance(self, step: Step, sign: Sign, line: Line) -> None:
         is_starting = self.stage in (Stage.UNSEEN, Stage.STARTUP)
+        if sign is Sign.LET_GO:
+            life, up = self.life, self.life.engine_up
+            is_prompt = up is not None and line.time - up.time < LONG_SILENCE
+            life.was_let_go |= is_prompt and not life.has_server_lines
+            return
         if sign is Sign.STOP:
+            if self.stage not in (Stage.UNSEEN, Stage.STOPPING) and not self._is_idle:
+                self.life.given_up = self._ended
+                self._cut_short = None if self._ended else self._last_logged
             self._stopped_at = min(self._stopped_at, line.time)
             self.stage = Stage.STOPPING
             return
         if sign is Sign.LAUNCH or (sign is Sign.ENGINE and not is_starting):
-            self.life, self._stopped_at = Life(), math.inf
+            self.life, self._stopped_at, self._cut_short = Life(), math.inf, None
         elif sign is Sign.STARTING and not is_starting:
             return
         elif self.stage is Stage.STOPPING:
@@ -200,7 +264,10 @@ class Timeline:
         elif sign in (Sign.SCRIPT_READY, Sign.BATCH, Sign.BATCH_DONE):
             if life.is_server:  # a client that shares the server's log
                 return
-            (life.open_batches.add if sign is Sign.BATCH else life.open_batches.discard)(line.node)
+            batch = (line.node, "generating" if sign is Sign.SCRIPT_READY else step.label)
+            (life.open_batches.add if sign is Sign.BATCH else life.open_batches.discard)(batch)
+            if (sign, step.label) == (Sign.BATCH_DONE, TRAINING):  # it may leave its engine awake
+                life.open_batches -= {(node, ROLLOUT) for node, _ in life.open_batches}
             self.stage = Stage.BATCH if life.open_batches else Stage.BATCH_DONE
         else:
             # Offline runs log their throughput too.
@@ -214,7 +281,7 @@ class Timeline:
             life.came_up = life.came_up or self.order
         if sign is not Sign.REQUEST or is_starting:
             life.last_progress = self.last_progress = self.order
-            self.last_error = None
+            self.last_error = self._ended = None
         self.last_step = (step.label, line)
 
 

@@ -45,7 +45,8 @@ class TracebackReader:
         self._reading = _Reading.NOTHING
         self._waiting: deque[Finding] = deque()  # for their exceptions
         self._frames: list[str] = []
-        self._rows: deque[tuple[int, str]] = deque(maxlen=_STACK_LINES)
+        self._rows: list[tuple[int, str]] = []
+        self._margin = ""  # of a traceback that is indented as a whole
         self._message: list[str] = []
         self._earlier_link: Finding | None = None
         self._follows_frame = self._is_relayed = False
@@ -83,14 +84,16 @@ class TracebackReader:
         is_stale = not self._waiting and not self._reach.is_near(self._last_place)
         if self._reading is not _Reading.STACK or is_stale:
             self._begin_stack()
+            # Ray heads the later links of a remote chain with the task's name.
+            self._is_relayed |= bool(self._earlier_link and self._earlier_link.is_relayed)
+        if not self._frames:
+            self._margin = text[2 : len(text) - len(text.lstrip())]
         # Ranks that fail alike print the same frames, so the last new one is the innermost.
         if not (self.is_interleaved and frame in self._frames):
             if len(self._frames) == _MOST_FRAMES:
                 del self._frames[_OUTER_FRAMES]
             self._frames.append(frame)
-        if len(self._waiting) == 1:  # its exception may never come
-            self._waiting[0].frames = self._frames
-        self._rows.append((number, shorten(text, LONGEST_LINE)))
+        self._add_row(number, text)
         self._follows_frame, self._last_place = True, self._reach.place
 
     def read_exception(self, number: int, text: str, begin: Begin) -> bool:
@@ -98,6 +101,7 @@ class TracebackReader:
         is_near = self._reach.is_near(self._last_place)
         if not (self._waiting or (self._reading is _Reading.STACK and is_near)):
             return False
+        text = text.removeprefix(self._margin)
         found = syntax.PLAIN_EXCEPTION.match(text.lstrip() if self._is_relayed else text)
         if not found and self._waiting and self._frames and is_near:
             # Without its indentation, a line of source can look like an exception's name.
@@ -129,7 +133,7 @@ class TracebackReader:
                 return True
             self.end_message()
         elif self._reading is _Reading.STACK and is_near and self._follows_frame:
-            self._rows.append((number, shorten(text, LONGEST_LINE)))
+            self._add_row(number, text)
             self._follows_frame = False
             return True
         return False
@@ -139,18 +143,27 @@ class TracebackReader:
             if finding:
                 self._findings.close(finding)
 
+    def _add_row(self, number: int, text: str) -> None:
+        self._rows.append((number, shorten(text, LONGEST_LINE)))
+        del self._rows[:-_STACK_LINES]
+        if len(self._waiting) == 1:  # its exception may never come
+            cut_off = self._waiting[0]
+            cut_off.frames, cut_off.excerpt, cut_off.line = self._frames, self._rows, number
+
     def _begin_stack(self) -> None:
         # Ray and vLLM print another process's stack as the message of their own exception.
         latest = self.latest if self._reading is _Reading.MESSAGE else None
         self._is_relayed = bool(latest and latest.message.startswith("ray."))
-        self._reading, self._frames = _Reading.STACK, []
-        self._rows.clear()
+        self._reading, self._frames, self._rows = _Reading.STACK, [], []
 
     def _fill_in(self, finding: Finding, number: int, text: str) -> None:
         previous, earlier, self._earlier_link = self.latest, self._earlier_link, None
         finding.line, finding.message = number, shorten(text.rstrip(": "), LONGEST_LINE)
         finding.frames, finding.excerpt = list(self._frames), list(self._rows)
         finding.is_relayed = self._is_relayed
+        if self._is_relayed and previous and not earlier:  # it is what the caller died of
+            finding.frames = (previous.frames[:_OUTER_FRAMES] + finding.frames)[-_MOST_FRAMES:]
+            finding.is_fatal |= previous.is_fatal
         if self._frames and not finding.is_logged and _ENTRY_POINT.search(self._frames[0]):
             finding.is_uncaught = True
         finding.is_relayed |= markers.RELAY.match(finding.message) is not None

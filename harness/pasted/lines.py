@@ -19,6 +19,7 @@ from harness.record.format import Line
 READ_IN_FULL = 1 << 20  # of each file; the rest is skimmed
 _SAMPLE_LINES = 1500
 _SAMPLE_BYTES = 1 << 18
+_SECTION = re.compile(r"==> (.{1,300}) <==$")  # as head and tail join files
 _EXCEPTION = re.compile(r"\w(?:Error|Exception)(?::|`)")
 
 
@@ -36,14 +37,18 @@ class LogSet:
         self.is_blank = True
         self.error_in_prose: Line | None = None
         self._rules = rules
-        self._nodes: dict[tuple[int, str], int] = {}
-        self._writers: list[tuple[Source, str]] = []  # by node
+        self._nodes: dict[tuple[int, str, str], int] = {}
+        self._writers: list[tuple[Source, str, str]] = []  # by node
 
     def source_of(self, node: int) -> Source:
         return self._writers[node][0]
 
     def label_of(self, node: int) -> str:
         return self._writers[node][1]
+
+    def container_of(self, node: int) -> str | None:
+        _, label, section = self._writers[node]
+        return (f"task {label}" if label.isdigit() else label) or section or None
 
     def entries(self, skim: bool) -> Iterator[Entry]:
         files = [self._read(index, skim) for index in range(len(self.sources))]
@@ -64,11 +69,14 @@ class LogSet:
 
         skim = skim and not (markdown.is_active or width)
         rows = whole_rows(self._rows(chain([head], blocks), skim))
+        section = ""
         for number, raw, wrapped in unbroken_rows(rows, width):
             text, writer = unwrapper.unwrap(wrapped)
-            node = self._nodes.setdefault((index, writer), len(self._writers))
+            if text.startswith("==> ") and (heading := _SECTION.match(text)):
+                section = heading[1]
+            node = self._nodes.setdefault((index, writer, section), len(self._writers))
             if node == len(self._writers):
-                self._writers.append((self.sources[index], writer))
+                self._writers.append((self.sources[index], writer, section))
             time = clock.time_of(wrapped)
             for part in text.split("\n"):
                 kept = markdown.log_text(part)

@@ -18,7 +18,7 @@ _ERROR_WORDS = (
     *("exception: ", "exception in thread", "exception ignored", "critical", "fatal"),
     *(f"error{end}" for end in ' :]\t"\x1b'),
     *(f"{start}e{month}" for start in ("[", "]:", "\n", ") ") for month in "0123456789"),  # glog's
-    "[e ",
+    *("[e ", "==> "),
     *("process enginecore", "process vllmworker", "process apiserver", "process spawn"),
 )
 # A line of Docker's or of containerd's that the next one continues.

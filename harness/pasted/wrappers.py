@@ -26,6 +26,7 @@ _UNMISTAKABLE = (
 # These count only in a log that is seen to have them. A label tells writers apart.
 _BY_EVIDENCE = (
     r"(?P<label>[\w.-]+) +\|(?: |$)",  # compose
+    r"(?P<label>[a-z][a-z\d-]{0,200}-(?:\d+|[a-z\d]{5}) [a-z][a-z\d-]*)(?: |$)",  # stern
     r" *(?P<label>\d+):(?: |$)",  # srun --label
     r"(?P<label>\[\d+,\d+\])<std(?:out|err)>: ?",  # mpirun --tag-output
     r"\d{1,9}[:-](?!\d)",  # grep -n

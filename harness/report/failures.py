@@ -14,17 +14,19 @@ _SITE_PACKAGES = re.compile(r'(?<=File ")[^"]*/(?:site|dist)-packages/')
 
 def summary(failure: Failure) -> str:
     """One line: what failed, where and when."""
-    text = str(failure.kind)
+    text, comma = str(failure.kind), "," if failure.phase else ""
+    if failure.container:
+        text += f" in {failure.container}"
     if failure.rank is not None:
         text += f" on rank {failure.rank}" + (f" ({failure.position})" if failure.position else "")
         if others := [rank for rank in failure.ranks if rank != failure.rank]:
-            text += f", then on {ranks(others)}" + "," * bool(failure.phase)
+            text += f", then on {ranks(others)}{comma}"
     elif failure.ranks:
         text += f" on {ranks(failure.ranks)}"
         if failure.process:
-            text += " and on an unnamed one" + "," * bool(failure.phase)
+            text += f" and on an unnamed one{comma}"
     elif failure.process and failure.line and not failure.process.endswith("unprefixed"):
-        text += f", reported by {failure.process}" + "," * bool(failure.phase)
+        text += f", reported by {failure.process}{comma}"
     if failure.phase:
         text += " while serving" if failure.phase == "serving" else f" during {failure.phase}"
     message = shorten(" ".join(failure.message.split()), 400)
@@ -33,6 +35,7 @@ def summary(failure: Failure) -> str:
 
 def brief(failure: Failure) -> str:
     where = [place(failure.line, failure.file)] if failure.line else []
+    where += [failure.container] if failure.container else []
     where += [ranks(failure.ranks)] if failure.ranks else []
     where += [f"{failure.count} times"] if failure.count > max(1, len(failure.ranks)) else []
     message = shorten(_SOURCE_PLACE.sub("", " ".join(failure.message.split())), 140)
@@ -56,13 +59,17 @@ def evidence(verdict: Verdict) -> Iterator[str]:
         yield row("cause", "not in this log, which holds only what followed from it")
     if verdict.silent_ranks:
         yield row("silent", f"{ranks(verdict.silent_ranks)}, while others reported trouble")
-    yield from listed("also", [summary(failure) for failure in verdict.other_failures])
+    yield from listed("also", [_with_file(failure) for failure in verdict.other_failures])
     yield from listed("knock-on", [brief(failure) for failure in verdict.consequences])
     for gap in verdict.gaps:
         step = f" (last step: {gap.step})" if gap.step else ""
         yield row(
             "gap", f"{duration(gap.seconds)} of silence after {place(gap.line, gap.file)}{step}"
         )
+
+
+def _with_file(failure: Failure) -> str:
+    return summary(failure) + (f" ({place(failure.line, failure.file)})" if failure.file else "")
 
 
 def listed(label: str, texts: Sequence[str]) -> Iterator[str]:
@@ -78,7 +85,8 @@ def place(line: int | None, file: str | None) -> str:
 def ranks(numbers: Sequence[int]) -> str:
     if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"ranks {numbers[0]} to {numbers[-1]}"
-    return f"rank{'s' * (len(numbers) > 1)} {shorten(', '.join(map(str, numbers)), _WIDTH)}"
+    noun = "ranks" if len(numbers) > 1 else "rank"
+    return f"{noun} {shorten(', '.join(map(str, numbers)), _WIDTH)}"
 
 
 def row(label: str, text: str) -> str:
