@@ -80,14 +80,14 @@ STEPS = (
     # An engine inside an RL trainer has no server. It is woken for each rollout.
     Step(Sign.BATCH, ROLLOUT, r"^It took [\d.]+ seconds to wake up"),
     Step(Sign.BATCH_DONE, ROLLOUT, r"^It took [\d.]+ seconds to fall asleep"),
+    Step(Sign.BATCH, TRAINING, r"Training Progress: .{0,200}\?it/s\]", False),  # no step yet
     Step(
         Sign.BATCH_DONE,
         TRAINING,
-        r"Training Progress: +100%(?!\|[^|]*\| (\d+)/(?!\1\b))|^\W{0,3}Final validation metrics: "
+        r"Training Progress: +\d+%\|[^|]*\| *[1-9]|^\W{0,3}Final validation metrics: "
         r"|^\{'train_runtime': ",
         False,
     ),
-    Step(Sign.BATCH, TRAINING, r"Training Progress: ", False),
     Step(Sign.LET_GO, "stopping", r"^EngineCore exiting\.|EngineCore: exiting busy loop"),
     Step(
         Sign.STOP,

@@ -38,7 +38,7 @@ def doubts(timeline: Timeline, logs: LogSet, remarks: Sequence[Problem]) -> Iter
         yield f"the server launched at {place(launch)} never finishes its startup", unfinished
     if life.open_batches:
         is_training = all(step == TRAINING for _, step in life.open_batches)
-        work = "its training is" if is_training else "its prompts are"
+        work = "its first training step is" if is_training else "its prompts are"
         yield f"the log stops before {work} done, with no error", unfinished
     if timeline.last_error:
         line, words = timeline.last_error

@@ -127,7 +127,8 @@ class PastedStory:
         others = (found for found in others if stage is not Stage.STARTUP or not _is_in_stop(found))
         by_others = next(filter(None, map(_phase_by_stack, others)), None)
         is_starting = stage is Stage.STARTUP and not self.timeline.is_headless
-        return by_others or ("startup" if is_starting else None)
+        by_kind: Phase | None = "serving" if finding.kind is Kind.KV_TRANSFER else None
+        return by_others or ("startup" if is_starting else by_kind)
 
     def doubt(self) -> Doubt | None:
         if self._logs.is_blank:

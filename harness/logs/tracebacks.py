@@ -195,7 +195,8 @@ class TracebackReader:
         elif _weight(earlier) == _weight(later):
             # Where rules know both as one kind of failure, the later only words it anew.
             is_reworded = _weight(later) >= 4 and earlier.kind is later.kind
-            is_reworded &= later.kind is not Kind.COMPILE_ERROR  # ninja's output is in the later
+            # But ninja's output is in the later, and so is what a model's path should have held.
+            is_reworded &= later.kind not in (Kind.COMPILE_ERROR, Kind.MODEL_LOAD)
             keeps_earlier = is_reworded or _repeats(later, earlier)
         else:
             keeps_earlier = _weight(earlier) > _weight(later)
