@@ -181,6 +181,15 @@ def test_the_first_engines_error_when_its_peers_follow(error, later):
 WOKEN = logged("", 9, "It took 0.5 seconds to wake up tags {'weights'}.")
 ASLEEP = logged("", 9, "It took 0.5 seconds to fall asleep.")
 EXITING = "[shutdown] EngineCore: exiting busy loop"
+ACTOR = "(Rewards pid=6) "
+STEP = "(TaskRunner pid=5) step:1 - loss:0.5 - timing_s/gen:12.5"
+
+
+def caught(error):
+    return [ACTOR + line for line in traceback(error, ["trainer/rewards.py:score"])]
+
+
+CAUGHT = caught("KeyError: 1")
 
 
 @pytest.mark.parametrize(
@@ -195,6 +204,12 @@ EXITING = "[shutdown] EngineCore: exiting busy loop"
         (["Training Progress:  50%| | 1/2"], "passed"),
         (["Training Progress:  50%| | 1/2", *WOKEN], "unknown"),
         ([*worker_failure(0, 9, "KeyError: 1"), "Training Progress: 50%| | 1"], "python-exception"),
+        ([STEP], "passed"),
+        ([*logged(ACTOR, 6, "Automatically detected platform cuda."), *CAUGHT, STEP], "passed"),
+        ([*logged(ACTOR, 6, "Using a connector"), *CAUGHT, STEP], "python-exception"),
+        ([*caught("KeyError: 1"), STEP, *caught("KeyError: 2")], "passed"),
+        ([*caught("KeyError: 1"), STEP, *caught("TypeError: x")], "python-exception"),
+        ([STEP, *caught("KeyError: 1")], "python-exception"),
         (logged(ENGINE, 9, EXITING), "passed"),
         (logged(ENGINE, 900, EXITING), "unknown"),
         ([*logged(ENGINE, 9, EXITING), *CTRL_C], "unknown"),

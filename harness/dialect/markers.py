@@ -27,6 +27,8 @@ RANK_ANNOUNCEMENTS = (
     re.compile(r"(?:Adjusting )?world_size=(?P<size>[1-9]\d{0,4}) rank=(?P<rank>\d{1,5}) "),
     re.compile(r"rank (?P<rank>\d{1,5}) in world size (?P<size>[1-9]\d{0,4}) is assigned as DP"),
 )
+# Any process that imports vLLM may say this, such as a trainer's.
+AT_IMPORT = re.compile(r"Automatically detected platform |LoRA dynamic loading & unloading is en")
 # Only a process that holds a rank says this, whatever it calls itself.
 LOADS_MODEL = re.compile(r"Starting to load model |Loading model (?:from scratch|weights took)")
 

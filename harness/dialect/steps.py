@@ -85,7 +85,7 @@ STEPS = (
         Sign.BATCH_DONE,
         TRAINING,
         r"Training Progress: +\d+%\|[^|]*\| *[1-9]|^\W{0,3}Final validation metrics: "
-        r"|^\{'train_runtime': ",
+        r"|^\{'train_runtime': |^step:\d+ - .*? ?timing(?:_s)?/gen:",
         False,
     ),
     Step(Sign.LET_GO, "stopping", r"^EngineCore exiting\.|EngineCore: exiting busy loop"),

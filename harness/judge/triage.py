@@ -25,8 +25,12 @@ def triage(
     problems: list[Problem] = []
     remarks: list[Problem] = []
     broken: set[Life] = set()  # a stop that follows a failure was not asked for
+    habits = {_habit(f) for f in findings if _is_anothers(f, timeline) and _is_minor(f, timeline)}
+    habits.discard(None)
     for finding in findings:
-        if _is_minor(finding, timeline) or _belongs_to_stop(finding, broken):
+        # A trainer's log can end on an error of its own that it has got past before.
+        is_habit = _is_anothers(finding, timeline) and _habit(finding) in habits
+        if is_habit or _is_minor(finding, timeline) or _belongs_to_stop(finding, broken):
             is_plain = finding.is_plain_error and not _is_anothers(finding, timeline)
             problem = (Problem.of_plain_error if is_plain else Problem.of)(finding)
             (problems if is_plain and is_strict else remarks).append(problem)
@@ -42,6 +46,13 @@ def triage(
         problems.append(problem)
     _trust_first_relay(problems)
     return _in_order(_with_abandoned_hang(problems, timeline)), remarks
+
+
+def _habit(finding: Finding) -> tuple[str, str] | None:
+    """The class and the place of an exception that was caught, and that no rule knows."""
+    if finding.rule or finding.ends_process or finding.is_handled or not finding.frames:
+        return None
+    return finding.message.partition(":")[0], finding.frames[-1]
 
 
 def _is_a_wait(problem: Problem) -> bool:

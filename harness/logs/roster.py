@@ -162,7 +162,8 @@ class Roster:
         return f"node{process.node}-pid{process.pid}"
 
     def _learn_from(self, process: Process, parsed: ParsedLine) -> None:
-        process.uses_vllms_logger |= parsed.site is not None
+        if parsed.site and not process.uses_vllms_logger:
+            process.uses_vllms_logger = not markers.AT_IMPORT.match(parsed.message)
         if parsed.torch_rank is not None:
             process.torch_rank = parsed.torch_rank
         if parsed.level not in ("INFO", "DEBUG") or process.role is Role.COORDINATOR:
