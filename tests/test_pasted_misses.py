@@ -205,6 +205,7 @@ CAUGHT = caught("KeyError: 1")
         (["Training Progress:  50%| | 1/2", *WOKEN], "unknown"),
         ([*worker_failure(0, 9, "KeyError: 1"), "Training Progress: 50%| | 1"], "python-exception"),
         ([STEP], "passed"),
+        ([*CAUGHT, STEP, CAUGHT[-1]], "passed"),
         ([*logged(ACTOR, 6, "Automatically detected platform cuda."), *CAUGHT, STEP], "passed"),
         ([*logged(ACTOR, 6, "Using a connector"), *CAUGHT, STEP], "python-exception"),
         ([*caught("KeyError: 1"), STEP, *caught("KeyError: 2")], "passed"),

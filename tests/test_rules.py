@@ -67,6 +67,10 @@ def test_every_line_rule_can_be_skimmed_for():
     assert [rule.name for rule, words in built_in_rules().line_words() if not words] == []
 
 
+def test_no_line_rule_is_tried_on_every_line_that_says_error():
+    assert [rule.name for rule, words in built_in_rules().line_words() if "error" in words] == []
+
+
 PATTERNS = st.recursive(
     st.sampled_from(["abc", "Bcd", "a", "[ab]", "[^a]", r"\d", ".", '"', "é", "(?!x)"]),
     lambda inner: st.one_of(

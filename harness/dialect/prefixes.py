@@ -111,7 +111,13 @@ def glued_head(text: str) -> int | None:
     """Where the first prefix or record starts, unless it is part of a prompt."""
     if not _HINT_OF_HEAD.search(text):
         return None
-    for found in _GLUED_HEAD.finditer(without_quoted(text)):
+    start = _first_head(text)
+    # Looking for quotes costs more than looking for heads.
+    return start and _first_head(without_quoted(text))
+
+
+def _first_head(text: str) -> int | None:
+    for found in _GLUED_HEAD.finditer(text):
         # Messages mention processes too, as in "Engine process (pid=7) died".
         if found["name"] or not found["pid"] or not found.start():
             return found.start()

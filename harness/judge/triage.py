@@ -25,8 +25,10 @@ def triage(
     problems: list[Problem] = []
     remarks: list[Problem] = []
     broken: set[Life] = set()  # a stop that follows a failure was not asked for
-    habits = {_habit(f) for f in findings if _is_anothers(f, timeline) and _is_minor(f, timeline)}
-    habits.discard(None)
+    past = (_habit(f) for f in findings if _is_anothers(f, timeline) and _is_minor(f, timeline))
+    # Ray drops the lines that another actor has just printed, so either half may be missing.
+    habits = {pair for n, at in filter(None, past) for pair in ((n, at), (n, ""), ("", at))}
+    habits.discard(("", ""))
     for finding in findings:
         # A trainer's log can end on an error of its own that it has got past before.
         is_habit = _is_anothers(finding, timeline) and _habit(finding) in habits
@@ -50,9 +52,10 @@ def triage(
 
 def _habit(finding: Finding) -> tuple[str, str] | None:
     """The class and the place of an exception that was caught, and that no rule knows."""
-    if finding.rule or finding.ends_process or finding.is_handled or not finding.frames:
+    if finding.rule or finding.ends_process or finding.is_handled or finding.form is Form.PLAIN:
         return None
-    return finding.message.partition(":")[0], finding.frames[-1]
+    name = "" if finding.form is Form.CUT_OFF else finding.message.partition(":")[0]
+    return name, "".join(finding.frames[-1:])
 
 
 def _is_a_wait(problem: Problem) -> bool:
