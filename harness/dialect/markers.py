@@ -27,6 +27,8 @@ RANK_ANNOUNCEMENTS = (
     re.compile(r"(?:Adjusting )?world_size=(?P<size>[1-9]\d{0,4}) rank=(?P<rank>\d{1,5}) "),
     re.compile(r"rank (?P<rank>\d{1,5}) in world size (?P<size>[1-9]\d{0,4}) is assigned as DP"),
 )
+# Any process that imports vLLM may say this, such as a trainer's.
+AT_IMPORT = re.compile(r"Automatically detected platform |LoRA dynamic loading & unloading is en")
 # Only a process that holds a rank says this, whatever it calls itself.
 LOADS_MODEL = re.compile(r"Starting to load model |Loading model (?:from scratch|weights took)")
 
@@ -59,6 +61,13 @@ RELAY = re.compile(
 SETTINGS_DUMP = re.compile(r"LLM engine \(v|non-default args: |args: Namespace\(")
 PARALLEL_SIZE = re.compile(r"\b(tensor|pipeline|data)_parallel_size'?[=:] ?([1-9]\d{0,3})\b")
 VERSION = re.compile(r"(?:LLM engine \(v|server version |█ +version )(\d[\w.+]{0,60})")
+
+# Other builds mention ROCm too, when they look for their platform.
+ROCM = re.compile(
+    r"detected platform rocm|\(v[\w.+]{1,60}rocm|\bHIP (?:error|out of memory|kernel)|\bhipError"
+    r"|HIPBLAS_STATUS_|HSA_STATUS_|Memory access fault by GPU|\bRCCL (?:[Ee]rror|version)"
+    r"|/opt/rocm|\.hip:\d"
+)
 
 # What a stack, given as lines of `path:function`, says about its process.
 RUNS_MODEL = re.compile(r"worker/\w*(?:worker|model_runner)\w*\.py:|model_executor/\S*:forward")
