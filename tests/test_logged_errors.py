@@ -11,6 +11,7 @@ from harness import diagnose as diagnose_files
 from harness.cli.main import main
 from harness.logs.rule_files import load_rules
 from harness.report.attempt import Attempt
+from harness.report.patterns import pattern_for
 from harness.report.terminal import describe
 from tests.support import as_bytes, diagnose
 
@@ -99,10 +100,43 @@ def test_a_refused_request_is_no_excuse_where_vllm_dies_of_it(run):
     assert diagnose([*started(), *lines, ANSWERED]).outcome == "failed"
 
 
-def test_a_warning_that_quotes_a_crash_counts_if_the_log_ends_there():
-    warning = logged("WARNING", "The helper said: Fatal Python error: Aborted")
-    assert diagnose([*started(), *warning, ANSWERED]).outcome == "passed"
-    assert diagnose([*started(), *warning]).root_cause.kind == "native-crash"
+class TestChains:
+    HANDLING = ("", "During handling of the above exception, another exception occurred:", "")
+    FROM = ("", "The above exception was the direct cause of the following exception:", "")
+    CORRUPT = traceback("AssertionError: a block has two owners")
+    REFUSAL = traceback("ValueError: the maximum context length is 8", logs.API_FRAMES)
+
+    def test_a_harmless_error_in_a_handler_does_not_excuse_what_it_handled(self, run):
+        verdict = rank1(
+            run, logged("ERROR", *self.CORRUPT, *self.HANDLING, *self.REFUSAL)
+        ).verdict()
+        assert verdict.root_cause.message == self.CORRUPT[-1]
+
+    def test_a_refusal_may_be_raised_from_any_error(self, run):
+        first = traceback("TypeError: not a list", logs.API_FRAMES)
+        assert rank1(run, logged("ERROR", *first, *self.FROM, *self.REFUSAL)).verdict().causes == []
+
+    def test_but_the_wrapper_of_a_requests_unexpected_error_excuses_nothing(self):
+        wrapper = traceback("vllm.v1.engine.exceptions.EngineGenerateError", logs.API_FRAMES)
+        log = [*started(), *logged("ERROR", *self.CORRUPT, *self.FROM, *wrapper), ANSWERED]
+        assert diagnose(log).root_cause.message == self.CORRUPT[-1]
+
+    def test_a_known_error_in_a_handler_needs_an_entry_for_what_it_handled(self, run):
+        rank1(run, logged("ERROR", *self.CORRUPT, *self.HANDLING, *traceback(OPTIONAL)))
+        run.expects(kind="python-exception", message="optional kernel")
+        assert run.verdict().is_unexpected_failure
+        assert run.expects(kind="python-exception", message="two owners").verdict().expected
+
+    def test_but_not_one_that_only_rewords_it(self, run):
+        first = traceback("KeyError: 'kernel'", logs.MODEL_FRAMES[-1:])
+        rank1(run, logged("ERROR", *first, *self.HANDLING, *traceback(OPTIONAL)))
+        assert run.expects(kind="python-exception", message="optional kernel").verdict().expected
+
+    def test_the_entries_that_a_failed_stop_prints_name_both(self, run):
+        rank1(run, logged("ERROR", *self.CORRUPT, *self.HANDLING, *traceback(OPTIONAL)), STOP)
+        for failure in run.verdict().shutdown_failures:
+            run.expects(kind=failure.kind, message=pattern_for(failure.text))
+        assert run.verdict().expected
 
 
 class TestPlainErrors:

@@ -153,10 +153,22 @@ def explain_all(
     reasons = []
     for cause in _to_be_named(causes, problems, known, story):
         match = next((entry for entry in known if _matches(entry, cause, story)), None)
-        if match is None:
+        if match is None or _unnamed_links(cause, known, story):
             return None
         reasons.append(match.explanation)
     return " ".join(dict.fromkeys(reasons)) or None
+
+
+def _unnamed_links(cause: Problem, known: Sequence[KnownFailure], story: Story) -> list[str]:
+    """A known error in a handler does not excuse the error that was being handled."""
+    if not (links := cause.finding.hidden_links if cause.finding else []):
+        return []
+    stop = DURING_SHUTDOWN if _is_of_the_stop(cause, story) else ""
+    return [
+        stop + link
+        for link in links
+        if not any(re.search(k.message, text) for k in known for text in (link, stop + link))
+    ]
 
 
 def shutdown_failures(
@@ -170,7 +182,9 @@ def shutdown_failures(
     known = applicable_known_failures(story)
     named = _to_be_named(causes, problems, known, story)
     new = (cause for cause in named if not any(_matches(k, cause, story) for k in known))
-    return list(dict.fromkeys(ShutdownFailure(c.kind, _shutdown_line(c, story)) for c in new))
+    lines = [(cause.kind, _shutdown_line(cause, story)) for cause in new]
+    lines += [(c.kind, link) for c in named for link in _unnamed_links(c, known, story)]
+    return [ShutdownFailure(*line) for line in dict.fromkeys(lines)]
 
 
 def _to_be_named(

@@ -125,10 +125,7 @@ def _is_minor(finding: Finding, timeline: Timeline) -> bool:
         return is_slow_start or timeline.is_headless or life.last_progress > order
     if finding.is_fatal or (finding.rule and finding.rule.is_own):
         return False
-    went_on = _went_on(finding, timeline)
-    if finding.is_handled:  # a warning that quotes a crash may be all that there is of it
-        return went_on or finding.kind is not Kind.NATIVE_CRASH
-    if finding.is_ignored and finding.kind not in OF_A_FAULT:
+    if finding.is_handled or (finding.is_ignored and finding.kind not in OF_A_FAULT):
         return True
     if finding.is_uncaught and finding.passes_through_vllm:
         return False
@@ -138,7 +135,7 @@ def _is_minor(finding: Finding, timeline: Timeline) -> bool:
     is_compilers = finding.form is Form.LINE and finding.kind is Kind.COMPILE_ERROR
     is_cut_out = finding.form is Form.CUT_OFF and not finding.frames  # by whoever pasted the log
     is_slight = finding.is_plain_error or finding.is_consequence or is_compilers or is_cut_out
-    return went_on and is_slight
+    return is_slight and _went_on(finding, timeline)
 
 
 def _went_on(finding: Finding, timeline: Timeline) -> bool:
@@ -153,7 +150,7 @@ def _is_anothers(finding: Finding, timeline: Timeline) -> bool:
     process = finding.process
     if finding.passes_through_vllm or process.name or process.torch_rank is not None:
         return False
-    if finding.moment.stage is Stage.UNSEEN:
+    if not timeline.first_word or finding.moment.order < timeline.first_word:
         return not finding.is_logged
     if process.pid:
         return not process.uses_vllms_logger

@@ -44,6 +44,7 @@ class Finding:
     torch_rank: int | None = None
     process_name: str | None = None  # as multiprocessing gives it, above the traceback
     earlier_links: list[tuple[int, str]] = field(default_factory=list)  # of its chain
+    hidden_links: list[str] = field(default_factory=list)  # errors in whose handling it was raised
     count: int = 1
     is_consequence: bool = False
     is_fatal: bool = False
@@ -158,6 +159,7 @@ class FindingList:
             text,
             *finding.frames[-1:],
             *finding.blamed.values(),
+            *(_NUMBERS.sub("", link[:200]) for link in finding.hidden_links),
         )
         if exact in self._kept or self._different[finding.form] < _DIFFERENT_KEPT:
             self._different[finding.form] += exact not in self._kept

@@ -95,7 +95,7 @@ class FindingReader:
             return not decides
         if voice:
             if syntax.CHAIN.match(text):
-                voice.chain()
+                voice.chain(is_from="direct cause" in text)
                 return True
             if voice.read_exception(number, text, self._begin):
                 return self._note_exception(voice)

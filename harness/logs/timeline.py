@@ -96,7 +96,8 @@ class Timeline:
         self.last_error: tuple[Line, str] | None = None  # no finding, and no life after it
         self.unopened: dict[int, Line] = {}  # by node, a launch that has not got to its port
         self.latest = 0.0
-        self.is_vllm = self.is_rocm = False
+        self.first_word = 0  # the position of the first line that is surely vLLM's
+        self.is_rocm = False
         self._label_of = label_of
         self._vllms_labels = {""}
         self._has_headless_node = self._has_launched = False
@@ -115,6 +116,10 @@ class Timeline:
         return Moment(self.order, self.stage, self.life)
 
     @property
+    def is_vllm(self) -> bool:
+        return self.first_word > 0
+
+    @property
     def is_headless(self) -> bool:
         return self._has_headless_node and not (self._has_launched or self.life.has_started)
 
@@ -125,7 +130,8 @@ class Timeline:
     def feed(self, line: Line, parsed: ParsedLine) -> None:
         self.order += 1
         step = _step_in(parsed)
-        self.is_vllm = self.is_vllm or bool(parsed.site or (step and step.is_vllms_own))
+        if not self.first_word and (parsed.site or (step and step.is_vllms_own)):
+            self.first_word = self.order
         self.latest = max(self.latest, line.time)
         if parsed.site or parsed.name or (step and step.is_vllms_own):
             self._vllms_labels.add(self._label_of(line.node))

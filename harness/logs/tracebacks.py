@@ -49,7 +49,7 @@ class TracebackReader:
         self._margin = ""  # of a traceback that is indented as a whole
         self._message: list[str] = []
         self._earlier_link: Finding | None = None
-        self._follows_frame = self._is_relayed = False
+        self._follows_frame = self._is_relayed = self._is_from = False
         self._last_place = 0
 
     @property
@@ -76,8 +76,10 @@ class TracebackReader:
         self._waiting.append(finding)
         self._last_place = self._reach.place
 
-    def chain(self) -> None:
+    def chain(self, is_from: bool) -> None:
+        """`is_from` if the next exception was raised `from` the last, and so only rewords it."""
         if self.latest and not self._waiting:
+            self._is_from = is_from
             self._earlier_link, self._reading = self.latest, _Reading.NOTHING
 
     def read_frame(self, frame: str, number: int, text: str) -> None:
@@ -189,7 +191,10 @@ class TracebackReader:
 
     def _fold_chain(self, earlier: Finding, later: Finding) -> None:
         """A chain is one error: its last link, unless an earlier one says more."""
-        if later.kind is Kind.COMPILE_ERROR and earlier.rule is None:
+        is_own_error = not self._is_from and earlier.passes_through_vllm and not earlier.is_excused
+        if is_own_error and later.is_excused:
+            keeps_earlier = True
+        elif later.kind is Kind.COMPILE_ERROR and earlier.rule is None:
             earlier.rule = later.rule  # a compiler's error only points at what went wrong in it
             keeps_earlier = True
         elif _weight(earlier) == _weight(later):
@@ -215,6 +220,11 @@ class TracebackReader:
         else:
             links = [*earlier.earlier_links, (earlier.line, earlier.message)]
             kept.earlier_links = links[:_STACK_LINES]
+            # A function that catches one exception and raises another only rewords it.
+            is_reworded = earlier.frames[:1] == later.frames[-1:]
+            is_hidden = is_own_error and (earlier.message.startswith("Assert") or not is_reworded)
+            hidden = [earlier.message] if is_hidden and not earlier.is_consequence else []
+            kept.hidden_links = [*earlier.hidden_links, *hidden][:_STACK_LINES]
         self._findings.discard(folded)
 
 
