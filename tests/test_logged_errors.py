@@ -79,6 +79,10 @@ def test_a_record_that_runs_into_an_unfinished_prompt_is_its_own_writers(run):
     "line",
     [
         "n:1:1 [1] enqueue.cc:9 NCCL WARN Cuda failure 1 'invalid argument'",
+        "n:1:1 [1] net_ib.cc:9 NCCL WARN NET/IB : mlx5_0:1 async fatal event on QP (0x7f)",
+        "n:1:1 [1] net_socket.cc:9 NCCL WARN NET/Socket : peer 192.0.2.1<9> message truncated",
+        logged("WARNING", "Timeout waiting for P side ready: ['cmpl-1']")[0],
+        logged("WARNING", "Request cmpl-1 was pulled after its KV expired on P side.")[0],
         logged("WARNING", "Recovered from KV load failure: 1 request(s) rescheduled")[0],
     ],
 )
@@ -98,6 +102,25 @@ def test_a_refused_request_is_no_excuse_where_vllm_dies_of_it(run):
     lines = logged("ERROR", "EngineCore encountered a fatal error.", *refusal)
     assert rank1(run, lines).verdict().outcome == "failed"
     assert diagnose([*started(), *lines, ANSWERED]).outcome == "failed"
+
+
+IDLE = "Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s"
+STREAM_FAILED = logged("ERROR", "Request cmpl-1 failed with an internal error during generation")
+
+
+@pytest.mark.parametrize(
+    ("lines", "outcome"),
+    [
+        (logged("INFO", f"{IDLE}, Running: 0 reqs, Waiting: 0 reqs"), "passed"),
+        (logged("INFO", f"{IDLE}, Running: 0 reqs, Waiting: 40 reqs"), "unknown"),
+        ([*STREAM_FAILED, ANSWERED] * 3, "unknown"),
+        (["(raylet) The node with node id: ab12 has been marked dead because of"], "failed"),
+        (logged("INFO", f"{IDLE}, Running: 0 reqs, Waiting: 0 reqs, Corrupted: 0 reqs"), "passed"),
+        (logged("INFO", f"{IDLE}, Running: 0 reqs, Waiting: 0 reqs, Corrupted: 8 reqs"), "failed"),
+    ],
+)
+def test_what_a_log_shows_without_an_error(lines, outcome):
+    assert diagnose([*started(), *lines]).outcome == outcome
 
 
 class TestChains:

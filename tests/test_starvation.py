@@ -7,7 +7,9 @@ import time
 
 import pytest
 
-from harness.record.format import EventKind
+from fixtures.edited import Edited
+from fixtures.nights import Try, record
+from harness.record.format import Event, EventKind
 from harness.record.secrets import Masker
 from harness.record.writer import Recorder
 from harness.run.manifest import describe_case
@@ -155,3 +157,15 @@ def test_the_kernel_tells_who_waited(monkeypatch):
     assert list(last["waited"]) == pids[:3]
     assert min(last["waited"].values()) > last["seconds"] / 2
     assert 0 < last["own"] < last["busy"] + 0.1
+
+
+@pytest.mark.parametrize(("use", "kind"), [(STARVED, "machine"), (BY_ITSELF, "resource-leak")])
+def test_a_file_that_a_starved_rank_got_no_time_to_remove(tmp_path, use, kind):
+    record(tmp_path / "case", "0.19.1", Try())
+    run = Edited(tmp_path / "case")
+    stop, left, rank = run.first("signal").time, run.first("leftovers"), run.process("rank1")
+    left.fields["shm"] = [{"name": "cpushm_0", "bytes": 1, "ours": True, "in_use": False}]
+    waited = {"waited": {rank.pid: use["waited"][RANK]}, "seconds": 1}
+    samples = [use | waited | {"age": age} for age in (2, 1, 0)]
+    run.events.append(Event(stop + 2.1, "cpu-wait", {"node": 0, "cores": 2, "samples": samples}))
+    assert run.exits(rank, -15, at=stop + 1.9).verdict().root_cause.kind == kind

@@ -35,6 +35,7 @@ LOADS_MODEL = re.compile(r"Starting to load model |Loading model (?:from scratch
 THROUGHPUT = re.compile(
     r"(?:Engine (?P<engine>\d+): )?Avg prompt throughput: (?P<prompt>[\d.]+) tokens/s, "
     r"Avg generation throughput: (?P<generated>[\d.]+) tokens/s, Running: (?P<running>\d+)"
+    r"(?: reqs, Waiting: (?P<waiting>\d+))?"
 )
 GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
 DRAFTED_TOKENS_METRIC = "vllm:spec_decode_num_draft_tokens_total"

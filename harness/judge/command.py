@@ -23,7 +23,7 @@ def server_errors(story: Story, has_crashed: bool) -> Iterator[Problem]:
             if found.rule and found.rule.name == "server-error" and began <= found.time < ended
         ]
         if logged or responses.get("5xx"):
-            how = "answered with HTTP 5xx"
+            how = "answered with HTTP 5xx or an internal error"
             count = responses.get("5xx") or sum(found.count for found in logged)
         elif count := responses.get("error"):
             how = "ended with the finish reason error"

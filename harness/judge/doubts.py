@@ -47,7 +47,7 @@ def doubts(timeline: Timeline, logs: LogSet, remarks: Sequence[Problem]) -> Iter
     for stall in life.stalls.values():
         # A stream's 200 comes before its tokens, so further answers or time leave it open.
         if stall.unanswered or timeline.latest - stall.line.time >= LONGEST_PREFILL:
-            yield f"running requests get no token from {place(stall.line)} on", unfinished
+            yield f"requests get no token from {place(stall.line)} on", unfinished
     for remark in filter(_keeps_coming_back, remarks):
         yield f"line {remark.line} keeps coming back: {shorten(remark.message, 200)}", unfinished
 

@@ -7,6 +7,7 @@ from harness.gpu_memory import leaked_gpu_memory
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.kinds import Kind
+from harness.logs.detector import Exit
 from harness.logs.roster import Process
 from harness.record.format import Event, EventKind
 from harness.text import counted
@@ -32,16 +33,22 @@ def leftover_problems(story: Story) -> Iterator[Problem]:
         yield Problem(Kind.RESOURCE_LEAK, left.time, message, is_consequence=is_explained)
 
 
-def leak_notes(story: Story, causes: list[Problem]) -> list[str]:
+def ended_early(leak: Problem, story: Story) -> list[Exit]:
     """vLLM gives its workers a few seconds to go, which a busy machine can make too few."""
-    has_left_a_file = any(cause.message.startswith("/dev/shm/") for cause in causes)
+    return [
+        exit
+        for exit in story.detector.exits
+        if leak.message.startswith("/dev/shm/") and exit.process.holds_rank
+        if exit.code == -signal.SIGTERM and story.signalled < exit.time < story.clean_up
+    ]
+
+
+def leak_notes(story: Story, causes: list[Problem]) -> list[str]:
     return [
         f"SIGTERM ended {story.roster.label(exit.process)} "
         f"{exit.time - story.signalled:.1f} s into the stop, perhaps before it had cleaned up; "
         "vLLM does that to slow workers, so try an idle machine"
-        for exit in story.detector.exits
-        if has_left_a_file and exit.process.holds_rank and exit.code == -signal.SIGTERM
-        if story.signalled < exit.time < story.clean_up
+        for exit in dict.fromkeys(exit for cause in causes for exit in ended_early(cause, story))
     ]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from harness.dialect.timeouts import DEFAULT_WORKER_GRACE, TIMED_OUT
+from harness.judge.leftovers import ended_early
 from harness.judge.problem import Problem
 from harness.judge.stacks import only_waiting
 from harness.judge.story import Story
@@ -26,7 +27,7 @@ class _Sample(NamedTuple):
 def blame_starvation(causes: list[Problem], story: Story) -> list[Problem]:
     """Whatever else failed stays vLLM's, and so comes first."""
     starved = []
-    for cause in filter(_is_timeout, causes):
+    for cause in (cause for cause in causes if _is_timeout(cause) or ended_early(cause, story)):
         if figures := _starvation(cause, story):
             cause.message = f"other programs starved the case: {figures}. Then {cause.message}"
             cause.kind, cause.is_machine = Kind.MACHINE, True
@@ -85,6 +86,8 @@ def _span(timeout: Problem, story: Story) -> tuple[float, float]:
     ours = [e for e in story.recording.all(EventKind.GAVE_UP) if e.time <= timeout.time]
     if timeout.kind is Kind.FORCED_KILL:
         end, seconds = timeout.time, float(DEFAULT_WORKER_GRACE)
+    elif exits := ended_early(timeout, story):
+        end, seconds = exits[0].time, exits[0].time - story.signalled
     elif ours and not timeout.finding:
         end, seconds = ours[-1].time, ours[-1]["seconds"]
     else:

@@ -38,7 +38,7 @@ class Stage(Enum):
 
 
 class Stall(NamedTuple):
-    """Where an engine first reported running requests and no tokens."""
+    """Where an engine first reported requests and no tokens."""
 
     order: int
     line: Line
@@ -233,6 +233,8 @@ class Timeline:
         has_tokens = bool((rates["prompt"] + rates["generated"]).strip("0."))
         running = int(rates["running"][:9])
         (life.busy_engines.add if running else life.busy_engines.discard)(rates["engine"])
+        # Requests that only wait, as for blocks that never arrive, are as stuck as running ones.
+        running = running or int((rates["waiting"] or "0")[:9])
         if has_tokens or not running:
             life.stalls.pop(rates["engine"], None)
         else:
