@@ -119,7 +119,9 @@ def _parser_class() -> Any:
 
 def _answer(output: Any) -> dict[str, Any]:
     answer = {"tokens": len(output.token_ids), "finish_reason": output.finish_reason}
+    answer["negative_ids"] = sum(token < 0 for token in output.token_ids)
     if output.logprobs:
+        answer["text"] = output.text
         answer["logprobs"] = {
             "tokens": [f"token_id:{token}" for token in output.token_ids],
             "token_logprobs": [

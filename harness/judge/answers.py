@@ -8,7 +8,7 @@ from typing import Any
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.kinds import Kind
-from harness.load.result import has_tokens_without_text, lacks_tokens
+from harness.load.result import has_tokens_without_text, lacks_tokens, may_have_text
 from harness.record.format import Event, EventKind
 from harness.scenario.mix import ANY_TOOL, RequestKind
 from harness.text import counted, shorten
@@ -25,12 +25,28 @@ def empty_answers(story: Story) -> list[Event]:
         return []
     if not recounts and story.load_done == math.inf:
         return []  # it failed before they could be asked for again
-    asked_once = (r for r in requests if r["stage"] not in ("recount", "stress"))
-    return [request for request in asked_once if lacks_tokens(request.fields)]
+    asked_once = [r for r in requests if r["stage"] not in ("recount", "stress")]
+    if empty := [request for request in asked_once if lacks_tokens(request.fields)]:
+        return empty
+    # A chunk for each token shows nothing if none has text, unless the tokens have none.
+    streams = [r for r in asked_once if r["stage"] == "load" and r["first_token_seconds"]]
+    has_text = [any(may_have_text(r.fields) for r in some) for some in (streams, recounts)]
+    is_lost = has_text == [False, True]
+    return [r for r in streams if is_lost and not (r["error"] or r["hung_up"])]
+
+
+def _empty_under_stress(story: Story) -> list[Event]:
+    """These cannot be asked for again, so earlier answers must show that tokens have text."""
+    requests = story.recording.all(EventKind.REQUEST)
+    earlier = (r for r in requests if r["stage"] != "stress" and r.fields.get("received"))
+    if any(r["received"]["text"] < (r["tokens"] or 0) for r in earlier):
+        return []
+    streams = (r for r in requests if r["stage"] == "stress")
+    return [r for r in streams if r["finish_reason"] not in BROKEN_OFF and lacks_tokens(r.fields)]
 
 
 def answer_problems(story: Story) -> Iterator[Problem]:
-    if empty := empty_answers(story):
+    for empty in filter(None, (empty_answers(story), _empty_under_stress(story))):
         first = empty[0]
         held = f"{counted(first['chunks'], 'chunk')} with {first['received']['text']} bytes of text"
         message = f"an answer lacks the {first['tokens']} tokens that its usage claims: {held}"

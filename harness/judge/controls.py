@@ -19,6 +19,8 @@ def control_problems(story: Story) -> Iterator[Problem]:
     requests = story.recording.all(EventKind.REQUEST)
     for number, control in enumerate(controls_of(story.loads)):
         answers = [r for r in requests if r["stage"] == "control" and r["control"] == number]
+        if any(answer["error"] for answer in answers):
+            continue  # it has failed as a request
         if message := _without_effect(control, answers, story.topology.dp):
             yield Problem(Kind.WRONG_OUTPUT, _time(answers, story), message)
     if story.manifest.get("model", {}).get("must_accept_drafts"):
@@ -70,7 +72,7 @@ def _without_effect(control: Control, answers: list[Event], engines: int) -> str
 def _without_gain(answers: list[Event]) -> str | None:
     if not answers:
         return "speculation was not checked; its request is not on record"
-    for answer in answers:
+    for answer in (answer for answer in answers if not answer["error"]):
         where = "" if answer["engine"] is None else f" on DP engine {answer['engine']}"
         if _lacks_counters(answer):
             return f"speculation does not run; /metrics has none of its counters{where}"

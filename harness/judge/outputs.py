@@ -1,6 +1,7 @@
 """Outputs: sound log-probabilities, and the reference's greedy tokens, but for near-ties."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +14,16 @@ from harness.kinds import Kind
 from harness.load.result import IMPOSSIBLE
 from harness.record.format import Event, EventKind
 from harness.record.reader import Recording
+from harness.scenario.outputs import EAGER, ONE_RANK
+from harness.text import shorten
 
 Step = Mapping[str, Any]  # `chosen`, its `logprob`, and the `top` few tokens with theirs
 
 _LEAST_OF_THE_LIKELIEST = -20.0  # an even choice among 400 million tokens has more
 _ROUNDING = 0.05
+_CLEARLY_LIKELIER = 0.25  # more than a step of bfloat16 for logits below 64
+# Flags and their values with which a greedy request may get another token than the likeliest.
+_STEERS_SAMPLING = re.compile(r"logits.processors|watermark|diffusion|typical|synthetic|relaxed")
 
 
 def answers_in(recording: Recording) -> list[Event]:
@@ -31,8 +37,9 @@ def number_problems(story: Story) -> Iterator[Problem]:
     outputs = story.scenario_keys.get("outputs")
     if outputs and story.load_done < math.inf:
         due = len(outputs["prompts"]) * story.topology.dp
-        if len(answers) != due:
-            message = f"only {len(answers)} of {due} outputs are on record"
+        asked = sum(r["stage"] == "outputs" for r in story.recording.all(EventKind.REQUEST))
+        if asked != due:
+            message = f"only {asked} of {due} outputs are on record"
             yield Problem(Kind.REQUEST_FAILED, story.load_done, message)
     if broken := [answer for answer in answers if has_nan(answer)]:
         message = f"log-probabilities are NaN; in {_some_of(broken, answers)}"
@@ -43,11 +50,25 @@ def number_problems(story: Story) -> Iterator[Problem]:
     controls = [r for r in story.recording.all(EventKind.REQUEST) if r["stage"] == "control"]
     for some in (answers, controls):
         yield from _impossible_numbers(story, [answer for answer in some if not has_nan(answer)])
+    negative = [r for r in story.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
+    if negative and _has_a_sampler(story):
+        message = f"token ids are negative (such answers: {len(negative)})"
+        yield Problem(Kind.WRONG_OUTPUT, negative[0].time, message)
+
+
+def _has_negative_ids(answer: Event) -> bool:
+    is_listed = any(str(step["chosen"]).startswith("token_id:-") for step in steps_of(answer))
+    return is_listed or bool(answer.fields.get("negative_ids"))
+
+
+def _has_a_sampler(story: Story) -> bool:
+    """That of simulated GPUs computes nothing."""
+    return not any("simulated GPUs" in stand_in for stand_in in story.manifest["stand_ins"])
 
 
 def _impossible_numbers(story: Story, answers: Sequence[Event]) -> Iterator[Problem]:
-    if any("simulated GPUs" in stand_in for stand_in in story.manifest["stand_ins"]):
-        return  # their sampler computes nothing
+    if not _has_a_sampler(story):
+        return
     flags = {canonical_flag(name): value for name, value in story.scenario_keys["args"].items()}
     are_logits = str(flags.get("logprobs-mode")).endswith("logits")
     flaws = {
@@ -59,6 +80,12 @@ def _impossible_numbers(story: Story, answers: Sequence[Event]) -> Iterator[Prob
     if broken := [answers[place] for place in flaws]:
         message = f"{next(iter(flaws.values()))}; in {_some_of(broken, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
+    if _STEERS_SAMPLING.search(str(flags)):
+        return
+    greedy = (a for p, a in enumerate(answers) if a.fields.get("is_greedy") and p not in flaws)
+    if wrong := [a for a in greedy if any(_lead(s) < -_CLEARLY_LIKELIER for s in steps_of(a))]:
+        message = f"a greedy token is not the likeliest; in {_some_of(wrong, answers)}"
+        yield Problem(Kind.WRONG_OUTPUT, wrong[0].time, message)
 
 
 def _impossibility(step: Step, are_logits: bool) -> str | None:
@@ -91,10 +118,10 @@ class Comparison:
 def compare(story: Story, reference: Recording) -> Comparison:
     keys = story.scenario_keys["outputs"]
     tolerance, figures = keys["tolerance"], OutputFigures(keys["reference"])
-    expected = {answer["prompt"]: steps_of(answer) for answer in reversed(answers_in(reference))}
+    expected = {answer["prompt"]: answer for answer in reversed(answers_in(reference))}
     answers, flaws, is_telling = answers_in(story.recording), [], False
     for answer in (answer for answer in answers if not has_nan(answer)):
-        pairs = zip(steps_of(answer), expected[answer["prompt"]], strict=False)
+        pairs = zip(steps_of(answer), steps_of(expected[answer["prompt"]]), strict=False)
         for position, (ours, theirs) in enumerate(pairs, 1):
             difference = _difference(ours, theirs)
             figures.tokens += 1
@@ -106,7 +133,12 @@ def compare(story: Story, reference: Recording) -> Comparison:
             if ours["chosen"] != theirs["chosen"]:  # from here on they continue different texts
                 figures.near_ties += 1
                 break
-    if not (flaws or is_telling):  # nowhere would its second choice have been refused
+        else:
+            is_same_vllm = keys["reference"] in (ONE_RANK, EAGER)
+            if flaw := _other_text(answer, expected[answer["prompt"]], is_same_vllm):
+                flaws.append((answer, flaw))
+    # Without a token to compare, every answer has failed already.
+    if figures.tokens and not (flaws or is_telling):  # its second choice would never be refused
         message = "the reference is sure of no token, so nothing could fail; lower the tolerance"
         problem = Problem(Kind.MACHINE, story.load_done, message, is_machine=True, check=Check.LOAD)
         return Comparison(figures, problem)
@@ -115,6 +147,19 @@ def compare(story: Story, reference: Recording) -> Comparison:
     where = _some_of([answer for answer, _ in flaws], answers)
     message = f"outputs differ from the reference's; in {where}: {flaws[0][1]}"
     return Comparison(figures, Problem(Kind.WRONG_OUTPUT, flaws[0][0].time, message))
+
+
+def _other_text(ours: Event, theirs: Event, is_same_vllm: bool) -> str | None:
+    mine, other = ours.fields.get("text"), theirs.fields.get("text")
+    if mine is None or other is None or len(steps_of(ours)) != len(steps_of(theirs)):
+        return None
+    if not is_same_vllm:  # releases differ in spaces, and in what half a character becomes
+        mine, other = (re.sub(r"[\s\ufffd]", "", text) for text in (mine, other))
+    if mine == other:
+        return None
+    same = next(n for n in range(len(mine) + 1) if mine[n : n + 1] != other[n : n + 1])
+    mine, other = (repr(shorten(text[max(0, same - 10) :], 60)) for text in (mine, other))
+    return f"the token ids are the same, but the text has {mine}, not {other}"
 
 
 def largest_difference(one: Event, other: Event) -> float:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from harness.judge.verdict import Check, Outcome, Status, Verdict, machine_verdict
-from harness.record.format import COMBINED_LOG, REFERENCE, RESTART
+from harness.record.format import COMBINED_LOG, REFERENCE, RESTART, EventKind
 from harness.record.reader import Recording
 
 
 def owed(recording: Recording, verdict: Verdict) -> list[str]:
     """A case that is red already needs no more GPU time. A known failure is not red."""
     has_worked = verdict.outcome is Outcome.PASSED or (
-        verdict.expected and verdict.checks[Check.LOAD] is Status.PASSED
+        verdict.expected and recording.first(EventKind.LOAD_DONE) is not None
     )
     scenario = recording.manifest["scenario"]
     is_asked = {

@@ -1,13 +1,15 @@
 """Requests: each one finished, with the number of tokens that it asked for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.judge.answers import BROKEN_OFF, answer_problems
 from harness.judge.balance import idle_engines
 from harness.judge.command import refusals, server_errors
 from harness.judge.controls import control_problems
+from harness.judge.counters import counter_problems
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.unproven import not_shown
@@ -22,15 +24,14 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
         if request["stage"] == "stress" and request.time >= story.signalled:
             # It may fail now, but must not pass for whole when it is not.
             is_open_failure = request["error"] or request["finish_reason"] in BROKEN_OFF
-            if not is_open_failure and (flaw := _flaw(request)):
+            if not is_open_failure and (flaw := _flaw(request.fields)):
                 yield Problem(Kind.REQUEST_FAILED, request.time, f"{flaw}, and no error")
-        elif request["error"]:
-            message = f"a request failed: {request['error']}"
-            yield Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=has_crashed)
-        elif flaw := _flaw(request):
+        elif message := request_failure(request.fields):
             # A dying server may also end its streams early.
-            is_cut = has_crashed and request["finish_reason"] in BROKEN_OFF
-            yield Problem(Kind.REQUEST_FAILED, request.time, flaw, is_consequence=is_cut)
+            is_cut = has_crashed and bool(
+                request["error"] or request["finish_reason"] in BROKEN_OFF
+            )
+            yield Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=is_cut)
 
     for event in story.recording.all(EventKind.GAVE_UP):
         if event["stage"] == "load":
@@ -60,8 +61,18 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
             yield Problem(Kind.REQUEST_FAILED, story.load_done, f"{load.pattern} is not on record")
     yield from answer_problems(story)
     yield from control_problems(story)
+    yield from counter_problems(story, has_crashed)
     yield from server_errors(story, has_crashed)
     yield from (problem for problem, fails in _oddities(story) if fails)
+
+
+def request_failure(request: Mapping[str, Any]) -> str | None:
+    """Given the fields of its event."""
+    return f"a request failed: {request['error']}" if request["error"] else _flaw(request)
+
+
+def command_failure(code: int, last_line: str | None) -> str:
+    return f"the load's command exited with {code}" + (f": {last_line}" if last_line else "")
 
 
 def load_notes(story: Story) -> list[str]:
@@ -82,12 +93,12 @@ def _shortfalls(
         if done["code"] is None:
             yield Kind.HANG, f"the load's command was still running after {load.timeout:g} s"
         elif done["code"]:
-            last_words = f": {done['last_line']}" if done["last_line"] else ""
-            yield Kind.REQUEST_FAILED, f"the load's command exited with {done['code']}{last_words}"
+            yield Kind.REQUEST_FAILED, command_failure(done["code"], done["last_line"])
         return
     if not requests or len(requests) != done["sent"]:
         yield Kind.REQUEST_FAILED, f"only {len(requests)} of {done['sent']} requests are on record"
-    if load.pattern == "disconnect" and must_hang_up and not any(r["hung_up"] for r in requests):
+    was_cut = any(request["hung_up"] or request["error"] for request in requests)
+    if load.pattern == "disconnect" and must_hang_up and not was_cut:
         yield Kind.REQUEST_FAILED, "every answer ended before its client could hang up"
 
 
@@ -109,12 +120,20 @@ def _uncounted_tokens(
     return problem
 
 
-def _flaw(request: Event) -> str | None:
+def _flaw(request: Mapping[str, Any]) -> str | None:
     reason, tokens, asked = request["finish_reason"], request["tokens"], request["asked"]
+    if flaw := request.get("stream_flaw"):
+        return str(flaw)
     if request["hung_up"]:
         return None
+    sent, used = request.get("prompt_ids"), request.get("prompt_tokens")
+    if sent and used not in (None, sent) and reason not in BROKEN_OFF:
+        return f"a prompt of {counted(sent, 'token id')} has {used} tokens by its answer's usage"
     if request["may_stop_early"] and reason in ("stop", "tool_calls", "length") and tokens:
-        return None
+        is_short = reason == "length" and tokens < min(asked, request.get("room", 0))
+        if not is_short and tokens <= asked:
+            return None
+        return f"a request for {asked} tokens got {tokens}, with the finish reason {reason}"
     if reason != "length":
         return f"a request's finish reason is {reason or 'missing'}, not length"
     if tokens != asked:

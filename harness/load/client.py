@@ -21,6 +21,7 @@ from harness.scenario.request import Request
 from harness.text import shorten
 
 _QUICK = aiohttp.ClientTimeout(total=10)
+_CHUNKS_WITHOUT_A_TOKEN = 2  # an echo of the prompt, and text that was held back until the end
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 
@@ -91,12 +92,15 @@ class Client:
 
     async def complete(self, request: Request, on_progress: Callable[[], None]) -> Result:
         result = Result(asked=request.output_tokens, may_stop_early=not request.ignores_eos)
+        result.prompt_ids = _prompt_ids(request)
         began = time.monotonic()
         before_text, first_text = 0, None
+        owner: dict[str, object] = {}
         try:
             async with aclosing(self._chunks(request)) as chunks:
                 async for chunk in chunks:
                     has_output = _absorb(chunk, result)
+                    _check_owner(chunk, owner, result)
                     if request.keeps_answer and chunk.get("choices"):
                         result.add_answer(chunk["choices"][0])
                     if not has_output:
@@ -124,6 +128,10 @@ class Client:
         # With a chunk for every token after them, the empty ones at the start held none.
         if first_text is not None and result.chunks - before_text >= (result.tokens or math.inf):
             result.first_token_seconds = first_text
+        text_chunks = (result.received or {}).pop("text_chunks", 0)
+        if result.tokens is not None and text_chunks > result.tokens + _CHUNKS_WITHOUT_A_TOKEN:
+            claimed = f"its usage claims {result.tokens} tokens"
+            result.note_flaw(f"a stream has {text_chunks} chunks with text, but {claimed}")
         if _defies_a_recount(request, result):
             result.received = None
         result.seconds = round(time.monotonic() - began, 6)
@@ -164,6 +172,20 @@ def _defies_a_recount(request: Request, result: Result) -> bool:
     return request.body.get("include_reasoning") is False or (is_sampled and has_text)
 
 
+def _prompt_ids(request: Request) -> int | None:
+    prompt = request.body.get("prompt")
+    is_changed = any(request.body.get(key) for key in ("truncate_prompt_tokens", "prompt_embeds"))
+    return len(prompt) if isinstance(prompt, list) and not is_changed else None
+
+
+def _check_owner(chunk: Any, owner: dict[str, object], result: Result) -> None:
+    """Every chunk belongs to the request and the choice that the first one named."""
+    index = chunk["choices"][0].get("index") if chunk.get("choices") else None
+    for name, value in (("request id", chunk.get("id")), ("choice index", index)):
+        if value is not None and owner.setdefault(name, value) != value:
+            result.note_flaw(f"a stream has chunks with more than one {name}")
+
+
 def _absorb(chunk: Any, result: Result) -> bool:
     """Returns whether the chunk carried output."""
     # An error in mid-stream comes under HTTP 200, as one more event.
@@ -171,10 +193,12 @@ def _absorb(chunk: Any, result: Result) -> bool:
         raise _Refused(f"error in mid-stream: {json.dumps(chunk.get('error', chunk))}")
     if usage := chunk.get("usage"):
         result.tokens = int(usage["completion_tokens"])
+        if usage.get("prompt_tokens") is not None:
+            result.prompt_tokens = int(usage["prompt_tokens"])
     if not chunk.get("choices"):
         return False
     choice = chunk["choices"][0]
-    result.finish_reason = choice.get("finish_reason") or result.finish_reason
+    result.add_finish(choice)
     delta = choice.get("delta") or {}
     if [key for key in delta if delta[key]] == ["role"] and not result.chunks:
         return False  # a chat opens with its role

@@ -63,6 +63,12 @@ class Counters:
                 counts[status] += int(sample.value)
         return None if samples is None else counts
 
+    async def errors(self) -> int | None:
+        """How many requests have ended with that finish reason."""
+        samples = await self._client.samples(FINISHED_REQUESTS_METRIC)
+        failed = (s for s in samples or () if s.labels.get("finished_reason") == "error")
+        return None if samples is None else sum(int(sample.value) for sample in failed)
+
     async def settled_total(self) -> int:
         """So that the tokens of earlier requests are not taken for a command's."""
         earlier = None

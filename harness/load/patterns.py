@@ -26,6 +26,9 @@ _PROBE_PROMPT_TOKENS = 8
 _PROBE_OUTPUT_TOKENS = 2  # the second token proves that decoding works, not only prefill
 _STREAM_PROMPT_TOKENS, _STREAM_TOKENS = 16, 200
 _ALTERNATIVES = 5
+# A model's generation_config.json can set penalties, which choose other tokens than the likeliest.
+_PLAIN = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_FOR_OUTPUTS = {"logprobs": _ALTERNATIVES, "skip_special_tokens": True, **_PLAIN}
 _REFRAIN, _REFRAIN_TOKENS = "one, two, three, four, five, " * 4 + "one,", 24
 
 
@@ -79,13 +82,18 @@ def recounts(request: Request) -> list[Request]:
     ]
 
 
-def for_outputs(outputs: Outputs, engines: Sequence[int | None]) -> list[tuple[int, Request]]:
-    """Every prompt for every engine, each with its prompt's index."""
+def for_outputs(
+    outputs: Outputs, engines: Sequence[int | None]
+) -> list[tuple[Request, dict[str, Any]]]:
+    """Every prompt for every engine, each with the fields that its event gets."""
     padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))
     return [
-        (index, Request(body, engine=engine, wants_logprobs=True))
+        (
+            Request(body, engine=engine, wants_logprobs=True, keeps_answer=True),
+            {"stage": "outputs", "prompt": index, "is_greedy": True},
+        )
         for index, prompt in enumerate(outputs.prompts)
-        for body in [_body(padding + prompt, outputs.tokens) | {"logprobs": _ALTERNATIVES}]
+        for body in [_body(padding + prompt, outputs.tokens) | _FOR_OUTPUTS]
         for engine in engines
     ]
 

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 IMPOSSIBLE = -9999.0  # what vLLM's server makes of a log-probability of minus infinity
-_ON_REQUEST = ("logprobs", "text", "tool_calls", "received")
+_ON_REQUEST = (
+    *("logprobs", "text", "tool_calls", "received", "stream_flaw"),
+    *("prompt_tokens", "prompt_ids", "room", "negative_ids"),
+)
 
 
 @dataclass
@@ -25,6 +28,11 @@ class Result:
     logprobs: list[dict[str, Any]] | None = None
     text: str | None = None
     tool_calls: list[dict[str, str]] | None = None
+    stream_flaw: str | None = None  # the first chunk that cannot follow those before it
+    prompt_tokens: int | None = None  # by the server's own count
+    prompt_ids: int | None = None  # how many were sent, if the server has to use just those
+    room: int | None = None  # the most tokens that the server's limits allow this answer
+    negative_ids: int | None = None
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -42,7 +50,20 @@ class Result:
         received["text"] += text  # in bytes
         received["listed"] += listed  # tokens, by their ids or their log-probabilities
         received["most"] += max(1, text, listed)  # tokens that it is likely to stand for
+        if text and not (choice.get("delta") or {}).get("tool_calls"):  # a parser may split those
+            received["text_chunks"] = received.get("text_chunks", 0) + 1
         self.chunks += 1
+
+    def add_finish(self, choice: Any) -> None:
+        reason, earlier = choice.get("finish_reason"), self.finish_reason
+        if earlier and reason not in (None, earlier):
+            self.note_flaw(f"a stream's finish reason {earlier} was followed by {reason}")
+        elif earlier and _text(choice):
+            self.note_flaw(f"a stream went on after its finish reason {earlier}")
+        self.finish_reason = reason or earlier
+
+    def note_flaw(self, flaw: str) -> None:
+        self.stream_flaw = self.stream_flaw or flaw
 
     def note_token(self, seconds: float) -> None:
         self.last_token_seconds = round(seconds, 6)
@@ -56,9 +77,9 @@ class Result:
             self.logprobs.append({"chosen": token, "logprob": _number(logprob), "top": others})
 
     def add_answer(self, choice: Any) -> None:
-        """A chat's whole message, or the next piece of it."""
+        """A whole answer, or the next piece of it."""
         message = choice.get("delta") or choice.get("message") or {}
-        self.text = (self.text or "") + (message.get("content") or "")
+        self.text = (self.text or "") + (message.get("content") or choice.get("text") or "")
         for place, call in enumerate(message.get("tool_calls") or ()):
             calls = self.tool_calls = self.tool_calls or []
             index = call["index"] if "delta" in choice else place
@@ -75,6 +96,12 @@ def lacks_tokens(answer: Mapping[str, Any]) -> bool:
     if answer["error"] or answer["hung_up"] or not (received := answer.get("received")):
         return False
     return bool(2 * received["most"] < (answer["tokens"] or 0))
+
+
+def may_have_text(answer: Mapping[str, Any]) -> bool:
+    """What the chunks held is not kept for every answer."""
+    received = answer.get("received")
+    return bool(received["text"] if received else answer["chunks"])
 
 
 def has_tokens_without_text(answer: Mapping[str, Any]) -> bool:

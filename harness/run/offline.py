@@ -81,7 +81,9 @@ class OfflineStages(Stages):
             request.output_tokens, report["tokens"], seconds=round(report["seconds"], 6)
         )
         result.finish_reason = report["finish_reason"]
+        result.negative_ids = report["negative_ids"] or None
         if request.wants_logprobs:
+            result.text = report.get("text")
             result.add_logprobs(report.get("logprobs"))
         self._answers[key] += 1
         self._open -= 1

@@ -81,8 +81,7 @@ def _batches(case: Case) -> Iterator[tuple[int | None, list[Labelled]]]:
                 yield index, [(request, labels | {"number": n}) for n, request in numbered]
     if scenario.outputs:
         pins = patterns.pins(scenario.parallel.dp, can_pin=True)
-        compared = patterns.for_outputs(scenario.outputs, pins)
-        yield None, [(request, {"stage": "outputs", "prompt": n}) for n, request in compared]
+        yield None, patterns.for_outputs(scenario.outputs, pins)
 
 
 def _batch(one: Round, engine: int) -> dict[str, Any]:

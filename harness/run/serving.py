@@ -50,7 +50,8 @@ class ServingStages(Stages):
         load = self._guest_and_load(traffic)
         if not await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight):
             return None
-        deployment.record(EventKind.LOAD_DONE)
+        counted = {"corrupted": traffic.corrupted} if traffic.corrupted else {}
+        deployment.record(EventKind.LOAD_DONE, **counted)
 
         if scenario.fault or scenario.shutdown.when == "load":
             stress = Stress(deployment, client, scenario)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.deploy.deployment import Deployment
 from harness.dialect.markers import (
     ACCEPTED_TOKENS_METRIC,
+    CORRUPTED_REQUESTS,
     DRAFTED_TOKENS_METRIC,
     GENERATED_TOKENS_METRIC,
     RUNNING_REQUESTS_METRIC,
 )
 from harness.errors import MachineError
+from harness.judge.requests import command_failure, request_failure
 from harness.load.command import Command
 from harness.load.counters import Counters
 from harness.load.mix import controls_of
@@ -27,9 +30,11 @@ from harness.load.patterns import (
     recounts,
     setting_of,
 )
-from harness.load.result import Result, has_tokens_without_text, lacks_tokens
+from harness.load.result import Result, has_tokens_without_text, lacks_tokens, may_have_text
 from harness.load.sender import cancel, send_batch
 from harness.record.format import EventKind
+from harness.run.answer_room import answer_room
+from harness.run.known_failures import is_known_failure
 from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
@@ -42,6 +47,7 @@ if TYPE_CHECKING:
 _COUNTER_PATIENCE = 5.0
 _SLOWEST_WATCH = 5.0
 _MOST_RECOUNTS = 8
+_FEW_TOKENS = 16  # fewer can all lack text by chance
 
 
 class Traffic:
@@ -49,6 +55,9 @@ class Traffic:
         self._deployment, self._client, self._case = deployment, client, case
         self.in_flight = self._sent = self._tokens = self._most_running = 0
         self._to_recount: list[Request] = []
+        self._blank: list[Request] = []  # the load's first streams, while none has had text
+        self._blank_tokens = self._failed = self.corrupted = 0
+        self._has_text = False
         self._last_progress = 0.0
         self._counters = Counters(client, _COUNTER_PATIENCE)
         self.pins = pins(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
@@ -66,7 +75,11 @@ class Traffic:
         return self._deployment.now() + _COUNTER_PATIENCE
 
     async def send_probes(self, probes: Sequence[Request]) -> bool:
-        return await send_batch(Batch(probes), lambda probe: self._send(probe, stage="startup"))
+        """After a known failure the others are still heard, but the server is not ready."""
+        batch = Batch(probes)
+        return (
+            await send_batch(batch, lambda p: self._send(p, stage="startup")) and not self._failed
+        )
 
     async def watch_others(self, work: Awaitable[bool]) -> None:
         """While requests that are not ours may come."""
@@ -91,9 +104,20 @@ class Traffic:
         # After the load, so that whatever it has corrupted shows, and its figures stay its own.
         if not (await self._ask_for_outputs() and await self._control()):
             return False
-        return await self._speculate() and (
-            not self._to_recount or await self._watched(self._recount())
-        )
+        if not self._has_text and self._blank_tokens >= _FEW_TOKENS:
+            self._to_recount = self._to_recount or self._blank
+        if not await self._speculate():
+            return False
+        if self._to_recount and not await self._watched(self._recount()):
+            return False
+        self.corrupted = sum((await self._client.by_engine(CORRUPTED_REQUESTS)).values())
+        return True
+
+    def _may_go_on(self, result: Result) -> bool:
+        return result.error is None or self._is_known(request_failure(result.fields))
+
+    def _is_known(self, message: str | None) -> bool:
+        return is_known_failure(message, self._case.scenario, self._deployment.recorder.folder)
 
     async def _recount(self) -> bool:
         """Asks again for answers that were all but empty, since healthy tokens can lack text.
@@ -107,14 +131,15 @@ class Traffic:
                     break
             fields = {"stage": "recount", "engine": request.engine, **result.fields}
             self._deployment.record(EventKind.REQUEST, **fields)
-            if result.error or has_tokens_without_text(fields):
-                return result.error is None
+            if not self._may_go_on(result):
+                return False
+            if has_tokens_without_text(fields):
+                break
         return True
 
     async def _ask_for_outputs(self) -> bool:
         outputs = self._case.scenario.outputs
-        asked = for_outputs(outputs, self.pins) if outputs else []
-        return await self._send_all([(r, {"stage": "outputs", "prompt": n}) for n, r in asked])
+        return await self._send_all(for_outputs(outputs, self.pins) if outputs else [])
 
     async def _control(self) -> bool:
         for number, control in enumerate(controls_of(self._case.scenario.load)):
@@ -135,7 +160,7 @@ class Traffic:
             drafted = await read(DRAFTED_TOKENS_METRIC, engine)
             fields = {"engine": engine, "drafted": drafted, "accepted": accepted, **result.fields}
             self._deployment.record(EventKind.REQUEST, stage="speculation", **fields)
-            if result.error:
+            if not self._may_go_on(result):
                 return False
         return True
 
@@ -150,6 +175,7 @@ class Traffic:
         engine = load.dp_rank if load.pattern == "one_rank" else None
         before = 0 if engine is None else await self._counters.generated(engine)
         of_engines = await self._tokens_of_engines() if engine is None else {}
+        errors = await self._counters.errors()
         began, self._sent, self._tokens = self._deployment.now(), 0, 0
         for batch in batches(load, setting):
             if not await send_batch(batch, lambda r: self._send(r, stage="load", pattern=index)):
@@ -159,6 +185,8 @@ class Traffic:
         if engine is not None:
             counted = await self._gain(engine, before, tokens)
         counted |= await self._shares(of_engines, tokens)
+        if errors is not None and (later := await self._counters.errors() or 0) > errors:
+            counted["errors"] = later - errors
         self._done(index, seconds, sent=self._sent, **counted)
         return True
 
@@ -175,7 +203,13 @@ class Traffic:
         labels |= {} if request.mix is None else {"mix": request.mix}
         fields = {**labels, "number": number, "engine": request.engine, **result.fields}
         self._deployment.record(EventKind.REQUEST, **fields)
-        return result.error is None
+        self._failed += result.error is not None
+        if labels["stage"] == "load" and request.stream:
+            self._has_text |= may_have_text(fields)
+            if not (self._has_text or result.error or result.hung_up):
+                self._blank_tokens += result.tokens or 0
+                self._blank = [*self._blank, request][:_MOST_RECOUNTS]
+        return self._may_go_on(result)
 
     async def _complete(self, request: Request) -> Result:
         names = self._deployment.plan.model_names
@@ -190,6 +224,10 @@ class Traffic:
             self.in_flight -= 1
         if lacks_tokens(result.fields) and len(self._to_recount) < _MOST_RECOUNTS:
             self._to_recount.append(request)
+        is_short = result.finish_reason == "length" and (result.tokens or 0) < result.asked
+        if is_short and result.may_stop_early and (context := await self._client.longest_context()):
+            model, args = Path(self._deployment.plan.model_folder), self._case.scenario.args
+            result.room = answer_room(context, result.prompt_tokens or 0, model, args)
         return result
 
     async def _run_command(self, index: int, load: Load) -> bool:
@@ -211,7 +249,9 @@ class Traffic:
             counted["responses"] = dict(later - earlier)
         counted |= {"began": round(began, 6), "most_running": self._most_running}
         self._done(index, seconds, code=code, last_line=command.last_line, **counted)
-        return code == 0
+        if code is None:
+            return False
+        return code == 0 or self._is_known(command_failure(code, command.last_line))
 
     async def _tokens_of_engines(self) -> dict[int, int]:
         has_several = self._case.scenario.parallel.dp > 1
