@@ -16,6 +16,7 @@ from harness.judge.stacks import add_hang, compile_notes
 from harness.judge.startup import startup_problems
 from harness.judge.starvation import blame_starvation
 from harness.judge.story import Story
+from harness.judge.unchecked import unchecked_notes
 from harness.judge.verdict import Check, KnownFinding, Outcome, Status, Verdict
 from harness.kinds import Kind
 from harness.logs.rules import RuleBook
@@ -92,6 +93,7 @@ def _judge_launch(
         explained = known.explain_all(causes, problems, expected, story)
         verdict.reason = explained if causes else expected[0].explanation
         verdict.expected = bool(explained)
+        verdict.evidence_notes += unchecked_notes(story) if explained else []
     if verdict.is_unexpected_failure and not unproven:
         verdict.shutdown_failures = known.shutdown_failures(causes, problems, story)
     return verdict
