@@ -147,7 +147,9 @@ class TestChains:
     def test_a_known_error_in_a_handler_needs_an_entry_for_what_it_handled(self, run):
         rank1(run, logged("ERROR", *self.CORRUPT, *self.HANDLING, *traceback(OPTIONAL)))
         run.expects(kind="python-exception", message="optional kernel")
-        assert run.verdict().is_unexpected_failure
+        verdict = run.verdict()
+        assert verdict.is_unexpected_failure
+        assert verdict.evidence_notes[-1].endswith(f"but this is not: {self.CORRUPT[-1]}")
         assert run.expects(kind="python-exception", message="two owners").verdict().expected
 
     def test_but_not_one_that_only_rewords_it(self, run):

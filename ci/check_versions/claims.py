@@ -49,6 +49,7 @@ _MARKER_OF = {
 _UNDATED = (
     *("markers.GRAPHS_SKIPPED", "markers.GRAPH_MODE_CHANGED", "markers.CONFIG_GRAPH_MODE"),
     *("markers.RELAY", "markers.V0_DRIVER", "markers.RANK_ANNOUNCEMENTS", "the ", "waits."),
+    *("markers.AT_IMPORT", "markers.ROCM"),
 )
 # How the source shows a feature that is not a flag, a variable or a marker.
 _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {

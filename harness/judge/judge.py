@@ -93,7 +93,9 @@ def _judge_launch(
         explained = known.explain_all(causes, problems, expected, story)
         verdict.reason = explained if causes else expected[0].explanation
         verdict.expected = bool(explained)
-        verdict.evidence_notes += unchecked_notes(story) if explained else []
+        verdict.evidence_notes += (
+            unchecked_notes(story) if explained else known.uncovered_notes(causes, expected, story)
+        )
     if verdict.is_unexpected_failure and not unproven:
         verdict.shutdown_failures = known.shutdown_failures(causes, problems, story)
     return verdict

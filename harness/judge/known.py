@@ -135,12 +135,8 @@ def known_finding(problem: Problem, story: Story) -> KnownFinding | None:
 
 def applicable_known_failures(story: Story) -> list[KnownFailure]:
     entries: list[dict[str, Any]] = story.manifest["scenario"]["known_failure"]
-    return [
-        known
-        for known in map(KnownFailure.model_validate, entries)
-        if known.device in (None, story.manifest["device"])
-        and (known.versions is None or in_range(story.version, known.versions))
-    ]
+    every = map(KnownFailure.model_validate, entries)
+    return [known for known in every if known.applies_to(story.manifest["device"], story.version)]
 
 
 def explain_all(
@@ -157,6 +153,17 @@ def explain_all(
             return None
         reasons.append(match.explanation)
     return " ".join(dict.fromkeys(reasons)) or None
+
+
+def uncovered_notes(
+    causes: Sequence[Problem], known: Sequence[KnownFailure], story: Story
+) -> list[str]:
+    """Where the root cause is a known one, its reader needs to be told why the case is red."""
+    new = [cause for cause in causes if not any(_matches(entry, cause, story) for entry in known)]
+    if not causes or causes[0] in new:
+        return []
+    news = [*(cause.message for cause in new), *_unnamed_links(causes[0], known, story)]
+    return [f"The root cause is a known failure, but this is not: {text}" for text in news[:1]]
 
 
 def _unnamed_links(cause: Problem, known: Sequence[KnownFailure], story: Story) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
+from harness.dialect.versions import in_range
 from harness.kinds import Kind
 from harness.scenario.values import Section, Size, Text
 
@@ -93,6 +94,10 @@ class KnownFailure(Section):
         if not (self.reason or self.link):
             raise ValueError("it does not say why; add `reason` or `link`")
         return self
+
+    def applies_to(self, device: str, version: str) -> bool:
+        is_version = self.versions is None or in_range(version, self.versions)
+        return is_version and self.device in (None, device)
 
     @property
     def explanation(self) -> str:
