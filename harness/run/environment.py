@@ -1,7 +1,7 @@
 """The user's variables that reach vLLM in every runtime, and the secrets among all of them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,11 +39,11 @@ def forwarded_variables(host: Mapping[str, str]) -> dict[str, str]:
     return forwarded
 
 
-def masker_for(scenario: Scenario | None = None) -> Masker:
+def masker_for(scenario: Scenario | None = None, also: Iterable[str] = ()) -> Masker:
     found = written_secrets(scenario.model_dump(mode="json")) if scenario else set()
     found |= secrets_in(os.environ) | secrets_in(forwarded_variables(os.environ))
     named = {name: os.environ.get(name, "") for name in scenario.secret_names} if scenario else {}
-    return Masker(found, named)
+    return Masker({*found, *also}, named)
 
 
 def secrets_for(scenario: Scenario) -> dict[str, str]:
