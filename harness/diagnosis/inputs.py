@@ -4,6 +4,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from harness.diagnosis.masking import without_secrets
 from harness.errors import UsageError
 from harness.judge.pasted import judge_logs
 from harness.judge.verdict import Verdict
@@ -27,7 +28,7 @@ def diagnosis_of(
         from harness.diagnosis.recording import judge_again
 
         return judge_again(recording, rules, split, is_strict)
-    verdict = _judge_logs(names, rules, split, is_strict)
+    verdict = without_secrets(_judge_logs(names, rules, split, is_strict))
     return verdict, describe_log(verdict)
 
 

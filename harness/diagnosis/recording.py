@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from harness.diagnosis.masking import without_secrets
 from harness.errors import UsageError
 from harness.judge.judge import judge
 from harness.judge.verdict import Verdict
@@ -27,7 +28,7 @@ def judge_again(
         )
     try:
         recording = Recording(folder, is_strict)
-        verdict = judge(recording, rules)
+        verdict = without_secrets(judge(recording, rules))
         attempt = Attempt(
             recording.manifest["case"], recording.manifest, verdict, folder.absolute()
         )

@@ -56,6 +56,9 @@ _FORMS = (
     re.compile(rf"""://[^/:@\s]{{0,200}}+:({_PASSWORD}[^\s/"',]{{0,200}}/[^\s"',@:]{{0,200}})@"""),
     re.compile(r"""://[^/:\s"']{0,200}+:([^/\s"]{1,400})@"""),
     re.compile(r"://([\w.~%-]{16,400}+)(?::|:x-oauth-basic)?@"),
+    # A shorter key is told from a user's name by a digit within it, or by a Sentry DSN's form.
+    re.compile(r"https?://(?=[A-Za-z\d]{0,14}\d[A-Za-z])([A-Za-z\d]{8,15}+)(?::|:x-oauth-basic)?@"),
+    re.compile(r"https?://([\w-]{6,15}+)@[\w.:-]{1,250}+/\d++(?![\w/.-])"),
     re.compile(r":([^\s:/]{1,200})@tcp\("),
     re.compile(
         r"(?i)(?:[?&][\w-]{0,40}(?:key|token|sig|signature|secret|password)="

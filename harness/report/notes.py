@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from harness.judge.verdict import Failure, Verdict
 from harness.kinds import Kind
+from harness.record.secrets import MASK
 from harness.report.failures import brief, listed, row
 from harness.report.patterns import pattern_for
 
@@ -42,7 +43,9 @@ def _rule_for(error: Failure) -> Iterator[str]:
     line = error.excerpt[0][1]
     pattern = pattern_for(line)
     if len(line) > _LONGEST_PATTERN:
-        line = line[:_LONGEST_PATTERN].rpartition(" ")[0] or line[:_LONGEST_PATTERN]
+        is_in_a_mask = MASK in line[_LONGEST_PATTERN - len(MASK) + 1 :][: 2 * len(MASK) - 2]
+        start = line[:_LONGEST_PATTERN]
+        line = start.rpartition(" ")[0] or (start.rpartition("[")[0] if is_in_a_mask else start)
         pattern = pattern_for(line).removesuffix("$")
     yield "[[rule]]"
     yield f'name = "error-{error.signature[-8:]}"'

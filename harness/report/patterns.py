@@ -2,10 +2,13 @@
 
 import re
 
+from harness.record.secrets import MASK
+
 _WORD, _HEX, _NUMBER = r"\w+", "[0-9a-f-]+", r"\d+"
 # What differs between two runs with the same failure, each with the pattern that replaces it.
 # None keeps a number that says which failure it is.
 _PARTS = (
+    (re.escape(MASK), r"\S+"),  # the log itself has the secret there
     (r"\b(?:rank ?|engine|driver|launcher|node|code:? -?|Errno |error |signal )\d+", None),
     (r"(?:(?<=/psm_)|(?<=/sem\.mp-)|(?<=/nccl-)|(?<=/torch_))\w+", _WORD),
     (r"(?<=/vllm-harness-)\d+-\w+", r"\d+-\w+"),
@@ -22,7 +25,7 @@ _SIZE_AND_OWNER = re.compile(r"(?<= was left behind) \(\d+ bytes?\).*")
 
 
 def pattern_for(text: str) -> str:
-    """It matches the whole text, with any numbers, ids and random names."""
+    """It matches the whole text, with any numbers, ids, random names and secrets."""
     text, has_more = _SIZE_AND_OWNER.subn("", text)
     parts, position = [], 0
     for found in _VARYING.finditer(text):

@@ -13,7 +13,7 @@ from harness.search.build_trials import BuildTrials
 from harness.search.candidates import DATE, Row, commit_row, first_row, target_of
 from harness.search.conclusion import Conclusion
 from harness.search.evidence import Evidence
-from harness.search.journal import Journal, open_journal
+from harness.search.journal import Journal, move_journal, open_journal
 from harness.search.question import Question
 from harness.search.repository import Repository
 from harness.search.simulation import typical_cost
@@ -58,6 +58,10 @@ class Bisection:
 
     def run(self, is_fresh: bool) -> Conclusion:
         question, folder = self._question, self._folder()
+        # An earlier release left a command's secrets in the name, before the same digest.
+        earlier_name = next(folder.parent.glob(f"*-{folder.name.rpartition('-')[2]}"), None)
+        if earlier_name and not folder.exists():
+            move_journal(earlier_name, folder)
         # Before there is a folder, so that a mistake leaves nothing behind.
         row = None if folder.exists() and not is_fresh else self._first_row()
         with open_journal(folder, self._subject.masker, is_fresh) as journal:

@@ -18,7 +18,7 @@ from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.schema import COMMENTARY
 from harness.search.subject import Wanted
-from harness.search.trial import Bug, Build, OtherFailure, Result, Trial
+from harness.search.trial import IF_STRICT, Bug, Build, OtherFailure, Result, Trial
 from harness.settings import Settings
 
 UNPROVEN = "proves nothing: "  # how the reason of such a trial starts
@@ -73,7 +73,7 @@ def as_trial(name: str, attempt: Attempt, wanted: Wanted) -> Trial:
         else None,
     )
     if verdict.outcome is Outcome.PASSED:
-        return trial
+        return replace(trial, others=_if_strict(verdict))
     if verdict.outcome is Outcome.SKIPPED:
         return replace(trial, result=Result.UNTESTABLE, has_run=False)
     if verdict.outcome is not Outcome.FAILED and not verdict.is_unproven:
@@ -92,7 +92,8 @@ def as_trial(name: str, attempt: Attempt, wanted: Wanted) -> Trial:
             may_differ=True,
         )
     if wanted.bug and _came_past(verdict, wanted.bug):
-        return replace(trial, reason=f"later fails in another way: {trial.reason}")
+        reason = f"later fails in another way: {trial.reason}"
+        return replace(trial, reason=reason, others=[*trial.others, *_if_strict(verdict)])
     how = " without the text of --error" if wanted.text else " in another way" * bool(wanted.bug)
     reason = f"fails{how}: {trial.reason}"
     return replace(trial, result=Result.UNTESTABLE, reason=reason, may_differ=True)
@@ -100,6 +101,15 @@ def as_trial(name: str, attempt: Attempt, wanted: Wanted) -> Trial:
 
 def _failures(verdict: Verdict) -> list[Failure]:
     return [cause for cause in verdict.causes if cause.kind is not Kind.UNPROVEN]
+
+
+def _if_strict(verdict: Verdict) -> list[OtherFailure]:
+    findings = (f"{IF_STRICT}the known finding {x.name}" for x in verdict.known_findings)
+    errors = (note for note in verdict.notes if note.kind is Kind.LOGGED_ERROR)
+    return [
+        *map(OtherFailure, dict.fromkeys(findings)),
+        *(OtherFailure(IF_STRICT + summary(x), x.signature or None) for x in errors),
+    ]
 
 
 def _the_bug(verdict: Verdict, wanted: Wanted) -> Failure | None:

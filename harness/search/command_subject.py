@@ -2,14 +2,17 @@
 
 import os
 import re
+import shlex
 import sys
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from harness.deploy.placement import choose_device
+from harness.record.secrets import secrets_in
 from harness.record.writer import Recorder
 from harness.report.results import Results
 from harness.run.environment import forwarded_variables, masker_for
@@ -29,13 +32,15 @@ from harness.text import shorten
 _UNTESTABLE, _FIRST_SIGNAL = 125, 128
 _HINTS = {126: " (the shell could not execute it)", 127: " (the shell did not find it)"}
 _SHM_BYTES = 16 << 30
+_FILLED_IN = re.compile(r"\$(?:\w*|[({].*)|`.*|[;&|<>()]+")  # by the shell, or its own signs
 
 
 class CommandSubject:
     is_timed = False
 
     def __init__(self, command: str, installs: bool) -> None:
-        self._command, self._installs, self.masker = command, installs, masker_for()
+        self._command, self._installs = command, installs
+        self.masker = masker_for(also=_secrets_of(command))
         self.title = self.masker.text(command)
         self._results: Results | None = None
 
@@ -92,6 +97,16 @@ class CommandSubject:
             reason = f"fails without the text of --error: {reason}"
             return replace(trial, result=Result.UNTESTABLE, reason=reason, may_differ=True)
         return replace(trial, result=Result.REPRODUCED, bug=Bug(reason, list(last_lines)))
+
+
+def _secrets_of(command: str) -> set[str]:
+    """Its text shows assignments and headers, and its words show a flag with several keys."""
+    lexer, words = shlex.shlex(command, posix=True, punctuation_chars=True), []
+    lexer.whitespace_split, lexer.commenters = True, ""
+    with suppress(ValueError):  # the shell will say what is wrong with its quotes
+        words = list(lexer)
+    found = secrets_in({"text": command, "words": words})
+    return {secret for secret in found if not _FILLED_IN.fullmatch(secret)}
 
 
 def _needs(name: str, target: Target, device: str) -> NodeNeeds:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from harness.dialect.versions import USUAL_SUSPECTS
+from harness.record.secrets import without_tokens
 from harness.report.markdown import block, code, folded, table
 from harness.search.candidates import target_of
 from harness.search.conclusion import Change, Conclusion
 from harness.search.strategy import Outcome
+from harness.search.trial import IF_STRICT
 from harness.search.wording import headline, named, percent, remarks, warnings
 from harness.text import counted, duration, shorten
 
@@ -54,7 +56,10 @@ def _facts(found: Conclusion) -> Iterator[tuple[str, str]]:
         yield "Set-up", code(found.bug.setting[0])
         yield from (("Stand-in", code(note)) for note in found.bug.setting[1:])
     if found.settings.additions:
-        yield "In every candidate", ", ".join(map(code, found.settings.additions))
+        yield (
+            "In every candidate",
+            ", ".join(code(without_tokens(x)) for x in found.settings.additions),
+        )
     if found.settings.patch:
         yield "Patch on every candidate", code(found.settings.patch.parent.name)
     trials = found.journal.trials
@@ -68,7 +73,8 @@ def _candidate(found: Conclusion, name: str) -> str:
     shown, runs = found.counts(name)
     commit = found.commit(name)
     subject = f" {code(commit.subject)}" if commit else ""
-    also = ", and fails in another way" if found.other_failures(name) else ""
+    fails = any(not other.summary.startswith(IF_STRICT) for other in found.other_failures(name))
+    also = ", and fails in another way" if fails else ""
     return f"{code(name)}{subject} (shows the bug in {shown} of {counted(runs, 'run')}{also})"
 
 

@@ -8,23 +8,24 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 from pydantic import TypeAdapter
 
 from harness.errors import MachineError, UsageError
-from harness.record.format import require_readable
+from harness.record.format import require_readable, write_atomically
 from harness.record.secrets import Masker
 from harness.search.strategy import Outcome
 from harness.search.trial import Result, Trial
 from harness.text import progress
 
 JOURNAL_FORMAT = 1
+_FILE = "journal.jsonl"
 _TRIAL = TypeAdapter(Trial)
 
 
 class Journal:
     def __init__(self, folder: Path, masker: Masker) -> None:
-        self.folder, self.file = folder, folder / "journal.jsonl"
+        self.folder, self.file = folder, folder / _FILE
         self.header: dict[str, Any] | None = None
         self.trials: list[Trial] = []
         self.has_answer = False  # and no trial since
@@ -35,9 +36,7 @@ class Journal:
         self._append(self.header)
 
     def add(self, trial: Trial) -> None:
-        fields = _TRIAL.dump_python(trial, mode="json", exclude_none=True)
-        # The name is the key by which a trial is found again, so it is never masked.
-        fields = self._masker.value(fields) | {"candidate": trial.candidate}
+        fields = self._masked(_TRIAL.dump_python(trial, mode="json", exclude_none=True))
         self._append({"kind": "trial", **fields})
         self.trials.append(_TRIAL.validate_python(fields))
         self.has_answer = False
@@ -72,12 +71,17 @@ class Journal:
             require_readable(self.file, entry["format"], JOURNAL_FORMAT)
             self.header = entry
         elif entry["kind"] == "trial":
-            trial, self.has_answer = _TRIAL.validate_python(entry), False
+            # An earlier release masked less.
+            trial, self.has_answer = _TRIAL.validate_python(self._masked(entry)), False
             self.trials += [trial] if trial.is_run else []
         elif entry["kind"] == "answer":
             self.has_answer = True
             if entry["outcome"] == Outcome.BAD_END_UNTESTABLE:  # asking again means it was mended
                 self.trials = [t for t in self.trials if t.result is not Result.UNTESTABLE]
+
+    def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The name is the key by which a trial is found again, so it is never masked."""
+        return {**self._masker.value(fields), "candidate": fields["candidate"]}
 
     def _append(self, entry: dict[str, Any]) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -87,16 +91,27 @@ class Journal:
             os.fsync(stream.fileno())
 
 
+def move_journal(old: Path, new: Path) -> None:
+    """With its recordings, whose paths it holds."""
+    with _lock(old):
+        old.rename(new)
+        if (file := new / _FILE).exists():
+            write_atomically(file, file.read_text().replace(f"/{old.name}/", f"/{new.name}/"))
+
+
 @contextmanager
 def open_journal(folder: Path, masker: Masker, is_fresh: bool = False) -> Iterator[Journal]:
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise MachineError(f"the same search is running already, in {folder}") from None
-    with lock:
+    with _lock(folder):
         journal = Journal(folder, masker)
         if is_fresh:
             journal.set_aside()
         journal.read()
         yield journal
+
+
+def _lock(folder: Path) -> AcquireReturnProxy:
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise MachineError(f"the same search is running already, in {folder}") from None

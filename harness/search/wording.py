@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from harness.report.markdown import code
 from harness.search.conclusion import Conclusion
 from harness.search.strategy import Outcome
-from harness.search.trial import Result
+from harness.search.trial import IF_STRICT, Result
 from harness.targets.names import COMMUNITY, release_of, short
 from harness.text import counted, percent_sure, shorten
 
@@ -67,7 +67,7 @@ def warnings(found: Conclusion) -> Iterator[str]:
     """What a reader must know before blaming the culprit."""
     if found.is_replay:
         yield "Nothing was run now: this is from an earlier search. `--fresh` starts anew."
-    failures = list(failures_of_the_good(found))
+    failures = sorted(failures_of_the_good(found), key=lambda x: x[2].startswith(IF_STRICT))
     for name, share, summary in failures[:_MOST_WARNED_OF]:
         how = f"fails in another way in {share}"
         yield f"{named(name)} counts as good, but {how}: {_reason(summary)}"

@@ -1,4 +1,4 @@
-"""Known failures and known findings that only one side shows."""
+"""Known failures, known findings and ERROR lines that only one side shows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 from harness.dialect.versions import in_range
 from harness.judge.known import known_flaws
 from harness.judge.verdict import Check, Failure, Status
+from harness.kinds import Kind
 from harness.report.failures import summary
 from harness.text import counted, percent_sure
 from harness.upgrade.chance import surely_more
@@ -14,6 +15,7 @@ from harness.upgrade.row import Judgement, Row
 from harness.upgrade.terms import Terms
 
 _GRAVITY = (Judgement.KNOWN, Judgement.SUSPECT, Judgement.REGRESSION)
+_ERRORS_SHOWN = 4
 
 
 def with_known_failures(
@@ -87,9 +89,50 @@ def with_known_findings(row: Row, old: Sequence[Launch], new: Sequence[Launch]) 
     )
 
 
+def with_logged_errors(row: Row, old: Sequence[Launch], new: Sequence[Launch]) -> Row:
+    """ERROR lines that no rule knows. Like known findings, they fail only under --strict."""
+    errors = {key: note for x in (*old, *new) for key, note in _logged_errors(x).items()}
+    counts = {
+        key: {
+            "old": sum(key in _logged_errors(x) for x in old),
+            "new": sum(key in _logged_errors(x) for x in new),
+        }
+        for key in errors
+    }
+    row = replace(row, numbers=row.numbers | {"logged_errors": counts})
+    unshared = sorted(
+        (key for key in errors if 0 in counts[key].values()), key=lambda key: counts[key]["old"]
+    )
+    if not (unshared and _runs(old) and _runs(new)):
+        return row
+    notes = []
+    for key in unshared[:_ERRORS_SHOWN]:
+        name, side = ("old", old) if counts[key]["old"] else ("new", new)
+        share = f"{counts[key][name]} of {counted(_runs(side), 'run')}"
+        notes.append(f"Only {name.upper()} logs this ERROR, in {share}: {summary(errors[key])}")
+    if more := unshared[_ERRORS_SHOWN:]:
+        notes.append(f"Only one side logs {counted(len(more), 'more ERROR line')}.")
+    judgement = Judgement.CHANGED if row.judgement is Judgement.SAME else row.judgement
+    return replace(row, judgement=judgement, notes=[*row.notes, *notes])
+
+
 def findings_of_new_alone(row: Row) -> list[str]:
-    counts = row.numbers.get("known_findings", {}) if row.numbers.get("old", {}).get("runs") else {}
+    return _of_new_alone(row, "known_findings")
+
+
+def errors_of_new_alone(row: Row) -> list[str]:
+    """Their signatures."""
+    return _of_new_alone(row, "logged_errors")
+
+
+def _of_new_alone(row: Row, field: str) -> list[str]:
+    counts = row.numbers.get(field, {}) if row.numbers.get("old", {}).get("runs") else {}
     return [name for name, count in counts.items() if not count["old"]]
+
+
+def _logged_errors(launch: Launch) -> dict[str, Failure]:
+    notes = launch.verdict.notes if launch.verdict.has_run else []
+    return {note.signature: note for note in notes if note.kind is Kind.LOGGED_ERROR}
 
 
 def _sentences(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from harness.upgrade.choices import capacity_row, choice_rows, flag_rows
-from harness.upgrade.known import findings_of_new_alone
+from harness.upgrade.known import errors_of_new_alone, findings_of_new_alone
 from harness.upgrade.launch import Launch
 from harness.upgrade.outputs import outputs_row
 from harness.upgrade.row import Judgement, Row
@@ -50,7 +50,8 @@ class Pair:
             return verdict
         if Judgement.UNCERTAIN in found:
             return Judgement.UNCERTAIN
-        return Judgement.CHANGED if findings_of_new_alone(rows[0]) else Judgement.NO_WORSE
+        only_new = findings_of_new_alone(rows[0]) or errors_of_new_alone(rows[0])
+        return Judgement.CHANGED if only_new else Judgement.NO_WORSE
 
     def next_side(self) -> Side | None:
         old, new, terms = self.old, self.new, self.terms

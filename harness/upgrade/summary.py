@@ -9,7 +9,7 @@ from harness.text import counted, shorten
 from harness.upgrade.choices import FLAGS
 from harness.upgrade.comparison import Compared, Comparison
 from harness.upgrade.handoff import bisect_command
-from harness.upgrade.known import findings_of_new_alone
+from harness.upgrade.known import errors_of_new_alone, findings_of_new_alone
 from harness.upgrade.pair import Side
 from harness.upgrade.row import Judgement, Row
 
@@ -92,7 +92,7 @@ class Summary:
         rows = [row for case in self.cases for row, _ in case.rows]
         flags = dict.fromkeys(r.label for r in rows if r.name == FLAGS and r.new == "translated")
         open_rows = sum(row.judgement is Judgement.UNCERTAIN for row in rows)
-        verdicts = (row for row in rows if row.name == "verdict")
+        verdicts = [row for row in rows if row.name == "verdict"]
         findings = dict.fromkeys(name for row in verdicts for name in findings_of_new_alone(row))
         open_cases = [case.case for case in self.cases if not case.is_conclusive]
         warnings = []
@@ -100,6 +100,9 @@ class Summary:
             warnings.append(f"NEW does not take these as written: {', '.join(flags)}")
         if findings:
             warnings.append(f"Only NEW shows these known findings: {', '.join(findings)}")
+        if errors := {key for row in verdicts for key in errors_of_new_alone(row)}:
+            lines = counted(len(errors), "ERROR line")
+            warnings.append(f"Only NEW logs {lines} that no rule knows; --strict fails on such")
         if open_rows:
             advice = "--repeat N makes more launches"
             warnings.append(f"Too uncertain to call: {counted(open_rows, 'row')}; {advice}")

@@ -11,7 +11,7 @@ from harness.report.rates import wilson_interval
 from harness.report.terminal import headline
 from harness.text import counted, percent_sure
 from harness.upgrade.chance import rate_ruled_out, surely_more
-from harness.upgrade.known import with_known_failures, with_known_findings
+from harness.upgrade.known import with_known_failures, with_known_findings, with_logged_errors
 from harness.upgrade.launch import Launch
 from harness.upgrade.row import Judgement, Row
 from harness.upgrade.terms import Terms
@@ -81,7 +81,7 @@ def verdict_row(old: Sequence[Launch], new: Sequence[Launch], terms: Terms) -> R
     }
     notes = [*before.reasons("OLD"), *after.reasons("NEW"), *row.notes]
     row = replace(row, notes=notes, numbers={"confidence": None} | counts | row.numbers)
-    return with_known_findings(row, old, new)
+    return with_logged_errors(with_known_findings(row, old, new), old, new)
 
 
 def _of_an_upgrade(row: Row, old: _Side, new: _Side, terms: Terms) -> Row:
