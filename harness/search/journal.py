@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from harness.errors import MachineError, UsageError
@@ -110,7 +110,7 @@ def open_journal(folder: Path, masker: Masker, is_fresh: bool = False) -> Iterat
         yield journal
 
 
-def _lock(folder: Path) -> AcquireReturnProxy:
+def _lock(folder: Path) -> AbstractContextManager[object]:
     try:
         return FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
