@@ -10,6 +10,7 @@ from fixtures.nights import Nights, Try, record
 from harness import diagnose as diagnose_files
 from harness.cli.main import main
 from harness.logs.rule_files import load_rules
+from harness.record.format import Event
 from harness.report.attempt import Attempt
 from harness.report.patterns import pattern_for
 from harness.report.terminal import describe
@@ -17,6 +18,7 @@ from tests.support import as_bytes, diagnose
 
 STARTUP, LOAD, STOP = 30, 46, 49.2  # moments in a made-up run
 RANK1 = logs.worker(1)
+CANCELLED = "concurrent.futures._base.CancelledError"
 OPTIONAL = "ImportError: an optional kernel is missing"
 
 
@@ -83,6 +85,7 @@ def test_a_record_that_runs_into_an_unfinished_prompt_is_its_own_writers(run):
         "n:1:1 [1] net_socket.cc:9 NCCL WARN NET/Socket : peer 192.0.2.1<9> message truncated",
         logged("WARNING", "Timeout waiting for P side ready: ['cmpl-1']")[0],
         logged("WARNING", "Request cmpl-1 was pulled after its KV expired on P side.")[0],
+        logged("WARNING", "Skipping KV post-processing for failed request cmpl-1")[0],
         logged("WARNING", "Recovered from KV load failure: 1 request(s) rescheduled")[0],
     ],
 )
@@ -121,6 +124,54 @@ STREAM_FAILED = logged("ERROR", "Request cmpl-1 failed with an internal error du
 )
 def test_what_a_log_shows_without_an_error(lines, outcome):
     assert diagnose([*started(), *lines]).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        logged("WARNING", "Going on after CUDA error: invalid program counter"),
+        logged("INFO", "Received request 1: prompt: 'hi'!!!!!!! Segfault encountered !!!!!!!"),
+        logged("ERROR", "WorkerProc hit an exception.", *traceback(CANCELLED)),
+        logged(None, "Exception in thread Thread-1:", *traceback(CANCELLED)),
+        logged(None, "Exception ignored in thread started by: <f>", *traceback("KeyError: 1")),
+    ],
+)
+def test_what_only_looks_like_an_excuse(run, lines):
+    assert rank1(run, lines).verdict().outcome == "failed"
+    assert diagnose([*started(), *lines, ANSWERED]).outcome == "failed"
+
+
+def test_a_stop_may_cancel_a_task(run):
+    lines = logged(None, "Exception in thread Thread-1:", *traceback(CANCELLED))
+    assert rank1(run, lines, STOP).verdict().outcome == "passed"
+    assert diagnose([*started(), *stopped(8), *lines]).outcome == "passed"
+
+
+def test_the_crash_of_a_helper_is_a_note(run):
+    helper = {"node": 0, "pid": 900}
+    run.events[-2:-2] = [
+        Event(STOP, "process", helper | {"ppid": 101, "title": "ptxas"}),
+        Event(STOP, "exit", helper | {"code": -11}),
+    ]
+    verdict = run.verdict()
+    assert verdict.outcome == "passed"
+    assert verdict.notes[0].message == "node0-pid900 (ptxas) was killed by SIGSEGV"
+
+
+@pytest.mark.parametrize(
+    ("lines", "outcome"),
+    [
+        (traceback("RuntimeError: Connection closed by peer"), "passed"),
+        (traceback("RuntimeError: CUDA error: driver shutting down"), "passed"),
+        (["terminate called without an active exception"], "passed"),
+        (traceback("RuntimeError: CUDA error: misaligned address"), "failed"),
+        (traceback("torch.OutOfMemoryError: CUDA out of memory. Tried to"), "failed"),
+        (["terminate called after throwing", "  what():  INTERNAL ASSERT FAILED at a"], "failed"),
+    ],
+)
+def test_a_stop_during_startup_excuses_no_fault_of_the_gpu(run, lines, outcome):
+    run.manifest["scenario"]["shutdown"]["when"] = run.first("signal").fields["when"] = "startup"
+    assert rank1(run, logged(None, *lines), STOP).verdict().outcome == outcome
 
 
 class TestChains:

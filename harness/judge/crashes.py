@@ -52,7 +52,21 @@ def crashes(story: Story) -> list[Problem]:
 
 def remarks(story: Story) -> list[Problem]:
     found = ((finding, _as_problem(finding)) for finding in story.detector.findings)
-    return [p for finding, p in found if _is_remark(finding, story) or _is_provoked(p, story)]
+    said = [p for finding, p in found if _is_remark(finding, story) or _is_provoked(p, story)]
+    return sorted([*said, *_survived_crashes(story)], key=lambda problem: problem.time)
+
+
+def _survived_crashes(story: Story) -> Iterator[Problem]:
+    """Of helpers, such as a compiler, and the aborts that a planned fault or stop brings about."""
+    for exit in story.recording.all(EventKind.EXIT):
+        if exit["code"] in _CRASH_SIGNALS and exit.time < story.clean_up:
+            process = story.roster.get(exit["node"], exit["pid"])
+            who = story.roster.label(process)
+            if not process.is_vital and process.titles:
+                who += f" ({shorten(process.titles[-1], 80)})"
+            crash = Problem(Kind.NATIVE_CRASH, exit.time, f"{who} {_how(exit['code'])}", process)
+            if not process.is_vital or _is_provoked(crash, story):
+                yield crash
 
 
 def _is_provoked(problem: Problem, story: Story) -> bool:
@@ -65,10 +79,14 @@ def _is_provoked(problem: Problem, story: Story) -> bool:
         is_of_a_loss = problem.kind in (Kind.PEER_LOST, Kind.PROCESS_DIED)
         return is_direct and is_of_a_loss and problem.is_consequence
     if problem.kind is Kind.NATIVE_CRASH:
-        return _ABORT.search(problem.mentions()) is not None
-    if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:  # to the memory of the rank that was killed
-        return story.has_fault and story.end["signal"] == "SIGKILL"
-    return not (problem.is_machine or problem.kind in (*OF_A_KERNEL, Kind.HOST_OOM))
+        words = problem.mentions()
+        return _ABORT.search(words) is not None and "INTERNAL ASSERT FAILED" not in words
+    if problem.kind is Kind.CUDA_ERROR and "driver shutting down" in problem.message:
+        return True
+    if problem.kind in (Kind.ILLEGAL_MEMORY_ACCESS, Kind.CUDA_ERROR):
+        # Kernels work on the memory of the rank that was killed.
+        return story.has_fault and story.end["signal"] == "SIGKILL" and not problem.is_machine
+    return not (problem.is_machine or problem.kind in (*OF_A_KERNEL, Kind.HOST_OOM, Kind.GPU_OOM))
 
 
 def _freezes(story: Story) -> Iterator[Problem]:
@@ -104,6 +122,10 @@ def _is_remark(finding: Finding, story: Story) -> bool:
     """A run sees exits, requests and leftovers itself, and need not go by warnings about them."""
     if finding.is_plain_error:
         return not story.manifest["strict"]
+    if finding.rule and finding.rule.name == "interrupted":  # a run knows whether anybody asked
+        is_group = "ExceptionGroup" in finding.matched  # its members follow, and decide
+        has_ended = finding.is_fatal or finding.is_uncaught
+        return is_group or not has_ended or finding.time >= story.signalled
     if finding.is_excused:
         return True
     if finding.kind is Kind.FORCED_KILL and story.entrypoint == "script":

@@ -70,7 +70,8 @@ class Finding:
         """A rule says that it does no harm, and vLLM does not say otherwise."""
         if self.rule is None or self.role is not RuleRole.NOTE:
             return self.role is RuleRole.HARMLESS
-        if self.rule.name in _OF_NO_REQUEST:
+        is_unasked = "CancelledError" in self.matched and self.moment.stage is not Stage.STOPPING
+        if self.rule.name in _OF_NO_REQUEST and not is_unasked:
             return True
         return not (self.is_fatal or self.is_uncaught)
 

@@ -192,6 +192,8 @@ class FindingReader:
         start = max(0, min(match.found.start(), match.found.end() - LONGEST_LINE + 1))
         finding = self._begin(text[start : start + 2 * LONGEST_LINE].strip(), Form.LINE)
         finding.is_handled |= bool(_UNLOGGED_WARNING.search(text, 0, match.found.start() + 9))
+        if match.rule.kind is Kind.NATIVE_CRASH and self._parsed.level == "INFO":
+            finding.is_handled = False  # it ran into that line, and only a warning would quote it
         finding.is_relayed = markers.RELAY.match(finding.message) is not None
         finding.classify(match)
         self.has_fatal |= finding.is_fatal

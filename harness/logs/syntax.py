@@ -8,7 +8,8 @@ HEADER = re.compile(r"Traceback \(most recent call last\):?[\s─╮]*$")
 CHAIN = re.compile(r"\s*(?:During handling of the above exception|The above exception was the dir)")
 # What Python says about the traceback that comes next.
 PREAMBLE = re.compile(
-    r"(?:\^C)?(?:Process (?P<process>[\w-]{1,60}):$|(?P<thread>Exception in thread )"
+    r"(?:\^C)?(?:Process (?P<process>[\w-]{1,60}):$|(?P<thread>Exception in thread "
+    r"|Exception ignored (?:in thread started by|(?:on|while) calling ctypes callback))"
     r"|(?P<ignored>Exception ignored ))"
 )
 GROUP_MARGIN = re.compile(r" *[+|](?: |$)| *\+-[-+]+ (?:\d+ -+)?$")
