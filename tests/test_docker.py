@@ -3,8 +3,11 @@
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
+import threading
+import time
 from unittest.mock import Mock
 
 import pytest
@@ -191,3 +194,24 @@ def test_pings_keep_a_container_alive_through_a_long_silence(bench, containers, 
     monkeypatch.setattr(container, "_SILENCE", 3)
     load = {"pattern": "waves", "waves": 2, "idle": 4, "requests": 2, "prompt_tokens": 16}
     assert bench.run(options=DOCKER, name="boxed", load=load).verdict.checks == ALL_PASSED
+
+
+def test_a_signal_while_the_engine_creates_a_container_leaves_none(monkeypatch, request):
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    created, removed = [], []
+
+    def create(_image, name, **_):
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        time.sleep(0.2)  # the engine goes on, whatever becomes of its client
+        created.append(name)
+        return {"Id": name}
+
+    api = Mock(inspect_image=lambda _: {}, info=lambda: {"SecurityOptions": None})
+    api.create_container = create
+    api.remove_container = lambda name, **_: removed.append((name, name in created))
+    monkeypatch.setattr(container, "job_container", lambda _: None)
+    with pytest.raises(KeyboardInterrupt):
+        container.DockerRuntime(Mock(api=api)).run_python(NodeNeeds("a", "b", "c"), "")
+    assert removed == [(created[0], True)]

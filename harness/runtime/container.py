@@ -12,8 +12,10 @@ import secrets
 import socket
 import struct
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import docker
@@ -76,9 +78,11 @@ class DockerRuntime:
             config = host_config(replace(needs, user=user), job_container(self._client))
             if "ulimits" in config and "name=rootless" in (api.info()["SecurityOptions"] or ()):
                 del config["ulimits"]  # it cannot raise a limit, and would start nothing
-            container = api.create_container(
+            name = f"{LABEL}-{secrets.token_hex(6)}"
+            create = partial(
+                api.create_container,
                 needs.image or "",
-                name=f"{LABEL}-{secrets.token_hex(6)}",
+                name=name,
                 entrypoint=command,
                 # Input closes when we detach, so the supervisor notices even our SIGKILL.
                 stdin_open=True,
@@ -88,15 +92,18 @@ class DockerRuntime:
                 user=needs.user,
                 environment=_environment(needs, image.get("Env") or []),
                 host_config=api.create_host_config(**config, binds=self._binds),
-            )["Id"]
+            )
             try:
+                # The engine creates it even if a signal interrupts us, so wait for its answer.
+                with ThreadPoolExecutor(1) as thread:
+                    container = thread.submit(create).result()["Id"]
                 streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
                 attached: Any = api.attach_socket(container, params=streams)
                 connection = socket.socket(fileno=socket.dup(attached.fileno()))
                 attached._response.close()
                 api.start(container)
             except BaseException:
-                remove_container(self._client, container)
+                remove_container(self._client, name)
                 raise
         return container, connection
 
