@@ -18,6 +18,7 @@ from fixtures.nvml import FakeNvml
 from fixtures.signals import let_children_hear_signals
 from harness.cli.main import main
 from harness.errors import MachineError
+from harness.judge import known
 from harness.run import stages, traffic
 from harness.runtime import engine
 from harness.schedule import gpus, leases
@@ -96,6 +97,7 @@ def bench(tmp_path, double, monkeypatch):
 def _short_waits(monkeypatch):
     monkeypatch.setattr(stages, "_QUIET_AFTER_CRASH", 0.3)
     monkeypatch.setattr(stages, "_GPU_MEMORY_PATIENCE", 0.2)
+    monkeypatch.setattr(known, "_EARLIEST_KILL", 0)  # the double kills at once
     monkeypatch.setattr(traffic, "_COUNTER_PATIENCE", 0.5)
 
 

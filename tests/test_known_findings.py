@@ -7,6 +7,7 @@ import pytest
 
 from fixtures import logs
 from fixtures.edited import Edited
+from harness.judge import known
 from harness.judge.verdict import ShutdownFailure, Verdict
 from harness.report.attempt import Attempt
 from harness.report.known_failure import acknowledgement
@@ -20,6 +21,7 @@ ENGINE_DEAD, RAY = "engine-dead-error-on-stop", "ray-actor-exits-with-1"
 KILLS_WORKERS = "[shutdown] Executor: workers still running after SIGTERM; sending SIGKILL count=1"
 KILLS_ENGINES = "[shutdown] Process manager: force killing remaining processes count=1"
 GRACE = "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
+EARLIEST_KILL = known._EARLIEST_KILL
 TP2 = {"parallel": {"tp": 2}}
 pytestmark = pytest.mark.usefixtures("_short_waits")
 
@@ -61,6 +63,19 @@ def test_a_worker_without_an_engine(bench):
     assert Stop(attempt).says(run.top(0), KILLS_WORKERS).excuses() is None
     assert run.exits(follower, None).says(run.top(1), KILLS_WORKERS).excuses() == [FOLLOWER]
     assert run.says(run.top(1), KILLS_ENGINES).excuses() is None
+
+
+def test_a_kill_before_vllm_would_send_one_is_not_excused(bench, monkeypatch):
+    attempt = bench.run("stubborn:1", nodes=2, **TP2)
+    monkeypatch.setattr(known, "_EARLIEST_KILL", EARLIEST_KILL)
+
+    def killed_after(seconds):
+        run = Stop(attempt)
+        signal, end = run.first("signal").time, run.first("leftovers").time
+        run.events = [replace(e, time=e.time + 10) if e.time >= end else e for e in run.events]
+        return run.exits(run.process("rank1"), -9, at=signal + seconds).excuses()
+
+    assert (killed_after(0.5), killed_after(4.5)) == (None, [FOLLOWER])
 
 
 def test_a_headless_node_with_an_engine_is_no_follower(bench):

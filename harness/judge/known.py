@@ -27,6 +27,7 @@ _OF_AN_EXIT = (Kind.PROCESS_DIED, Kind.FORCED_KILL, Kind.NATIVE_CRASH, Kind.HOST
 _KILLS_WORKERS = re.compile(r"^\[shutdown\] Executor: |resorting to SIGKILL")
 # Seconds: 5 for each of the TP, DP and EP communicators, and vLLM's own 5 for the rest.
 _TEARDOWN_WITH_GRAPHS = 20
+_EARLIEST_KILL = 3.0  # seconds; vLLM waits for 4 first, so an earlier kill is somebody else's
 _ENGINE_EXIT = 5  # seconds that an engine may need once its workers have gone
 
 
@@ -50,8 +51,10 @@ class KnownFlaw(Section):
         )
 
 
-def _is_a_workers_kill(problem: Problem, process: Process) -> bool:
+def _is_a_workers_kill(problem: Problem, process: Process, story: Story) -> bool:
     """Its exit, or, where that was missed, the line of the executor that killed it."""
+    if problem.time - story.signalled < _EARLIEST_KILL:
+        return False
     if problem.finding:
         return _KILLS_WORKERS.search(problem.message) is not None
     return process.role is Role.WORKER
@@ -63,7 +66,7 @@ def _hits_worker_without_engine(problem: Problem, process: Process, story: Story
     was_signalled_itself = story.end is not None and story.end.fields.get("to") == "group"
     return (
         process.node % nodes_per_engine > 0
-        and _is_a_workers_kill(problem, process)
+        and _is_a_workers_kill(problem, process, story)
         and not was_signalled_itself
     )
 
@@ -78,7 +81,8 @@ def _hits_worker_with_nccl_in_graphs(problem: Problem, process: Process, story: 
     env = manifest["nodes"][process.node].get("env", {})
     if worker_grace(story.version, env) >= _TEARDOWN_WITH_GRAPHS:
         return False
-    return _is_a_workers_kill(problem, process) or _waited_for_its_worker(problem, process, story)
+    is_workers = _is_a_workers_kill(problem, process, story)
+    return is_workers or _waited_for_its_worker(problem, process, story)
 
 
 def _waited_for_its_worker(problem: Problem, process: Process, story: Story) -> bool:
