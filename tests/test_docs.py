@@ -31,11 +31,27 @@ pytest_plugins = ["fixtures.manual"]
 LANGUAGES = {"yaml", "toml", "json", "jsonl", "python", "sh", "console"}
 # Each has a test below, but for the first, which is the input of a command.
 TEXTS = {"report.md", "recording", "hang"}
-PAGE_BY_COMMAND = {
-    **dict.fromkeys(("bisect", "import", "shrink", "explore", "bundle"), "bisecting"),
-    **dict.fromkeys(("report", "compare"), "nightly"),
-    "diagnose": "diagnosis",
+PAGES_BY_COMMAND = {
+    "run": ["running", "comparing", "bundles"],
+    "doctor": ["doctor"],
+    "diagnose": ["diagnosis"],
+    "import": ["importing"],
+    "bisect": ["bisecting"],
+    "shrink": ["shrinking"],
+    "explore": ["exploring"],
+    "bundle": ["bundles"],
+    "report": ["nightly"],
+    "compare": ["nightly"],
 }
+SCENARIO_PAGES = [
+    "scenarios",
+    "load",
+    "timeouts",
+    "known-failures",
+    "deployments",
+    "outputs",
+    "shutdown",
+]
 
 
 def page(name):
@@ -82,7 +98,7 @@ def test_the_readme_lists_every_page():
 def test_the_code_names_only_pages_that_exist():
     files = [*REPOSITORY.glob("harness/**/*.py"), *REPOSITORY.glob("benchmarks/*.py")]
     files += [file for file in REPOSITORY.glob("ci/*") if file.is_file()]
-    named = {name for file in files for name in re.findall(r"docs/\w+\.md", file.read_text())}
+    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text())}
     assert "docs/scenarios.md" in named
     assert [name for name in named if not (REPOSITORY / name).exists()] == []
 
@@ -100,24 +116,23 @@ def keys_of(annotation):
 def test_every_key_pattern_and_kind_is_on_its_page():
     keys = {*keys_of(Scenario), *KEYS_BY_PATTERN, "extends", "matrix", "variants"}
     assert {"strict", "freeze", "ttft"} <= keys
-    assert missing(keys, "scenarios", "checks") == []
-    assert missing(Kind, "checks") == []
+    assert missing(keys, *SCENARIO_PAGES) == []
+    assert missing(Kind, "failures") == []
     fields = [*Verdict.__dataclass_fields__, *Failure.__dataclass_fields__]
     assert missing(fields, "recordings") == []
 
 
 def test_every_command_option_and_setting_is_on_its_page():
     shared = {f"--{option.name}" for option in OPTIONS} | {"--json", "--version"}
-    assert missing(shared, "running") == []
+    assert missing(shared, "options", "running") == []
     (commands,) = [action.choices for action in _parser()._actions if action.choices]
     assert missing(commands, "running") == []
     for name, parser in commands.items():
         own = {*re.findall(r"(?<![\w-])--?[a-z][\w-]*", parser.format_usage())} - shared - {"-h"}
-        pages = [PAGE_BY_COMMAND.get(name, "running"), *["bisecting"] * (name == "run")]
-        assert missing(own, *pages) == []
+        assert missing(own, *PAGES_BY_COMMAND.get(name, ["running"])) == []
     shown = "".join(block.text for block in blocks("toml"))
     settings = {key for key in keys_of(Settings) if f"--{key}" not in shared}
-    assert [key for key in missing(settings, "running", "targets") if key not in shown] == []
+    assert [key for key in missing(settings, "options", "targets") if key not in shown] == []
 
 
 def test_every_outcome_and_field_of_bisect_is_on_its_page(scripted):
