@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from harness.cache import digest
 from harness.record.secrets import Masker
+from harness.scenario.identity import keys_for_history
 from harness.scenario.schema import COMMENTARY, Scenario
 from harness.scenario.variables import written_secrets
 
@@ -63,9 +64,7 @@ def _digest(text: str) -> str:
         scenario = Scenario.model_validate(keys)
     except ValidationError:
         return digest(keys)
-    loads = [load.model_dump(mode="json", exclude_none=True) for load in scenario.load]
-    rest = scenario.model_dump(mode="json", exclude_defaults=True, exclude={"load"})
-    return digest([rest, loads])
+    return digest(keys_for_history(scenario))
 
 
 def _model(model: dict[str, Any]) -> str:

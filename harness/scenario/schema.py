@@ -147,7 +147,7 @@ class Scenario(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[["Scenario"], dict[str, Any]]) -> Any:
-        """So that a scenario from before this key keeps its journals."""
+        """So that 0.1.0, which refuses unknown keys, can replay a case that lacks this one."""
         return {k: v for k, v in serialize(self).items() if v or k != "plugin_flags"}
 
     @property

@@ -16,7 +16,7 @@ from harness.report.terminal import headline
 from harness.run.environment import masker_for
 from harness.run.session import Session
 from harness.scenario.cases import Case
-from harness.scenario.schema import COMMENTARY
+from harness.scenario.identity import keys_for_journal
 from harness.search.subject import Wanted
 from harness.search.trial import IF_STRICT, Bug, Build, OtherFailure, Result, Trial
 from harness.settings import Settings
@@ -35,7 +35,7 @@ class CaseSubject:
         scenario, folder = self.case.scenario, self.case.file.parent
         words = [*(scenario.script or ()), *(w for x in scenario.load for w in x.command or ())]
         files = [*scripts_among(words, folder), *(folder / x.file for x in scenario.load if x.file)]
-        keys = scenario.model_dump(mode="json", exclude=COMMENTARY)
+        keys = keys_for_journal(scenario)
         return [self.title, keys, [file.read_bytes().hex() for file in files]]
 
     def prepare(self, name: str, settings: Settings) -> Callable[[Wanted], Trial]:

@@ -21,16 +21,29 @@ from harness.settings import Settings
 
 Prepare = Callable[[], Callable[[Wanted], Trial]]
 _PAUSES = (1.0, 10.0)  # before the second and the third try, for a passing fault to pass
-_NO_BEARING = {"vllm", "results", "scenarios", "cache_limit", "rules", "device", *OF_A_WHOLE_RUN}
+_NO_BEARING = {"vllm", "results", "scenarios", "cache-limit", "rules", "device", *OF_A_WHOLE_RUN}
 
 
 def circumstances(settings: Settings) -> list[object]:
     """All that bears on a trial, beside its subject and its vLLM."""
     return [
         {k: v for k, v in forwarded_variables(os.environ).items() if not secrets_in({k: v})},
-        settings.model_dump(mode="json", exclude=_NO_BEARING, exclude_defaults=True),
+        _settings_for_journal(settings),
         [choose_device(settings), settings.rules and settings.rules.read_bytes().hex()],
     ]
+
+
+def _settings_for_journal(settings: Settings) -> dict[str, object]:
+    """Returns the settings that differ from their defaults, under the names that 0.1.0 digested.
+
+    The names come from the keys in pyproject.toml, so renaming a field loses no journal.
+    """
+    keys = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    return {
+        "additions" if key == "with" else key.replace("-", "_"): value
+        for key, value in keys.items()
+        if key not in _NO_BEARING
+    }
 
 
 class Trials:
