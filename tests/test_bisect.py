@@ -206,7 +206,7 @@ def test_a_torn_journal_resumes_and_a_damaged_one_is_named(scripted):
 
 def test_a_journal_of_format_1_opens(scripted):
     file = Path(scripted(from_d, *LABELS).journal)
-    file.write_bytes((REPOSITORY / "fixtures/journals/format-1.jsonl").read_bytes())
+    file.write_bytes((REPOSITORY / "fixtures/stored/journal-format-1.jsonl").read_bytes())
     found = scripted(lambda name: name != "community-cpu:0.19.1", *LABELS)
     assert (found.first_bad, found.runs) == ("community-cpu:0.20.0", 7 + len(found.tried))
 

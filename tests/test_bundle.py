@@ -19,7 +19,7 @@ from tests.support import REPOSITORY
 
 pytestmark = pytest.mark.usefixtures("_short_waits")
 FAULT = "exception:1:load"
-STORED = REPOSITORY / "fixtures/stored_bundles/format-1"
+STORED = REPOSITORY / "fixtures/stored/bundle-format-1"
 
 
 def unzipped(ask, attempt, *options):
