@@ -15,7 +15,7 @@ from fixtures.bundles import make_environment
 from harness.judge.verdict import Check, Failure, Outcome, Status, Verdict
 from harness.report import markdown
 from harness.report.attempt import Attempt
-from harness.search.case_subject import as_trial
+from harness.search.case_subject import as_trial, bug_in
 from harness.search.subject import Wanted
 from harness.search.trial import Bug
 from tests.support import COMMAND, REPOSITORY, wait_until
@@ -86,6 +86,33 @@ def test_which_failures_are_the_bug(wanted, failure, result):
 def test_neither_the_machine_nor_a_broken_reference_is_evidence():
     assert judged(UNDER_LOAD, "load", "bug", outcome=Outcome.ERROR).result == "error"
     assert judged(UNDER_LOAD, "shutdown", "other", part="reference").result == "untestable"
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "ran", "shown"),
+    [
+        (None, "/env/bin/vllm serve /hub/m", "vllm serve org/m"),
+        (["/start.sh"], "/start.sh /hub/m", "/start.sh org/m"),
+        (["/start.sh"], "/env/bin/vllm serve /hub/m", "vllm serve org/m"),  # without its image
+        (
+            ["python", "-m", "server", "--model={model}", "-v"],
+            "python -m server --model=/hub/m -v",
+            "python -m server --model=org/m -v",
+        ),
+    ],
+)
+def test_the_issue_shows_the_command_that_ran(entrypoint, ran, shown):
+    manifest = {
+        "topology": {},
+        "gpus": [],
+        "device": "cpu",
+        "mode": "eager",
+        "model": {"name": "org/m", "folder": "/hub/m"},
+        "scenario": {"entrypoint": "serve", "env": {}, "container": {"entrypoint": entrypoint}},
+        "nodes": [{"command": f"{ran} --seed 0 --port 8000 --enforce-eager".split()}],
+    }
+    attempt = Attempt("case", manifest, Verdict(outcome=Outcome.FAILED, checks={}))
+    assert bug_in(attempt, "boom", "s").command == f"{shown} --seed 0 --enforce-eager"
 
 
 def test_a_commands_exit_codes(bisect, bench, monkeypatch):

@@ -29,8 +29,13 @@ def server(scenario: Scenario, target: Target, model: ReadyModel) -> list[str]:
     words = surroundings.container_for(scenario, target).entrypoint
     if not words:
         return [target.executable, "serve", model.folder]
-    placed = [word.replace("{model}", model.folder) for word in words]
-    return [*words, model.folder] if placed == words else placed
+    return with_model(words, model.folder)
+
+
+def with_model(entrypoint: list[str], model: str) -> list[str]:
+    """Puts the model in the place of `{model}`, or else at the end."""
+    placed = [word.replace("{model}", model) for word in entrypoint]
+    return [*entrypoint, model] if placed == entrypoint else placed
 
 
 def serving(

@@ -13,6 +13,7 @@ from harness.report.attempt import Attempt
 from harness.report.failures import deciding_lines, summary
 from harness.report.results import Results
 from harness.report.terminal import headline
+from harness.run.commands import with_model
 from harness.run.environment import masker_for
 from harness.run.session import Session
 from harness.scenario.cases import Case
@@ -154,11 +155,17 @@ def _server_command(attempt: Attempt) -> str | None:
     manifest = attempt.manifest
     if manifest["scenario"]["entrypoint"] != "serve" or len(manifest["nodes"]) > 1:
         return None
-    flags = manifest["nodes"][0]["command"][3:]
+    command, model = manifest["nodes"][0]["command"], manifest["model"]
+    entrypoint = manifest["scenario"]["container"]["entrypoint"]
+    as_run = with_model(entrypoint, model["folder"]) if entrypoint else None
+    if not as_run or command[: len(as_run)] != as_run:  # only an image runs the scenario's own
+        entrypoint = ["vllm", "serve"]
+    start = with_model(entrypoint, model["name"])
+    flags = command[len(start) :]
     kept = [
         word
         for before, word in zip(["", *flags], flags, strict=False)
         if before not in _OF_ONE_RUN and word.partition("=")[0] not in _OF_ONE_RUN
     ]
     env = [f"{name}={shlex.quote(value)}" for name, value in manifest["scenario"]["env"].items()]
-    return " ".join([*env, shlex.join(["vllm", "serve", manifest["model"]["name"], *kept])])
+    return " ".join([*env, shlex.join([*start, *kept])])
