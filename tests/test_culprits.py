@@ -1,6 +1,7 @@
 """Bisecting a night's new failures, and remembering what was found."""
 
 import time
+from datetime import date
 
 import pytest
 
@@ -8,9 +9,12 @@ from fixtures.bundles import publish_wheel
 from fixtures.history import make_history
 from fixtures.nights import BOOM, OTHER, Try
 from harness.cli.main import main
+from harness.run.manifest import describe_case
+from harness.scenario.cases import load_cases
 from harness.search import prefetch
 from harness.search.case_subject import CaseSubject
 from harness.search.trial import Result, Trial
+from harness.settings import Settings
 
 pytest_plugins = ["fixtures.reporting"]
 
@@ -70,6 +74,35 @@ def test_a_culprit_is_found_once_and_shown_from_then_on(nights, report, trials, 
     assert trials == []
     night("0.22.0", OTHER)
     assert report().failures[0]["culprit"] is None
+
+
+def test_a_rerun_and_a_search_keep_the_nights_options(nights, report, trials, tmp_path):
+    (rules := tmp_path / "rules.yaml").write_text("{}")
+    options = {
+        "dependencies_as_of": date(2026, 1, 2),
+        "base_image": "ubuntu:24.04",
+        "share_compile_cache": True,
+        "core_dumps": True,
+        "rules": rules,
+    }
+    (tmp_path / "case.yaml").write_text("model: tiny-moe")
+    written = describe_case(
+        load_cases(tmp_path / "case.yaml")[0],
+        Settings(**{name.replace("_", "-"): value for name, value in options.items()}),
+        "cuda",
+    )
+    manifest = {name: written[name] for name in options} | {"runtime": "docker"}
+    nights.add("0.20.0", Try(manifest=manifest))
+    nights.add("0.21.0", Try(error=BOOM, manifest=manifest))
+    trials.bad = RELEASES[2:]
+    (failure,) = report("--bisect", "10m").failures
+    assert failure["rerun"].endswith(
+        "--runtime docker --share-compile-cache --core-dumps --dependencies-as-of 2026-01-02 "
+        f"--base-image ubuntu:24.04 --rules {rules}"
+    )
+    assert failure["culprit"]["first_bad"] == "0.20.2"
+    for _, _, settings in trials:
+        assert {name: getattr(settings, name) for name in options} == options
 
 
 def test_nightlies_are_searched_by_their_commits(nights, report, trials, tmp_path):

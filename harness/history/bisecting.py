@@ -97,6 +97,9 @@ class Searcher:
 
     def _bisect(self, seen: Observation, bug: Failure, ends: Ends, seconds: float) -> Conclusion:
         settings = self.settings.model_copy(update=recorded_settings(seen))
+        rules = seen.manifest.get("rules")
+        if settings.rules is None and rules and Path(rules).is_file():
+            settings = settings.model_copy(update={"rules": Path(rules)})
         question = Question(ends.good, ends.bad, repo=self.repo, max_seconds=seconds)
         subject, wanted = CaseSubject(self._case(seen)), Wanted(bug=_as_bug(bug, seen))
         return Bisection(question, subject, wanted, settings).run(False)

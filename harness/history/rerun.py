@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,20 @@ from harness.scenario.inheritance import bundled_folder
 from harness.scenario.variables import names_in
 from harness.target_spec import Form
 
+_SWITCHES = ("tiny", "share_gpu", "share_compile_cache", "strict", "core_dumps")
+_VALUES = ("dependencies_as_of", "base_image")
+
 
 def recorded_settings(seen: Observation) -> dict[str, Any]:
     """By the names of `Settings`."""
     manifest = seen.manifest
     is_tiny = manifest["device"] != "cpu" and bool(manifest["model"].get("stands_in_for"))
-    return {
+    # Older recordings lack some of these, and then the project's own settings hold.
+    names = ("base_image", "share_compile_cache", "core_dumps")
+    given = {name: manifest[name] for name in names if manifest.get(name)}
+    if day := manifest.get("dependencies_as_of"):
+        given["dependencies_as_of"] = date.fromisoformat(day)
+    return given | {
         "device": manifest["device"],
         "runtime": manifest["runtime"],
         "tiny": is_tiny,
@@ -39,7 +48,10 @@ def command_for(change: Change, project: Project) -> str | None:
     words = ["vllm-harness", "run", _name(seen, project), "--vllm", target]
     words += ["--patch", settings["patch"]] if settings["patch"] else []
     words += ["--device", settings["device"], "--runtime", settings["runtime"]]
-    words += [f"--{n.replace('_', '-')}" for n in ("tiny", "share_gpu", "strict") if settings[n]]
+    for name in filter(settings.get, (*_SWITCHES, *_VALUES)):
+        words.append(f"--{name.replace('_', '-')}")
+        if name in _VALUES:
+            words.append(settings[name])
     words += [word for addition in settings["additions"] for word in ("--with", addition)]
     if (rules := seen.manifest.get("rules")) and project.rules_file is None:
         words += ["--rules", rules]

@@ -33,6 +33,9 @@ def describe_case(case: Case, settings: Settings, device: str) -> dict[str, Any]
         "strict": settings.strict,
         "rules": str(settings.rules) if settings.rules else None,
         "dependencies_as_of": settings.dependencies_as_of and str(settings.dependencies_as_of),
+        "base_image": settings.base_image,
+        "share_compile_cache": settings.share_compile_cache,
+        "core_dumps": settings.core_dumps,
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),
