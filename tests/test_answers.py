@@ -26,16 +26,18 @@ WORD, END = {"text": " w"}, {"text": " w", "finish_reason": "length"}
 BLANK = {"text": 0, "listed": 0, "most": 64}
 
 
-def failure_of(serve, choices, ids=None, used=3, **body):
+def failure_of(serve, choices, ids=None, used=3, after=b"", **body):
+    lists = [c if isinstance(c, list) else [c] for c in choices]
+
     class Streaming(BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             self.send_response(200)
             self.end_headers()
-            chunks = [{"id": ids[n] if ids else "a", "choices": [c]} for n, c in enumerate(choices)]
+            chunks = [{"id": ids[n] if ids else "a", "choices": c} for n, c in enumerate(lists)]
             for chunk in (*chunks, {"usage": {"completion_tokens": 4, "prompt_tokens": used}}):
                 self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
-            self.wfile.write(b"data: [DONE]\n\n")
+            self.wfile.write(b"data: [DONE]\n\n" + after)
 
     async def ask():
         async with Client(int(serve(Streaming).rpartition(":")[2]), "m", None) as client:
@@ -55,6 +57,8 @@ def failure_of(serve, choices, ids=None, used=3, **body):
         ([WORD, END], {"ids": "ab"}, "more than one request id"),
         ([WORD | {"index": 0}, END | {"index": 1}], {}, "more than one choice index"),
         ([WORD, END], {"used": 2}, "3 token ids has 2 tokens"),
+        ([WORD, END], {"after": b'data: {"error": "late"}\n\n'}, "went on after [DONE]"),
+        ([WORD, [END, {"finish_reason": "error"}]], {}, "has the finish reason error"),
     ],
 )
 def test_a_stream_that_contradicts_itself_fails(serve, choices, keys, words):

@@ -107,6 +107,60 @@ def test_a_refused_request_is_no_excuse_where_vllm_dies_of_it(run):
     assert diagnose([*started(), *lines, ANSWERED]).outcome == "failed"
 
 
+@pytest.mark.parametrize(
+    ("status", "outcome"), [("400 Bad Request", "passed"), ("500 Internal Server Error", "failed")]
+)
+def test_an_error_that_is_answered_with_500_was_no_bad_request(status, outcome):
+    frames = ["vllm/entrypoints/openai/serving_completion.py:create_completion"]
+    error = logs.logged(logs.API, 9, *traceback("ValueError: no such shape", frames), level="ERROR")
+    answer = ANSWERED.replace("200 OK", status)
+    for lines in ([*error, answer], [answer, *error]):
+        assert diagnose([*started(), *lines, ANSWERED]).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("error", "function", "outcome"),
+    [
+        ("SystemExit: 1", "forward", "failed"),
+        ("SystemExit: 1", "sigterm_handler", "passed"),
+        ("SystemExit: 0", "forward", "passed"),
+    ],
+)
+def test_an_exit_that_nobody_asked_for_fails_a_log(error, function, outcome):
+    lines = logged("ERROR", *traceback(error, [f"vllm/v1/worker/gpu_worker.py:{function}"]))
+    assert diagnose([*started(), *lines, ANSWERED]).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "NCCL error: remote process exited or there was a network error",
+        "RuntimeError: NCCL error: remote process exited or there was a network error",
+        "[../gloo/transport/tcp/pair.cc:9] Connection closed by peer [127.0.0.1]:2",
+    ],
+)
+def test_a_collective_that_lost_its_peer_fails_though_answers_follow(run, line):
+    lines = logged("ERROR", line)
+    assert diagnose([*started(), *lines, ANSWERED]).root_cause.kind == "peer-lost"
+    assert rank1(run, lines).verdict().root_cause.kind == "peer-lost"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("cudaErrorLaunchFailure", "cuda-error"), ("cudaErrorAssert", "device-assert")],
+)
+def test_a_kernels_fault_counts_by_its_name_even_in_a_warning(name, kind):
+    lines = logged("WARNING", f"kernel failed: {name}")
+    assert diagnose([*started(), *lines, ANSWERED]).root_cause.kind == kind
+
+
+def test_a_restart_does_not_undo_a_kill():
+    killed = "/opt/start.sh: line 4: 20295 Killed                  vllm serve m"
+    log = [*started(), ANSWERED, killed]
+    assert diagnose([*log, *started(), ANSWERED]).root_cause.kind == "host-oom"
+    assert diagnose([*log, ANSWERED]).outcome == "passed"  # so it was another process
+
+
 IDLE = "Engine 000: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s"
 STREAM_FAILED = logged("ERROR", "Request cmpl-1 failed with an internal error during generation")
 
@@ -280,10 +334,11 @@ class TestPlainErrors:
         run.expects(kind="python-exception", message="'known'")
         assert run.verdict().is_unexpected_failure
 
-    def test_a_users_excuse_does_not_cover_an_illegal_access_that_it_does_not_name(self, tmp_path):
+    @pytest.mark.parametrize("fault", [ACCESS, "Fatal Python error: Segmentation fault"])
+    def test_a_users_excuse_covers_no_fatal_error_that_it_does_not_name(self, tmp_path, fault):
         rule = "[[rule]]\nname = 'a'\nrole = 'harmless'\nreason = 'b'\npattern = '^Tier down'\n"
         (tmp_path / "rules.toml").write_text(rule + "examples = ['Tier down']")
-        log = [*started(), *logged("ERROR", f"Tier down: {ACCESS}"), ANSWERED]
+        log = [*started(), *logged("ERROR", f"Tier down: {fault}"), ANSWERED]
         assert diagnose(log, rules=load_rules(tmp_path / "rules.toml")).outcome == "failed"
 
 

@@ -126,7 +126,7 @@ def test_a_rule_of_ones_own_comes_first(own):
     "lines",
     [
         failure(API, 9, "OSError: cache tier 1 is down", API_FRAMES),
-        ["cache tier 1 is down, Fatal Python error: just a drill"],
+        ["cache tier 1 is down, CUDA error: just a drill"],
         logged(API, 9, "cache tier 1 is down", level="ERROR"),
     ],
 )

@@ -82,6 +82,12 @@ def test_a_failed_stop_on_both_sides_hides_no_slowdown(expected):
             id="one entry in two wordings",
         ),
         pytest.param(
+            [stopping_badly("leak", entries=["leak|abort"])],
+            [stopping_badly("leak", "abort", entries=["leak|abort"])],
+            *("regression", 3),
+            id="one entry for two failures",
+        ),
+        pytest.param(
             [stopping_badly("leak")],
             [stopping_badly("leak", "abort"), *[stopping_badly("leak")] * 9],
             *("suspect", 6),

@@ -11,6 +11,8 @@ _KEY = re.compile(
 # As Python and JSON write it, or as JSON within a string does. What follows a line that was cut
 # off can bring a quote of its own, but then mostly an opening one.
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\\".*?(?<!\\)\\")(?!\w)"""
+# A logger that writes JSON, such as loguru, can have its own message under "text".
+_JSON_RECORD = re.compile(r'\{.*?(?<!\\)"(?:level(?:name)?|severity)": ?[{"]')
 _ANY_STRING = re.compile(rf"(?<![a-z]{{2}}){_STRING}")
 _TOKEN = re.compile(rf"""(?P<string>{_STRING})|(?P<open>[\[{{(])|(?P<close>[\]}})])|['"]""")
 
@@ -35,11 +37,17 @@ def without_quoted(text: str, every_string: bool = False) -> str:
     return "".join([*parts, text[position:]])
 
 
+def _is_json(text: str) -> bool:
+    return _JSON_RECORD.match(text) is not None
+
+
 def _quoted(text: str) -> Iterator[tuple[int, int]]:
     """A quote that is never closed quotes nothing: any other output may have run into it."""
     position = 0
     while key := _KEY.search(text, position):
         position, depth = key.end(), 0
+        if key[0].startswith('text"') and text.count("{", 0, position) == 1 and _is_json(text):
+            continue
         for token in _TOKEN.finditer(text, position):
             if token.lastgroup is None:
                 break

@@ -15,6 +15,7 @@ from harness.text import duration, shorten
 LONGEST_PREFILL = 30.0  # seconds in which a healthy engine may report no token
 _STARTING = (Stage.UNSEEN, Stage.STARTUP)
 _OF_A_PEER = (Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.HANG)  # whose partner has failed
+_OF_THE_SERVERS_DEATH = ("killed", "bad-exit", "crash-exit")  # a restart does not undo it
 _BAD_EXIT = re.compile(r"exit code: (?!0|-15|None)")
 
 
@@ -29,10 +30,12 @@ def triage(
     # Ray drops the lines that another actor has just printed, so either half may be missing.
     habits = {pair for n, at in filter(None, past) for pair in ((n, at), (n, ""), ("", at))}
     habits.discard(("", ""))
+    errors_500 = [f for f in findings if f.matched.startswith('" 500 ')]
     for finding in findings:
         # A trainer's log can end on an error of its own that it has got past before.
         is_habit = _is_anothers(finding, timeline) and _habit(finding) in habits
-        if is_habit or _is_minor(finding, timeline) or _belongs_to_stop(finding, broken):
+        is_minor = _is_minor(finding, timeline) and not _was_no_refusal(finding, errors_500)
+        if is_habit or is_minor or _belongs_to_stop(finding, broken):
             is_plain = finding.is_plain_error and not _is_anothers(finding, timeline)
             problem = (Problem.of_plain_error if is_plain else Problem.of)(finding)
             (problems if is_plain and is_strict else remarks).append(problem)
@@ -48,6 +51,16 @@ def triage(
         problems.append(problem)
     _trust_first_relay(problems)
     return _in_order(_with_abandoned_hang(problems, timeline)), remarks
+
+
+def _was_no_refusal(finding: Finding, errors_500: Sequence[Finding]) -> bool:
+    """A bad request gets a 4xx. The access log's line comes right before or after the traceback."""
+    if finding.rule is None or finding.rule.name != "bad-request":
+        return False
+    return any(
+        answer.line - finding.line == 1 or finding.moment.order - answer.moment.order in (1, 2)
+        for answer in errors_500
+    )
 
 
 def _habit(finding: Finding) -> tuple[str, str] | None:
@@ -135,13 +148,14 @@ def _is_minor(finding: Finding, timeline: Timeline) -> bool:
     is_compilers = finding.form is Form.LINE and finding.kind is Kind.COMPILE_ERROR
     is_cut_out = finding.form is Form.CUT_OFF and not finding.frames  # by whoever pasted the log
     is_slight = finding.is_plain_error or finding.is_consequence or is_compilers or is_cut_out
-    return is_slight and _went_on(finding, timeline)
+    return is_slight and not finding.is_broken_collective and _went_on(finding, timeline)
 
 
 def _went_on(finding: Finding, timeline: Timeline) -> bool:
     # vLLM logs what it cannot import before it prints its banner.
     order, _, life = finding.moment
     is_own_life = finding.passes_through_vllm and not finding.is_logged
+    is_own_life |= finding.rule is not None and finding.rule.name in _OF_THE_SERVERS_DEATH
     return (life if is_own_life else timeline).last_progress > order
 
 

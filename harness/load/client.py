@@ -6,7 +6,7 @@ import math
 import resource
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -150,19 +150,30 @@ class Client:
             if not request.stream:
                 yield await response.json(content_type=None)
                 return
-            rest = b""
-            async for data in response.content.iter_any():
-                *lines, rest = (rest + data).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:"):
-                        if (event := line[5:].strip()) == b"[DONE]":
-                            return
+            async with aclosing(_events(response)) as events:
+                async for event in events:
+                    if event != b"[DONE]":
                         yield json.loads(event)
+                        continue
+                    with suppress(*_NETWORK_ERRORS):  # the answer is whole, however the line ends
+                        if more := await anext(events, None):
+                            said = more.decode(errors="replace")
+                            raise _Refused(f"the stream went on after [DONE]: {said}")
+                    return
         raise _Refused("the stream ended without [DONE]")
 
 
 class _Refused(Exception):
     pass
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
+    rest = b""
+    async for data in response.content.iter_any():
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                yield line[5:].strip()
 
 
 def _defies_a_recount(request: Request, result: Result) -> bool:
@@ -197,7 +208,9 @@ def _absorb(chunk: Any, result: Result) -> bool:
             result.prompt_tokens = int(usage["prompt_tokens"])
     if not chunk.get("choices"):
         return False
-    choice = chunk["choices"][0]
+    choice, *others = chunk["choices"]
+    if failed := {other.get("finish_reason") for other in others} & {"error", "abort"}:
+        result.note_flaw(f"one choice of an answer has the finish reason {min(failed)}")
     result.add_finish(choice)
     delta = choice.get("delta") or {}
     if [key for key in delta if delta[key]] == ["role"] and not result.chunks:

@@ -14,6 +14,8 @@ _DIFFERENT_KEPT = 2000  # of each form
 _WORDINGS_KEPT = 10  # of one traceback, which a `known_failure` may tell apart by their numbers
 # These are meant to end the thread or the process in which they are raised.
 _OF_NO_REQUEST = ("interrupted", "side-job")
+_FAILED_EXIT = re.compile(r"SystemExit: (?!0$|None$)")
+_OF_A_COLLECTIVE = re.compile(r"[NR]CCL|[Gg]loo")
 _NUMBERS = re.compile(r"[0-9a-f]*\d[0-9a-f]*")
 # Frames that every call passes through.
 _PLUMBING = re.compile(r":(?:__call__|<(?!module)\w+>|\w*wrapper|inner|_?wrapped\w*|0x\w+|)$")
@@ -70,6 +72,9 @@ class Finding:
         """A rule says that it does no harm, and vLLM does not say otherwise."""
         if self.rule is None or self.role is not RuleRole.NOTE:
             return self.role is RuleRole.HARMLESS
+        is_at_work = self.moment.stage in (Stage.SERVING, Stage.BATCH)
+        if is_at_work and _FAILED_EXIT.match(self.message) and "handler" not in self._innermost:
+            return False  # only a signal's handler exits like that because somebody asked
         is_unasked = "CancelledError" in self.matched and self.moment.stage is not Stage.STOPPING
         if self.rule.name in _OF_NO_REQUEST and not is_unasked:
             return True
@@ -82,11 +87,22 @@ class Finding:
     @property
     def is_plain_error(self) -> bool:
         """Without a traceback, and no fault of a GPU, a collective or a transfer."""
-        is_bare = self.form is Form.BARE and not (self.is_fatal or self.kind in OF_A_FAULT)
+        is_fault = self.is_fatal or self.kind in OF_A_FAULT or self.is_broken_collective
+        is_bare = self.form is Form.BARE and not is_fault
         is_ruled = self.rule is not None and self.rule.is_own
         return (self.form is Form.PLAIN or is_bare) and not (
             is_ruled or self.is_excused or self.is_handled
         )
+
+    @property
+    def is_broken_collective(self) -> bool:
+        """A connection that NCCL or gloo has lost is another rank's, and never a client's."""
+        is_lost = self.rule is not None and self.rule.name == "peer-lost"
+        return is_lost and _OF_A_COLLECTIVE.search(self.message) is not None
+
+    @property
+    def _innermost(self) -> str:
+        return "".join(self.frames[-1:])
 
     @property
     def stack(self) -> str:

@@ -73,12 +73,13 @@ class RuleBook:
         if not matches:
             return None
         first = matches[0]
-        # A broad excuse must not cover a kernel's fault that it does not name.
-        faults = [match for match in matches if match.rule.kind in OF_A_KERNEL]
         if first.rule.role is RuleRole.HARMLESS:
-            return next((fault for fault in faults if not _overlap(fault, first)), first)
+            # A broad excuse must not cover a fatal error that it does not name.
+            fatal = (match for match in matches if match.rule.fatal)
+            return next((match for match in fatal if not _overlap(match, first)), first)
         if echo and not follows_a_key(text, first.found.start()):
-            return next(iter(faults), None)  # bare text, of which nothing shows the end
+            # Bare text, of which nothing shows the end.
+            return next((match for match in matches if match.rule.kind in OF_A_KERNEL), None)
         return first
 
     def echo(self, text: str) -> Rule | None:

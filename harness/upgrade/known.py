@@ -52,12 +52,15 @@ def _unshared(own: Sequence[Launch], others: Sequence[Launch]) -> list[tuple[Lau
 
 
 def _shows(launch: Launch, origin: Launch, cause: Failure) -> bool:
-    """Versions word one failure differently, so the entry that names it counts as well."""
+    """Versions word one failure differently, so the entry that names it counts as well. But one
+    entry can name two failures, so each stands for only one, and must do the same harm."""
+    if any(own.signature == cause.signature for own in launch.verdict.causes):
+        return True
     entries = origin.entries_for(cause)
-    return any(
-        own.signature == cause.signature or any(e in entries for e in launch.entries_for(own))
-        for own in launch.verdict.causes
-    )
+    paired = {other.signature for other in origin.verdict.causes}
+    unpaired = (own for own in launch.verdict.causes if own.signature not in paired)
+    is_named = any(entry in entries for own in unpaired for entry in launch.entries_for(own))
+    return is_named and launch.is_cut_short == origin.is_cut_short
 
 
 def _could_show(launch: Launch, cause: Failure) -> bool:
