@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from harness.errors import UsageError
-from harness.options import OPTIONS
+from harness.options import OPTIONS, Option
 from harness.project import find_project
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
@@ -13,11 +13,6 @@ from harness.settings import Settings, load_settings
 from harness.text import did_you_mean
 
 StrPath = str | os.PathLike[str]
-_TYPES: dict[object, tuple[tuple[type, ...], str]] = {
-    str: ((str,), "text"),  # as a number, the version 0.30 would be 0.3
-    bool: ((bool,), "True or False"),
-    StrPath: ((str, os.PathLike), "a path"),
-}
 
 
 class Options(TypedDict, total=False):
@@ -35,16 +30,28 @@ class Options(TypedDict, total=False):
 
 
 def choose(scenario: StrPath, options: Options) -> tuple[list[Case], Settings]:
-    choices = {option.attribute: option.choices for option in OPTIONS}
+    known = {option.attribute: option for option in OPTIONS if option.in_api}
     for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise UsageError(f"no option '{name}'; {did_you_mean(name, Options.__annotations__)}")
-        if choices[name] and value not in (*choices[name], None):
-            raise UsageError(
-                f"{name} cannot be '{value}'; {did_you_mean(str(value), choices[name])}"
-            )
-        wanted = Options.__annotations__[name]
-        if not (choices[name] or value is None or isinstance(value, _TYPES[wanted][0])):
-            raise UsageError(f"{name} takes {_TYPES[wanted][1]}, not {value!r}")
+        if name not in known:
+            raise UsageError(f"no option '{name}'; {did_you_mean(name, known)}")
+        if value is not None:
+            _check_type(known[name], value)
     project = find_project(Path.cwd())
     return select_cases(project, [os.fspath(scenario)]), load_settings(project, options)
+
+
+def _check_type(option: Option, value: object) -> None:
+    name = option.attribute
+    if option.choices:
+        if value not in option.choices:
+            fix = did_you_mean(str(value), option.choices)
+            raise UsageError(f"{name} cannot be '{value}'; {fix}")
+        return
+    if option.metavar is None:
+        fits, wanted = isinstance(value, bool), "True or False"
+    elif option.is_path:
+        fits, wanted = isinstance(value, str | os.PathLike), "a path"
+    else:  # as a number, the version 0.30 would be 0.3
+        fits, wanted = isinstance(value, str), "text"
+    if not fits:
+        raise UsageError(f"{name} takes {wanted}, not {value!r}")

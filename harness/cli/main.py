@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.cli import bisect_arguments, report_arguments, reproduce_arguments
 from harness.errors import MachineError, UsageError
-from harness.options import OF_A_WHOLE_RUN, OPTIONS, RULES
+from harness.options import BY_ATTRIBUTE, OPTIONS, Affects
 from harness.text import progress
 
 _SCENARIOS = "a scenario's name, one case such as 'dp2_ep[eager]', a file or a folder"
@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     diagnose.add_argument(
         "--strict", action="store_true", help="let an ERROR line that no rule knows fail the log"
     )
-    diagnose.add_argument("--rules", **RULES.argparse_keywords())
+    diagnose.add_argument("--rules", **BY_ATTRIBUTE["rules"].argparse_keywords())
     doctor = command("doctor", "doctor", "doctor", "check that this machine can run scenarios")
     depth = doctor.add_mutually_exclusive_group()
     depth.add_argument("--quick", action="store_true", help="fetch nothing, and take no GPU")
@@ -110,10 +110,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     for option in OPTIONS:
         searches = [shrink, explore] if option.name == "vllm" else [shrink, explore, bisect]
-        for added in (run,) if option.name in OF_A_WHOLE_RUN else (run, doctor, *searches):
-            added.add_argument(
-                f"--{option.name}", dest=option.attribute, **option.argparse_keywords()
-            )
+        for added in (run,) if option.affects is Affects.WHOLE_RUN else (run, doctor, *searches):
+            added.add_argument(option.flag, dest=option.attribute, **option.argparse_keywords())
     return parser
 
 

@@ -71,7 +71,7 @@ class Guard:
             fail_the_run(session, "The run was interrupted.")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        given = [o for o in OPTIONS if self._config.getoption(f"vllm_harness_{o.attribute}")]
+        given = [o for o in OPTIONS if self._config.getoption(o.pytest_dest)]
         if self._has_served or self._has_skipped:
             given = [option for option in given if option.attribute in _ONLY_FOR_SCENARIOS]
         elif not self._has_others:

@@ -24,8 +24,7 @@ _may_have_table = cache(may_have_table)
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("vllm-harness", "vLLM regression scenarios")
     for option in OPTIONS:
-        destination = f"vllm_harness_{option.attribute}"
-        group.addoption(option.pytest_flag, dest=destination, **option.argparse_keywords())
+        group.addoption(option.pytest_flag, dest=option.pytest_dest, **option.argparse_keywords())
 
 
 @pytest.hookimpl(tryfirst=True, optionalhook=True)

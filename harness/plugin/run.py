@@ -41,7 +41,7 @@ def scenario_file(parent: pytest.Collector, path: Path, project: Project) -> pyt
 
 
 def settings_of(config: pytest.Config, project: Project) -> Settings:
-    options = {o.attribute: config.getoption(f"vllm_harness_{o.attribute}") for o in OPTIONS}
+    options = {o.attribute: config.getoption(o.pytest_dest) for o in OPTIONS}
     try:
         return load_settings(project, options)
     except UsageError as error:
