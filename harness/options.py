@@ -181,4 +181,4 @@ OPTIONS = (
     ),
 )
 BY_ATTRIBUTE = {option.attribute: option for option in OPTIONS}
-OF_A_WHOLE_RUN = tuple(o.attribute for o in OPTIONS if o.affects is Affects.WHOLE_RUN)
+OF_A_WHOLE_RUN = tuple(o.name for o in OPTIONS if o.affects is Affects.WHOLE_RUN)

@@ -18,6 +18,7 @@ from harness import cache
 from harness.errors import MachineError, UnavailableError, UsageError
 from harness.history.builds import Build
 from harness.report.terminal import describe
+from harness.run.spec import RunSpec
 from harness.runtime.base import NodeNeeds
 from harness.targets.eviction import keep_under
 from harness.targets.pull_request import base_of
@@ -206,7 +207,9 @@ def test_a_pull_request_is_laid_over_its_merge_base(bench, site, clone, github, 
     assert "patched rank" in (package / "worker.py").read_text()
     assert (package / "mine.py").exists()
     build = Build.of(asdict(target))
-    assert (build.pinned, build.patch_option) == ("pr:7", str(bench.folder / "my.patch"))
+    manifest = {"target": asdict(target), "model": {}, "device": "cpu", "runtime": "local"}
+    flags = RunSpec.from_manifest(manifest, build.pinned).flags()
+    assert flags[:4] == ["--vllm", "pr:7", "--patch", str(bench.folder / "my.patch")]
 
 
 def test_a_merged_request_without_a_build_takes_the_nearest(bench, site, clone, github, capsys):

@@ -260,7 +260,7 @@ def test_the_command_for_bisect(bench, ends, words):
     row = Row("a", "a", "", "", Judgement.CHANGED, when="a=$(b)")
     command = bisect_command(case, row, ends, bench.settings(tiny=True), find_project(bench.folder))
     assert command.startswith(
-        f"vllm-harness bisect case {words} --when 'a=$(b)' --tiny --device cpu"
+        f"vllm-harness bisect case {words} --when 'a=$(b)' --device cpu --tiny"
     )
 
 

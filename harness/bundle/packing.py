@@ -118,7 +118,8 @@ def _redactor(replay: Replay, unwanted: list[str], texts: list[str]) -> Redactor
     for host in filter(None, (one.get("host") for one in (*makers, *manifest["nodes"]))):
         redactor.know("host", host)
         redactor.know("host", host.partition(".")[0])
-    images = (target.get("image_name"), replay.case.scenario.container.image)
+    base_image = manifest.get("options", {}).get("base_image")
+    images = (target.get("image_name"), replay.case.scenario.container.image, base_image)
     for text in (json.dumps(manifest), *(f"image:{image}" for image in images), *texts):
         redactor.learn(text)
     return redactor

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.cli import common
 from harness.errors import UsageError
 from harness.replay import hazards
-from harness.replay.pinning import recorded_options, require_whole
+from harness.replay.pinning import replay_spec, require_whole
 from harness.replay.source import Replay, is_replayable, read_replay
 from harness.run.manifest import made_by
 from harness.scenario.writing import as_yaml, keys_of
@@ -26,14 +26,14 @@ def open_replay(names: Sequence[str], options: Namespace) -> tuple[Replay, Setti
     scratch = own.results / "replay" / "unpacked"
     replay = read_replay(names[0], scratch)
     require_whole(replay)
-    recorded = recorded_options(replay, bool(options.vllm), scratch)
     given = {name: value for name, value in vars(options).items() if value is not None}
-    settings = common.settings(Namespace(**recorded | given))
-    if _is_foreign(replay, own.results):
+    spec, is_foreign = replay_spec(replay, given, scratch), _is_foreign(replay, own.results)
+    spec = spec.without("rules") if is_foreign or own.rules else spec.without_missing_rules()
+    settings = common.settings(Namespace(**spec.options, **given))
+    if is_foreign:
         of_build = () if options.vllm else hazards.of_build(settings)
-        _require_trust(replay, settings, [*of_build, *hazards.of_case(replay.case)], options.trust)
-    elif (rules := replay.manifest.get("rules")) and not own.rules and Path(rules).is_file():
-        settings = settings.model_copy(update={"rules": Path(rules)})
+        found = [*of_build, *hazards.of_options(spec), *hazards.of_case(replay.case)]
+        _require_trust(replay, settings, found, options.trust)
     return replay, settings
 
 

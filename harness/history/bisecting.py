@@ -13,7 +13,7 @@ from harness.history.changes import Change, State
 from harness.history.culprits import NOT_SEARCHED, Culprit, Ends, ends_of, remember
 from harness.history.entries import Entry
 from harness.history.observation import Observation
-from harness.history.rerun import recorded_settings
+from harness.history.rerun import recorded_spec
 from harness.history.setting import scenario_digest
 from harness.judge.verdict import Failure
 from harness.project import Project
@@ -96,7 +96,8 @@ class Searcher:
         return min(usable, key=lambda option: _cost(option[0]))
 
     def _bisect(self, seen: Observation, bug: Failure, ends: Ends, seconds: float) -> Conclusion:
-        settings = self.settings.model_copy(update=recorded_settings(seen))
+        spec = recorded_spec(seen, self.project).without("vllm")
+        settings = spec.without_missing_rules().apply_to(self.settings)
         question = Question(ends.good, ends.bad, repo=self.repo, max_seconds=seconds)
         subject, wanted = CaseSubject(self._case(seen)), Wanted(bug=_as_bug(bug, seen))
         return Bisection(question, subject, wanted, settings).run(False)

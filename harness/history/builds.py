@@ -72,11 +72,6 @@ class Build:
         revision = self._base_revision
         return revision if revision and is_commit(revision) else self.spec
 
-    @property
-    def patch_option(self) -> str | None:
-        """For `--patch`, beside `pinned`."""
-        return next((source for source in self.patch_sources if not source.startswith("pr:")), None)
-
     def __str__(self) -> str:
         name = self.spec if self.is_release else self.version
         if is_commit(self.spec) and self.spec[:7] not in name:

@@ -28,6 +28,7 @@ class _Target(BaseModel):
 class _Case(BaseModel):
     file: str = ""
     rules: str | None = None
+    options: dict[str, Any] = {}
     device: str
     topology: _Topology
     scenario: dict[str, Any]

@@ -1,31 +1,22 @@
 """The options that a recording was made with, and the command that makes it again."""
 
 import math
-import shlex
 from pathlib import Path
-from typing import Any
 
 from harness.history.changes import Change
 from harness.history.observation import Observation
 from harness.project import Project
+from harness.run.spec import RunSpec
 from harness.scenario.inheritance import bundled_folder
 from harness.scenario.variables import names_in
 from harness.target_spec import Form
 
 
-def recorded_settings(seen: Observation) -> dict[str, Any]:
-    """By the names of `Settings`."""
-    manifest = seen.manifest
-    is_tiny = manifest["device"] != "cpu" and bool(manifest["model"].get("stands_in_for"))
-    return {
-        "device": manifest["device"],
-        "runtime": manifest["runtime"],
-        "tiny": is_tiny,
-        "share_gpu": bool(manifest.get("share_gpu")),
-        "strict": bool(manifest.get("strict")),
-        "additions": list(seen.build.additions if seen.build else ()),
-        "patch": Path(patch) if (patch := seen.build and seen.build.patch_option) else None,
-    }
+def recorded_spec(seen: Observation, project: Project) -> RunSpec:
+    """The project's own rules win, since the recorded path may be another machine's."""
+    assert seen.build
+    spec = RunSpec.from_manifest(seen.manifest, seen.build.pinned)
+    return spec.without("rules") if project.rules_file else spec
 
 
 def command_for(change: Change, project: Project) -> str | None:
@@ -35,19 +26,13 @@ def command_for(change: Change, project: Project) -> str | None:
         return None
     is_flaky = rate and 0 < rate.failures < rate.runs
     repeat = math.ceil(math.log(0.05, 1 - rate.failures / rate.runs)) if rate and is_flaky else 1
-    settings, target = recorded_settings(seen), seen.build.pinned
-    words = ["vllm-harness", "run", _name(seen, project), "--vllm", target]
-    words += ["--patch", settings["patch"]] if settings["patch"] else []
-    words += ["--device", settings["device"], "--runtime", settings["runtime"]]
-    words += [f"--{n.replace('_', '-')}" for n in ("tiny", "share_gpu", "strict") if settings[n]]
-    words += [word for addition in settings["additions"] for word in ("--with", addition)]
-    if (rules := seen.manifest.get("rules")) and project.rules_file is None:
-        words += ["--rules", rules]
-    command = shlex.join(map(str, words + ["--repeat", str(repeat)] * (repeat > 1)))
+    command = recorded_spec(seen, project).command("run", _name(seen, project))
+    if repeat > 1:
+        command += f" --repeat {repeat}"
     scenario = seen.manifest["scenario"]
     if names := names_in([scenario.get("args"), scenario.get("env")]):
         command += f"  # set {' and '.join(names)} first"
-    if target == Form.NIGHTLY and seen.build.revision:  # --vllm takes only a full hash
+    if seen.build.pinned == Form.NIGHTLY and seen.build.revision:  # --vllm takes only a full hash
         command += f"  # nightly has moved on: name the full hash of {seen.build.revision}"
     return command
 

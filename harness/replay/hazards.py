@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from harness.run.spec import RunSpec
 from harness.scenario.cases import Case
 from harness.scenario.outputs import EAGER, ONE_RANK
 from harness.scenario.variables import texts_in
@@ -24,6 +25,13 @@ def of_build(settings: Settings) -> Iterator[str]:
     yield from (f"installs {addition}" for addition in settings.additions)
     if settings.patch:
         yield f"changes vLLM's code with {settings.patch}"
+
+
+def of_options(spec: RunSpec) -> Iterator[str]:
+    """Any value may name an image or a file, as that of --base-image does."""
+    for name, value in spec.other_options().items():
+        if value is not True and (flags := RunSpec({name: value}).flags()):
+            yield f"runs with {shlex.join(flags)}"
 
 
 def of_case(case: Case) -> Iterator[str]:

@@ -4,17 +4,19 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 from harness import cache
 from harness.errors import UsageError
+from harness.options import OPTIONS, Affects
 from harness.record.format import write_atomically
 from harness.record.redaction import PLACEHOLDER
 from harness.record.secrets import MASK
 from harness.replay import archive
 from harness.replay.source import Replay
+from harness.run.spec import RunSpec
 from harness.scenario.consistency import conflicts
 from harness.scenario.schema import Scenario
 from harness.target_spec import Form, parse_spec
@@ -22,20 +24,24 @@ from harness.target_spec import Form, parse_spec
 _AS_API_KEY = re.compile(rf"""(?i)(?:api[_-]key[ =]|Bearer )["']?{re.escape(MASK)}""")
 
 
-def recorded_options(replay: Replay, has_other_vllm: bool, scratch: Path) -> dict[str, Any]:
-    """By the names of `Settings`. Another vLLM comes without the recorded one's changes."""
-    manifest = replay.manifest
-    options: dict[str, Any] = {name: bool(manifest.get(name)) for name in ("share_gpu", "strict")}
-    if has_other_vllm:
-        return options | {"device": manifest["device"]}
-    return options | {
-        "device": manifest["device"],
-        "runtime": manifest["runtime"] if manifest["runtime"] in ("docker", "local") else None,
-        "vllm": _target(replay),
-        "additions": list(replay.build.additions),
-        "patch": _patch(replay, scratch),
-        "dependencies_as_of": _day(replay),
-    }
+def replay_spec(replay: Replay, given: Mapping[str, object], scratch: Path) -> RunSpec:
+    """What the recording adds to the `given` options.
+
+    Another vLLM comes without the recorded one's changes.
+    """
+    spec = RunSpec.from_manifest(replay.manifest, replay.build.pinned)
+    redacted = [k for k, v in spec.other_options().items() if PLACEHOLDER.search(str(v))]
+    spec = spec.without("tiny", *redacted)  # the case names the model that ran
+    if "vllm" in given:
+        return spec.without(*given, *(o.attribute for o in OPTIONS if o.affects is Affects.TARGET))
+    spec = spec.replace(
+        vllm=_target(replay), patch=_patch(replay, scratch), dependencies_as_of=_day(replay)
+    )
+    if spec.options["runtime"] not in ("docker", "local"):
+        spec = spec.without("runtime")
+    if given.get("runtime", "docker") != "docker":
+        spec = spec.without("base_image")
+    return spec.without(*given)
 
 
 def require_whole(replay: Replay) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from harness.deploy.plan import Allocation, Plan
 from harness.dialect.kernels import compiler_notes, kernel_notes
 from harness.models.choice import ReadyModel
+from harness.run.spec import RunSpec
 from harness.scenario.cases import Case
 from harness.settings import Settings
 from harness.targets.target import Target
@@ -33,6 +34,7 @@ def describe_case(case: Case, settings: Settings, device: str) -> dict[str, Any]
         "strict": settings.strict,
         "rules": str(settings.rules) if settings.rules else None,
         "dependencies_as_of": settings.dependencies_as_of and str(settings.dependencies_as_of),
+        "options": RunSpec.from_settings(settings).other_options(),
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),

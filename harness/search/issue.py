@@ -1,10 +1,13 @@
 """A bisection's result as Markdown for a vLLM issue."""
 
+import shlex
 from collections.abc import Iterator
 
 from harness.dialect.versions import USUAL_SUSPECTS
+from harness.options import OPTIONS
 from harness.record.secrets import without_tokens
 from harness.report.markdown import block, code, folded, table
+from harness.run.spec import RunSpec
 from harness.search.candidates import target_of
 from harness.search.conclusion import Change, Conclusion
 from harness.search.strategy import Outcome
@@ -127,11 +130,21 @@ def _dependencies(found: Conclusion) -> Iterator[str]:
     if others := [change for change in changes if change not in usual]:
         yield folded(f"{counted(len(others), 'other package')} changed", listed(others))
     if newer and (pin := next((c for c in usual + others if c.before and c.after), None)):
-        options = f"--vllm {target_of(newer, found.question)}"
-        if commit := found.commit(newer):
-            options += f" --dependencies-as-of {found.settings.dependencies_as_of or commit.day}"
-        options += f" --with {pin.package}=={(pin.before or '').partition('+')[0]}"
+        options = _options_to_test(found, newer, pin)
         yield f"The cause may be one of these. To test one, run with, say, {code(options)}."
+
+
+def _options_to_test(found: Conclusion, name: str, pin: Change) -> str:
+    """Those of a trial of `name`, with one package as it was before."""
+    settings, commit = found.settings, found.commit(name)
+    build = RunSpec({}).replace(
+        vllm=target_of(name, found.question),
+        dependencies_as_of=settings.dependencies_as_of or (commit and commit.day),
+        additions=[f"{pin.package}=={(pin.before or '').partition('+')[0]}", *settings.additions],
+    )
+    paths = (option.attribute for option in OPTIONS if option.is_path)  # the text is made public
+    others = RunSpec.from_settings(settings).without(*build.options, *paths)
+    return shlex.join(map(without_tokens, [*build.flags(), *others.flags()]))
 
 
 def _evidence(found: Conclusion) -> Iterator[str]:

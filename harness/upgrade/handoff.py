@@ -1,16 +1,12 @@
 """The command that bisects a difference."""
 
-import shlex
-
 from harness.project import Project
+from harness.run.spec import RunSpec
 from harness.scenario.cases import Case
 from harness.scenario.inheritance import bundled_folder
 from harness.settings import Settings
 from harness.targets.names import COMMUNITY, is_commit, release_of
 from harness.upgrade.row import Row
-
-_SWITCHES = ("tiny", "share_gpu", "share_compile_cache", "strict")
-_VALUES = ("device", "runtime", "base_image", "dependencies_as_of", "rules")
 
 
 def bisect_command(
@@ -19,20 +15,12 @@ def bisect_command(
     old, new = ends
     if row.when is None or old == new or settings.patch or new.startswith("pr:"):
         return None
-    words = ["vllm-harness", "bisect", *_case(case, project), *_ends(old, new)]
+    words = ["bisect", *_case(case, project), *_ends(old, new)]
     words += ["--when", row.when] if row.when else []
-    words += [_flag(name) for name in _SWITCHES if getattr(settings, name)]
-    for name in _VALUES:
-        words += [_flag(name), str(value)] if (value := getattr(settings, name)) else []
-    words += [word for addition in settings.additions for word in ("--with", addition)]
-    command = shlex.join(words)
+    command = RunSpec.from_settings(settings).without("vllm").command(*words)
     if "--versions" in words:
         return f"{command}  # list the builds between the two as well"
-    return command + "  # --repo is your clone of vLLM" * ("--repo" in words)
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    return f"{command}  # --repo is your clone of vLLM" if "--repo" in words else command
 
 
 def _case(case: Case, project: Project) -> list[str]:

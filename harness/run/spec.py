@@ -1,0 +1,91 @@
+"""One description of a run, for all that repeats one: a replay, a rerun or a bisection."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any, Self
+
+from harness.options import BY_ATTRIBUTE, OPTIONS
+from harness.settings import Settings, parse_options
+
+_DECIDING = [option.attribute for option in OPTIONS if option.decides_run]
+# The manifest has these in fields of their own, and all others under `options`.
+_IN_OWN_FIELDS = {
+    *("vllm", "patch", "additions", "dependencies_as_of", "runtime"),
+    *("device", "tiny", "share_gpu", "strict", "rules"),
+}
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """The options that decide how a case runs, as JSON values by their names in `Settings`.
+
+    An option that is absent is left to the project's settings. Whoever repeats a run starts
+    from all of them and names those that it changes, so a new option is never lost.
+    """
+
+    options: Mapping[str, Any]
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        return cls({name: _as_json(getattr(settings, name)) for name in _DECIDING})
+
+    @classmethod
+    def from_manifest(cls, manifest: Mapping[str, Any], vllm: str) -> Self:
+        """Of a case that was launched. `vllm` names its build again, since a tag moves."""
+        target, model = manifest["target"], manifest["model"]
+        sources = (patch["source"] for patch in target.get("patches") or ())
+        own = {
+            "vllm": vllm,
+            "patch": next((source for source in sources if not source.startswith("pr:")), None),
+            "device": manifest["device"],
+            "runtime": manifest["runtime"],
+            "tiny": manifest["device"] != "cpu" and bool(model.get("stands_in_for")),
+            "share_gpu": bool(manifest.get("share_gpu")),
+            "strict": bool(manifest.get("strict")),
+            "additions": list(target.get("additions") or ()),
+            "dependencies_as_of": manifest.get("dependencies_as_of"),
+            "rules": manifest.get("rules"),
+        }
+        return cls(own | cls(manifest.get("options") or {}).other_options())
+
+    def other_options(self) -> dict[str, Any]:
+        """Those for which the manifest has no field of their own."""
+        names = (name for name in _DECIDING if name not in _IN_OWN_FIELDS)
+        return {name: self.options[name] for name in names if name in self.options}
+
+    def replace(self, **options: Any) -> Self:
+        return type(self)({**self.options, **{k: _as_json(v) for k, v in options.items()}})
+
+    def without(self, *names: str) -> Self:
+        return type(self)({k: v for k, v in self.options.items() if k not in names})
+
+    def without_missing_rules(self) -> Self:
+        """A recording has only the path of its rules, which may not be on this machine."""
+        rules = self.options.get("rules")
+        return self if rules and Path(rules).is_file() else self.without("rules")
+
+    def apply_to(self, settings: Settings) -> Settings:
+        return settings.model_copy(update=parse_options(self.options))
+
+    def flags(self) -> list[str]:
+        """The options that are set, as words of a command line."""
+        words = []
+        for name, value in self.options.items():
+            flag = BY_ATTRIBUTE[name].flag
+            if value is True:
+                words.append(flag)
+            elif value is not None and value is not False:
+                for one in value if isinstance(value, list) else [value]:
+                    words += [flag, str(one)]
+        return words
+
+    def command(self, *arguments: str) -> str:
+        """For a shell. `arguments` are the subcommand and what it takes besides."""
+        return shlex.join(["vllm-harness", *arguments, *self.flags()])
+
+
+def _as_json(value: Any) -> Any:
+    return str(value) if isinstance(value, Path | date) else value
