@@ -131,7 +131,8 @@ def test_the_run_that_a_bisection_suggests_names_no_path_or_token(bench, setting
     found = SimpleNamespace(settings=settings, question=Question("a", "b"), commit=lambda _: None)
     pin = Change("torch", "2.8.0+cu128", "2.9.0")
     again = common.settings(parsed(f"vllm-harness run {_options_to_test(found, '0.11.0', pin)}"))
-    changed = {"additions": ["ray==2.9", "torch==2.8.0"], "patch": None, "rules": None}
+    changed = {"additions": ["ray==2.9", "torch==2.8.0"]}
+    changed |= {option.attribute: None for option in DECIDING if option.is_path}
     assert decisive(again) == decisive(settings) | changed
     found.settings = settings.model_copy(update={"additions": [private]})
     assert "hunter2" not in _options_to_test(found, "0.11.0", pin)
@@ -157,7 +158,7 @@ def test_someone_elses_base_image_needs_trust(replayed, manifest, capsys):
     manifest["target"] |= {"additions": [], "patches": []}
     manifest["scenario"]["env"] = {}
     with pytest.raises(UsageError, match="--trust"):
-        replayed(made_by={})
+        replayed(made_by={}, options={"base_image": "some/name:1", "core_dumps": True})
     assert capsys.readouterr().err.endswith("files:\n  it runs with --base-image some/name:1\n")
 
 

@@ -71,13 +71,13 @@ class RunSpec:
         return settings.model_copy(update=parse_options(self.options))
 
     def flags(self) -> list[str]:
-        """The options that are set, as words of a command line."""
+        """The options that are not at their defaults, as words of a command line."""
         words = []
         for name, value in self.options.items():
             flag = BY_ATTRIBUTE[name].flag
             if value is True:
                 words.append(flag)
-            elif value is not None and value is not False:
+            elif value not in (None, Settings.model_fields[name].default):
                 for one in value if isinstance(value, list) else [value]:
                     words += [flag, str(one)]
         return words
