@@ -99,7 +99,7 @@ def test_defaults_print_no_flag():
 
 
 def test_what_an_older_manifest_does_not_say_is_left_to_the_settings(settings, manifest):
-    del manifest["options"]
+    del manifest["base_image"], manifest["share_compile_cache"], manifest["core_dumps"]
     assert RunSpec.from_manifest(manifest, settings.vllm).apply_to(settings) == settings
 
 
@@ -151,18 +151,19 @@ def test_a_replay_elsewhere_leaves_the_base_image_behind(replayed, words):
 
 
 def test_a_redacted_base_image_is_left_out(replayed):
-    assert replayed(options={"base_image": "[host-1]/cuda"}).base_image is None
+    assert replayed(base_image="[host-1]/cuda").base_image is None
 
 
 def test_someone_elses_base_image_needs_trust(replayed, manifest, capsys):
     manifest["target"] |= {"additions": [], "patches": []}
     manifest["scenario"]["env"] = {}
     with pytest.raises(UsageError, match="--trust"):
-        replayed(made_by={}, options={"base_image": "some/name:1", "core_dumps": True})
-    assert capsys.readouterr().err.endswith("files:\n  it runs with --base-image some/name:1\n")
+        replayed(made_by={})
+    asked = capsys.readouterr().err
+    assert "  it runs with --base-image some/name:1\n" in asked
+    assert "--core-dumps" not in asked and "--dependencies-as-of" not in asked
 
 
 def test_someone_elses_recording_chooses_no_file_here(bench, replayed, settings):
-    options = {"results": "elsewhere", "rules": str(settings.rules), "of_a_later_harness": 1}
-    again = replayed("--trust", made_by={}, options=options)
+    again = replayed("--trust", made_by={}, results="elsewhere", rules=str(settings.rules))
     assert (again.results, again.rules) == (bench.folder / "results", None)

@@ -28,8 +28,8 @@ def of_build(settings: Settings) -> Iterator[str]:
 
 
 def of_options(spec: RunSpec) -> Iterator[str]:
-    """Any value may name an image or a file, as that of --base-image does."""
-    for name, value in spec.other_options().items():
+    """Any value but a date may name an image or a file, as that of --base-image does."""
+    for name, value in spec.without("dependencies_as_of").manifest_fields().items():
         if value is not True and (flags := RunSpec({name: value}).flags()):
             yield f"runs with {shlex.join(flags)}"
 

@@ -30,7 +30,7 @@ def replay_spec(replay: Replay, given: Mapping[str, object], scratch: Path) -> R
     Another vLLM comes without the recorded one's changes.
     """
     spec = RunSpec.from_manifest(replay.manifest, replay.build.pinned)
-    redacted = [k for k, v in spec.other_options().items() if PLACEHOLDER.search(str(v))]
+    redacted = [k for k, v in spec.manifest_fields().items() if PLACEHOLDER.search(str(v))]
     spec = spec.without("tiny", *redacted)  # the case names the model that ran
     if "vllm" in given:
         return spec.without(*given, *(o.attribute for o in OPTIONS if o.affects is Affects.TARGET))

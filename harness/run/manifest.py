@@ -30,11 +30,7 @@ def describe_case(case: Case, settings: Settings, device: str) -> dict[str, Any]
         **({"load_seconds": case.load_seconds} if case.load_seconds else {}),
         "made_by": made_by(),
         "device": device,
-        "share_gpu": settings.share_gpu,
-        "strict": settings.strict,
-        "rules": str(settings.rules) if settings.rules else None,
-        "dependencies_as_of": settings.dependencies_as_of and str(settings.dependencies_as_of),
-        "options": RunSpec.from_settings(settings).other_options(),
+        **RunSpec.from_settings(settings).manifest_fields(),
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),

@@ -11,11 +11,9 @@ from harness.options import BY_ATTRIBUTE, OPTIONS
 from harness.settings import Settings, parse_options
 
 _DECIDING = [option.attribute for option in OPTIONS if option.decides_run]
-# The manifest has these in fields of their own, and all others under `options`.
-_IN_OWN_FIELDS = {
-    *("vllm", "patch", "additions", "dependencies_as_of", "runtime"),
-    *("device", "tiny", "share_gpu", "strict", "rules"),
-}
+# A manifest says what came of these. It has each of the others as a field of the same name.
+_RESOLVED = ("vllm", "patch", "additions", "runtime", "device", "tiny")
+_RECORDED = [name for name in _DECIDING if name not in _RESOLVED]
 
 
 @dataclass(frozen=True)
@@ -37,24 +35,25 @@ class RunSpec:
         """Of a case that was launched. `vllm` names its build again, since a tag moves."""
         target, model = manifest["target"], manifest["model"]
         sources = (patch["source"] for patch in target.get("patches") or ())
-        own = {
-            "vllm": vllm,
-            "patch": next((source for source in sources if not source.startswith("pr:")), None),
-            "device": manifest["device"],
-            "runtime": manifest["runtime"],
-            "tiny": manifest["device"] != "cpu" and bool(model.get("stands_in_for")),
-            "share_gpu": bool(manifest.get("share_gpu")),
-            "strict": bool(manifest.get("strict")),
-            "additions": list(target.get("additions") or ()),
-            "dependencies_as_of": manifest.get("dependencies_as_of"),
-            "rules": manifest.get("rules"),
-        }
-        return cls(own | cls(manifest.get("options") or {}).other_options())
+        recorded = cls(manifest).manifest_fields()
+        # In the order of a command: where it ran, the switches, and then the values.
+        return cls(
+            {
+                "vllm": vllm,
+                "patch": next((one for one in sources if not one.startswith("pr:")), None),
+                "device": manifest["device"],
+                "runtime": manifest["runtime"],
+                "tiny": manifest["device"] != "cpu" and bool(model.get("stands_in_for")),
+                **{name: value for name, value in recorded.items() if isinstance(value, bool)},
+                **{name: value for name, value in recorded.items() if name != "rules"},
+                "additions": list(target.get("additions") or ()),
+                "rules": recorded.get("rules"),
+            }
+        )
 
-    def other_options(self) -> dict[str, Any]:
-        """Those for which the manifest has no field of their own."""
-        names = (name for name in _DECIDING if name not in _IN_OWN_FIELDS)
-        return {name: self.options[name] for name in names if name in self.options}
+    def manifest_fields(self) -> dict[str, Any]:
+        """The options that a manifest has as they were given."""
+        return {name: self.options[name] for name in _RECORDED if name in self.options}
 
     def replace(self, **options: Any) -> Self:
         return type(self)({**self.options, **{k: _as_json(v) for k, v in options.items()}})
