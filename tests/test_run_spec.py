@@ -161,7 +161,8 @@ def test_someone_elses_base_image_needs_trust(replayed, manifest, capsys):
         replayed(made_by={})
     asked = capsys.readouterr().err
     assert "  it runs with --base-image some/name:1\n" in asked
-    assert "--core-dumps" not in asked and "--dependencies-as-of" not in asked
+    assert "--core-dumps" not in asked
+    assert "--dependencies-as-of" not in asked
 
 
 def test_someone_elses_recording_chooses_no_file_here(bench, replayed, settings):
