@@ -11,6 +11,7 @@ from typing import Any
 from harness.deploy.plan import Allocation, Plan
 from harness.dialect.kernels import compiler_notes, kernel_notes
 from harness.models.choice import ReadyModel
+from harness.run.spec import RunSpec
 from harness.scenario.cases import Case
 from harness.settings import Settings
 from harness.targets.target import Target
@@ -29,13 +30,7 @@ def describe_case(case: Case, settings: Settings, device: str) -> dict[str, Any]
         **({"load_seconds": case.load_seconds} if case.load_seconds else {}),
         "made_by": made_by(),
         "device": device,
-        "share_gpu": settings.share_gpu,
-        "strict": settings.strict,
-        "rules": str(settings.rules) if settings.rules else None,
-        "dependencies_as_of": settings.dependencies_as_of and str(settings.dependencies_as_of),
-        "base_image": settings.base_image,
-        "share_compile_cache": settings.share_compile_cache,
-        "core_dumps": settings.core_dumps,
+        **RunSpec.from_settings(settings).manifest_fields(),
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),
