@@ -187,7 +187,7 @@ def test_a_newer_vllm_with_other_words_is_unproven_and_not_blamed(driver, tmp_pa
 
 @pytest.mark.parametrize("case", ["executors[tp2-ray]", "dp-ray"])
 def test_ray_finds_its_node(run, release, case):
-    """Under Ray, vLLM's stop really is unclean; docs/status.md says how."""
+    """Under Ray, vLLM's stop really is unclean; docs/vllm-bugs.md says how."""
     of_dp = {"model": "tiny-moe", "parallel": {"dp": 2}, "mode": "eager"}
     of_dp["args"] = {"data-parallel-backend": "ray"}
     verdict = run(release, of_dp if case == "dp-ray" else case, "--with", "ray")

@@ -24,7 +24,7 @@ class RuleRole(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """dialect/rules.toml and docs/diagnosis.md explain the fields."""
+    """dialect/rules.toml and docs/rules.md explain the fields."""
 
     name: str
     pattern: str

@@ -1,4 +1,4 @@
-"""The keys `container` and `mounts`. docs/scenarios.md is their manual."""
+"""The keys `container` and `mounts`. docs/deployments.md is their manual."""
 
 import os
 from collections.abc import Iterable

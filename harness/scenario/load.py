@@ -1,4 +1,4 @@
-"""The keys of a scenario's `load`. docs/scenarios.md is their manual."""
+"""The keys of a scenario's `load`. docs/load.md is their manual."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self

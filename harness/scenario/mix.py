@@ -1,4 +1,4 @@
-"""The keys of one kind of request in a load's `mix`. docs/scenarios.md is their manual."""
+"""The keys of one kind of request in a load's `mix`. docs/load.md is their manual."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Self

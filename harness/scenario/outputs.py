@@ -1,4 +1,4 @@
-"""The keys of a scenario's `outputs`. docs/checks.md is their manual."""
+"""The keys of a scenario's `outputs`. docs/outputs.md is their manual."""
 
 from typing import Annotated, Any, Self
 
