@@ -97,7 +97,7 @@ def run():
 
 
 def load_of(run):
-    return [request for request in run.all("request") if request["stage"] == "load"]
+    return [request for request in run.all("request") if request.fields["stage"] == "load"]
 
 
 def add_request(run, stage, after="ready", **fields):

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.bundle.standalone import SCRIPT
 from harness.judge.verdict import Verdict
+from harness.record.format import Manifest
 from harness.replay.differences import facts_of, is_minor
 from harness.report.evidence import facts
 from harness.report.failures import evidence, row, summary
@@ -22,7 +23,7 @@ GITHUB_LIMIT, _TITLE_LIMIT = 65_536, 256  # characters
 class Report:
     """All of it is redacted already."""
 
-    manifest: dict[str, Any]
+    manifest: Manifest
     verdict: Verdict
     scenario: str
     script_case: dict[str, Any]

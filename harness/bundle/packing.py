@@ -112,10 +112,13 @@ def _redactor(replay: Replay, unwanted: list[str], texts: list[str]) -> Redactor
     manifest, target = replay.manifest, replay.manifest["target"]
     versions = [version.partition("+")[0] for version in target.get("packages", {}).values()]
     redactor = Redactor(masker_for(replay.case.scenario), unwanted, versions)
-    makers = (manifest.get("made_by") or {}, made_by())
+    makers = [maker for maker in (manifest.get("made_by"), made_by()) if maker]
     for maker in makers:
         redactor.know("user", maker.get("user", ""))
-    for host in filter(None, (one.get("host") for one in (*makers, *manifest["nodes"]))):
+    hosts = [maker.get("host") for maker in makers] + [
+        node.get("host") for node in manifest["nodes"]
+    ]
+    for host in filter(None, hosts):
         redactor.know("host", host)
         redactor.know("host", host.partition(".")[0])
     images = (target.get("image_name"), replay.case.scenario.container.image)

@@ -14,7 +14,7 @@ from harness.judge.verdict import Check, Failure, Status
 from harness.load import patterns
 from harness.models.choice import context_for
 from harness.models.tiny import tiny_files
-from harness.record.format import EventKind
+from harness.record.format import EventKind, NodeFields
 from harness.record.reader import Recording
 from harness.record.redaction import PLACEHOLDER
 from harness.record.secrets import MASK
@@ -43,7 +43,7 @@ class Standalone:
     def case(self) -> dict[str, Any]:
         scenario = self.replay.case.scenario
         timeouts, cause = scenario.timeouts, self.replay.root_cause
-        waits = [event["seconds"] for event in self.recording.all(EventKind.PATTERN_DONE)]
+        waits = [event.fields["seconds"] for event in self.recording.all(EventKind.PATTERN_DONE)]
         return {
             "reported": cause and summary(cause),
             "error": [],
@@ -97,7 +97,7 @@ class Standalone:
         is_tiny = self.replay.case.scenario.model.is_tiny
         return _TINY_FOLDER if is_tiny else str(self.replay.manifest["model"]["name"])
 
-    def _node(self, node: dict[str, Any]) -> dict[str, Any]:
+    def _node(self, node: NodeFields) -> dict[str, Any]:
         scenario, manifest = self.replay.case.scenario, self.replay.manifest
         words, folder = node["command"], manifest["model"]["folder"]
         env = {
@@ -128,13 +128,19 @@ class Standalone:
             flag = word if is_flag else flag
             if flag != "--hf-token":
                 kept.append(word if is_flag else fixed.get(flag, word))
-        more = {"revision": model.get("revision")}
-        more["hf-overrides.num_hidden_layers"] = (model.get("layers") or [None])[0]
+        layers = model.get("layers")
+        more = {
+            "revision": model.get("revision"),
+            "hf-overrides.num_hidden_layers": layers and layers[0],
+        }
         return kept + render_flags({name: value for name, value in more.items() if value})
 
     def _stop(self) -> dict[str, str]:
         sent, asked = self.recording.first(EventKind.SIGNAL), self.replay.case.scenario.shutdown
-        return {"signal": sent["signal"] if sent else asked.signal or "SIGTERM", "to": asked.to}
+        return {
+            "signal": sent.fields["signal"] if sent else asked.signal or "SIGTERM",
+            "to": asked.to,
+        }
 
     def _batches(self) -> Iterator[Batch]:
         case, version = self.replay.case, self.replay.manifest["target"]["version"]

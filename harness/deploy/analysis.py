@@ -8,7 +8,7 @@ from functools import partial
 
 from harness.deploy.backlog import Backlog
 from harness.logs.detector import Detector
-from harness.record.format import Event
+from harness.record.format import AnyEvent
 from harness.record.writer import Recorder
 
 # It shares a thread with capture and with the load's client, and delays either by one turn.
@@ -50,7 +50,7 @@ class Analysis:
             self._woken = self._recorder.now()
             self._task = asyncio.create_task(self._work())
 
-    def add(self, event: Event) -> None:
+    def add(self, event: AnyEvent) -> None:
         self.when_caught_up(partial(self._detector.feed_event, event))
 
     def when_caught_up(self, action: Callable[[], None]) -> None:

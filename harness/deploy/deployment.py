@@ -5,7 +5,7 @@ import math
 import signal
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, cast
 
 from harness.deploy.analysis import Analysis
 from harness.deploy.plan import Plan
@@ -15,7 +15,15 @@ from harness.load.sender import cancel
 from harness.logs.detector import Detector
 from harness.logs.findings import Finding
 from harness.logs.roster import Process
-from harness.record.format import EventKind, Line
+from harness.record.format import (
+    EventKind,
+    ExitFields,
+    Fields,
+    Keywords,
+    Line,
+    PidFields,
+    TypedKind,
+)
 from harness.record.writer import Block, Recorder
 from harness.runtime.base import Evicted, Runtime
 from harness.runtime.node import Message, Node, writes_in
@@ -50,8 +58,10 @@ class Deployment:
         self._empty_nodes: set[int] = set()
         self._faults: list[Exception] = []
 
-    def record(self, kind: EventKind, **fields: Any) -> None:
-        self.analysis.add(self.recorder.event(kind, **fields))
+    def record(
+        self, kind: TypedKind[Keywords, Fields], /, *_: Keywords.args, **fields: Keywords.kwargs
+    ) -> None:
+        self.analysis.add(self.recorder.event(kind, *_, **fields))
 
     def now(self) -> float:
         return self.recorder.now()
@@ -102,15 +112,16 @@ class Deployment:
         # Whatever has died by now must be on record as having died before the signal.
         await self.inspect()
         number, to_group = self.plan.stop_signal, self.plan.signals_group
-        to = "group" if to_group else "server"
+        to: Literal["group", "server"] = "group" if to_group else "server"
         self.record(EventKind.SIGNAL, signal=number.name, to=to, when=when)
         for node in self._nodes:
             node.request("signal", signal=number, to_group=to_group)
 
     async def inject(self, victim: Process, number: signal.Signals, rank: int) -> None:
         await self.inspect()
-        where = {"rank": rank, "node": victim.node, "pid": victim.pid}
-        self.record(EventKind.FAULT, signal=number.name, **where)
+        self.record(
+            EventKind.FAULT, signal=number.name, rank=rank, node=victim.node, pid=victim.pid
+        )
         self._nodes[victim.node].request("signal", signal=number, pid=victim.pid)
 
     async def inspect(self) -> list[Message]:
@@ -189,19 +200,23 @@ class Deployment:
                 if self._logged > self.log_limit:
                     raise MachineError(f"vLLM's output passed log-limit ({self.log_limit:,} bytes)")
             case "exit":
-                who = (node, message["pid"])
+                exit = cast(ExitFields, {"node": node, **message})
+                who = (node, exit["pid"])
                 self._keep(self.recorder.finish_lines(who))
-                self.record(EventKind.EXIT, node=node, **message)
+                self.record(EventKind.EXIT, **exit)
                 if any((p.node, p.pid) == who for p in self.vital_processes):
                     self.crashed.set()  # the detector may be far behind
                 if who in self._tops:
                     self._tops.remove(who)
-                    self.on_top_exit(message["code"])
+                    self.on_top_exit(exit["code"])
             case "spawned":
-                self._tops.add((node, message["pid"]))
-                self.record(EventKind.SPAWNED, node=node, **message)
-            case "process" | "frozen" as kind:
-                self.record(EventKind(kind), node=node, **message)
+                top = cast(PidFields, {"node": node, **message})
+                self._tops.add((node, top["pid"]))
+                self.record(EventKind.SPAWNED, **top)
+            case "process":
+                self.record(EventKind.PROCESS, node=node, **message)
+            case "frozen":
+                self.record(EventKind.FROZEN, node=node, **message)
             case "empty":
                 self._empty_nodes.add(node)
                 if len(self._empty_nodes) == len(self.plan.nodes):

@@ -2,8 +2,8 @@
 
 import signal
 from dataclasses import dataclass, field
-from typing import Any
 
+from harness.record.format import OfflineNodeFields
 from harness.runtime.base import NodeNeeds
 from harness.schedule.gpus import Gpu
 
@@ -51,7 +51,7 @@ class NodePlan:
     private_folders: dict[str, str]  # variables that each get a fresh folder on the node
     private_files: dict[str, str] = field(default_factory=dict)  # likewise, with this content
     folder: str | None = None  # to run in
-    arguments: dict[str, Any] = field(default_factory=dict)  # that its command line does not show
+    arguments: OfflineNodeFields = field(default_factory=OfflineNodeFields)
 
 
 @dataclass(frozen=True)

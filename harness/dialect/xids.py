@@ -1,7 +1,11 @@
 """What the driver's Xid numbers, and NVML's other events, point at."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from harness.record.format import GpuEventFields
 
 BAD_ACCESS = 31
 FAULTS_OF_A_PROGRAM = {
@@ -30,11 +34,11 @@ OF_HARDWARE = {
 }
 
 
-def is_of_hardware(event: Mapping[str, Any]) -> bool:
+def is_of_hardware(event: GpuEventFields) -> bool:
     return event.get("xid") in OF_HARDWARE or event.get("ecc") == "uncorrected" or "lost" in event
 
 
-def in_words(event: Mapping[str, Any]) -> str:
+def in_words(event: GpuEventFields) -> str:
     if "xid" in event:
         meaning = (OF_A_PROGRAM | OF_HARDWARE).get(event["xid"], "see NVIDIA's Xid catalogue")
         return f"Xid {event['xid']} ({meaning})"

@@ -4,7 +4,7 @@ import json
 import zipfile
 from pathlib import Path
 
-from harness.record.format import DUMPS, MANIFEST
+from harness.record.format import DUMPS, MANIFEST, Manifest
 from harness.record.redaction import Redactor
 from harness.run.environment import masker_for
 from harness.run.manifest import made_by
@@ -15,11 +15,14 @@ CHECKS = "doctor.json"
 def write_archive(file: Path, results: Path | None, checks: object) -> None:
     """`results` is the run's folder, if anything ran."""
     texts = {CHECKS: json.dumps(checks, indent=2)} | (_texts_in(results) if results else {})
-    manifests = (json.loads(text) for name, text in texts.items() if Path(name).name == MANIFEST)
+    manifests: list[Manifest] = [
+        json.loads(text) for name, text in texts.items() if Path(name).name == MANIFEST
+    ]
     packages = [manifest.get("target", {}).get("packages", {}) for manifest in manifests]
     versions = {version.partition("+")[0] for own in packages for version in own.values()}
     redactor = Redactor(masker_for(), [], versions)
-    for kind, name in made_by().items():
+    maker = made_by()
+    for kind, name in (("user", maker["user"]), ("host", maker["host"])):
         redactor.know(kind, name)
         redactor.know(kind, name.partition(".")[0])
     for text in texts.values():

@@ -59,9 +59,11 @@ class Trials:
         found, part = assess_folder(recording, None), recording.part(PREFLIGHT)
         if not (found and part):
             if skipped := recording.first(EventKind.SKIPPED):
-                return Observation(case.id, "warning", f"not tried: {skipped['reason']}")
+                return Observation(case.id, "warning", f"not tried: {skipped.fields['reason']}")
             errors = recording.all(EventKind.MACHINE_ERROR)
-            return Observation(case.id, "error", errors[0]["message"] if errors else _TOO_LATE)
+            return Observation(
+                case.id, "error", errors[0].fields["message"] if errors else _TOO_LATE
+            )
         if not found.passed:
             whose = f"the machine is at fault: {found.summary}. {found.fix}" if found.fix else None
             return Observation(

@@ -5,12 +5,12 @@ import base64
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from harness.deploy.deployment import Deployment
 from harness.evidence.instruments import has_dumps
 from harness.kinds import OF_A_KERNEL
-from harness.record.format import DUMPS, EventKind
+from harness.record.format import DUMPS, DumpFields, EventKind
 from harness.record.writer import append
 from harness.runtime.supervisor import dumps
 from harness.text import progress
@@ -37,7 +37,11 @@ async def collect_dumps(deployment: Deployment, has_xid: bool, limit: int) -> No
     if not (faulted or has_xid or (is_on and deployment.has_fatal_error)):
         return
     answers = [await deployment.ask(node, "dumps") for node in range(len(nodes))]
-    found = [{"node": n, **dump} for n, a in enumerate(answers) for dump in a.get("dumps", [])]
+    found = [
+        cast(DumpFields, {"node": n, **dump})
+        for n, a in enumerate(answers)
+        for dump in a.get("dumps", [])
+    ]
     order = [(process.node, process.pid) for process in faulted]
     order += [(dump["node"], dump["pid"]) for dump in found]
     found.sort(key=lambda dump: order.index((dump["node"], dump["pid"])))
@@ -57,13 +61,13 @@ async def collect_dumps(deployment: Deployment, has_xid: bool, limit: int) -> No
             dump["output"] = answer.get("output") or answer.get("trouble")
         elif ours and "file" in dump:
             dump["output"] = await asyncio.to_thread(dumps.debug, ours, str(file), None)
-        if dump.get("output"):
-            deployment.recorder.write_text(f"{stem}.cuda-gdb.txt", dump["output"])
+        if output := dump.get("output"):
+            deployment.recorder.write_text(f"{stem}.cuda-gdb.txt", output)
     has_debugger = bool(ours or any(answer.get("debugger") for answer in answers))
     deployment.record(EventKind.CORE_DUMPS, is_on=is_on, has_debugger=has_debugger, dumps=found)
 
 
-async def _fetch(deployment: Deployment, dump: dict[str, Any], file: Path) -> bool:
+async def _fetch(deployment: Deployment, dump: DumpFields, file: Path) -> bool:
     """Never the last of the disk, which the verdict needs."""
     offset = 0
     with suppress(OSError):

@@ -15,5 +15,5 @@ def set_aside_failed_gpus(folder: Path, quarantine: Quarantine) -> None:
             uuids = [gpu["uuid"] for gpu in launch.manifest["gpus"]]
             hosts = [node.get("host") for node in launch.manifest["nodes"]]
             for place, uuid in enumerate(uuids):
-                if event["gpu"] in (uuid, None):
+                if event.fields["gpu"] in (uuid, None):
                     quarantine.add(uuid, Failed(reason, hosts[place * len(hosts) // len(uuids)]))

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from harness.deploy.deployment import Deployment
 from harness.dialect import xids
 from harness.errors import MachineError
 from harness.load.sender import cancel
-from harness.record.format import EventKind
+from harness.record.format import EventKind, GpuEventFields, GpuProcessFields
 from harness.runtime.supervisor.gpu_watch import GpuWatch
 from harness.schedule import gpus
 
@@ -34,8 +34,8 @@ class GpuMonitor:
         self._thread = ThreadPoolExecutor(1)
         self._own: GpuWatch | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._events: list[dict[str, Any]] = []
-        self._unrecorded: deque[dict[str, Any]] = deque()
+        self._events: list[GpuEventFields] = []
+        self._unrecorded: deque[GpuEventFields] = deque()
         self._latest: dict[str, dict[str, Any]] = {}
         self._peak: dict[str, int] = {}
         self._ready = asyncio.Event()
@@ -124,7 +124,9 @@ class GpuMonitor:
         with suppress(OSError):
             while True:
                 await asyncio.sleep(_XID_INTERVAL)
-                read = self._thread.submit(lambda: self._unrecorded.extend(own.xids()))
+                read = self._thread.submit(
+                    lambda: self._unrecorded.extend(cast("list[GpuEventFields]", own.xids()))
+                )
                 await asyncio.wrap_future(read)
                 self._record_events()
 
@@ -139,26 +141,27 @@ class GpuMonitor:
             event = self._unrecorded.popleft()
             if self._events.count(event) < _MOST_OF_ONE_EVENT:
                 self._events.append(event)
-                circumstances = self._circumstances(event["gpu"]) if "xid" in event else {}
-                self._deployment.record(EventKind.GPU_EVENT, **event, **circumstances)
+                fields = self._with_circumstances(event) if "xid" in event else event
+                self._deployment.record(EventKind.GPU_EVENT, **fields)
 
-    def _circumstances(self, uuid: str) -> dict[str, bool]:
+    def _with_circumstances(self, event: GpuEventFields) -> GpuEventFields:
         """A killed rank can take seconds to let go of its GPU, and only then is seen to exit."""
         needs, pids = self._deployment.plan.nodes[0].needs, self._ranks_in_containers
         if not (needs.image or needs.host):
             pids = {rank.pid for rank in self._deployment.roster.holders if not rank.has_exited}
-        found = {
-            "during_kill": any(map(is_being_killed, pids)),
-            "shared": bool(self._strangers.get(uuid, set()) & self._pids_on(uuid)),
-        }
-        return {name: True for name, holds in found.items() if holds}
+        fields, uuid = event.copy(), event["gpu"]
+        if any(map(is_being_killed, pids)):
+            fields["during_kill"] = True
+        if self._strangers.get(uuid, set()) & self._pids_on(uuid):
+            fields["shared"] = True
+        return fields
 
     def _pids_on(self, uuid: str) -> set[int]:
         return {pid for pid, _ in self._latest.get(uuid, {}).get("processes", [])}
 
-    def _processes(self) -> list[dict[str, Any]]:
+    def _processes(self) -> list[GpuProcessFields]:
         """NVML gives the host's pids. A process that cannot be told has no `node` and `pid`."""
-        nodes, found = self._deployment.plan.nodes, []
+        nodes, found = self._deployment.plan.nodes, list[GpuProcessFields]()
         holders, needs = self._deployment.roster.holders, nodes[0].needs
         for uuid, state in self._latest.items():
             near = holders  # on this host, a rank can stray to another node's GPU
@@ -166,8 +169,10 @@ class GpuMonitor:
                 near = [p for p in holders if uuid in nodes[p.node].needs.gpu_uuids]
             for pid, used in state.get("processes", []):
                 inner = _innermost_pid(pid) if needs.image else pid
-                ours = [{"node": p.node, "pid": p.pid} for p in near if p.pid == inner]
-                found.append({"gpu": uuid, "bytes": used, **(ours[0] if len(ours) == 1 else {})})
+                ours = [p for p in near if p.pid == inner]
+                found.append({"gpu": uuid, "bytes": used})
+                if len(ours) == 1:
+                    found[-1] |= {"node": ours[0].node, "pid": ours[0].pid}
                 if ours and needs.image and not needs.host:
                     self._ranks_in_containers.add(pid)
         return found

@@ -4,14 +4,14 @@ import asyncio
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from harness.deploy.deployment import Deployment
 from harness.errors import MachineError
 from harness.evidence.instruments import py_spy
 from harness.judge.stacks import frame_in_words, state_in_words
 from harness.logs.roster import Process
-from harness.record.format import STACKS, EventKind
+from harness.record.format import STACKS, EventKind, ProcessStateFields, StackFields
 from harness.runtime.node import Message
 from harness.text import progress
 
@@ -63,7 +63,8 @@ def _record(
             files.add(name)
             deployment.recorder.write_text(f"{STACKS}/{name}.txt", _in_full(label, found))
             threads = found.pop("threads")
-            processes.append({"node": node, **found, "frames": threads and threads[0]["frames"]})
+            frames = threads and threads[0]["frames"]
+            processes.append(cast(StackFields, {"node": node, **found, "frames": frames}))
     deployment.record(
         EventKind.STACKS,
         processes=processes,
@@ -74,7 +75,8 @@ def _record(
 
 
 def _in_full(label: str, process: dict[str, Any]) -> str:
-    lines = [f"{label}, pid {process['pid']}: {state_in_words(process)}"]
+    state = state_in_words(cast(ProcessStateFields, process))
+    lines = [f"{label}, pid {process['pid']}: {state}"]
     if process["trouble"]:
         lines.append(f"No {'native ' * bool(process['threads'])}stack: {process['trouble']}")
     for thread in process["threads"]:

@@ -40,7 +40,9 @@ class Launch:
 
     @property
     def requests(self) -> int:
-        return sum(event["stage"] == "load" for event in self._recording.all(EventKind.REQUEST))
+        return sum(
+            event.fields["stage"] == "load" for event in self._recording.all(EventKind.REQUEST)
+        )
 
     @property
     def load_seconds(self) -> float:

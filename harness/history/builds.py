@@ -1,8 +1,8 @@
 """Which vLLM a recording ran, and how to name that very one again."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
+from harness.record.format import TargetFields
 from harness.targets.names import COMMUNITY, commit_in, is_commit, release_of, short
 
 
@@ -18,7 +18,7 @@ class Build:
     patch_sources: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
-    def of(cls, target: dict[str, Any]) -> "Build":
+    def of(cls, target: TargetFields) -> "Build":
         digest = target.get("image_digest") or ""
         return cls(
             str(target["spec"]),

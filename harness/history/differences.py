@@ -5,6 +5,7 @@ from typing import Any
 
 from harness.dialect.versions import USUAL_SUSPECTS
 from harness.history.changes import Change
+from harness.record.format import Manifest
 from harness.text import counted
 
 
@@ -23,7 +24,7 @@ def differences(change: Change) -> Iterator[str]:
         yield counted(rest, "other package" if named else "package")
 
 
-def _facts(manifest: dict[str, Any]) -> dict[str, Any]:
+def _facts(manifest: Manifest) -> dict[str, Any]:
     return {
         "driver": manifest.get("driver"),
         "kernel": manifest.get("host", {}).get("kernel"),

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from harness.history.builds import Build
 from harness.history.runs import Run
 from harness.history.setting import Setting
 from harness.judge.verdict import Failure, Outcome, Verdict
-from harness.record.format import EVENTS, MANIFEST, EventKind
+from harness.record.format import EVENTS, MANIFEST, EventKind, Manifest, TopologyFields, no_manifest
 from harness.report.attempt import Attempt
 from harness.report.terminal import headline
 from harness.topology import Topology
@@ -48,13 +48,14 @@ class Observation:
         return next((cause for cause in self.causes if is_same_failure(cause, failure)), None)
 
     @cached_property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         """Read again for the few that are looked at closely, to keep a long history small."""
         if self.folder is None:
-            return {}
-        manifest: dict[str, Any] = json.loads((self.folder / MANIFEST).read_bytes())
-        known = manifest["topology"].keys() & {field.name for field in fields(Topology)}
-        return manifest | {"topology": {name: manifest["topology"][name] for name in known}}
+            return no_manifest()
+        manifest: Manifest = json.loads((self.folder / MANIFEST).read_bytes())
+        known = {field.name for field in fields(Topology)}
+        sizes = {name: size for name, size in manifest["topology"].items() if name in known}
+        return manifest | {"topology": cast(TopologyFields, sizes)}
 
     @property
     def attempt(self) -> Attempt:
@@ -62,7 +63,7 @@ class Observation:
 
     @property
     def headline(self) -> str:
-        return headline(Attempt(self.case, {}, self.verdict))
+        return headline(Attempt(self.case, no_manifest(), self.verdict))
 
     @cached_property
     def startup_seconds(self) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from harness.cache import digest
+from harness.record.format import Manifest, ModelFields
 from harness.record.secrets import Masker
 from harness.scenario.schema import COMMENTARY, Scenario
 from harness.scenario.variables import written_secrets
@@ -30,7 +31,7 @@ class Setting(NamedTuple):
         return [name for name, a, b in zip(names, self, other, strict=True) if a != b]
 
 
-def setting_of(manifest: dict[str, Any]) -> Setting:
+def setting_of(manifest: Manifest) -> Setting:
     has_launched = "target" in manifest
     return Setting(
         scenario_digest(manifest["scenario"]),
@@ -49,7 +50,7 @@ def scenario_digest(keys: dict[str, Any]) -> str:
     return _digest(json.dumps(kept))
 
 
-def requirements_of(manifest: dict[str, Any]) -> str:
+def requirements_of(manifest: Manifest) -> str:
     requires = manifest["scenario"].get("requires") or {}
     return str(sorted(item for item in requires.items() if item[1] is not None))
 
@@ -68,14 +69,14 @@ def _digest(text: str) -> str:
     return digest([rest, loads])
 
 
-def _model(model: dict[str, Any]) -> str:
-    name = model["name"] + (f"@{model['revision'][:10]}" if model.get("revision") else "")
+def _model(model: ModelFields) -> str:
+    name = model["name"] + (f"@{revision[:10]}" if (revision := model.get("revision")) else "")
     notes = ["dummy weights"] * bool(model.get("dummy_weights"))
-    notes += [f"{model['layers'][0]} layers"] if model.get("layers") else []
+    notes += [f"{layers[0]} layers"] if (layers := model.get("layers")) else []
     return ", ".join([name, *notes])
 
 
-def _hardware(manifest: dict[str, Any]) -> str:
+def _hardware(manifest: Manifest) -> str:
     """Which of two like GPUs a case got does not matter, and a new driver is a suspect."""
     gpus = Counter(gpu["name"] for gpu in manifest.get("gpus") or ())
     parts = [f"{count} x {name}" for name, count in sorted(gpus.items())]
@@ -83,7 +84,7 @@ def _hardware(manifest: dict[str, Any]) -> str:
     return ", ".join(parts + ["shared"] * bool(manifest.get("share_gpu"))).strip()
 
 
-def traits_of(manifest: dict[str, Any]) -> Iterator[str]:
+def traits_of(manifest: Manifest) -> Iterator[str]:
     """What failing cases may share, the most telling first. Each reads well after "all"."""
     scenario, topology = manifest["scenario"], manifest["topology"]
     sizes = {name: topology[name] for name in ("dp", "tp", "pp") if topology[name] > 1}

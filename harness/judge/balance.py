@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.kinds import Kind
-from harness.record.format import Event, EventKind
+from harness.record.format import EventKind, RequestEvent
 from harness.text import counted
 
 _LARGE = 8  # requests for each engine
@@ -22,10 +22,13 @@ def idle_engines(story: Story) -> Iterator[tuple[Problem, bool]]:
         idle = [engine for engine, count in enumerate(tokens) if not count]
         if not (idle and any(tokens)):
             continue
-        load, requests = story.loads[done["pattern"]], story.requests_by_pattern[done["pattern"]]
+        load, requests = (
+            story.loads[done.fields["pattern"]],
+            story.requests_by_pattern[done.fields["pattern"]],
+        )
         if load.command:  # its running requests are only sampled
             sent = enough = done.fields.get("responses", {}).get("2xx", 0)
-            is_concurrent = done["most_running"] >= engines
+            is_concurrent = done.fields["most_running"] >= engines
         else:
             sent, enough, is_concurrent = len(requests), _sent_among(requests, engines), True
         if enough >= _LARGE * engines:
@@ -35,9 +38,11 @@ def idle_engines(story: Story) -> Iterator[tuple[Problem, bool]]:
             yield Problem(Kind.WRONG_TOPOLOGY, done.time, message), is_concurrent
 
 
-def _sent_among(requests: Sequence[Event], at_once: int) -> int:
+def _sent_among(requests: Sequence[RequestEvent], at_once: int) -> int:
     """How many made at least that many open at once."""
-    changes = [(r.time - r["seconds"], 1) for r in requests] + [(r.time, -1) for r in requests]
+    changes = [(r.time - r.fields["seconds"], 1) for r in requests] + [
+        (r.time, -1) for r in requests
+    ]
     count = now_open = 0
     for _, change in sorted(changes):
         now_open += change

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from harness.dialect.cuda_builds import cuda_of_number, mismatch, runs
 from harness.judge.gpus import hardware_events
-from harness.record.format import EventKind
+from harness.record.format import CollectiveFields, EventKind, NodeFactsFields
 from harness.record.reader import Recording
 from harness.text import counted
 
@@ -35,22 +35,22 @@ class Collective:
 
     def __init__(self, recording: Recording) -> None:
         self.recording, self.manifest = recording, recording.manifest
-        self._facts: dict[int, Mapping[str, Any]] = {}
-        self._ranks: dict[int, dict[str, Any]] = {}
+        self._facts: dict[int, NodeFactsFields] = {}
+        self._ranks: dict[int, CollectiveFields] = {}
         failed = []
         for event in recording.all(EventKind.COLLECTIVE):
             if "facts" in event.fields:
-                self._facts[event["node"]] = event["facts"]
+                self._facts[event.fields["node"]] = event.fields["facts"]
                 continue
-            self._ranks.setdefault(event["rank"], {}).update(event.fields)
-            failed += [event["rank"]] if event.fields.keys() & {"error", "code"} else []
+            self._ranks.setdefault(event.fields["rank"], {}).update(event.fields)
+            failed += (
+                [event.fields["rank"]] if "error" in event.fields or "code" in event.fields else []
+            )
         self.size: int = self.manifest["topology"]["tp"]
         behind = [n for n in range(self.size) if self._ranks.get(n, {}).get("step") != "done"]
         self.rank = next((n for n in (*failed, *behind) if n in behind), None)
         self.step = None if self.rank is None else self._ranks.get(self.rank, {}).get("step")
-        ends = (EventKind.MACHINE_ERROR, EventKind.INTERRUPTED, EventKind.SKIPPED)
-        cut = next(filter(None, map(recording.first, ends)), None)
-        self.obstacle: str | None = (cut.fields.get("message") or cut["reason"]) if cut else None
+        self.obstacle = _obstacle(recording)
         self.passed = self.rank is None and not self.obstacle
 
     @property
@@ -83,7 +83,7 @@ class Collective:
             found += self._of_gpus(facts) if self.manifest["device"] == "cuda" else []
         return found
 
-    def _of_gpus(self, facts: Mapping[str, Any]) -> list[Fault]:
+    def _of_gpus(self, facts: NodeFactsFields) -> list[Fault]:
         found, free = [], facts["shm_free"]
         # A container's has the size that the scenario gives it.
         is_hosts = self.manifest["runtime"] != "docker"
@@ -99,7 +99,7 @@ class Collective:
             found.append(Fault(*mismatch(offered, built), ("nccl",)))
         return found
 
-    def _of_torch(self, name: str) -> str | None:
+    def _of_torch(self, name: Literal["torch", "cuda"]) -> str | None:
         return next((own[name] for own in self._ranks.values() if own.get(name)), None)
 
     def _observations(self) -> list[str]:
@@ -111,6 +111,13 @@ class Collective:
             words.append(f"peer access between {counted(pairs, 'pair')} of GPUs")
         free = facts["shm_free"]
         return words + ([] if free is None else [f"{free / (1 << 30):.1f} GiB free in /dev/shm"])
+
+
+def _obstacle(recording: Recording) -> str | None:
+    if error := recording.first(EventKind.MACHINE_ERROR):
+        return error.fields["message"] or "an error without a message"
+    cut = recording.first(EventKind.INTERRUPTED) or recording.first(EventKind.SKIPPED)
+    return cut.fields["reason"] if cut else None
 
 
 def _of_interfaces(env: Mapping[str, str], up: list[str]) -> list[Fault]:
@@ -138,5 +145,5 @@ def _nccl_takes(setting: str, interface: str) -> bool:
     return is_named != setting.startswith("^")
 
 
-def _driver_cuda(facts: Mapping[str, Any]) -> str | None:
+def _driver_cuda(facts: NodeFactsFields) -> str | None:
     return cuda_of_number(facts["driver_cuda"]) if facts.get("driver_cuda") else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.kinds import Kind
-from harness.record.format import Event, EventKind
+from harness.record.format import Event, EventKind, PatternDoneFields
 from harness.text import counted
 
 _LOG_TRAILS_BY = 1.0  # seconds
@@ -15,7 +15,7 @@ def server_errors(story: Story, has_crashed: bool) -> Iterator[Problem]:
     """By the counters or the access log, since either can be missing."""
     for done in _succeeded(story):
         responses = done.fields.get("responses", {})
-        began = done.fields.get("began", done.time - done["seconds"])
+        began = done.fields.get("began", done.time - done.fields["seconds"])
         ended = min(done.time + _LOG_TRAILS_BY, story.signalled)
         logged = [
             found
@@ -25,7 +25,7 @@ def server_errors(story: Story, has_crashed: bool) -> Iterator[Problem]:
         if logged or responses.get("5xx"):
             how = "answered with HTTP 5xx or an internal error"
             count = responses.get("5xx") or sum(found.count for found in logged)
-        elif count := responses.get("error"):
+        elif count := responses.get("error", 0):
             how = "ended with the finish reason error"
         else:
             continue
@@ -44,5 +44,5 @@ def refusals(story: Story) -> Iterator[Problem]:
             yield Problem(Kind.REQUEST_FAILED, done.time, message)
 
 
-def _succeeded(story: Story) -> list[Event]:
+def _succeeded(story: Story) -> list[Event[PatternDoneFields]]:
     return [e for e in story.recording.all(EventKind.PATTERN_DONE) if e.fields.get("code") == 0]

@@ -10,7 +10,7 @@ from harness.judge.story import Story
 from harness.judge.unproven import not_shown
 from harness.kinds import Kind
 from harness.load.mix import Control, controls_of
-from harness.record.format import Event, EventKind
+from harness.record.format import EventKind, RequestEvent
 
 
 def control_problems(story: Story) -> Iterator[Problem]:
@@ -18,13 +18,15 @@ def control_problems(story: Story) -> Iterator[Problem]:
         return  # it has failed before
     requests = story.recording.all(EventKind.REQUEST)
     for number, control in enumerate(controls_of(story.loads)):
-        answers = [r for r in requests if r["stage"] == "control" and r["control"] == number]
-        if any(answer["error"] for answer in answers):
+        answers = [
+            r for r in requests if r.fields["stage"] == "control" and r.fields["control"] == number
+        ]
+        if any(answer.fields["error"] for answer in answers):
             continue  # it has failed as a request
         if message := _without_effect(control, answers, story.topology.dp):
             yield Problem(Kind.WRONG_OUTPUT, _time(answers, story), message)
     if story.manifest.get("model", {}).get("must_accept_drafts"):
-        answers = [r for r in requests if r["stage"] == "speculation"]
+        answers = [r for r in requests if r.fields["stage"] == "speculation"]
         if message := _without_gain(answers):
             problem = Problem(Kind.WRONG_OUTPUT, _time(answers, story), message)
             if answers and all(map(_lacks_counters, answers)):
@@ -33,18 +35,18 @@ def control_problems(story: Story) -> Iterator[Problem]:
             yield problem
 
 
-def _lacks_counters(answer: Event) -> bool:
-    return answer["drafted"] is None or answer["accepted"] is None
+def _lacks_counters(answer: RequestEvent) -> bool:
+    return answer.fields["drafted"] is None or answer.fields["accepted"] is None
 
 
-def _time(answers: list[Event], story: Story) -> float:
+def _time(answers: list[RequestEvent], story: Story) -> float:
     return answers[-1].time if answers else story.load_done
 
 
-def _without_effect(control: Control, answers: list[Event], engines: int) -> str | None:
+def _without_effect(control: Control, answers: list[RequestEvent], engines: int) -> str | None:
     is_adapter = control.varies == "adapter"
     what = f"the adapter {control.adapter}" if is_adapter else "the picture"
-    by_key = {(a["turn"], a["prompt"], a["has_input"]): a for a in answers}
+    by_key = {(a.fields["turn"], a.fields["prompt"], a.fields["has_input"]): a for a in answers}
     if len(by_key) != (due := 2 * engines * len(control.prompts)):
         return f"{what} was not checked; only {len(by_key)} of {due} controls are on record"
     if any(map(has_nan, answers)):
@@ -58,7 +60,7 @@ def _without_effect(control: Control, answers: list[Event], engines: int) -> str
         )
         if difference <= control.tolerance:
             other = "the base model's" if is_adapter else "those to another picture"
-            engine = by_key[turn, 0, True]["engine"]
+            engine = by_key[turn, 0, True].fields["engine"]
             where = "" if engine is None else f" on DP engine {engine}"
             or_else = ", or reaches the base model's requests too" * is_adapter
             return (
@@ -69,13 +71,15 @@ def _without_effect(control: Control, answers: list[Event], engines: int) -> str
     return None
 
 
-def _without_gain(answers: list[Event]) -> str | None:
+def _without_gain(answers: list[RequestEvent]) -> str | None:
     if not answers:
         return "speculation was not checked; its request is not on record"
-    for answer in (answer for answer in answers if not answer["error"]):
-        where = "" if answer["engine"] is None else f" on DP engine {answer['engine']}"
+    for answer in (answer for answer in answers if not answer.fields["error"]):
+        where = (
+            "" if answer.fields["engine"] is None else f" on DP engine {answer.fields['engine']}"
+        )
         if _lacks_counters(answer):
             return f"speculation does not run; /metrics has none of its counters{where}"
-        if not answer["accepted"]:
-            return f"speculation accepted no token; {answer['drafted']} were drafted{where}"
+        if not answer.fields["accepted"]:
+            return f"speculation accepted no token; {answer.fields['drafted']} were drafted{where}"
     return None

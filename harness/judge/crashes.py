@@ -59,12 +59,14 @@ def remarks(story: Story) -> list[Problem]:
 def _survived_crashes(story: Story) -> Iterator[Problem]:
     """Of helpers, such as a compiler, and the aborts that a planned fault or stop brings about."""
     for exit in story.recording.all(EventKind.EXIT):
-        if exit["code"] in _CRASH_SIGNALS and exit.time < story.clean_up:
-            process = story.roster.get(exit["node"], exit["pid"])
+        if exit.fields["code"] in _CRASH_SIGNALS and exit.time < story.clean_up:
+            process = story.roster.get(exit.fields["node"], exit.fields["pid"])
             who = story.roster.label(process)
             if not process.is_vital and process.titles:
                 who += f" ({shorten(process.titles[-1], 80)})"
-            crash = Problem(Kind.NATIVE_CRASH, exit.time, f"{who} {_how(exit['code'])}", process)
+            crash = Problem(
+                Kind.NATIVE_CRASH, exit.time, f"{who} {_how(exit.fields['code'])}", process
+            )
             if not process.is_vital or _is_provoked(crash, story):
                 yield crash
 
@@ -75,7 +77,8 @@ def _is_provoked(problem: Problem, story: Story) -> bool:
         return False
     if not (story.has_fault or story.was_stopped_starting):
         # A signal to the group reaches the workers past their engine, which then misses them.
-        is_direct = story.end.fields.get("to") == "group" and story.end["when"] != "failure"
+        stop = story.stop
+        is_direct = stop is not None and stop.get("to") == "group" and stop["when"] != "failure"
         is_of_a_loss = problem.kind in (Kind.PEER_LOST, Kind.PROCESS_DIED)
         return is_direct and is_of_a_loss and problem.is_consequence
     if problem.kind is Kind.NATIVE_CRASH:
@@ -85,7 +88,11 @@ def _is_provoked(problem: Problem, story: Story) -> bool:
         return True
     if problem.kind in (Kind.ILLEGAL_MEMORY_ACCESS, Kind.CUDA_ERROR):
         # Kernels work on the memory of the rank that was killed.
-        return story.has_fault and story.end["signal"] == "SIGKILL" and not problem.is_machine
+        return (
+            story.fault is not None
+            and story.fault["signal"] == "SIGKILL"
+            and not problem.is_machine
+        )
     return not (problem.is_machine or problem.kind in (*OF_A_KERNEL, Kind.HOST_OOM, Kind.GPU_OOM))
 
 
@@ -93,8 +100,8 @@ def _freezes(story: Story) -> Iterator[Problem]:
     """The kernel knows which process somebody stopped, where the log only shows others waiting."""
     since: dict[tuple[int, int], float] = {}
     for event in story.recording.all(EventKind.FROZEN):
-        key = (event["node"], event["pid"])
-        if event["is_frozen"] and event.time < min(story.signalled, story.clean_up):
+        key = (event.fields["node"], event.fields["pid"])
+        if event.fields["is_frozen"] and event.time < min(story.signalled, story.clean_up):
             since[key] = event.time
         elif _precedes_trouble(event.time, story):
             since.pop(key, None)

@@ -3,14 +3,13 @@
 import math
 import signal
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from harness.dialect import xids
 from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.verdict import Check, GpuUse, Verdict
 from harness.kinds import OF_A_KERNEL, Kind
-from harness.record.format import Event, EventKind
+from harness.record.format import Event, EventKind, GpuEventFields, GpuProcessFields
 from harness.record.reader import Recording
 from harness.text import counted
 
@@ -20,7 +19,7 @@ _ALMOST_AS_MUCH = 0.75
 _LESS_THAN_A_CONTEXT = 64 << 20
 
 
-def hardware_events(recording: Recording) -> Iterator[tuple[Event, str]]:
+def hardware_events(recording: Recording) -> Iterator[tuple[Event[GpuEventFields], str]]:
     events = (e for e in recording.all(EventKind.GPU_EVENT) if xids.is_of_hardware(e.fields))
     return ((event, _in_words(event, recording)) for event in events)
 
@@ -35,7 +34,7 @@ def hardware_problems(story: Story) -> list[Problem]:
 def unreported_access(story: Story, others: Sequence[Problem]) -> list[Problem]:
     """A fault that only the driver saw. A rank that hangs or is stopping may never print it."""
     faults = [event for event in _faults(story) if not _follows_a_kill(event, story)]
-    accesses = [event for event in faults if event["xid"] == xids.BAD_ACCESS]
+    accesses = [event for event in faults if event.fields["xid"] == xids.BAD_ACCESS]
     kind = Kind.ILLEGAL_MEMORY_ACCESS if accesses else Kind.CUDA_ERROR
     if not faults or any(problem.kind in (*OF_A_KERNEL, kind) for problem in others):
         return []
@@ -44,7 +43,7 @@ def unreported_access(story: Story, others: Sequence[Problem]) -> list[Problem]:
     if "shared" in event.fields and not is_broken:
         message += ", which may be that of another program on it; run on a GPU that is free"
         return [Problem(Kind.MACHINE, event.time, message, is_machine=True)]
-    ranks = [rank for rank, home in _homes(story).items() if home == event["gpu"]]
+    ranks = [rank for rank, home in _homes(story).items() if home == event.fields["gpu"]]
     owners = [process for process in story.roster.holders if story.roster.rank(process) in ranks]
     owner = owners[0] if len(owners) == 1 else None
     is_fatal = is_broken and event.time < story.signalled
@@ -54,7 +53,7 @@ def unreported_access(story: Story, others: Sequence[Problem]) -> list[Problem]:
     return [problem]
 
 
-def _faults(story: Story) -> list[Event]:
+def _faults(story: Story) -> list[Event[GpuEventFields]]:
     """Of a program, on the case's GPUs since vLLM was started."""
     recording = story.recording
     spawned = recording.first(EventKind.SPAWNED)
@@ -62,14 +61,16 @@ def _faults(story: Story) -> list[Event]:
     return [
         event
         for event in recording.all(EventKind.GPU_EVENT)
-        if event.fields.get("xid") in xids.FAULTS_OF_A_PROGRAM and event["gpu"] in own
+        if event.fields.get("xid") in xids.FAULTS_OF_A_PROGRAM and event.fields["gpu"] in own
         if spawned and event.time >= spawned.time
     ]
 
 
-def _follows_a_kill(event: Event, story: Story) -> bool:
+def _follows_a_kill(event: Event[GpuEventFields], story: Story) -> bool:
     """The kernels of a killed rank, and of its peers, lose the memory that they work on."""
-    planned = [f.time for f in story.recording.all(EventKind.FAULT) if f["signal"] == "SIGKILL"]
+    planned = [
+        f.time for f in story.recording.all(EventKind.FAULT) if f.fields["signal"] == "SIGKILL"
+    ]
     if event.time >= min([story.clean_up, *planned]):
         return True
     lasts = _SCRIPTS_KILL_LASTS if story.entrypoint == "script" else math.inf
@@ -105,7 +106,7 @@ def add_gpus(verdict: Verdict, story: Story) -> None:
     for gpu in manifest.get("gpus", ()) if recording.first(EventKind.GPU_MEMORY) else ():
         uuid = gpu["uuid"]
         before, peak, after = (_memory(recording, w).get(uuid) for w in ("before", "peak", "after"))
-        events = (e.fields for e in recording.all(EventKind.GPU_EVENT) if e["gpu"] == uuid)
+        events = (e.fields for e in recording.all(EventKind.GPU_EVENT) if e.fields["gpu"] == uuid)
         ranks = sorted(rank for rank, home in homes.items() if home == uuid)
         words = list(dict.fromkeys(map(xids.in_words, events)))
         verdict.gpus.append(GpuUse(uuid, gpu["index"], before, peak, after, ranks, words))
@@ -149,15 +150,15 @@ def _unused(story: Story) -> list[str]:
 
 def _memory(recording: Recording, when: str) -> dict[str, int]:
     events = recording.all(EventKind.GPU_MEMORY)
-    return next((event["bytes"] for event in events if event["when"] == when), {})
+    return next((event.fields["bytes"] for event in events if event.fields["when"] == when), {})
 
 
-def _processes(recording: Recording) -> list[dict[str, Any]]:
+def _processes(recording: Recording) -> list[GpuProcessFields]:
     event = recording.first(EventKind.GPU_PROCESSES)
-    return list(event["processes"]) if event else []
+    return list(event.fields["processes"]) if event else []
 
 
-def _in_words(event: Event, recording: Recording) -> str:
-    indices = (g["index"] for g in recording.manifest["gpus"] if g["uuid"] == event["gpu"])
-    who = next((f"GPU {index} ({event['gpu']})" for index in indices), "a GPU")
+def _in_words(event: Event[GpuEventFields], recording: Recording) -> str:
+    indices = (g["index"] for g in recording.manifest["gpus"] if g["uuid"] == event.fields["gpu"])
+    who = next((f"GPU {index} ({event.fields['gpu']})" for index in indices), "a GPU")
     return f"{who} had {xids.in_words(event.fields)}"

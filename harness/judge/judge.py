@@ -54,7 +54,9 @@ def _judge_launch(
 ) -> Verdict:
     stand_ins = recording.manifest["stand_ins"]
     if skipped := recording.first(EventKind.SKIPPED):
-        return Verdict(outcome=Outcome.SKIPPED, reason=skipped["reason"], stand_ins=stand_ins)
+        return Verdict(
+            outcome=Outcome.SKIPPED, reason=skipped.fields["reason"], stand_ins=stand_ins
+        )
 
     story = Story(recording, rules)
     comparison = outputs.compare(story, reference) if reference else None
@@ -125,8 +127,8 @@ def _set_aside_known_findings(
 def _faults(story: Story, has_problems: bool) -> list[Problem]:
     """What went wrong with the run itself."""
     recording = story.recording
-    faults = [(Kind.INTERRUPTED, e["reason"]) for e in recording.all(EventKind.INTERRUPTED)]
-    faults += [(Kind.MACHINE, e["message"]) for e in recording.all(EventKind.MACHINE_ERROR)]
+    faults = [(Kind.INTERRUPTED, e.fields["reason"]) for e in recording.all(EventKind.INTERRUPTED)]
+    faults += [(Kind.MACHINE, e.fields["message"]) for e in recording.all(EventKind.MACHINE_ERROR)]
     if not recording.first(EventKind.CLOSED):
         faults.append((Kind.INTERRUPTED, "the recording breaks off"))
     is_whole = all(_completed(story).values()) and _ended_as_planned(story)
@@ -143,16 +145,16 @@ def _ended_as_planned(story: Story) -> bool:
     if end is None or story.entrypoint != "serve":
         return story.has_finished_well
     if not keys.get("fault") and when != "load":
-        return bool(end.fields.get("when", "idle") == when)
+        return bool((story.stopped_when or "idle") == when)
     requests = story.recording.all(EventKind.REQUEST)
-    was_busy = any(r["stage"] == "stress" and r.time >= end.time for r in requests)
-    return was_busy and (story.has_fault if keys.get("fault") else end["when"] == when)
+    was_busy = any(r.fields["stage"] == "stress" and r.time >= end.time for r in requests)
+    return was_busy and (story.has_fault if keys.get("fault") else story.stopped_when == when)
 
 
 def _completed(story: Story) -> dict[Check, bool]:
     """Of the checks that the case has."""
     recording = story.recording
-    moments = {event["when"] for event in recording.all(EventKind.GPU_MEMORY)}
+    moments = {event.fields["when"] for event in recording.all(EventKind.GPU_MEMORY)}
     of_a_server = {Check.STARTUP: story.ready < math.inf, Check.LOAD: story.load_done < math.inf}
     return {
         **({} if story.was_stopped_starting else of_a_server),

@@ -7,7 +7,7 @@ from harness.dialect import cuda_gdb
 from harness.judge.story import Story
 from harness.judge.verdict import Failure, Kernel, Verdict
 from harness.kinds import OF_A_KERNEL
-from harness.record.format import BLOCKING, WITH_DUMPS, EventKind
+from harness.record.format import BLOCKING, WITH_DUMPS, DumpFields, EventKind
 from harness.record.reader import Recording
 from harness.text import shorten
 
@@ -28,19 +28,21 @@ def add_own_kernel(verdict: Verdict, story: Story) -> None:
     if not (event := story.recording.first(EventKind.CORE_DUMPS)):
         return
     notes = verdict.evidence_notes
-    notes += [] if event["has_debugger"] else [NO_DEBUGGER]
-    if event["is_on"] and not event["dumps"] and kernel_fault(verdict):
+    notes += [] if event.fields["has_debugger"] else [NO_DEBUGGER]
+    if event.fields["is_on"] and not event.fields["dumps"] and kernel_fault(verdict):
         notes.append("Core dumps were on, but the driver wrote none")
-    for dump in event["dumps"][:1]:
+    for dump in event.fields["dumps"][:1]:
         if "file" not in dump:
             notes.append(
                 f"The core dump of {dump['bytes'] / 1e6:.0f} MB was not kept: it is over "
                 "dump-limit, or the disk is nearly full"
             )
-    for dump in (dump for dump in event["dumps"] if dump.get("output")):
-        reading = cuda_gdb.read(dump["output"])
+    for dump in event.fields["dumps"]:
+        if not (output := dump.get("output")):
+            continue
+        reading = cuda_gdb.read(output)
         if not reading.kernel:
-            said = shorten(" ".join(dump["output"].split()), 300)
+            said = shorten(" ".join(output.split()), 300)
             notes.append(f"cuda-gdb named no kernel; it may be older than the driver: {said}")
             continue
         verdict.kernel = Kernel(
@@ -104,7 +106,7 @@ def _how_it_went(part: Recording, rerun: Verdict) -> str:
     return f"was skipped: {rerun.reason}" if not rerun.has_run else "did not have the fault"
 
 
-def _logged_device(story: Story, dump: dict[str, int]) -> int | None:
+def _logged_device(story: Story, dump: DumpFields) -> int | None:
     own = (x for x in story.recording.lines() if (x.node, x.pid) == (dump["node"], dump["pid"]))
     return next((int(m[1]) for x in own if (m := cuda_gdb.DEVICE_IN_LOG.search(x.text))), None)
 

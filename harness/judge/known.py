@@ -63,7 +63,7 @@ def _is_a_workers_kill(problem: Problem, process: Process, story: Story) -> bool
 def _hits_worker_without_engine(problem: Problem, process: Process, story: Story) -> bool:
     nodes_per_engine = max(1, len(story.manifest["nodes"]) // story.topology.dp)
     # A signal to the whole group reaches the worker before it has begun to ignore it.
-    was_signalled_itself = story.end is not None and story.end.fields.get("to") == "group"
+    was_signalled_itself = story.stop is not None and story.stop.get("to") == "group"
     return (
         process.node % nodes_per_engine > 0
         and _is_a_workers_kill(problem, process, story)

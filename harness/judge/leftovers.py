@@ -9,7 +9,7 @@ from harness.judge.story import Story
 from harness.kinds import Kind
 from harness.logs.detector import Exit
 from harness.logs.roster import Process
-from harness.record.format import Event, EventKind
+from harness.record.format import Event, EventKind, LeftoversFields
 from harness.text import counted
 
 # Python's resource tracker removes these, but only once every process that it serves has gone.
@@ -52,11 +52,11 @@ def leak_notes(story: Story, causes: list[Problem]) -> list[str]:
     ]
 
 
-def _processes(story: Story, left: Event) -> Iterator[Problem]:
-    alive = [story.roster.get(entry["node"], entry["pid"]) for entry in left["processes"]]
-    waits = [e for e in story.recording.all(EventKind.GAVE_UP) if e["stage"] == "shutdown"]
+def _processes(story: Story, left: Event[LeftoversFields]) -> Iterator[Problem]:
+    alive = [story.roster.get(entry["node"], entry["pid"]) for entry in left.fields["processes"]]
+    waits = [e for e in story.recording.all(EventKind.GAVE_UP) if e.fields["stage"] == "shutdown"]
     since = _SINCE[story.end.kind] if story.end else "the end"
-    after = f"{waits[0]['seconds']:g} s after {since}" if waits else "at the end"
+    after = f"{waits[0].fields['seconds']:g} s after {since}" if waits else "at the end"
     if waits and not alive:
         message = f"a process was still running {after}"
         yield Problem(Kind.HANG, left.time, message, is_consequence=story.was_broken_before_stop)
@@ -82,16 +82,21 @@ def _serves_any(helper: Process, vital: list[Process]) -> bool:
     return any(ancestor in vital for ancestor in helper.lineage())
 
 
-def _resources(story: Story, left: Event) -> Iterator[tuple[str, bool]]:
+def _resources(story: Story, left: Event[LeftoversFields]) -> Iterator[tuple[str, bool]]:
     """Each leak, and whether a survivor could be what keeps it."""
-    for file in [] if story.has_fault else left["shm"]:  # a rank that is killed cannot clean up
+    for file in (
+        [] if story.has_fault else left.fields["shm"]
+    ):  # a rank that is killed cannot clean up
         owner = "" if file["ours"] else "; it appeared during the run, with no owner in sight"
         size = counted(file["bytes"], "byte")
         is_held = file["in_use"] or file["name"].startswith(_TRACKED_SHM)
         yield f"/dev/shm/{file['name']} was left behind ({size}){owner}", is_held
-    for port in left["ports"]:
+    for port in left.fields["ports"]:
         yield f"port {port} is still open", True
-    memory = {event["when"]: event["bytes"] for event in story.recording.all(EventKind.GPU_MEMORY)}
+    memory = {
+        event.fields["when"]: event.fields["bytes"]
+        for event in story.recording.all(EventKind.GPU_MEMORY)
+    }
     if "after" in memory:
         for uuid, grown in leaked_gpu_memory(memory["before"], memory["after"]).items():
             yield f"{grown >> 20} MiB more memory than before is in use on {uuid}", True

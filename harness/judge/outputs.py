@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from harness.dialect.flags import canonical_flag
 from harness.judge.problem import Problem
@@ -12,12 +11,10 @@ from harness.judge.story import Story
 from harness.judge.verdict import Check, OutputFigures
 from harness.kinds import Kind
 from harness.load.result import IMPOSSIBLE
-from harness.record.format import Event, EventKind
+from harness.record.format import EventKind, LogprobFields, RequestEvent
 from harness.record.reader import Recording
 from harness.scenario.outputs import EAGER, ONE_RANK
 from harness.text import shorten
-
-Step = Mapping[str, Any]  # `chosen`, its `logprob`, and the `top` few tokens with theirs
 
 _LEAST_OF_THE_LIKELIEST = -20.0  # an even choice among 400 million tokens has more
 _ROUNDING = 0.05
@@ -26,10 +23,12 @@ _CLEARLY_LIKELIER = 0.25  # more than a step of bfloat16 for logits below 64
 _STEERS_SAMPLING = re.compile(r"logits.processors|watermark|diffusion|typical|synthetic|relaxed")
 
 
-def answers_in(recording: Recording) -> list[Event]:
+def answers_in(recording: Recording) -> list[RequestEvent]:
     requests = recording.all(EventKind.REQUEST)
-    answers = [r for r in requests if r["stage"] == "outputs" and not r["error"]]
-    return sorted(answers, key=lambda answer: (answer["prompt"], answer["engine"] or 0))
+    answers = [r for r in requests if r.fields["stage"] == "outputs" and not r.fields["error"]]
+    return sorted(
+        answers, key=lambda answer: (answer.fields["prompt"], answer.fields["engine"] or 0)
+    )
 
 
 def number_problems(story: Story) -> Iterator[Problem]:
@@ -37,17 +36,19 @@ def number_problems(story: Story) -> Iterator[Problem]:
     outputs = story.scenario_keys.get("outputs")
     if outputs and story.load_done < math.inf:
         due = len(outputs["prompts"]) * story.topology.dp
-        asked = sum(r["stage"] == "outputs" for r in story.recording.all(EventKind.REQUEST))
+        asked = sum(r.fields["stage"] == "outputs" for r in story.recording.all(EventKind.REQUEST))
         if asked != due:
             message = f"only {asked} of {due} outputs are on record"
             yield Problem(Kind.REQUEST_FAILED, story.load_done, message)
     if broken := [answer for answer in answers if has_nan(answer)]:
         message = f"log-probabilities are NaN; in {_some_of(broken, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
-    elif short := [answer for answer in answers if len(steps_of(answer)) != answer["tokens"]]:
+    elif short := [
+        answer for answer in answers if len(steps_of(answer)) != answer.fields["tokens"]
+    ]:
         message = f"log-probabilities are missing; in {_some_of(short, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, short[0].time, message)
-    controls = [r for r in story.recording.all(EventKind.REQUEST) if r["stage"] == "control"]
+    controls = [r for r in story.recording.all(EventKind.REQUEST) if r.fields["stage"] == "control"]
     for some in (answers, controls):
         yield from _impossible_numbers(story, [answer for answer in some if not has_nan(answer)])
     negative = [r for r in story.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
@@ -56,7 +57,7 @@ def number_problems(story: Story) -> Iterator[Problem]:
         yield Problem(Kind.WRONG_OUTPUT, negative[0].time, message)
 
 
-def _has_negative_ids(answer: Event) -> bool:
+def _has_negative_ids(answer: RequestEvent) -> bool:
     is_listed = any(str(step["chosen"]).startswith("token_id:-") for step in steps_of(answer))
     return is_listed or bool(answer.fields.get("negative_ids"))
 
@@ -66,7 +67,7 @@ def _has_a_sampler(story: Story) -> bool:
     return not any("simulated GPUs" in stand_in for stand_in in story.manifest["stand_ins"])
 
 
-def _impossible_numbers(story: Story, answers: Sequence[Event]) -> Iterator[Problem]:
+def _impossible_numbers(story: Story, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
     if not _has_a_sampler(story):
         return
     flags = {canonical_flag(name): value for name, value in story.scenario_keys["args"].items()}
@@ -88,7 +89,7 @@ def _impossible_numbers(story: Story, answers: Sequence[Event]) -> Iterator[Prob
         yield Problem(Kind.WRONG_OUTPUT, wrong[0].time, message)
 
 
-def _impossibility(step: Step, are_logits: bool) -> str | None:
+def _impossibility(step: LogprobFields, are_logits: bool) -> str | None:
     """What no weights can give, not even dummy ones. Other tokens may well be ruled out."""
     listed = [*{**step["top"], step["chosen"]: step["logprob"]}.values()]
     if min(step["logprob"], step["top"].get(step["chosen"], 0)) <= IMPOSSIBLE:
@@ -118,10 +119,10 @@ class Comparison:
 def compare(story: Story, reference: Recording) -> Comparison:
     keys = story.scenario_keys["outputs"]
     tolerance, figures = keys["tolerance"], OutputFigures(keys["reference"])
-    expected = {answer["prompt"]: answer for answer in reversed(answers_in(reference))}
+    expected = {answer.fields["prompt"]: answer for answer in reversed(answers_in(reference))}
     answers, flaws, is_telling = answers_in(story.recording), [], False
     for answer in (answer for answer in answers if not has_nan(answer)):
-        pairs = zip(steps_of(answer), steps_of(expected[answer["prompt"]]), strict=False)
+        pairs = zip(steps_of(answer), steps_of(expected[answer.fields["prompt"]]), strict=False)
         for position, (ours, theirs) in enumerate(pairs, 1):
             difference = _difference(ours, theirs)
             figures.tokens += 1
@@ -135,7 +136,7 @@ def compare(story: Story, reference: Recording) -> Comparison:
                 break
         else:
             is_same_vllm = keys["reference"] in (ONE_RANK, EAGER)
-            if flaw := _other_text(answer, expected[answer["prompt"]], is_same_vllm):
+            if flaw := _other_text(answer, expected[answer.fields["prompt"]], is_same_vllm):
                 flaws.append((answer, flaw))
     # Without a token to compare, every answer has failed already.
     if figures.tokens and not (flaws or is_telling):  # its second choice would never be refused
@@ -149,7 +150,7 @@ def compare(story: Story, reference: Recording) -> Comparison:
     return Comparison(figures, Problem(Kind.WRONG_OUTPUT, flaws[0][0].time, message))
 
 
-def _other_text(ours: Event, theirs: Event, is_same_vllm: bool) -> str | None:
+def _other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool) -> str | None:
     mine, other = ours.fields.get("text"), theirs.fields.get("text")
     if mine is None or other is None or len(steps_of(ours)) != len(steps_of(theirs)):
         return None
@@ -162,7 +163,7 @@ def _other_text(ours: Event, theirs: Event, is_same_vllm: bool) -> str | None:
     return f"the token ids are the same, but the text has {mine}, not {other}"
 
 
-def largest_difference(one: Event, other: Event) -> float:
+def largest_difference(one: RequestEvent, other: RequestEvent) -> float:
     """Between two answers, for as long as they continue one text."""
     largest = 0.0
     for ours, theirs in zip(steps_of(one), steps_of(other), strict=False):
@@ -172,7 +173,7 @@ def largest_difference(one: Event, other: Event) -> float:
     return largest
 
 
-def _difference(ours: Step, theirs: Step) -> float:
+def _difference(ours: LogprobFields, theirs: LogprobFields) -> float:
     """Where the tokens differ, each side must have found the other's almost as likely."""
     return float(
         max(
@@ -183,32 +184,32 @@ def _difference(ours: Step, theirs: Step) -> float:
     )
 
 
-def _at_most(step: Step, token: str) -> float:
+def _at_most(step: LogprobFields, token: str) -> float:
     """A token that is not listed is no likelier than the last that is."""
     listed = {**step["top"], step["chosen"]: step["logprob"]}
     return float(listed.get(token, min(listed.values())))
 
 
-def _lead(step: Step) -> float:
+def _lead(step: LogprobFields) -> float:
     others = [logprob for token, logprob in step["top"].items() if token != step["chosen"]]
     return float(step["logprob"] - max(others, default=step["logprob"]))
 
 
-def _describe(ours: Step, theirs: Step, difference: float) -> str:
+def _describe(ours: LogprobFields, theirs: LogprobFields, difference: float) -> str:
     mine, other = (str(step["chosen"]).removeprefix("token_id:") for step in (ours, theirs))
     choice = "is the same" if mine == other else f"has the id {mine}, not {other}"
     return f"{choice}, with log-probabilities {difference:.2f} apart"
 
 
-def steps_of(answer: Event) -> list[Step]:
+def steps_of(answer: RequestEvent) -> list[LogprobFields]:
     return answer.fields.get("logprobs") or []
 
 
-def has_nan(answer: Event) -> bool:
+def has_nan(answer: RequestEvent) -> bool:
     return any(None in (step["logprob"], *step["top"].values()) for step in steps_of(answer))
 
 
-def _some_of(some: Sequence[Event], answers: Sequence[Event]) -> str:
-    first, has_engines = some[0], any(answer["engine"] for answer in answers)
-    engine = f" on DP engine {first['engine']}" if has_engines else ""
-    return f"{len(some)} of {len(answers)} answers, first for prompt {first['prompt'] + 1}{engine}"
+def _some_of(some: Sequence[RequestEvent], answers: Sequence[RequestEvent]) -> str:
+    first, has_engines = some[0], any(answer.fields["engine"] for answer in answers)
+    engine = f" on DP engine {first.fields['engine']}" if has_engines else ""
+    return f"{len(some)} of {len(answers)} answers, first for prompt {first.fields['prompt'] + 1}{engine}"

@@ -1,8 +1,7 @@
 """Requests: each one finished, with the number of tokens that it asked for."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.judge.answers import BROKEN_OFF, answer_problems
@@ -14,40 +13,46 @@ from harness.judge.problem import Problem
 from harness.judge.story import Story
 from harness.judge.unproven import not_shown
 from harness.kinds import Kind
-from harness.record.format import Event, EventKind
+from harness.record.format import AnswerFields, Event, EventKind, PatternDoneFields, RequestEvent
 from harness.scenario.load import Load
 from harness.text import counted
 
 
 def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
     for request in story.recording.all(EventKind.REQUEST):
-        if request["stage"] == "stress" and request.time >= story.signalled:
+        if request.fields["stage"] == "stress" and request.time >= story.signalled:
             # It may fail now, but must not pass for whole when it is not.
-            is_open_failure = request["error"] or request["finish_reason"] in BROKEN_OFF
+            is_open_failure = (
+                request.fields["error"] or request.fields["finish_reason"] in BROKEN_OFF
+            )
             if not is_open_failure and (flaw := _flaw(request.fields)):
                 yield Problem(Kind.REQUEST_FAILED, request.time, f"{flaw}, and no error")
         elif message := request_failure(request.fields):
             # A dying server may also end its streams early.
             is_cut = has_crashed and bool(
-                request["error"] or request["finish_reason"] in BROKEN_OFF
+                request.fields["error"] or request.fields["finish_reason"] in BROKEN_OFF
             )
             yield Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=is_cut)
 
     for event in story.recording.all(EventKind.GAVE_UP):
-        if event["stage"] == "load":
-            unfinished = counted(event["unfinished"], "request")
-            message = f"no token came for {event['seconds']:g} s, with {unfinished} unfinished"
+        if event.fields["stage"] == "load":
+            unfinished = counted(event.fields["unfinished"], "request")
+            message = (
+                f"no token came for {event.fields['seconds']:g} s, with {unfinished} unfinished"
+            )
             if story.entrypoint == "script":
-                message = f"the script printed nothing for {event['seconds']:g} s (timeouts.stall)"
+                message = (
+                    f"the script printed nothing for {event.fields['seconds']:g} s (timeouts.stall)"
+                )
             yield Problem(Kind.HANG, event.time, message, is_consequence=has_crashed)
-    for event in story.recording.all(EventKind.STRESS_DONE):
-        if event["unfinished"] and not story.was_broken_before_stop:
-            message = f"{counted(event['unfinished'], 'request')} neither ended nor failed in time"
-            yield Problem(Kind.HANG, event.time, message)
+    for stress in story.recording.all(EventKind.STRESS_DONE):
+        if (still_open := stress.fields["unfinished"]) and not story.was_broken_before_stop:
+            message = f"{counted(still_open, 'request')} neither ended nor failed in time"
+            yield Problem(Kind.HANG, stress.time, message)
 
     # One of an exploration's many patterns may be answered too fast.
     must_hang_up = not story.manifest.get("load_seconds")
-    done = {event["pattern"]: event for event in story.recording.all(EventKind.PATTERN_DONE)}
+    done = {event.fields["pattern"]: event for event in story.recording.all(EventKind.PATTERN_DONE)}
     for index, load in enumerate(story.loads):
         if end := done.get(index):
             requests = story.requests_by_pattern[index]
@@ -66,7 +71,7 @@ def request_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
     yield from (problem for problem, fails in _oddities(story) if fails)
 
 
-def request_failure(request: Mapping[str, Any]) -> str | None:
+def request_failure(request: AnswerFields) -> str | None:
     """Given the fields of its event."""
     return f"a request failed: {request['error']}" if request["error"] else _flaw(request)
 
@@ -86,30 +91,38 @@ def _oddities(story: Story) -> list[tuple[Problem, bool]]:
 
 
 def _shortfalls(
-    load: Load, done: Event, requests: list[Event], must_hang_up: bool
+    load: Load, done: Event[PatternDoneFields], requests: list[RequestEvent], must_hang_up: bool
 ) -> Iterator[tuple[Kind, str]]:
     """A pattern must show that it did what it is for."""
     if load.pattern == "command":
-        if done["code"] is None:
+        if done.fields["code"] is None:
             yield Kind.HANG, f"the load's command was still running after {load.timeout:g} s"
-        elif done["code"]:
-            yield Kind.REQUEST_FAILED, command_failure(done["code"], done["last_line"])
+        elif done.fields["code"]:
+            yield (
+                Kind.REQUEST_FAILED,
+                command_failure(done.fields["code"], done.fields["last_line"]),
+            )
         return
-    if not requests or len(requests) != done["sent"]:
-        yield Kind.REQUEST_FAILED, f"only {len(requests)} of {done['sent']} requests are on record"
-    was_cut = any(request["hung_up"] or request["error"] for request in requests)
+    if not requests or len(requests) != done.fields["sent"]:
+        yield (
+            Kind.REQUEST_FAILED,
+            f"only {len(requests)} of {done.fields['sent']} requests are on record",
+        )
+    was_cut = any(request.fields["hung_up"] or request.fields["error"] for request in requests)
     if load.pattern == "disconnect" and must_hang_up and not was_cut:
         yield Kind.REQUEST_FAILED, "every answer ended before its client could hang up"
 
 
 def _uncounted_tokens(
-    story: Story, load: Load, done: Event, requests: list[Event]
+    story: Story, load: Load, done: Event[PatternDoneFields], requests: list[RequestEvent]
 ) -> Problem | None:
     """For these patterns, only the server's counter shows that they did their work."""
-    if load.pattern == "command" and done["code"] == 0 and not done["tokens"]:
+    if load.pattern == "command" and done.fields["code"] == 0 and not done.fields["tokens"]:
         message = "the load's command succeeded, but vLLM generated nothing"
         problem = Problem(Kind.REQUEST_FAILED, done.time, message)
-    elif load.pattern == "one_rank" and done["tokens"] < sum(r["tokens"] or 0 for r in requests):
+    elif load.pattern == "one_rank" and done.fields["tokens"] < sum(
+        r.fields["tokens"] or 0 for r in requests
+    ):
         message = f"requests for DP engine {load.dp_rank} went to others"
         problem = Problem(Kind.WRONG_TOPOLOGY, done.time, message)
     else:
@@ -120,7 +133,7 @@ def _uncounted_tokens(
     return problem
 
 
-def _flaw(request: Mapping[str, Any]) -> str | None:
+def _flaw(request: AnswerFields) -> str | None:
     reason, tokens, asked = request["finish_reason"], request["tokens"], request["asked"]
     if flaw := request.get("stream_flaw"):
         return str(flaw)

@@ -9,17 +9,17 @@ from harness.judge.story import Story
 from harness.judge.verdict import LoadFigures
 from harness.kinds import Kind
 from harness.load.result import lacks_tokens
-from harness.record.format import Event, EventKind
+from harness.record.format import Event, EventKind, PatternDoneFields
 
 
 def load_figures(story: Story) -> dict[int, LoadFigures]:
     """For the patterns that ran to their end, by their place in the load."""
-    return {done["pattern"]: _figures(story, done) for done in _finished(story)}
+    return {done.fields["pattern"]: _figures(story, done) for done in _finished(story)}
 
 
 def limit_problems(story: Story) -> Iterator[Problem]:
     for done in _finished(story):
-        figures, limits = _figures(story, done), story.loads[done["pattern"]].limits
+        figures, limits = _figures(story, done), story.loads[done.fields["pattern"]].limits
         for message in (
             _above("time to first token", figures.ttft_p99, limits.ttft),
             _above("inter-token latency", figures.itl_p99, limits.itl),
@@ -29,28 +29,31 @@ def limit_problems(story: Story) -> Iterator[Problem]:
                 yield Problem(Kind.TOO_SLOW, done.time, f"{figures.pattern}: {message}")
 
 
-def _finished(story: Story) -> list[Event]:
+def _finished(story: Story) -> list[Event[PatternDoneFields]]:
     events = story.recording.all(EventKind.PATTERN_DONE)
     return [done for done in events if done.fields.get("code", 0) == 0]
 
 
-def _figures(story: Story, done: Event) -> LoadFigures:
-    requests = story.requests_by_pattern[done["pattern"]]
+def _figures(story: Story, done: Event[PatternDoneFields]) -> LoadFigures:
+    requests = story.requests_by_pattern[done.fields["pattern"]]
     is_in_doubt = any(lacks_tokens(request.fields) for request in requests)
     empty = set(map(id, empty_answers(story) if is_in_doubt else ()))
-    streams = [r for r in requests if r["first_token_seconds"] is not None and id(r) not in empty]
-    firsts = sorted(request["first_token_seconds"] for request in streams)
+    streams = [
+        r for r in requests if r.fields["first_token_seconds"] is not None and id(r) not in empty
+    ]
+    firsts = sorted(request.fields["first_token_seconds"] for request in streams)
     gaps = sorted(
-        (request["last_token_seconds"] - request["first_token_seconds"]) / (request["tokens"] - 1)
+        (request.fields["last_token_seconds"] - request.fields["first_token_seconds"])
+        / (request.fields["tokens"] - 1)
         for request in streams
         # Tokens that all came in one chunk show no time between them.
-        if (request["tokens"] or 0) > 1 and request["chunks"] > 1
+        if (request.fields["tokens"] or 0) > 1 and request.fields["chunks"] > 1
     )
     return LoadFigures(
-        story.loads[done["pattern"]].pattern,
+        story.loads[done.fields["pattern"]].pattern,
         len(requests),
-        done["seconds"],
-        round(done["tokens"] / max(done["seconds"], 1e-6), 3),
+        done.fields["seconds"],
+        round(done.fields["tokens"] / max(done.fields["seconds"], 1e-6), 3),
         *(_percentile(values, share) for values in (firsts, gaps) for share in (0.5, 0.99)),
     )
 

@@ -1,13 +1,18 @@
 """A hang's stacks: which are equal, and which rank is the odd one out."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from harness.dialect import waits
 from harness.judge.story import Story
 from harness.judge.verdict import Hang, StackGroup, Verdict
 from harness.kinds import OF_A_HANG
-from harness.record.format import EventKind
+from harness.record.format import (
+    EventKind,
+    Frame,
+    LastCollectiveFields,
+    ProcessStateFields,
+    StackFields,
+)
 
 FROZEN, IDLE, ELSEWHERE, UNKNOWN = "frozen", "waiting for work", "stuck", "without a stack"
 FOR_PEERS, FOR_THE_GPU = "waiting for peers", "waiting for the GPU"
@@ -16,15 +21,14 @@ _MAY_NOT_TRACE = (
     ". It may not trace here: use --runtime docker, or `sysctl kernel.yama.ptrace_scope=0`"
 )
 _MOST_NOTED = 3
-_Frame = Sequence[Any]  # function, file, and for Python the line
 
 
-def frame_in_words(frame: _Frame) -> str:
+def frame_in_words(frame: Frame) -> str:
     function, file, line = frame
     return f"{function} ({file})" if line is None else f"{function} ({file}:{line})"
 
 
-def state_in_words(process: Mapping[str, Any]) -> str:
+def state_in_words(process: ProcessStateFields) -> str:
     state = _STATES.get(process["state"], process["state"])
     where = f" in {process['wchan']}" if process["wchan"] else ""
     cpu = "" if process["cpu"] is None else f", {process['cpu']:.0%} CPU"
@@ -35,12 +39,15 @@ def add_hang(verdict: Verdict, story: Story) -> None:
     root, taken = verdict.root_cause, story.recording.first(EventKind.STACKS)
     if not (root and taken):
         return
-    groups = _groups(taken["processes"], story)
+    groups = _groups(taken.fields["processes"], story)
     odd = odd_group([group for group in groups if group.ranks])
     groups.sort(key=lambda group: (group is not odd, not group.ranks, group.ranks))
-    apart = list(_collectives_apart(taken["collectives"]))
-    verdict.hang = Hang(odd.ranks if odd else [], groups, taken["gpu_utilisation"], apart)
-    troubles = [*taken["trouble"], *(p["trouble"] for p in taken["processes"] if not p["frames"])]
+    apart = list(_collectives_apart(taken.fields["collectives"]))
+    verdict.hang = Hang(odd.ranks if odd else [], groups, taken.fields["gpu_utilisation"], apart)
+    troubles = [
+        *taken.fields["trouble"],
+        *(p["trouble"] for p in taken.fields["processes"] if not p["frames"]),
+    ]
     verdict.evidence_notes += [_why_no_stack(text) for text in dict.fromkeys(troubles) if text]
 
     if root.kind not in OF_A_HANG:
@@ -57,7 +64,7 @@ def only_waiting(story: Story) -> set[tuple[int, int]]:
     taken = story.recording.first(EventKind.STACKS)
     return {
         (found["node"], found["pid"])
-        for found in (taken["processes"] if taken else ())
+        for found in (taken.fields["processes"] if taken else ())
         if _doing(found)[0] in (IDLE, FOR_PEERS, FOR_THE_GPU)
     }
 
@@ -65,8 +72,8 @@ def only_waiting(story: Story) -> set[tuple[int, int]]:
 def compile_notes(story: Story) -> list[str]:
     waits_past_stall = story.recording.all(EventKind.COMPILING)
     return [
-        f"vLLM was silent for over {event['seconds']:g} s (timeouts.stall) while it compiled: "
-        f"{event['sign']}"
+        f"vLLM was silent for over {event.fields['seconds']:g} s (timeouts.stall) while it compiled: "
+        f"{event.fields['sign']}"
         for event in waits_past_stall[:_MOST_NOTED]
     ]
 
@@ -89,7 +96,7 @@ def _suspicion(group: StackGroup) -> tuple[int, bool]:
     return len(group.ranks), group.doing == IDLE
 
 
-def _groups(processes: Sequence[Mapping[str, Any]], story: Story) -> list[StackGroup]:
+def _groups(processes: Sequence[StackFields], story: Story) -> list[StackGroup]:
     groups: dict[object, StackGroup] = {}
     for found in processes:
         process = story.roster.get(found["node"], found["pid"])
@@ -108,7 +115,7 @@ def _groups(processes: Sequence[Mapping[str, Any]], story: Story) -> list[StackG
     return list(groups.values())
 
 
-def _doing(process: Mapping[str, Any]) -> tuple[str, Sequence[_Frame]]:
+def _doing(process: StackFields) -> tuple[str, Sequence[Frame]]:
     """And its frames from the wait outwards, since a process that polls is caught anywhere."""
     frames = process["frames"]
     if process["state"] == "T":
@@ -123,7 +130,7 @@ def _doing(process: Mapping[str, Any]) -> tuple[str, Sequence[_Frame]]:
     return ELSEWHERE if frames else UNKNOWN, frames
 
 
-def _collectives_apart(by_rank: Mapping[str, Sequence[Mapping[str, Any]]]) -> Iterator[str]:
+def _collectives_apart(by_rank: Mapping[str, Sequence[LastCollectiveFields]]) -> Iterator[str]:
     by_group: dict[str, dict[str, list[str]]] = {}
     for rank in sorted(by_rank, key=lambda rank: (len(rank), rank)):
         for last in by_rank[rank]:

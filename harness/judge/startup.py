@@ -13,10 +13,12 @@ from harness.text import shorten
 
 def startup_problems(story: Story, has_crashed: bool) -> Iterator[Problem]:
     for event in story.recording.all(EventKind.GAVE_UP):
-        if event["stage"] == "startup":
+        if event.fields["stage"] == "startup":
             state = "answers, but gave no tokens" if story.listening < math.inf else "was not ready"
             who = "the server" if story.entrypoint == "serve" else "vLLM"
-            problem = Problem(Kind.HANG, event.time, f"{who} {state} in {event['seconds']:g} s")
+            problem = Problem(
+                Kind.HANG, event.time, f"{who} {state} in {event.fields['seconds']:g} s"
+            )
             problem.is_consequence = has_crashed
             if last := story.last_line_before_stop:
                 problem.excerpt = [(last.number, shorten(last.text, 1000))]

@@ -9,7 +9,7 @@ from harness.judge.problem import Problem
 from harness.judge.stacks import only_waiting
 from harness.judge.story import Story
 from harness.kinds import OF_A_HANG, Kind
-from harness.record.format import Event, EventKind
+from harness.record.format import CpuWaitFields, Event, EventKind
 
 _STARVED = 0.5  # of the time for the wait, and of the cores for the others' use
 _INNER_TIMEOUT = 30.0  # seconds; vLLM's shortest at startup
@@ -54,9 +54,9 @@ def _starvation(timeout: Problem, story: Story) -> str | None:
             return any(one is timeout.process for one in story.roster.get(node, pid).lineage())
         return (node, pid) not in bystanders
 
-    by_node = {report["node"]: _samples(report, counts) for report in reports}
+    by_node = {report.fields["node"]: _samples(report, counts) for report in reports}
     hosts = [node.get("host") for node in story.manifest["nodes"]]
-    for node, cores in ((report["node"], report["cores"]) for report in reports):
+    for node, cores in ((report.fields["node"], report.fields["cores"]) for report in reports):
         start = max([began, *(first.end - first.seconds for first in by_node[node][:1])])
         within = [s for s in by_node[node] if start <= s.end - s.seconds and s.end <= end]
         if sum(sample.seconds for sample in within) < (end - start) / 2 or not within:
@@ -78,7 +78,9 @@ def _starvation(timeout: Problem, story: Story) -> str | None:
 
 def _has_frozen_process(story: Story, time: float) -> bool:
     events = (e for e in story.recording.all(EventKind.FROZEN) if e.time <= time)
-    return any({(e["node"], e["pid"]): e["is_frozen"] for e in events}.values())
+    return any(
+        {(e.fields["node"], e.fields["pid"]): e.fields["is_frozen"] for e in events}.values()
+    )
 
 
 def _span(timeout: Problem, story: Story) -> tuple[float, float]:
@@ -89,7 +91,7 @@ def _span(timeout: Problem, story: Story) -> tuple[float, float]:
     elif exits := ended_early(timeout, story):
         end, seconds = exits[0].time, exits[0].time - story.signalled
     elif ours and not timeout.finding:
-        end, seconds = ours[-1].time, ours[-1]["seconds"]
+        end, seconds = ours[-1].time, ours[-1].fields["seconds"]
     else:
         end, seconds = timeout.time, _INNER_TIMEOUT
     return end - seconds, end
@@ -104,10 +106,12 @@ def _shares(samples: list[_Sample], own: list[_Sample], cores: int) -> tuple[flo
     return min(waited / (end - start), 1), min((busy - used) / (end - start) / cores, 1)
 
 
-def _samples(report: Event, counts: Callable[[int, int], bool]) -> list[_Sample]:
+def _samples(report: Event[CpuWaitFields], counts: Callable[[int, int], bool]) -> list[_Sample]:
     samples = []
-    for one in report["samples"]:
-        waits = (wait for pid, wait in one["waited"].items() if counts(report["node"], int(pid)))
+    for one in report.fields["samples"]:
+        waits = (
+            wait for pid, wait in one["waited"].items() if counts(report.fields["node"], int(pid))
+        )
         end, waited = report.time - one["age"], max(waits, default=0)
         samples.append(_Sample(end, one["seconds"], waited, one["busy"], one["own"]))
     return samples

@@ -10,7 +10,15 @@ from harness.kinds import Kind, Phase
 from harness.logs.detector import Detector
 from harness.logs.roster import Process, Roster
 from harness.logs.rules import RuleBook
-from harness.record.format import Event, EventKind, Line
+from harness.record.format import (
+    AnyEvent,
+    EventKind,
+    Fields,
+    Line,
+    Manifest,
+    RequestEvent,
+    TypedKind,
+)
 from harness.record.reader import Recording
 from harness.scenario.load import Load
 from harness.topology import Topology
@@ -19,10 +27,9 @@ from harness.topology import Topology
 class Story:
     def __init__(self, recording: Recording, rules: RuleBook) -> None:
         self.recording = recording
-        self.manifest: dict[str, Any] = recording.manifest
-        self.topology = Topology(
-            *(self.manifest["topology"][key] for key in ("dp", "tp", "pp", "ep"))
-        )
+        self.manifest: Manifest = recording.manifest
+        sizes = self.manifest["topology"]
+        self.topology = Topology(sizes["dp"], sizes["tp"], sizes["pp"], sizes["ep"])
         self.scenario_keys: dict[str, Any] = self.manifest["scenario"]
         self.entrypoint: str = self.scenario_keys["entrypoint"]
         self.version: str = self.manifest.get("target", {}).get("version", "")
@@ -30,8 +37,12 @@ class Story:
         self.listening = self._time_of(EventKind.LISTENING)
         self.ready = self._time_of(EventKind.READY)
         self.load_done = self._time_of(EventKind.LOAD_DONE)
-        ends = map(recording.first, (EventKind.SIGNAL, EventKind.FAULT, EventKind.FINISHED))
+        signal, fault = recording.first(EventKind.SIGNAL), recording.first(EventKind.FAULT)
+        ends: list[AnyEvent | None] = [signal, fault, recording.first(EventKind.FINISHED)]
         self.end = min(filter(None, ends), key=lambda event: event.time, default=None)
+        # The fields of `end`, if it is of that kind.
+        self.stop = signal.fields if signal and signal is self.end else None
+        self.fault = fault.fields if fault and fault is self.end else None
         self.signalled = self.end.time if self.end else math.inf
         self.clean_up = self._time_of(EventKind.CLEAN_UP)
 
@@ -49,16 +60,21 @@ class Story:
 
     @property
     def has_fault(self) -> bool:
-        return self.end is not None and self.end.kind == EventKind.FAULT
+        return self.fault is not None
 
     @property
     def was_evicted(self) -> bool:
         return any(e.fields.get("evicted") for e in self.recording.all(EventKind.MACHINE_ERROR))
 
     @property
+    def stopped_when(self) -> str | None:
+        """The `when` of the request to stop, if that is what ended the work."""
+        return self.stop.get("when") if self.stop else None
+
+    @property
     def was_stopped_starting(self) -> bool:
         """On purpose."""
-        return self.end is not None and self.end.fields.get("when") == "startup"
+        return self.stopped_when == "startup"
 
     @property
     def has_finished_well(self) -> bool:
@@ -78,14 +94,16 @@ class Story:
             given if type(given) is list else [given],
             self.recording.first(EventKind.LOAD_CUT),
         )
-        return [Load.model_validate(keys) for keys in listed[: cut["patterns"] if cut else None]]
+        return [
+            Load.model_validate(keys) for keys in listed[: cut.fields["patterns"] if cut else None]
+        ]
 
     @cached_property
-    def requests_by_pattern(self) -> dict[int, list[Event]]:
-        requests: dict[int, list[Event]] = {index: [] for index in range(len(self.loads))}
+    def requests_by_pattern(self) -> dict[int, list[RequestEvent]]:
+        requests: dict[int, list[RequestEvent]] = {index: [] for index in range(len(self.loads))}
         for request in self.recording.all(EventKind.REQUEST):
-            if request["stage"] == "load":
-                requests[request["pattern"]].append(request)
+            if request.fields["stage"] == "load":
+                requests[request.fields["pattern"]].append(request)
         return requests
 
     @cached_property
@@ -121,6 +139,6 @@ class Story:
             return Check.SHUTDOWN
         return Check.LOAD if time >= self.ready else Check.STARTUP
 
-    def _time_of(self, kind: EventKind) -> float:
+    def _time_of(self, kind: TypedKind[..., Fields]) -> float:
         event = self.recording.first(kind)
         return event.time if event else math.inf

@@ -54,9 +54,11 @@ def _is_mode_open(story: Story) -> bool:
 
 def _engines(story: Story) -> Iterator[Problem]:
     proof = story.recording.first(EventKind.ENGINES)
-    if proof and (idle := [engine for engine, tokens in enumerate(proof["tokens"]) if not tokens]):
+    if proof and (
+        idle := [engine for engine, tokens in enumerate(proof.fields["tokens"]) if not tokens]
+    ):
         message = f"DP engines {idle} generated no tokens"
-        if any(proof["tokens"]):
+        if any(proof.fields["tokens"]):
             yield _contradicted(story, message)
         else:  # though the server has answered
             metric = f"`{GENERATED_TOKENS_METRIC}` for any engine in /metrics"

@@ -18,7 +18,7 @@ def _unchecked(story: Story) -> Iterator[str]:
     if story.was_stopped_starting:
         return  # it was to get no load
     is_done = recording.first(EventKind.LOAD_DONE) is not None
-    done = {event["pattern"] for event in recording.all(EventKind.PATTERN_DONE)}
+    done = {event.fields["pattern"] for event in recording.all(EventKind.PATTERN_DONE)}
     if story.entrypoint == "script" and not is_done:
         yield "the rest of the script"
     if left := [index for index in range(len(story.loads)) if index not in done]:
@@ -31,7 +31,7 @@ def _unchecked(story: Story) -> Iterator[str]:
             yield f"{due - sound} of {due} outputs"
         if outputs.get("reference") and not (is_done and sound):
             yield "the comparison with the reference"
-    failed = {r["stage"] for r in recording.all(EventKind.REQUEST) if r["error"]}
+    failed = {r.fields["stage"] for r in recording.all(EventKind.REQUEST) if r.fields["error"]}
     if controls_of(story.loads) and ("control" in failed or not is_done):
         yield "the effect of adapters and pictures"
     has_drafts = story.manifest.get("model", {}).get("must_accept_drafts")
@@ -42,7 +42,7 @@ def _unchecked(story: Story) -> Iterator[str]:
         yield "the fault"
     elif story.entrypoint == "serve" and (not is_done or story.was_broken_before_stop):
         yield "the stop of a healthy server"
-    elif shutdown.get("when") == "load" and story.end and story.end.fields.get("when") != "load":
+    elif shutdown.get("when") == "load" and story.end and story.stopped_when != "load":
         yield "the stop under load"
     if shutdown.get("restart") and not is_done:
         yield f"the {RESTART}"

@@ -109,7 +109,7 @@ class Client:
                         result.add_logprobs(chunk["choices"][0].get("logprobs"))
                     if request.stream:
                         result.note_token(time.monotonic() - began)
-                        if not (result.received or {}).get("text"):
+                        if not (result.received and result.received["text"]):
                             before_text += 1
                         elif first_text is None:
                             first_text = result.last_token_seconds
@@ -128,7 +128,7 @@ class Client:
         # With a chunk for every token after them, the empty ones at the start held none.
         if first_text is not None and result.chunks - before_text >= (result.tokens or math.inf):
             result.first_token_seconds = first_text
-        text_chunks = (result.received or {}).pop("text_chunks", 0)
+        text_chunks = result.received.pop("text_chunks", 0) if result.received else 0
         if result.tokens is not None and text_chunks > result.tokens + _CHUNKS_WITHOUT_A_TOKEN:
             claimed = f"its usage claims {result.tokens} tokens"
             result.note_flaw(f"a stream has {text_chunks} chunks with text, but {claimed}")

@@ -54,8 +54,8 @@ class Control:
     is_chat: bool
     tolerance: float
 
-    def requests(self, folder: Path) -> Iterator[tuple[Request, dict[str, Any]]]:
-        """Each with the fields that its event gets."""
+    def requests(self, folder: Path) -> Iterator[tuple[Request, int, bool]]:
+        """Each with its prompt's number, and whether it has the input under test."""
         own = (self.adapter, _picture(self.image, folder))
         other = (None, own[1]) if self.varies == "adapter" else (own[0], disc_url(*GREEN_ON_BLACK))
         for number, prompt in enumerate(self.prompts):
@@ -67,7 +67,7 @@ class Control:
                 else:
                     body["logprobs"] = _ALTERNATIVES
                 request = Request(body, stream=False, wants_logprobs=True, model=model)
-                yield request, {"prompt": number, "has_input": has_input}
+                yield request, number, has_input
 
 
 def controls_of(loads: Sequence[Load]) -> list[Control]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.load.mix import Mixer
+from harness.record.format import RequestLabels
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
 from harness.scenario.outputs import Outputs
@@ -84,7 +85,7 @@ def recounts(request: Request) -> list[Request]:
 
 def for_outputs(
     outputs: Outputs, engines: Sequence[int | None]
-) -> list[tuple[Request, dict[str, Any]]]:
+) -> list[tuple[Request, RequestLabels]]:
     """Every prompt for every engine, each with the fields that its event gets."""
     padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))
     return [

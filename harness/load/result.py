@@ -1,9 +1,11 @@
 """What came back for one request. Whether that is enough is for the judge to say."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
+
+from harness.record.format import AnswerFields, LogprobFields, ReceivedFields, ToolCallFields
 
 IMPOSSIBLE = -9999.0  # what vLLM's server makes of a log-probability of minus infinity
 _ON_REQUEST = (
@@ -14,30 +16,33 @@ _ON_REQUEST = (
 
 @dataclass
 class Result:
+    """An answer while it comes in. `AnswerFields` says what each field means."""
+
     asked: int
-    tokens: int | None = None  # by the server's own count
+    tokens: int | None = None
     chunks: int = 0
-    received: dict[str, int] | None = None  # what the chunks held; see `add_chunk`
+    received: ReceivedFields | None = None
     finish_reason: str | None = None
     error: str | None = None
     may_stop_early: bool = False
-    hung_up: bool = False  # the client did, on purpose
+    hung_up: bool = False
     first_token_seconds: float | None = None
     last_token_seconds: float | None = None
     seconds: float = 0.0
-    logprobs: list[dict[str, Any]] | None = None
+    logprobs: list[LogprobFields] | None = None
     text: str | None = None
-    tool_calls: list[dict[str, str]] | None = None
-    stream_flaw: str | None = None  # the first chunk that cannot follow those before it
-    prompt_tokens: int | None = None  # by the server's own count
-    prompt_ids: int | None = None  # how many were sent, if the server has to use just those
-    room: int | None = None  # the most tokens that the server's limits allow this answer
+    tool_calls: list[ToolCallFields] | None = None
+    stream_flaw: str | None = None
+    prompt_tokens: int | None = None
+    prompt_ids: int | None = None
+    room: int | None = None
     negative_ids: int | None = None
 
     @property
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> AnswerFields:
         """For its event."""
-        return {k: v for k, v in vars(self).items() if k not in _ON_REQUEST or v is not None}
+        kept = {k: v for k, v in vars(self).items() if k not in _ON_REQUEST or v is not None}
+        return cast(AnswerFields, kept)
 
     def add_chunk(self, choice: Any) -> None:
         """A token may have no text, and several may come as one chunk."""
@@ -91,20 +96,20 @@ class Result:
                 calls[index][key] += (call.get("function") or {}).get(key) or ""
 
 
-def lacks_tokens(answer: Mapping[str, Any]) -> bool:
+def lacks_tokens(answer: AnswerFields) -> bool:
     """Whether far less came than its `usage` claims, given the fields of a request's event."""
     if answer["error"] or answer["hung_up"] or not (received := answer.get("received")):
         return False
     return bool(2 * received["most"] < (answer["tokens"] or 0))
 
 
-def may_have_text(answer: Mapping[str, Any]) -> bool:
+def may_have_text(answer: AnswerFields) -> bool:
     """What the chunks held is not kept for every answer."""
     received = answer.get("received")
     return bool(received["text"] if received else answer["chunks"])
 
 
-def has_tokens_without_text(answer: Mapping[str, Any]) -> bool:
+def has_tokens_without_text(answer: AnswerFields) -> bool:
     """As special tokens are, or halves of a character, or ids that the tokenizer lacks."""
     received, tokens = answer.get("received"), answer["tokens"] or 0
     return bool(received and received["text"] < tokens <= received["listed"])

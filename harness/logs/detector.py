@@ -10,7 +10,7 @@ from harness.logs.reader import FindingReader
 from harness.logs.roster import Process, Roster
 from harness.logs.rules import RuleBook
 from harness.logs.timeline import Timeline
-from harness.record.format import Event, EventKind, Line
+from harness.record.format import AnyEvent, EventKind, Line
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,27 @@ class Detector:
             self.has_crashed |= reader.has_fatal
         return process
 
-    def feed_event(self, event: Event) -> None:
-        if event.kind == EventKind.SPAWNED:
-            self.roster.get(event["node"], event["pid"]).is_top = True
-        elif event.kind == EventKind.PROCESS:
-            self.roster.see_process(event["node"], event["pid"], event["ppid"], event["title"])
-        elif event.kind == EventKind.DRIVER:
-            self.roster.get(event["node"], event["pid"]).drives = event["engine"]
-        elif event.kind == EventKind.EXIT:
-            process = self.roster.get(event["node"], event["pid"])
+    def feed_event(self, event: AnyEvent) -> None:
+        if EventKind.SPAWNED.matches(event):
+            self.roster.get(event.fields["node"], event.fields["pid"]).is_top = True
+        elif EventKind.PROCESS.matches(event):
+            self.roster.see_process(
+                event.fields["node"],
+                event.fields["pid"],
+                event.fields["ppid"],
+                event.fields["title"],
+            )
+        elif EventKind.DRIVER.matches(event):
+            self.roster.get(event.fields["node"], event.fields["pid"]).drives = event.fields[
+                "engine"
+            ]
+        elif EventKind.EXIT.matches(event):
+            process = self.roster.get(event.fields["node"], event.fields["pid"])
             process.has_exited = True
             if process.is_vital:
-                self.exits.append(Exit(process, event.time, event["code"], "oom" in event.fields))
+                self.exits.append(
+                    Exit(process, event.time, event.fields["code"], "oom" in event.fields)
+                )
                 self.has_crashed = True
-        elif event.kind == EventKind.GPU_EVENT:
+        elif EventKind.GPU_EVENT.matches(event):
             self.has_crashed |= xids.is_of_hardware(event.fields)

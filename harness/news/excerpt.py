@@ -4,11 +4,19 @@ import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from harness.dialect.prefixes import ParsedLine, parse_line
 from harness.logs.roster import Process, Roster
-from harness.record.format import COMBINED_LOG, LINE_INDEX, Event, EventKind, Line
+from harness.record.format import (
+    COMBINED_LOG,
+    LINE_INDEX,
+    Event,
+    EventKind,
+    ExitFields,
+    Line,
+    PidFields,
+)
 from harness.record.reader import Recording
 from harness.text import printable, shorten
 from harness.topology import Topology
@@ -39,7 +47,7 @@ class Lane:
     total: int = 0
     active: set[float] = field(default_factory=set)  # when it printed, the lines left out too
     born: float | None = None
-    exit: Event | None = None
+    exit: Event[ExitFields] | None = None
 
 
 class _Sieve:
@@ -75,7 +83,7 @@ class _Sieve:
 def lanes_of(recording: Recording, lines: Collection[int], budget: int) -> list[Lane]:
     """`lines` are those of the causes, and `budget` is about the most bytes to keep."""
     keys = recording.manifest["topology"]
-    roster = Roster(Topology(*(keys[key] for key in ("dp", "tp", "pp", "ep"))))
+    roster = Roster(Topology(keys["dp"], keys["tp"], keys["pp"], keys["ep"]))
     born, exits = _meet_processes(recording, roster)
     sieves = _sift(recording, lines, budget)
     rows = [
@@ -112,20 +120,26 @@ def lanes_of(recording: Recording, lines: Collection[int], budget: int) -> list[
 
 def _meet_processes(
     recording: Recording, roster: Roster
-) -> tuple[dict[Process, float], dict[Process, Event]]:
+) -> tuple[dict[Process, float], dict[Process, Event[ExitFields]]]:
     born: dict[Process, float] = {}
-    exits: dict[Process, Event] = {}
+    exits: dict[Process, Event[ExitFields]] = {}
     for event in recording.events:
-        if event.kind == EventKind.PROCESS:
-            roster.see_process(event["node"], event["pid"], event["ppid"], event["title"])
+        if EventKind.PROCESS.matches(event):
+            roster.see_process(
+                event.fields["node"],
+                event.fields["pid"],
+                event.fields["ppid"],
+                event.fields["title"],
+            )
         elif event.kind not in (EventKind.SPAWNED, EventKind.DRIVER, EventKind.EXIT):
             continue
-        process = roster.get(event["node"], event["pid"])
+        who = cast(PidFields, event.fields)
+        process = roster.get(who["node"], who["pid"])
         born.setdefault(process, event.time)
         process.is_top |= event.kind == EventKind.SPAWNED
-        if event.kind == EventKind.DRIVER:
-            process.drives = event["engine"]
-        elif event.kind == EventKind.EXIT:
+        if EventKind.DRIVER.matches(event):
+            process.drives = event.fields["engine"]
+        elif EventKind.EXIT.matches(event):
             exits.setdefault(process, event)
     return born, exits
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from harness.history.speed import Trend
-from harness.record.format import Event, EventKind
+from harness.record.format import EventKind, RequestEvent
 from harness.record.reader import Recording
 from harness.text import counted
 
@@ -40,7 +40,7 @@ def round_steps(low: float, high: float, most: int) -> list[float]:
 
 def latency_plots(recording: Recording) -> Iterator[Plot]:
     spawned, requests = recording.first(EventKind.SPAWNED), recording.all(EventKind.REQUEST)
-    figures: dict[str, Callable[[Event], float | None]] = {
+    figures: dict[str, Callable[[RequestEvent], float | None]] = {
         "time to first token": lambda request: request.fields.get("first_token_seconds"),
         "inter-token latency": _between_tokens,
         "whole request": lambda request: request.fields.get("seconds"),
@@ -103,8 +103,11 @@ def _y_ticks(top: float, show: Callable[[float], str]) -> list[tuple[float, str]
     ]
 
 
-def _between_tokens(request: Event) -> float | None:
-    first, last = (request.fields.get(f"{end}_token_seconds") for end in ("first", "last"))
+def _between_tokens(request: RequestEvent) -> float | None:
+    first, last = (
+        request.fields.get("first_token_seconds"),
+        request.fields.get("last_token_seconds"),
+    )
     tokens = request.fields.get("tokens") or 0
     return None if first is None or last is None or tokens < 2 else (last - first) / (tokens - 1)
 

@@ -1,7 +1,7 @@
 """A failure in time: a lane for each process. Places are percentages of the width."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from harness.judge.verdict import Failure
 from harness.kinds import Kind
 from harness.news.excerpt import Lane
 from harness.news.plots import round_steps
-from harness.record.format import Event, EventKind
+from harness.record.format import Event, EventKind, ExitFields, TypedKind
 from harness.record.reader import Recording
 from harness.text import signal_name
 
 _COLUMNS = 400  # marks closer than this would only be drawn over each other
 _STOPS = (EventKind.SIGNAL, EventKind.FAULT, EventKind.FINISHED)
-_JUDGED_AT: dict[str | None, EventKind] = {
+_JUDGED_AT: dict[str | None, TypedKind[..., Mapping[str, object]]] = {
     "startup": EventKind.READY,
     "shutdown": EventKind.LEFTOVERS,
 }
@@ -166,7 +166,7 @@ class _Drawing:
         return round(100 * (time - self._start) / (self._end - self._start), 2)
 
 
-def _exit_words(event: Event) -> str:
+def _exit_words(event: Event[ExitFields]) -> str:
     code = event.fields.get("code")
     if code is None:
         return "ended"

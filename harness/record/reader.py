@@ -4,9 +4,10 @@ import heapq
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from harness.record import format as files
-from harness.record.format import Event, EventKind, Line
+from harness.record.format import AnyEvent, Event, EventKind, Fields, Line, TypedKind
 
 
 class Recording:
@@ -17,7 +18,7 @@ class Recording:
         if is_strict:
             self.manifest["strict"] = True
         rows = map(json.loads, _whole_lines(folder / files.EVENTS))
-        self.events = [Event(row.pop("time"), row.pop("kind"), row) for row in rows]
+        self.events: list[AnyEvent] = [Event(row.pop("time"), row.pop("kind"), row) for row in rows]
 
     @property
     def seconds(self) -> float:
@@ -32,10 +33,10 @@ class Recording:
         has_begun = (self.folder / name / files.MANIFEST).exists()
         return Recording(self.folder / name, self._is_strict) if has_begun else None
 
-    def all(self, kind: EventKind) -> list[Event]:
-        return [event for event in self.events if event.kind == kind]
+    def all(self, kind: TypedKind[..., Fields]) -> list[Event[Fields]]:
+        return cast("list[Event[Fields]]", [event for event in self.events if event.kind == kind])
 
-    def first(self, kind: EventKind) -> Event | None:
+    def first(self, kind: TypedKind[..., Fields]) -> Event[Fields] | None:
         return next(iter(self.all(kind)), None)
 
     def raw_lines(self) -> Iterator[bytes]:
@@ -47,9 +48,9 @@ class Recording:
         for number, (row, raw) in enumerate(zip(index, self.raw_lines(), strict=False), 1):
             yield line_from(number, row, raw)
 
-    def replay(self) -> Iterator[Line | Event]:
+    def replay(self) -> Iterator[Line | AnyEvent]:
         """Lines and events in the order in which they happened."""
-        streams: list[Iterator[Line | Event]] = [self.lines(), iter(self.events)]
+        streams: list[Iterator[Line | AnyEvent]] = [self.lines(), iter(self.events)]
         return heapq.merge(*streams, key=lambda item: item.time)
 
 

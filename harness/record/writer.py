@@ -5,10 +5,18 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness.record import format as files
-from harness.record.format import Event, EventKind, Line
+from harness.record.format import (
+    Event,
+    Fields,
+    GpuWatchFields,
+    Keywords,
+    Line,
+    Manifest,
+    TypedKind,
+)
 from harness.record.secrets import Masker
 
 _LONGEST_LINE = 1 << 20
@@ -43,19 +51,21 @@ class Recorder:
     def now(self) -> float:
         return round(time.monotonic() - self._began, 6)
 
-    def write_manifest(self, manifest: dict[str, Any]) -> None:
+    def write_manifest(self, manifest: Manifest) -> None:
         versioned = {"format": files.RECORDING_FORMAT, **manifest}
         files.write_json(self.folder / files.MANIFEST, self.masker.value(versioned))
 
-    def amend_manifest(self, fields: dict[str, Any]) -> None:
+    def amend_manifest(self, fields: GpuWatchFields) -> None:
         self.write_manifest(json.loads((self.folder / files.MANIFEST).read_text()) | fields)
 
     def write_text(self, name: str, text: str) -> None:
         (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_bytes(self.masker.bytes(text.encode(errors="replace")))
 
-    def event(self, kind: EventKind, **fields: Any) -> Event:
-        event = Event(self.now(), kind, self.masker.value(fields))
+    def event(
+        self, kind: TypedKind[Keywords, Fields], /, *_: Keywords.args, **fields: Keywords.kwargs
+    ) -> Event[Fields]:
+        event = Event(self.now(), str(kind), self.masker.value(fields))
         row = json.dumps({"time": event.time, "kind": kind, **event.fields})
         append(self.folder / files.EVENTS, row.encode() + b"\n")
         return event

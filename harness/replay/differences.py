@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from harness.dialect.versions import USUAL_SUSPECTS
+from harness.record.format import Manifest
 from harness.replay import archive
 from harness.replay.source import Replay
 from harness.report.attempt import Attempt
@@ -32,7 +33,7 @@ def differences(replay: Replay, attempts: list[Attempt]) -> list[Difference]:
     return [Difference(k, old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)]
 
 
-def facts_of(manifest: dict[str, Any]) -> dict[str, str]:
+def facts_of(manifest: Manifest) -> dict[str, str]:
     target, model, host = manifest["target"], manifest["model"], manifest.get("host", {})
     names = [gpu["name"] for gpu in manifest.get("gpus", ())]
     env = manifest["nodes"][0].get("env", {}) if manifest.get("nodes") else {}

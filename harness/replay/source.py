@@ -4,7 +4,6 @@ import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from harness.errors import UsageError
 from harness.history.builds import Build
@@ -18,6 +17,7 @@ from harness.record.format import (
     MANIFEST,
     VERDICT,
     EventKind,
+    Manifest,
     read_manifest,
 )
 from harness.record.reader import Recording
@@ -31,7 +31,7 @@ from harness.scenario.writing import without_masks
 @dataclass(frozen=True)
 class Replay:
     folder: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
     verdict: Verdict
     case: Case
 
@@ -102,7 +102,7 @@ def _bundled_case(folder: Path) -> Case:
     return first
 
 
-def _recorded_case(folder: Path, manifest: dict[str, Any]) -> Case:
+def _recorded_case(folder: Path, manifest: Manifest) -> Case:
     scenario, model = Scenario.model_validate(manifest["scenario"]), manifest["model"]
     keys = as_it_runs(scenario, bool(model.get("stands_in_for")), manifest["device"])
     if model.get("revision"):

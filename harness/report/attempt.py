@@ -2,17 +2,16 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from harness.judge.verdict import Verdict, machine_verdict
-from harness.record.format import VERDICT, write_json
+from harness.record.format import VERDICT, Manifest, write_json
 from harness.topology import Topology
 
 
 @dataclass
 class Attempt:
     case: str
-    manifest: dict[str, Any]
+    manifest: Manifest
     verdict: Verdict = field(default_factory=lambda: machine_verdict("it was never judged"))
     folder: Path | None = None  # None where the results folder cannot be written
     seconds: float = 0.0

@@ -11,6 +11,6 @@ def may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool:
     left = launch and launch.first(EventKind.LEFTOVERS)
     if not (left and verdict.root_cause and recording.manifest.get("runtime") == "local"):
         return False
-    unowned = tuple(f"/dev/shm/{file['name']} " for file in left["shm"] if not file["ours"])
+    unowned = tuple(f"/dev/shm/{file['name']} " for file in left.fields["shm"] if not file["ours"])
     causes = verdict.causes
     return all(c.message.startswith(unowned) for c in causes) and not local.has_private_shm()

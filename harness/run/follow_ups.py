@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from harness.deploy.placement import Prepared
 from harness.deploy.plan import Allocation
@@ -14,7 +14,7 @@ from harness.judge.collective import Collective
 from harness.judge.kernel import kernel_fault
 from harness.judge.preflight import assess_folder, failed_in_set_up
 from harness.judge.verdict import Verdict
-from harness.record.format import BLOCKING, KNOWN_GOOD, PREFLIGHT, WITH_DUMPS, EventKind
+from harness.record.format import BLOCKING, KNOWN_GOOD, PREFLIGHT, WITH_DUMPS, EventKind, Manifest
 from harness.record.reader import Recording
 from harness.record.writer import Recorder
 from harness.run.interrupts import DEADLINE
@@ -26,7 +26,7 @@ from harness.scenario.cases import Case
 from harness.settings import Settings
 from harness.text import progress
 
-Launch = Callable[[Recorder, dict[str, Any]], None]
+Launch = Callable[[Recorder, Manifest], None]
 
 
 class Record(Protocol):
@@ -79,7 +79,7 @@ class FollowUps:
     def _all_reduce(
         self, held: Held, folder: Path, case: Case, prepare: Callable[[], Prepared]
     ) -> None:
-        def launch(recorder: Recorder, described: dict[str, Any]) -> None:
+        def launch(recorder: Recorder, described: Manifest) -> None:
             prepared = prepare()
             runtime = held.runtime_for(prepared)
             self._launcher.all_reduce(prepared, held.allocation, runtime, recorder, described)
@@ -94,7 +94,7 @@ class FollowUps:
         if not (first and self._settings.follow_up) or case.id in self._explained:
             return
         self._explained.add(case.id)  # once, however often the case is repeated
-        wants_dumps = first["has_debugger"] and not first["is_on"]
+        wants_dumps = first.fields["has_debugger"] and not first.fields["is_on"]
         for name in (WITH_DUMPS, BLOCKING) if wants_dumps else (BLOCKING,):
             if verdict.kernel or time.time() >= until:
                 return

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from harness.kinds import Kind
-from harness.record.format import MANIFEST
+from harness.record.format import MANIFEST, Manifest
 from harness.scenario.schema import Scenario
 
 
@@ -22,5 +22,5 @@ def is_known_failure(message: str | None, scenario: Scenario, recording: Path) -
 
 @lru_cache(maxsize=1)
 def _device_and_version(recording: Path) -> tuple[str, str]:
-    manifest = json.loads((recording / MANIFEST).read_bytes())
+    manifest: Manifest = json.loads((recording / MANIFEST).read_bytes())
     return manifest["device"], manifest["target"]["version"]

@@ -2,10 +2,9 @@
 
 import os
 import secrets
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from harness import cache
 from harness.deploy.deployment import Deployment
@@ -17,7 +16,7 @@ from harness.evidence.instruments import instrumented
 from harness.logs.detector import Detector
 from harness.logs.roster import Roster
 from harness.logs.rules import RuleBook
-from harness.record.format import DUMPS, MANIFEST
+from harness.record.format import DUMPS, MANIFEST, Manifest
 from harness.record.writer import Recorder
 from harness.run import manifest
 from harness.run.environment import forwarded_variables
@@ -50,7 +49,7 @@ class Launcher:
         allocation: Allocation,
         runtime: Runtime,
         recorder: Recorder,
-        described: dict[str, Any],
+        described: Manifest,
         guest: Guest | None = None,
     ) -> None:
         case, target, topology = (
@@ -59,8 +58,10 @@ class Launcher:
             prepared.case.scenario.parallel.topology,
         )
         allocation, plan = self._plan(prepared, allocation)
-        launch = manifest.describe_launch(target, runtime.name, prepared.model, allocation, plan)
-        recorder.write_manifest(described | launch)
+        launch = manifest.describe_launch(
+            described, target, runtime.name, prepared.model, allocation, plan
+        )
+        recorder.write_manifest(launch)
         progress(f"Starting {case.id} on vLLM {target.version}; logs: {recorder.folder}")
         deployment = self._deployment(plan, topology, runtime, recorder)
         stages = _STAGES[case.scenario.entrypoint](deployment, case, allocation.gpus)
@@ -74,7 +75,7 @@ class Launcher:
         allocation: Allocation,
         runtime: Runtime,
         recorder: Recorder,
-        described: dict[str, Any],
+        described: Manifest,
     ) -> None:
         """On the nodes that the case would have, in place of vLLM."""
         target, topology = (
@@ -83,8 +84,10 @@ class Launcher:
         )
         allocation, plan = self._plan(prepared, allocation)
         plan = plan_collective(plan, allocation, topology.tp)
-        launch = manifest.describe_launch(target, runtime.name, prepared.model, allocation, plan)
-        recorder.write_manifest(described | launch | {"topology": asdict(topology)})
+        launch = manifest.describe_launch(
+            described, target, runtime.name, prepared.model, allocation, plan
+        )
+        recorder.write_manifest(launch | {"topology": manifest.describe_topology(topology)})
         progress(f"Trying a plain all-reduce in {target.spec}; logs: {recorder.folder}")
         deployment = self._deployment(plan, topology, runtime, recorder)
         run_then_clean_up(partial(run_collective, deployment, allocation.gpus), deployment.close)

@@ -6,33 +6,42 @@ import platform
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib import metadata
-from typing import Any
+from typing import cast
 
-from harness.deploy.plan import Allocation, Plan
+from harness.deploy.plan import Allocation, NodePlan, Plan
 from harness.dialect.kernels import compiler_notes, kernel_notes
 from harness.models.choice import ReadyModel
+from harness.record.format import (
+    GpuFields,
+    MadeByFields,
+    Manifest,
+    ModelFields,
+    NodeFields,
+    TargetFields,
+    TopologyFields,
+)
 from harness.scenario.cases import Case
 from harness.settings import Settings
 from harness.targets.target import Target
+from harness.topology import Topology
 
 
-def describe_case(case: Case, settings: Settings, device: str) -> dict[str, Any]:
+def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
     """The part that is known even of a case that never starts."""
-    return {
+    described: Manifest = {
         "harness": metadata.version("vllm-harness"),
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "case": case.id,
         "file": str(case.file),
         "scenario": case.scenario.model_dump(mode="json"),
-        "topology": asdict(case.scenario.parallel.topology),
+        "topology": describe_topology(case.scenario.parallel.topology),
         "seed": case.scenario.seed,
-        **({"load_seconds": case.load_seconds} if case.load_seconds else {}),
         "made_by": made_by(),
         "device": device,
         "share_gpu": settings.share_gpu,
         "strict": settings.strict,
         "rules": str(settings.rules) if settings.rules else None,
-        "dependencies_as_of": settings.dependencies_as_of and str(settings.dependencies_as_of),
+        "dependencies_as_of": str(as_of) if (as_of := settings.dependencies_as_of) else None,
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),
@@ -40,9 +49,12 @@ def describe_case(case: Case, settings: Settings, device: str) -> dict[str, Any]
         },
         "stand_ins": ["device: the CPU, not a GPU"] if device == "cpu" else [],
     }
+    if case.load_seconds:
+        described["load_seconds"] = case.load_seconds
+    return described
 
 
-def made_by() -> dict[str, str]:
+def made_by() -> MadeByFields:
     """So that a bundle can leave these names out, wherever it is packed."""
     try:
         user = getpass.getuser()
@@ -52,39 +64,50 @@ def made_by() -> dict[str, str]:
 
 
 def describe_launch(
-    target: Target, runtime: str, model: ReadyModel, allocation: Allocation, plan: Plan
-) -> dict[str, Any]:
-    if allocation.hosts:
-        target = replace(target, missing_tools=allocation.missing_tools)
-    return _cluster(allocation) | {
-        "target": {k: v for k, v in asdict(target).items() if k != "vocabulary"},
+    described: Manifest,
+    target: Target,
+    runtime: str,
+    model: ReadyModel,
+    allocation: Allocation,
+    plan: Plan,
+) -> Manifest:
+    """The case's manifest, with what is known once it has its devices."""
+    if allocation.hosts:  # the machine that only submitted the job says nothing about the result
+        target, head = replace(target, missing_tools=allocation.missing_tools), allocation.hosts[0]
+        described = described | {
+            "job": allocation.job,
+            "host": {
+                "kernel": head.kernel,
+                "architecture": head.architecture,
+                "cores": len(head.cores),
+            },
+        }
+    return described | {
+        "target": cast(
+            TargetFields, {k: v for k, v in asdict(target).items() if k != "vocabulary"}
+        ),
         "runtime": runtime,
-        "model": asdict(model),
+        "model": cast(ModelFields, asdict(model)),
         "mode": plan.mode,
-        "gpus": [asdict(gpu) for gpu in allocation.gpus],
+        "gpus": [cast(GpuFields, asdict(gpu)) for gpu in allocation.gpus],
         "driver": allocation.gpus[0].driver if allocation.gpus else None,
-        "nodes": [
-            {
-                "command": node.command,
-                "env": node.env,
-                "private_folders": list(node.private_folders),
-                **({"host": node.needs.host} if node.needs.host else {}),
-                **node.arguments,
-            }
-            for node in plan.nodes
-        ],
+        "nodes": [_describe_node(node) for node in plan.nodes],
         "overrides": plan.overrides,
         "stand_ins": _stand_ins(target, model, allocation, plan),
     }
 
 
-def _cluster(allocation: Allocation) -> dict[str, Any]:
-    """The machine that only submitted the job says nothing about the result."""
-    if not allocation.hosts:
-        return {}
-    head = allocation.hosts[0]
-    host = {"kernel": head.kernel, "architecture": head.architecture, "cores": len(head.cores)}
-    return {"job": allocation.job, "host": host}
+def describe_topology(topology: Topology) -> TopologyFields:
+    return {"dp": topology.dp, "tp": topology.tp, "pp": topology.pp, "ep": topology.ep}
+
+
+def _describe_node(node: NodePlan) -> NodeFields:
+    fields = NodeFields(
+        command=node.command, env=node.env, private_folders=list(node.private_folders)
+    )
+    if node.needs.host:
+        fields["host"] = node.needs.host
+    return {**fields, **node.arguments}
 
 
 def _stand_ins(target: Target, model: ReadyModel, allocation: Allocation, plan: Plan) -> list[str]:

@@ -95,8 +95,13 @@ class OfflineStages(Stages):
         self._sent += sum(labels["stage"] == "load" for own in done.by_engine for _, labels in own)
         if done.pattern is not None and not (following and following[0].pattern == done.pattern):
             seconds = round(self._deployment.now() - (self._pattern_began or 0), 6)
-            fields = {"seconds": seconds, "sent": self._sent, "tokens": self._tokens}
-            self._deployment.record(EventKind.PATTERN_DONE, pattern=done.pattern, **fields)
+            self._deployment.record(
+                EventKind.PATTERN_DONE,
+                pattern=done.pattern,
+                seconds=seconds,
+                sent=self._sent,
+                tokens=self._tokens,
+            )
             self._pattern_began, self._sent, self._tokens = None, 0, 0
         if following:
             self._begin_round(number + 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.load import patterns
+from harness.record.format import RequestLabels
 from harness.runtime.supervisor.loopback import LOOPBACK
 from harness.scenario.cases import Case
 from harness.scenario.request import Request
@@ -13,7 +14,7 @@ from harness.topology import Topology
 LAST_PAUSE = 1.0  # as in vLLM's example, for DP engines to pause their loops before the exit
 _SLOWEST_HEARTBEAT = 5.0
 
-Labelled = tuple[Request, dict[str, Any]]  # with the fields that its event gets
+Labelled = tuple[Request, RequestLabels]
 
 
 @dataclass
@@ -76,7 +77,7 @@ def _batches(case: Case) -> Iterator[tuple[int | None, list[Labelled]]]:
         for batch in patterns.batches(load, setting):
             numbered = list(enumerate(batch.requests, sent))
             sent += len(numbered)
-            labels = {"stage": "load", "pattern": index}
+            labels: RequestLabels = {"stage": "load", "pattern": index}
             if numbered:
                 yield index, [(request, labels | {"number": n}) for n, request in numbered]
     if scenario.outputs:

@@ -6,7 +6,6 @@ import traceback
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from harness.deploy.placement import Placer, Prepared
 from harness.errors import CannotRunHere, MachineError, UsageError
@@ -15,7 +14,16 @@ from harness.judge.judge import judge, parts_owed
 from harness.judge.verdict import Verdict, machine_verdict
 from harness.kinds import Kind
 from harness.logs.rule_files import load_rules
-from harness.record.format import CROWDED, EVENTS, FOLLOW_UPS, VERDICT, EventKind, write_json
+from harness.record.format import (
+    CROWDED,
+    EVENTS,
+    FOLLOW_UPS,
+    VERDICT,
+    EventKind,
+    MachineErrorFields,
+    Manifest,
+    write_json,
+)
 from harness.record.reader import Recording
 from harness.record.writer import Recorder, append
 from harness.report.attempt import Attempt
@@ -169,7 +177,7 @@ class Runner:
         held: list[Held],
         devices: ExitStack,
         recorder: Recorder,
-        described: dict[str, Any],
+        described: Manifest,
     ) -> None:
         """The parts are prepared first, so that no GPU time goes before their skip or error."""
         own = self.preparer.prepare(case)
@@ -205,8 +213,10 @@ class Runner:
             return interrupt
         except Exception as error:
             is_foreseen = isinstance(error, MachineError | UsageError | OSError)
-            details = {} if is_foreseen else {"traceback": traceback.format_exc()}
-            recorder.event(EventKind.MACHINE_ERROR, message=_cause(error), **details)
+            fields = MachineErrorFields(message=_cause(error))
+            if not is_foreseen:
+                fields["traceback"] = traceback.format_exc()
+            recorder.event(EventKind.MACHINE_ERROR, **fields)
         recorder.event(EventKind.CLOSED)
         return None
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from harness.dialect.markers import GENERATED_TOKENS_METRIC
 from harness.errors import MachineError
 from harness.load import patterns
-from harness.record.format import EventKind
+from harness.record.format import EventKind, LoadDoneFields
 from harness.run.guest import Address
 from harness.run.stages import POLL, Stages
 from harness.run.stress import Stress
@@ -50,7 +50,7 @@ class ServingStages(Stages):
         load = self._guest_and_load(traffic)
         if not await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight):
             return None
-        counted = {"corrupted": traffic.corrupted} if traffic.corrupted else {}
+        counted: LoadDoneFields = {"corrupted": traffic.corrupted} if traffic.corrupted else {}
         deployment.record(EventKind.LOAD_DONE, **counted)
 
         if scenario.fault or scenario.shutdown.when == "load":

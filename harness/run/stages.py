@@ -4,6 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from typing import Unpack, cast
 
 from harness.deploy.deployment import Deployment
 from harness.evidence.compiling import CompileWatch
@@ -13,7 +14,7 @@ from harness.evidence.hangs import keep_glances_of_the_killed, keep_glancing, ta
 from harness.gpu_memory import leaked_gpu_memory
 from harness.kinds import OF_A_HANG
 from harness.load.sender import cancel
-from harness.record.format import EventKind
+from harness.record.format import EventKind, GaveUpFields, ShmFileFields
 from harness.run.guest import Guest
 from harness.scenario.cases import Case
 from harness.schedule import gpus
@@ -76,7 +77,7 @@ class Stages(ABC):
         try:
             return await self._unless_crashed(proof, lambda: began + limit + lag())
         except TimeoutError:
-            self._give_up("startup", limit)
+            self._give_up(stage="startup", seconds=limit)
             return False
         finally:
             heartbeat.cancel()
@@ -110,7 +111,7 @@ class Stages(ABC):
         try:
             return await self._unless_crashed(work, deadline)
         except TimeoutError:
-            self._give_up("load", patience, unfinished=open_requests)
+            self._give_up(stage="load", seconds=patience, unfinished=open_requests)
             return False
         finally:
             await cancel([looking])
@@ -139,9 +140,9 @@ class Stages(ABC):
             await asyncio.sleep(POLL)
         return True
 
-    def _give_up(self, stage: str, seconds: float, **details: int) -> None:
+    def _give_up(self, **fields: Unpack[GaveUpFields]) -> None:
         self._has_hung = True
-        self._deployment.record(EventKind.GAVE_UP, stage=stage, seconds=seconds, **details)
+        self._deployment.record(EventKind.GAVE_UP, **fields)
 
     async def _show_waiting(self, began: float) -> None:
         while True:
@@ -185,7 +186,7 @@ class Stages(ABC):
         finally:
             await cancel([glancing])
         if not has_ended:
-            self._give_up("shutdown", limit)
+            self._give_up(stage="shutdown", seconds=limit)
 
     async def _record_leftovers(self) -> None:
         deployment = self._deployment
@@ -196,7 +197,11 @@ class Stages(ABC):
         deployment.record(
             EventKind.LEFTOVERS,
             processes=[{"node": i, "pid": p} for i, node in enumerate(nodes) for p in node["pids"]],
-            shm=[{"node": i, **file} for i, node in enumerate(nodes) for file in node["shm"]],
+            shm=[
+                cast(ShmFileFields, {"node": i, **file})
+                for i, node in enumerate(nodes)
+                for file in node["shm"]
+            ],
             ports=sorted(ports),
         )
 
@@ -204,8 +209,13 @@ class Stages(ABC):
         for node in range(len(self._deployment.plan.nodes)):
             answer = await self._deployment.ask(node, "cpu-waits")
             if "trouble" not in answer:
-                fields = {name: answer[name] for name in ("cores", "seconds", "samples")}
-                self._deployment.record(EventKind.CPU_WAIT, node=node, **fields)
+                self._deployment.record(
+                    EventKind.CPU_WAIT,
+                    node=node,
+                    cores=answer["cores"],
+                    seconds=answer["seconds"],
+                    samples=answer["samples"],
+                )
 
     async def _watch_gpu_memory(self, before: dict[str, int]) -> None:
         if not before:

@@ -71,8 +71,10 @@ class Stress:
         try:
             while not self._is_ending:
                 result = await self._client.complete(request, self._is_flowing.set)
-                fields = {"stage": "stress", "engine": request.engine, **result.fields}
-                self._deployment.record(EventKind.REQUEST, **fields)
+                fields = result.fields
+                self._deployment.record(
+                    EventKind.REQUEST, stage="stress", engine=request.engine, **fields
+                )
                 if result.error or result.finish_reason != "length":
                     folder = self._deployment.recorder.folder
                     is_known = is_known_failure(request_failure(fields), self._scenario, folder)

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from harness.deploy.deployment import Deployment
 from harness.dialect.markers import (
@@ -32,7 +32,7 @@ from harness.load.patterns import (
 )
 from harness.load.result import Result, has_tokens_without_text, lacks_tokens, may_have_text
 from harness.load.sender import cancel, send_batch
-from harness.record.format import EventKind
+from harness.record.format import EventKind, PatternCounts, RequestLabels
 from harness.run.answer_room import answer_room
 from harness.run.known_failures import is_known_failure
 from harness.runtime.supervisor.loopback import LOOPBACK
@@ -129,8 +129,10 @@ class Traffic:
                 result = await self._complete(asked)
                 if result.received and result.received["listed"]:
                     break
-            fields = {"stage": "recount", "engine": request.engine, **result.fields}
-            self._deployment.record(EventKind.REQUEST, **fields)
+            fields = result.fields
+            self._deployment.record(
+                EventKind.REQUEST, stage="recount", engine=request.engine, **fields
+            )
             if not self._may_go_on(result):
                 return False
             if has_tokens_without_text(fields):
@@ -143,10 +145,13 @@ class Traffic:
 
     async def _control(self) -> bool:
         for number, control in enumerate(controls_of(self._case.scenario.load)):
-            own = {"stage": "control", "control": number}
+            own: RequestLabels = {"stage": "control", "control": number}
             asked = [
-                (replace(request, engine=engine), own | labels | {"turn": turn})
-                for request, labels in control.requests(self._case.file.parent)
+                (
+                    replace(request, engine=engine),
+                    own | {"prompt": prompt, "has_input": has_input, "turn": turn},
+                )
+                for request, prompt, has_input in control.requests(self._case.file.parent)
                 for turn, engine in enumerate(self.pins)
             ]
             if not await self._watched(self._send_all(asked)):
@@ -158,13 +163,19 @@ class Traffic:
             result, read = await self._complete(predictable(engine)), self._counters.read
             accepted = await read(ACCEPTED_TOKENS_METRIC, engine, expected=0 if result.error else 1)
             drafted = await read(DRAFTED_TOKENS_METRIC, engine)
-            fields = {"engine": engine, "drafted": drafted, "accepted": accepted, **result.fields}
-            self._deployment.record(EventKind.REQUEST, stage="speculation", **fields)
+            self._deployment.record(
+                EventKind.REQUEST,
+                stage="speculation",
+                engine=engine,
+                drafted=drafted,
+                accepted=accepted,
+                **result.fields,
+            )
             if not self._may_go_on(result):
                 return False
         return True
 
-    async def _send_all(self, asked: Sequence[tuple[Request, dict[str, Any]]]) -> bool:
+    async def _send_all(self, asked: Sequence[tuple[Request, RequestLabels]]) -> bool:
         """At once, each with the fields that its event gets."""
         labels, self._sent = {id(request): own for request, own in asked}, 0
         batch = Batch([request for request, _ in asked])
@@ -181,13 +192,13 @@ class Traffic:
             if not await send_batch(batch, lambda r: self._send(r, stage="load", pattern=index)):
                 return False
         seconds, tokens = self._deployment.now() - began, self._tokens
-        counted: dict[str, Any] = {"tokens": tokens}
+        counted: PatternCounts = {"tokens": tokens}
         if engine is not None:
             counted = await self._gain(engine, before, tokens)
         counted |= await self._shares(of_engines, tokens)
         if errors is not None and (later := await self._counters.errors() or 0) > errors:
             counted["errors"] = later - errors
-        self._done(index, seconds, sent=self._sent, **counted)
+        self._done(index, seconds, {"sent": self._sent, **counted})
         return True
 
     async def _setting(self, index: int, load: Load) -> Setting:
@@ -196,13 +207,14 @@ class Traffic:
             raise MachineError("long_prompts needs the max_model_len that /v1/models did not give")
         return setting_of(self._case, index, self._deployment.plan.can_pin_engine, context)
 
-    async def _send(self, request: Request, **labels: Any) -> bool:
+    async def _send(self, request: Request, **labels: Unpack[RequestLabels]) -> bool:
         number, self._sent = self._sent, self._sent + 1
         result = await self._complete(request)
         self._tokens += result.tokens or result.chunks
-        labels |= {} if request.mix is None else {"mix": request.mix}
-        fields = {**labels, "number": number, "engine": request.engine, **result.fields}
-        self._deployment.record(EventKind.REQUEST, **fields)
+        if request.mix is not None:
+            labels["mix"] = request.mix
+        labels["number"], fields = number, result.fields
+        self._deployment.record(EventKind.REQUEST, **labels, engine=request.engine, **fields)
         self._failed += result.error is not None
         if labels["stage"] == "load" and request.stream:
             self._has_text |= may_have_text(fields)
@@ -248,7 +260,7 @@ class Traffic:
         if earlier is not None and (later := await self._counters.responses()):
             counted["responses"] = dict(later - earlier)
         counted |= {"began": round(began, 6), "most_running": self._most_running}
-        self._done(index, seconds, code=code, last_line=command.last_line, **counted)
+        self._done(index, seconds, {"code": code, "last_line": command.last_line, **counted})
         if code is None:
             return False
         return code == 0 or self._is_known(command_failure(code, command.last_line))
@@ -257,21 +269,21 @@ class Traffic:
         has_several = self._case.scenario.parallel.dp > 1
         return await self._client.by_engine(GENERATED_TOKENS_METRIC) if has_several else {}
 
-    async def _shares(self, before: dict[int, int], tokens: int) -> dict[str, Any]:
+    async def _shares(self, before: dict[int, int], tokens: int) -> PatternCounts:
         """The fields of an event, for what each DP engine has generated since `before`."""
         gains = await self._counters.gains(before, tokens) if before else []
         return {"by_engine": gains} if gains else {}
 
-    async def _gain(self, engine: int | None, before: int, expected: int) -> dict[str, Any]:
+    async def _gain(self, engine: int | None, before: int, expected: int) -> PatternCounts:
         """The fields of an event, for the tokens that the server has counted since `before`."""
         after = await self._counters.read(GENERATED_TOKENS_METRIC, engine, before + expected)
         if after is None:
             return {"tokens": 0, "lacks_counter": True}
         return {"tokens": max(0, after - before)}
 
-    def _done(self, index: int, seconds: float, **fields: Any) -> None:
+    def _done(self, index: int, seconds: float, counts: PatternCounts) -> None:
         seconds = round(seconds, 6)
-        self._deployment.record(EventKind.PATTERN_DONE, pattern=index, seconds=seconds, **fields)
+        self._deployment.record(EventKind.PATTERN_DONE, pattern=index, seconds=seconds, **counts)
 
     async def _watched(self, work: Awaitable[bool], is_foreign: bool = False) -> bool:
         """Without streams of our own, only the server's counters show progress."""

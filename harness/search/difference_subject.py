@@ -107,7 +107,10 @@ class DifferenceSubject(CaseSubject):
         if why_not := self._plan.without_outputs:
             raise UsageError(f"--when: no outputs can be compared: {why_not}")
         theirs = Outputs.model_validate(reference.manifest["scenario"].get("outputs") or {})
-        ours, answered = self.case.scenario.outputs, {a["prompt"] for a in answers_in(reference)}
+        ours, answered = (
+            self.case.scenario.outputs,
+            {a.fields["prompt"] for a in answers_in(reference)},
+        )
         is_alike = ours and (ours.prompts, ours.padding) == (theirs.prompts, theirs.padding)
         if not is_alike or len(answered) != len(theirs.prompts):
             raise UsageError(f"--when: {reference.folder} has no answers to this case's prompts")

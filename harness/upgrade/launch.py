@@ -97,8 +97,8 @@ def read_launch(attempt: Attempt, plan: Measured, reference: Path | None = None)
 def _has_answered(recording: Recording) -> bool:
     """A failure that the server survived leaves its outputs as good as any."""
     keys, answers = recording.manifest["scenario"].get("outputs"), outputs.answers_in(recording)
-    sound = {a["prompt"] for a in answers if outputs.steps_of(a) and not outputs.has_nan(a)}
-    is_whole = bool(keys) and len(sound) == len(keys["prompts"])
+    sound = {a.fields["prompt"] for a in answers if outputs.steps_of(a) and not outputs.has_nan(a)}
+    is_whole = len(sound) == len(keys["prompts"]) if keys else False
     return is_whole and not any(map(outputs.has_nan, answers))
 
 
@@ -120,11 +120,13 @@ def _sound_rounds(recording: Recording, verdict: Verdict, plan: Measured) -> dic
     if len(verdict.load) == len(plan.origins):
         return dict(enumerate(verdict.load))
     ends = recording.all(EventKind.PATTERN_DONE)
-    places = [end["pattern"] for end in ends if end.fields.get("code", 0) == 0]
+    places = [end.fields["pattern"] for end in ends if end.fields.get("code", 0) == 0]
     if len(places) != len(verdict.load):
         return {}
     requests = recording.all(EventKind.REQUEST)
-    spoilt = {r["pattern"] for r in requests if r["stage"] == "load" and r["error"]}
+    spoilt = {
+        r.fields["pattern"] for r in requests if r.fields["stage"] == "load" and r.fields["error"]
+    }
     rounds = zip(places, verdict.load, strict=True)
     return {n: load for n, load in rounds if n < len(plan.origins) and n not in spoilt}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from harness.judge.verdict import STAGES, Check, Outcome
+from harness.record.format import no_manifest
 from harness.report.attempt import Attempt
 from harness.report.failures import listed, summary
 from harness.report.rates import wilson_interval
@@ -50,7 +51,7 @@ class _Side:
         }
         for verdict in ways.values():
             label = f"{name} (known)" if verdict.expected else name
-            yield f"{label}: {headline(Attempt('', {}, verdict))}"
+            yield f"{label}: {headline(Attempt('', no_manifest(), verdict))}"
             yield from listed(f"{label}, also", [summary(x) for x in verdict.other_failures])
         notes = (note for launch in self.launches for note in launch.verdict.evidence_notes)
         yield from (f"{name}: {note}" for note in dict.fromkeys(notes) if _UNPROVEN in note)
