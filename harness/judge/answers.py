@@ -52,7 +52,8 @@ def _empty_under_stress(story: Story) -> list[RequestEvent]:
 def answer_problems(story: Story) -> Iterator[Problem]:
     for empty in filter(None, (empty_answers(story), _empty_under_stress(story))):
         first = empty[0]
-        held = f"{counted(first.fields['chunks'], 'chunk')} with {first.fields['received']['text']} bytes of text"
+        chunks, size = first.fields["chunks"], first.fields["received"]["text"]
+        held = f"{counted(chunks, 'chunk')} with {size} bytes of text"
         message = (
             f"an answer lacks the {first.fields['tokens']} tokens that its usage claims: {held}"
         )

@@ -212,4 +212,5 @@ def has_nan(answer: RequestEvent) -> bool:
 def _some_of(some: Sequence[RequestEvent], answers: Sequence[RequestEvent]) -> str:
     first, has_engines = some[0], any(answer.fields["engine"] for answer in answers)
     engine = f" on DP engine {first.fields['engine']}" if has_engines else ""
-    return f"{len(some)} of {len(answers)} answers, first for prompt {first.fields['prompt'] + 1}{engine}"
+    prompt = first.fields["prompt"] + 1
+    return f"{len(some)} of {len(answers)} answers, first for prompt {prompt}{engine}"

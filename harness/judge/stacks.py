@@ -72,8 +72,8 @@ def only_waiting(story: Story) -> set[tuple[int, int]]:
 def compile_notes(story: Story) -> list[str]:
     waits_past_stall = story.recording.all(EventKind.COMPILING)
     return [
-        f"vLLM was silent for over {event.fields['seconds']:g} s (timeouts.stall) while it compiled: "
-        f"{event.fields['sign']}"
+        f"vLLM was silent for over {event.fields['seconds']:g} s (timeouts.stall) "
+        f"while it compiled: {event.fields['sign']}"
         for event in waits_past_stall[:_MOST_NOTED]
     ]
 

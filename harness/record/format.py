@@ -181,6 +181,9 @@ class Manifest(GpuWatchFields):
     share_gpu: bool  # whether --share-gpu was on
     strict: bool  # whether --strict was on
     dependencies_as_of: NotRequired[str | None]  # the option's value
+    base_image: NotRequired[str | None]  # the option's value
+    share_compile_cache: NotRequired[bool]  # whether --share-compile-cache was on
+    core_dumps: NotRequired[bool]  # whether --core-dumps was on
     host: NotRequired[_Validated[HostFields]]  # the machine; under Slurm, the job's first
     stand_ins: list[str]  # a sentence for each thing that stands in for the real one
     # The rest is absent if the case never got as far as a launch.

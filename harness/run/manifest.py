@@ -36,12 +36,16 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
         "scenario": case.scenario.model_dump(mode="json"),
         "topology": describe_topology(case.scenario.parallel.topology),
         "seed": case.scenario.seed,
+        "load_seconds": case.load_seconds or 0,
         "made_by": made_by(),
         "device": device,
         "share_gpu": settings.share_gpu,
         "strict": settings.strict,
         "rules": str(settings.rules) if settings.rules else None,
         "dependencies_as_of": str(as_of) if (as_of := settings.dependencies_as_of) else None,
+        "base_image": settings.base_image,
+        "share_compile_cache": settings.share_compile_cache,
+        "core_dumps": settings.core_dumps,
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),
@@ -49,8 +53,8 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
         },
         "stand_ins": ["device: the CPU, not a GPU"] if device == "cpu" else [],
     }
-    if case.load_seconds:
-        described["load_seconds"] = case.load_seconds
+    if not case.load_seconds:
+        del described["load_seconds"]
     return described
 
 
