@@ -19,7 +19,7 @@ from harness.schedule.gpus import Gpu
 from harness.targets.target import AppliedPatch, Target
 
 ROOT = Path(__file__).parent.parent
-STORED = ROOT / "fixtures/stored_bundles/format-1/manifest.json"
+STORED = ROOT / "fixtures/recordings/sim-0.36.0-dp2-ep-graph/manifest.json"
 USES = """\
 from harness.deploy.deployment import Deployment
 from harness.record.format import EventKind

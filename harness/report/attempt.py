@@ -2,10 +2,16 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from harness.judge.verdict import Verdict, machine_verdict
-from harness.record.format import VERDICT, Manifest, write_json
+from harness.record.format import VERDICT, write_json
 from harness.topology import Topology
+
+if TYPE_CHECKING:
+    from harness.record.format import Manifest
+else:  # pydantic carries attempts between processes, and has to leave the manifest as it is
+    Manifest = dict[str, Any]
 
 
 @dataclass
