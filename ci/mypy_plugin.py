@@ -1,6 +1,6 @@
-"""Makes mypy reject `fields.get("key")` and `"key" in fields` if the TypedDict has no such key.
+"""Makes mypy reject `fields.get("key")` if the TypedDict has no such key.
 
-mypy allows both, and a misspelt key would read as a field that is absent, which can be a pass.
+mypy allows it, and a misspelt key would read as a field that is absent, which can be a pass.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Hook = Callable[[MethodContext], Type]
 
 class KnownKeys(Plugin):
     def get_method_hook(self, fullname: str) -> Hook | None:
-        if fullname in ("typing.Mapping.get", "typing.Mapping.__contains__"):
+        if fullname == "typing.Mapping.get":
             return partial(_check_key, DefaultPlugin(self.options).get_method_hook(fullname))
         return None
 

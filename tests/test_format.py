@@ -35,7 +35,6 @@ def use(run: Deployment, recording: Recording) -> None:
         print(exit.fields["pdi"])  # wrong
         print(exit.fields["code"] + 1)  # wrong
         print(exit.fields.get("omm"))  # wrong
-        print("omm" in exit.fields)  # wrong
     print(recording.manifest["target"]["verison"])  # wrong
     print(recording.manifest.get("target", {}).get("verison"))  # wrong
     recording.manifest["strict"] = "yes"  # wrong

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypedDict, cast
 
 from harness.dialect.flags import canonical_flag
 from harness.judge.problem import Problem
@@ -11,7 +12,7 @@ from harness.judge.story import Story
 from harness.judge.verdict import Check, OutputFigures
 from harness.kinds import Kind
 from harness.load.result import IMPOSSIBLE
-from harness.record.format import EventKind, LogprobFields, RequestEvent
+from harness.record.format import EventKind, RequestEvent
 from harness.record.reader import Recording
 from harness.scenario.outputs import EAGER, ONE_RANK
 from harness.text import shorten
@@ -21,6 +22,14 @@ _ROUNDING = 0.05
 _CLEARLY_LIKELIER = 0.25  # more than a step of bfloat16 for logits below 64
 # Flags and their values with which a greedy request may get another token than the likeliest.
 _STEERS_SAMPLING = re.compile(r"logits.processors|watermark|diffusion|typical|synthetic|relaxed")
+
+
+class Step(TypedDict):
+    """A token's `LogprobFields` as numbers, which they are unless the answer `has_nan`."""
+
+    chosen: str
+    logprob: float
+    top: dict[str, float]
 
 
 def answers_in(recording: Recording) -> list[RequestEvent]:
@@ -89,7 +98,7 @@ def _impossible_numbers(story: Story, answers: Sequence[RequestEvent]) -> Iterat
         yield Problem(Kind.WRONG_OUTPUT, wrong[0].time, message)
 
 
-def _impossibility(step: LogprobFields, are_logits: bool) -> str | None:
+def _impossibility(step: Step, are_logits: bool) -> str | None:
     """What no weights can give, not even dummy ones. Other tokens may well be ruled out."""
     listed = [*{**step["top"], step["chosen"]: step["logprob"]}.values()]
     if min(step["logprob"], step["top"].get(step["chosen"], 0)) <= IMPOSSIBLE:
@@ -173,7 +182,7 @@ def largest_difference(one: RequestEvent, other: RequestEvent) -> float:
     return largest
 
 
-def _difference(ours: LogprobFields, theirs: LogprobFields) -> float:
+def _difference(ours: Step, theirs: Step) -> float:
     """Where the tokens differ, each side must have found the other's almost as likely."""
     return float(
         max(
@@ -184,25 +193,25 @@ def _difference(ours: LogprobFields, theirs: LogprobFields) -> float:
     )
 
 
-def _at_most(step: LogprobFields, token: str) -> float:
+def _at_most(step: Step, token: str) -> float:
     """A token that is not listed is no likelier than the last that is."""
     listed = {**step["top"], step["chosen"]: step["logprob"]}
     return float(listed.get(token, min(listed.values())))
 
 
-def _lead(step: LogprobFields) -> float:
+def _lead(step: Step) -> float:
     others = [logprob for token, logprob in step["top"].items() if token != step["chosen"]]
     return float(step["logprob"] - max(others, default=step["logprob"]))
 
 
-def _describe(ours: LogprobFields, theirs: LogprobFields, difference: float) -> str:
+def _describe(ours: Step, theirs: Step, difference: float) -> str:
     mine, other = (str(step["chosen"]).removeprefix("token_id:") for step in (ours, theirs))
     choice = "is the same" if mine == other else f"has the id {mine}, not {other}"
     return f"{choice}, with log-probabilities {difference:.2f} apart"
 
 
-def steps_of(answer: RequestEvent) -> list[LogprobFields]:
-    return answer.fields.get("logprobs") or []
+def steps_of(answer: RequestEvent) -> list[Step]:
+    return cast("list[Step]", answer.fields.get("logprobs") or [])
 
 
 def has_nan(answer: RequestEvent) -> bool:

@@ -38,23 +38,21 @@ def _figures(story: Story, done: Event[PatternDoneFields]) -> LoadFigures:
     requests = story.requests_by_pattern[done.fields["pattern"]]
     is_in_doubt = any(lacks_tokens(request.fields) for request in requests)
     empty = set(map(id, empty_answers(story) if is_in_doubt else ()))
-    streams = [
-        r for r in requests if r.fields["first_token_seconds"] is not None and id(r) not in empty
-    ]
-    firsts = sorted(request.fields["first_token_seconds"] for request in streams)
-    gaps = sorted(
-        (request.fields["last_token_seconds"] - request.fields["first_token_seconds"])
-        / (request.fields["tokens"] - 1)
-        for request in streams
+    firsts, gaps = [], []
+    for answer in (request.fields for request in requests if id(request) not in empty):
+        if (first := answer["first_token_seconds"]) is None:
+            continue
+        firsts.append(first)
+        last, tokens = answer["last_token_seconds"], answer["tokens"] or 0
         # Tokens that all came in one chunk show no time between them.
-        if (request.fields["tokens"] or 0) > 1 and request.fields["chunks"] > 1
-    )
+        if last is not None and tokens > 1 and answer["chunks"] > 1:
+            gaps.append((last - first) / (tokens - 1))
     return LoadFigures(
         story.loads[done.fields["pattern"]].pattern,
         len(requests),
         done.fields["seconds"],
         round(done.fields["tokens"] / max(done.fields["seconds"], 1e-6), 3),
-        *(_percentile(values, share) for values in (firsts, gaps) for share in (0.5, 0.99)),
+        *(_percentile(sorted(values), share) for values in (firsts, gaps) for share in (0.5, 0.99)),
     )
 
 
