@@ -15,7 +15,9 @@ from harness.history.runs import in_brief
 from harness.load.result import Result
 from harness.models.choice import ReadyModel
 from harness.record import format as files
+from harness.run.spec import RunSpec
 from harness.schedule.gpus import Gpu
+from harness.settings import Settings
 from harness.targets.target import AppliedPatch, Target
 
 ROOT = Path(__file__).parent.parent
@@ -63,6 +65,11 @@ def test_mypy_finds_each_wrong_key_and_type(tmp_path):
 def test_what_is_recorded_whole_has_the_declared_fields(written, declared):
     names = {field.name for field in fields(written)} - {"vocabulary"}
     assert names == set(declared.__annotations__)
+
+
+def test_each_recorded_option_is_a_declared_field():
+    recorded = RunSpec.from_settings(Settings()).manifest_fields()
+    assert recorded.keys() == files.OptionFields.__annotations__.keys()
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,19 @@ class GpuWatchFields(TypedDict, total=False):
     gpus_watched: list[str]  # the UUIDs of those whose Xids would be seen
 
 
-class Manifest(GpuWatchFields):
+class OptionFields(TypedDict):
+    """The manifest's fields that hold options as they were given."""
+
+    rules: NotRequired[_Validated[str | None]]  # the path of the user's own rules
+    share_gpu: bool  # whether --share-gpu was on
+    strict: bool  # whether --strict was on
+    dependencies_as_of: NotRequired[str | None]  # the option's value
+    base_image: NotRequired[str | None]  # the option's value
+    share_compile_cache: NotRequired[bool]  # whether --share-compile-cache was on
+    core_dumps: NotRequired[bool]  # whether --core-dumps was on
+
+
+class Manifest(OptionFields, GpuWatchFields):
     """How a case was run."""
 
     format: NotRequired[int]  # RECORDING_FORMAT, which is added when it is written
@@ -171,19 +183,12 @@ class Manifest(GpuWatchFields):
     started: str  # the time in UTC, in ISO 8601
     case: str  # its id
     file: NotRequired[_Validated[str]]  # the scenario's path
-    rules: NotRequired[_Validated[str | None]]  # the path of the user's own rules
     device: _Validated[str]  # cuda or cpu
     topology: _Validated[TopologyFields]  # the parallel sizes
     scenario: _Validated[dict[str, Any]]  # its resolved keys, as scenario/schema.py has them
     seed: int  # the scenario's
     load_seconds: NotRequired[float]  # in an exploration, the time for the load
     made_by: NotRequired[MadeByFields]  # so that a bundle can leave these names out
-    share_gpu: bool  # whether --share-gpu was on
-    strict: bool  # whether --strict was on
-    dependencies_as_of: NotRequired[str | None]  # the option's value
-    base_image: NotRequired[str | None]  # the option's value
-    share_compile_cache: NotRequired[bool]  # whether --share-compile-cache was on
-    core_dumps: NotRequired[bool]  # whether --core-dumps was on
     host: NotRequired[_Validated[HostFields]]  # the machine; under Slurm, the job's first
     stand_ins: list[str]  # a sentence for each thing that stands in for the real one
     # The rest is absent if the case never got as far as a launch.

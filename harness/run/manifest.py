@@ -17,9 +17,11 @@ from harness.record.format import (
     Manifest,
     ModelFields,
     NodeFields,
+    OptionFields,
     TargetFields,
     TopologyFields,
 )
+from harness.run.spec import RunSpec
 from harness.scenario.cases import Case
 from harness.settings import Settings
 from harness.targets.target import Target
@@ -39,13 +41,7 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
         "load_seconds": case.load_seconds or 0,
         "made_by": made_by(),
         "device": device,
-        "share_gpu": settings.share_gpu,
-        "strict": settings.strict,
-        "rules": str(settings.rules) if settings.rules else None,
-        "dependencies_as_of": str(as_of) if (as_of := settings.dependencies_as_of) else None,
-        "base_image": settings.base_image,
-        "share_compile_cache": settings.share_compile_cache,
-        "core_dumps": settings.core_dumps,
+        **cast(OptionFields, RunSpec.from_settings(settings).manifest_fields()),
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),
