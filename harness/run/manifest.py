@@ -17,7 +17,6 @@ from harness.record.format import (
     Manifest,
     ModelFields,
     NodeFields,
-    OptionFields,
     TargetFields,
     TopologyFields,
 )
@@ -41,7 +40,8 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
         "load_seconds": case.load_seconds or 0,
         "made_by": made_by(),
         "device": device,
-        **cast(OptionFields, RunSpec.from_settings(settings).manifest_fields()),
+        # These are the `OptionFields`, but mypy unpacks only a whole manifest into one.
+        **cast(Manifest, RunSpec.from_settings(settings).manifest_fields()),
         "host": {
             "kernel": platform.release(),
             "architecture": platform.machine(),
