@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.options import BY_ATTRIBUTE, OPTIONS
+from harness.record.format import Manifest
 from harness.settings import Settings, parse_options
 
 _DECIDING = [option.attribute for option in OPTIONS if option.decides_run]
@@ -31,7 +32,7 @@ class RunSpec:
         return cls({name: _as_json(getattr(settings, name)) for name in _DECIDING})
 
     @classmethod
-    def from_manifest(cls, manifest: Mapping[str, Any], vllm: str) -> Self:
+    def from_manifest(cls, manifest: Manifest, vllm: str) -> Self:
         """Of a case that was launched. `vllm` names its build again, since a tag moves."""
         target, model = manifest["target"], manifest["model"]
         sources = (patch["source"] for patch in target.get("patches") or ())
