@@ -90,6 +90,16 @@ def test_so_is_a_timeout_inside_vllm_and_no_other_error(bench, error, outcome):
 
 
 @pytest.mark.parametrize(
+    ("error", "waited", "outcome"),
+    [(COORDINATOR, 0.28, "error"), (COORDINATOR, 0.05, "failed"), ("TimeoutError", 0.28, "failed")],
+)
+def test_the_coordinators_timeout_leaves_less_room(bench, error, waited, outcome):
+    """The figures are of real vLLM 0.19.1, which started well whenever the host was idle."""
+    slowed = {"own": 0.61, "busy": 1.99, "waited": {RANK: waited}}
+    assert FailedStart(bench).raises(error).exits().verdict([slowed] * 40).outcome == outcome
+
+
+@pytest.mark.parametrize(
     "nodes",
     [
         [],

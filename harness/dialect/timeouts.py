@@ -17,7 +17,8 @@ _FIXED_WORKER_GRACE = 4  # before there was a variable
 STEP_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 
 # The exceptions of those that no rule calls a hang.
-TIMED_OUT = re.compile(r"[\w.]*Timeout(?:Error|Expired)\b|.*failed to report ZMQ addresses")
+COORDINATOR_TIMED_OUT = "failed to report ZMQ addresses"
+TIMED_OUT = re.compile(rf"[\w.]*Timeout(?:Error|Expired)\b|.*{COORDINATOR_TIMED_OUT}")
 
 Use = Literal["always", "coordinator", "gloo", "nccl", "ray"]
 

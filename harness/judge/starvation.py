@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from harness.dialect.timeouts import DEFAULT_WORKER_GRACE, TIMED_OUT
+from harness.dialect.timeouts import COORDINATOR_TIMED_OUT, DEFAULT_WORKER_GRACE, TIMED_OUT
 from harness.judge.leftovers import ended_early
 from harness.judge.problem import Problem
 from harness.judge.stacks import only_waiting
@@ -12,6 +12,8 @@ from harness.kinds import OF_A_HANG, Kind
 from harness.record.format import CpuWaitFields, Event, EventKind
 
 _STARVED = 0.5  # of the time for the wait, and of the cores for the others' use
+# On an idle host, importing vLLM already takes the DP coordinator much of its 30 s.
+_STARVED_COORDINATOR = 0.15
 _INNER_TIMEOUT = 30.0  # seconds; vLLM's shortest at startup
 _LAST_PART = 0.1
 
@@ -48,6 +50,7 @@ def _starvation(timeout: Problem, story: Story) -> str | None:
         return None
     began, end = _span(timeout, story)
     bystanders = only_waiting(story)
+    least = _STARVED_COORDINATOR if COORDINATOR_TIMED_OUT in timeout.message else _STARVED
 
     def counts(node: int, pid: int) -> bool:
         if timeout.kind is Kind.FORCED_KILL and not timeout.finding:  # only it was too slow
@@ -67,7 +70,7 @@ def _starvation(timeout: Problem, story: Story) -> str | None:
         last = [s for s in within if s.end >= within[-1].end - last_part]
         own = [s for other in by_node if hosts[other] == hosts[node] for s in by_node[other]]
         waited, taken = _shares(within, own, cores)
-        if min(waited, taken, *_shares(last, own, cores)) >= _STARVED:
+        if min(waited, taken, *_shares(last, own, cores)) >= least:
             where = f" on node {node}" if len(hosts) > 1 else ""
             return (
                 f"it waited for a CPU{where} for {waited:.0%} of {end - start:.0f} s, "
