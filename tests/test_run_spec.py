@@ -65,8 +65,9 @@ def manifest(settings, case):
     model = ReadyModel("tiny-moe", "", True, stands_in_for="team/moe")
     plan = SimpleNamespace(mode="eager", nodes=[], overrides=[], stand_ins=[])
     allocation = Allocation(settings.device, [], [], [], "moe")
-    launch = describe_launch(target, settings.runtime, model, allocation, plan)
-    return json.loads(json.dumps(describe_case(case, settings, settings.device) | launch))
+    described = describe_case(case, settings, settings.device)
+    whole = describe_launch(described, target, settings.runtime, model, allocation, plan)
+    return json.loads(json.dumps(whole))
 
 
 @pytest.fixture
