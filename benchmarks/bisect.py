@@ -9,13 +9,12 @@ from statistics import mean, median, quantiles
 import numpy as np
 from git_bayesect import Bisector
 
-from harness.search.question import Question
-from harness.search.simulation import simulate
-from harness.search.strategy import Outcome, Strategy
-from harness.search.trial import Result
+from harness.search.bisect.candidates import BisectOptions
+from harness.search.strategy import SearchOutcome, Strategy, simulate
+from harness.search.trial import TrialResult
 
 CANDIDATES = 64
-DEFAULTS = Question()
+DEFAULTS = BisectOptions()
 
 
 @dataclass
@@ -26,12 +25,12 @@ class World:
     draw: Callable[[], float]
     runs: int = 0
 
-    def run(self, index: int) -> Result:
+    def run(self, index: int) -> TrialResult:
         self.runs += 1
         if index in self.untestable:
-            return Result.UNTESTABLE
+            return TrialResult.UNTESTABLE
         shows = index >= self.culprit and self.draw() < self.rate
-        return Result.REPRODUCED if shows else Result.CLEAN
+        return TrialResult.REPRODUCED if shows else TrialResult.CLEAN
 
 
 Verdict = tuple[range, float | None]  # the suspects, and the stated confidence
@@ -40,7 +39,7 @@ Verdict = tuple[range, float | None]  # the suspects, and the stated confidence
 def harness(world: World, confidence: float) -> Verdict:
     strategy = Strategy(confidence, DEFAULTS.min_rate)
     answer, _ = simulate(strategy, CANDIDATES, world.run, DEFAULTS.max_runs)
-    is_answer = answer.outcome in (Outcome.FOUND, Outcome.UNTESTABLE)
+    is_answer = answer.outcome in (SearchOutcome.FOUND, SearchOutcome.UNTESTABLE)
     return (answer.suspects, answer.confidence) if is_answer else (range(0), None)
 
 
@@ -48,7 +47,7 @@ def plain(world: World, _: float) -> Verdict:
     good, bad = 0, CANDIDATES - 1
     while bad - good > 1:
         middle = (good + bad) // 2
-        good, bad = (good, middle) if world.run(middle) is Result.REPRODUCED else (middle, bad)
+        good, bad = (good, middle) if world.run(middle) is TrialResult.REPRODUCED else (middle, bad)
     return range(bad, bad + 1), 1.0
 
 
@@ -58,7 +57,7 @@ def bayesect(world: World, confidence: float) -> Verdict:
     with np.errstate(all="ignore"):
         while bisector.distribution.max() < confidence and world.runs < 1000:
             index = bisector.select()
-            bisector.record(index, world.run(CANDIDATES - 1 - index) is Result.REPRODUCED)
+            bisector.record(index, world.run(CANDIDATES - 1 - index) is TrialResult.REPRODUCED)
     culprit = CANDIDATES - 1 - int(bisector.distribution.argmax())
     return range(culprit, culprit + 1), float(bisector.distribution.max())
 

@@ -12,18 +12,17 @@ from pathlib import Path
 from signal import SIGTERM
 from statistics import median, quantiles
 
-from harness.deploy.deployment import Deployment
-from harness.deploy.plan import NodePlan, Plan
-from harness.kinds import Kind
-from harness.logs.detector import Detector
-from harness.logs.roster import Roster
-from harness.logs.rule_files import built_in_rules
-from harness.record.secrets import Masker
-from harness.record.writer import Recorder
-from harness.runtime.base import NodeNeeds
-from harness.runtime.local import LocalRuntime
-from harness.schedule.ports import free_block
-from harness.topology import Topology
+from harness.analysis.logs.detector import Detector
+from harness.analysis.logs.roster import Roster
+from harness.analysis.logs.rules import built_in_rules
+from harness.backends.host.ports import free_block
+from harness.backends.local import LocalRuntime
+from harness.core.kinds import Kind
+from harness.core.plan import NodeNeeds, NodePlan, Plan
+from harness.core.recording.secrets import Masker
+from harness.core.recording.writer import Recorder
+from harness.core.topology import Topology
+from harness.run.deployment import Deployment
 
 # Each line differs from the others, so that no cache of the detector's helps.
 WRITER = """

@@ -14,15 +14,15 @@ from types import SimpleNamespace
 from typing import Any
 from urllib.request import urlopen
 
-from harness.load.client import Client
-from harness.models.tiny import tiny_model
-from harness.record.format import EVENTS
-from harness.record.secrets import Masker
-from harness.record.writer import Recorder
+from harness.core.recording.format import EVENTS
+from harness.core.recording.secrets import Masker
+from harness.core.recording.writer import Recorder
+from harness.core.topology import Topology
+from harness.run.load.client import Client
 from harness.run.traffic import Traffic
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
-from harness.topology import Topology
+from harness.targets.tiny_models import tiny_model
 
 STREAMS, REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS = 1000, 5000, 64, 16
 

@@ -15,7 +15,7 @@ from statistics import median
 from typing import NamedTuple
 
 from fixtures import logs
-from harness.logs.rule_files import built_in_rules
+from harness.analysis.logs.rules import built_in_rules
 
 DIAGNOSE = [str(Path(sys.executable).with_name("vllm-harness")), "diagnose", "--json"]
 MB = 10**6

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from fixtures.browser import chromium
 from fixtures.nights import BOOM, FIRST_NIGHT, Nights, Try
-from harness.history.speed import usual_range
-from harness.report.metric import Metric
+from harness.analysis.reports.metric import Metric
+from harness.nightly.night_report import usual_range
 
 REPORT = [str(Path(sys.executable).with_name("vllm-harness")), "report", "--json", "--results"]
 CASES, FAILING, MB = 100, 5, 10**6

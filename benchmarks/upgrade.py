@@ -17,7 +17,7 @@ from statistics import fmean
 
 from fixtures.bundles import make_environment
 from fixtures.comparing import chances_of_a_false_fix, compared, failed, noisy, passed
-from harness.upgrade.terms import Terms
+from harness.search.compare.options import ComparisonOptions
 
 NOISES = ((0.01, 0), (0.03, 0), (0.05, 0), (0.1, 0), (0.3, 0), (0.03, 0.2))
 RATES = (1.0, 0.8, 0.5, 0.3, 0.2, 0.1)
@@ -29,13 +29,13 @@ def speeds(runs, noise, slowness, bursts=0.0):
         lambda: noisy(chance, noise, 1.0, bursts),
         lambda: noisy(chance, noise, slowness, bursts),
     )
-    return _tally(compared(Terms(), *sides) for _ in range(runs))
+    return _tally(compared(ComparisonOptions(), *sides) for _ in range(runs))
 
 
 def failures(runs, is_patch, *rates):
     chance = random.Random(f"{is_patch} {rates}")
     sides = [lambda rate=rate: failed() if chance.random() < rate else passed() for rate in rates]
-    return _tally(compared(Terms(is_patch), *sides) for _ in range(runs))
+    return _tally(compared(ComparisonOptions(is_patch), *sides) for _ in range(runs))
 
 
 def _tally(pairs):
@@ -59,7 +59,9 @@ def simulate(runs):
         _show(f"both fail {rate:.0%}", *failures(runs, False, rate, rate))
         _show(f"base fails {rate:.0%}, the patch does nothing", *failures(runs, True, rate, rate))
         _show(f"base fails {rate:.0%}, the patch mends it", *failures(runs, True, rate, 0))
-    worst = max(chances_of_a_false_fix(Terms(is_patch=True), [n / 100 for n in range(1, 101)]))
+    worst = max(
+        chances_of_a_false_fix(ComparisonOptions(is_patch=True), [n / 100 for n in range(1, 101)])
+    )
     print(f"A patch that does nothing is called a fix with a chance of {worst:.2%} at most")
 
 

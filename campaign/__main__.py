@@ -12,7 +12,7 @@ from campaign.audit import SORTS
 from campaign.plan import trials
 from campaign.site import open_site
 from fixtures.signals import let_children_hear_signals
-from harness.text import duration, printable
+from harness.core.text import duration, printable
 
 
 def main() -> int:

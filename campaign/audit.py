@@ -10,9 +10,9 @@ from junitparser import JUnitXml
 
 from campaign.runner import Runner
 from campaign.trial import Expected
-from harness.diagnosis.recording import judge_again
-from harness.errors import UsageError
-from harness.logs.rule_files import built_in_rules
+from harness.analysis.logs.rules import built_in_rules
+from harness.analysis.rejudge import judge_again
+from harness.core.errors import UsageError
 
 SORTS = ("false pass", "false failure", "wrong diagnosis", "left behind", "unreadable", "no trial")
 _AFTER_SIGKILL = 20.0  # seconds in which a killed harness's processes have to go by themselves

@@ -9,15 +9,15 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["harness"]):
-    from harness.judge.pasted import judge_logs
-    from harness.pasted import lines
-    from harness.report.diagnosis import describe_log
+    from harness.analysis.checks.log_only import judge_logs
+    from harness.analysis.log_files import lines
+    from harness.analysis.reports.failures import describe_log
 
 from fixtures import forms, logs
-from harness.errors import UsageError
-from harness.logs.rule_files import built_in_rules
-from harness.pasted.source import Source
-from harness.pasted.split import Splitter
+from harness.analysis.log_files.lines import Splitter
+from harness.analysis.log_files.source import Source
+from harness.analysis.logs.rules import built_in_rules
+from harness.core.errors import UsageError
 
 
 def check(data: bytes) -> None:

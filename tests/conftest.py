@@ -16,15 +16,15 @@ from fixtures.bundles import add_torch, make_environment
 from fixtures.index import IndexHandler
 from fixtures.nvml import FakeNvml
 from fixtures.signals import let_children_hear_signals
+from harness.analysis.checks import known
+from harness.backends.docker import engine
+from harness.backends.host import gpus, leases
 from harness.cli.main import main
-from harness.errors import MachineError
-from harness.judge import known
+from harness.core.errors import MachineError
 from harness.run import stages, traffic
-from harness.runtime import engine
-from harness.schedule import gpus, leases
 from harness.search import trials
-from harness.search.command_subject import CommandSubject
-from harness.search.trial import Bug, Result, Trial
+from harness.search.subjects import CommandSubject
+from harness.search.trial import Bug, Trial, TrialResult
 from harness.targets import community
 from tests.support import REPOSITORY, Workbench
 
@@ -190,7 +190,9 @@ def scripted(bisect, monkeypatch):
             tried.append(name)
             result = decide(name)
             result = {True: "reproduced", False: "clean"}.get(result, result)
-            return Trial(name, Result(result), bug=Bug("boom") if result == "reproduced" else None)
+            return Trial(
+                name, TrialResult(result), bug=Bug("boom") if result == "reproduced" else None
+            )
 
         monkeypatch.setattr(CommandSubject, "prepare", lambda _, name, __: partial(try_, name))
         found = bisect("--run", "x", "--no-install", *arguments)

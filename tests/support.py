@@ -8,15 +8,15 @@ from pathlib import Path
 
 import psutil
 
-from harness.judge.judge import judge
-from harness.judge.pasted import judge_logs
-from harness.logs.rule_files import built_in_rules
-from harness.pasted.source import Source
-from harness.project import find_project
-from harness.record.reader import Recording
+from harness.analysis.checks.judge import judge
+from harness.analysis.checks.log_only import judge_logs
+from harness.analysis.log_files.source import Source
+from harness.analysis.logs.rules import built_in_rules
+from harness.core.recording.reader import Recording
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
-from harness.settings import load_settings
+from harness.scenario.project import find_project
+from harness.scenario.settings import load_settings
 
 REPOSITORY = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("vllm-harness"))

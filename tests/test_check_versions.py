@@ -7,9 +7,9 @@ import tarfile
 import pytest
 
 from ci.check_versions.__main__ import main
-from harness.dialect.timeouts import INNER_TIMEOUTS
-from harness.dialect.versions import NEWEST_CHECKED as KNOWN
-from harness.dialect.versions import Feature
+from harness.core.compat.timeouts import INNER_TIMEOUTS
+from harness.core.compat.versions import NEWEST_CHECKED as KNOWN
+from harness.core.compat.versions import Feature
 
 NEW = "99.0.0"
 FLAGS = (

@@ -8,16 +8,15 @@ from typing import Annotated
 import pytest
 from pydantic import Field, create_model
 
-from harness.cache import digest
-from harness.history import setting
-from harness.project import find_project
+from harness.core.cache import digest
+from harness.nightly import setting
 from harness.scenario.cases import Case
-from harness.scenario.load import Limits, Load
-from harness.scenario.mix import RequestKind
+from harness.scenario.load import Limits, Load, RequestKind
+from harness.scenario.project import find_project
 from harness.scenario.schema import Parallel, Scenario, Timeouts
-from harness.search.case_subject import CaseSubject
+from harness.scenario.settings import Settings, load_settings
+from harness.search.subjects import CaseSubject
 from harness.search.trials import circumstances
-from harness.settings import Settings, load_settings
 
 MIX = [{"prompt": "hi", "weight": 2}, {"tools": [{"name": "f"}]}, {"adapter": "a", "image": True}]
 LOADS = [

@@ -11,19 +11,19 @@ import pytest
 from pydantic import BaseModel
 
 from fixtures.manual import PAGES, blocks, row_labels, tokens
+from harness.analysis.logs.rules import load_rules
+from harness.analysis.reports.terminal import describe
 from harness.cli.main import _parser
-from harness.judge.verdict import Failure, Verdict
-from harness.kinds import Kind
-from harness.logs.rule_files import load_rules
-from harness.options import OPTIONS
-from harness.project import find_project
-from harness.report.terminal import describe
+from harness.core.kinds import Kind
+from harness.core.verdict import Failure, Verdict
 from harness.scenario.cases import load_cases
 from harness.scenario.load import KEYS_BY_PATTERN
-from harness.scenario.replay_file import read_replay
+from harness.scenario.options import OPTIONS
+from harness.scenario.project import find_project
+from harness.scenario.requests import read_replay
 from harness.scenario.schema import Scenario
-from harness.search.strategy import Outcome
-from harness.settings import Settings, load_settings
+from harness.scenario.settings import Settings, load_settings
+from harness.search.strategy import SearchOutcome
 from tests.support import REPOSITORY, execute
 
 pytest_plugins = ["fixtures.manual"]
@@ -138,7 +138,7 @@ def test_every_command_option_and_setting_is_on_its_page():
 def test_every_outcome_and_field_of_bisect_is_on_its_page(scripted):
     found = scripted(lambda name: name == "b", "--versions", "a,b")
     fields = vars(found).keys() - {"code", "progress", "tried"}
-    assert missing([*Outcome, *fields], "bisecting") == []
+    assert missing([*SearchOutcome, *fields], "bisecting") == []
 
 
 def test_scenarios_load_and_have_the_cases_that_the_text_names(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from fixtures.manual import BROKEN, HEALTHY, REPOSITORY, commands, row_labels, shows
 from harness.cli.main import _parser, main
-from harness.target_spec import parse_spec
+from harness.core.target_spec import parse_spec
 from tests.support import execute
 
 pytest_plugins = ["fixtures.manual"]

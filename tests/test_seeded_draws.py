@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 EXPLORE_TWICE = """
-from harness.explore.draws import sequences
+from harness.search.explore.draws import sequences
 from harness.scenario.schema import Scenario
 
 scenario = Scenario(model="a/b", args={"cudagraph-capture-sizes": [*range(8, 513, 8)]})

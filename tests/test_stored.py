@@ -10,10 +10,9 @@ import pytest
 
 from fixtures.bundles import make_environment
 from fixtures.stored import SEARCHES, VERSIONS, WRITTEN_IN, unpack
-from harness.search.case_subject import CaseSubject
-from harness.search.command_subject import CommandSubject
-from harness.search.trial import Bug, Result, Trial
-from harness.shrink import shrinking
+from harness.search.shrink import shrinking
+from harness.search.subjects import CaseSubject, CommandSubject
+from harness.search.trial import Bug, Trial, TrialResult
 
 
 @pytest.fixture
@@ -41,7 +40,11 @@ def resume(results, ask):
 
 
 def trial(name, has_bug):
-    return Trial(name, Result.REPRODUCED, bug=Bug("boom")) if has_bug else Trial(name, Result.CLEAN)
+    return (
+        Trial(name, TrialResult.REPRODUCED, bug=Bug("boom"))
+        if has_bug
+        else Trial(name, TrialResult.CLEAN)
+    )
 
 
 def bisect_with(monkeypatch, subject, is_bad):

@@ -1,1 +1,1 @@
-"""Checks harness/dialect against the source of vLLM's releases, which it only reads."""
+"""Checks harness/core/compat against the source of vLLM's releases, which it only reads."""

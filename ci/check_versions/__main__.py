@@ -1,4 +1,4 @@
-"""Checks harness/dialect against the source of vLLM's releases, which it only reads.
+"""Checks harness/core/compat against the source of vLLM's releases, which it only reads.
 
 Exits with 1 if they disagree, and with 3 if a source cannot be had.
 """
@@ -17,9 +17,9 @@ from ci.check_versions.claims import Claim, claims_about, flags_of_the_tables
 from ci.check_versions.release import Release, read
 from ci.check_versions.sources import Index
 from ci.check_versions.wording import OF_STACKS, Wordings, wordings
-from harness.dialect.versions import NEWEST_CHECKED, OLDEST_CHECKED
-from harness.errors import MachineError
-from harness.text import counted
+from harness.core.compat.versions import NEWEST_CHECKED, OLDEST_CHECKED
+from harness.core.errors import MachineError
+from harness.core.text import counted
 
 _DISAGREES, _UNAVAILABLE = 1, 3
 

@@ -10,11 +10,10 @@ from ci.check_versions.arguments import Computed
 from ci.check_versions.release import Release
 from ci.check_versions.texts import HOLE
 from ci.check_versions.wording import Wordings, filled
-from harness.deploy import layout
-from harness.deploy.plan import Allocation
-from harness.dialect import all2all, defaults, flags, markers, options, prefixes
-from harness.dialect.timeouts import INNER_TIMEOUTS
-from harness.dialect.versions import (
+from harness.analysis.checks.known import known_flaws
+from harness.core.compat import flags, markers, options, prefixes
+from harness.core.compat.timeouts import INNER_TIMEOUTS
+from harness.core.compat.versions import (
     Feature,
     has,
     in_range,
@@ -22,11 +21,12 @@ from harness.dialect.versions import (
     sigterm_drops_timeout,
     supports_python,
 )
-from harness.judge.known import known_flaws
-from harness.run.defaults import default_env, default_flags
+from harness.core.plan import Allocation
+from harness.core.target import Target
+from harness.run import layout
+from harness.run.planner import default_env, default_flags
 from harness.scenario.schema import Scenario
 from harness.targets.probe_script import _vocabulary
-from harness.targets.target import Target
 
 
 class Claim(NamedTuple):
@@ -107,7 +107,7 @@ def flags_of_the_tables() -> set[str]:
     renamed = (name.partition(".")[0] for pair in options.RENAMED for name in pair)
     return {
         *(*flags.SHORT_FLAGS.values(), *flags.RESERVED_FLAGS, *flags.MODEL_SPECIFIC_FLAGS),
-        *(*flags.MULTI_RANK_FLAGS, *defaults.USUAL, *(row[0] for row in defaults.BY_VERSION)),
+        *(*flags.MULTI_RANK_FLAGS, *flags.USUAL, *(row[0] for row in flags.BY_VERSION)),
         *(*options.FORMER_VARIABLES, *options.OPPOSITES, *renamed, *options.known_flags()),
     }
 
@@ -182,19 +182,19 @@ def _flags(release: Release) -> Iterator[Claim]:
 
 def _defaults(release: Release) -> Iterator[Claim]:
     version = release.version
-    for name, value in [*defaults.USUAL.items(), *(row[:2] for row in defaults.BY_VERSION)]:
+    for name, value in [*flags.USUAL.items(), *(row[:2] for row in flags.BY_VERSION)]:
         if flag := release.flags.get(name):
             shown = None if isinstance(flag.default, Computed) else flag.default == value
-            is_default = defaults.is_default(name, value, version)
+            is_default = flags.is_default(name, value, version)
             yield Claim(f"--{name} is {value!r} by default", is_default, shown)
     for name, flag in release.flags.items():
         if "auto" in flag.choices:
             shown = None if isinstance(flag.default, Computed) else flag.default in ("auto", None)
-            is_default = defaults.is_default(name, "auto", version)
+            is_default = flags.is_default(name, "auto", version)
             yield Claim(f"--{name} is left to vLLM by default", is_default, shown)
         # Only these releases dump all of their arguments.
         if isinstance(flag.default, bool) and not has(version, Feature.LOGS_ARGUMENTS):
-            is_off = defaults.is_unset(name, False, version)
+            is_off = flags.is_unset(name, False, version)
             yield Claim(f"--{name} is off by default", is_off, not flag.default)
 
 
@@ -240,8 +240,8 @@ def _timeouts(release: Release) -> Iterator[Claim]:
 
 
 def _renamings(release: Release) -> Iterator[Claim]:
-    for backend in sorted({*all2all.REMOVED, *release.removed_all2all}):
-        is_gone = in_range(release.version, all2all.REMOVED.get(backend, "<0"))
+    for backend in sorted({*options.REMOVED, *release.removed_all2all}):
+        is_gone = in_range(release.version, options.REMOVED.get(backend, "<0"))
         shown = backend in release.removed_all2all
         yield Claim(f"the all-to-all back end {backend} is removed", is_gone, shown)
     for pair in (*options.RENAMED, options.OPPOSITES):

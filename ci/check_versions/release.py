@@ -11,7 +11,7 @@ from typing import Any
 
 from ci.check_versions.arguments import Flag, flags_in
 from ci.check_versions.texts import WITH_TEXT, text_of, texts_in
-from harness.errors import MachineError
+from harness.core.errors import MachineError
 
 _OF_FLAGS = re.compile(r"vllm/(?:config|engine/arg_utils|entrypoints/)")
 _NAMES_A_PROCESS = ("set_process_title", "decorate_logs", "Process")

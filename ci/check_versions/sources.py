@@ -9,9 +9,9 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, PyPISimple
 
-from harness import cache
-from harness.errors import MachineError
-from harness.record.secrets import Masker, secrets_in
+from harness.core import cache
+from harness.core.errors import MachineError
+from harness.core.recording.secrets import Masker, secrets_in
 from harness.targets.index import index_url
 
 _PATIENCE = 60

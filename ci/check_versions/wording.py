@@ -7,9 +7,9 @@ from types import ModuleType
 
 from ci.check_versions.release import Release
 from ci.check_versions.texts import HOLE
-from harness.dialect import choices, markers, steps, waits
-from harness.logs.keywords import PatternIndex, required_words
-from harness.logs.rule_files import built_in_rules
+from harness.analysis.logs.keywords import PatternIndex, required_words
+from harness.analysis.logs.rules import built_in_rules
+from harness.core.compat import choices, markers, steps, waits
 
 Wordings = dict[str, set[str]]
 

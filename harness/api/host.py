@@ -15,24 +15,24 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
+from harness.analysis.reports.attempt import Attempt
+from harness.analysis.reports.terminal import describe
 from harness.api.result import Result, result_of
-from harness.errors import MachineError, UsageError
-from harness.report.attempt import Attempt
-from harness.report.terminal import describe
+from harness.core.errors import MachineError, UsageError
 from harness.scenario.cases import Case
-from harness.settings import Settings
+from harness.scenario.settings import Settings
 
 
 @dataclass(frozen=True)
-class Order:
+class RunRequest:
     cases: list[Case]
     settings: Settings
     is_for_a_guest: bool = False
     shares_taken: int = 0  # by the program's other servers
 
 
-class Host:
-    def __init__(self, order: Order) -> None:
+class RunnerProcess:
+    def __init__(self, order: RunRequest) -> None:
         self._line, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -91,10 +91,10 @@ def main(descriptor: int) -> None:
             line.send(MachineError(str(error)))
 
 
-def _carry_out(order: Order, line: Connection, has_left: threading.Event) -> list[Attempt]:
-    from harness.run.guest import Guest
+def _carry_out(order: RunRequest, line: Connection, has_left: threading.Event) -> list[Attempt]:
     from harness.run.pool import run_all
     from harness.run.session import Session
+    from harness.run.stages import ExternalClient
 
     session = Session(order.settings)
     if order.is_for_a_guest:
@@ -106,7 +106,9 @@ def _carry_out(order: Order, line: Connection, has_left: threading.Event) -> lis
                 "other servers; end those first"
             )
         session.begin(order.cases)
-        session.run(order.cases[0], Guest(lambda at: line.send((at, share)), has_left.is_set))
+        session.run(
+            order.cases[0], ExternalClient(lambda at: line.send((at, share)), has_left.is_set)
+        )
     else:
         session.begin(order.cases)
         run_all(session, order.cases, None, lambda _: None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.judge.verdict import Verdict
+from harness.core.verdict import Verdict
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,87 @@
-"""Running a scenario, and serving one of its cases to the caller's own requests."""
+"""Running a scenario, serving one of its cases to the caller's own requests, and judging logs."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, TypedDict, Unpack
 
-from harness.api.host import Host, Order
-from harness.api.options import Options, StrPath, choose
-from harness.api.result import NotPassed, Result, Results
-from harness.errors import UsageError
+from harness.analysis.diagnose import diagnosis_of, find_recording
+from harness.api.host import RunnerProcess, RunRequest
+from harness.api.result import NotPassed, Result, Results, result_of
+from harness.core.errors import UsageError
+from harness.core.text import did_you_mean
 from harness.scenario.cases import Case
-from harness.settings import Settings
+from harness.scenario.catalogue import select_cases
+from harness.scenario.options import OPTIONS, Option
+from harness.scenario.project import find_project
+from harness.scenario.settings import Settings, load_settings
+
+StrPath = str | os.PathLike[str]
+
 
 _shares_taken: list[int] = []
+
+
+#: Keyword arguments as a run's settings, and names as its cases.
+
+
+class Options(TypedDict, total=False):
+    """Each is the command's option of that name. The defaults come from pyproject.toml."""
+
+    vllm: str
+    runtime: Literal["docker", "local", "slurm"]
+    device: Literal["cuda", "cpu"]
+    tiny: bool
+    share_gpu: bool
+    strict: bool
+    patch: StrPath
+    rules: StrPath
+    results: StrPath
+
+
+def choose(scenario: StrPath, options: Options) -> tuple[list[Case], Settings]:
+    known = {option.attribute: option for option in OPTIONS if option.in_api}
+    for name, value in options.items():
+        if name not in known:
+            raise UsageError(f"no option '{name}'; {did_you_mean(name, known)}")
+        if value is not None:
+            _check_type(known[name], value)
+    project = find_project(Path.cwd())
+    return select_cases(project, [os.fspath(scenario)]), load_settings(project, options)
+
+
+def _check_type(option: Option, value: object) -> None:
+    name = option.attribute
+    if option.choices:
+        if value not in option.choices:
+            fix = did_you_mean(str(value), option.choices)
+            raise UsageError(f"{name} cannot be '{value}'; {fix}")
+        return
+    if option.metavar is None:
+        fits, wanted = isinstance(value, bool), "True or False"
+    elif option.is_path:
+        fits, wanted = isinstance(value, str | os.PathLike), "a path"
+    else:  # as a number, the version 0.30 would be 0.3
+        fits, wanted = isinstance(value, str), "text"
+    if not fits:
+        raise UsageError(f"{name} takes {wanted}, not {value!r}")
+
+
+#: Judging logs or a recording.
+
+
+def diagnose(
+    log: StrPath, *more: StrPath, rules: StrPath | None = None, strict: bool = False
+) -> Result:
+    """Name the root cause in the logs of one run, or in a recording."""
+    names = [os.fspath(name) for name in (log, *more)]
+    verdict, report = diagnosis_of(names, Path(rules) if rules else None, is_strict=strict)
+    return result_of(verdict, report, None, find_recording(names))
+
+
+#: Running a scenario, and serving one of its cases to the caller's own requests.
 
 
 @dataclass(kw_only=True)
@@ -27,7 +95,7 @@ class Server:
 
 def run_scenario(scenario: StrPath, **options: Unpack[Options]) -> list[Result]:
     """Run a scenario, one case, a file or a folder. A failure is a result, and is not raised."""
-    with Host(Order(*choose(scenario, options))) as host:
+    with RunnerProcess(RunRequest(*choose(scenario, options))) as host:
         return Results(host.hear())
 
 
@@ -48,7 +116,7 @@ def serving(case: Case, settings: Settings) -> Iterator[Server]:
         raise UsageError(f"{case.id} never has a running server")
     # Apart from the other runs, since with a guest's requests it is no part of their history.
     settings = settings.model_copy(update={"results": settings.results / "served"})
-    with Host(Order([case], settings, True, sum(_shares_taken))) as host:
+    with RunnerProcess(RunRequest([case], settings, True, sum(_shares_taken))) as host:
         if isinstance(heard := host.hear(), list):
             raise NotPassed(heard[0])
         address, share = heard
@@ -67,7 +135,7 @@ def serving(case: Case, settings: Settings) -> Iterator[Server]:
             _shares_taken.remove(share)
 
 
-def _judge(server: Server, host: Host) -> None:
+def _judge(server: Server, host: RunnerProcess) -> None:
     host.let_go()
     (server.result,) = (result,) = host.hear()
     if not result.passed:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.errors import UsageError
-from harness.options import OPTIONS
-from harness.project import Project, find_project
-from harness.settings import Settings, load_settings
+from harness.core.errors import UsageError
+from harness.scenario.options import OPTIONS
+from harness.scenario.project import Project, find_project
+from harness.scenario.settings import Settings, load_settings
 
 if TYPE_CHECKING:
-    from harness.report.results import Results
+    from harness.run.results import ResultsFolder
 
 
 def project() -> Project:
@@ -34,7 +34,7 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def run_json(results: "Results") -> dict[str, object]:
+def run_json(results: "ResultsFolder") -> dict[str, object]:
     summary = results.summary()
     attempts = [
         entry | {"verdict": attempt.verdict.as_json()}

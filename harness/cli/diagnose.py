@@ -5,8 +5,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from harness.diagnosis.inputs import diagnosis_of
-from harness.judge.verdict import Outcome
+from harness.analysis.diagnose import diagnosis_of
+from harness.core.verdict import Outcome
 
 _EXIT_CODES = {Outcome.PASSED: 0, Outcome.FAILED: 1}
 

@@ -8,16 +8,16 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.cli import bisect_arguments, report_arguments, reproduce_arguments
-from harness.errors import MachineError, UsageError
-from harness.options import BY_ATTRIBUTE, OPTIONS, Affects
-from harness.text import progress
+from harness.cli import arguments
+from harness.core.errors import MachineError, UsageError
+from harness.core.text import progress
+from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, Affects
 
 _SCENARIOS = "a scenario's name, one case such as 'dp2_ep[eager]', a file or a folder"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
     module, function = options.handler
     try:
         exit_code: int = getattr(importlib.import_module(f"harness.cli.{module}"), function)(
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "run", "run", "run scenarios and judge them")
     named = f"{_SCENARIOS}; or one recording or bundle, to replay"
     run.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=named)
-    run.add_argument("--trust", action="store_true", help=reproduce_arguments.TRUST)
+    run.add_argument("--trust", action="store_true", help=arguments.TRUST)
     run.add_argument("--tag", help="only the cases with this tag or mark, of all if none is named")
     run.add_argument("--jobs", type=int, metavar="N", help="at most this many cases at once")
     _add_comparing(run)
@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         "--strict", action="store_true", help="let an ERROR line that no rule knows fail the log"
     )
     diagnose.add_argument("--rules", **BY_ATTRIBUTE["rules"].argparse_keywords())
-    doctor = command("doctor", "doctor", "doctor", "check that this machine can run scenarios")
+    doctor = command("doctor", "machine", "doctor", "check that this machine can run scenarios")
     depth = doctor.add_mutually_exclusive_group()
     depth.add_argument("--quick", action="store_true", help="fetch nothing, and take no GPU")
     depth.add_argument("--self-test", action="store_true", help="also plant faults, and catch them")
@@ -90,21 +90,19 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE.zip",
         help="run all that needs a real GPU, on one, within ten minutes, and pack the recordings",
     )
-    command("clean", "clean", "clean", "remove containers and half-built caches of killed runs")
-    bisect = command("bisect", "bisect", "bisect", "find the first vLLM that has a bug")
-    bisect_arguments.add_to(bisect)
-    importing = command(
-        "import", "importing", "import_", "make a scenario of a command or a report"
+    command("clean", "machine", "clean", "remove containers and half-built caches of killed runs")
+    bisect = command("bisect", "search", "bisect", "find the first vLLM that has a bug")
+    arguments.add_bisect(bisect)
+    importing = command("import", "repro", "import_", "make a scenario of a command or a report")
+    arguments.add_import(importing)
+    shrink = command("shrink", "search", "shrink", "find the smallest case with the same failure")
+    arguments.add_shrink(shrink)
+    explore = command("explore", "search", "explore", "search around a scenario for new failures")
+    arguments.add_explore(explore)
+    arguments.add_bundle(
+        command("bundle", "repro", "bundle", "pack a failure for a report to vLLM")
     )
-    reproduce_arguments.add_import(importing)
-    shrink = command("shrink", "shrink", "shrink", "find the smallest case with the same failure")
-    reproduce_arguments.add_shrink(shrink)
-    explore = command("explore", "explore", "explore", "search around a scenario for new failures")
-    reproduce_arguments.add_explore(explore)
-    reproduce_arguments.add_bundle(
-        command("bundle", "bundle", "bundle", "pack a failure for a report to vLLM")
-    )
-    report_arguments.add_to(
+    arguments.add_report_and_compare(
         command("report", "report", "report", "say what changed since earlier runs"),
         command("compare", "report", "compare", "say what changed from one run to another"),
     )

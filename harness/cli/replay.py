@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.cli import common
-from harness.errors import UsageError
-from harness.replay import hazards
-from harness.replay.pinning import replay_spec, require_whole
-from harness.replay.source import Replay, is_replayable, read_replay
+from harness.core.errors import UsageError
+from harness.core.text import progress
+from harness.repro.replay import source
+from harness.repro.replay.pinning import replay_spec, require_whole
+from harness.repro.replay.source import Replay, is_replayable, read_replay
 from harness.run.manifest import made_by
+from harness.scenario.settings import Settings
 from harness.scenario.writing import as_yaml, keys_of
-from harness.settings import Settings
-from harness.text import progress
 
 
 def open_replay(names: Sequence[str], options: Namespace) -> tuple[Replay, Settings] | None:
@@ -31,8 +31,8 @@ def open_replay(names: Sequence[str], options: Namespace) -> tuple[Replay, Setti
     spec = spec.without("rules") if is_foreign or own.rules else spec.without_missing_rules()
     settings = common.settings(Namespace(**spec.options, **given))
     if is_foreign:
-        of_build = () if options.vllm else hazards.of_build(settings)
-        found = [*of_build, *hazards.of_options(spec), *hazards.of_case(replay.case)]
+        of_build = () if options.vllm else source.of_build(settings)
+        found = [*of_build, *source.of_options(spec), *source.of_case(replay.case)]
         _require_trust(replay, settings, found, options.trust)
     return replay, settings
 

@@ -4,22 +4,21 @@ from argparse import Namespace
 from pathlib import Path
 
 from harness.cli import common
-from harness.errors import UsageError
-from harness.history.culprits import recall
-from harness.history.news import News, news_of
-from harness.history.nights import night_in, tonight_and_before
-from harness.history.pruning import prune
-from harness.history.runs import is_run
-from harness.news.merged import merged_junit
-from harness.news.news_json import news_json
-from harness.news.page import Page
-from harness.news.summary import summary_markdown
-from harness.project import Project
-from harness.record.format import JUNIT, write_atomically
+from harness.core.errors import UsageError
+from harness.core.recording.format import JUNIT, write_atomically
+from harness.core.text import counted, progress
+from harness.nightly.culprits import recall
+from harness.nightly.formats.machine import merged_junit, news_json
+from harness.nightly.formats.page import Page
+from harness.nightly.formats.summary import summary_markdown
+from harness.nightly.night_report import NightReport, news_of
+from harness.nightly.nights import night_in, tonight_and_before
+from harness.nightly.pruning import prune
+from harness.nightly.runs import is_run
 from harness.run.interrupts import signals_interrupt
+from harness.scenario.project import Project
 from harness.scenario.values import seconds
-from harness.search.repository import Repository
-from harness.text import counted, progress
+from harness.search.bisect.candidates import Repository
 
 
 def report(options: Namespace) -> int:
@@ -38,7 +37,7 @@ def report(options: Namespace) -> int:
     page = Page(news, project)
     _write(news, page, project, out)  # before any search, in case the job is killed during one
     if budget and news.entries:
-        from harness.history.bisecting import Searcher  # slow to import
+        from harness.nightly.bisecting import Searcher  # slow to import
 
         try:
             with signals_interrupt():
@@ -89,14 +88,14 @@ def _out_folder(name: str | Path) -> Path:
     return folder
 
 
-def _write(news: News, page: Page, project: Project, out: Path) -> None:
+def _write(news: NightReport, page: Page, project: Project, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     write_atomically(out / "summary.md", summary_markdown(news, project))
     write_atomically(out / JUNIT, merged_junit(news))
     write_atomically(out / "report.html", page.html())
 
 
-def _show(news: News, project: Project, options: Namespace, out: Path | None) -> None:
+def _show(news: NightReport, project: Project, options: Namespace, out: Path | None) -> None:
     if options.json:
         common.print_json(news_json(news, project))
     else:

@@ -2,26 +2,26 @@
 
 from argparse import Namespace
 
+from harness.analysis.reports.attempt import failure_rates
+from harness.analysis.reports.terminal import describe, tally
 from harness.cli import common
 from harness.cli.replay import open_replay
-from harness.errors import UsageError
-from harness.replay.differences import as_json, in_words
-from harness.replay.source import is_replayable
-from harness.report.rates import failure_rates
-from harness.report.terminal import describe, tally
+from harness.core.errors import UsageError
+from harness.core.text import did_you_mean, printable, progress
+from harness.repro.replay.differences import as_json, in_words
+from harness.repro.replay.source import is_replayable
+from harness.run.order import shard_of
 from harness.run.pool import run_all
 from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
-from harness.schedule.order import shard_of
-from harness.text import did_you_mean, printable, progress
 
 
 def run(options: Namespace) -> int:
     if len(options.vllm or ()) > 1 or options.against_base:
         if any(map(is_replayable, options.scenarios)):
             raise UsageError("a comparison takes scenarios; a bundle has its own as scenario.yaml")
-        from harness.cli.upgrade import compare  # slow to import
+        from harness.cli.compare import compare  # slow to import
 
         return compare(options, _selected(options))
     if any(x is not None for x in (options.margin, options.confidence, options.max_launches)):

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from harness.cli import common
-from harness.dialect.options import unknown_flags
+from harness.core.compat.options import unknown_flags
+from harness.core.text import counted, printable, progress
 from harness.run.environment import masker_for
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
-from harness.text import counted, printable, progress
 
 
 def list_cases(options: Namespace) -> int:

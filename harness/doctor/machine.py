@@ -1,39 +1,56 @@
-"""What `doctor` sees without pulling or installing anything."""
+"""What `doctor` sees without pulling, installing or submitting anything."""
 
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from harness.cache import cache_folder
-from harness.deploy.placement import choose_device
-from harness.dialect.cuda_builds import NEWEST_CUDA, default_cuda, mismatch
-from harness.dialect.kernels import compiler_notes, kernel_notes, missing_precompiled
-from harness.doctor.observation import Answer, Observation
-from harness.errors import MachineError, UsageError
-from harness.evidence.instruments import py_spy
-from harness.judge.kernel import NO_DEBUGGER
-from harness.project import Project
-from harness.run.nvidia_driver import driver_for
-from harness.runtime import engine
-from harness.runtime.base import NodeNeeds
-from harness.runtime.job_container import own_container_id
-from harness.runtime.local import LocalRuntime
-from harness.runtime.supervisor import dumps, procfs
+from harness.analysis.checks.gpus import NO_DEBUGGER
+from harness.backends.agent.supervisor import procfs, tools
+from harness.backends.docker import engine
+from harness.backends.docker.host_access import find_job, prove
+from harness.backends.docker.job_container import own_container_id
+from harness.backends.host import gpus
+from harness.backends.host.lease_folder import lease_folder, lease_folder_on_host
+from harness.backends.host.leases import Registry
+from harness.backends.local import LocalRuntime
+from harness.backends.slurm import cluster as client
+from harness.backends.slurm import cluster as options
+from harness.core.cache import cache_folder
+from harness.core.compat.builds import (
+    NEWEST_CUDA,
+    compiler_notes,
+    default_cuda,
+    kernel_notes,
+    mismatch,
+    missing_precompiled,
+)
+from harness.core.errors import MachineError, UsageError
+from harness.core.plan import NodeNeeds
+from harness.core.target_spec import Spec, SpecForm
+from harness.core.text import counted
+from harness.run.evidence.instruments import py_spy
+from harness.run.placement import choose_device
+from harness.run.preparer import driver_for
+from harness.run.slurm_placer import SlurmPlacer
 from harness.scenario.catalogue import select_cases
-from harness.schedule import gpus
-from harness.schedule.folder import lease_folder, lease_folder_on_host
-from harness.schedule.registry import Registry
-from harness.settings import Settings
-from harness.slurm import doctor as slurm
-from harness.target_spec import Form, Spec
-from harness.targets.host_access import find_job, prove
+from harness.scenario.project import Project
+from harness.scenario.schema import Scenario
+from harness.scenario.settings import Settings
 from harness.targets.nvidia_driver import Driver, variants_for
 from harness.targets.probe import missing_tools, probe
 from harness.targets.resolve import Resolver
-from harness.text import counted
+
+Status = Literal["ok", "warning", "error"]
+Answer = tuple[Status, str]
+
+
+_COMMANDS = ("sinfo", "sbatch", "srun", "scontrol", "scancel")
+
 
 _GIB = 1 << 30
 _FIXES = {
@@ -44,10 +61,50 @@ _FIXES = {
 }
 
 
-def examine(project: Project, settings: Settings) -> Iterator[Observation]:
+#: One line of `doctor`.
+
+
+@dataclass(frozen=True)
+class DoctorLine:
+    name: str
+    status: Status
+    detail: str
+
+
+#: What `doctor` says of the cluster. It submits no job.
+
+
+def examine_cluster(
+    settings: Settings, device: str
+) -> tuple[Literal["ok", "warning", "error"], str]:
+    if missing := [command for command in _COMMANDS if not shutil.which(command)]:
+        return "error", f"Slurm's commands are not here: {', '.join(missing)}"
+    try:
+        placer = SlurmPlacer(settings, device)
+        cluster, shape = placer.cluster, placer.shape(Scenario.model_validate({"model": "any"}))
+        size = counted(len(cluster.machines), "node")
+        detail = (
+            f"{client.run('sinfo', '--version').strip()}; {size}, {counted(cluster.gpus, 'GPU')}"
+        )
+        words = options.sbatch_words("doctor", shape, settings.slurm_options)
+        client.run("sbatch", "--test-only", *words, "--wrap=true")
+    except (MachineError, UsageError) as error:
+        return "error", str(error)
+    if down := [machine.name for machine in cluster.machines if not machine.is_up]:
+        return (
+            "warning",
+            f"{detail}; {counted(len(down), 'node')} out of service, such as {down[0]}",
+        )
+    return "ok", f"{detail}; it would take a job with these options"
+
+
+#: What `doctor` sees without pulling or installing anything.
+
+
+def examine(project: Project, settings: Settings) -> Iterator[DoctorLine]:
     device = choose_device(settings)
     spec = Resolver(settings, device).spec
-    needs_engine = settings.runtime == "docker" or spec.form is Form.IMAGE
+    needs_engine = settings.runtime == "docker" or spec.form is SpecForm.IMAGE
     questions: dict[str, Callable[[], Answer]] = {
         "device": lambda: _device(device),
         "docker": lambda: _docker(device, needs_engine),
@@ -65,12 +122,12 @@ def examine(project: Project, settings: Settings) -> Iterator[Observation]:
     if settings.runtime == "slurm":  # nothing runs on this host
         of_the_host = ("device", "docker", "leases", "tools", "shm")
         questions = {name: ask for name, ask in questions.items() if name not in of_the_host}
-        questions = {"slurm": lambda: slurm.examine(settings, device)} | questions
+        questions = {"slurm": lambda: examine_cluster(settings, device)} | questions
     for name, ask in questions.items():
         try:
-            yield Observation(name, *ask())
+            yield DoctorLine(name, *ask())
         except (MachineError, UsageError, OSError) as error:
-            yield Observation(name, "error", str(error))
+            yield DoctorLine(name, "error", str(error))
 
 
 def _device(device: str) -> Answer:
@@ -115,12 +172,12 @@ def _leases(device: str) -> Answer:
 
 
 def _target(spec: Spec, driver: Driver, settings: Settings) -> Answer:
-    if spec.form is Form.PYTHON:
+    if spec.form is SpecForm.PYTHON:
         found = probe(LocalRuntime(), NodeNeeds(str(spec), spec.value))
         status, remark = _fit(found.cuda, str(spec), driver, bool(settings.base_image))
         return status, f"{spec} has vLLM {found.version}{remark}"
     fetched = f"{spec}, which the first run fetches unless it is cached"
-    if spec.form in (Form.IMAGE, Form.COMMIT, Form.PULL_REQUEST):
+    if spec.form in (SpecForm.IMAGE, SpecForm.COMMIT, SpecForm.PULL_REQUEST):
         if driver.runs(NEWEST_CUDA):
             return "ok", fetched
         return "warning", f"{fetched}; the run checks that CUDA {driver.cuda} is enough for it"
@@ -130,7 +187,7 @@ def _target(spec: Spec, driver: Driver, settings: Settings) -> Answer:
             "ok",
             f"{fetched}, as its {variant} build, since the driver is for CUDA {driver.cuda}",
         )
-    built = default_cuda(spec.value) if spec.form is Form.RELEASE else NEWEST_CUDA
+    built = default_cuda(spec.value) if spec.form is SpecForm.RELEASE else NEWEST_CUDA
     status, remark = _fit(built, f"vLLM {spec}", driver, in_image)
     return status, fetched + remark
 
@@ -144,22 +201,22 @@ def _fit(built: str | None, name: str, driver: Driver, in_image: bool) -> Answer
 
 
 def _takes_image(spec: Spec, settings: Settings) -> bool:
-    if spec.form is Form.PYTHON or settings.runtime in ("local", "slurm"):
+    if spec.form is SpecForm.PYTHON or settings.runtime in ("local", "slurm"):
         return False
-    return spec.form is Form.IMAGE or _docker("cpu", is_needed=False)[0] == "ok"
+    return spec.form is SpecForm.IMAGE or _docker("cpu", is_needed=False)[0] == "ok"
 
 
 def _kernels(spec: Spec, settings: Settings) -> Answer:
     """Only a warning, since a case may need none of what is missing."""
     # Few commits have an image, so most come as wheels.
-    if spec.form not in (Form.COMMIT, Form.PULL_REQUEST) and _takes_image(spec, settings):
+    if spec.form not in (SpecForm.COMMIT, SpecForm.PULL_REQUEST) and _takes_image(spec, settings):
         return "ok", "the image brings its kernels and compilers"
     # A wheel's environment is made from this Python, and gets FlashInfer's kernels with it.
-    needs = NodeNeeds(str(spec), spec.value if spec.form is Form.PYTHON else sys.executable)
+    needs = NodeNeeds(str(spec), spec.value if spec.form is SpecForm.PYTHON else sys.executable)
     is_here = settings.runtime != "slurm" and not settings.base_image
     missing = missing_tools(LocalRuntime(), needs, {}) if is_here else ()
     notes = compiler_notes(missing)
-    if spec.form is Form.PYTHON:
+    if spec.form is SpecForm.PYTHON:
         found = probe(LocalRuntime(), needs)
         if not found.cuda:
             return "ok", "none are built, since the target has no torch for CUDA"
@@ -178,7 +235,7 @@ def _tools(device: str) -> Answer:
     scope = procfs.read("/proc/sys/kernel/yama/ptrace_scope").strip()
     if scope == "3" or (scope in ("1", "2") and os.geteuid() != 0):
         return "warning", f"with kernel.yama.ptrace_scope={scope}, a local hang has no stacks"
-    if device == "cuda" and not dumps.find_debugger():
+    if device == "cuda" and not tools.find_debugger():
         return "warning", f"unless the target's image has it, {NO_DEBUGGER}"
     return "ok", "py-spy and cuda-gdb" if device == "cuda" else "py-spy"
 

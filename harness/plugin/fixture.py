@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from harness.plugin.guard import Guard
-from harness.plugin.names import FIXTURE, MARK
+from harness.plugin.guard import FIXTURE, MARK, Guard
 
 if TYPE_CHECKING:
     from harness import Server

@@ -5,8 +5,13 @@ from typing import Any
 
 import pytest
 
-from harness.options import OPTIONS
-from harness.plugin.names import CANNOT_RUN, FIXTURE, MARK
+from harness.scenario.options import OPTIONS
+
+FIXTURE, MARK = "vllm_server", "vllm_scenario"
+CANNOT_RUN = "vllm-harness cannot run this here"
+# In the stash while pytest is asked what it ignores, so that the plugin does not overrule it.
+WANTS_OWN_ANSWER: pytest.StashKey[bool] = pytest.StashKey()
+
 
 # False from the first server's start on. A fixture sees no exception of its test's, nor Ctrl-C.
 IS_INTERRUPTED: pytest.StashKey[bool] = pytest.StashKey()

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.errors import UsageError
-from harness.options import OPTIONS
-from harness.plugin.names import WANTS_OWN_ANSWER
-from harness.project import DEFAULT_FOLDER, SCENARIO_SUFFIXES, Project, may_have_table
+from harness.core.errors import UsageError
+from harness.plugin.guard import WANTS_OWN_ANSWER
+from harness.scenario.options import OPTIONS
+from harness.scenario.project import DEFAULT_FOLDER, SCENARIO_SUFFIXES, Project, may_have_table
 
 if TYPE_CHECKING:
     from harness.plugin.scope import Scope

@@ -7,13 +7,12 @@ from typing import Any
 
 import pytest
 
-from harness.errors import UsageError
-from harness.judge.verdict import Outcome
-from harness.report.attempt import Attempt
-from harness.report.rates import failure_rates
-from harness.report.terminal import describe, headline
+from harness.analysis.reports.attempt import Attempt, failure_rates
+from harness.analysis.reports.terminal import describe, headline
+from harness.core.errors import UsageError
+from harness.core.text import printable
+from harness.core.verdict import Outcome
 from harness.scenario.cases import Case, load_cases
-from harness.text import printable
 
 RUNNER = "vllm-harness-runner"
 _RESERVED_MARKS = {"skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings"}

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from harness.plugin.names import WANTS_OWN_ANSWER
+from harness.plugin.guard import WANTS_OWN_ANSWER
 
 
 class PassedOverFolder(pytest.Collector):

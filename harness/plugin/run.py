@@ -8,22 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.errors import UsageError
-from harness.judge.verdict import Outcome
-from harness.options import OPTIONS
+from harness.analysis.reports.attempt import Attempt, failure_rates
+from harness.analysis.reports.terminal import describe
+from harness.backends.agent.supervisor import scratch
+from harness.core.errors import UsageError
+from harness.core.recording.format import write_json
+from harness.core.text import label_progress, printable, progress
+from harness.core.verdict import Outcome
 from harness.plugin.guard import fail_the_run
 from harness.plugin.items import RUNNER, CaseItem, ScenarioFile
-from harness.project import Project
-from harness.record.format import write_json
-from harness.report.attempt import Attempt
-from harness.report.rates import failure_rates
-from harness.report.terminal import describe
 from harness.run.interrupts import signals_interrupt
-from harness.runtime.supervisor import scratch
+from harness.run.order import shard_of
 from harness.scenario.cases import MARKS, Case
-from harness.schedule.order import shard_of
-from harness.settings import Settings, load_settings
-from harness.text import label_progress, printable, progress
+from harness.scenario.options import OPTIONS
+from harness.scenario.project import Project
+from harness.scenario.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from harness.run.session import Session
@@ -49,11 +48,13 @@ def settings_of(config: pytest.Config, project: Project) -> Settings:
 
 
 def new_session(config: pytest.Config, project: Project, joining: Path | None = None) -> "Session":
-    from harness.report.results import Results
+    from harness.run.results import ResultsFolder
     from harness.run.session import Session
 
     try:
-        return Session(settings_of(config, project), Results.join(joining) if joining else None)
+        return Session(
+            settings_of(config, project), ResultsFolder.join(joining) if joining else None
+        )
     except UsageError as error:
         raise pytest.UsageError(printable(str(error))) from None
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.run.order import Queue, QueuedCase
 from harness.run.session import Session
 from harness.scenario.cases import Case, load_cases
-from harness.schedule.order import Job, Queue
 
 _Node = Any  # xdist's WorkerController
 
@@ -22,7 +22,7 @@ class CaseScheduler:
     def __init__(self, session: Session, usual: Any, collected: Path) -> None:
         self._session, self._usual, self._collected = session, usual, collected
         self._pending: dict[_Node, list[int]] = {}
-        self._running: dict[_Node, Job] = {}
+        self._running: dict[_Node, QueuedCase] = {}
         self._ids: Sequence[str] = ()
         self._cases: dict[int, Case] = {}
         self._ordinary: list[int] = []
@@ -135,7 +135,7 @@ class CaseScheduler:
             self._queue = self._session.queue(cases)
         return bool(self._cases)
 
-    def _index_of(self, job: Job) -> int:
+    def _index_of(self, job: QueuedCase) -> int:
         return list(self._cases)[job.number]
 
     def _send(self, node: _Node, indices: list[int]) -> None:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from harness.errors import UsageError
-from harness.project import (
+from harness.core.errors import UsageError
+from harness.scenario.project import (
     SCENARIO_SUFFIXES,
     Project,
     find_project,
@@ -18,7 +18,7 @@ from harness.project import (
     looks_like_scenario,
     project_at,
 )
-from harness.recognition import is_surely_scenario
+from harness.scenario.recognition import is_surely_scenario
 
 
 class Scope:

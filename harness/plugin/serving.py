@@ -8,14 +8,13 @@ import pytest
 
 from harness.api.result import NotPassed
 from harness.api.running import Server, serving
-from harness.errors import MachineError, UsageError
-from harness.plugin.guard import IS_INTERRUPTED, ServerFault
+from harness.core.errors import MachineError, UsageError
+from harness.core.text import printable
+from harness.plugin.guard import CANNOT_RUN, FIXTURE, IS_INTERRUPTED, MARK, ServerFault
 from harness.plugin.items import progress_shown
-from harness.plugin.names import CANNOT_RUN, FIXTURE, MARK
 from harness.plugin.run import settings_of
-from harness.project import find_project
 from harness.scenario.catalogue import select_cases
-from harness.text import printable
+from harness.scenario.project import find_project
 
 _SCOPES = ("function", "class", "module")  # a session's server would keep other cases waiting
 

@@ -1,1 +1,1 @@
-"""Planning a case and carrying the plan out."""
+"""One case from its plan to its results."""

@@ -5,28 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.deploy import layout
-from harness.deploy.plan import Allocation, NodePlan, report_mark
-from harness.dialect import flags as vllm_flags
-from harness.dialect.versions import (
-    Feature,
-    has,
-)
-from harness.load.command import filled_in
-from harness.models.choice import ReadyModel
-from harness.run import offline_job, surroundings
-from harness.runtime.supervisor.loopback import LOOPBACK
+from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.core.compat import flags as vllm_flags
+from harness.core.compat.versions import Feature, has
+from harness.core.plan import Allocation, NodePlan, report_mark
+from harness.core.target import Target
+from harness.core.topology import Topology
+from harness.run import layout, node_checks, offline_job
+from harness.run.load.command import filled_in
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
-from harness.targets.target import Target
-from harness.topology import Topology
+from harness.targets.models import ReadyModel
 
-DRIVER = Path(__file__).parents[1] / "driver" / "offline.py"
+DRIVER = Path(__file__).parents[1] / "backends" / "agent" / "driver" / "offline.py"
 
 
 def server(scenario: Scenario, target: Target, model: ReadyModel) -> list[str]:
     """Up to its flags."""
-    words = surroundings.container_for(scenario, target).entrypoint
+    words = node_checks.container_for(scenario, target).entrypoint
     if not words:
         return [target.executable, "serve", model.folder]
     return with_model(words, model.folder)

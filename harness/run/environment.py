@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from harness.dialect.flags import COMPILE_CACHES, why_variable_is_reserved
-from harness.errors import MachineError
-from harness.record.secrets import DISTINCTIVE_LENGTH, Masker, secrets_in
+from harness.core.compat.flags import COMPILE_CACHES, why_variable_is_reserved
+from harness.core.errors import MachineError
+from harness.core.recording.secrets import DISTINCTIVE_LENGTH, Masker, secrets_in
 from harness.scenario.schema import Scenario
-from harness.scenario.variables import with_values, written_secrets
+from harness.scenario.values import with_values, written_secrets
 
 _FORWARDED_PREFIXES = ("VLLM_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_")
 _FORWARDED_NAMES = (

@@ -8,23 +8,29 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from harness.deploy.placement import Prepared
-from harness.deploy.plan import Allocation
-from harness.judge.collective import Collective
-from harness.judge.kernel import kernel_fault
-from harness.judge.preflight import assess_folder, failed_in_set_up
-from harness.judge.verdict import Verdict
-from harness.record.format import BLOCKING, KNOWN_GOOD, PREFLIGHT, WITH_DUMPS, EventKind, Manifest
-from harness.record.reader import Recording
-from harness.record.writer import Recorder
+from harness.analysis.checks.gpus import kernel_fault
+from harness.analysis.checks.preflight import Collective, assess_folder, failed_in_set_up
+from harness.backends.base import Runtime
+from harness.core.plan import Allocation
+from harness.core.recording.format import (
+    BLOCKING,
+    KNOWN_GOOD,
+    PREFLIGHT,
+    WITH_DUMPS,
+    EventKind,
+    Manifest,
+)
+from harness.core.recording.reader import Recording
+from harness.core.recording.writer import Recorder
+from harness.core.text import progress
+from harness.core.verdict import Verdict
 from harness.run.interrupts import DEADLINE
 from harness.run.launcher import Launcher
 from harness.run.parts import rerun_of, without_env
+from harness.run.placement import PreparedCase
 from harness.run.preparer import Preparer
-from harness.runtime.base import Runtime
 from harness.scenario.cases import Case
-from harness.settings import Settings
-from harness.text import progress
+from harness.scenario.settings import Settings
 
 Launch = Callable[[Recorder, Manifest], None]
 
@@ -39,11 +45,11 @@ class Record(Protocol):
 class Held:
     """A case with its devices."""
 
-    prepared: Prepared
+    prepared: PreparedCase
     allocation: Allocation
     runtime: Runtime
 
-    def runtime_for(self, other: Prepared) -> Runtime:
+    def runtime_for(self, other: PreparedCase) -> Runtime:
         # On this host, a target in an image needs Docker whatever the case itself runs in.
         return other.runtime if self.runtime is self.prepared.runtime else self.runtime
 
@@ -77,7 +83,7 @@ class FollowUps:
             )
 
     def _all_reduce(
-        self, held: Held, folder: Path, case: Case, prepare: Callable[[], Prepared]
+        self, held: Held, folder: Path, case: Case, prepare: Callable[[], PreparedCase]
     ) -> None:
         def launch(recorder: Recorder, described: Manifest) -> None:
             prepared = prepare()

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import psutil
 
-from harness.deploy import requirements
-from harness.deploy.placement import Prepared
-from harness.deploy.plan import Allocation
-from harness.errors import MachineError
-from harness.runtime.base import Runtime
+from harness.backends.base import Runtime
+from harness.backends.host import gpus
+from harness.backends.host.gpus import Quarantine
+from harness.backends.host.lease_folder import lease_folder
+from harness.backends.host.leases import Claim, Lease, Memory, Usage
+from harness.core.errors import MachineError
+from harness.core.gpus import Gpu
+from harness.core.plan import Allocation
+from harness.run import requirements
+from harness.run.placement import PreparedCase
 from harness.scenario.cases import Case
-from harness.schedule import gpus
-from harness.schedule.folder import lease_folder
-from harness.schedule.leases import Lease, Memory, Usage
-from harness.schedule.quarantine import Quarantine
-from harness.schedule.registry import Claim
-from harness.settings import Settings
+from harness.scenario.settings import Settings
 
 _CORES_FOR_A_RANK = 4
 _BYTES_FOR_A_RANK = 3 << 30  # its processes and its KV cache, without the weights
@@ -46,7 +46,7 @@ class HostPlacer:
         return min(len(self._cores), _CORES_FOR_A_RANK * case.scenario.parallel.topology.world_size)
 
     @contextmanager
-    def place(self, prepared: Prepared) -> Iterator[tuple[Allocation, Runtime]]:
+    def place(self, prepared: PreparedCase) -> Iterator[tuple[Allocation, Runtime]]:
         is_cpu, cores = self._device == "cpu", {f"core-{core}": core for core in self._cores}
         while True:
             fitting = [] if is_cpu else self._sound_gpus(prepared.case)
@@ -74,7 +74,7 @@ class HostPlacer:
                 self.had_neighbours = lease.had_neighbours
                 return
 
-    def _sound_gpus(self, case: Case) -> list[gpus.Gpu]:
+    def _sound_gpus(self, case: Case) -> list[Gpu]:
         (fitting, count), failed = self._fitting(case), self.quarantine.gpus
         sound = [gpu for gpu in fitting if gpu.uuid not in failed]
         if len(sound) < count:
@@ -83,19 +83,19 @@ class HostPlacer:
         return sound
 
     @cached_property
-    def _gpus(self) -> list[gpus.Gpu]:
+    def _gpus(self) -> list[Gpu]:
         return gpus.visible_gpus()
 
-    def _fitting(self, case: Case) -> tuple[list[gpus.Gpu], int]:
+    def _fitting(self, case: Case) -> tuple[list[Gpu], int]:
         return requirements.fitting_gpus(case.scenario, self._gpus, self._settings)
 
 
-def _usage(fitting: list[gpus.Gpu]) -> Usage:
+def _usage(fitting: list[Gpu]) -> Usage:
     used = gpus.memory_used(fitting)
     return {g.uuid: Memory(used[g.uuid], g.memory_bytes, f"GPU {g.index}") for g in fitting}
 
 
-def _memory_for(prepared: Prepared) -> int:
+def _memory_for(prepared: PreparedCase) -> int:
     topology = prepared.case.scenario.parallel.topology
     weights = sum(file.stat().st_size for file in Path(prepared.model.folder).glob("*.safetensors"))
     return topology.world_size * _BYTES_FOR_A_RANK + topology.dp * weights

@@ -6,31 +6,30 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from harness import cache
-from harness.deploy.deployment import Deployment
-from harness.deploy.placement import Placer, Prepared
-from harness.deploy.plan import Allocation, Plan
-from harness.dialect.versions import reuses_address
-from harness.evidence.collective import plan_collective, run_collective
-from harness.evidence.instruments import instrumented
-from harness.logs.detector import Detector
-from harness.logs.roster import Roster
-from harness.logs.rules import RuleBook
-from harness.record.format import DUMPS, MANIFEST, Manifest
-from harness.record.writer import Recorder
+from harness.analysis.logs.detector import Detector
+from harness.analysis.logs.roster import Roster
+from harness.analysis.logs.rules import RuleBook
+from harness.backends.base import Runtime
+from harness.backends.host.ports import outwait_closed_connections
+from harness.core import cache
+from harness.core.compat.versions import reuses_address
+from harness.core.plan import Allocation, Plan
+from harness.core.recording.format import DUMPS, MANIFEST, Manifest
+from harness.core.recording.writer import Recorder
+from harness.core.text import progress
+from harness.core.topology import Topology
 from harness.run import manifest
+from harness.run.deployment import Deployment
 from harness.run.environment import forwarded_variables
-from harness.run.guest import Guest
+from harness.run.evidence.collective import plan_collective, run_collective
+from harness.run.evidence.instruments import instrumented
 from harness.run.interrupts import run_then_clean_up
 from harness.run.offline import OfflineStages, ScriptStages
+from harness.run.placement import Placer, PreparedCase
 from harness.run.planner import make_plan
 from harness.run.serving import ServingStages
-from harness.run.stages import Stages
-from harness.runtime.base import Runtime
-from harness.schedule.ports import outwait_closed_connections
-from harness.settings import Settings
-from harness.text import progress
-from harness.topology import Topology
+from harness.run.stages import ExternalClient, Stages
+from harness.scenario.settings import Settings
 
 _STAGES: dict[str, type[Stages]] = {
     "serve": ServingStages,
@@ -45,12 +44,12 @@ class Launcher:
 
     def deploy(
         self,
-        prepared: Prepared,
+        prepared: PreparedCase,
         allocation: Allocation,
         runtime: Runtime,
         recorder: Recorder,
         described: Manifest,
-        guest: Guest | None = None,
+        guest: ExternalClient | None = None,
     ) -> None:
         case, target, topology = (
             prepared.case,
@@ -71,7 +70,7 @@ class Launcher:
 
     def all_reduce(
         self,
-        prepared: Prepared,
+        prepared: PreparedCase,
         allocation: Allocation,
         runtime: Runtime,
         recorder: Recorder,
@@ -99,7 +98,7 @@ class Launcher:
         deployment.log_limit = int(self._settings.log_limit)
         return deployment
 
-    def _plan(self, prepared: Prepared, allocation: Allocation) -> tuple[Allocation, Plan]:
+    def _plan(self, prepared: PreparedCase, allocation: Allocation) -> tuple[Allocation, Plan]:
         case, target = prepared.case, prepared.target
         if not allocation.hosts:
             outwait_closed_connections(allocation.ports[0], reuses_address(target.version))

@@ -8,10 +8,9 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import cast
 
-from harness.deploy.plan import Allocation, NodePlan, Plan
-from harness.dialect.kernels import compiler_notes, kernel_notes
-from harness.models.choice import ReadyModel
-from harness.record.format import (
+from harness.core.compat.builds import compiler_notes, kernel_notes
+from harness.core.plan import Allocation, NodePlan, Plan
+from harness.core.recording.format import (
     GpuFields,
     MadeByFields,
     Manifest,
@@ -20,11 +19,12 @@ from harness.record.format import (
     TargetFields,
     TopologyFields,
 )
+from harness.core.target import Target
+from harness.core.topology import Topology
 from harness.run.spec import RunSpec
 from harness.scenario.cases import Case
-from harness.settings import Settings
-from harness.targets.target import Target
-from harness.topology import Topology
+from harness.scenario.settings import Settings
+from harness.targets.models import ReadyModel
 
 
 def describe_case(case: Case, settings: Settings, device: str) -> Manifest:

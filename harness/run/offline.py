@@ -5,18 +5,18 @@ import json
 from collections import Counter
 from typing import Any
 
-from harness.deploy.deployment import Deployment
-from harness.dialect.markers import ENGINE_UP
-from harness.dialect.prefixes import parse_line
-from harness.load.result import Result
-from harness.logs.evidence import Evidence
-from harness.logs.keywords import required_words
-from harness.logs.roster import Process
-from harness.record.format import EventKind, Line
+from harness.analysis.logs.detector import TopologyEvidence
+from harness.analysis.logs.keywords import required_words
+from harness.analysis.logs.roster import Process
+from harness.core.compat.markers import ENGINE_UP
+from harness.core.compat.prefixes import parse_line
+from harness.core.gpus import Gpu
+from harness.core.recording.format import EventKind, Line
+from harness.core.response import Response
+from harness.run.deployment import Deployment
 from harness.run.offline_job import LAST_PAUSE, rounds_of
 from harness.run.stages import Stages
 from harness.scenario.cases import Case
-from harness.schedule.gpus import Gpu
 
 _SCRIPTS_OWN_END = 20.0  # seconds; a script that is about to exit also reports its engine dead
 
@@ -77,7 +77,7 @@ class OfflineStages(Stages):
     def _record_answer(self, report: dict[str, Any]) -> None:
         engine, key = report["engine"], (report["batch"], report["engine"])
         request, labels = self._rounds[report["batch"]].by_engine[engine][self._answers[key]]
-        result = Result(
+        result = Response(
             request.output_tokens, report["tokens"], seconds=round(report["seconds"], 6)
         )
         result.finish_reason = report["finish_reason"]
@@ -137,7 +137,7 @@ class ScriptStages(Stages):
         return self._is_finished or now - (self._crashed_at or now) > _SCRIPTS_OWN_END
 
     def _hear(self, line: Line) -> None:
-        evidence = Evidence()  # the detector's may come only after the script's exit
+        evidence = TopologyEvidence()  # the detector's may come only after the script's exit
         for part in parse_line(line.text):
             evidence.feed(part, Process(line.node, line.pid))
         if evidence.has_engine_come_up and not self._has_answered:

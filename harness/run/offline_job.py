@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from harness.load import patterns
-from harness.record.format import RequestLabels
-from harness.runtime.supervisor.loopback import LOOPBACK
+from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.core.recording.format import RequestLabels
+from harness.core.topology import Topology
+from harness.run.load import patterns
 from harness.scenario.cases import Case
-from harness.scenario.request import Request
-from harness.topology import Topology
+from harness.scenario.requests import Request
 
 LAST_PAUSE = 1.0  # as in vLLM's example, for DP engines to pause their loops before the exit
 _SLOWEST_HEARTBEAT = 5.0

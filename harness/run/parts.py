@@ -4,15 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.dialect.flags import MULTI_RANK_FLAGS, canonical_flag, sets_graph_mode
-from harness.evidence.instruments import DUMPS_ON
-from harness.record.format import BLOCKING, REFERENCE, RESTART
+from harness.core.compat.flags import MULTI_RANK_FLAGS, canonical_flag, sets_graph_mode
+from harness.core.recording.format import BLOCKING, REFERENCE, RESTART
+from harness.run.evidence.instruments import DUMPS_ON
 from harness.scenario.cases import Case
-from harness.scenario.ending import Shutdown
-from harness.scenario.expectations import Requires
 from harness.scenario.load import Load
-from harness.scenario.outputs import EAGER, ONE_RANK
 from harness.scenario.schema import Parallel
+from harness.scenario.sections import EAGER, ONE_RANK, Requires, Shutdown
 
 
 class Part(NamedTuple):

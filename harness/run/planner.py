@@ -1,30 +1,162 @@
-"""From a case, a target and an allocation to a plan."""
+"""From a case, a target and an allocation to a plan, with defaults where the scenario is silent."""
 
-from collections.abc import Mapping
+import signal
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from harness import cache
-from harness.deploy import layout
-from harness.deploy.plan import Allocation, NodePlan, Plan
-from harness.deploy.requirements import backend_without_graphs, mode_on, options_for
-from harness.dialect import all2all
-from harness.dialect import flags as vllm_flags
-from harness.dialect.companions import companions_in, speculates, with_sources
-from harness.dialect.options import Options
-from harness.dialect.versions import (
+from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.core import cache
+from harness.core.compat import flags as vllm_flags
+from harness.core.compat import options as all2all
+from harness.core.compat import timeouts
+from harness.core.compat.flags import companions_in, speculates, with_sources
+from harness.core.compat.options import FittedOptions
+from harness.core.compat.versions import (
     Feature,
+    cpu_threads_binding,
     has,
+    in_range,
+    sigterm_drops_timeout,
 )
-from harness.models.choice import ReadyModel
-from harness.run import commands, defaults, surroundings
+from harness.core.plan import Allocation, NodePlan, Plan
+from harness.core.target import Target
+from harness.core.topology import Topology
+from harness.run import commands, layout, node_checks
 from harness.run.environment import api_key_for, secrets_for
+from harness.run.requirements import backend_without_graphs, mode_on, options_for
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
-from harness.scenario.variables import with_values
-from harness.targets.target import Target
+from harness.scenario.values import with_values
+from harness.targets.models import ReadyModel
 
 _CACHE_IN_CONTAINER = "/.vllm-harness-cache"
+
+
+#: The flags, variables and signal that a case gets where its scenario says nothing.
+
+
+def stop_signal(
+    scenario: Scenario, target: Target, flags: dict[str, Any], overrides: list[str]
+) -> signal.Signals:
+    if scenario.shutdown.signal:
+        return signal.Signals[scenario.shutdown.signal]
+    api_servers = str(flags.get("api-server-count", scenario.parallel.dp))
+    is_ours = scenario.entrypoint == "serve" and not scenario.fault and api_servers.isdigit()
+    if is_ours and sigterm_drops_timeout(target.version, int(api_servers)):
+        overrides.append("stopped by SIGINT, since after SIGTERM this vLLM ignores its timeout")
+        return signal.SIGINT
+    return signal.SIGTERM
+
+
+def default_flags(
+    scenario: Scenario, target: Target, allocation: Allocation, mode: str
+) -> dict[str, Any]:
+    topology = scenario.parallel.topology
+    flags: dict[str, Any] = {"served-model-name": allocation.served_name, "seed": scenario.seed}
+    for flag, key in vllm_flags.PARALLEL_FLAGS.items():
+        if (value := getattr(topology, key)) != getattr(Topology(), key):
+            flags[flag] = value
+    if scenario.outputs and scenario.entrypoint == "serve":
+        flags["return-tokens-as-token-ids"] = True
+    if mode == "eager":
+        flags["enforce-eager"] = True
+    # By default vLLM kills its engines at once, and its own teardown is never put to the test.
+    if has(target.version, Feature.SHUTDOWN_TIMEOUT):
+        flags["shutdown-timeout"] = max(1, int(scenario.timeouts.shutdown * 0.75))
+    for timeout, seconds in _raised_timeouts(scenario, target, allocation.device):
+        # An unknown flag ends vLLM at once, so its source has to show this one.
+        if timeout.flag and timeout.flag in target.vocabulary.engine_flags:
+            flags[timeout.flag] = seconds
+    return flags
+
+
+def default_env(
+    scenario: Scenario, target: Target, allocation: Allocation, node_count: int
+) -> dict[str, str]:
+    env = {
+        "PYTHONUNBUFFERED": "1",
+        "VLLM_CONFIGURE_LOGGING": "1",
+        "VLLM_LOGGING_LEVEL": "INFO",
+        "VLLM_NO_USAGE_STATS": "1",
+        **_network_env(scenario, allocation.device),
+    }
+    if has(target.version, Feature.WORKER_GRACE):
+        grace = max(timeouts.DEFAULT_WORKER_GRACE, int(scenario.timeouts.shutdown * 0.5))
+        env[timeouts.WORKER_GRACE] = str(grace)
+    known = target.vocabulary.variables
+    for timeout, seconds in _raised_timeouts(scenario, target, allocation.device):
+        is_unknown = known and timeout.name.startswith("VLLM_") and timeout.name not in known
+        if not (timeout.flag or is_unknown):
+            env[timeout.name] = str(seconds)
+    if scenario.fault and scenario.fault.action == "freeze":
+        # Its default of five minutes would only be waited out.
+        env[timeouts.STEP_TIMEOUT] = str(max(1, int(scenario.timeouts.stall)))
+    if scenario.uses_ray:
+        env["RAY_DEDUP_LOGS"] = "0"  # each rank's own lines are needed
+    if allocation.device == "cpu":
+        if in_range(target.version, ">=0.9.1,<0.11.1"):
+            env["VLLM_USE_V1"] = "1"  # as on a GPU, where it is the default
+        ranks = scenario.parallel.topology.world_size
+        binding = cpu_threads_binding(target.version, allocation.cores, ranks // node_count)
+        return env | {
+            "CUDA_VISIBLE_DEVICES": "",
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": binding,
+            "OMP_NUM_THREADS": str(min(4, max(1, len(allocation.cores) // (2 * ranks)))),
+        }
+    # Indices, since vLLM before 0.24 cannot read UUIDs. A container numbers its GPUs from 0.
+    gpus = allocation.gpus
+    indices = range(len(gpus)) if target.image_id else [gpu.index for gpu in gpus]
+    return env | {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, indices)),
+    }
+
+
+def _network_env(scenario: Scenario, device: str) -> dict[str, str]:
+    """Keeps every process on loopback.
+
+    vLLM asks Ray for the node at VLLM_HOST_IP, so the two must agree: up to 0.32 for its executor,
+    and in every release for its DP back end.
+    """
+    may_use_ray = scenario.uses_ray or bool(scenario.script)
+    if may_use_ray and scenario.env.get("RAY_ADDRESS", "") not in ("", "local"):
+        return {}  # that cluster's nodes have their addresses already
+    env = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
+    if device != "cpu":
+        env["NCCL_SOCKET_IFNAME"] = "lo"
+    if may_use_ray:
+        env["RAY_ADDRESS"] = ""  # the shell's cluster would not run on this case's GPUs
+        if scenario.env.get("VLLM_HOST_IP", LOOPBACK) == LOOPBACK:
+            # Despite its name it works on Linux. Without it Ray replaces a loopback address with
+            # that of the default route, and listens on every interface.
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    return env
+
+
+def _raised_timeouts(
+    scenario: Scenario, target: Target, device: str
+) -> Iterator[tuple[timeouts.InnerTimeout, int]]:
+    """Each that would run out before the scenario's own, with the seconds that it needs."""
+    topology, limits = scenario.parallel.topology, scenario.timeouts
+    is_used: dict[timeouts.Use, bool] = {
+        "always": True,
+        "coordinator": topology.dp > 1 and scenario.entrypoint == "serve",
+        "gloo": topology.world_size > 1,
+        "nccl": topology.world_size > 1 and device == "cuda",
+        "ray": scenario.uses_ray,
+    }
+    for timeout in timeouts.INNER_TIMEOUTS:
+        # The timeout of a step is how vLLM finds a lost rank, which a fault puts to the test.
+        if scenario.fault and not timeout.is_of_startup:
+            continue
+        seconds = timeout.raised_for(limits.startup, limits.stall)
+        if seconds and is_used[timeout.use] and in_range(target.version, timeout.versions):
+            yield timeout, seconds
+
+
+#: From a case, a target and an allocation to a plan.
 
 
 def make_plan(
@@ -43,7 +175,7 @@ def make_plan(
     if scenario.mode is None and (backend := backend_without_graphs(scenario)):
         overrides.append(f"eager mode, since vLLM has no CUDA graphs with {backend}")
     own_flags, own_env = _filled_in(options, case, target, model)
-    flags = defaults.default_flags(scenario, target, allocation, mode) | own_flags
+    flags = default_flags(scenario, target, allocation, mode) | own_flags
     names = _listed(own_flags.get("served-model-name"))
     if names and scenario.entrypoint == "serve":
         # Last, since vLLM puts the first into its answers and metrics.
@@ -66,13 +198,13 @@ def make_plan(
     nodes = []
     for index in range(count):
         own = layout.part_of(allocation, index, count)
-        base = defaults.default_env(scenario, target, own, count)
+        base = default_env(scenario, target, own, count)
         node_env = base | layout.node_env(index, count, allocation) | env
         nodes.append(_node(index, case, target, model, own, node_env))
     if scenario.script:
         words = [
             scenario.script[0],
-            *surroundings.with_real_paths(scenario.script[1:], case, target),
+            *node_checks.with_real_paths(scenario.script[1:], case, target),
         ]
         nodes = [commands.running_script(nodes[0], case, words, model)]
     elif scenario.entrypoint == "offline":
@@ -84,7 +216,7 @@ def make_plan(
         nodes = commands.serving(nodes, command, flags, topology, allocation)
     adapters = [one.name for one in companions_in(options.flags) if one.name]
     stand_ins = layout.stand_ins(scenario, count, allocation)
-    stand_ins += surroundings.stand_ins(scenario, target)
+    stand_ins += node_checks.stand_ins(scenario, target)
     if speculates(flags) and not model.must_accept_drafts:
         needed = f"a server, real weights and vLLM {Feature.DRAFT_COUNTERS.since}"
         stand_ins.append(f"speculation: not checked, which takes {needed}")
@@ -99,7 +231,7 @@ def make_plan(
         api_key=api_key_for(scenario, host_variables),
         can_pin_engine=topology.dp > 1 and has(target.version, Feature.DP_RANK_HEADER),
         checks_drafts=model.must_accept_drafts,
-        stop_signal=defaults.stop_signal(scenario, target, flags, overrides),
+        stop_signal=stop_signal(scenario, target, flags, overrides),
         signals_group=scenario.shutdown.to == "group" or scenario.entrypoint != "serve",
         overrides=overrides,
         stand_ins=stand_ins,
@@ -114,10 +246,10 @@ def _unchecked_all2all(scenario: Scenario, model: ReadyModel, device: str) -> li
 
 
 def _filled_in(
-    options: Options, case: Case, target: Target, model: ReadyModel
+    options: FittedOptions, case: Case, target: Target, model: ReadyModel
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """With the paths that vLLM will see, and the values of secrets."""
-    flags, env = surroundings.with_real_paths([options.flags, options.env], case, target)
+    flags, env = node_checks.with_real_paths([options.flags, options.env], case, target)
     located = with_sources(options.flags, lambda one: model.companions.get(one.key, one.source))
     flags |= {name: value for name, value in located.items() if value != options.flags[name]}
     secrets = secrets_for(case.scenario)
@@ -139,7 +271,7 @@ def _node(
     env: dict[str, str],
 ) -> NodePlan:
     """Without its command."""
-    needs = surroundings.needs_of(f"{case.id} node {index}", case, target, model)
+    needs = node_checks.needs_of(f"{case.id} node {index}", case, target, model)
     private = {"TMPDIR": "tmp"}
     if needs.user and target.python.startswith(target.mounts):
         # The image around a host's environment knows no user, and torch asks for a name.

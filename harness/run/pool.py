@@ -8,20 +8,20 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
-from harness.lifetime import end_with_parent
-from harness.report.attempt import Attempt
+from harness.analysis.reports.attempt import Attempt
+from harness.core.lifetime import end_with_parent
+from harness.core.text import label_progress, signal_name
 from harness.run.interrupts import signals_interrupt
+from harness.run.order import QueuedCase
 from harness.run.session import Session
 from harness.scenario.cases import Case
-from harness.schedule.order import Job
-from harness.text import label_progress, signal_name
 
 
 def run_all(
     session: Session, cases: Sequence[Case], most: int | None, show: Callable[[Attempt], None]
 ) -> None:
     queue, shown = session.queue(cases), 0
-    running: dict[BaseProcess, Job] = {}
+    running: dict[BaseProcess, QueuedCase] = {}
     is_serial = most == 1 or sum(job.share > 0 for job in queue.waiting) < 2
 
     def show_new() -> None:
@@ -74,7 +74,7 @@ def _start(session: Session, case: Case) -> BaseProcess:
     return process
 
 
-def _stop(running: dict[BaseProcess, Job], number: int) -> None:
+def _stop(running: dict[BaseProcess, QueuedCase], number: int) -> None:
     for process in running:
         if process.pid and process.is_alive():
             os.kill(process.pid, number)

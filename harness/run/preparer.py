@@ -1,43 +1,107 @@
 """Before a case takes any device: its reasons to skip, its target and its model."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 
-from harness.deploy import requirements
-from harness.deploy.placement import Placer, Prepared
-from harness.dialect.kernels import compiler_notes
-from harness.errors import CannotRunHere, MachineError, UsageError
-from harness.load.command import require_programs
-from harness.models.choice import choose_model, prepare_model, with_companions
-from harness.report.results import Results
-from harness.run import surroundings
+from filelock import FileLock
+from pydantic import TypeAdapter
+
+from harness.backends.base import Runtime
+from harness.backends.host import gpus
+from harness.backends.local import LocalRuntime
+from harness.core import cache
+from harness.core.compat.builds import compiler_notes, cuda_of_driver, cuda_of_number
+from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.plan import NodeNeeds
+from harness.core.recording.format import write_atomically
+from harness.core.target import Target
+from harness.core.target_spec import SpecForm
+from harness.core.text import progress
+from harness.run import node_checks, requirements
 from harness.run.environment import api_key_for, forwarded_variables, hub_token_for
 from harness.run.host import HostPlacer
-from harness.run.nvidia_driver import driver_for
+from harness.run.load.command import require_programs
 from harness.run.parts import Part
-from harness.run.pins import resolve_once
-from harness.runtime.base import NodeNeeds, Runtime
+from harness.run.placement import Placer, PreparedCase
+from harness.run.results import ResultsFolder
 from harness.scenario.cases import Case
-from harness.settings import Settings
-from harness.target_spec import Form
-from harness.targets.nvidia_driver import Driver, DriverError
+from harness.scenario.schema import Scenario
+from harness.scenario.settings import Settings
+from harness.targets.models import choose_model, prepare_model, with_companions
+from harness.targets.nvidia_driver import Driver, DriverError, may_replace_libcuda
 from harness.targets.probe import missing_tools
 from harness.targets.resolve import Resolver
-from harness.targets.target import Target
-from harness.text import progress
+
+Resolved = tuple[Target, Runtime]
+_PIN: TypeAdapter[Target | str] = TypeAdapter(Target | str)  # a text is why there is none
+
+
+_CONSUMER_GPUS = ("GeForce", "TITAN")
+
+
+#: A run's targets, resolved once for all of its processes: `nightly` must not move under it.
+
+
+def resolve_once(folder: Path, name: object, resolve: Callable[[], Resolved]) -> Resolved:
+    """`name` is JSON that tells this target from the run's others."""
+    file = folder / f"target-{cache.digest(name)}.json"
+    with FileLock(file.with_suffix(".lock")):
+        if not file.exists():
+            try:
+                resolved = resolve()
+            except DriverError:
+                raise  # another scenario may bring its own libcuda
+            except MachineError as error:
+                write_atomically(file, _PIN.dump_json(str(error)).decode())
+                raise
+            write_atomically(file, _PIN.dump_json(resolved[0]).decode())
+            return resolved
+    if isinstance(target := _PIN.validate_json(file.read_bytes()), str):
+        raise MachineError(target)
+    if not target.image_id:
+        return target, LocalRuntime()
+    from harness.backends.docker import (
+        containers,
+        engine,  # the SDK is slow to import
+    )
+
+    return target, containers.DockerRuntime(engine.connect())
+
+
+#: The NVIDIA driver that a run's cases will get, as far as is known before anything is fetched.
+
+
+def driver_for(settings: Settings, device: str, scenario: Scenario | None = None) -> Driver:
+    if device != "cuda":
+        return Driver()
+    is_replaced = may_replace_libcuda(scenario)
+    if settings.runtime == "slurm":  # the submitting host's own says nothing
+        cuda = cuda_of_driver(os.environ.get("UV_CUDA_DRIVER_VERSION", ""))
+        return Driver(cuda, is_replaced=is_replaced)
+    with suppress(MachineError):  # whoever needs a GPU reports that
+        gpu, number = gpus.visible_gpus()[0], gpus.driver_cuda()
+        cuda = cuda_of_number(number) if number else None
+        is_datacenter = not any(brand in gpu.name for brand in _CONSUMER_GPUS)
+        return Driver(cuda, gpu.uuid, is_datacenter, is_replaced)
+    return Driver()
 
 
 def placer_for(settings: Settings, device: str) -> Placer:
     if settings.runtime == "slurm":
-        from harness.slurm.placer import SlurmPlacer
+        from harness.run.slurm_placer import SlurmPlacer
 
         return SlurmPlacer(settings, device)
     return HostPlacer(settings, device)
 
 
 class Preparer:
-    def __init__(self, settings: Settings, device: str, results: Results, placer: Placer) -> None:
+    def __init__(
+        self, settings: Settings, device: str, results: ResultsFolder, placer: Placer
+    ) -> None:
         self._results = results
         self._settings, self._device = settings, device
         self.placer = placer
@@ -60,17 +124,17 @@ class Preparer:
         settings, scenario = self._settings, case.scenario
         vllm = vllm or self._vllm_for(case)
         spec = self._resolver(vllm).spec
-        if spec.form in (Form.RELEASE, Form.COMMUNITY_CPU):
+        if spec.form in (SpecForm.RELEASE, SpecForm.COMMUNITY_CPU):
             mode = requirements.mode_on(self._device, scenario)
             requirements.require_features(spec.value, scenario, mode, settings.share_gpu)
         return self._resolve(vllm, driver_for(settings, self._device, scenario))
 
-    def prepare(self, case: Case, vllm: str | None = None) -> Prepared:
+    def prepare(self, case: Case, vllm: str | None = None) -> PreparedCase:
         """The reasons to skip come first, so that nothing is fetched for a case that cannot run."""
         settings, scenario, device = self._settings, case.scenario, self._device
         self.share(case)
         api_key_for(scenario, forwarded_variables(os.environ))  # every secret has to be usable
-        surroundings.require_mounts(case)
+        node_checks.require_mounts(case)
         target, runtime = self.target_for(case, vllm)
         if device == "cuda" and target.is_cpu_build:
             raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
@@ -83,10 +147,10 @@ class Preparer:
         token = hub_token_for(scenario)
         model = prepare_model(chosen, case, device, token)
         model = with_companions(model, case, options.flags, token, target)
-        surroundings.check_container(case, target, model, runtime)
-        return Prepared(case, target, runtime, model)
+        node_checks.check_container(case, target, model, runtime)
+        return PreparedCase(case, target, runtime, model)
 
-    def prepare_part(self, part: Part, own: Prepared) -> Prepared:
+    def prepare_part(self, part: Part, own: PreparedCase) -> PreparedCase:
         try:
             prepared = self.prepare(part.case, part.vllm)
         except (CannotRunHere, MachineError, UsageError) as error:
@@ -117,7 +181,7 @@ class Preparer:
         if settings.runtime in ("local", "slurm"):
             cause = f"its image cannot use the {settings.runtime} runtime"
             raise UsageError(f"{cause}; name a vLLM with --vllm, or use the docker runtime")
-        return f"{Form.IMAGE}:{image}"
+        return f"{SpecForm.IMAGE}:{image}"
 
     def _resolver(self, vllm: str | None) -> Resolver:
         if vllm not in self._resolvers:

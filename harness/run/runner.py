@@ -7,14 +7,13 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from harness.deploy.placement import Placer, Prepared
-from harness.errors import CannotRunHere, MachineError, UsageError
-from harness.evidence.failed_gpus import set_aside_failed_gpus
-from harness.judge.judge import judge, parts_owed
-from harness.judge.verdict import Verdict, machine_verdict
-from harness.kinds import Kind
-from harness.logs.rule_files import load_rules
-from harness.record.format import (
+from harness.analysis.checks.judge import judge, parts_owed
+from harness.analysis.logs.rules import load_rules
+from harness.analysis.reports.attempt import Attempt
+from harness.backends import local
+from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.kinds import Kind
+from harness.core.recording.format import (
     CROWDED,
     EVENTS,
     FOLLOW_UPS,
@@ -24,27 +23,42 @@ from harness.record.format import (
     Manifest,
     write_json,
 )
-from harness.record.reader import Recording
-from harness.record.writer import Recorder, append
-from harness.report.attempt import Attempt
-from harness.report.results import Results
+from harness.core.recording.reader import Recording
+from harness.core.recording.writer import Recorder, append
+from harness.core.text import progress
+from harness.core.verdict import Verdict, machine_verdict
 from harness.run import manifest
-from harness.run.crowding import may_blame_a_neighbours_file
 from harness.run.environment import masker_for
+from harness.run.evidence.gpu_monitor import set_aside_failed_gpus
 from harness.run.follow_ups import FollowUps, Held, Launch
-from harness.run.guest import Guest
 from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, signals_interrupt
 from harness.run.launcher import Launcher
 from harness.run.parts import parts_of
+from harness.run.placement import Placer, PreparedCase
 from harness.run.preparer import Preparer
+from harness.run.results import ResultsFolder
+from harness.run.stages import ExternalClient
 from harness.scenario.cases import Case
-from harness.settings import Settings
-from harness.text import progress
+from harness.scenario.settings import Settings
+
+#: Where cases have to share /dev/shm, a file that nobody was seen to hold may be a neighbour's.
+
+
+def may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool:
+    launch = recording.part(verdict.part) if verdict.part else recording
+    left = launch and launch.first(EventKind.LEFTOVERS)
+    if not (left and verdict.root_cause and recording.manifest.get("runtime") == "local"):
+        return False
+    unowned = tuple(f"/dev/shm/{file['name']} " for file in left.fields["shm"] if not file["ours"])
+    causes = verdict.causes
+    return all(c.message.startswith(unowned) for c in causes) and not local.has_private_shm()
 
 
 class Runner:
-    def __init__(self, settings: Settings, device: str, results: Results, placer: Placer) -> None:
+    def __init__(
+        self, settings: Settings, device: str, results: ResultsFolder, placer: Placer
+    ) -> None:
         self._settings, self._device, self.results = settings, device, results
         self._rules = load_rules(settings.rules)
         self.preparer = Preparer(settings, device, results, placer)
@@ -60,7 +74,7 @@ class Runner:
     def is_past_deadline(self) -> bool:
         return self.deadline is not None and time.time() >= self.deadline
 
-    def run(self, case: Case, guest: Guest | None = None) -> Attempt:
+    def run(self, case: Case, guest: ExternalClient | None = None) -> Attempt:
         """Always gives a verdict. After a signal, it keeps one and raises Interrupted."""
         attempt, interrupt = self._attempt(case, guest)
         placer = self.preparer.placer
@@ -117,10 +131,10 @@ class Runner:
         return Recording(folder)
 
     def _attempt(
-        self, case: Case, guest: Guest | None, crowded: Path | None = None
+        self, case: Case, guest: ExternalClient | None, crowded: Path | None = None
     ) -> tuple[Attempt, KeyboardInterrupt | None]:
         attempt, interrupt, held = self._blank(case), None, list[Held]()
-        parts: dict[str, Prepared] = {}
+        parts: dict[str, PreparedCase] = {}
         try:
             with ExitStack() as devices:
                 folder = attempt.folder = self._new_recording(case, crowded)
@@ -137,7 +151,7 @@ class Runner:
             attempt.verdict = _failed_to_record(masker_for(case.scenario).text(_cause(error)))
         return attempt, interrupt
 
-    def _run_part(self, held: Held, part: Prepared, folder: Path) -> KeyboardInterrupt | None:
+    def _run_part(self, held: Held, part: PreparedCase, folder: Path) -> KeyboardInterrupt | None:
         folder.mkdir()
         launch = partial(self._launcher.deploy, part, held.allocation, held.runtime_for(part))
         return self._record(part.case, folder, launch)
@@ -172,8 +186,8 @@ class Runner:
     def _launch(
         self,
         case: Case,
-        guest: Guest | None,
-        parts: dict[str, Prepared],
+        guest: ExternalClient | None,
+        parts: dict[str, PreparedCase],
         held: list[Held],
         devices: ExitStack,
         recorder: Recorder,
@@ -190,7 +204,7 @@ class Runner:
     def _place(self, case: Case, held: list[Held], devices: ExitStack, *_: object) -> None:
         held.append(self._hold(self.preparer.prepare(case), devices))
 
-    def _hold(self, own: Prepared, devices: ExitStack) -> Held:
+    def _hold(self, own: PreparedCase, devices: ExitStack) -> Held:
         return Held(own, *devices.enter_context(self.preparer.placer.place(own)))
 
     def _record(

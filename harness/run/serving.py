@@ -6,23 +6,97 @@ import asyncio
 import importlib
 import signal
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import TYPE_CHECKING, Self
 
-from harness.dialect.markers import GENERATED_TOKENS_METRIC
-from harness.errors import MachineError
-from harness.load import patterns
-from harness.record.format import EventKind, LoadDoneFields
-from harness.run.guest import Address
-from harness.run.stages import POLL, Stages
-from harness.run.stress import Stress
-from harness.run.traffic import Traffic
-from harness.scenario.ending import Fault
-from harness.text import progress
+from harness.analysis.checks.requests import request_failure
+from harness.core.compat.markers import GENERATED_TOKENS_METRIC
+from harness.core.errors import MachineError
+from harness.core.recording.format import EventKind, LoadDoneFields
+from harness.core.text import progress
+from harness.run.deployment import Deployment
+from harness.run.load import patterns
+from harness.run.load.sender import cancel
+from harness.run.stages import POLL, ServerAddress, Stages
+from harness.run.traffic import Traffic, is_known_failure
+from harness.scenario.requests import Request
+from harness.scenario.schema import Scenario
+from harness.scenario.sections import Fault
 
 if TYPE_CHECKING:
-    from harness.load.client import Client
+    from harness.run.load.client import Client
+
+_STREAMS = 8
+_LAST_BYTES = 1.0  # seconds for a client to notice that its server has gone
+
 
 _FAULT_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+
+
+#: Streams that are open on every engine at the moment of a signal or a fault.
+
+
+class Stress:
+    def __init__(self, deployment: Deployment, client: Client, scenario: Scenario) -> None:
+        self._deployment, self._client, self._scenario = deployment, client, scenario
+        self._streams: list[asyncio.Task[None]] = []
+        self._is_flowing = asyncio.Event()
+        self._is_ending = False
+        self._known_failures = 0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel(self._streams)
+
+    def unfinished(self) -> int:
+        return sum(not stream.done() for stream in self._streams)
+
+    async def build_up(self) -> bool:
+        """Whether tokens came, and nothing has failed that is not known to."""
+        engines, context = self._scenario.parallel.dp, await self._client.longest_context()
+        pins = patterns.pins(engines, self._deployment.plan.can_pin_engine)
+        for engine in islice(cycle(pins), max(_STREAMS, 2 * engines)):
+            name = self._deployment.plan.model_names[0]
+            request = patterns.long_stream(engine, context)
+            # A server that has stopped cannot be asked whether its tokens had no text.
+            body = request.body | {"skip_special_tokens": False}
+            request = replace(request, model=name, body=body)
+            self._streams.append(asyncio.create_task(self._keep_asking(request)))
+        await self._is_flowing.wait()
+        return 0 < self.unfinished() == len(self._streams) - self._known_failures
+
+    def send_no_more(self) -> None:
+        self._is_ending = True
+
+    async def wind_up(self) -> None:
+        if self._streams:
+            done, _ = await asyncio.wait(self._streams, timeout=_LAST_BYTES)
+            for stream in done:
+                stream.result()
+        self._deployment.record(EventKind.STRESS_DONE, unfinished=self.unfinished())
+        await cancel(self._streams)
+
+    async def _keep_asking(self, request: Request) -> None:
+        """Until a request fails, which after a fault every one has to."""
+        is_known = False
+        try:
+            while not self._is_ending:
+                result = await self._client.complete(request, self._is_flowing.set)
+                fields = result.fields
+                self._deployment.record(
+                    EventKind.REQUEST, stage="stress", engine=request.engine, **fields
+                )
+                if result.error or result.finish_reason != "length":
+                    folder = self._deployment.recorder.folder
+                    is_known = is_known_failure(request_failure(fields), self._scenario, folder)
+                    self._known_failures += is_known
+                    return
+        finally:
+            if not is_known or self.unfinished() == 1:  # else another may yet bring a token
+                self._is_flowing.set()
 
 
 class ServingStages(Stages):
@@ -38,8 +112,8 @@ class ServingStages(Stages):
         if scenario.shutdown.when == "startup":
             return await self._stop_during_startup()
         # It is slow to import, so vLLM gets a head start, and its output is recorded meanwhile.
-        await asyncio.to_thread(importlib.import_module, "harness.load.client")
-        from harness.load.client import Client
+        await asyncio.to_thread(importlib.import_module, "harness.run.load.client")
+        from harness.run.load.client import Client
 
         client = Client(deployment.port, plan.served_name, plan.api_key)
         traffic = Traffic(deployment, await self._open.enter_async_context(client), self._case)
@@ -71,7 +145,7 @@ class ServingStages(Stages):
         if guest := self.guest:
             plan, recording = self._deployment.plan, self._deployment.recorder.folder
             self._deployment.record(EventKind.GUEST)
-            guest.invite(Address(traffic.url, plan.model_names[0], plan.api_key, recording))
+            guest.invite(ServerAddress(traffic.url, plan.model_names[0], plan.api_key, recording))
             await traffic.watch_others(self._until(guest.has_left))
         return await traffic.send_load()
 

@@ -3,26 +3,26 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from harness.deploy.placement import Prepared, choose_device
-from harness.errors import CannotRunHere, MachineError, UsageError
-from harness.judge.verdict import Outcome
-from harness.report.attempt import Attempt
-from harness.report.results import Results
+from harness.analysis.reports.attempt import Attempt
+from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.verdict import Outcome
 from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
+from harness.run.order import Queue, QueuedCase, expected_seconds
 from harness.run.parts import parts_of
+from harness.run.placement import PreparedCase, choose_device
 from harness.run.preparer import placer_for
+from harness.run.results import ResultsFolder
 from harness.run.runner import Runner
 from harness.scenario.cases import Case
-from harness.schedule.order import Job, Queue, expected_seconds
-from harness.settings import Settings
+from harness.scenario.settings import Settings
 
 
 class Session:
-    def __init__(self, settings: Settings, results: Results | None = None) -> None:
+    def __init__(self, settings: Settings, results: ResultsFolder | None = None) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
         self._settings = settings
-        self.results = results or Results(settings.results)
+        self.results = results or ResultsFolder(settings.results)
         device = choose_device(settings)
         self._runner = Runner(settings, device, self.results, placer_for(settings, device))
         self._preparer = self._runner.preparer
@@ -57,7 +57,7 @@ class Session:
             share = 0
             with suppress(CannotRunHere, MachineError, UsageError):
                 share = self._preparer.share(cases[number])
-            jobs.append(Job(number, share, seconds))
+            jobs.append(QueuedCase(number, share, seconds))
         return Queue(jobs, capacity)
 
     def pin(self, case: Case) -> None:
@@ -71,7 +71,7 @@ class Session:
             if interrupt.number != DEADLINE:
                 raise
 
-    def prepare(self, case: Case) -> Prepared:
+    def prepare(self, case: Case) -> PreparedCase:
         """Fetches ahead of `run`, and raises what would make that a skip or an error."""
         return self._preparer.prepare(case)
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from harness.record.format import Line
-from harness.record.writer import Recorder
+from harness.backends.base import Runtime
+from harness.backends.task import Task
+from harness.core.plan import NodeNeeds
+from harness.core.recording.format import Line
+from harness.core.recording.writer import Recorder
 from harness.run.interrupts import run_then_clean_up
-from harness.runtime.base import NodeNeeds, Runtime
-from harness.runtime.task import Task
 
 
 class ShellRun:

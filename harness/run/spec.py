@@ -7,9 +7,9 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
-from harness.options import BY_ATTRIBUTE, OPTIONS
-from harness.record.format import Manifest
-from harness.settings import Settings, parse_options
+from harness.core.recording.format import Manifest
+from harness.scenario.options import BY_ATTRIBUTE, OPTIONS
+from harness.scenario.settings import Settings, parse_options
 
 _DECIDING = [option.attribute for option in OPTIONS if option.decides_run]
 # A manifest says what came of these. It has each of the others as a field of the same name.

@@ -1,24 +1,27 @@
-"""What every entry point's run has in common. It records, and decides only when to stop waiting."""
+"""What the stages of every entry point share. They record, and decide only when to stop waiting."""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Unpack, cast
+from pathlib import Path
+from typing import NamedTuple, Unpack, cast
 
-from harness.deploy.deployment import Deployment
-from harness.evidence.compiling import CompileWatch
-from harness.evidence.core_dumps import collect_dumps, let_dumps_finish
-from harness.evidence.gpu_monitor import GpuMonitor
-from harness.evidence.hangs import keep_glances_of_the_killed, keep_glancing, take_stacks
-from harness.gpu_memory import leaked_gpu_memory
-from harness.kinds import OF_A_HANG
-from harness.load.sender import cancel
-from harness.record.format import EventKind, GaveUpFields, ShmFileFields
-from harness.run.guest import Guest
+from harness.core.gpus import Gpu, leaked_gpu_memory
+from harness.core.kinds import OF_A_HANG
+from harness.core.recording.format import EventKind, GaveUpFields, ShmFileFields
+from harness.core.text import progress
+from harness.run.deployment import Deployment
+from harness.run.evidence.gpu_monitor import GpuMonitor
+from harness.run.evidence.hangs import (
+    CompileWatch,
+    keep_glances_of_the_killed,
+    keep_glancing,
+    take_stacks,
+)
+from harness.run.evidence.instruments import collect_dumps, let_dumps_finish
+from harness.run.load.sender import cancel
 from harness.scenario.cases import Case
-from harness.schedule import gpus
-from harness.text import progress
 
 POLL = 0.05
 _HEARTBEAT = 30.0
@@ -29,8 +32,26 @@ _SHUTDOWN_AFTER_FAILED_START = 3.0  # not judged; only for last words
 _GPU_MEMORY_PATIENCE = 10.0  # the driver frees memory a moment after its owner has gone
 
 
+#: A program that sends its own requests, between a server's startup and its load.
+
+
+class ServerAddress(NamedTuple):
+    url: str
+    model: str
+    api_key: str | None
+    recording: Path
+
+
+class ExternalClient(NamedTuple):
+    invite: Callable[[ServerAddress], None]
+    has_left: Callable[[], bool]
+
+
+#: What every entry point's run has in common. It records, and decides only when to stop waiting.
+
+
 class Stages(ABC):
-    def __init__(self, deployment: Deployment, case: Case, used: list[gpus.Gpu]) -> None:
+    def __init__(self, deployment: Deployment, case: Case, used: list[Gpu]) -> None:
         self._deployment = deployment
         self._case = case
         self._scenario = case.scenario
@@ -38,7 +59,7 @@ class Stages(ABC):
         self._monitor = GpuMonitor(deployment, used)
         self._has_answered = self._has_hung = self._has_stacks = False
         self.dump_limit = 0
-        self.guest: Guest | None = None
+        self.guest: ExternalClient | None = None
 
     @abstractmethod
     async def _work(self) -> float | None:

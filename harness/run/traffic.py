@@ -3,26 +3,40 @@
 from __future__ import annotations
 
 import asyncio
+import json
+import re
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
-from harness.deploy.deployment import Deployment
-from harness.dialect.markers import (
+from harness.analysis.checks.requests import command_failure, request_failure
+from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.core.compat.flags import canonical_flag
+from harness.core.compat.markers import (
     ACCEPTED_TOKENS_METRIC,
     CORRUPTED_REQUESTS,
     DRAFTED_TOKENS_METRIC,
     GENERATED_TOKENS_METRIC,
     RUNNING_REQUESTS_METRIC,
 )
-from harness.errors import MachineError
-from harness.judge.requests import command_failure, request_failure
-from harness.load.command import Command
-from harness.load.counters import Counters
-from harness.load.mix import controls_of
-from harness.load.patterns import (
-    Setting,
+from harness.core.errors import MachineError
+from harness.core.kinds import Kind
+from harness.core.recording.format import (
+    MANIFEST,
+    EventKind,
+    Manifest,
+    PatternCounts,
+    RequestLabels,
+)
+from harness.core.response import Response, has_tokens_without_text, lacks_tokens, may_have_text
+from harness.core.text import progress
+from harness.run.deployment import Deployment
+from harness.run.load.command import ClientCommand
+from harness.run.load.counters import Counters
+from harness.run.load.patterns import (
+    PatternContext,
     batches,
     for_outputs,
     pins,
@@ -30,24 +44,61 @@ from harness.load.patterns import (
     recounts,
     setting_of,
 )
-from harness.load.result import Result, has_tokens_without_text, lacks_tokens, may_have_text
-from harness.load.sender import cancel, send_batch
-from harness.record.format import EventKind, PatternCounts, RequestLabels
-from harness.run.answer_room import answer_room
-from harness.run.known_failures import is_known_failure
-from harness.runtime.supervisor.loopback import LOOPBACK
+from harness.run.load.sender import cancel, send_batch
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
-from harness.scenario.request import Batch, Request
-from harness.text import progress
+from harness.scenario.mix import controls_of
+from harness.scenario.requests import Batch, Request
+from harness.scenario.schema import Scenario
 
 if TYPE_CHECKING:
-    from harness.load.client import Client
+    from harness.run.load.client import Client
+
 
 _COUNTER_PATIENCE = 5.0
 _SLOWEST_WATCH = 5.0
 _MOST_RECOUNTS = 8
 _FEW_TOKENS = 16  # fewer can all lack text by chance
+
+
+#: How long an answer may be, whatever its request asks for.
+
+
+def answer_room(context: int, prompt_tokens: int, model: Path, args: dict[str, Any]) -> int | None:
+    """None if the scenario gives the server a limit of its own."""
+    for name, value in args.items():
+        flag = canonical_flag(name)
+        has_own_file = flag == "generation-config" and value not in ("auto", "vllm")
+        if has_own_file or "max_new_tokens" in f"{name} {value}".replace("-", "_"):
+            return None
+    room = context - prompt_tokens
+    try:  # some releases take the model's default for a limit
+        return min(room, int(_generation_config(model)["max_new_tokens"]))
+    except (OSError, ValueError, LookupError, TypeError):
+        return room
+
+
+def _generation_config(model: Path) -> Any:
+    return json.loads((model / "generation_config.json").read_bytes())
+
+
+#: Failed requests that a `known_failure` expects. The run goes on, so that they hide nothing.
+
+
+def is_known_failure(message: str | None, scenario: Scenario, recording: Path) -> bool:
+    """The message is the one that the judge will give this failure."""
+    return message is not None and any(
+        known.kind is Kind.REQUEST_FAILED
+        and re.search(known.message, message)
+        and known.applies_to(*_device_and_version(recording))
+        for known in scenario.known_failure
+    )
+
+
+@lru_cache(maxsize=1)
+def _device_and_version(recording: Path) -> tuple[str, str]:
+    manifest: Manifest = json.loads((recording / MANIFEST).read_bytes())
+    return manifest["device"], manifest["target"]["version"]
 
 
 class Traffic:
@@ -113,7 +164,7 @@ class Traffic:
         self.corrupted = sum((await self._client.by_engine(CORRUPTED_REQUESTS)).values())
         return True
 
-    def _may_go_on(self, result: Result) -> bool:
+    def _may_go_on(self, result: Response) -> bool:
         return result.error is None or self._is_known(request_failure(result.fields))
 
     def _is_known(self, message: str | None) -> bool:
@@ -201,7 +252,7 @@ class Traffic:
         self._done(index, seconds, {"sent": self._sent, **counted})
         return True
 
-    async def _setting(self, index: int, load: Load) -> Setting:
+    async def _setting(self, index: int, load: Load) -> PatternContext:
         context = await self._client.longest_context() if load.pattern == "long_prompts" else 0
         if context is None:
             raise MachineError("long_prompts needs the max_model_len that /v1/models did not give")
@@ -223,7 +274,7 @@ class Traffic:
                 self._blank = [*self._blank, request][:_MOST_RECOUNTS]
         return self._may_go_on(result)
 
-    async def _complete(self, request: Request) -> Result:
+    async def _complete(self, request: Request) -> Response:
         names = self._deployment.plan.model_names
         asked = request.model or request.body.get("model")  # a replay may name any model
         request = replace(request, model=asked if asked in names else names[0])
@@ -249,7 +300,7 @@ class Traffic:
         values |= {"model": plan.model_names[0], "tokenizer": plan.model_folder}
         # The user's own key for OpenAI is none of this server's business.
         env = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": plan.api_key or "none"}
-        command = Command(load, self._case.file.parent, values)
+        command = ClientCommand(load, self._case.file.parent, values)
         before, of_engines = await self._counters.settled_total(), await self._tokens_of_engines()
         earlier = await self._counters.responses()
         began, self._most_running = self._deployment.now(), 0

@@ -1,1 +1,1 @@
-"""Scenario files: their schema, their loading and their expansion into cases."""
+"""Scenario files and settings: their schema, their loading and their expansion into cases."""

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from harness.errors import UsageError
-from harness.project import SCENARIO_SUFFIXES, Project, has_scenarios_name
+from harness.core.errors import UsageError
+from harness.core.text import did_you_mean, progress
 from harness.scenario.cases import Case, load_cases
 from harness.scenario.inheritance import bundled_folder
-from harness.text import did_you_mean, progress
+from harness.scenario.project import SCENARIO_SUFFIXES, Project, has_scenarios_name
 
 
 def select_cases(project: Project, names: Sequence[str]) -> list[Case]:

@@ -7,22 +7,166 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from harness.dialect import flags
-from harness.errors import UsageError
-from harness.scenario.container import mounted_from, sources_by_place
+from harness.core.compat import flags
+from harness.core.compat.flags import companions_in
+from harness.core.errors import UsageError
+from harness.core.text import did_you_mean, require_file
 from harness.scenario.document import KeyPath
-from harness.scenario.entrypoints import entrypoint_conflicts
 from harness.scenario.load import Limits, Load
-from harness.scenario.model import TINY_MODELS, Model
-from harness.scenario.nodes import node_conflicts
-from harness.scenario.outputs import EAGER, ONE_RANK, Outputs
-from harness.scenario.production import production_conflicts
-from harness.scenario.replay_file import read_replay
+from harness.scenario.requests import picture_url, read_replay
 from harness.scenario.schema import Scenario
-from harness.text import did_you_mean
+from harness.scenario.sections import (
+    EAGER,
+    ONE_RANK,
+    TINY_MODELS,
+    Model,
+    Outputs,
+    mounted_from,
+    sources_by_place,
+)
+from harness.scenario.values import misspelling_in, names_in
+
+_OFFLINE_PATTERNS = ("burst", "one_rank", "waves", "sweep", "shared_prefix")
+_UNFIT = {
+    "serve": ("script", "placeholder_prompt"),
+    "offline": ("script", "shutdown", "fault"),
+    "script": ("args", "load", "outputs", "shutdown", "fault", "placeholder_prompt"),
+}
+
 
 _Conflict = tuple[KeyPath, str]
+
 _Reader = Callable[[Path], object]
+
+
+#: What a scenario without a server cannot have.
+
+
+def entrypoint_conflicts(scenario: Scenario, folder: Path) -> Iterator[tuple[KeyPath, str]]:
+    entrypoint = scenario.entrypoint
+    for key in _UNFIT[entrypoint]:
+        if getattr(scenario, key) != Scenario.model_fields[key].default:
+            yield (key,), f"`{key}` has no meaning with the entrypoint {entrypoint}; remove it"
+    if entrypoint == "script" and scenario.script is None:
+        yield ("entrypoint",), "this entrypoint needs `script`; add it"
+    if scenario.script and not os.path.isfile(folder / scenario.script[0]):
+        cause = f"script: there is no file {folder / scenario.script[0]}"
+        yield ("script",), f"{cause}; to give arguments, write a list such as [run.py, --fast]"
+    for index, load in enumerate(scenario.load if entrypoint == "offline" else ()):
+        if load.pattern not in _OFFLINE_PATTERNS:
+            choices = ", ".join(_OFFLINE_PATTERNS)
+            yield ("load", index, "pattern"), f"load: {load.pattern} needs a server; use {choices}"
+        if load.api == "chat":
+            yield ("load", index, "api"), "load.api: chat needs a server; remove it"
+        if load.limits.ttft or load.limits.itl:
+            yield ("load", index, "limits"), "load.limits: only throughput can be seen offline"
+
+
+#: What a scenario with several nodes cannot have.
+
+
+def node_conflicts(scenario: Scenario) -> Iterator[tuple[KeyPath, str]]:
+    nodes, topology = scenario.nodes, scenario.parallel.topology
+    if nodes == 1:
+        return
+    ranks, engine = topology.world_size, topology.ranks_per_engine
+    each, rest = divmod(ranks, nodes)
+    if rest:
+        cause = f"dp x tp x pp = {ranks} does not divide over {nodes} nodes"
+        yield ("nodes",), f"nodes: {cause}; change `parallel` or `nodes`"
+    elif each % engine and engine % each:
+        cause = f"a node of {each} ranks holds neither whole engines of {engine} nor an even part"
+        yield ("nodes",), f"nodes: {cause} of one; change `parallel` or `nodes`"
+    if scenario.entrypoint != "serve":
+        yield ("nodes",), "nodes: only a server has headless nodes; remove it, or the entrypoint"
+    if scenario.uses_ray:
+        yield ("nodes",), "nodes: these are vLLM's own, and no Ray cluster; use the mp back end"
+    if (scenario.requires.gpus or 0) % nodes:
+        yield ("requires", "gpus"), f"requires.gpus does not divide over {nodes} nodes; change it"
+    if "VLLM_HOST_IP" in scenario.env:
+        yield ("env", "VLLM_HOST_IP"), "env.VLLM_HOST_IP differs from node to node; remove it"
+
+
+#: Mistakes among the keys that describe production.
+
+
+def production_conflicts(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+    yield from _variables(scenario)
+    yield from _mounts(scenario, folder)
+    yield from _container(scenario)
+    try:
+        companions = companions_in(scenario.flags)
+    except UsageError as error:
+        yield ("args", "lora-modules"), f"args.{error}"
+        return
+    for companion in companions:
+        if names := names_in([companion.source, companion.name]):
+            yield ("args",), f"args: ${{{names[0]}}} is for secrets; write the {companion.role} out"
+    yield from _mixes(scenario, folder, [one.name for one in companions if one.name])
+
+
+def _variables(scenario: Scenario) -> Iterator[_Conflict]:
+    for section in ("args", "env"):
+        for name, value in getattr(scenario, section).items():
+            if cause := misspelling_in(value):
+                yield (section, name), f"{section}.{name}: {cause}"
+    commands = [(("load", n, "command"), load.command) for n, load in enumerate(scenario.load)]
+    for path, words in (*commands, (("script",), scenario.script)):
+        for name in names_in(words):
+            fix = "write its value, or let the program read the variable"
+            yield path, f"{path[-1]}: ${{{name}}} is filled in only in `args` and `env`; {fix}"
+    for flag in ("api-key", "served-model-name"):
+        value = scenario.flags.get(flag, "unset")
+        values = value if isinstance(value, list) and value else [value]
+        if not all(type(v) in (str, int) and v != "" for v in values):
+            yield ("args", flag), f"args.{flag} takes a text or a list of them; put it in quotes"
+
+
+def _mounts(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+    taken = set()
+    for index, mount in enumerate(scenario.mounts):
+        ((place, source),) = sources_by_place([mount], folder).items()
+        # An absolute path need exist only on the machine that runs the case.
+        if not (mount.startswith(("/", "~")) or os.path.exists(source)):
+            yield ("mounts", index), f"mounts: there is no {source}; check the path"
+        if place in taken:
+            yield ("mounts", index), f"mounts: two are at {place}; keep one"
+        taken.add(place)
+
+
+def _container(scenario: Scenario) -> Iterator[_Conflict]:
+    container = scenario.container
+    if container.entrypoint and scenario.entrypoint != "serve":
+        cause = f"replaces `vllm serve`, which the entrypoint {scenario.entrypoint} does not run"
+        yield ("container", "entrypoint"), f"container.entrypoint {cause}; remove it"
+    if container.ipc == "host" and scenario.shm_size != Scenario.model_fields["shm_size"].default:
+        yield (
+            ("shm_size",),
+            "with `ipc: host`, /dev/shm has the size of the host's; remove shm_size",
+        )
+
+
+def _mixes(scenario: Scenario, folder: Path, adapters: list[str]) -> Iterator[_Conflict]:
+    for index, load in enumerate(scenario.load):
+        path = ("load", index, "mix")
+        if load.mix and scenario.entrypoint == "offline":
+            yield path, "load.mix needs a server; remove it"
+        if load.mix and scenario.shutdown.when == "startup" and not scenario.shutdown.restart:
+            yield path, "a server that is stopped during startup gets no mix to check; remove it"
+        for number, kind in enumerate(load.mix):
+            if kind.adapter and kind.adapter not in adapters:
+                fix = did_you_mean(kind.adapter, adapters) if adapters else "add it as NAME=PATH"
+                cause = f"args.lora-modules has no adapter '{kind.adapter}'; {fix}"
+                yield (*path, number, "adapter"), f"load.mix: {cause}"
+            elif kind.adapter and not scenario.flags.get("enable-lora"):
+                cause = "an adapter needs `enable-lora: true` under `args`; add it"
+                yield (*path, number, "adapter"), f"load.mix: {cause}"
+            if isinstance(kind.image, str):
+                try:
+                    require_file(folder / kind.image)
+                    picture_url(folder / kind.image)
+                except UsageError as error:
+                    yield (*path, number, "image"), f"load.mix.image: {error}"
 
 
 def conflicts(

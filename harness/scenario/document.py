@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UsageError
-from harness.record.secrets import Masker
-from harness.scenario.variables import written_secrets
+from harness.core.errors import UsageError
+from harness.core.recording.secrets import Masker
+from harness.scenario.values import written_secrets
 
 KeyPath = tuple[str | int, ...]
 

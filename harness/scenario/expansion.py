@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from harness.scenario.document import Document, KeyPath
-from harness.scenario.variables import written_secrets
+from harness.scenario.values import written_secrets
 
 MAX_CASES = 1000
 EXPANDING_KEYS: dict[str, Any] = {"extends": str, "matrix": dict, "variants": dict}

@@ -3,9 +3,9 @@
 from difflib import get_close_matches
 from pathlib import Path
 
-from harness.project import SCENARIO_SUFFIXES
 from harness.scenario.document import Document
 from harness.scenario.expansion import without, without_axes_set_by
+from harness.scenario.project import SCENARIO_SUFFIXES
 from harness.scenario.reading import read_document
 
 _MOST_BASES = 20

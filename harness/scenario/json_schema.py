@@ -1,7 +1,4 @@
-"""The JSON Schema of scenario files, for editors.
-
-`python -m harness.scenario.json_schema > scenarios/scenario.schema.json` renews the published one.
-"""
+"""The JSON Schema of scenario files, with the text that an editor shows for each key."""
 
 import json
 from collections.abc import Callable
@@ -9,13 +6,159 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from harness.scenario.descriptions import DESCRIPTIONS
-from harness.scenario.model import TINY_MODELS
 from harness.scenario.schema import Scenario
+from harness.scenario.sections import TINY_MODELS
+
+_LENGTH = "A number, or a range such as [16, 400]."
+
+DESCRIPTIONS = {
+    "Scenario": {
+        "extends": "A file beside this one, or a bundled scenario, to start from.",
+        "matrix": "Keys such as parallel.tp, each with a list. Each combination is a case.",
+        "variants": "More cases: names, each with the keys that differ.",
+        "format": "The version of this format.",
+        "description": "Shown by `vllm-harness list`.",
+        "model": "A hub id, a folder, tiny-dense or tiny-moe; or the long form.",
+        "stand_in": "The model that replaces `model` on the CPU or under --tiny.",
+        "parallel": "How many ranks there are, and how they share the work.",
+        "nodes": "vLLM's own multi-node mode: a head, and headless nodes.",
+        "mode": "Without or with CUDA graphs. A list gives a case for each.",
+        "entrypoint": "A server, LLM(...).generate, or your own script.",
+        "script": "Your own Python file, or a list of it and its arguments.",
+        "placeholder_prompt": "Whether an offline DP rank without prompts sends a placeholder.",
+        "args": "Flags of `vllm serve`. true gives --flag, false --no-flag, and a mapping JSON.",
+        "env": "Variables for vLLM. true and false become 1 and 0, and ${NAME} is a secret.",
+        "container": "Your own image, and how it is started.",
+        "mounts": "Read-only folders, each HOST_PATH:PATH_INSIDE or one path for both.",
+        "load": "One pattern of requests, or a list of them that run in turn.",
+        "outputs": "true looks for NaN. With a `reference`, answers are compared too.",
+        "shutdown": "How and when the server is asked to stop.",
+        "fault": "A rank that is killed or frozen under load.",
+        "timeouts": "Each is written like 90, 90s, 1.5m or 1h.",
+        "shm_size": "The size of each container's /dev/shm, such as 16GiB.",
+        "plugin_flags": "Flags in args that no known vLLM has. They are passed on unchecked.",
+        "seed": "For vLLM and for the prompts.",
+        "tags": "pytest marks.",
+        "requires": "Where this is not met, the case is skipped.",
+        "affected": "The bug report that this reproduces. It changes no verdict.",
+        "known_failure": "Failures that are expected. The case still runs.",
+    },
+    "Model": {
+        "name": "A hub id, a folder, tiny-dense or tiny-moe.",
+        "revision": "A branch, a tag or a commit.",
+        "weights": "With dummy, only the configuration and the tokenizer are fetched.",
+        "dtype": "Replaces the flag of that name, for this model alone.",
+        "layers": "With dummy weights, run only the first so many.",
+    },
+    "Parallel": {
+        "dp": "Data-parallel engines.",
+        "tp": "Tensor-parallel ranks of each pipeline stage.",
+        "pp": "Pipeline stages of each engine.",
+        "ep": "Expert parallelism: true, false, or its size, which must be dp x tp.",
+    },
+    "Container": {
+        "image": "The vLLM to run, unless the run names one.",
+        "entrypoint": "The words that replace `vllm serve`. No shell reads them.",
+        "user": "A name or a number, with or without :GROUP.",
+        "ipc": "host joins the host's IPC namespace.",
+    },
+    "Load": {
+        "pattern": "When requests are sent. It decides which other keys apply.",
+        "requests": "How many are sent.",
+        "prompt_tokens": f"The length of a prompt. {_LENGTH}",
+        "output_tokens": f"The length of an answer. {_LENGTH}",
+        "api": "The endpoint that is asked.",
+        "stream": "Whether answers are streamed.",
+        "sampling": "More fields of each request, such as temperature.",
+        "seed": "Gives this pattern the same requests wherever it stands.",
+        "mix": "Weighted kinds of request: adapters, tool calls, JSON schemas and pictures.",
+        "limits": "Bounds on speed. A miss fails as too-slow.",
+        "concurrency": "For concurrency, soak and replay: how many requests are open at a time.",
+        "rate": "For poisson and ramp: requests a second.",
+        "duration": "For soak: how long it lasts.",
+        "waves": "For waves: how many bursts there are.",
+        "idle": "For waves: the gap between two bursts.",
+        "dp_rank": "For one_rank: the DP engine that gets every request.",
+        "sizes": "For sweep: the size of each burst.",
+        "prefix_tokens": "For shared_prefix: the length of the start that prompts share.",
+        "file": "For replay: a JSONL file with a request on each line.",
+        "command": "Your own client, as a list of words. No shell reads them.",
+        "timeout": "For command: how long it may take.",
+    },
+    "Limits": {
+        "ttft": "For the 99th percentile of the time to first token.",
+        "itl": "For the 99th percentile of the inter-token latency.",
+        "throughput": "The least, in generated tokens a second.",
+    },
+    "RequestKind": {
+        "weight": "This kind's share of the requests.",
+        "prompt": "A text, or a list to draw from.",
+        "output_tokens": f"The length of an answer. {_LENGTH}",
+        "adapter": "A name in args.lora-modules.",
+        "json_schema": "The schema that every answer must fit.",
+        "tools": "As in OpenAI's API. Every answer must call one.",
+        "tool_choice": "required, auto, or a tool's name.",
+        "image": "A picture's file, or true for a generated one.",
+        "tolerance": "The change in log-probability that an adapter or a picture must exceed.",
+    },
+    "Tool": {
+        "name": "The function's name.",
+        "description": "What the model is told of it.",
+        "parameters": "The JSON schema of its arguments.",
+        "strict": "Whether vLLM must hold the arguments to that schema.",
+    },
+    "Outputs": {
+        "reference": "The same scenario on one_rank, in eager mode, or on another vLLM.",
+        "tolerance": "How far log-probabilities may be apart.",
+        "prompts": "Your own texts.",
+        "padding": "Words put before each prompt, for bugs of long contexts.",
+        "tokens": "Generated for each prompt.",
+    },
+    "Shutdown": {
+        "signal": "By default, the one that suits this version of vLLM.",
+        "to": "The server alone, or its whole process group, as Ctrl-C does.",
+        "when": "After the load, with streams open, or during startup.",
+        "restart": "Then start again on the same devices and port.",
+    },
+    "Fault": {
+        "kill": "The rank that gets SIGKILL.",
+        "freeze": "The rank that gets SIGSTOP.",
+    },
+    "Timeouts": {
+        "startup": "Until the server is ready.",
+        "stall": "Without progress, under load.",
+        "shutdown": "From the signal until every process is gone.",
+    },
+    "Requires": {
+        "device": "The only kind of device that the case runs on.",
+        "gpus": "How many the case gets; by default one for each rank.",
+        "gpu_memory": "The least for each GPU, as it is sold, such as 80GB.",
+        "compute_capability": "The lowest, such as 9.0.",
+        "versions": 'A PEP 440 range of vLLM, such as ">=0.10,<0.11".',
+    },
+    "Affected": {
+        "versions": "The PEP 440 range of vLLM that the report names.",
+        "link": "The report.",
+    },
+    "KnownFailure": {
+        "device": "Where it is known. This or `versions` is required.",
+        "versions": "The PEP 440 range of vLLM in which it is known.",
+        "kind": "The kind of failure.",
+        "message": "A regular expression, searched in the error's message and its lines.",
+        "reason": "Why it fails. This or `link` is required.",
+        "link": "A report of it.",
+    },
+}
+
 
 _Schema = dict[str, Any]
 _TEXT = {"type": "string"}
 _NULL = {"type": "null"}
+
+
+#: The JSON Schema of scenario files, for editors.
+#:
+#: `python -m harness.scenario.json_schema > scenarios/scenario.schema.json` renews the file.
 
 
 def _either(*forms: _Schema) -> _Schema:

@@ -1,124 +1,117 @@
-"""The keys of one kind of request in a load's `mix`. docs/load.md is their manual."""
+"""The requests of a mix, and the controls that show whether an adapter or a picture took effect."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Self
+import json
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from harness.scenario.load import ANY_TOOL, Load, RequestKind
+from harness.scenario.requests import GREEN_ON_BLACK, RED_ON_WHITE, Request, disc_url, picture_url
+from harness.scenario.sections import Outputs
 
-from harness.scenario.values import Section, Span, matching
-from harness.text import did_you_mean, shorten
-
-ANY_TOOL = ("required", "auto")
-_STRUCTURED_TOKENS = (256, 256)
-
-
-def _usable_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    # Slow to import, and most scenarios have no schema.
-    from jsonschema import Draft202012Validator, SchemaError, validators
-
-    try:
-        validators.validator_for(schema, Draft202012Validator).check_schema(schema)
-    except SchemaError as error:
-        where = error.json_path.removeprefix("$.")
-        raise ValueError(f"no JSON schema, at {where}: {shorten(error.message, 120)}") from None
-    for reference in _references(schema):
-        if not _leads_somewhere(reference, schema):
-            raise ValueError(f"$ref {reference!r} is not in this schema; put it under $defs")
-    return schema
+_CONTROL_PROMPTS, _CONTROL_TOKENS, _ALTERNATIVES = 4, 16, 5
+_ABOUT_A_PICTURE = ["Describe this picture.", "Which colours does this picture have?"]
 
 
-def _references(part: Any) -> Iterator[str]:
-    if isinstance(part, dict) and isinstance(part.get("$ref"), str):
-        yield part["$ref"]
-    for item in part.values() if isinstance(part, dict) else part if type(part) is list else ():
-        yield from _references(item)
+class Mixer:
+    """Deals the kinds out in proportion to their weights, beginning with one of each."""
+
+    def __init__(self, load: Load, folder: Path, chance: random.Random) -> None:
+        self._load, self._chance = load, chance
+        self._dealt = [0] * len(load.mix)
+        self._pictures = [_picture(kind.image, folder) for kind in load.mix]
+
+    def mixed(self, plain: Request) -> Request:
+        mix, chance = self._load.mix, self._chance
+        number = min(range(len(mix)), key=lambda n: self._dealt[n] / mix[n].weight)
+        self._dealt[number] += 1
+        kind, body = mix[number], dict(plain.body)
+        if prompts := kind.prompt or _fitting_prompts(kind):
+            body = {key: value for key, value in body.items() if key not in ("prompt", "messages")}
+            is_chat = self._load.api == "chat" or kind.is_structured
+            body |= _asking(chance.choice(prompts), is_chat, self._pictures[number])
+        if kind.is_structured:
+            del body["ignore_eos"]
+            body |= _structure(kind)
+        body["max_tokens"] = chance.randint(*kind.answer_tokens(self._load.output_tokens))
+        return replace(
+            plain, body=body, model=kind.adapter, mix=number, keeps_answer=kind.is_structured
+        )
 
 
-def _leads_somewhere(reference: str, schema: dict[str, JsonValue]) -> bool:
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
+@dataclass(frozen=True)
+class Control:
+    """Prompts that are asked with and without one input. The judge derives the same list."""
 
-    try:
-        Registry().resolver_with_root(DRAFT202012.create_resource(schema)).lookup(reference)
-    except Unresolvable:
-        return False
-    return True
+    varies: str  # adapter or image
+    adapter: str | None
+    image: str | bool | None
+    prompts: tuple[str, ...]
+    is_chat: bool
+    tolerance: float
 
-
-def _answers_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    # Unknown keywords are legal, so OpenAI's wrapper would be a schema that everything fits.
-    if schema.keys() & {"schema", "json_schema"}:
-        raise ValueError("this is the wrapper of a response_format; give the schema inside it")
-    return _usable_schema(schema)
-
-
-def _texts(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-class Tool(Section):
-    name: Annotated[str, matching(r"[\w.-]+", "a tool's name")]
-    description: str | None = None
-    parameters: Annotated[dict[str, JsonValue], AfterValidator(_usable_schema)] = {"type": "object"}
-    strict: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_in_a_request(cls, keys: Any) -> Any:
-        is_wrapped = isinstance(keys, dict) and keys.keys() - {"type"} == {"function"}
-        return keys["function"] if is_wrapped else keys
+    def requests(self, folder: Path) -> Iterator[tuple[Request, int, bool]]:
+        """Each with its prompt's number, and whether it has the input under test."""
+        own = (self.adapter, _picture(self.image, folder))
+        other = (None, own[1]) if self.varies == "adapter" else (own[0], disc_url(*GREEN_ON_BLACK))
+        for number, prompt in enumerate(self.prompts):
+            for has_input, (model, picture) in ((True, own), (False, other)):
+                body = _asking(prompt, self.is_chat, picture)
+                body |= {"max_tokens": _CONTROL_TOKENS, "temperature": 0}
+                if "messages" in body:
+                    body |= {"logprobs": True, "top_logprobs": _ALTERNATIVES}
+                else:
+                    body["logprobs"] = _ALTERNATIVES
+                request = Request(body, stream=False, wants_logprobs=True, model=model)
+                yield request, number, has_input
 
 
-_Text = Annotated[str, Field(min_length=1)]
+def controls_of(loads: Sequence[Load]) -> list[Control]:
+    """Each once, however often its kind recurs."""
+    controls = (control for load in loads for kind in load.mix for control in _controls(kind, load))
+    return list(dict.fromkeys(controls))
 
 
-class RequestKind(Section):
-    weight: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)] = 1.0
-    prompt: Annotated[list[_Text], BeforeValidator(_texts), Field(min_length=1)] | None = None
-    output_tokens: Span | None = None
-    adapter: _Text | None = None
-    json_schema: Annotated[dict[str, JsonValue], AfterValidator(_answers_schema)] | None = None
-    tools: Annotated[list[Tool], Field(min_length=1)] | None = None
-    tool_choice: str = "required"
-    image: Any = None  # a file, or True for a generated one
-    tolerance: Annotated[float, Field(strict=True, gt=0, le=5)] = 0.5
+def _controls(kind: RequestKind, load: Load) -> Iterator[Control]:
+    if kind.adapter:
+        prompts = kind.prompt or (_ABOUT_A_PICTURE if kind.image else Outputs().prompts)
+        is_chat, first = load.api == "chat" or kind.is_structured, prompts[:_CONTROL_PROMPTS]
+        yield Control("adapter", kind.adapter, kind.image, tuple(first), is_chat, kind.tolerance)
+    if kind.image:
+        # Two pictures of one size, since another size alone would change the prompt's tokens.
+        yield Control("image", kind.adapter, True, tuple(_ABOUT_A_PICTURE), True, kind.tolerance)
 
-    @model_validator(mode="after")
-    def _can_be_checked(self) -> Self:
-        names = [tool.name for tool in self.tools or ()]
-        if not (self.image in (None, True) or (isinstance(self.image, str) and self.image)):
-            raise ValueError("`image` takes a picture's file, or true for a generated one")
-        if names and self.json_schema is not None:
-            raise ValueError("an answer is JSON or a tool call; make two kinds of them")
-        if len(set(names)) < len(names):
-            raise ValueError("two tools have one name; rename one")
-        if self.tool_choice != "required" and not names:
-            raise ValueError("`tool_choice` needs `tools`; add them")
-        if self.tool_choice not in (*ANY_TOOL, *names):
-            fix = did_you_mean(self.tool_choice, (*ANY_TOOL, *names))
-            raise ValueError(f"tool_choice: there is no tool '{self.tool_choice}'; {fix}")
-        if self.tolerance != RequestKind.model_fields["tolerance"].default and not self.inputs:
-            raise ValueError("`tolerance` needs an `adapter` or an `image`; remove it")
-        return self
 
-    @property
-    def inputs(self) -> list[str]:
-        """The keys whose check is that they change the answer."""
-        return [key for key in ("adapter", "image") if getattr(self, key)]
+def _fitting_prompts(kind: RequestKind) -> list[str]:
+    if kind.json_schema is not None:
+        return [f"Give a short example of JSON with this schema: {json.dumps(kind.json_schema)}"]
+    if kind.tools:
+        return [f"Call the tool {tool.name}, with short arguments." for tool in kind.tools]
+    return _ABOUT_A_PICTURE if kind.image else []
 
-    @property
-    def features(self) -> list[str]:
-        return self.inputs + [k for k in ("json_schema", "tools") if getattr(self, k) is not None]
 
-    @property
-    def is_structured(self) -> bool:
-        return self.features != self.inputs
+def _picture(image: str | bool | None, folder: Path) -> str | None:
+    if isinstance(image, str):
+        return picture_url(folder / image)
+    return disc_url(*RED_ON_WHITE) if image else None
 
-    def answer_tokens(self, of_load: tuple[int, int]) -> tuple[int, int]:
-        return self.output_tokens or (_STRUCTURED_TOKENS if self.is_structured else of_load)
 
-    def tokens_at_least(self, prompt_of_load: int, answer_of_load: tuple[int, int]) -> int:
-        """Of its longest request. Only a tokenizer knows the length of a prompt of its own."""
-        has_own_prompt = self.prompt or self.image or self.is_structured
-        return (1 if has_own_prompt else prompt_of_load) + self.answer_tokens(answer_of_load)[1]
+def _asking(text: str, is_chat: bool, picture: str | None) -> dict[str, Any]:
+    if not (is_chat or picture):
+        return {"prompt": text}
+    parts = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": text}]
+    return {"messages": [{"role": "user", "content": parts if picture else text}]}
+
+
+def _structure(kind: RequestKind) -> dict[str, Any]:
+    if not kind.tools:
+        named = {"name": "answer", "schema": kind.json_schema}
+        return {"response_format": {"type": "json_schema", "json_schema": named}}
+    tools = [{"type": "function", "function": t.model_dump(exclude_none=True)} for t in kind.tools]
+    one = {"type": "function", "function": {"name": kind.tool_choice}}
+    return {
+        "tools": tools,
+        "tool_choice": kind.tool_choice if kind.tool_choice in ANY_TOOL else one,
+    }

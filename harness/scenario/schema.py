@@ -14,13 +14,20 @@ from pydantic import (
     model_validator,
 )
 
-from harness.dialect.flags import canonical_flag
-from harness.scenario.container import Container, Mount
-from harness.scenario.ending import Fault, Shutdown
-from harness.scenario.expectations import Affected, KnownFailure, Requires
+from harness.core.compat.flags import canonical_flag
+from harness.core.topology import Topology
 from harness.scenario.load import Load
-from harness.scenario.model import Model
-from harness.scenario.outputs import Outputs
+from harness.scenario.sections import (
+    Affected,
+    Container,
+    Fault,
+    KnownFailure,
+    Model,
+    Mount,
+    Outputs,
+    Requires,
+    Shutdown,
+)
 from harness.scenario.values import (
     Duration,
     Section,
@@ -29,11 +36,10 @@ from harness.scenario.values import (
     Switch,
     Text,
     matching,
+    names_in,
     words,
     written_as,
 )
-from harness.scenario.variables import names_in
-from harness.topology import Topology
 
 SCENARIO_FORMAT = 1
 # These change what a failure is called, and not whether it happens.

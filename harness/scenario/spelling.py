@@ -1,22 +1,21 @@
-"""One meaning for the many ways to write a key or a value.
-
-YAML alone would make 0.1 of the version 0.10, and 123 of the revision 0123. So it is the place
-that decides what a word is. This happens before files are merged and cases are named.
-"""
+"""What each place of a scenario file expects, and the many ways to write it."""
 
 import math
 import re
+import typing
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from typing import Annotated, Any
 
-from pydantic import JsonValue
+from pydantic import BaseModel, JsonValue
 
-from harness.dialect.flags import canonical_flag
-from harness.kinds import Kind
+from harness.core.compat.flags import canonical_flag
+from harness.core.kinds import Kind
 from harness.scenario.document import KeyPath
-from harness.scenario.outputs import EAGER, ONE_RANK, Outputs
-from harness.scenario.places import keys_at, setting_at, types_at
+from harness.scenario.expansion import EXPANDING_KEYS
+from harness.scenario.schema import Scenario
+from harness.scenario.sections import EAGER, ONE_RANK, Outputs
 
 _TRUTHS = {"true": True, "false": False}
 _SWITCHES = _TRUTHS | {"yes": True, "no": False, "on": True, "off": False}
@@ -29,6 +28,69 @@ _UPPER_CASE_VARIABLE = re.compile(r"(vllm|nccl|cuda|torch|pytorch|gloo|hf|omp)_"
 # These take only numbers for switches. Others have words, such as TORCH_DISTRIBUTED_DEBUG=OFF.
 _NUMERIC_SWITCHES = ("VLLM_", "NCCL_", "CUDA_")
 _TYPESET = re.compile("^[\u2018\u201c\u201e\xa0\u200b\ufeff]|[\xa0\u200b\ufeff]$")
+
+
+#: What the models expect at each place of a scenario file.
+
+
+def setting_at(path: KeyPath) -> KeyPath:
+    """The key that a place sets, as a file without `variants` and `matrix` would have it."""
+    match path:
+        case ("variants", _, _, *_):
+            return setting_at(path[2:])
+        case ("variants", _):
+            return ()
+        case ("matrix", "exclude", int(), str(axis), *rest) | ("matrix", str(axis), int(), *rest):
+            return ("matrix",) if axis == "exclude" else (*axis.split(".", 1), *rest)
+    return path
+
+
+def types_at(setting: KeyPath) -> list[Any]:
+    """Each container, class and keyword that it may have. An unknown key has none."""
+    return _types_at(tuple(part for part in setting if isinstance(part, str)))
+
+
+def section_at(setting: KeyPath) -> type[BaseModel] | None:
+    classes = (one for one in types_at(setting) if isinstance(one, type))
+    return next((one for one in classes if issubclass(one, BaseModel)), None)
+
+
+def keys_at(setting: KeyPath) -> dict[str, Any]:
+    """With their annotations. Where the keys are the user's own, there are none."""
+    section = section_at(setting)
+    return _keys_of(section) if section else {}
+
+
+@cache
+def _keys_of(section: type[BaseModel]) -> dict[str, Any]:
+    keys = {name: field.annotation for name, field in section.model_fields.items()}
+    return keys | EXPANDING_KEYS if section is Scenario else keys
+
+
+@cache
+def _types_at(keys: tuple[str, ...]) -> list[Any]:
+    if not keys:
+        return [Scenario]
+    if JsonValue in types_at(keys[:-1]):
+        return [JsonValue]
+    if keys[-2:] == ("tools", "function"):  # the wrapper of OpenAI's API
+        return types_at(keys[:-1])
+    return _flattened(keys_at(keys[:-1]).get(keys[-1]))
+
+
+def _flattened(annotation: Any) -> list[Any]:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _flattened(arguments[0])
+    if origin is None:
+        return [] if annotation is None else [annotation]
+    return [origin, *(one for argument in arguments for one in _flattened(argument))]
+
+
+#: One meaning for the many ways to write a key or a value.
+#:
+#: YAML alone would make 0.1 of the version 0.10, and 123 of the revision 0123. So it is the place
+#: that decides what a word is. This happens before files are merged and cases are named.
 
 
 def key_meant(parent: KeyPath, text: str) -> str:

@@ -1,8 +1,10 @@
-"""From a scenario back to the keys and the text of a file."""
+"""From a scenario back to the keys and the text of a file, with or without changes."""
 
+import copy
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +12,30 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
-from harness.record.secrets import MASK
+from harness.core.compat.flags import (
+    MULTI_RANK_FLAGS,
+    PARALLEL_FLAGS,
+    canonical_flag,
+    is_model_specific,
+)
+from harness.core.recording.secrets import MASK
+from harness.core.text import printable
+from harness.core.topology import Topology
 from harness.scenario.consistency import conflicts, model_folder
-from harness.scenario.container import mounted_from, sources_by_place
+from harness.scenario.document import KeyPath
 from harness.scenario.load import REQUIRED_KEYS, Load
-from harness.scenario.model import Model
-from harness.scenario.schema import Scenario
+from harness.scenario.schema import COMMENTARY, Parallel, Scenario
+from harness.scenario.sections import Model, mounted_from, sources_by_place
 from harness.scenario.spelling import is_mistakable
-from harness.scenario.variables import texts_in
-from harness.text import printable
+from harness.scenario.values import texts_in
 
 Keys = dict[str, Any]
 _ONE_ENTRY_A_LINE = ("args", "env")
 _ANY_KEY_WILL_DO = ("api-key", "VLLM_API_KEY")
 _FOUND_BY_THE_HARNESS = ("hf-token", "HF_TOKEN")
+
+
+#: From a scenario back to the keys and the text of a file.
 
 
 def keys_of(scenario: Scenario) -> Keys:
@@ -145,3 +157,56 @@ def _entry(key: str, value: Any) -> str:
 
 def _comment(text: str) -> str:
     return f"# {' '.join(printable(text).split())}".rstrip() + "\n"
+
+
+#: Changes to a scenario's keys that take along whatever depends on them.
+
+
+def as_it_runs(scenario: Scenario, has_stand_in: bool, device: str) -> Keys:
+    """With the model and the mode that are tried, so that it is the same case on any machine."""
+    keys = {key: value for key, value in keys_of(scenario).items() if key not in COMMENTARY}
+    if has_stand_in:
+        keys = with_stand_in(keys, keys.pop("stand_in"))
+    if device == "cpu":
+        keys.pop("requires", None)
+        keys |= {} if scenario.script else {"mode": "eager"}
+    return keys
+
+
+def with_topology(keys: Keys, topology: Topology) -> Keys:
+    if topology == Parallel(**keys.get("parallel", {})).topology:
+        return keys
+    sizes = {name: size for name, size in asdict(topology).items() if size is True or size > 1}
+    keys = with_key(with_key(keys, ("parallel",), sizes or None), ("requires", "gpus"), None)
+    if topology.world_size % keys.get("nodes", 1):
+        keys = with_key(keys, ("nodes",), None)
+    unfit = (*PARALLEL_FLAGS, *MULTI_RANK_FLAGS * (topology.world_size == 1))
+    for flag in keys.get("args", {}):
+        if canonical_flag(flag).partition(".")[0] in unfit:
+            keys = with_key(keys, ("args", flag), None)
+    return keys
+
+
+def with_stand_in(keys: Keys, stand_in: Keys) -> Keys:
+    """And without all that a stand-in never gets."""
+    flags = {
+        k: v for k, v in keys.get("args", {}).items() if not is_model_specific(canonical_flag(k))
+    }
+    return with_key(keys | {"model": stand_in, "args": flags}, ("requires", "gpu_memory"), None)
+
+
+def with_key(keys: Keys, path: KeyPath, value: Any) -> Keys:
+    """A copy. None removes the key, and a section that this leaves empty."""
+    changed: Keys = _with_entry(keys, path, value)
+    return changed
+
+
+def _with_entry(whole: Any, path: KeyPath, value: Any) -> Any:
+    changed, head, is_mapping = copy.copy(whole), path[0], isinstance(whole, dict)
+    if rest := path[1:]:
+        value = _with_entry(whole.get(head, {}) if is_mapping else whole[head], rest, value)
+    if is_mapping and (value is None or (rest and value == {})):
+        changed.pop(head, None)
+    else:
+        changed[head] = value
+    return changed

@@ -1,10 +1,16 @@
-"""The posterior over where a bug begins and how often it shows.
+"""What the trials say about each candidate, and the posterior over where the bug begins."""
 
-Candidates before the culprit never show the bug. From it on, each run does with one unknown rate.
-"""
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 
 import numpy as np
 from numpy.typing import NDArray
+
+from harness.search.trial import Trial, TrialResult
+
+TRIES = 3  # in a row without evidence, before a candidate that could give some is left alone
+_RUNS_TO_CONFIRM = 20
+
 
 Floats = NDArray[np.float64]
 Counts = NDArray[np.int64]
@@ -18,6 +24,63 @@ _SHAPE = _FLAKY**0.5 * (1 - _FLAKY) ** 1.5
 _LOG_PRIOR = np.log(np.append((1 - _ALWAYS) * _SHAPE / _SHAPE.sum(), _ALWAYS))
 _LOG_HIT = np.log(_RATES)
 _LOG_MISS = np.log(np.maximum(1 - _RATES, 1e-300))
+
+
+#: What the trials so far say about each of a row of candidates.
+
+
+class CandidateEvidence:
+    def __init__(self, names: Sequence[str], trials: Iterable[Trial] = ()) -> None:
+        self.position = {name: index for index, name in enumerate(names)}
+        self.hits = np.zeros(len(names), dtype=np.int64)
+        self.misses = np.zeros_like(self.hits)
+        self.strays = np.zeros_like(self.hits)  # single failures that never came again
+        self.is_closed = np.zeros(len(names), dtype=bool)  # it is not to be tried again
+        self.is_owed_retry = np.zeros_like(self.is_closed)  # unless it turns out to matter
+        self._in_vain = np.zeros_like(self.hits)
+        for trial in trials:
+            self.add(trial)
+
+    def add(self, trial: Trial) -> None:
+        if (index := self.position.get(trial.candidate)) is None:
+            return
+        if trial.result in (TrialResult.REPRODUCED, TrialResult.CLEAN):
+            (self.hits if trial.result is TrialResult.REPRODUCED else self.misses)[index] += 1
+            self._in_vain[index], self.is_closed[index], self.is_owed_retry[index] = 0, False, False
+            is_lone = self.hits[index] == 1 and self.misses[index] >= _RUNS_TO_CONFIRM
+            if is_lone and self._looks_steady_after(index):
+                self.hits[index], self.strays[index] = 0, self.strays[index] + 1
+            return
+        self._in_vain[index] += 1
+        has_worked = self.hits[index] + self.misses[index] > 0
+        is_passing = trial.result is TrialResult.ERROR or (has_worked and trial.has_run)
+        self.is_closed[index] = not is_passing or self._in_vain[index] >= TRIES
+        self.is_owed_retry[index] = trial.may_differ and self._in_vain[index] == 1
+
+    def wants_confirmation(self, index: int) -> bool:
+        """One failure can be a mishap, and the whole answer would rest on it."""
+        is_alone = self.hits[index] == 1 and not self.is_closed[index]
+        is_first_repeat = not self.misses[index:].any()
+        return bool(is_alone and (is_first_repeat or self._looks_steady_after(index)))
+
+    def _looks_steady_after(self, index: int) -> bool:
+        """Only then does a failure that never comes again stand out."""
+        return bool(self.hits[index + 1 :].any() and not self.misses[index + 1 :].any())
+
+    def wants_first_word(self, index: int) -> bool:
+        """It has given no evidence, and still may."""
+        is_open = not self.is_closed[index] or self.is_owed_retry[index]
+        return bool(is_open and not self.hits[index] + self.misses[index])
+
+    def supposing(self, trial: Trial) -> "CandidateEvidence":
+        supposed = deepcopy(self, {id(self.position): self.position})
+        supposed.add(trial)
+        return supposed
+
+
+#: The posterior over where a bug begins and how often it shows.
+#:
+#: Candidates before the culprit never show the bug. From it on, runs do at one unknown rate.
 
 
 class Belief:

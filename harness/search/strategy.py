@@ -1,23 +1,31 @@
-"""Which candidate to run next, or the answer. Both are a pure function of the evidence.
-
-A row runs from its good end to its bad end, so for `--find-fix` from new to old.
-"""
+"""Which candidate to run next, or the answer, and a simulation that estimates the cost."""
 
 import math
+import random
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
 
-from harness.search.belief import Belief, Counts, Floats
-from harness.search.evidence import Evidence
+from harness.search.belief import Belief, CandidateEvidence, Counts, Floats
+from harness.search.trial import Trial, TrialResult
 
 _NEW_INSTALL = 0.9  # what a run is worth, beside one on a candidate that is here already
 _FAVOURITE = 0.7
 _AMID_UNTESTABLE = 0.2  # broken builds come in stretches
 
 
-class Outcome(StrEnum):
+_SEARCHES = 15
+
+
+#: Which candidate to run next, or the answer. Both are a pure function of the evidence.
+#:
+#: A row runs from its good end to its bad end, so for `--find-fix` from new to old.
+
+
+class SearchOutcome(StrEnum):
     FOUND = "found"
     UNTESTABLE = "untestable"  # one of several that cannot be told apart
     NOT_REPRODUCED = "not-reproduced"
@@ -29,8 +37,8 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True)
-class Answer:
-    outcome: Outcome
+class SearchAnswer:
+    outcome: SearchOutcome
     suspects: range = range(0)
     confidence: float | None = None  # that the culprit is among them
     chances: tuple[float, ...] = ()  # of each
@@ -49,13 +57,13 @@ class Strategy:
             return 1
         return math.ceil(math.log(1 - self.confidence) / math.log(1 - self.min_rate))
 
-    def next_step(self, evidence: Evidence) -> int | Answer:
+    def next_step(self, evidence: CandidateEvidence) -> int | SearchAnswer:
         hits, misses, is_closed = evidence.hits, evidence.misses, evidence.is_closed
         last = len(hits) - 1
         if not hits[1:].any():
             return self._before_reproduction(evidence)
         if hits[0]:
-            return Answer(Outcome.GOOD_END_FAILS)
+            return SearchAnswer(SearchOutcome.GOOD_END_FAILS)
         if self.has_good_end and evidence.wants_first_word(0):
             return 0
 
@@ -77,15 +85,15 @@ class Strategy:
         # However likely, no candidate is named as the last good one without a run.
         if len(bounds) > 1 and not misses[bounds[-2]]:
             return int(bounds[-2])
-        answer = self.so_far(evidence, Outcome.UNTESTABLE)
+        answer = self.so_far(evidence, SearchOutcome.UNTESTABLE)
         if retries := [index for index in answer.suspects if evidence.is_owed_retry[index]]:
             return retries[len(retries) // 2]
-        return replace(answer, outcome=Outcome.FOUND) if len(answer.suspects) == 1 else answer
+        return replace(answer, outcome=SearchOutcome.FOUND) if len(answer.suspects) == 1 else answer
 
-    def so_far(self, evidence: Evidence, outcome: Outcome) -> Answer:
+    def so_far(self, evidence: CandidateEvidence, outcome: SearchOutcome) -> SearchAnswer:
         """The fewest neighbours that hold the culprit with the confidence asked for."""
         if not evidence.hits.any():
-            return Answer(outcome, range(1, len(evidence.hits)))
+            return SearchAnswer(outcome, range(1, len(evidence.hits)))
         culprit = Belief(evidence.hits, evidence.misses).culprit
         # An earlier candidate is never likelier than a later one, so these end at the last.
         from_here = np.cumsum(culprit[::-1])[::-1]
@@ -93,22 +101,26 @@ class Strategy:
         while first and not evidence.misses[first - 1]:
             first -= 1
         suspects, confidence = range(first, len(culprit)), min(1.0, float(from_here[first]))
-        return Answer(outcome, suspects, confidence, tuple(map(float, culprit[first:])))
+        return SearchAnswer(outcome, suspects, confidence, tuple(map(float, culprit[first:])))
 
-    def _before_reproduction(self, evidence: Evidence) -> int | Answer:
+    def _before_reproduction(self, evidence: CandidateEvidence) -> int | SearchAnswer:
         misses, last = evidence.misses, len(evidence.hits) - 1
         if evidence.is_closed[last] and not evidence.is_owed_retry[last]:
-            return Answer(Outcome.BAD_END_UNTESTABLE)
+            return SearchAnswer(SearchOutcome.BAD_END_UNTESTABLE)
         if evidence.hits[0]:
-            return Answer(Outcome.GOOD_END_FAILS)
+            return SearchAnswer(SearchOutcome.GOOD_END_FAILS)
         # Ends that were mixed up show early, and not only after every run at the bad end.
         is_due = misses[last] >= min(3, self.runs_to_give_up)
         if self.has_good_end and is_due and not (misses[0] or evidence.is_closed[0]):
             return 0
-        return last if misses[last] < self.runs_to_give_up else Answer(Outcome.NOT_REPRODUCED)
+        return (
+            last
+            if misses[last] < self.runs_to_give_up
+            else SearchAnswer(SearchOutcome.NOT_REPRODUCED)
+        )
 
 
-def _weights(evidence: Evidence) -> Floats:
+def _weights(evidence: CandidateEvidence) -> Floats:
     has_worked = evidence.hits + evidence.misses > 0
     weights, places = np.full(len(has_worked), _NEW_INSTALL), np.arange(len(has_worked))
     broken = np.flatnonzero(evidence.is_closed & ~has_worked)
@@ -121,8 +133,44 @@ def _weights(evidence: Evidence) -> Floats:
     return np.where(evidence.is_closed, 0.0, np.where(has_worked, 1.0, weights))
 
 
-def _horizon(evidence: Evidence, bounds: Counts, last: int) -> int:
+def _horizon(evidence: CandidateEvidence, bounds: Counts, last: int) -> int:
     """Old releases are the likeliest to be untestable, so each step back only doubles the way."""
     frontier = min([bounds[-1], *np.flatnonzero(evidence.is_closed)[:1]])
     within = bounds[bounds <= 2 * frontier - last - 1]
     return int(within[-1]) if len(within) else 0
+
+
+#: A search against made-up runs, for the estimate of its cost and for its benchmark.
+
+
+def simulate(
+    strategy: Strategy, count: int, run: Callable[[int], TrialResult], max_runs: int
+) -> tuple[SearchAnswer, list[int]]:
+    """The answer, and the candidates that were run."""
+    evidence = CandidateEvidence([str(index) for index in range(count)])
+    tried: list[int] = []
+    while not isinstance(step := strategy.next_step(evidence), SearchAnswer):
+        if len(tried) >= max_runs:
+            return strategy.so_far(evidence, SearchOutcome.OUT_OF_BUDGET), tried
+        tried.append(step)
+        evidence.add(Trial(str(step), run(step)))
+    return step, tried
+
+
+def typical_cost(strategy: Strategy, count: int, rate: float) -> tuple[int, int]:
+    """Runs, and candidates to fetch."""
+    draw = random.Random(0).random
+
+    def search(number: int) -> list[int]:
+        culprit = 1 + (count - 1) * (2 * number + 1) // (2 * _SEARCHES)
+
+        def run(index: int) -> TrialResult:
+            return (
+                TrialResult.REPRODUCED if index >= culprit and draw() < rate else TrialResult.CLEAN
+            )
+
+        return simulate(strategy, count, run, max_runs=1000)[1]
+
+    searches = [search(number) for number in range(_SEARCHES)]
+    runs, fetches = zip(*((len(tried), len(set(tried))) for tried in searches), strict=True)
+    return statistics.median_high(runs), statistics.median_high(fetches)

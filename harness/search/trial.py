@@ -1,6 +1,7 @@
-"""One try of one candidate."""
+"""One try of one candidate, and what else failed in it beside the bug."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -8,7 +9,10 @@ IF_STRICT = "only under --strict: "  # how a known finding or an ERROR line star
 _FAILS_OTHERWISE = re.compile(r"(?:later )?fails[^:]*: (.+)", re.DOTALL)
 
 
-class Result(StrEnum):
+#: One try of one candidate.
+
+
+class TrialResult(StrEnum):
     REPRODUCED = "reproduced"
     CLEAN = "clean"
     UNTESTABLE = "untestable"  # it cannot be had, lacks something, or failed in another way first
@@ -36,7 +40,7 @@ class OtherFailure:
 
 
 @dataclass(frozen=True)
-class Build:
+class CandidateBuild:
     """What a candidate turned out to hold."""
 
     version: str
@@ -47,7 +51,7 @@ class Build:
 @dataclass(frozen=True)
 class Trial:
     candidate: str
-    result: Result
+    result: TrialResult
     reason: str = ""
     has_run: bool = True  # else it was turned down before any device was taken
     may_differ: bool = False  # untestable this time, though perhaps not the next
@@ -55,7 +59,7 @@ class Trial:
     fetch_seconds: float = 0.0
     recording: str | None = None
     bug: Bug | None = None
-    build: Build | None = None
+    build: CandidateBuild | None = None
     others: list[OtherFailure] = field(default_factory=list)
 
     @property
@@ -66,4 +70,32 @@ class Trial:
 
     @property
     def is_run(self) -> bool:
-        return self.has_run and self.result is not Result.ERROR
+        return self.has_run and self.result is not TrialResult.ERROR
+
+
+#: What else failed in a search's runs, beside the bug.
+
+
+@dataclass
+class OtherFailureCount:
+    summary: str
+    signature: str | None
+    recording: str | None  # of the first run with it
+    runs: int = 0
+
+
+def other_failures(trials: Iterable[Trial]) -> list[OtherFailureCount]:
+    seen: list[OtherFailureCount] = []
+    for trial in trials:
+        for other in trial.other_failures if trial.is_run else ():
+            alike = (
+                one
+                for one in seen
+                if one.summary == other.summary or (one.signature or "") == other.signature
+            )
+            if (one := next(alike, None)) is None:
+                seen.append(
+                    one := OtherFailureCount(other.summary, other.signature, trial.recording)
+                )
+            one.runs += 1
+    return seen

@@ -1,27 +1,143 @@
-"""Carrying out trials: running, journalling, and knowing when no more can be had."""
+"""Carrying out trials, and the journal that has each on disk before the next begins."""
 
+import json
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
 
-from harness.deploy.placement import choose_device
-from harness.dialect.options import UnknownFlag
-from harness.errors import CannotRunHere, MachineError, UnavailableError
-from harness.options import OF_A_WHOLE_RUN
-from harness.record.secrets import secrets_in
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
+
+from harness.core.compat.options import UnknownFlag
+from harness.core.errors import CannotRunHere, MachineError, UnavailableError, UsageError
+from harness.core.recording.format import require_readable, write_atomically
+from harness.core.recording.secrets import Masker, secrets_in
+from harness.core.text import progress
 from harness.run.environment import forwarded_variables
-from harness.search.evidence import TRIES
-from harness.search.journal import Journal
-from harness.search.strategy import Outcome
-from harness.search.subject import Wanted
-from harness.search.trial import Bug, Result, Trial
-from harness.settings import Settings
+from harness.run.placement import choose_device
+from harness.scenario.options import OF_A_WHOLE_RUN
+from harness.scenario.settings import Settings
+from harness.search.belief import TRIES
+from harness.search.strategy import SearchOutcome
+from harness.search.subjects import BugFilter
+from harness.search.trial import Bug, Trial, TrialResult
 
-Prepare = Callable[[], Callable[[Wanted], Trial]]
+JOURNAL_FORMAT = 1
+_FILE = "journal.jsonl"
+_TRIAL = TypeAdapter(Trial)
+
+
+Prepare = Callable[[], Callable[[BugFilter], Trial]]
 _PAUSES = (1.0, 10.0)  # before the second and the third try, for a passing fault to pass
 _NO_BEARING = {"vllm", "results", "scenarios", "cache-limit", "rules", "device", *OF_A_WHOLE_RUN}
+
+
+#: A search's memory: one line for each step, on disk before the next begins.
+
+
+class Journal:
+    def __init__(self, folder: Path, masker: Masker) -> None:
+        self.folder, self.file = folder, folder / _FILE
+        self.header: dict[str, Any] | None = None
+        self.trials: list[Trial] = []
+        self.has_answer = False  # and no trial since
+        self._masker = masker
+
+    def begin(self, **header: Any) -> None:
+        self.header = {"kind": "search", "format": JOURNAL_FORMAT, **header}
+        self._append(self.header)
+
+    def add(self, trial: Trial) -> None:
+        fields = self._masked(_TRIAL.dump_python(trial, mode="json", exclude_none=True))
+        self._append({"kind": "trial", **fields})
+        self.trials.append(_TRIAL.validate_python(fields))
+        self.has_answer = False
+
+    def conclude(self, outcome: str) -> None:
+        if not self.has_answer:
+            self._append({"kind": "answer", "outcome": outcome})
+        self.has_answer = True
+
+    def set_aside(self) -> None:
+        if self.file.exists():
+            kept = self.folder / f"journal-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.jsonl"
+            progress(f"Starting anew. The earlier journal is now {self.file.rename(kept)}")
+        self.header, self.trials, self.has_answer = None, [], False
+
+    def read(self) -> None:
+        """What never ran is forgotten: the machine or the index may have been mended since."""
+        *lines, torn = self.file.read_bytes().split(b"\n") if self.file.exists() else [b""]
+        for number, line in enumerate(lines, 1):
+            try:
+                self._take(json.loads(line))
+            except (ValueError, TypeError, KeyError) as error:
+                raise UsageError(
+                    f"{self.file}:{number}: this line is damaged. Remove it, or start anew "
+                    "with --fresh"
+                ) from error
+        if torn:  # by a kill in the middle of a write
+            os.truncate(self.file, self.file.stat().st_size - len(torn))
+
+    def _take(self, entry: dict[str, Any]) -> None:
+        if self.header is None:
+            require_readable(self.file, entry["format"], JOURNAL_FORMAT)
+            self.header = entry
+        elif entry["kind"] == "trial":
+            # An earlier release masked less.
+            trial, self.has_answer = _TRIAL.validate_python(self._masked(entry)), False
+            self.trials += [trial] if trial.is_run else []
+        elif entry["kind"] == "answer":
+            self.has_answer = True
+            if (
+                entry["outcome"] == SearchOutcome.BAD_END_UNTESTABLE
+            ):  # asking again means it was mended
+                self.trials = [t for t in self.trials if t.result is not TrialResult.UNTESTABLE]
+
+    def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The name is the key by which a trial is found again, so it is never masked."""
+        return {**self._masker.value(fields), "candidate": fields["candidate"]}
+
+    def _append(self, entry: dict[str, Any]) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        with self.file.open("a") as stream:
+            stream.write(json.dumps({**entry, "time": now}) + "\n")
+            stream.flush()
+            os.fsync(stream.fileno())
+
+
+def move_journal(old: Path, new: Path) -> None:
+    """With its recordings, whose paths it holds."""
+    with _lock(old):
+        old.rename(new)
+        if (file := new / _FILE).exists():
+            write_atomically(file, file.read_text().replace(f"/{old.name}/", f"/{new.name}/"))
+
+
+@contextmanager
+def open_journal(folder: Path, masker: Masker, is_fresh: bool = False) -> Iterator[Journal]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with _lock(folder):
+        journal = Journal(folder, masker)
+        if is_fresh:
+            journal.set_aside()
+        journal.read()
+        yield journal
+
+
+def _lock(folder: Path) -> AbstractContextManager[object]:
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise MachineError(f"the same search is running already, in {folder}") from None
+
+
+#: Carrying out trials: running, journalling, and knowing when no more can be had.
 
 
 def circumstances(settings: Settings) -> list[object]:
@@ -48,7 +164,7 @@ def _settings_for_journal(settings: Settings) -> dict[str, object]:
 
 class Trials:
     def __init__(
-        self, wanted: Wanted, journal: Journal, max_runs: int, max_seconds: float | None
+        self, wanted: BugFilter, journal: Journal, max_runs: int, max_seconds: float | None
     ) -> None:
         self._wanted, self._journal = wanted, journal
         self._max_runs, self._max_seconds = max_runs, max_seconds
@@ -71,13 +187,13 @@ class Trials:
     def typical_seconds(self) -> float:
         return statistics.median([trial.seconds for trial in self.runs] or [0.0])
 
-    def reason_to_stop(self) -> Outcome | None:
+    def reason_to_stop(self) -> SearchOutcome | None:
         # One candidate can be at fault itself. When the next fails too, it is the machine.
         if self._errors_in_a_row >= 2 * TRIES:
-            return Outcome.ERROR
+            return SearchOutcome.ERROR
         next_end = time.monotonic() - self._began + self.typical_seconds
         is_late = self._max_seconds is not None and next_end > self._max_seconds
-        return Outcome.OUT_OF_BUDGET if is_late or len(self.runs) >= self._max_runs else None
+        return SearchOutcome.OUT_OF_BUDGET if is_late or len(self.runs) >= self._max_runs else None
 
     def carry_out(self, name: str, may_learn: bool, prepare: Prepare) -> Trial:
         if tries := self._errors_in_a_row % TRIES:
@@ -89,10 +205,10 @@ class Trials:
             trial = run(replace(self._wanted, bug=self.bug, may_learn=may_learn))
         # A flag may be newer than the harness. A misspelt one leaves the bad end untestable too.
         except (CannotRunHere, UnavailableError, UnknownFlag) as error:
-            trial = Trial(name, Result.UNTESTABLE, str(error), has_run=False)
+            trial = Trial(name, TrialResult.UNTESTABLE, str(error), has_run=False)
         except MachineError as error:
-            trial = Trial(name, Result.ERROR, str(error), has_run=False)
-        if trial.result is Result.ERROR:
+            trial = Trial(name, TrialResult.ERROR, str(error), has_run=False)
+        if trial.result is TrialResult.ERROR:
             self._errors_in_a_row += 1
         elif trial.has_run:
             self._errors_in_a_row = 0

@@ -1,1 +1,1 @@
-"""Which vLLM: resolving, installing and caching it."""
+"""Which vLLM and which model: resolving, installing and caching them."""

@@ -1,30 +1,39 @@
-"""`--with`: a copy of a target that has further or other packages. The original stays as it is.
-
-They are really installed. A folder on PYTHONPATH would not do: torch finds NCCL by a path
-relative to itself, and would go on loading the old one.
-"""
+"""Copies of a target that have further packages: `--with`, and FlashInfer's kernels."""
 
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from harness import cache
-from harness.errors import MachineError
-from harness.targets.probe import Description
+from harness.core import cache
+from harness.core.compat import builds
+from harness.core.compat.builds import variant_for
+from harness.core.errors import MachineError, UnavailableError
+from harness.core.text import progress
+from harness.targets.probe import EnvironmentInfo
 from harness.targets.uv import run_uv
-from harness.targets.wheels import pip_install
-from harness.text import progress
+from harness.targets.wheels import pip_install, require_reachable
 
 # A shell script and a Python string at once, so that the environment can be moved.
 _LAUNCHER = b"#!/bin/sh\n'''exec' \"$(dirname -- \"$0\")/python\" \"$0\" \"$@\"\n' '''\n"
 _LONGEST_SCRIPT = 1 << 16
 
 
-def environment_with(original: Description, additions: Sequence[str]) -> Path:
+_INDEX = "https://flashinfer.ai/whl"
+_ONLY_WHEELS = ("--only-binary", ":all:")
+
+
+#: `--with`: a copy of a target that has further or other packages. The original stays as it is.
+#:
+#: They are really installed. A folder on PYTHONPATH would not do: torch finds NCCL by a path
+#: relative to itself, and would go on loading the old one.
+
+
+def environment_with(original: EnvironmentInfo, additions: Sequence[str]) -> Path:
     """The Python of the copy."""
 
     def build(folder: Path) -> None:
@@ -35,7 +44,7 @@ def environment_with(original: Description, additions: Sequence[str]) -> Path:
     return cached_copy(original, additions, build)
 
 
-def cached_copy(original: Description, recipe: object, build: Callable[[Path], None]) -> Path:
+def cached_copy(original: EnvironmentInfo, recipe: object, build: Callable[[Path], None]) -> Path:
     # A developer's environment can be reinstalled without a change of version.
     changes = [site.stat().st_mtime_ns for site in original.sites]
     key = cache.digest([original.python, original.packages, changes, recipe])
@@ -44,7 +53,7 @@ def cached_copy(original: Description, recipe: object, build: Callable[[Path], N
     return cache.build_once(entry, build) / "bin/python"
 
 
-def require_added(found: Description, additions: Sequence[str]) -> None:
+def require_added(found: EnvironmentInfo, additions: Sequence[str]) -> None:
     packages = {canonicalize_name(name): version for name, version in found.packages.items()}
     for requirement in map(Requirement, additions):
         version = packages.get(canonicalize_name(requirement.name))
@@ -52,7 +61,7 @@ def require_added(found: Description, additions: Sequence[str]) -> None:
             raise MachineError(f"{requirement} was installed, but the target has {version}")
 
 
-def copy_into(folder: Path, original: Description) -> Path:
+def copy_into(folder: Path, original: EnvironmentInfo) -> Path:
     """The Python of the copy."""
     prefix = Path(original.python).parents[1]
     if (prefix / "pyvenv.cfg").is_file():
@@ -91,3 +100,52 @@ def _link_tree(source: Path, destination: Path) -> None:
             shutil.copy2(old, new)
 
     shutil.copytree(source, destination, symlinks=True, copy_function=link, dirs_exist_ok=True)
+
+
+#: FlashInfer's precompiled kernels, which vLLM's image has and `vllm download-kernels` installs.
+#:
+#: That command exists only from 0.32, so the same two wheels are installed with uv. They go into a
+#: copy of the environment, so that a download that failed is tried again by the next run.
+
+
+def with_kernels(original: EnvironmentInfo, added: Sequence[str]) -> Path | None:
+    """The Python of the copy, or None if it needs none or they cannot be had.
+
+    It is both or neither: with the cubins alone, vLLM turns FlashInfer on even without nvcc.
+    """
+    missing = builds.missing_precompiled(original.version, original.packages)
+    chosen = {canonicalize_name(Requirement(text).name) for text in added}  # --with outranks us
+    missing = [name for name in missing if name not in chosen]
+    if not (missing and (cuda := original.cuda)):
+        return None
+    version = builds.flashinfer_version(original.packages)
+
+    def build(folder: Path) -> None:
+        variant = _variant_for(cuda)
+        progress(f"Adding {' and '.join(missing)} {version} to vLLM {original.version}")
+        python = copy_into(folder, original)
+        if builds.JIT_CACHE in missing:
+            wanted = f"{builds.JIT_CACHE}=={version}+{variant}"
+            pip_install(python, wanted, wanted, "--index", f"{_INDEX}/{variant}", *_ONLY_WHEELS)
+        if builds.CUBIN in missing:
+            wanted = f"{builds.CUBIN}=={version}"
+            # The older ones are on the package index.
+            either = ("--index", _INDEX, "--index-strategy", "unsafe-first-match", "--no-deps")
+            pip_install(python, wanted, wanted, *either, *_ONLY_WHEELS)
+
+    try:
+        return cached_copy(original, {"kernels": missing}, build)
+    except MachineError as error:
+        progress(f"Going on without FlashInfer's precompiled kernels ({error})")
+        return None
+
+
+def _variant_for(cuda: str) -> str:
+    """FlashInfer builds for some minor versions, and takes the nearest below torch's."""
+    major, minor = cuda.split(".")[:2]
+    for lower in range(int(minor), -1, -1):
+        variant = variant_for(f"{major}.{lower}")
+        with suppress(UnavailableError):
+            require_reachable(f"{_INDEX}/{variant}/{builds.JIT_CACHE}/")
+            return variant
+    raise UnavailableError(f"{_INDEX} has none for CUDA {cuda}")

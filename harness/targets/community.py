@@ -7,9 +7,9 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from harness.dialect.versions import in_range
-from harness.errors import MachineError, UnavailableError
-from harness.settings import CpuFallback
+from harness.core.compat.versions import in_range
+from harness.core.errors import MachineError, UnavailableError
+from harness.scenario.settings import CpuFallback
 from harness.targets.dating import install_as_of, release_day
 from harness.targets.wheels import environment, pip_install, require_reachable
 

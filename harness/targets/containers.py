@@ -1,19 +1,116 @@
-"""Targets that run under Docker: images, and environments of the host mounted into one."""
+"""Targets that run under Docker: images, their additions and patches, and environments."""
 
-from collections.abc import Iterable
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.runtime import engine
-from harness.runtime.base import NodeNeeds, Runtime
-from harness.runtime.container import DockerRuntime
-from harness.settings import Settings
-from harness.target_spec import Form, Spec
-from harness.targets import images
+import docker
+
+from harness.backends.base import Runtime
+from harness.backends.docker import engine, images
+from harness.backends.docker.containers import DockerRuntime, read_only_mounts
+from harness.backends.docker.engine import (
+    LABEL,
+    connect,
+    engine_errors,
+    owner_labels,
+    remove_container,
+)
+from harness.backends.docker.job_container import job_container
+from harness.core import cache
+from harness.core.errors import MachineError
+from harness.core.plan import NodeNeeds
+from harness.core.target import Target
+from harness.core.target_spec import Spec, SpecForm
+from harness.core.text import progress
+from harness.scenario.settings import Settings
+from harness.targets import patching
 from harness.targets.additions import require_added
-from harness.targets.image_additions import image_with
-from harness.targets.probe import probe
-from harness.targets.target import Target
+from harness.targets.patch import Patch
+from harness.targets.probe import EnvironmentInfo, probe
+from harness.targets.uv import run_uv
+
+INSIDE = "/.vllm-harness-additions"
+_PLACEHOLDER = "PLACEHOLDER"
+
+
+#: `--with` for an image. The host's uv fetches, so the image needs no tools and no credentials.
+
+
+def image_with(
+    client: docker.DockerClient,
+    base: images.Image,
+    found: EnvironmentInfo,
+    additions: Sequence[str],
+) -> images.Image:
+    name, what = f"{LABEL}-with:{cache.digest([base.id, additions])}", ", ".join(additions)
+    images.hold(name)
+    with engine_errors(f"add {what} to {base.name}"):
+        if not images.exists(client, name):
+            progress(f"Adding {what} to a copy of {base.name}")
+            with tempfile.TemporaryDirectory() as folder:
+                _fetch_what_is_missing(found, additions, Path(folder))
+                script = Path(__file__).with_name("replace_script.py").read_text()
+                derive(client, base, [found.python, "-c", script, INSIDE], folder, name)
+            images.remember(client, name, shared_with=base)
+    return images.ensure_image(client, name)
+
+
+def _fetch_what_is_missing(found: EnvironmentInfo, additions: Sequence[str], folder: Path) -> None:
+    # With a placeholder for each of the image's packages, uv keeps all those that fit.
+    for name, version in found.packages.items():
+        record = folder / f"{name.replace('-', '_')}-{version}.dist-info"
+        record.mkdir()
+        (record / _PLACEHOLDER).touch()
+        (record / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        )
+        (record / "RECORD").write_text(
+            "".join(f"{record.name}/{file},,\n" for file in ("METADATA", "RECORD", _PLACEHOLDER))
+        )
+    run_uv(
+        f"install {', '.join(additions)}",
+        *("pip", "install", "--target", folder, "--python-version", found.python_version),
+        *("--python", sys.executable, "--only-binary", ":all:", *additions),
+    )
+    for placeholder in list(folder.glob(f"*.dist-info/{_PLACEHOLDER}")):
+        shutil.rmtree(placeholder.parent)
+    shutil.rmtree(folder / "bin", ignore_errors=True)
+    folder.chmod(0o755)
+
+
+def derive(
+    client: docker.DockerClient, base: images.Image, command: list[str], folder: str, name: str
+) -> None:
+    """A copy of `base` after `command`, which finds `folder` at INSIDE."""
+    api = client.api
+    container = api.create_container(
+        base.id,
+        entrypoint=command,
+        user="0",
+        labels=owner_labels(),
+        host_config=api.create_host_config(
+            network_mode="none", mounts=read_only_mounts({INSIDE: folder}, job_container(client))
+        ),
+    )["Id"]
+    try:
+        api.start(container)
+        if api.wait(container)["StatusCode"] != 0:
+            cause = api.logs(container).decode(errors="replace").strip()[-500:]
+            raise MachineError(f"cannot install into {base.name}: {cause}")
+        own = api.inspect_image(base.id)["Config"]
+        kept = [f"{key.upper()} {json.dumps(own.get(key) or [])}" for key in ("Entrypoint", "Cmd")]
+        repository, tag = name.split(":")
+        api.commit(container, repository, tag, changes=[f"USER {own.get('User') or 0}", *kept])
+    finally:
+        remove_container(client, container)
+
+
+#: Targets that run under Docker: images, and environments of the host mounted into one.
 
 
 class Containers:
@@ -29,7 +126,7 @@ class Containers:
         return self.image_target(spec, name)
 
     def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:
-        image = images.ensure_image(self._client, name, refresh=spec.form is Form.NIGHTLY)
+        image = images.ensure_image(self._client, name, refresh=spec.form is SpecForm.NIGHTLY)
         found = probe(self._runtime, NodeNeeds(f"the image {name}", "python3", image.id))
         if added := self._settings.additions:
             image = image_with(self._client, image, found, added)
@@ -62,3 +159,27 @@ def _in_image(target: Target, image: images.Image, folders: Iterable[str]) -> Ta
         image_digest=image.digest,
         mounts=tuple(sorted(outermost)),
     )
+
+
+#: A patch as one more layer on an image.
+
+
+def image_patched(target: Target, runtime: Runtime, patches: Sequence[Patch]) -> Target:
+    assert target.image_name and target.image_id and target.image_digest
+    base = images.Image(target.image_name, target.image_id, target.image_digest)
+    needs = NodeNeeds(f"the image {base.name}", target.python, base.id)
+    changes = patching.changes_for(patches, runtime, needs)
+    client, name = connect(), f"{LABEL}-patched:{cache.digest([base.id, changes.files])}"
+    images.hold(name)
+    with engine_errors(f"patch {base.name}"):
+        if not images.exists(client, name):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "files.json").write_text(json.dumps(changes.files))
+                script = patching.script_calling(f"write_from('{INSIDE}/files.json')")
+                derive(client, base, [target.python, "-c", script], folder, name)
+            images.remember(client, name, shared_with=base)
+    needs = replace(needs, image=images.ensure_image(client, name).id)
+    patching.require_imported(changes, runtime, needs)
+    # The name and the digest stay the original's, which is what another machine can pull.
+    vocabulary = probe(runtime, needs).as_target(target.spec, target.python).vocabulary
+    return replace(target, image_id=needs.image, vocabulary=vocabulary)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from harness.errors import MachineError, UnavailableError
-from harness.text import progress
+from harness.core.errors import MachineError, UnavailableError
+from harness.core.text import progress
 
 _RECORD = "dependencies-as-of"
 _SLACK = timedelta(days=30)  # for a dependency that was published just after its user

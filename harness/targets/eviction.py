@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from harness import cache
-from harness.errors import MachineError
+from harness.core import cache
+from harness.core.errors import MachineError
+from harness.core.text import progress
 from harness.targets.uv import own_download_cache, run_uv
-from harness.text import progress
 
 
 def evictable() -> set[Path]:
@@ -78,6 +78,6 @@ def _image_size(entry: Path) -> int:
 def _remove_image(entry: Path) -> bool:
     if not (image := _image(entry)):
         return True
-    from harness.targets import images  # the SDK is slow to import
+    from harness.backends.docker import images  # the SDK is slow to import
 
     return images.remove(image["name"], image["id"])

@@ -9,8 +9,8 @@ from datetime import UTC, date
 from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, NoSuchProjectError, PyPISimple
 
-from harness.errors import MachineError
-from harness.record.secrets import Masker, secrets_in
+from harness.core.errors import MachineError
+from harness.core.recording.secrets import Masker, secrets_in
 
 _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
 

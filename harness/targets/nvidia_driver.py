@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from harness.dialect import cuda_builds
-from harness.dialect.cuda_builds import COMPATIBILITY_VARIABLE, CUDA_12_VARIANT, NEWEST_CUDA
-from harness.errors import MachineError, UnavailableError
-from harness.runtime.base import NodeNeeds, Runtime
+from harness.backends.base import Runtime
+from harness.core.compat import builds
+from harness.core.compat.builds import COMPATIBILITY_VARIABLE, CUDA_12_VARIANT, NEWEST_CUDA
+from harness.core.errors import MachineError, UnavailableError
+from harness.core.plan import NodeNeeds
+from harness.core.target import Target
+from harness.core.target_spec import Spec, SpecForm
 from harness.scenario.schema import Scenario
-from harness.target_spec import Form, Spec
 from harness.targets.probe import ask_about_cuda
-from harness.targets.target import Target
 
 # cuInit's errors for a forward-compatibility library that the driver, or the GPU, does not take.
 _NOT_COMPATIBLE = (803, 804)
@@ -33,24 +34,24 @@ class Driver:
     is_replaced: bool = False  # the user's settings may load another libcuda
 
     def runs(self, built: str) -> bool:
-        return self.cuda is None or cuda_builds.runs(self.cuda, built)
+        return self.cuda is None or builds.runs(self.cuda, built)
 
     def may_run(self, built: str, in_image: bool) -> bool:
         return self.runs(built) or self.is_replaced or (in_image and self.has_datacenter_gpu)
 
     def require(self, built: str, name: str, in_image: bool = False) -> None:
         if self.cuda and not self.may_run(built, in_image):
-            raise DriverError(". ".join(cuda_builds.mismatch(self.cuda, built, name)))
+            raise DriverError(". ".join(builds.mismatch(self.cuda, built, name)))
 
 
 def variants_for(spec: Spec, driver: Driver, in_image: bool) -> list[str | None]:
     """The builds of vLLM's own that are worth trying, in order. None is the default one."""
-    built = cuda_builds.default_cuda(spec.value) if spec.form is Form.RELEASE else NEWEST_CUDA
+    built = builds.default_cuda(spec.value) if spec.form is SpecForm.RELEASE else NEWEST_CUDA
     if driver.runs(built):
         return [None]
-    if driver.runs("12") and spec.form is Form.COMMIT:  # only the index can tell its age
+    if driver.runs("12") and spec.form is SpecForm.COMMIT:  # only the index can tell its age
         return [CUDA_12_VARIANT, None]
-    has_variant = spec.form is Form.RELEASE and cuda_builds.has_cuda_12_variant(spec.value)
+    has_variant = spec.form is SpecForm.RELEASE and builds.has_cuda_12_variant(spec.value)
     if driver.runs("12") and has_variant:
         return [CUDA_12_VARIANT]
     # Never a nightly's variant: that is still published, but stays at an old commit.
@@ -66,7 +67,7 @@ def require_runs(target: Target, runtime: Runtime, driver: Driver) -> None:
     if not (target.image_id and driver.gpu_uuid):
         driver.require(built, target.spec)
     elif refusal := _refusal_in_container(target, runtime, driver.gpu_uuid, built):
-        cause, fix = cuda_builds.mismatch(driver.cuda, built, f"the image {target.image_name}")
+        cause, fix = builds.mismatch(driver.cuda, built, f"the image {target.image_name}")
         if driver.runs(built):
             fix = "Upgrade the driver, or use a wheel with --runtime local."
         raise DriverError(f"{cause}; {refusal}. {fix}")
@@ -87,7 +88,7 @@ def _refusal_in_container(target: Target, runtime: Runtime, gpu: str, built: str
         return None
     if found["cuda_init"] in _NOT_COMPATIBLE:
         return f"its forward-compatibility library fails here with error {found['cuda_init']}"
-    if not cuda_builds.runs(cuda_builds.cuda_of_number(found["driver_cuda"]), built):
+    if not builds.runs(builds.cuda_of_number(found["driver_cuda"]), built):
         return (
             f"it loads no forward-compatibility library, which {COMPATIBILITY_VARIABLE}=1 asks for"
         )

@@ -1,18 +1,38 @@
-"""A diff that has been read and found fit to lay over a build. git does the parsing."""
+"""A diff, or a clone's own changes, that has been read and found fit to lay over a build."""
 
 import codecs
 import hashlib
 import os
 import re
+import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from harness import cache
-from harness.errors import UsageError
-from harness.targets.checkout import changes_in
-from harness.targets.git import GitRefusal, git_apply
-from harness.targets.patch_paths import PACKAGE, TOP_FOLDERS, is_laid_over, why_it_needs_a_build
+from harness.core import cache
+from harness.core.errors import MachineError, UsageError
+
+PACKAGE = "vllm"
+_NOT_SHIPPED = ("tests", "docs", "examples", "benchmarks", "tools", ".github", ".buildkite")
+_NATIVE_FOLDERS = ("csrc", "rust")
+_BUILD_FOLDERS = ("cmake", "docker")
+TOP_FOLDERS = (*_NOT_SHIPPED, *_NATIVE_FOLDERS, *_BUILD_FOLDERS, "requirements")
+
+_PROSE = re.compile(r"\.(md|rst)$")
+_NATIVE = re.compile(r"\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inl|hip|rs|pyx|so|a|o|cubin|ptx)(\.\d+)*$")
+_BUILD = re.compile(
+    r"setup\.(py|cfg)|pyproject\.toml|MANIFEST\.in|Dockerfile.*|rust-toolchain.*|build_rust\..*"
+    r"|(.*/)?(CMakeLists\.txt|Cargo\.(toml|lock)|.*\.cmake)"
+)
+_FOR_DEVELOPERS = re.compile(r"requirements.*[/_-](test|docs|lint|dev)\b.*")
+
+
+_PUBLISHED = ("refs/remotes/*/main", "refs/remotes/*/master", "refs/remotes/*/releases/*")
+_LOCAL = ("refs/heads/main", "refs/heads/master")
+_RELEASES = "refs/tags/v[0-9]*"
+_FORM = ("--patch", "--binary", "--no-ext-diff", "--no-textconv", "--no-color", "--unified=3")
+_PREFIXES = ("--src-prefix=a/", "--dst-prefix=b/")
+
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _DEEPEST_PREFIX = 24
@@ -27,6 +47,107 @@ _TRAPS = {
         "moves a file into or out of the package; make it again with --no-renames"
     ),
 }
+
+
+#: Running git, whatever repository or settings surround the harness.
+
+
+class GitRefusal(Exception):
+    """In git's own words."""
+
+
+def git(folder: Path, *arguments: str, data: bytes = b"", also_fine: int = 0, **env: str) -> bytes:
+    # Under a hook or `git bisect`, git's variables name another repository.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("GIT_") or name.startswith("GIT_CONFIG")
+    }
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *arguments],
+            input=data,
+            capture_output=True,
+            env=inherited | {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0"} | env,
+        )
+    except FileNotFoundError:
+        raise MachineError("a patch needs git, which is not installed") from None
+    if done.returncode not in (0, also_fine):
+        lines = done.stderr.decode(errors="replace").splitlines()
+        said = [line.removeprefix("error: ").removeprefix("fatal: ") for line in lines[:4]]
+        raise GitRefusal("; ".join(said))
+    return done.stdout
+
+
+def git_apply(folder: Path, diff: bytes, *arguments: str) -> bytes:
+    """`folder` is no repository, and none above it counts."""
+    return git(
+        folder,
+        *("apply", "--whitespace=nowarn", *arguments),
+        data=diff,
+        GIT_DIR=os.devnull,
+        GIT_CONFIG_GLOBAL=os.devnull,
+        GIT_CONFIG_NOSYSTEM="1",
+    )
+
+
+#: What a change to each file of vLLM's repository means for a build that exists already.
+
+
+def is_laid_over(path: str) -> bool:
+    is_bytecode = path.endswith(".pyc")
+    return path.startswith(f"{PACKAGE}/") and not (is_bytecode or _PROSE.search(path))
+
+
+def why_it_needs_a_build(path: str) -> str | None:
+    top = PurePosixPath(path).parts[0]
+    if top in _NOT_SHIPPED or _PROSE.search(path) or _FOR_DEVELOPERS.fullmatch(path):
+        return None
+    if top in _BUILD_FOLDERS or _BUILD.fullmatch(path):
+        return "how vLLM is built"
+    if top in _NATIVE_FOLDERS or _NATIVE.search(path):
+        return "native code"
+    return "vLLM's requirements" if top.startswith("requirements") else None
+
+
+#: A developer's own changes in a clone of vLLM. The clone is only read.
+
+
+def changes_in(folder: Path) -> tuple[bytes, str]:
+    """Committed or not, and the commit that they start from."""
+    try:
+        top = Path(os.fsdecode(git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
+        if not (top / PACKAGE / "__init__.py").is_file():
+            raise GitRefusal(f"{top} has no {PACKAGE}/__init__.py")
+        if git(top, "ls-files", "--unmerged"):
+            raise UsageError(f"the patch {folder} has conflicts that are not resolved")
+        base = _base(top)
+        diff = git(top, "diff-index", *_FORM, *_PREFIXES, "--ignore-submodules", base, "--")
+        new = git(top, "ls-files", "-z", "--others", "--exclude-standard", "--", PACKAGE, "csrc")
+        for name in map(os.fsdecode, filter(None, new.split(b"\0"))):
+            pair = ("--", os.devnull, name)
+            diff += git(top, "diff", "--no-index", *_FORM, *_PREFIXES, *pair, also_fine=1)
+    except GitRefusal as error:
+        raise UsageError(f"the patch {folder} is not a git checkout of vLLM: {error}") from None
+    return diff, base
+
+
+def _base(top: Path) -> str:
+    """The newest commit of its history that is on main, on a release's branch or in a release."""
+
+    def words(*arguments: str) -> list[str]:
+        return git(top, *arguments).decode(errors="replace").split()
+
+    def refs(*patterns: str) -> list[str]:
+        return words("for-each-ref", "--format=%(refname)", *patterns)
+
+    # A local main may hold the very commits in question.
+    own = words("rev-parse", "--symbolic-full-name", "HEAD")
+    mains = refs(*_PUBLISHED) or [ref for ref in refs(*_LOCAL) if ref not in own]
+    return words("merge-base", "HEAD", *([*mains, *refs(_RELEASES)] or ["HEAD"]))[0]
+
+
+#: A diff that has been read and found fit to lay over a build. git does the parsing.
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from harness.dialect.cuda_builds import NEWEST_CUDA, cuda_in, default_cuda
-from harness.dialect.versions import CPU_RELEASE
-from harness.errors import MachineError, UnavailableError, UsageError
-from harness.runtime.base import NodeNeeds, Runtime
-from harness.runtime.local import LocalRuntime
-from harness.settings import BUNDLED_FALLBACK, Settings
-from harness.target_spec import Form, Spec, parse_spec
-from harness.targets import additions, community, flashinfer, overlay, patching, wheels
+from harness.backends.base import Runtime
+from harness.backends.local import LocalRuntime
+from harness.core.compat.builds import NEWEST_CUDA, cuda_in, default_cuda
+from harness.core.compat.versions import CPU_RELEASE
+from harness.core.errors import MachineError, UnavailableError, UsageError
+from harness.core.plan import NodeNeeds
+from harness.core.target import Target
+from harness.core.target_spec import Spec, SpecForm, parse_spec
+from harness.core.text import progress
+from harness.scenario.settings import BUNDLED_FALLBACK, Settings
+from harness.targets import additions, community, patching, wheels
 from harness.targets.dating import day_of_dependencies
-from harness.targets.latest import latest_release
 from harness.targets.nvidia_driver import Driver, DriverError, require_runs, variants_for
 from harness.targets.patch import Patch, read_patch
-from harness.targets.probe import Description, probe
-from harness.targets.target import Target
-from harness.text import progress
+from harness.targets.probe import EnvironmentInfo, probe
+from harness.targets.wheels import latest_release
 
 if TYPE_CHECKING:
     from harness.targets.containers import Containers
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 class _Found(NamedTuple):
     target: Target
     runtime: Runtime
-    environment: Description | None = None  # unless it is an image
+    environment: EnvironmentInfo | None = None  # unless it is an image
 
 
 class Resolver:
@@ -41,10 +42,10 @@ class Resolver:
         self._is_cpu_default = settings.vllm is None and device == "cpu"
         default = CPU_RELEASE if device == "cpu" else "latest"
         self.spec = parse_spec(default if settings.vllm is None else settings.vllm)
-        if self.spec.form is Form.IMAGE and settings.runtime in ("local", "slurm"):
+        if self.spec.form is SpecForm.IMAGE and settings.runtime in ("local", "slurm"):
             cause = f"is an image, so it cannot use the {settings.runtime} runtime"
             raise UsageError(f"{self.spec} {cause}")
-        if self.spec.form is Form.COMMUNITY_CPU and device == "cuda":
+        if self.spec.form is SpecForm.COMMUNITY_CPU and device == "cuda":
             raise UsageError(f"{self.spec} runs only on the CPU; choose the cpu device")
         if settings.base_image and settings.runtime != "docker":
             raise UsageError("the base-image option needs the docker runtime")
@@ -54,7 +55,7 @@ class Resolver:
         """Raises DriverError for what the driver cannot run, if possible before it is fetched."""
         driver = driver or Driver()
         spec, patches = self.spec, self._patches
-        if spec.form is Form.PULL_REQUEST:
+        if spec.form is SpecForm.PULL_REQUEST:
             from harness.targets.pull_request import pull_request  # slow to import
 
             request = pull_request(spec, self._device, self._settings)
@@ -63,7 +64,7 @@ class Resolver:
         target, runtime, environment = _patched(found, patches) if patches else found
         if environment and self._settings.runtime == "docker":
             target, runtime = self._containers.contain(target, environment.folders)
-        if environment or spec.form is Form.IMAGE:  # vLLM's own image has been checked
+        if environment or spec.form is SpecForm.IMAGE:  # vLLM's own image has been checked
             require_runs(target, runtime, driver)
         day = self._settings.dependencies_as_of
         if day and target.dependencies_as_of != str(day):
@@ -76,15 +77,15 @@ class Resolver:
     def _find(self, spec: Spec, driver: Driver) -> _Found:
         if self._settings.runtime == "docker":
             self._containers  # noqa: B018 - no engine is an error before a long install
-        if spec.form is Form.IMAGE:
+        if spec.form is SpecForm.IMAGE:
             return _Found(*self._containers.image_target(spec, spec.value))
-        if spec.form is Form.PYTHON:
+        if spec.form is SpecForm.PYTHON:
             return self._environment_target(spec, Path(spec.value))
-        if spec.form is Form.COMMUNITY_CPU:
+        if spec.form is SpecForm.COMMUNITY_CPU:
             return self._community_target(spec)
-        if spec.form is Form.LATEST:
+        if spec.form is SpecForm.LATEST:
             # Whoever names `latest` must not get a pass for an older one.
-            spec = Spec(Form.RELEASE, latest_release(may_be_stale=self._settings.vllm is None))
+            spec = Spec(SpecForm.RELEASE, latest_release(may_be_stale=self._settings.vllm is None))
         return self._official_target(spec, driver)
 
     @cached_property
@@ -124,7 +125,7 @@ class Resolver:
         return get(spec, driver, last)
 
     def _official_image(self, spec: Spec, driver: Driver, variant: str | None) -> _Found:
-        if spec.form is Form.COMMIT and not variant:  # its wheel tells its age without a pull
+        if spec.form is SpecForm.COMMIT and not variant:  # its wheel tells its age without a pull
             driver.require(NEWEST_CUDA, f"the image of {spec}", in_image=True)
         target, runtime = self._containers.official_target(spec, self._device, variant)
         require_runs(target, runtime, driver)
@@ -133,7 +134,7 @@ class Resolver:
     def _official_wheel(self, spec: Spec, driver: Driver, variant: str | None) -> _Found:
         settings = self._settings
         index, day = settings.wheel_index, settings.dependencies_as_of
-        if spec.form is Form.COMMIT and not (variant or driver.runs(NEWEST_CUDA)):
+        if spec.form is SpecForm.COMMIT and not (variant or driver.runs(NEWEST_CUDA)):
             version = wheels.version_on(wheels.index_of(spec, self._device, index), spec)
             driver.require(default_cuda(version), f"vLLM {version}", bool(settings.base_image))
         try:
@@ -180,7 +181,7 @@ class Resolver:
             found = probe(local, NodeNeeds(str(spec), str(python)))
             additions.require_added(found, added)
         # After --with, which can change FlashInfer's version.
-        if adds_kernels and (copy := flashinfer.with_kernels(found, self._settings.additions)):
+        if adds_kernels and (copy := additions.with_kernels(found, self._settings.additions)):
             python, found = copy, probe(local, NodeNeeds(str(spec), str(copy)))
         target = found.as_target(str(spec), str(python))
         target = replace(target, dependencies_as_of=day_of_dependencies(python))
@@ -190,12 +191,12 @@ class Resolver:
 def _patched(found: _Found, patches: list[Patch]) -> _Found:
     target, runtime, original = found
     if original is None:
-        from harness.targets.image_patch import image_patched  # the SDK is slow to import
+        from harness.targets.containers import image_patched  # the SDK is slow to import
 
         return _Found(patching.labelled(image_patched(target, runtime, patches), patches), runtime)
     needs = NodeNeeds(target.spec, target.python)
     changes = patching.changes_for(patches, runtime, needs)
-    needs = replace(needs, python=str(overlay.environment_patched(original, changes)))
+    needs = replace(needs, python=str(patching.environment_patched(original, changes)))
     patching.require_imported(changes, runtime, needs)
     own = probe(runtime, needs)
     day = target.dependencies_as_of

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from harness.cache import cache_folder
-from harness.errors import MachineError, UnavailableError
-from harness.lifetime import end_with_parent
-from harness.record.secrets import Masker, secrets_in
-from harness.text import progress
+from harness.core.cache import cache_folder
+from harness.core.errors import MachineError, UnavailableError
+from harness.core.lifetime import end_with_parent
+from harness.core.recording.secrets import Masker, secrets_in
+from harness.core.text import progress
 
 _SAME_IN_PIP = {
     "UV_DEFAULT_INDEX": "PIP_INDEX_URL",

@@ -1,4 +1,4 @@
-"""Environments that hold one of vLLM's own wheels."""
+"""Environments that hold one of vLLM's own wheels, and which release `latest` is."""
 
 import os
 import platform
@@ -7,20 +7,24 @@ import tempfile
 import urllib.error
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
-from harness import cache
-from harness.dialect.cuda_builds import cuda_in, major, variant_for
-from harness.dialect.versions import supports_python
-from harness.errors import MachineError, UnavailableError
-from harness.runtime.base import NodeNeeds
-from harness.runtime.local import LocalRuntime
-from harness.target_spec import Form, Spec
+from harness.backends.local import LocalRuntime
+from harness.core import cache
+from harness.core.compat.builds import cuda_in, major, variant_for
+from harness.core.compat.versions import supports_python
+from harness.core.errors import MachineError, UnavailableError
+from harness.core.plan import NodeNeeds
+from harness.core.recording.format import write_atomically
+from harness.core.target_spec import Spec, SpecForm
+from harness.core.text import progress
 from harness.targets.dating import install_as_of, release_day
-from harness.targets.probe import Description, probe
+from harness.targets.probe import EnvironmentInfo, probe
 from harness.targets.uv import run_uv
-from harness.text import progress
+
+#: Environments that hold one of vLLM's own wheels.
 
 
 def environment(name: str, version: str, recipe: object, install: Callable[[Path], None]) -> Path:
@@ -68,7 +72,7 @@ def official_environment(
     """`spec` is a release, a commit or nightly. `day` outranks a release's own."""
     index, version = None, spec.value
     arguments = ["--only-binary", "vllm"]
-    if spec.form is not Form.RELEASE or device != "cuda" or variant:
+    if spec.form is not SpecForm.RELEASE or device != "cuda" or variant:
         index = index_of(spec, device, wheel_index, variant)
         version = version_on(index, spec)
         arguments = ["--index", index, "--index-strategy", "first-index"]
@@ -79,7 +83,7 @@ def official_environment(
             pip_install(python, f"vLLM {spec}", f"vllm=={version}", *arguments, *more)
 
         def add_all(*torch: str) -> None:
-            own = day or (release_day(spec.value) if spec.form is Form.RELEASE else None)
+            own = day or (release_day(spec.value) if spec.form is SpecForm.RELEASE else None)
             install_as_of(own, python, lambda dates: add(*torch, *dates))
 
         if device == "cpu":
@@ -124,11 +128,11 @@ def _require_matching_torch(python: Path) -> None:
         )
 
 
-def _describe(python: Path) -> Description:
+def _describe(python: Path) -> EnvironmentInfo:
     return probe(LocalRuntime(), NodeNeeds("the new environment", str(python)))
 
 
-def _cuda_of_wheel(found: Description) -> str | None:
+def _cuda_of_wheel(found: EnvironmentInfo) -> str | None:
     return cuda_in(found.version) or found.main_cuda
 
 
@@ -140,7 +144,7 @@ def version_on(index: str, spec: Spec) -> str:
     def remember(folder: Path) -> None:
         (folder / "version").write_text(look_up())
 
-    if spec.form is Form.NIGHTLY:
+    if spec.form is SpecForm.NIGHTLY:
         return look_up()
     entry = cache.build_once(cache.entry_path("versions", cache.digest(index)), remember)
     return (entry / "version").read_text()
@@ -159,3 +163,23 @@ def require_reachable(url: str) -> None:
             raise UnavailableError(f"there is no wheel at {url}") from error
     except (OSError, ValueError) as error:
         raise MachineError(f"cannot reach {url}: {getattr(error, 'reason', error)}") from error
+
+
+#: Which release `latest` is, and which it was when the package index last answered.
+
+
+def latest_release(may_be_stale: bool) -> str:
+    record = cache.entry_path("versions", "latest")
+    can_do_without = may_be_stale and record.is_file()
+    try:
+        version = newest_version(UV_HTTP_RETRIES="1") if can_do_without else newest_version()
+    except MachineError as error:
+        if not can_do_without:
+            raise
+        version = record.read_text()
+        progress(f"Using vLLM {version}, the latest when the index last answered ({error})")
+        return version
+    with suppress(OSError):  # a cache may be read-only
+        record.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(record, version)
+    return version

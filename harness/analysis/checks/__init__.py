@@ -1,0 +1,1 @@
+"""From findings and events to a verdict."""

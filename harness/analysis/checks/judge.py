@@ -1,0 +1,305 @@
+"""The verdict as a pure function of a recording. A pass needs evidence and a closing event."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from harness.analysis.checks import gpus, known, outputs
+from harness.analysis.checks.causes import independent_causes
+from harness.analysis.checks.conclusion import conclude
+from harness.analysis.checks.crashes import crashes, remarks
+from harness.analysis.checks.outputs import answers_in, has_nan, steps_of
+from harness.analysis.checks.preflight import with_preflight
+from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.recorded_run import RecordedRun
+from harness.analysis.checks.requests import load_notes, request_problems
+from harness.analysis.checks.shutdown import ending_figures, leak_notes, leftover_problems
+from harness.analysis.checks.speed import limit_problems, load_figures
+from harness.analysis.checks.stacks import add_hang, compile_notes
+from harness.analysis.checks.startup import startup_problems
+from harness.analysis.checks.starvation import blame_starvation
+from harness.analysis.logs.rules import RuleBook
+from harness.core.kinds import Kind
+from harness.core.recording.format import COMBINED_LOG, CROWDED, REFERENCE, RESTART, EventKind
+from harness.core.recording.reader import Recording
+from harness.core.verdict import Check, KnownFinding, Outcome, Status, Verdict, machine_verdict
+from harness.scenario.mix import controls_of
+
+#: One verdict from a case's own launch and those of its restart and its reference.
+
+
+def missing_parts(recording: Recording, verdict: Verdict) -> list[str]:
+    """A case that is red already needs no more GPU time. A known failure is not red."""
+    has_worked = verdict.outcome is Outcome.PASSED or (
+        verdict.expected and recording.first(EventKind.LOAD_DONE) is not None
+    )
+    scenario = recording.manifest["scenario"]
+    is_asked = {
+        RESTART: scenario.get("shutdown", {}).get("restart"),
+        REFERENCE: (scenario.get("outputs") or {}).get("reference"),
+    }
+    return [name for name in is_asked if is_asked[name] and has_worked]
+
+
+def is_sound_reference(verdict: Verdict) -> bool:
+    """How it stopped has no bearing on what it said."""
+    needed = (Check.STARTUP, Check.LOAD, Check.ILLEGAL_MEMORY_ACCESS)
+    return verdict.has_run and all(verdict.checks[check] is Status.PASSED for check in needed)
+
+
+def with_restart(first: Verdict, second: Verdict) -> Verdict:
+    findings = {finding.name: finding for finding in first.known_findings + second.known_findings}
+    first = replace(first, known_findings=list(findings.values()))
+    if second.outcome is Outcome.PASSED or (second.expected and first.expected):
+        return first
+    checks = {
+        c: s if s in (Status.FAILED, Status.ERROR) else first.checks[c]
+        for c, s in second.checks.items()
+    }
+    if not second.has_run and Status.ERROR not in checks.values():
+        checks[Check.STARTUP] = Status.ERROR
+    return replace(_from_part(second, RESTART, first), checks=checks)
+
+
+def with_failed_reference(own: Verdict, reference: Verdict) -> Verdict:
+    """Nothing could be compared, and that is not the fault of the vLLM under test."""
+    checks = own.checks | {Check.LOAD: Status.ERROR}
+    verdict = _from_part(reference, REFERENCE, own)
+    verdict.shutdown_failures = []  # an entry for them would excuse the vLLM under test
+    return replace(verdict, outcome=Outcome.ERROR, expected=False, reason=None, checks=checks)
+
+
+def missing(name: str) -> Verdict:
+    return machine_verdict(f"the {name} never ran")
+
+
+def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
+    for failure in (*part.causes, *part.consequences, *part.notes):
+        failure.file = f"{name}/{COMBINED_LOG}"
+    if part.kernel and part.kernel.dump:
+        part.kernel.dump = f"{name}/{part.kernel.dump}"
+    earlier = own.causes if own.root_cause else []
+    return replace(
+        part,
+        part=name,
+        other_failures=part.other_failures + earlier,
+        load=own.load,
+        outputs=own.outputs,
+        ending=own.ending,
+        known_findings=own.known_findings,
+        stand_ins=own.stand_ins,
+        vllm_version=own.vllm_version,
+    )
+
+
+#: What an expected failure kept from being checked, since its case is green all the same.
+
+
+def unchecked_notes(story: RecordedRun) -> list[str]:
+    unchecked = list(_unchecked(story))
+    return [f"Never checked, after the known failure: {'; '.join(unchecked)}"] if unchecked else []
+
+
+def _unchecked(story: RecordedRun) -> Iterator[str]:
+    recording, keys = story.recording, story.scenario_keys
+    if story.was_stopped_starting:
+        return  # it was to get no load
+    is_done = recording.first(EventKind.LOAD_DONE) is not None
+    done = {event.fields["pattern"] for event in recording.all(EventKind.PATTERN_DONE)}
+    if story.entrypoint == "script" and not is_done:
+        yield "the rest of the script"
+    if left := [index for index in range(len(story.loads)) if index not in done]:
+        which = "the load" if len(story.loads) == 1 else f"the load from pattern {left[0] + 1} on"
+        yield f"the rest of {which}" if story.requests_by_pattern[left[0]] else which
+    if outputs := keys.get("outputs"):
+        due = len(outputs["prompts"]) * story.topology.dp
+        sound = sum(bool(steps_of(a)) and not has_nan(a) for a in answers_in(recording))
+        if sound < due:
+            yield f"{due - sound} of {due} outputs"
+        if outputs.get("reference") and not (is_done and sound):
+            yield "the comparison with the reference"
+    failed = {r.fields["stage"] for r in recording.all(EventKind.REQUEST) if r.fields["error"]}
+    if controls_of(story.loads) and ("control" in failed or not is_done):
+        yield "the effect of adapters and pictures"
+    has_drafts = story.manifest.get("model", {}).get("must_accept_drafts")
+    if has_drafts and ("speculation" in failed or not is_done):
+        yield "speculation"
+    shutdown = keys.get("shutdown", {})
+    if keys.get("fault") and not story.has_fault:
+        yield "the fault"
+    elif story.entrypoint == "serve" and (not is_done or story.was_broken_before_stop):
+        yield "the stop of a healthy server"
+    elif shutdown.get("when") == "load" and story.end and story.stopped_when != "load":
+        yield "the stop under load"
+    if shutdown.get("restart") and not is_done:
+        yield f"the {RESTART}"
+
+
+def judge(recording: Recording, rules: RuleBook) -> Verdict:
+    reference = recording.part(REFERENCE)
+    of_reference = _judge_launch(reference, rules) if reference else missing(REFERENCE)
+    is_sound = is_sound_reference(of_reference)
+    verdict = _judge_launch(recording, rules, reference if is_sound else None)
+    gpus.add_reruns(verdict, recording, lambda rerun: _judge_launch(rerun, rules))
+    verdict = with_preflight(verdict, recording)
+    if recording.part(CROWDED):
+        verdict.evidence_notes.append(
+            f"A first launch beside other cases ended with a file in /dev/shm: see {CROWDED}/"
+        )
+    owed = missing_parts(recording, verdict)
+    if RESTART in owed:
+        restart = recording.part(RESTART)
+        second = _judge_launch(restart, rules) if restart else missing(RESTART)
+        verdict = with_restart(verdict, second)
+    if REFERENCE in owed and not (is_sound or verdict.is_unexpected_failure):
+        return with_failed_reference(verdict, of_reference)
+    return verdict
+
+
+def parts_owed(recording: Recording, rules: RuleBook) -> list[str]:
+    return missing_parts(recording, _judge_launch(recording, rules))
+
+
+def _judge_launch(
+    recording: Recording, rules: RuleBook, reference: Recording | None = None
+) -> Verdict:
+    stand_ins = recording.manifest["stand_ins"]
+    if skipped := recording.first(EventKind.SKIPPED):
+        return Verdict(
+            outcome=Outcome.SKIPPED, reason=skipped.fields["reason"], stand_ins=stand_ins
+        )
+
+    story = RecordedRun(recording, rules)
+    comparison = outputs.compare(story, reference) if reference else None
+    problems, known_findings = _set_aside_known_findings(_problems(story, comparison), story)
+    unproven = [problem for problem in problems if problem.kind is Kind.UNPROVEN]
+    problems = [problem for problem in problems if problem not in unproven]
+    asides = remarks(story)
+    causes = _faults(story, has_problems=bool(problems or unproven))
+    # When a cluster ends a job, vLLM can feel it before we do: no error then counts as its own.
+    if not story.was_evicted:
+        causes += blame_starvation(independent_causes(problems, asides), story)
+    if hardware := gpus.hardware_problems(story):  # then nothing that vLLM did can be trusted
+        causes, problems = hardware, hardware + problems
+    expected = known.applicable_known_failures(story)
+    # A failure that did show is the verdict, unless it is a known one, which would be green.
+    if not causes or known.explain_all(causes, problems, expected, story):
+        causes = unproven + causes
+    verdict = conclude(story, causes, problems, asides)
+    verdict.checks = _checks(story, problems, is_error=verdict.outcome is Outcome.ERROR)
+    for problem in unproven:
+        if verdict.checks[check := problem.check or story.check_at(problem.time)] is Status.PASSED:
+            verdict.checks[check] = Status.ERROR
+    verdict.evidence_notes += [problem.message for problem in unproven if problem not in causes]
+    verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
+    verdict.load = list(load_figures(story).values())
+    verdict.outputs = comparison.figures if comparison else outputs.figures_without_reference(story)
+    verdict.ending = ending_figures(story)
+    verdict.vllm_version = story.version or None
+    verdict.evidence_notes += leak_notes(story, causes) + load_notes(story) + compile_notes(story)
+    add_hang(verdict, story)
+    gpus.add_own_kernel(verdict, story)
+    gpus.add_gpus(verdict, story)
+
+    if verdict.has_run and expected:
+        verdict.unexpected_pass = not causes
+        explained = known.explain_all(causes, problems, expected, story)
+        verdict.reason = explained if causes else expected[0].explanation
+        verdict.expected = bool(explained)
+        verdict.evidence_notes += (
+            unchecked_notes(story) if explained else known.uncovered_notes(causes, expected, story)
+        )
+    if verdict.is_unexpected_failure and not unproven:
+        verdict.shutdown_failures = known.shutdown_failures(causes, problems, story)
+    return verdict
+
+
+def _problems(story: RecordedRun, comparison: outputs.OutputComparison | None) -> list[Problem]:
+    problems = crashes(story)
+    has_crashed = any(p.is_fatal and p.time < story.signalled for p in problems)
+    problems += startup_problems(story, has_crashed)
+    problems += request_problems(story, has_crashed)
+    problems += limit_problems(story)
+    problems += outputs.number_problems(story)
+    problems += [comparison.problem] if comparison and comparison.problem else []
+    problems += leftover_problems(story)
+    return sorted(problems, key=lambda problem: problem.time)
+
+
+def _set_aside_known_findings(
+    problems: list[Problem], story: RecordedRun
+) -> tuple[list[Problem], list[KnownFinding]]:
+    found = {problem: known.known_finding(problem, story) for problem in problems}
+    by_name = {finding.name: finding for finding in found.values() if finding}
+    kept = [problem for problem in problems if story.manifest["strict"] or not found[problem]]
+    return kept, list(by_name.values())
+
+
+def _faults(story: RecordedRun, has_problems: bool) -> list[Problem]:
+    """What went wrong with the run itself."""
+    recording = story.recording
+    faults = [(Kind.INTERRUPTED, e.fields["reason"]) for e in recording.all(EventKind.INTERRUPTED)]
+    faults += [(Kind.MACHINE, e.fields["message"]) for e in recording.all(EventKind.MACHINE_ERROR)]
+    if not recording.first(EventKind.CLOSED):
+        faults.append((Kind.INTERRUPTED, "the recording breaks off"))
+    is_whole = all(_completed(story).values()) and _ended_as_planned(story)
+    if not (faults or has_problems or is_whole):
+        faults.append((Kind.MACHINE, "the run ended early, and the recording does not show why"))
+    return [
+        Problem(kind, math.inf, message, is_machine=True) for kind, message in dict.fromkeys(faults)
+    ]
+
+
+def _ended_as_planned(story: RecordedRun) -> bool:
+    keys, end = story.scenario_keys, story.end
+    when = keys.get("shutdown", {}).get("when", "idle")
+    if end is None or story.entrypoint != "serve":
+        return story.has_finished_well
+    if not keys.get("fault") and when != "load":
+        return bool((story.stopped_when or "idle") == when)
+    requests = story.recording.all(EventKind.REQUEST)
+    was_busy = any(r.fields["stage"] == "stress" and r.time >= end.time for r in requests)
+    return was_busy and (story.has_fault if keys.get("fault") else story.stopped_when == when)
+
+
+def _completed(story: RecordedRun) -> dict[Check, bool]:
+    """Of the checks that the case has."""
+    recording = story.recording
+    moments = {event.fields["when"] for event in recording.all(EventKind.GPU_MEMORY)}
+    of_a_server = {Check.STARTUP: story.ready < math.inf, Check.LOAD: story.load_done < math.inf}
+    return {
+        **({} if story.was_stopped_starting else of_a_server),
+        Check.SHUTDOWN: recording.first(EventKind.LEFTOVERS) is not None
+        and (story.manifest["device"] == "cpu" or moments >= {"before", "after"}),
+    }
+
+
+def _checks(story: RecordedRun, problems: list[Problem], is_error: bool) -> dict[Check, Status]:
+    checks = dict.fromkeys(Check, Status.NOT_RUN)
+    if not story.recording.first(EventKind.SPAWNED):
+        return checks
+    completed = _completed(story)
+    unfinished = next((check for check, is_done in completed.items() if not is_done), None)
+    checks |= {check: Status.PASSED for check, is_done in completed.items() if is_done}
+    if unfinished:
+        checks[unfinished] = Status.ERROR if is_error else Status.FAILED
+    tops = [exit for exit in story.detector.exits if exit.process.is_top]
+    has_left = len(tops) == len(story.manifest["nodes"]) and tops[-1].time < story.signalled
+    if has_left and story.entrypoint != "script":
+        checks[Check.SHUTDOWN] = Status.NOT_RUN  # there was no server left to stop
+    if completed[Check.SHUTDOWN]:
+        checks[Check.ILLEGAL_MEMORY_ACCESS] = Status.PASSED
+
+    for problem in problems:
+        check = problem.check or story.check_at(problem.time)
+        if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
+            checks[Check.ILLEGAL_MEMORY_ACCESS] = Status.FAILED
+            if check is not Check.SHUTDOWN:
+                continue
+        if checks[check] is not Status.ERROR:
+            checks[check] = Status.ERROR if problem.is_machine else Status.FAILED
+    if not story.is_stop_judged:
+        checks[Check.SHUTDOWN] = Status.NOT_RUN
+    if story.was_evicted or gpus.hardware_problems(story):
+        checks |= {check: Status.ERROR for check in checks if checks[check] is Status.FAILED}
+    return checks

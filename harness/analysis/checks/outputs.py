@@ -1,0 +1,225 @@
+"""Outputs: sound log-probabilities, and the reference's greedy tokens, but for near-ties."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypedDict, cast
+
+from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.recorded_run import RecordedRun
+from harness.core.compat.flags import canonical_flag
+from harness.core.kinds import Kind
+from harness.core.recording.format import EventKind, RequestEvent
+from harness.core.recording.reader import Recording
+from harness.core.response import IMPOSSIBLE
+from harness.core.text import shorten
+from harness.core.verdict import Check, OutputFigures
+from harness.scenario.sections import EAGER, ONE_RANK
+
+_LEAST_OF_THE_LIKELIEST = -20.0  # an even choice among 400 million tokens has more
+_ROUNDING = 0.05
+_CLEARLY_LIKELIER = 0.25  # more than a step of bfloat16 for logits below 64
+# Flags and their values with which a greedy request may get another token than the likeliest.
+_STEERS_SAMPLING = re.compile(r"logits.processors|watermark|diffusion|typical|synthetic|relaxed")
+
+
+class Step(TypedDict):
+    """A token's `LogprobFields` as numbers, which they are unless the answer `has_nan`."""
+
+    chosen: str
+    logprob: float
+    top: dict[str, float]
+
+
+def answers_in(recording: Recording) -> list[RequestEvent]:
+    requests = recording.all(EventKind.REQUEST)
+    answers = [r for r in requests if r.fields["stage"] == "outputs" and not r.fields["error"]]
+    return sorted(
+        answers, key=lambda answer: (answer.fields["prompt"], answer.fields["engine"] or 0)
+    )
+
+
+def number_problems(story: RecordedRun) -> Iterator[Problem]:
+    answers = answers_in(story.recording)
+    outputs = story.scenario_keys.get("outputs")
+    if outputs and story.load_done < math.inf:
+        due = len(outputs["prompts"]) * story.topology.dp
+        asked = sum(r.fields["stage"] == "outputs" for r in story.recording.all(EventKind.REQUEST))
+        if asked != due:
+            message = f"only {asked} of {due} outputs are on record"
+            yield Problem(Kind.REQUEST_FAILED, story.load_done, message)
+    if broken := [answer for answer in answers if has_nan(answer)]:
+        message = f"log-probabilities are NaN; in {_some_of(broken, answers)}"
+        yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
+    elif short := [
+        answer for answer in answers if len(steps_of(answer)) != answer.fields["tokens"]
+    ]:
+        message = f"log-probabilities are missing; in {_some_of(short, answers)}"
+        yield Problem(Kind.WRONG_OUTPUT, short[0].time, message)
+    controls = [r for r in story.recording.all(EventKind.REQUEST) if r.fields["stage"] == "control"]
+    for some in (answers, controls):
+        yield from _impossible_numbers(story, [answer for answer in some if not has_nan(answer)])
+    negative = [r for r in story.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
+    if negative and _has_a_sampler(story):
+        message = f"token ids are negative (such answers: {len(negative)})"
+        yield Problem(Kind.WRONG_OUTPUT, negative[0].time, message)
+
+
+def _has_negative_ids(answer: RequestEvent) -> bool:
+    is_listed = any(str(step["chosen"]).startswith("token_id:-") for step in steps_of(answer))
+    return is_listed or bool(answer.fields.get("negative_ids"))
+
+
+def _has_a_sampler(story: RecordedRun) -> bool:
+    """That of simulated GPUs computes nothing."""
+    return not any("simulated GPUs" in stand_in for stand_in in story.manifest["stand_ins"])
+
+
+def _impossible_numbers(story: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
+    if not _has_a_sampler(story):
+        return
+    flags = {canonical_flag(name): value for name, value in story.scenario_keys["args"].items()}
+    are_logits = str(flags.get("logprobs-mode")).endswith("logits")
+    flaws = {
+        place: flaw
+        for place, answer in enumerate(answers)
+        for step in reversed(steps_of(answer))
+        if (flaw := _impossibility(step, are_logits))
+    }
+    if broken := [answers[place] for place in flaws]:
+        message = f"{next(iter(flaws.values()))}; in {_some_of(broken, answers)}"
+        yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
+    if _STEERS_SAMPLING.search(str(flags)):
+        return
+    greedy = (a for p, a in enumerate(answers) if a.fields.get("is_greedy") and p not in flaws)
+    if wrong := [a for a in greedy if any(_lead(s) < -_CLEARLY_LIKELIER for s in steps_of(a))]:
+        message = f"a greedy token is not the likeliest; in {_some_of(wrong, answers)}"
+        yield Problem(Kind.WRONG_OUTPUT, wrong[0].time, message)
+
+
+def _impossibility(step: Step, are_logits: bool) -> str | None:
+    """What no weights can give, not even dummy ones. Other tokens may well be ruled out."""
+    listed = [*{**step["top"], step["chosen"]: step["logprob"]}.values()]
+    if min(step["logprob"], step["top"].get(step["chosen"], 0)) <= IMPOSSIBLE:
+        return "the chosen token's log-probability is minus infinity"
+    if are_logits:
+        return None
+    if max(listed) > _ROUNDING:
+        return "log-probabilities are positive"
+    if max(listed) < _LEAST_OF_THE_LIKELIEST:
+        return "even the likeliest token has next to no probability"
+    if sum(map(math.exp, listed)) > 1 + _ROUNDING:
+        return "probabilities add up to more than 1"
+    return None
+
+
+def figures_without_reference(story: RecordedRun) -> OutputFigures | None:
+    tokens = sum(len(steps_of(answer)) for answer in answers_in(story.recording))
+    return OutputFigures(None, tokens) if tokens else None
+
+
+@dataclass
+class OutputComparison:
+    figures: OutputFigures
+    problem: Problem | None
+
+
+def compare(story: RecordedRun, reference: Recording) -> OutputComparison:
+    keys = story.scenario_keys["outputs"]
+    tolerance, figures = keys["tolerance"], OutputFigures(keys["reference"])
+    expected = {answer.fields["prompt"]: answer for answer in reversed(answers_in(reference))}
+    answers, flaws, is_telling = answers_in(story.recording), [], False
+    for answer in (answer for answer in answers if not has_nan(answer)):
+        pairs = zip(steps_of(answer), steps_of(expected[answer.fields["prompt"]]), strict=False)
+        for position, (ours, theirs) in enumerate(pairs, 1):
+            difference = _difference(ours, theirs)
+            figures.tokens += 1
+            figures.largest_difference = round(max(figures.largest_difference, difference), 5)
+            is_telling |= _lead(theirs) > tolerance
+            if difference > tolerance:
+                flaws.append((answer, f"token {position} {_describe(ours, theirs, difference)}"))
+                break
+            if ours["chosen"] != theirs["chosen"]:  # from here on they continue different texts
+                figures.near_ties += 1
+                break
+        else:
+            is_same_vllm = keys["reference"] in (ONE_RANK, EAGER)
+            if flaw := _other_text(answer, expected[answer.fields["prompt"]], is_same_vllm):
+                flaws.append((answer, flaw))
+    # Without a token to compare, every answer has failed already.
+    if figures.tokens and not (flaws or is_telling):  # its second choice would never be refused
+        message = "the reference is sure of no token, so nothing could fail; lower the tolerance"
+        problem = Problem(Kind.MACHINE, story.load_done, message, is_machine=True, check=Check.LOAD)
+        return OutputComparison(figures, problem)
+    if not flaws:
+        return OutputComparison(figures, None)
+    where = _some_of([answer for answer, _ in flaws], answers)
+    message = f"outputs differ from the reference's; in {where}: {flaws[0][1]}"
+    return OutputComparison(figures, Problem(Kind.WRONG_OUTPUT, flaws[0][0].time, message))
+
+
+def _other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool) -> str | None:
+    mine, other = ours.fields.get("text"), theirs.fields.get("text")
+    if mine is None or other is None or len(steps_of(ours)) != len(steps_of(theirs)):
+        return None
+    if not is_same_vllm:  # releases differ in spaces, and in what half a character becomes
+        mine, other = (re.sub(r"[\s\ufffd]", "", text) for text in (mine, other))
+    if mine == other:
+        return None
+    same = next(n for n in range(len(mine) + 1) if mine[n : n + 1] != other[n : n + 1])
+    mine, other = (repr(shorten(text[max(0, same - 10) :], 60)) for text in (mine, other))
+    return f"the token ids are the same, but the text has {mine}, not {other}"
+
+
+def largest_difference(one: RequestEvent, other: RequestEvent) -> float:
+    """Between two answers, for as long as they continue one text."""
+    largest = 0.0
+    for ours, theirs in zip(steps_of(one), steps_of(other), strict=False):
+        largest = max(largest, _difference(ours, theirs))
+        if ours["chosen"] != theirs["chosen"]:
+            break
+    return largest
+
+
+def _difference(ours: Step, theirs: Step) -> float:
+    """Where the tokens differ, each side must have found the other's almost as likely."""
+    return float(
+        max(
+            abs(ours["logprob"] - theirs["logprob"]),
+            ours["logprob"] - _at_most(ours, theirs["chosen"]),
+            theirs["logprob"] - _at_most(theirs, ours["chosen"]),
+        )
+    )
+
+
+def _at_most(step: Step, token: str) -> float:
+    """A token that is not listed is no likelier than the last that is."""
+    listed = {**step["top"], step["chosen"]: step["logprob"]}
+    return float(listed.get(token, min(listed.values())))
+
+
+def _lead(step: Step) -> float:
+    others = [logprob for token, logprob in step["top"].items() if token != step["chosen"]]
+    return float(step["logprob"] - max(others, default=step["logprob"]))
+
+
+def _describe(ours: Step, theirs: Step, difference: float) -> str:
+    mine, other = (str(step["chosen"]).removeprefix("token_id:") for step in (ours, theirs))
+    choice = "is the same" if mine == other else f"has the id {mine}, not {other}"
+    return f"{choice}, with log-probabilities {difference:.2f} apart"
+
+
+def steps_of(answer: RequestEvent) -> list[Step]:
+    return cast("list[Step]", answer.fields.get("logprobs") or [])
+
+
+def has_nan(answer: RequestEvent) -> bool:
+    return any(None in (step["logprob"], *step["top"].values()) for step in steps_of(answer))
+
+
+def _some_of(some: Sequence[RequestEvent], answers: Sequence[RequestEvent]) -> str:
+    first, has_engines = some[0], any(answer.fields["engine"] for answer in answers)
+    engine = f" on DP engine {first.fields['engine']}" if has_engines else ""
+    prompt = first.fields["prompt"] + 1
+    return f"{len(some)} of {len(answers)} answers, first for prompt {prompt}{engine}"

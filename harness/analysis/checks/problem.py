@@ -1,0 +1,69 @@
+"""One thing that went wrong, whether a log line, an exit code or a timeout shows it."""
+
+from dataclasses import dataclass, field
+
+from harness.analysis.logs.findings import Finding, FindingForm
+from harness.analysis.logs.roster import Process
+from harness.analysis.logs.rules import Rule
+from harness.core.compat import markers
+from harness.core.kinds import Kind
+from harness.core.verdict import Check
+
+
+@dataclass(eq=False)
+class Problem:
+    kind: Kind
+    time: float
+    message: str
+    process: Process | None = None
+    line: int | None = None
+    excerpt: list[tuple[int, str]] = field(default_factory=list)
+    finding: Finding | None = None
+    is_consequence: bool = False
+    is_second_hand: bool = False  # it names a cause, but the error's own lines would say more
+    is_fatal: bool = False  # the server cannot have survived it
+    is_machine: bool = False
+    follows_a_death: bool = False  # of a peer, whose memory it may have touched
+    last_words: "Problem | None" = None  # of a death: an error just before, which may be its cause
+    check: Check | None = None  # by default, that of the stage in which it happened
+
+    @classmethod
+    def of(cls, finding: Finding) -> "Problem":
+        return cls(
+            finding.kind,
+            finding.time,
+            finding.message,
+            finding.process,
+            finding.line,
+            finding.excerpt,
+            finding,
+            is_consequence=finding.is_consequence,
+            is_second_hand=finding.is_relayed,
+            is_fatal=finding.is_fatal,
+            is_machine=bool(finding.rule and finding.rule.machine),
+        )
+
+    @classmethod
+    def of_plain_error(cls, finding: Finding) -> "Problem":
+        """An exception that vLLM survived, and printed no stack for, is a line like any other."""
+        place = (finding.process, finding.line, finding.excerpt)
+        return cls(Kind.LOGGED_ERROR, finding.time, finding.message, *place, finding)
+
+    @property
+    def rule(self) -> Rule | None:
+        return self.finding.rule if self.finding else None
+
+    @property
+    def function(self) -> str | None:
+        return self.finding.function if self.finding and not self.finding.is_relayed else None
+
+    @property
+    def is_on_a_rank(self) -> bool:
+        if finding := self.finding:
+            is_torchs = finding.form is FindingForm.LINE and finding.torch_rank is not None
+            if is_torchs or markers.RUNS_MODEL.search(finding.stack):
+                return True
+        return bool(self.process and self.process.holds_rank)
+
+    def mentions(self) -> str:
+        return "\n".join([self.message, *(text for _, text in self.excerpt)])

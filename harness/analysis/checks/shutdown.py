@@ -1,0 +1,132 @@
+"""Shutdown: what was left when every process should have gone, and how long the end took."""
+
+import signal
+from collections.abc import Iterator
+
+from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.recorded_run import RecordedRun
+from harness.analysis.logs.detector import Exit
+from harness.analysis.logs.roster import Process
+from harness.core.gpus import leaked_gpu_memory
+from harness.core.kinds import Kind
+from harness.core.recording.format import Event, EventKind, LeftoversFields
+from harness.core.text import counted
+from harness.core.verdict import Ending
+
+# Python's resource tracker removes these, but only once every process that it serves has gone.
+_TRACKED_SHM = ("psm_", "sem.mp-")
+_SINCE: dict[str, str] = {
+    EventKind.SIGNAL: "the signal",
+    EventKind.FAULT: "the fault",
+    EventKind.FINISHED: "the work's end",
+}
+
+
+#: Shutdown: what was still there when every process should have gone.
+
+
+def leftover_problems(story: RecordedRun) -> Iterator[Problem]:
+    left = story.recording.first(EventKind.LEFTOVERS)
+    if left is None or not story.is_stop_judged:
+        return
+    lingering = list(_processes(story, left))
+    yield from lingering
+    for message, is_held in _resources(story, left):
+        # What a crashed or a surviving process holds is no news.
+        is_explained = story.was_broken_before_stop or (is_held and bool(lingering))
+        yield Problem(Kind.RESOURCE_LEAK, left.time, message, is_consequence=is_explained)
+
+
+def ended_early(leak: Problem, story: RecordedRun) -> list[Exit]:
+    """vLLM gives its workers a few seconds to go, which a busy machine can make too few."""
+    return [
+        exit
+        for exit in story.detector.exits
+        if leak.message.startswith("/dev/shm/") and exit.process.holds_rank
+        if exit.code == -signal.SIGTERM and story.signalled < exit.time < story.clean_up
+    ]
+
+
+def leak_notes(story: RecordedRun, causes: list[Problem]) -> list[str]:
+    return [
+        f"SIGTERM ended {story.roster.label(exit.process)} "
+        f"{exit.time - story.signalled:.1f} s into the stop, perhaps before it had cleaned up; "
+        "vLLM does that to slow workers, so try an idle machine"
+        for exit in dict.fromkeys(exit for cause in causes for exit in ended_early(cause, story))
+    ]
+
+
+def _processes(story: RecordedRun, left: Event[LeftoversFields]) -> Iterator[Problem]:
+    alive = [story.roster.get(entry["node"], entry["pid"]) for entry in left.fields["processes"]]
+    waits = [e for e in story.recording.all(EventKind.GAVE_UP) if e.fields["stage"] == "shutdown"]
+    since = _SINCE[story.end.kind] if story.end else "the end"
+    after = f"{waits[0].fields['seconds']:g} s after {since}" if waits else "at the end"
+    if waits and not alive:
+        message = f"a process was still running {after}"
+        yield Problem(Kind.HANG, left.time, message, is_consequence=story.was_broken_before_stop)
+
+    hung_nodes = {process.node for process in alive if process.is_top}
+    vital = [process for process in alive if process.is_vital]
+    for process in sorted(alive, key=lambda process: not process.holds_rank):
+        who = story.roster.label(process)
+        if not process.is_vital:
+            who += f" ({process.titles[-1][:80]})" if process.titles else ""
+        is_consequence = not process.is_vital and _serves_any(process, vital)
+        if process.node in hung_nodes:
+            kind, message = Kind.HANG, f"{who} was still running {after}"
+            is_consequence |= story.was_broken_before_stop
+        else:
+            kind, message = Kind.RESOURCE_LEAK, f"{who} outlived its server: still running {after}"
+        yield Problem(kind, left.time, message, process, is_consequence=is_consequence)
+
+
+def _serves_any(helper: Process, vital: list[Process]) -> bool:
+    if any("multiprocessing.resource_tracker" in title for title in helper.titles):
+        return bool(vital)
+    return any(ancestor in vital for ancestor in helper.lineage())
+
+
+def _resources(story: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tuple[str, bool]]:
+    """Each leak, and whether a survivor could be what keeps it."""
+    for file in (
+        [] if story.has_fault else left.fields["shm"]
+    ):  # a rank that is killed cannot clean up
+        owner = "" if file["ours"] else "; it appeared during the run, with no owner in sight"
+        size = counted(file["bytes"], "byte")
+        is_held = file["in_use"] or file["name"].startswith(_TRACKED_SHM)
+        yield f"/dev/shm/{file['name']} was left behind ({size}){owner}", is_held
+    for port in left.fields["ports"]:
+        yield f"port {port} is still open", True
+    memory = {
+        event.fields["when"]: event.fields["bytes"]
+        for event in story.recording.all(EventKind.GPU_MEMORY)
+    }
+    if "after" in memory:
+        for uuid, grown in leaked_gpu_memory(memory["before"], memory["after"]).items():
+            yield f"{grown >> 20} MiB more memory than before is in use on {uuid}", True
+
+
+#: How a server that was put under stress came to its end, in figures.
+
+
+def ending_figures(story: RecordedRun) -> Ending | None:
+    end, left = story.end, story.recording.first(EventKind.LEFTOVERS)
+    if not (end and left):
+        return None
+    if story.fault:
+        signal, to = story.fault["signal"], f"rank {story.fault['rank']}"
+    elif story.stop and story.stopped_when in ("load", "startup"):
+        signal, to = story.stop["signal"], story.stop["to"]
+    else:
+        return None
+    requests = story.recording.all(EventKind.REQUEST)
+    stressed = [r for r in requests if r.fields["stage"] == "stress" and r.time >= end.time]
+    whole = sum(request.fields["finish_reason"] == "length" for request in stressed)
+    exits = [exit.time for exit in story.detector.exits if exit.time <= left.time]
+    return Ending(
+        signal=signal,
+        to=to,
+        completed=whole,
+        failed=len(stressed) - whole,
+        seconds=None if left.fields["processes"] or not exits else round(exits[-1] - end.time, 3),
+    )

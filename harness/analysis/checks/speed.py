@@ -1,0 +1,74 @@
+"""How fast each pattern was served, and whether that is within the scenario's limits."""
+
+import math
+from collections.abc import Iterator
+
+from harness.analysis.checks.answers import empty_answers
+from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.recorded_run import RecordedRun
+from harness.core.kinds import Kind
+from harness.core.recording.format import Event, EventKind, PatternDoneFields
+from harness.core.response import lacks_tokens
+from harness.core.verdict import LoadFigures
+
+
+def load_figures(story: RecordedRun) -> dict[int, LoadFigures]:
+    """For the patterns that ran to their end, by their place in the load."""
+    return {done.fields["pattern"]: _figures(story, done) for done in _finished(story)}
+
+
+def limit_problems(story: RecordedRun) -> Iterator[Problem]:
+    for done in _finished(story):
+        figures, limits = _figures(story, done), story.loads[done.fields["pattern"]].limits
+        for message in (
+            _above("time to first token", figures.ttft_p99, limits.ttft),
+            _above("inter-token latency", figures.itl_p99, limits.itl),
+            _below(figures.throughput, limits.throughput),
+        ):
+            if message:
+                yield Problem(Kind.TOO_SLOW, done.time, f"{figures.pattern}: {message}")
+
+
+def _finished(story: RecordedRun) -> list[Event[PatternDoneFields]]:
+    events = story.recording.all(EventKind.PATTERN_DONE)
+    return [done for done in events if done.fields.get("code", 0) == 0]
+
+
+def _figures(story: RecordedRun, done: Event[PatternDoneFields]) -> LoadFigures:
+    requests = story.requests_by_pattern[done.fields["pattern"]]
+    is_in_doubt = any(lacks_tokens(request.fields) for request in requests)
+    empty = set(map(id, empty_answers(story) if is_in_doubt else ()))
+    firsts, gaps = [], []
+    for answer in (request.fields for request in requests if id(request) not in empty):
+        if (first := answer["first_token_seconds"]) is None:
+            continue
+        firsts.append(first)
+        last, tokens = answer["last_token_seconds"], answer["tokens"] or 0
+        # Tokens that all came in one chunk show no time between them.
+        if last is not None and tokens > 1 and answer["chunks"] > 1:
+            gaps.append((last - first) / (tokens - 1))
+    return LoadFigures(
+        story.loads[done.fields["pattern"]].pattern,
+        len(requests),
+        done.fields["seconds"],
+        round(done.fields["tokens"] / max(done.fields["seconds"], 1e-6), 3),
+        *(_percentile(sorted(values), share) for values in (firsts, gaps) for share in (0.5, 0.99)),
+    )
+
+
+def _percentile(ordered: list[float], share: float) -> float | None:
+    return round(ordered[math.ceil(share * len(ordered)) - 1], 6) if ordered else None
+
+
+def _above(what: str, seconds: float | None, limit: float | None) -> str | None:
+    if limit is None or (seconds is not None and seconds <= limit):
+        return None
+    if seconds is None:
+        return f"the {what} has a limit, but no request showed it"
+    return f"the p99 {what} is {seconds * 1000:.1f} ms, above the limit of {limit * 1000:g} ms"
+
+
+def _below(throughput: float, limit: float | None) -> str | None:
+    if limit is None or throughput >= limit:
+        return None
+    return f"the throughput is {throughput:.1f} tokens/s, below the limit of {limit:g}"

@@ -1,0 +1,83 @@
+"""A log's bytes, unpacked and in UTF-8, in blocks of whole lines."""
+
+import codecs
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from harness.core.errors import UsageError
+
+READ_SIZE = 1 << 18
+LONGEST_PIECE = 1 << 20
+_OTHER_ARCHIVES = {
+    b"PK\x03\x04": "zip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ\x00": "xz",
+    b"BZh91AY&SY": "bzip2",
+}
+
+
+class Source:
+    def __init__(self, name: str, stream: IO[bytes]) -> None:
+        self.name = name
+        self.damage: str | None = None  # why the end could not be read
+        self._stream = stream
+
+    def blocks(self) -> Iterator[bytes]:
+        """Each ends with a line, but for the pieces of an overlong line and the file's last."""
+        rest = b""
+        for chunk in self._recoded():
+            rest += chunk
+            if cut := rest.rfind(b"\n") + 1 or (len(rest) if len(rest) >= LONGEST_PIECE else 0):
+                yield rest[:cut]
+                rest = rest[cut:]
+        if rest:
+            yield rest
+
+    def _recoded(self) -> Iterator[bytes]:
+        chunks = self._unpacked()
+        start = b""
+        while len(start) < 4 and (chunk := next(chunks, b"")):
+            start += chunk
+        # A log that was rotated while open starts with zeros, and is no UTF-32.
+        encoding = json.detect_encoding(start) if start[:4].strip(b"\0") else "utf-8"
+        if encoding.startswith("utf-8"):
+            yield start.removeprefix(codecs.BOM_UTF8)
+            yield from chunks
+            return
+        decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+        yield decoder.decode(start).encode()
+        yield from (decoder.decode(chunk).encode() for chunk in chunks)
+
+    def _unpacked(self) -> Iterator[bytes]:
+        start = self._stream.read(16)
+        for magic, archive in _OTHER_ARCHIVES.items():
+            if start.startswith(magic):
+                raise UsageError(f"{self.name} is packed with {archive}; unpack it first")
+        stream: io.BufferedIOBase = io.BufferedReader(_Rewound(start, self._stream))
+        if start.startswith(b"\x1f\x8b"):
+            stream = gzip.GzipFile(fileobj=stream)
+        try:
+            # Unlike read, read1 loses nothing that came before the damage.
+            while chunk := stream.read1(READ_SIZE):
+                yield chunk
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            self.damage = f"{self.name} is damaged, so its end is missing: {error}"
+
+
+class _Rewound(io.RawIOBase):
+    """A pipe cannot seek back over the bytes that told its format."""
+
+    def __init__(self, start: bytes, stream: IO[bytes]) -> None:
+        self._start, self._stream = io.BytesIO(start), stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._start.read(len(buffer)) or self._stream.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

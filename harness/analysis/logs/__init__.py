@@ -1,0 +1,1 @@
+"""From lines to processes, ranks and findings."""

@@ -1,0 +1,1 @@
+"""Verdicts as text and XML, for people and for CI."""

@@ -1,0 +1,1 @@
+"""Where nodes run: what holds their devices, and what starts their supervisors."""

@@ -1,0 +1,1 @@
+"""All that runs on a node, under the Python of the target."""

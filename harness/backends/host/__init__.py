@@ -1,0 +1,1 @@
+"""This machine's GPUs, cores and ports, and the leases on them."""

@@ -1,0 +1,277 @@
+"""Exclusive leases on GPUs or cores and on ports, for every harness on the host."""
+
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from pydantic import BaseModel, ValidationError
+
+from harness.backends.host.ports import free_block
+from harness.core.errors import MachineError
+from harness.core.gpus import is_busy, leaked_gpu_memory
+from harness.core.text import counted, progress
+
+#: The host's record of who holds and who waits: one file each, locked by its living owner.
+#:
+#: Other users and other versions of the harness read these files, so their fields stay as they are.
+
+
+class Claim(BaseModel):
+    format: int = 1
+    who: str
+    choices: list[str]  # the UUIDs of GPUs, or names of cores
+    count: int
+    memory: int = 0  # of the host, for a case on the CPU
+    is_alone: bool = False
+    since: float = 0.0
+    seen: float = 0.0  # when a waiter last looked
+    is_blocked: bool = False  # by processes that hold no lease
+    held: list[str] = []
+    port: int | None = None  # the first of its block
+    baseline: dict[str, int] = {}  # of each GPU's memory, when it was granted
+    had_neighbours: bool = False
+    free_from: float | None = None  # set once its owner has let go or died
+
+
+class Registry:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._name = f"{secrets.token_hex(8)}.json"
+        self._descriptor: int | None = None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            with suppress(FileExistsError):
+                self._folder.mkdir(parents=True)
+                self._folder.chmod(0o777)
+            mutex = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                fcntl.flock(mutex, fcntl.LOCK_EX)
+                yield
+            finally:
+                os.close(mutex)
+        except OSError as error:
+            raise MachineError(
+                f"cannot keep leases in {self._folder}: {error.strerror}. Every user of this host "
+                "needs to write there; VLLM_HARNESS_LEASES names another folder"
+            ) from error
+
+    def publish(self, claim: Claim) -> None:
+        if self._descriptor is None:
+            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+            self._descriptor = os.open(self._folder / self._name, flags)
+            os.fchmod(self._descriptor, 0o666)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        _write(self._descriptor, claim)
+
+    def own(self) -> Claim | None:
+        return None if self._descriptor is None else _read(self._descriptor)
+
+    def withdraw(self, leaving: Claim | None) -> None:
+        """`leaving` stays on record, for the next owner of its GPUs."""
+        if self._descriptor is not None:
+            try:
+                self.publish(leaving) if leaving else self.remove(self._name)
+            finally:
+                os.close(self._descriptor)
+                self._descriptor = None
+
+    def others(self, grace: float) -> dict[str, Claim]:
+        """A holder that is found dead is free from `grace` later, when its servers have gone."""
+        claims = {}
+        for name in set(os.listdir(self._folder)) - {self._name}:
+            with self._opened(name) as descriptor:
+                if descriptor is None:
+                    continue
+                claim, is_alive = _read(descriptor), _is_locked(descriptor)
+                if not is_alive and not (claim and claim.held):
+                    self.remove(name)
+                elif claim:
+                    if not is_alive and claim.free_from is None:
+                        claim.free_from = time.time() + grace
+                        _write(descriptor, claim)
+                    claims[name] = claim
+        return claims
+
+    def amend(self, name: str, claim: Claim) -> None:
+        with self._opened(name) as descriptor:
+            if descriptor is not None:
+                _write(descriptor, claim)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError, PermissionError):  # in a sticky folder it may have to stay
+            os.unlink(self._folder / name)
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[int | None]:
+        file = self._folder / name
+        # Anyone can write to this folder, so nothing but a plain file of its own is touched.
+        if file.suffix != ".json" or file.is_symlink() or not file.is_file():
+            yield None
+            return
+        descriptor = os.open(file, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def _is_locked(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _read(descriptor: int) -> Claim | None:
+    try:
+        return Claim.model_validate_json(os.pread(descriptor, 1 << 20, 0))
+    except ValidationError:
+        return None
+
+
+def _write(descriptor: int, claim: Claim) -> None:
+    # In one write and never shorter than before, so that a kill cannot leave half of it.
+    os.pwrite(descriptor, claim.model_dump_json().encode().ljust(os.fstat(descriptor).st_size), 0)
+
+
+#: Exclusive leases on GPUs or cores and on ports, for every harness on the host. First come,
+#: first served, so that a large case is never overtaken by small ones for ever.
+
+
+class Memory(NamedTuple):
+    used: int
+    total: int
+    label: str
+
+
+Usage = Mapping[str, Memory]  # by UUID
+
+_POLL = 0.03
+_GRACE = 2.0  # for a dead holder's supervisors to kill what has not yet taken memory
+_PATIENCE = 60.0  # with memory that no lease accounts for
+_ASLEEP = 10.0  # a waiter that was suspended keeps nobody else waiting
+_USAGE_AGE = 1.0
+
+
+class Lease:
+    """Entering waits for it."""
+
+    def __init__(
+        self, folder: Path, claim: Claim, read_usage: Callable[[], Usage], host_memory: int
+    ) -> None:
+        self.claim = claim
+        self._registry, self._read_usage, self._memory = Registry(folder), read_usage, host_memory
+        self._usage: Usage = {}
+        self._usage_read: tuple[float, frozenset[str]] = (0.0, frozenset())
+        self._blocked_since: float | None = None
+
+    def __enter__(self) -> Self:
+        self.claim.since, is_told = time.time(), False
+        try:
+            while True:
+                with self._registry.locked():
+                    obstacle = self._try()
+                    self._registry.publish(self.claim)
+                if obstacle is None:
+                    return self
+                if not is_told and time.time() > self.claim.since + 1:
+                    progress(f"{self.claim.who} waits: {obstacle}")
+                    is_told = True
+                time.sleep(_POLL)
+        except BaseException:
+            self._registry.withdraw(None)
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.claim.free_from = time.time()
+        with self._registry.locked():
+            self._registry.withdraw(self.claim if self.claim.baseline else None)
+
+    @property
+    def had_neighbours(self) -> bool:
+        with self._registry.locked():
+            return (self._registry.own() or self.claim).had_neighbours
+
+    def _try(self) -> str | None:
+        """Takes the lease, or says what stands in its way."""
+        claim, now = self.claim, time.time()
+        claim.seen = now
+        others = self._registry.others(_GRACE)
+        self._refresh_usage(now, frozenset(n for n, c in others.items() if c.free_from or c.held))
+        holders = {n: c for n, c in others.items() if c.held and not self._has_gone(n, c, now)}
+        leased = {name for holder in holders.values() for name in holder.held}
+        busy = [
+            name
+            for name, (used, total, _) in self._usage.items()
+            if name not in leased and is_busy(used, total)
+        ]
+        claim.is_blocked = len(claim.choices) - len(busy) < claim.count
+        self._blocked_since = (self._blocked_since or now) if claim.is_blocked else None
+        if self._blocked_since:
+            held = ", ".join(
+                f"{m.used >> 20} MiB of {m.label}" for m in map(self._usage.__getitem__, busy)
+            )
+            obstacle = f"needs {counted(claim.count, 'idle GPU')}, but other processes hold {held}"
+            if now > self._blocked_since + _PATIENCE:
+                raise MachineError(obstacle)
+            return obstacle
+
+        ahead = sorted(
+            (c for c in others.values() if not (c.held or c.is_blocked) and c.since < claim.since),
+            key=lambda waiter: waiter.since,
+        )
+        ahead = [waiter for waiter in ahead if now < waiter.seen + _ASLEEP]
+        taken = leased | set(busy)
+        for waiter in ahead:
+            taken |= set(_first_free(waiter, taken))
+        chosen, rivals = _first_free(claim, taken), [*holders.values(), *ahead]
+        is_alone = any(c.is_alone for c in (claim, *rivals))
+        is_full = claim.memory and sum(c.memory for c in (claim, *rivals)) > self._memory
+        if len(chosen) < claim.count or (rivals and (is_alone or is_full)):
+            return f"its turn comes after {_names(rivals)}"
+        self._grant(chosen, holders)
+        return None
+
+    def _grant(self, chosen: list[str], holders: dict[str, Claim]) -> None:
+        claim = self.claim
+        claim.port = free_block({holder.port for holder in holders.values()})
+        claim.held = chosen
+        claim.baseline = {name: self._usage[name].used for name in chosen if name in self._usage}
+        for name, holder in holders.items():
+            if holder.free_from is None:
+                claim.had_neighbours = holder.had_neighbours = True
+                self._registry.amend(name, holder)
+
+    def _has_gone(self, name: str, holder: Claim, now: float) -> bool:
+        """It has let go, and its GPUs have their memory back, as far as we can see them."""
+        if holder.free_from is None or now < holder.free_from:
+            return False
+        seen = {gpu: used for gpu, used in holder.baseline.items() if gpu in self._usage}
+        is_back = not leaked_gpu_memory(seen, {gpu: self._usage[gpu].used for gpu in seen})
+        is_old = now > holder.free_from + _PATIENCE
+        if is_old or (is_back and seen == holder.baseline):
+            self._registry.remove(name)
+        return is_old or is_back
+
+    def _refresh_usage(self, now: float, claims: frozenset[str]) -> None:
+        """NVML is slow, and everyone waits while we ask."""
+        read_at, then = self._usage_read
+        if claims != then or now > read_at + _USAGE_AGE:
+            self._usage, self._usage_read = self._read_usage(), (now, claims)
+
+
+def _first_free(claim: Claim, taken: set[str]) -> list[str]:
+    return [name for name in claim.choices if name not in taken][: claim.count]
+
+
+def _names(claims: Iterable[Claim]) -> str:
+    names = list(dict.fromkeys(claim.who for claim in claims))
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,0 +1,264 @@
+"""One case's job. Its batch script only holds the nodes, and supervisors run as its steps."""
+
+import asyncio
+import json
+import re
+import secrets
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Self
+
+from harness.backends.base import SUPERVISOR_FOLDER, Channel, Evicted, supervisor_command
+from harness.backends.slurm import cluster
+from harness.core.cache import cache_folder
+from harness.core.errors import MachineError
+from harness.core.plan import NodeNeeds
+from harness.core.text import progress
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+_ORPHAN_PATIENCE = 60  # seconds without a sign of the keeper, after which a job ends itself
+_CANCEL_PATIENCE = 30.0
+_CONTROLLER_PAUSES = (1.0, 5.0, 15.0)
+_SLOWEST_POLL = 10.0
+_WAITING = ("PENDING", "CONFIGURING")
+# No other job's end will lift these.
+_HOPELESS = re.compile(
+    r"Partition(Config|NodeLimit|TimeLimit)|Max\w*Per(Job|Node)|Min[A-Z]|BadConstraints"
+    r"|Invalid|NotAllowed|DependencyNeverSatisfied|launch.failed|MaxMemPerLimit|ReservationDeleted"
+)
+_ENDS = {
+    "TIMEOUT": "it reached its time limit; raise it with --time in slurm-options",
+    "DEADLINE": "it reached its deadline",
+    "PREEMPTED": "it was pre-empted",
+    "NODE_FAIL": "a node failed",
+    "BOOT_FAIL": "a node failed to boot",
+    "OUT_OF_MEMORY": "it ran out of memory; raise that with --mem in slurm-options",
+    "CANCELLED": "it was cancelled",
+    "COMPLETED": "it saw no sign of the harness in the cache folder, which its nodes must share",
+}
+
+
+_HELLO = b'{"kind": "hello"}\n'
+_EXIT_PATIENCE = 5.0
+_OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory")
+
+
+_IF_SHARED = """
+while [ "$1" != -- ]; do
+    if [ ! -e "$1" ]; then
+        echo "$SLURMD_NODENAME does not see $1, and the nodes must share that folder" >&2
+        exit 1
+    fi
+    shift
+done
+shift
+exec "$@"
+"""
+# Whichever step comes first makes the pipe. Neither can open it before the other does.
+_PIPE = """
+mkfifo -m 600 "$1" 2>/dev/null
+[ -p "$1" ] && [ -O "$1" ] || { echo "$SLURMD_NODENAME cannot make the pipe $1" >&2; exit 1; }
+"""
+_INTO_PIPE = _PIPE + 'exec cat >"$1"'
+_FROM_PIPE = _PIPE + 'exec <"$1"; rm "$1"; shift; exec "$@"'
+
+
+#: One case's job. Its batch script only holds the nodes; the work is done in steps.
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    pulse: Path  # in a folder that the nodes share
+
+    def wait(self, case: str) -> dict[str, str]:
+        """Until it runs. The address of each node, by name."""
+        began, shown = time.monotonic(), "None"
+        while (record := self._record())["JobState"] in _WAITING:
+            # Of several partitions, the reason may be that of only one.
+            if _HOPELESS.search(reason := record["Reason"]) and "," not in record["Partition"]:
+                raise MachineError(f"Slurm will never start job {self.id}: {reason}")
+            if reason != shown:
+                progress(f"{case} waits as Slurm job {self.id} ({(shown := reason)})")
+            time.sleep(min(_SLOWEST_POLL, 0.1 + (time.monotonic() - began) / 10))
+        self._require_undisturbed(record)
+        nodes = cluster.show("node", record["NodeList"])
+        return {node["NodeName"]: node.get("NodeAddr", node["NodeName"]) for node in nodes}
+
+    def require_undisturbed(self) -> None:
+        self._require_undisturbed(self._record())
+
+    def _require_undisturbed(self, record: dict[str, str]) -> None:
+        if cause := disturbance(record):
+            raise Evicted(f"Slurm took back job {self.id}: {cause}")
+
+    def _record(self) -> dict[str, str]:
+        for pause in _CONTROLLER_PAUSES:  # a busy controller turns requests away
+            try:
+                return cluster.show("job", self.id)[0]
+            except MachineError as error:
+                if "Invalid job id" in str(error):
+                    raise Evicted(f"Slurm no longer knows job {self.id}") from error
+            time.sleep(pause)
+        return cluster.show("job", self.id)[0]
+
+
+def disturbance(record: dict[str, str]) -> str | None:
+    state = record["JobState"]
+    # A job that is pre-empted with a grace time, or was suspended for a while, says it is running.
+    if record.get("PreemptTime", "None") != "None":
+        return _ENDS["PREEMPTED"]
+    if state == "COMPLETING":  # hides how it ended, until the last node has answered
+        by_reason = {"TimeLimit": "TIMEOUT", "NodeDown": "NODE_FAIL"}
+        return _ENDS.get(by_reason.get(record["Reason"], ""), "it was cancelled, or a node failed")
+    if state in ("RUNNING", "SUSPENDED"):
+        return "it was suspended" if record.get("SuspendTime", "None") != "None" else None
+    return _ENDS.get(state, f"its state is {state} ({record['Reason']})")
+
+
+@contextmanager
+def submitted(words: Sequence[str]) -> Iterator[Job]:
+    pulse = cache_folder() / "slurm" / secrets.token_hex(8) / "pulse"
+    hold = (
+        f'last=none; while now=$(cat {shlex.quote(str(pulse))}); [ "$now" != "$last" ]; '
+        f"do last=$now; sleep {_ORPHAN_PATIENCE}; done"
+    )
+    sbatch = ["sbatch", "--parsable", *words, f"--wrap={hold}"]
+    keeper = subprocess.Popen(
+        [sys.executable, "-I", "-S", _KEEPER, pulse, str(_ORPHAN_PATIENCE / 12), *sbatch],
+        env=cluster.environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    assert keeper.stdin and keeper.stdout
+    try:
+        answer = json.loads(keeper.stdout.readline() or "{}")
+        if not answer.get("job"):
+            cause = cluster.last_words(answer.get("error", ""))
+            raise MachineError(f"Slurm did not take the job: {cause}")
+        yield Job(answer["job"], pulse)
+    finally:
+        keeper.stdin.close()
+        keeper.stdout.close()
+        with suppress(subprocess.TimeoutExpired):  # it goes on trying without us
+            keeper.wait(_CANCEL_PATIENCE)
+
+
+#: The standard streams of a supervisor on a job's node, as srun carries them.
+
+
+class StepChannel:
+    def __init__(self, job: Job, listener: Process, speaker: Process, errors: IO[bytes]) -> None:
+        assert listener.stdin and speaker.stdout
+        self._job, self._steps, self._errors = job, (listener, speaker), errors
+        self._stdin, self._stdout = listener.stdin, speaker.stdout
+
+    @classmethod
+    async def open(cls, job: Job, listening: list[str], speaking: list[str]) -> Self:
+        errors = tempfile.TemporaryFile()  # noqa: SIM115 - `destroy` closes it
+        start = partial(
+            asyncio.create_subprocess_exec,
+            stderr=errors,
+            env=cluster.environment(),
+            start_new_session=True,  # out of reach of Ctrl-C, which is the harness's to handle
+        )
+        listener = await start(*listening, stdin=PIPE, stdout=DEVNULL)
+        return cls(job, listener, await start(*speaking, stdin=DEVNULL, stdout=PIPE), errors)
+
+    def send(self, data: bytes) -> None:
+        if not self._stdin.is_closing():
+            self._stdin.write(data)
+
+    def end_input(self) -> None:
+        self._stdin.close()
+
+    async def output(self) -> AsyncIterator[bytes]:
+        # A site's task prolog may print first.
+        while (line := await self._stdout.readline()) and not line.endswith(_HELLO):
+            pass
+        while data := await self._stdout.read(1 << 16):
+            yield data
+
+    def saw_process(self, pid: int) -> None:
+        """Slurm ends what a step leaves."""
+
+    async def destroy(self) -> str:
+        self.end_input()
+        await asyncio.gather(self._drain(), *map(_end, self._steps))
+        with self._errors as file:
+            file.seek(0)
+            errors = file.read().decode(errors="replace")
+        await asyncio.to_thread(self._job.require_undisturbed)
+        if _OUT_OF_MEMORY.search(errors):
+            cause = "a process was killed at its memory limit; raise --mem in slurm-options"
+            raise Evicted(f"Slurm cut job {self._job.id} short: {cause}")
+        return cluster.last_words(errors)
+
+    async def _drain(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stdout.read(), 3 * _EXIT_PATIENCE)
+
+
+async def _end(srun: Process) -> None:
+    for means in (None, srun.terminate, srun.kill):
+        with suppress(TimeoutError, ProcessLookupError):
+            if means:
+                means()
+            await asyncio.wait_for(srun.wait(), _EXIT_PATIENCE)
+            return
+
+
+#: Commands on a job's nodes, and the runtime whose supervisors are such commands.
+
+
+def step(job: Job, hosts: Sequence[str], paths: Sequence[str], command: Sequence[str]) -> list[str]:
+    """Runs once on each host, with all that the job has there, if the host sees the paths."""
+    return [
+        *("srun", f"--jobid={job.id}", f"--nodelist={','.join(hosts)}", "--job-name=vllm-harness"),
+        *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"),
+        *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"),
+        *("/bin/sh", "-c", _IF_SHARED, "sh", *paths, "--", *command),
+    ]
+
+
+def in_private_shm(python: str) -> list[str]:
+    """Other jobs of the same user run on a node too, and their files are no leak of this one's."""
+    return [python, "-I", "-S", str(SUPERVISOR_FOLDER.with_name("private_shm.py"))]
+
+
+class SlurmRuntime:
+    name = "slurm"
+
+    def __init__(self, job: Job, head: str, with_private_shm: Collection[str]) -> None:
+        self._job, self._head, self._with_private_shm = job, head, with_private_shm
+
+    async def start(self, needs: NodeNeeds) -> Channel:
+        command = supervisor_command(needs.python, str(SUPERVISOR_FOLDER.parent))
+        if needs.host in self._with_private_shm:
+            command = [*in_private_shm(needs.python), *command]
+        # Input takes a step of its own. Where srun's connection carries data both ways, TCP
+        # holds small writes back, which adds 40 ms to the first token of a request.
+        pipe = f"/tmp/vllm-harness-{secrets.token_hex(8)}"
+        return await StepChannel.open(
+            self._job,
+            listening=self._step(needs, ["/bin/sh", "-c", _INTO_PIPE, "sh", pipe]),
+            speaking=self._step(needs, ["/bin/sh", "-c", _FROM_PIPE, "sh", pipe, *command]),
+        )
+
+    def run_python(self, needs: NodeNeeds, script: str) -> str:
+        return cluster.run(*self._step(needs, [needs.python, "-c", script]))
+
+    def _step(self, needs: NodeNeeds, command: list[str]) -> list[str]:
+        paths = [needs.python, *needs.read_only]
+        return step(self._job, [needs.host or self._head], paths, command)

@@ -1,0 +1,97 @@
+"""What a launch is to do, as pure data."""
+
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from harness.core.gpus import Gpu
+from harness.core.recording.format import OfflineNodeFields
+
+
+@dataclass(frozen=True)
+class NodeNeeds:
+    """What a node's surroundings must offer. Only a container has to be told most of it."""
+
+    name: str
+    python: str
+    image: str | None = None
+    gpu_uuids: tuple[str, ...] = ()
+    cores: tuple[int, ...] = ()  # to keep to; none means all
+    shm_bytes: int = 1 << 26
+    read_only: tuple[str, ...] = ()  # host paths, visible under the same names
+    placed: Mapping[str, str] = field(default_factory=dict)  # more, by their paths inside
+    user: str | None = None  # by default, the image's
+    has_host_ipc: bool = False
+    volumes: Mapping[str, str] = field(default_factory=dict)  # by name, the path inside
+    host: str | None = None  # of a cluster; its loopback and its GPUs are out of our reach
+
+
+@dataclass(frozen=True)
+class Host:
+    """A machine of a cluster, as it describes itself."""
+
+    name: str
+    address: str  # at which the case's other hosts reach it
+    interface: str
+    cores: list[int]
+    kernel: str
+    architecture: str
+    boot_id: str  # the same for two names of one machine
+
+
+@dataclass(frozen=True)
+class Allocation:
+    device: str
+    gpus: list[Gpu]  # node after node
+    cores: list[int]
+    ports: list[int]  # for HTTP, for the DP handshake and for torch.distributed
+    served_name: str
+    node_per_rank: bool = False
+    shared_compile_cache: str | None = None  # a folder of the host
+    hosts: tuple[Host, ...] = ()  # the head first; none where the case runs on this host
+    job: str | None = None
+    missing_tools: tuple[str, ...] = ()  # the compilers that any of `hosts` lacks
+
+    @property
+    def is_simulated(self) -> bool:
+        return any(gpu.is_simulated for gpu in self.gpus)
+
+    @property
+    def is_one_machine(self) -> bool:
+        return len({host.boot_id for host in self.hosts}) <= 1
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    needs: NodeNeeds
+    command: list[str]
+    env: dict[str, str]
+    private_folders: dict[str, str]  # variables that each get a fresh folder on the node
+    private_files: dict[str, str] = field(default_factory=dict)  # likewise, with this content
+    folder: str | None = None  # to run in
+    arguments: OfflineNodeFields = field(default_factory=OfflineNodeFields)
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes: list[NodePlan]
+    mode: str
+    port: int
+    served_name: str  # of this launch alone
+    model_names: list[str]  # that clients ask for: the model's first, and then any others
+    model_folder: str
+    api_key: str | None
+    can_pin_engine: bool
+    checks_drafts: bool
+    stop_signal: signal.Signals
+    signals_group: bool
+    overrides: list[str]  # what differs from the scenario, for people
+    stand_ins: list[str]  # of the nodes' layout
+
+    @property
+    def report_mark(self) -> str:
+        return report_mark(self.served_name)
+
+
+def report_mark(served_name: str) -> str:
+    return f"[{served_name}] "

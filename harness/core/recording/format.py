@@ -1,0 +1,606 @@
+"""The files of a recording, and every field of its manifest and its events.
+
+docs/recordings.md is their manual. The fields are the JSON's own dictionaries, typed for mypy.
+"""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NotRequired,
+    ParamSpec,
+    Required,
+    Self,
+    TypedDict,
+    TypeGuard,
+    TypeVar,
+    cast,
+)
+
+from harness.core.errors import UsageError
+
+RECORDING_FORMAT = 1
+
+# In the folder of a run.
+INDEX = "index.json"
+JUNIT = "junit.xml"
+# In the recording of one attempt.
+MANIFEST = "manifest.json"
+EVENTS = "events.jsonl"
+COMBINED_LOG = "combined.log"
+LINE_INDEX = "lines.tsv"
+RANK_LOGS = "ranks"
+VERDICT = "verdict.json"
+STACKS = "stacks"
+DUMPS = "dumps"
+# Folders within a recording, each a recording itself.
+RESTART = "restart"
+REFERENCE = "reference"
+CROWDED = "crowded"
+WITH_DUMPS = "with-dumps"
+BLOCKING = "blocking"
+PREFLIGHT = "preflight"
+KNOWN_GOOD = "known-good"
+FOLLOW_UPS = (WITH_DUMPS, BLOCKING, PREFLIGHT, KNOWN_GOOD)
+
+
+# manifest.json. A field is NotRequired if it does not always apply, or older recordings lack it.
+
+
+class Validation(NamedTuple):
+    """Marks a field that reports rely on, so that its damage shows when it is first read."""
+
+    is_strict: bool = False
+    least: int | None = None
+    most: int | None = None
+
+
+_T = TypeVar("_T")
+_Validated = Annotated[_T, Validation()]
+_ParallelSize = Annotated[int, Validation(is_strict=True, least=1, most=1024)]
+
+
+class TopologyFields(TypedDict):
+    dp: _ParallelSize  # the data-parallel size
+    tp: _ParallelSize  # the tensor-parallel size
+    pp: _ParallelSize  # the pipeline-parallel size
+    ep: Annotated[bool, Validation(is_strict=True)]  # whether expert parallelism is on
+
+
+class MadeByFields(TypedDict):
+    user: str  # the login name, or else the uid
+    host: str  # the name of the machine that ran the harness
+
+
+class HostFields(TypedDict):
+    kernel: str  # Linux's release
+    architecture: str  # such as x86_64
+    cores: int  # how many the harness or the job may use
+
+
+class PatchFields(TypedDict):
+    source: _Validated[str]  # as for --patch, or pr:N
+    origin: str  # in words, with the commits where there are any
+    digest: _Validated[str]  # of the diff
+    files: Sequence[str]  # those of the package that it changed
+    ignored: Sequence[str]  # those that it names outside the package
+    diff: str  # the whole patch
+
+
+class TargetFields(TypedDict):
+    spec: _Validated[str]  # as for --vllm, with `latest` pinned
+    version: _Validated[str]  # as vLLM reports it
+    python: str  # the path of its interpreter
+    executable: str  # the path of its `vllm` command
+    packages: NotRequired[_Validated[dict[str, str]]]  # each installed version, by name
+    image_name: NotRequired[str | None]  # in a container, the unpatched image
+    image_id: NotRequired[str | None]  # the image that ran
+    image_digest: NotRequired[str | None]  # the registry's digest of the unpatched image
+    mounts: NotRequired[Sequence[str]]  # the host's folders that a container needs to run it
+    dependencies_as_of: NotRequired[str | None]  # the day as of which they were resolved
+    additions: NotRequired[_Validated[Sequence[str]]]  # from --with
+    patches: NotRequired[_Validated[Sequence[PatchFields]]]  # a pull request's, then --patch's
+    cuda: NotRequired[str | None]  # the version that its torch is built for
+    variant: NotRequired[str | None]  # such as cu129, if the driver ruled out the default build
+    missing_tools: NotRequired[Sequence[str]]  # of the compilers that build kernels on first use
+
+
+class ModelFields(TypedDict):
+    name: str  # of the model that ran
+    folder: str  # the path that vLLM was given
+    dummy_weights: bool  # whether its weights were random
+    stands_in_for: NotRequired[str | None]  # the scenario's model, if this is its stand-in
+    revision: NotRequired[str | None]  # its commit on the Hub
+    mounts: NotRequired[Sequence[str]]  # the host's folders that a container needs to read it
+    dtype: NotRequired[str | None]  # if the harness chose one
+    has_experts: NotRequired[bool]  # whether it is a mixture of experts
+    layers: NotRequired[Sequence[int] | None]  # how many ran, of how many
+    companions: NotRequired[dict[str, str]]  # the path of each adapter, draft model and tokenizer
+    must_accept_drafts: NotRequired[bool]  # whether speculation fails if it accepts no token
+
+
+class GpuFields(TypedDict):
+    index: int  # in PCI order
+    uuid: str  # by which events name it
+    name: str  # the product's
+    memory_bytes: int  # in all
+    driver: str  # the driver's version
+    compute_capability: str  # such as 9.0
+
+
+class GpuLinkFields(TypedDict):
+    gpus: list[str]  # the pair's UUIDs
+    pcie: NotRequired[str]  # the path between them
+    nvlink: NotRequired[bool]  # whether NVLink joins them
+
+
+class OfflineNodeFields(TypedDict, total=False):
+    """What an offline node's command line does not show."""
+
+    flags: list[str]  # the engine's arguments
+    envs: list[dict[str, str]]  # the further variables of each DP rank
+
+
+class NodeFields(OfflineNodeFields):
+    command: list[str]  # of its top process
+    env: dict[str, str]  # the variables that were set; `<scratch>` is its temporary folder
+    private_folders: NotRequired[list[str]]  # the variables that got a fresh folder
+    host: NotRequired[str]  # under Slurm, its machine
+
+
+class GpuWatchFields(TypedDict, total=False):
+    """The manifest's fields that are added once NVML watches the GPUs."""
+
+    driver_cuda: str | None  # the newest CUDA that the driver supports
+    gpu_links: list[GpuLinkFields]  # one for each pair of `gpus`
+    gpus_watched: list[str]  # the UUIDs of those whose Xids would be seen
+
+
+class OptionFields(TypedDict):
+    """The manifest's fields that hold options as they were given."""
+
+    rules: NotRequired[_Validated[str | None]]  # the path of the user's own rules
+    share_gpu: bool  # whether --share-gpu was on
+    strict: bool  # whether --strict was on
+    dependencies_as_of: NotRequired[str | None]  # the option's value
+    base_image: NotRequired[str | None]  # the option's value
+    share_compile_cache: NotRequired[bool]  # whether --share-compile-cache was on
+    core_dumps: NotRequired[bool]  # whether --core-dumps was on
+
+
+class Manifest(OptionFields, GpuWatchFields):
+    """How a case was run."""
+
+    format: NotRequired[int]  # RECORDING_FORMAT, which is added when it is written
+    harness: str  # the version of vllm-harness
+    started: str  # the time in UTC, in ISO 8601
+    case: str  # its id
+    file: NotRequired[_Validated[str]]  # the scenario's path
+    device: _Validated[str]  # cuda or cpu
+    topology: _Validated[TopologyFields]  # the parallel sizes
+    scenario: _Validated[dict[str, Any]]  # its resolved keys, as scenario/schema.py has them
+    seed: int  # the scenario's
+    load_seconds: NotRequired[float]  # in an exploration, the time for the load
+    made_by: NotRequired[MadeByFields]  # so that a bundle can leave these names out
+    host: NotRequired[_Validated[HostFields]]  # the machine; under Slurm, the job's first
+    stand_ins: list[str]  # a sentence for each thing that stands in for the real one
+    # The rest is absent if the case never got as far as a launch.
+    job: NotRequired[str | None]  # under Slurm, its id
+    target: NotRequired[_Validated[TargetFields]]  # the vLLM that ran
+    runtime: NotRequired[_Validated[str]]  # such as local or docker
+    mode: NotRequired[_Validated[str]]  # such as eager or graph
+    model: NotRequired[_Validated[ModelFields]]  # the model that ran
+    gpus: NotRequired[list[GpuFields]]  # those that it held
+    driver: NotRequired[str | None]  # the version of NVIDIA's driver
+    nodes: NotRequired[list[NodeFields]]  # the head is the first
+    overrides: NotRequired[list[str]]  # a sentence for each departure from the scenario
+
+
+# events.jsonl. `EventKind`, below, says which kind of event has which of these.
+
+
+class NoFields(TypedDict):
+    pass
+
+
+class ReasonFields(TypedDict):
+    reason: str  # in words
+
+
+class MachineErrorFields(TypedDict):
+    message: str  # what went wrong
+    traceback: NotRequired[str]  # if the harness itself failed
+    evicted: NotRequired[bool]  # Slurm took the job back
+
+
+class PidFields(TypedDict):
+    node: int  # its place in the manifest's `nodes`
+    pid: int  # as that node sees it
+
+
+class ProcessFields(PidFields):
+    ppid: int  # its parent's pid
+    title: str  # its command line, or the title that it gave itself
+
+
+class FrozenFields(PidFields):
+    is_frozen: bool  # false once it continues
+
+
+class DriverFields(PidFields):
+    engine: int  # its DP rank
+
+
+class ExitFields(PidFields):
+    code: int | None  # negative for a signal; None if it could not be learnt
+    oom: NotRequired[bool]  # the OOM killer ended it
+
+
+class GpuMemoryFields(TypedDict):
+    when: Literal["before", "peak", "after"]  # relative to vLLM's life
+    bytes: dict[str, int]  # in use, by UUID
+
+
+class GpuEventFields(TypedDict):
+    gpu: str  # its UUID
+    xid: NotRequired[int]  # the driver's number for the error
+    ecc: NotRequired[str]  # corrected or uncorrected
+    count: NotRequired[int]  # of new ECC errors
+    lost: NotRequired[bool]  # it no longer answers the driver
+    during_kill: NotRequired[bool]  # a rank was being killed when the Xid came
+    shared: NotRequired[bool]  # another program was using the GPU when the Xid came
+
+
+class GpuProcessFields(TypedDict):
+    gpu: str  # its UUID
+    bytes: int | None  # of GPU memory that the process holds
+    node: NotRequired[int]  # if it is known to be one of vLLM's ranks
+    pid: NotRequired[int]  # likewise
+
+
+class GpuProcessesFields(TypedDict):
+    processes: list[GpuProcessFields]  # one for each process on each GPU
+
+
+class ListeningFields(TypedDict):
+    port: NotRequired[int]  # absent offline
+
+
+class EnginesFields(TypedDict):
+    tokens: list[int]  # generated so far, by DP engine
+
+
+class ReceivedFields(TypedDict):
+    """What the chunks of an answer held."""
+
+    text: int  # bytes of text
+    listed: int  # tokens, by their ids or their log-probabilities
+    most: int  # tokens that the chunks are likely to stand for
+    text_chunks: NotRequired[int]  # chunks with text; dropped before the answer is recorded
+
+
+class LogprobFields(TypedDict):
+    chosen: str  # the token that was generated
+    logprob: float | None  # its log-probability; None for NaN
+    top: dict[str, float | None]  # those of the likeliest tokens
+
+
+class ToolCallFields(TypedDict):
+    name: str  # of the function
+    arguments: str  # JSON, as the model wrote it
+
+
+class AnswerFields(TypedDict):
+    """What came back for a request."""
+
+    asked: int  # how many tokens it asked for
+    tokens: int | None  # how many it got, by the server's own count
+    chunks: int  # how many came
+    received: NotRequired[ReceivedFields]  # what they held
+    finish_reason: str | None  # the server's
+    error: str | None  # why the request failed
+    may_stop_early: bool  # whether fewer tokens than `asked` are fine
+    hung_up: bool  # the client did, on purpose
+    first_token_seconds: float | None  # since it was sent
+    last_token_seconds: float | None  # since it was sent
+    seconds: float  # until it ended
+    logprobs: NotRequired[list[LogprobFields]]  # one for each token, if they were asked for
+    text: NotRequired[str]  # only where a check reads it
+    tool_calls: NotRequired[list[ToolCallFields]]  # likewise
+    stream_flaw: NotRequired[str]  # the first chunk that cannot follow those before it
+    prompt_tokens: NotRequired[int]  # by the server's own count
+    prompt_ids: NotRequired[int]  # how many were sent, if the server has to use just those
+    room: NotRequired[int]  # the most tokens that the server's limits allow a short answer
+    negative_ids: NotRequired[int]  # how many of its token ids were negative
+
+
+RequestStage = Literal[
+    "startup", "load", "outputs", "control", "speculation", "recount", "stress", "placeholder"
+]
+
+
+class RequestLabels(TypedDict, total=False):
+    """What a request was sent for."""
+
+    stage: Required[RequestStage]  # the part of the run that sent it
+    pattern: int  # in a load, its pattern's place in the scenario's `load`
+    mix: int  # in a load with a `mix`, its kind's place there
+    number: int  # its place among the requests of its pattern or stage
+    prompt: int  # for outputs and controls, its prompt's place in their list
+    is_greedy: bool  # for outputs, whether it was sampled at temperature 0
+    control: int  # for controls, which of the load's
+    has_input: bool  # for controls, whether it has the adapter or picture under test
+    turn: int  # for controls, which round; there is one for each DP engine
+
+
+class RequestFields(RequestLabels, AnswerFields):
+    engine: int | None  # the DP engine that it was pinned to
+    drafted: NotRequired[int | None]  # for speculation, tokens drafted; None without the metric
+    accepted: NotRequired[int | None]  # for speculation, tokens accepted; likewise
+
+
+class PatternCounts(TypedDict, total=False):
+    """What was counted while a pattern ran."""
+
+    sent: int  # requests; absent for a command
+    tokens: int  # that were generated
+    lacks_counter: bool  # /metrics did not give the tokens
+    by_engine: list[int]  # with DP, the tokens of each engine
+    errors: int  # requests that vLLM counted with that finish reason
+    code: int | None  # a command's exit code; None if it ran out of time
+    last_line: str | None  # of a command's output
+    responses: dict[str, int]  # vLLM's responses to a command, by class such as 2xx
+    began: float  # the time at which a command was started
+    most_running: int  # the most requests of a command that vLLM ran at once
+
+
+class PatternDoneFields(PatternCounts):
+    pattern: int  # its place in the scenario's `load`
+    seconds: float  # that it took
+
+
+class LoadCutFields(TypedDict):
+    patterns: int  # how many had run
+
+
+class LoadDoneFields(TypedDict):
+    corrupted: NotRequired[int]  # requests with NaN in their logits, by vLLM's count
+
+
+WaitStage = Literal["startup", "load", "shutdown", "collective"]
+
+
+class GaveUpFields(TypedDict):
+    stage: WaitStage  # whose timeout ran out
+    seconds: float  # that timeout
+    unfinished: NotRequired[int]  # in a load, the requests that were open
+
+
+class CompilingFields(TypedDict):
+    seconds: float  # the stall timeout
+    sign: str | None  # what showed that vLLM was compiling
+
+
+class CpuSampleFields(TypedDict):
+    age: float  # seconds from its end to the event
+    seconds: float  # its length
+    own: float  # CPU seconds that the node's processes used
+    busy: float  # CPU seconds that all processes used on its cores
+    waited: dict[str, float]  # by pid, seconds that its most delayed thread waited for a CPU
+
+
+class CpuWaitFields(TypedDict):
+    node: int  # its place in the manifest's `nodes`
+    cores: int  # how many it may use
+    seconds: float | None  # of waiting in all; None if the kernel does not tell
+    samples: list[CpuSampleFields]  # the oldest is the first
+
+
+Frame = Sequence[Any]  # function, file, and for Python the line
+
+
+class ProcessStateFields(TypedDict):
+    pid: int  # as its node sees it
+    state: str  # the letter in /proc/PID/stat
+    wchan: str | None  # the kernel function in which it sleeps
+    cpu: float | None  # the share of a core that it uses
+    trouble: str | None  # why a stack is missing
+
+
+class StackFields(ProcessStateFields):
+    node: int  # its place in the manifest's `nodes`
+    frames: list[Frame]  # of its main thread, innermost first
+
+
+class LastCollectiveFields(TypedDict):
+    """A rank's last collective in one process group, from torch's flight recorder."""
+
+    group: str  # the group's name
+    number: int  # its sequence number in the group
+    name: str  # such as all_reduce
+    sizes: list[Any]  # the shapes of its inputs
+    is_done: bool  # whether it has completed
+
+
+class StacksFields(TypedDict):
+    processes: list[StackFields]  # vLLM's own, without their helpers
+    gpu_utilisation: dict[str, int]  # in percent, by UUID
+    collectives: dict[str, list[LastCollectiveFields]]  # by rank
+    trouble: list[str]  # why a node gave no stacks
+
+
+class DumpFields(PidFields):
+    bytes: int  # its size
+    file: NotRequired[str]  # its path in the recording, if it was kept
+    output: NotRequired[str | None]  # what cuda-gdb said
+
+
+class CoreDumpsFields(TypedDict):
+    is_on: bool  # whether the driver was asked for dumps
+    has_debugger: bool  # whether cuda-gdb is at hand
+    dumps: list[DumpFields]  # in the order in which their processes faulted
+
+
+class NodeFactsFields(TypedDict):
+    """What a node looks like without torch."""
+
+    interfaces: list[str]  # the network interfaces that are up
+    shm_free: int | None  # bytes in /dev/shm; None if it has no limit
+    driver_cuda: NotRequired[int]  # from cuDriverGetVersion
+    cuda_init: NotRequired[int]  # the result of cuInit
+
+
+class CollectiveFields(TypedDict, total=False):
+    """Either a node's `facts`, or news of one `rank`."""
+
+    node: int  # its place in the manifest's `nodes`
+    facts: NodeFactsFields  # once for each node
+    rank: int  # that the rest is about
+    step: str  # that it begins: import, connect, nccl, peers or done
+    torch: str  # torch's version
+    cuda: str | None  # the version that torch is built for
+    peers: list[int]  # the GPUs to which it can copy directly
+    error: str  # the exception that ended it
+    code: int  # its exit code, unless that is 0
+
+
+class SignalFields(TypedDict):
+    signal: str  # its name
+    to: Literal["server", "group"]  # each node's top process, or that one's process group
+    when: str  # the scenario's `shutdown.when`, or `failure`
+
+
+class FaultFields(PidFields):
+    signal: str  # its name
+    rank: int  # that the process holds
+
+
+class FinishedFields(TypedDict):
+    code: NotRequired[int | None]  # a script's exit code
+
+
+class StressDoneFields(TypedDict):
+    unfinished: int  # streams that had neither ended nor failed
+
+
+class ShmFileFields(TypedDict):
+    node: int  # its place in the manifest's `nodes`
+    name: str  # in /dev/shm
+    bytes: int  # its size
+    ours: bool  # whether one of vLLM's processes was seen to hold it
+    in_use: bool  # whether a process still holds it
+
+
+class LeftoversFields(TypedDict):
+    processes: list[PidFields]  # that were still running
+    shm: list[ShmFileFields]  # files that appeared in /dev/shm and stayed
+    ports: list[int]  # that were still open
+
+
+Keywords = ParamSpec("Keywords")
+Fields = TypeVar("Fields", bound=Mapping[str, object], covariant=True)
+
+
+@dataclass(frozen=True)
+class Event(Generic[Fields]):
+    """One line of events.jsonl."""
+
+    time: float  # seconds since the recording began
+    kind: str  # one of `EventKind`, unless a newer harness wrote it
+    fields: Fields  # the rest of the line
+
+
+AnyEvent = Event[Mapping[str, object]]
+RequestEvent = Event[RequestFields]
+
+
+class TypedKind(str, Generic[Keywords, Fields]):
+    """The name of a kind of event. It tells mypy which fields to expect in reads and writes."""
+
+    def __new__(cls, name: str, _fields: Callable[Keywords, Fields] | None = None) -> Self:
+        return super().__new__(cls, name)
+
+    def matches(self, event: AnyEvent) -> TypeGuard[Event[Fields]]:
+        return event.kind == self
+
+
+class EventKind:
+    """Every kind of event, with its fields."""
+
+    SKIPPED = TypedKind("skipped", ReasonFields)  # the case cannot run here
+    MACHINE_ERROR = TypedKind("machine-error", MachineErrorFields)  # not vLLM's fault
+    PLACED = TypedKind("placed", NoFields)  # it has its devices, after fetching and waiting
+    GPU_MEMORY = TypedKind("gpu-memory", GpuMemoryFields)
+    GPU_EVENT = TypedKind("gpu-event", GpuEventFields)  # an Xid, new ECC errors, or a lost GPU
+    GPU_PROCESSES = TypedKind("gpu-processes", GpuProcessesFields)  # once the server is ready
+    SPAWNED = TypedKind("spawned", PidFields)  # a node's top process
+    PROCESS = TypedKind("process", ProcessFields)  # any process, when born or retitled
+    FROZEN = TypedKind("frozen", FrozenFields)  # a signal stopped a process, or let it continue
+    DRIVER = TypedKind("driver", DriverFields)  # offline, the process with a DP rank's `LLM`
+    EXIT = TypedKind("exit", ExitFields)  # of any process
+    LISTENING = TypedKind("listening", ListeningFields)  # our server answers, but may not work
+    ENGINES = TypedKind("engines", EnginesFields)  # the proof that each DP engine works
+    READY = TypedKind("ready", NoFields)  # the startup is over
+    GUEST = TypedKind("guest", NoFields)  # a program sends requests, which are not recorded
+    REQUEST = TypedKind("request", RequestFields)  # when it has ended
+    PATTERN_DONE = TypedKind(
+        "pattern-done", PatternDoneFields
+    )  # one entry of the scenario's `load`
+    LOAD_CUT = TypedKind("load-cut", LoadCutFields)  # an exploration's time ran out
+    LOAD_DONE = TypedKind("load-done", LoadDoneFields)  # the load and its checks are over
+    GAVE_UP = TypedKind("gave-up", GaveUpFields)  # the run stopped waiting for something
+    COMPILING = TypedKind("compiling", CompilingFields)  # a stall was excused
+    CPU_WAIT = TypedKind("cpu-wait", CpuWaitFields)  # how long a node's processes waited for a CPU
+    STACKS = TypedKind("stacks", StacksFields)  # after a hang
+    CORE_DUMPS = TypedKind("core-dumps", CoreDumpsFields)  # after a kernel's fault
+    COLLECTIVE = TypedKind("collective", CollectiveFields)  # a report of the plain all-reduce
+    SIGNAL = TypedKind("signal", SignalFields)  # the request to stop
+    FAULT = TypedKind("fault", FaultFields)  # the harness killed or froze a rank on purpose
+    FINISHED = TypedKind("finished", FinishedFields)  # offline work has come to its own end
+    STRESS_DONE = TypedKind("stress-done", StressDoneFields)  # the streams open during a stop
+    LEFTOVERS = TypedKind("leftovers", LeftoversFields)  # when everything should have gone
+    CLEAN_UP = TypedKind("clean-up", NoFields)  # from here on, the harness is the one that kills
+    INTERRUPTED = TypedKind("interrupted", ReasonFields)  # by a signal or the deadline
+    CLOSED = TypedKind("closed", NoFields)  # without it, the recording was cut off
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    number: int
+    time: float
+    node: int
+    pid: int  # of the writer; 0 where unknown
+    text: str
+
+
+def require_readable(what: object, its_format: int, newest_known: int) -> None:
+    if its_format > newest_known:
+        raise UsageError(f"{what} was written by a newer vllm-harness; upgrade to read it")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    manifest: Manifest = json.loads((folder / MANIFEST).read_bytes())
+    require_readable(folder, manifest["format"], RECORDING_FORMAT)
+    return manifest
+
+
+def no_manifest() -> Manifest:
+    """Stands in where only a verdict is left to report."""
+    return cast(Manifest, {})
+
+
+def write_atomically(file: Path, content: str) -> None:
+    draft = file.with_name(f".{file.name}.draft")
+    draft.write_text(content, "utf-8")
+    os.replace(draft, file)
+
+
+def write_json(file: Path, value: Any) -> None:
+    write_atomically(file, json.dumps(value, indent=2) + "\n")

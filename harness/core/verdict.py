@@ -1,0 +1,237 @@
+"""The verdict, as verdict.json has it."""
+
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from harness.core.kinds import Kind, Phase
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"  # vLLM is at fault
+    ERROR = "error"  # the machine or the harness is
+    SKIPPED = "skipped"
+    UNKNOWN = "unknown"  # a pasted log that decides nothing
+
+
+class Check(StrEnum):
+    STARTUP = "startup"
+    LOAD = "load"
+    SHUTDOWN = "shutdown"
+    ILLEGAL_MEMORY_ACCESS = "illegal_memory_access"
+
+
+STAGES = (Check.STARTUP, Check.LOAD, Check.SHUTDOWN)  # in the order of a run
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    ERROR = "error"
+    NOT_RUN = "not-run"
+
+
+@dataclass(kw_only=True)
+class Failure:
+    """One error, however often and on however many ranks it showed."""
+
+    kind: Kind
+    rank: int | None = None  # the first on which it showed
+    position: str | None = None  # of that rank, such as "DP1 TP0"
+    phase: Phase | None = None
+    line: int | None = None
+    file: str | None = None  # where several logs are judged together
+    container: str | None = None  # or the pod or task, where a log says who wrote each line
+    message: str
+    signature: str = ""
+    rule: str | None = None
+    rule_reason: str | None = None  # of a user's own rule
+    ranks: list[int] = field(default_factory=list)
+    process: str | None = None  # the stem of its file under ranks/
+    function: str | None = None
+    count: int = 1
+    excerpt: list[tuple[int, str]] = field(default_factory=list)
+    chain: list[tuple[int, str]] = field(default_factory=list)  # exceptions that led to this one
+
+
+@dataclass
+class KnownFinding:
+    name: str
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class ShutdownFailure:
+    """One cause of a failed stop, as a `known_failure` for the stop alone is matched with it."""
+
+    kind: Kind
+    text: str
+
+
+@dataclass
+class Gap:
+    seconds: int
+    line: int  # the last before it
+    step: str | None
+    file: str | None
+
+
+@dataclass
+class LastStep:
+    step: str
+    line: int
+    file: str | None
+
+
+@dataclass
+class LoadFigures:
+    """Of one pattern. Times are in seconds; what its requests cannot show is None."""
+
+    pattern: str
+    requests: int
+    seconds: float
+    throughput: float  # generated tokens a second
+    ttft_p50: float | None
+    ttft_p99: float | None
+    itl_p50: float | None
+    itl_p99: float | None
+
+
+@dataclass
+class Ending:
+    signal: str
+    to: str  # "server", "group" or such as "rank 1"
+    completed: int  # requests, after the signal
+    failed: int
+    seconds: float | None  # until every process had gone
+
+
+@dataclass
+class OutputFigures:
+    reference: str | None
+    tokens: int = 0  # that were compared, or without a reference looked at
+    near_ties: int = 0
+    largest_difference: float = 0.0  # between log-probabilities
+
+
+@dataclass
+class StackGroup:
+    """Processes whose main threads stand in the same place."""
+
+    processes: list[str]  # the stems of their files under stacks/
+    ranks: list[int]
+    doing: str
+    state: str  # of the first, by the kernel
+    place: str | None  # the frame that says most
+    frames: list[str]  # of the first, from the inside out
+
+
+@dataclass
+class Hang:
+    odd_ranks: list[int]
+    groups: list[StackGroup]  # the odd one first, then other ranks, then what holds no rank
+    gpu_utilisation: dict[str, int]  # per cent, by UUID
+    collectives: list[str]  # where torch's flight recorder shows ranks apart
+
+
+@dataclass(kw_only=True)
+class Kernel:
+    found_by: str  # "core dump" or "blocking rerun"
+    part: str | None  # the rerun's folder
+    rank: int | None
+    name: str | None = None
+    exception: str | None = None
+    device: int | None = None  # as that process counts them
+    source: str | None = None
+    launched_in: str | None = None  # a function of vLLM's
+    dump: str | None = None
+
+
+@dataclass
+class GpuUse:
+    """Memory is in bytes, and the whole device's."""
+
+    uuid: str
+    index: int
+    before: int | None
+    peak: int | None
+    after: int | None
+    ranks: list[int]
+    events: list[str]
+
+
+@dataclass
+class Preflight:
+    passed: bool
+    summary: str
+    fix: str | None = None  # set if the machine is to blame
+
+
+@dataclass(kw_only=True)
+class Verdict:
+    format: int = 1
+    outcome: Outcome
+    expected: bool = False  # it failed, and only as its scenario's known_failure says
+    unexpected_pass: bool = False
+    reason: str | None = None  # of the skip, the known failure or the unknown outcome
+    checks: dict[Check, Status] = field(
+        default_factory=lambda: dict.fromkeys(Check, Status.NOT_RUN)
+    )
+    root_cause: Failure | None = None
+    part: str | None = None  # the restart or the reference, if that is where the root cause is
+    cause_is_missing: bool = False  # the root cause is only the first consequence
+    silent_ranks: list[int] = field(default_factory=list)
+    other_failures: list[Failure] = field(default_factory=list)
+    consequences: list[Failure] = field(default_factory=list)
+    notes: list[Failure] = field(default_factory=list)
+    load: list[LoadFigures] = field(default_factory=list)
+    outputs: OutputFigures | None = None
+    ending: Ending | None = None
+    kernel: Kernel | None = None
+    hang: Hang | None = None
+    preflight: Preflight | None = None
+    gpus: list[GpuUse] = field(default_factory=list)
+    evidence_notes: list[str] = field(default_factory=list)  # mostly what could not be had, and why
+    gaps: list[Gap] = field(default_factory=list)
+    last_step: LastStep | None = None
+    next_steps: list[str] = field(default_factory=list)
+    vllm_version: str | None = None
+    known_findings: list[KnownFinding] = field(default_factory=list)
+    shutdown_failures: list[ShutdownFailure] = field(default_factory=list)  # if nothing else failed
+    stand_ins: list[str] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def stage_failed_by(self, failure: Failure) -> Check | None:
+        """The first that failed. Only the root cause of the case's own launch has one."""
+        if failure is not self.root_cause or self.part:
+            return None
+        return next((stage for stage in STAGES if self.checks.get(stage) is Status.FAILED), None)
+
+    @property
+    def causes(self) -> list[Failure]:
+        """The root cause, and then the other failures."""
+        return [*filter(None, [self.root_cause]), *self.other_failures]
+
+    @property
+    def signatures(self) -> set[str]:
+        return {cause.signature for cause in self.causes}
+
+    @property
+    def has_run(self) -> bool:
+        return self.outcome in (Outcome.PASSED, Outcome.FAILED)
+
+    @property
+    def is_unproven(self) -> bool:
+        return self.root_cause is not None and self.root_cause.kind is Kind.UNPROVEN
+
+    @property
+    def is_unexpected_failure(self) -> bool:
+        return self.outcome is Outcome.FAILED and not self.expected
+
+
+def machine_verdict(message: str, kind: Kind = Kind.MACHINE) -> Verdict:
+    return Verdict(outcome=Outcome.ERROR, root_cause=Failure(kind=kind, message=message))

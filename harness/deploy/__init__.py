@@ -1,1 +1,0 @@
-"""Where a case runs and on which nodes, and those nodes while they run."""

@@ -1,1 +1,0 @@
-"""From the names of logs, or of a recording, to a verdict and its report."""

@@ -1,1 +1,0 @@
-"""What changed: the recordings of many nights, read as one history."""

@@ -1,1 +1,0 @@
-"""From lines to processes, ranks and findings. Nothing here launches anything."""

@@ -1,1 +1,0 @@
-"""The model of a case, as a folder on this machine."""

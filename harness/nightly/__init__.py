@@ -1,0 +1,1 @@
+"""The recordings of many nights, read as one history."""

@@ -1,0 +1,152 @@
+"""Searching for the culprits of tonight's failures, within one budget of time."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from harness.analysis.reports.failures import deciding_lines, summary
+from harness.core.errors import MachineError, UsageError
+from harness.core.recording.format import write_atomically
+from harness.core.recording.secrets import MASK
+from harness.core.text import duration, progress
+from harness.core.verdict import Failure
+from harness.nightly.changes import CaseChange, State, recorded_spec
+from harness.nightly.culprits import NOT_SEARCHED, Culprit, Ends, FailureGroup, ends_of, remember
+from harness.nightly.observation import Observation
+from harness.nightly.setting import scenario_digest
+from harness.run.environment import masker_for
+from harness.scenario.cases import Case
+from harness.scenario.catalogue import select_cases
+from harness.scenario.project import Project
+from harness.scenario.schema import Scenario
+from harness.scenario.settings import Settings
+from harness.search.bisect.bisection import Bisection
+from harness.search.bisect.candidates import BisectOptions
+from harness.search.bisect.conclusion import Conclusion
+from harness.search.bisect.report import failures_of_the_good, headline, issue_text
+from harness.search.strategy import SearchOutcome
+from harness.search.subjects import BugFilter, CaseSubject
+from harness.search.trial import Bug
+from harness.targets.names import is_commit, short
+
+_OPEN = (
+    NOT_SEARCHED,
+    SearchOutcome.OUT_OF_BUDGET,
+    SearchOutcome.ERROR,
+    SearchOutcome.BAD_END_UNTESTABLE,
+)
+_SEARCHED_FOR = (State.NEW_FAILURE, State.STILL_FAILING)
+
+
+@dataclass(frozen=True)
+class Searcher:
+    project: Project
+    settings: Settings
+    repo: Path | None
+
+    def search(self, entries: Sequence[FailureGroup], seconds: float) -> None:
+        """Each gets an equal share of what is left, and then those cut short get the rest."""
+        deadline = time.monotonic() + seconds
+        waiting = [entry for entry in entries if self._is_open(entry)]
+        for _ in range(2 if len(waiting) > 1 else 1):
+            for number, entry in enumerate(waiting):
+                self._search(entry, deadline - time.monotonic(), len(waiting) - number)
+            waiting = [e for e in waiting if e.culprit and e.culprit.outcome in _OPEN[:2]]
+
+    def _is_open(self, entry: FailureGroup) -> bool:
+        if entry.state not in _SEARCHED_FOR:
+            return False
+        if entry.culprit is None or entry.culprit.outcome in _OPEN:
+            return True
+        # A clone takes an answer on from a release to a commit.
+        first_bad = entry.culprit.first_bad
+        return bool(self.repo and first_bad and not is_commit(first_bad))
+
+    def _search(self, entry: FailureGroup, left: float, sharers: int) -> None:
+        try:
+            change, seen, ends = self._cheapest(entry)
+            if left <= seen.seconds:
+                raise UsageError("the time budget has no room for a run")
+            share = max(left / sharers, seen.seconds)
+            progress(f"Bisecting {seen.case}, for at most {duration(share)}")
+            found = self._bisect(seen, change.failure or entry.failure, ends, share)
+            culprit = self._describe(found)
+            # A search that goes on from a release to a commit must not lose its first answer.
+            if culprit.first_bad or not (entry.culprit and entry.culprit.first_bad):
+                entry.culprit = culprit
+                remember(self.settings.results, change, culprit)
+        except (UsageError, MachineError, OSError) as error:
+            entry.culprit = entry.culprit or Culprit(outcome=NOT_SEARCHED, reason=str(error))
+
+    def _cheapest(self, entry: FailureGroup) -> tuple[CaseChange, Observation, Ends]:
+        """Of the cases that are as new as the entry says."""
+        options = [
+            (change, change.shown_by, ends)
+            for change in entry.changes
+            if change.state is entry.state and change.shown_by
+            if isinstance(ends := ends_of(change), Ends)
+        ]
+        if not options:
+            raise UsageError(ends_of(entry.lead))
+        if not (usable := [option for option in options if self.repo or not option[2].has_commit]):
+            raise UsageError("a search among commits needs --repo with a clone of vLLM")
+        return min(usable, key=lambda option: _cost(option[0]))
+
+    def _bisect(self, seen: Observation, bug: Failure, ends: Ends, seconds: float) -> Conclusion:
+        spec = recorded_spec(seen, self.project).without("vllm")
+        settings = spec.without_missing_rules().apply_to(self.settings)
+        question = BisectOptions(ends.good, ends.bad, repo=self.repo, max_seconds=seconds)
+        subject, wanted = CaseSubject(self._case(seen)), BugFilter(bug=_as_bug(bug, seen))
+        return Bisection(question, subject, wanted, settings).run(False)
+
+    def _describe(self, found: Conclusion) -> Culprit:
+        write_atomically(report := found.journal.folder / "report.md", issue_text(found))
+        commit = found.commit(found.culprit)
+        return Culprit(
+            outcome=found.outcome,
+            reason=None if found.culprit else headline(found).replace("`", ""),
+            first_bad=found.culprit,
+            last_good=found.sides(found.finding)[0],
+            subject=commit.subject if commit else None,
+            candidates=found.suspects if found.bug and not found.culprit else [],
+            confidence=found.finding.answer.confidence,
+            runs=len(found.runs),
+            changed_packages=[change.package for change in found.changes or ()],
+            other_failures=[
+                f"{short(name)} counts as good, but fails in {share}: {text}"
+                for name, share, text in failures_of_the_good(found)
+            ],
+            link=found.pull_request or found.compare_link,
+            report=str(report.relative_to(self.settings.results)),
+        )
+
+    def _case(self, seen: Observation) -> Case:
+        """The scenario's file has the secrets and the scripts that its recording lacks."""
+        for case in self._namesakes(seen):
+            keys = masker_for(case.scenario).value(case.scenario.model_dump(mode="json"))
+            if seen.setting and scenario_digest(keys) == seen.setting.scenario:
+                return case
+        keys = seen.manifest["scenario"]
+        if MASK not in str(keys):
+            with suppress(ValidationError):
+                return Case(seen.case, Path(seen.manifest["file"]), Scenario.model_validate(keys))
+        raise UsageError(f"the scenario of {seen.case} is not here as it was run")
+
+    def _namesakes(self, seen: Observation) -> Iterator[Case]:
+        for name in (seen.case, seen.manifest["file"]):
+            with suppress(UsageError):
+                yield from (c for c in select_cases(self.project, [name]) if c.id == seen.case)
+
+
+def _cost(change: CaseChange) -> float:
+    """By the last good night, so that every later night picks the case whose journal is there."""
+    return change.last_good.last.seconds if change.last_good else 0.0
+
+
+def _as_bug(failure: Failure, seen: Observation) -> Bug:
+    lines = [text for _, text in deciding_lines(failure)]
+    return Bug(summary(failure), lines, failure.signature, seen.verdict.stage_failed_by(failure))

@@ -1,0 +1,194 @@
+"""As much of a recording's log as a page can hold, by process, in one pass."""
+
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+from harness.analysis.logs.roster import Process, Roster
+from harness.core.compat.prefixes import ParsedLine, parse_line
+from harness.core.recording.format import (
+    COMBINED_LOG,
+    LINE_INDEX,
+    Event,
+    EventKind,
+    ExitFields,
+    Line,
+    PidFields,
+)
+from harness.core.recording.reader import Recording
+from harness.core.text import printable, shorten
+from harness.core.topology import Topology
+
+LONGEST_LINE = 2000
+_LEAST_QUOTA = 10
+_PARTS = 6  # of a writer's quota: head, tail, errors, marks of a rank, before and after a cause
+_TROUBLE = re.compile(r"\bERROR\b|\bCRITICAL\b|Traceback \(most|Error\b|Fatal|terminate called")
+
+_Writer = tuple[bytes, bytes]  # a node and a pid
+_Raw = tuple[int, float, bytes]
+
+
+class ExcerptLine(NamedTuple):
+    number: int  # in combined.log
+    time: float
+    text: str
+    head: int  # the length of its prefix and its logger's header
+    is_trouble: bool
+    left_out: int  # of its writer's lines, just before it
+
+
+@dataclass
+class Lane:
+    label: str
+    position: str = ""
+    lines: list[ExcerptLine] = field(default_factory=list)
+    total: int = 0
+    active: set[float] = field(default_factory=set)  # when it printed, the lines left out too
+    born: float | None = None
+    exit: Event[ExitFields] | None = None
+
+
+class _Sieve:
+    """One writer's first and last lines, its first errors, and what surrounds the causes."""
+
+    def __init__(self, quota: int) -> None:
+        self.kept: dict[int, _Raw] = {}  # by their place among this writer's lines
+        self.recent: deque[_Raw] = deque(maxlen=quota)
+        self.active: set[float] = set()
+        self.count = 0
+        self.quota = self.owed = self.errors = self.marks = quota
+
+    def add(self, row: _Raw) -> None:
+        self.count += 1
+        self.recent.append(row)
+        text = row[2]
+        if self.owed:
+            self.owed -= 1
+        elif self.errors and (b"ERROR" in text or b"Error" in text or b"Traceback" in text):
+            self.errors -= 1
+        elif self.marks and (b"world_size=" in text or b"load model" in text):
+            self.marks -= 1
+        else:
+            self.active.add(round(row[1], 2))
+            return
+        self.kept[self.count] = row
+
+    def keep_surroundings(self) -> None:
+        self.kept.update(enumerate(self.recent, self.count - len(self.recent) + 1))
+        self.owed = self.quota
+
+
+def lanes_of(recording: Recording, lines: Collection[int], budget: int) -> list[Lane]:
+    """`lines` are those of the causes, and `budget` is about the most bytes to keep."""
+    keys = recording.manifest["topology"]
+    roster = Roster(Topology(keys["dp"], keys["tp"], keys["pp"], keys["ep"]))
+    born, exits = _meet_processes(recording, roster)
+    sieves = _sift(recording, lines, budget)
+    rows = [
+        (Line(number, time, int(node), int(pid), raw.decode(errors="replace")), place - before - 1)
+        for (node, pid), sieve in sieves.items()
+        for places in [sorted(sieve.kept)]
+        for before, place in zip([0, *places], places, strict=False)
+        for number, time, raw in [sieve.kept[place]]
+    ]
+    shown: dict[Process, list[ExcerptLine]] = defaultdict(list)
+    for line, left_out in sorted(rows, key=lambda row: row[0].number):
+        parts = parse_line(line.text)
+        process = [roster.see_line(line, part) for part in parts][-1]
+        shown[process].append(_shown(line, parts, left_out))
+
+    lanes: dict[str, Lane] = {}
+    for process in roster.processes:
+        if not (process.is_vital or process in shown):
+            continue
+        rank, label = roster.rank(process), roster.label(process)
+        is_helper = not (process.is_vital or any(s.number in lines for s in shown[process]))
+        label = "others" if is_helper else label
+        lane = lanes.setdefault(label, Lane(label, "" if rank is None else roster.position(rank)))
+        lane.lines = sorted([*lane.lines, *shown[process]])
+        lane.total += sum(1 + line.left_out for line in shown[process])
+        sieve = sieves.get((b"%d" % process.node, b"%d" % process.pid))
+        lane.active |= {*(line.time for line in shown[process]), *(sieve.active if sieve else ())}
+        if not is_helper:
+            lane.born, lane.exit = born.get(process), exits.get(process)
+    for rank in range(roster.topology.world_size):  # that a rank never came is worth seeing
+        lanes.setdefault(f"rank{rank}", Lane(f"rank{rank}", roster.position(rank)))
+    return sorted(lanes.values(), key=_order)
+
+
+def _meet_processes(
+    recording: Recording, roster: Roster
+) -> tuple[dict[Process, float], dict[Process, Event[ExitFields]]]:
+    born: dict[Process, float] = {}
+    exits: dict[Process, Event[ExitFields]] = {}
+    for event in recording.events:
+        if EventKind.PROCESS.matches(event):
+            roster.see_process(
+                event.fields["node"],
+                event.fields["pid"],
+                event.fields["ppid"],
+                event.fields["title"],
+            )
+        elif event.kind not in (EventKind.SPAWNED, EventKind.DRIVER, EventKind.EXIT):
+            continue
+        who = cast(PidFields, event.fields)
+        process = roster.get(who["node"], who["pid"])
+        born.setdefault(process, event.time)
+        process.is_top |= event.kind == EventKind.SPAWNED
+        if EventKind.DRIVER.matches(event):
+            process.drives = event.fields["engine"]
+        elif EventKind.EXIT.matches(event):
+            exits.setdefault(process, event)
+    return born, exits
+
+
+def _sift(recording: Recording, lines: Collection[int], budget: int) -> dict[_Writer, _Sieve]:
+    writers = Counter(writer for _, writer in _index(recording))
+    total, size = writers.total(), (recording.folder / COMBINED_LOG).stat().st_size
+    room = budget // max(20, min(LONGEST_LINE, size // max(1, total)))
+    talkers = sum(count > _LEAST_QUOTA for count in writers.values())
+    quota = total if total <= room else max(_LEAST_QUOTA, room // max(1, talkers) // _PARTS)
+    sieves = {writer: _Sieve(quota) for writer in writers}
+    # A hang has no line, so there the place to look at is where the harness stopped waiting.
+    ends = (recording.first(kind) for kind in (EventKind.GAVE_UP, EventKind.FAULT))
+    moment = min((event.time for event in ends if event), default=float("inf"))
+    rows = zip(_index(recording), recording.raw_lines(), strict=False)
+    for number, ((stamp, writer), raw) in enumerate(rows, 1):
+        time = float(stamp)
+        if number in lines or time >= moment:
+            moment = moment if time < moment else float("inf")
+            for sieve in sieves.values():
+                sieve.keep_surroundings()
+        if writer in sieves:  # a run that is still going on may have a new one
+            sieves[writer].add((number, time, raw[: 4 * LONGEST_LINE]))
+    for sieve in sieves.values():
+        sieve.keep_surroundings()
+    return sieves
+
+
+def _index(recording: Recording) -> Iterator[tuple[bytes, _Writer]]:
+    with (recording.folder / LINE_INDEX).open("rb") as rows:
+        next(rows, None)
+        for row in rows:
+            if row.endswith(b"\n"):
+                time, node, pid, *_ = row.split(b"\t")
+                yield time, (node, pid)
+
+
+def _shown(line: Line, parts: Sequence[ParsedLine], left_out: int) -> ExcerptLine:
+    text, last = printable(line.text.rstrip("\r").replace("\r", " ⏎ ")), parts[-1]
+    message = printable(last.message)
+    head = len(text) - len(message) if len(parts) == 1 and text.endswith(message) else 0
+    is_error = last.level in ("ERROR", "CRITICAL")
+    is_trouble = is_error or (last.level is None and _TROUBLE.search(text) is not None)
+    return ExcerptLine(
+        line.number, line.time, shorten(text, LONGEST_LINE), head, is_trouble, left_out
+    )
+
+
+def _order(lane: Lane) -> tuple[int, int, str]:
+    kinds = ("rank", "engine", "driver", "coordinator", "api-server", "launcher", "node", "")
+    kind = next(number for number, kind in enumerate(kinds) if lane.label.startswith(kind))
+    return kind, len(lane.label), lane.label

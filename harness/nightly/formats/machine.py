@@ -1,0 +1,144 @@
+"""A night's report as JSON and as JUnit XML. docs/nightly.md is their manual."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from junitparser import Error, Failure, Skipped, TestCase
+
+from harness.analysis.reports.failures import summary
+from harness.analysis.reports.junit import as_xml, attempt_case, bare_case
+from harness.core.text import printable
+from harness.core.verdict import Outcome
+from harness.nightly.changes import CaseChange, command_for
+from harness.nightly.culprits import FailureGroup
+from harness.nightly.night_report import NightReport, Trend
+from harness.nightly.nights import Point
+from harness.nightly.observation import DAMAGE, Observation
+from harness.scenario.project import Project
+
+NEWS_FORMAT = 1
+
+
+#: One JUnit file for a night. It holds a failure or an error exactly if the night is red.
+
+
+def merged_junit(news: NightReport) -> str:
+    return as_xml(_test_cases(news))
+
+
+def _test_cases(news: NightReport) -> Iterator[TestCase]:
+    numbers: Counter[str] = Counter()
+    for change in sorted(news.changes, key=lambda change: change.case):
+        extra = {"change": str(change.state)}
+        if change.point is None:
+            case = bare_case(change.case, 1, 0.0, extra)
+            reason = printable(change.reason or "")
+            gone = Failure(f"it was failing, and is {reason}", "not-run")
+            case.result = [gone if change.is_red else Skipped(reason)]
+            yield case
+            continue
+        for seen in change.point.attempts:
+            numbers[seen.case] += 1
+            yield _attempt(seen, numbers[seen.case], change, extra)
+    for number, problem in enumerate(news.problems, 1):
+        case = bare_case("the night is complete", number, 0.0, {})
+        case.result = [Error(printable(problem), "incomplete")]
+        yield case
+
+
+def _attempt(seen: Observation, number: int, change: CaseChange, extra: dict[str, str]) -> TestCase:
+    outcome = seen.verdict.outcome
+    try:
+        case = attempt_case(seen.attempt, number, extra)
+    except DAMAGE:  # it has no manifest, or not one that can be described
+        case = bare_case(seen.case, number, seen.seconds, extra)
+        if seen.verdict.expected or outcome is Outcome.SKIPPED:
+            case.result = [Skipped(seen.headline)]
+        elif outcome is not Outcome.PASSED:
+            case.result = [(Failure if seen.has_failed else Error)(seen.headline)]
+    assert change.point
+    if outcome is Outcome.SKIPPED and change.is_red and not change.point.runs:
+        case.result = [Failure(f"it ran before, and is now skipped: {seen.headline}", "not-run")]
+    elif outcome is Outcome.ERROR and change.point.attempts[-1].verdict.outcome is not outcome:
+        case.result = [Skipped(f"tried again after an error: {seen.headline}")]
+    return case
+
+
+#: A night's news as JSON. docs/nightly.md is its manual.
+
+
+def news_json(news: NightReport, project: Project) -> dict[str, Any]:
+    return {
+        "format": NEWS_FORMAT,
+        "outcome": "red" if news.exit_code else "green",
+        "exit_code": news.exit_code,
+        "night": news.tonight.id,
+        "runs": [str(run.folder) for run in news.tonight.runs],
+        "earlier_nights": len(news.history.nights),
+        "problems": news.problems,
+        "warnings": news.warnings,
+        "cases": [_case(change) for change in news.changes],
+        "failures": [_failure(entry, project) for entry in news.entries],
+        "speed": [_shift(trend) for trend in news.shifts],
+    }
+
+
+def _case(change: CaseChange) -> dict[str, Any]:
+    point = change.point
+    setting, seen = point and point.setting, change.shown_by or (point and point.last)
+    return {
+        "case": change.case,
+        "state": change.state,
+        "red": change.is_red,
+        "device": setting.device if setting else None,
+        "model": setting.model if setting else None,
+        "hardware": setting.hardware if setting else None,
+        "version": point.build.version if point and point.build else None,
+        "signature": change.failure.signature if change.failure else None,
+        "since": _night(change.since),
+        "last_good": _night(change.last_good),
+        "rate": asdict(change.rate) if change.rate else None,
+        "reason": change.reason,
+        "notes": change.notes,
+        "recording": str(seen.folder) if seen and seen.folder else None,
+    }
+
+
+def _failure(entry: FailureGroup, project: Project) -> dict[str, Any]:
+    return {
+        "signature": entry.failure.signature,
+        "state": entry.state,
+        "summary": summary(entry.failure),
+        "kind": entry.failure.kind,
+        "rank": entry.failure.rank,
+        "cases": [change.case for change in entry.changes],
+        "shared": entry.shared,
+        "culprit": entry.culprit.model_dump(exclude={"format"}) if entry.culprit else None,
+        "rerun": command_for(entry.lead, project),
+    }
+
+
+def _night(point: Point | None) -> dict[str, Any] | None:
+    if point is None:
+        return None
+    return {
+        "run": point.last.run.name,
+        "started": point.night.started.isoformat(timespec="seconds"),
+        "target": point.build.spec if point.build else None,
+        "version": point.build.version if point.build else None,
+    }
+
+
+def _shift(trend: Trend) -> dict[str, Any]:
+    return {
+        "case": trend.case,
+        "figure": trend.metric.name,
+        "load": trend.metric.load,
+        "value": trend.value,
+        "median": trend.median,
+        "usual": trend.usual,
+        "samples": len(trend.samples),
+        "worse": trend.is_worse,
+    }

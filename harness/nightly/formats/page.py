@@ -1,0 +1,221 @@
+"""A night's report as one HTML file that needs nothing else."""
+
+import base64
+import gzip
+import hashlib
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from harness.analysis.reports import failures
+from harness.analysis.reports.terminal import facts, group_in_words
+from harness.core.errors import UsageError
+from harness.core.recording.format import COMBINED_LOG
+from harness.core.recording.reader import Recording
+from harness.core.text import counted, printable, shorten
+from harness.core.verdict import Outcome
+from harness.nightly.changes import CaseChange, command_for
+from harness.nightly.formats import summary
+from harness.nightly.formats.excerpt import Lane, lanes_of
+from harness.nightly.formats.plots import (
+    Plot,
+    TimelinePlot,
+    cause_lane,
+    cause_time,
+    latency_plots,
+    timelines,
+    trend_plot,
+)
+from harness.nightly.night_report import NightReport
+from harness.nightly.nights import Night, Point
+from harness.nightly.observation import DAMAGE
+from harness.scenario.project import Project
+
+NIGHTS_SHOWN, _VERSIONS_SHOWN = 30, 12
+_NO_VERSION = "no vLLM"
+
+
+# Bytes of log text, before compression. A browser unpacks a case's only when it is looked at.
+_LOGS_OF_A_CASE, _LOGS_OF_A_PAGE = 8_000_000, 80_000_000
+_TRENDS_OF_A_FAILURE = ("startup", "ttft_p99", "itl_p99", "throughput")
+_MOST_SHIFTS_PLOTTED = 24
+
+
+#: The grid of cases and vLLM versions. A cell has a square for each night.
+
+
+class Square(NamedTuple):
+    kind: str
+    title: str
+    is_tonight: bool
+
+
+@dataclass
+class GridRow:
+    change: CaseChange
+    cells: list[list[Square]]
+
+
+@dataclass
+class Grid:
+    versions: list[str]  # the last one used comes last
+    rows: list[GridRow]
+    has_several_settings: bool
+
+
+def grid_of(news: NightReport) -> Grid:
+    nights = [*news.history.nights[1 - NIGHTS_SHOWN :], news.tonight]
+    order = {night: number for number, night in enumerate(nights)}
+    usual = {night: _first_version(night) for night in nights}
+    last_used: dict[str, int] = {}
+    rows = []
+    for change in news.changes:
+        cells: dict[str, list[Square]] = defaultdict(list)
+        device = change.point.device if change.point else None
+        idle = [p for p in news.history.named(change.case) if not p.runs and p.device == device]
+        points = [*change.earlier, *idle, *filter(None, [change.point])]
+        for point in sorted((p for p in points if p.night in order), key=lambda p: order[p.night]):
+            version = str(point.build) if point.build else usual[point.night]
+            last_used[version] = max(last_used.get(version, 0), order[point.night])
+            cells[version].append(_square(point, point.night is news.tonight))
+        rows.append((change, cells))
+    versions = sorted(last_used, key=last_used.__getitem__)[-_VERSIONS_SHOWN:]
+    cases = [change.case for change in news.changes]
+    return Grid(
+        versions,
+        [GridRow(change, [cells[version] for version in versions]) for change, cells in rows],
+        len(set(cases)) < len(cases),
+    )
+
+
+def _first_version(night: Night) -> str:
+    """For the cases that never came as far as having one."""
+    return next((str(seen.build) for seen in night.observations if seen.build), _NO_VERSION)
+
+
+def _square(point: Point, is_tonight: bool) -> Square:
+    seen = (point.failures or [point.last])[-1]
+    if not point.runs:
+        kind = "skipped" if seen.verdict.outcome is Outcome.SKIPPED else "error"
+    elif not point.failures:
+        kind = "passed"
+    elif all(failure.verdict.expected for failure in point.failures):
+        kind = "known"
+    else:
+        kind = "mixed" if point.passes else "failed"
+    what = f"failed {len(point.failures)} of {len(point.runs)}" if kind == "mixed" else kind
+    why = "" if kind == "passed" else f": {shorten(seen.headline, 160)}"
+    return Square(kind, f"{point.night.day}, {what}{why}", is_tonight)
+
+
+#: A night's news as one HTML file that needs nothing else.
+
+
+@dataclass
+class FailureDetails:
+    timelines: list[TimelinePlot] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    logs: str | None = None  # JSON, compressed
+    lines_shown: int = 0
+    lines: int = 0
+    trouble: str | None = None
+
+
+class Page:
+    """Keeps what it has read of the logs, since a search has the page written twice."""
+
+    def __init__(self, news: NightReport, project: Project) -> None:
+        self._news, self._project = news, project
+        failing = [change for change in news.changes if change.shown_by]
+        budget = min(_LOGS_OF_A_CASE, _LOGS_OF_A_PAGE // max(1, len(failing)))
+        self._evidence = {change: _evidence(change, budget) for change in failing}
+
+    def html(self) -> str:
+        news, style, script = self._news, _asset("page.css"), _asset("page.js")
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        return (
+            _environment()
+            .get_template("page.html")
+            .render(
+                news=news,
+                grid=grid_of(news),
+                evidence=self._evidence,
+                anchors={change: f"case-{n}" for n, change in enumerate(self._evidence, 1)},
+                command_for=lambda change: command_for(change, self._project),
+                trend_plots=self._trend_plots,
+                shift_plots=[(t, trend_plot(t)) for t in news.shifts[:_MOST_SHIFTS_PLOTTED]],
+                style=Markup(style),
+                script=Markup(script),
+                script_digest=digest,
+            )
+        )
+
+    def _trend_plots(self, change: CaseChange) -> list[Plot]:
+        trends = self._news.trends.get(change, [])
+        chosen = [t for t in trends if t.metric.name in _TRENDS_OF_A_FAILURE and not t.metric.load]
+        return [trend_plot(trend) for trend in chosen if len(trend.samples) > 1]
+
+
+def _evidence(change: CaseChange, budget: int) -> FailureDetails:
+    seen, failure = change.shown_by, change.failure
+    if not (seen and failure and seen.folder):
+        return FailureDetails(trouble="It has no recording that can be read.")
+    folder = seen.folder / (seen.verdict.part or "")
+    if not (folder / COMBINED_LOG).exists():
+        return FailureDetails(trouble="Its logs have been pruned or removed.")
+    try:
+        recording = Recording(folder)
+        deciding = [number for number, _ in (*failure.chain, *failure.excerpt)]
+        lanes = lanes_of(recording, {failure.line} if failure.line else set(), budget)
+        views, blamed = timelines(recording, lanes, failure), cause_lane(lanes, failure)
+        logs = {
+            "origin": views[0].start,
+            "moment": cause_time(recording, lanes, failure),
+            "cause": failure.line,
+            "deciding": deciding,
+            "lanes": [_lane(lane, lane is blamed) for lane in lanes],
+        }
+        return FailureDetails(
+            views,
+            list(latency_plots(recording)),
+            base64.b64encode(gzip.compress(json.dumps(logs).encode(), 6, mtime=0)).decode(),
+            sum(len(lane.lines) for lane in lanes),
+            sum(lane.total for lane in lanes),
+        )
+    except (*DAMAGE, UsageError) as error:  # the verdict is still worth a page
+        return FailureDetails(trouble=f"Its logs cannot be read ({type(error).__name__}: {error}).")
+
+
+def _lane(lane: Lane, is_blamed: bool) -> dict[str, object]:
+    return {
+        "label": lane.label,
+        "position": lane.position,
+        "isBlamed": is_blamed,
+        "lines": lane.lines,
+    }
+
+
+def _asset(name: str) -> str:
+    return resources.files("harness.nightly.formats").joinpath("templates", name).read_text("utf-8")
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("harness.nightly.formats"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
+    )
+    environment.globals |= {"wording": summary, "failures": failures, "counted": counted}
+    environment.globals |= {"NIGHTS_SHOWN": NIGHTS_SHOWN}
+    environment.globals |= {"facts": facts, "group_in_words": group_in_words}
+    return environment

@@ -1,0 +1,122 @@
+"""What has to be the same for one run of a case to say something about another."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from harness.core.cache import digest
+from harness.core.recording.format import Manifest, ModelFields
+from harness.core.recording.secrets import Masker
+from harness.scenario.identity import keys_for_history
+from harness.scenario.schema import COMMENTARY, Scenario
+from harness.scenario.values import written_secrets
+
+# These change what a failure is called, or whether the case runs, and not what it does.
+_NO_BEARING = {*COMMENTARY, "requires", "plugin_flags"}
+
+
+class Setting(NamedTuple):
+    scenario: str  # a digest
+    device: str
+    model: str | None  # like the hardware, unknown if it never got as far as a launch
+    hardware: str | None
+    is_strict: bool
+    patches: tuple[str, ...]
+
+    def differences(self, other: "Setting") -> list[str]:
+        names = ("scenario", "device", "model", "hardware", "strictness", "patch")
+        return [name for name, a, b in zip(names, self, other, strict=True) if a != b]
+
+
+def setting_of(manifest: Manifest) -> Setting:
+    has_launched = "target" in manifest
+    return Setting(
+        scenario_digest(manifest["scenario"]),
+        str(manifest["device"]),
+        _model(manifest["model"]) if has_launched else None,
+        _hardware(manifest) if has_launched else None,
+        bool(manifest.get("strict")),
+        tuple(patch["digest"] for patch in manifest.get("target", {}).get("patches") or ()),
+    )
+
+
+def scenario_digest(keys: dict[str, Any]) -> str:
+    kept = {k: v for k, v in keys.items() if k not in _NO_BEARING}
+    if kept.get("container"):  # its image is the vLLM under test, which a history sees change
+        kept["container"] = kept["container"] | {"image": None}
+    return _digest(json.dumps(kept))
+
+
+def requirements_of(manifest: Manifest) -> str:
+    requires = manifest["scenario"].get("requires") or {}
+    return str(sorted(item for item in requires.items() if item[1] is not None))
+
+
+@lru_cache(maxsize=4096)
+def _digest(text: str) -> str:
+    """Without defaults, so that a key which a newer harness adds does not end the history."""
+    keys = json.loads(text)
+    keys = Masker(written_secrets(keys)).value(keys)  # an older harness masked fewer
+    try:
+        scenario = Scenario.model_validate(keys)
+    except ValidationError:
+        return digest(keys)
+    return digest(keys_for_history(scenario))
+
+
+def _model(model: ModelFields) -> str:
+    name = model["name"] + (f"@{revision[:10]}" if (revision := model.get("revision")) else "")
+    notes = ["dummy weights"] * bool(model.get("dummy_weights"))
+    notes += [f"{layers[0]} layers"] if (layers := model.get("layers")) else []
+    return ", ".join([name, *notes])
+
+
+def _hardware(manifest: Manifest) -> str:
+    """Which of two like GPUs a case got does not matter, and a new driver is a suspect."""
+    gpus = Counter(gpu["name"] for gpu in manifest.get("gpus") or ())
+    parts = [f"{count} x {name}" for name, count in sorted(gpus.items())]
+    parts = parts or [f"{manifest.get('host', {}).get('architecture', '')} {manifest['device']}"]
+    return ", ".join(parts + ["shared"] * bool(manifest.get("share_gpu"))).strip()
+
+
+def traits_of(manifest: Manifest) -> Iterator[str]:
+    """What failing cases may share, the most telling first. Each reads well after "all"."""
+    scenario, topology = manifest["scenario"], manifest["topology"]
+    sizes = {name: topology[name] for name in ("dp", "tp", "pp") if topology[name] > 1}
+    if topology["ep"]:
+        yield "with EP"
+    yield from (f"with {name.upper()}" for name in sizes)
+    yield "on more than one rank" if sizes else "on one rank"
+    yield "in eager mode" if manifest["mode"] == "eager" else "with CUDA graphs"
+    if manifest["mode"] not in ("eager", "graph"):
+        yield f"in {manifest['mode']} mode"
+    if len(manifest["nodes"]) > 1:
+        yield "on several nodes"
+    yield "with a server" if scenario["entrypoint"] == "serve" else "without a server"
+    yield from (f"with {name}={size}" for name, size in sizes.items())
+    if manifest["model"].get("has_experts"):
+        yield "with a mixture of experts"
+    yield f"with the model {manifest['model']['name']}"
+    for name, value in scenario["args"].items():
+        flag = f"with --{name.lstrip('-')}"
+        yield flag if value is True else f"{flag}={value}"
+    yield from (f"with {name}={value}" for name, value in scenario["env"].items())
+    loads = scenario["load"] if isinstance(scenario["load"], list) else [scenario["load"]]
+    yield from (f"under a {load['pattern']} load" for load in loads)
+    kinds = [kind for load in loads for kind in load.get("mix", ())]
+    features = [
+        key for key in ("adapter", "image", "json_schema", "tools") for k in kinds if k.get(key)
+    ]
+    yield from (f"with {key} in the mix" for key in dict.fromkeys(features))
+    if scenario.get("fault"):
+        yield "with a fault injected"
+    if (when := scenario.get("shutdown", {}).get("when", "idle")) != "idle":
+        yield f"stopped during {when}"
+    yield from (f"on {gpu['name']}" for gpu in manifest.get("gpus") or ())
+    if manifest.get("driver"):
+        yield f"with the driver {manifest['driver']}"
+    yield f"on vLLM {manifest['target']['version']}"

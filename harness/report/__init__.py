@@ -1,1 +1,0 @@
-"""Verdicts for people and for CI."""

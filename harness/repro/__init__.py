@@ -1,0 +1,1 @@
+"""From a bug report to a scenario, and from a failure to a bug report."""

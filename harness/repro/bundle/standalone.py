@@ -1,0 +1,183 @@
+"""The files that reproduce a recording without the harness: a script, and what it reads."""
+
+import pprint
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.reports.failures import summary
+from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.core.compat.flags import render_flags
+from harness.core.compat.versions import Feature, has
+from harness.core.recording.format import EventKind, NodeFields
+from harness.core.recording.reader import Recording
+from harness.core.recording.redaction import PLACEHOLDER
+from harness.core.recording.secrets import MASK
+from harness.core.verdict import Check, Failure, Status
+from harness.repro.replay.source import Replay
+from harness.run import commands, offline_job
+from harness.run.load import patterns
+from harness.scenario.load import Limits
+from harness.scenario.requests import Batch, Request
+from harness.targets.models import context_for
+from harness.targets.tiny_models import tiny_files
+
+SCRIPT = "reproduce.py"
+_TEMPLATE = Path(__file__).with_name("reproduce_script.py")
+_BLANK = "CASE: dict[str, Any] = {}"
+_TINY_FOLDER, _ANY_KEY = "./model", "any-key"
+_ADDRESSES = ("--master-addr", "--data-parallel-address")
+_OF_THAT_MACHINE = ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN", "PATH", "HOME", "USER", "VLLM_HOST_IP")
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+|\[masked\]")
+
+
+@dataclass(frozen=True)
+class Standalone:
+    replay: Replay
+    recording: Recording
+    own_files: dict[str, str]  # each one's name in the bundle, by its name in the scenario
+
+    def case(self) -> dict[str, Any]:
+        scenario = self.replay.case.scenario
+        timeouts, cause = scenario.timeouts, self.replay.root_cause
+        waits = [event.fields["seconds"] for event in self.recording.all(EventKind.PATTERN_DONE)]
+        return {
+            "reported": cause and summary(cause),
+            "error": [],
+            "phase": cause and cause.phase if scenario.entrypoint == "serve" else None,
+            "model": self._model(),
+            "nodes": [self._node(node) for node in self.replay.manifest["nodes"]],
+            "api_key": _ANY_KEY,
+            "stop": self._stop() if scenario.entrypoint == "serve" else None,
+            "timeouts": {
+                "startup": timeouts.startup,
+                "request": round(timeouts.stall + 2 * max(waits, default=0)),
+                "shutdown": timeouts.shutdown,
+            },
+        }
+
+    def data(self) -> dict[str, Any]:
+        """JSON, by the file's name."""
+        case, files = self.replay.case, dict[str, Any]()
+        scenario, node = case.scenario, self.replay.manifest["nodes"][0]
+        if scenario.model.is_tiny:
+            tiny = tiny_files(scenario.model.name, scenario.parallel.topology, context_for(case))
+            files = {f"model/{name}": content for name, content in tiny.items()}
+        if scenario.entrypoint == "offline":
+            model, flags = self._model(), self._flags(node["flags"])
+            files["job.json"] = offline_job.job_of(case, model, flags, "", node["envs"])
+        elif scenario.entrypoint == "serve":
+            files["requests.json"] = [*map(self._batch, self._batches())]
+        return files
+
+    def programs(self) -> dict[str, str]:
+        is_offline = self.replay.case.scenario.entrypoint == "offline"
+        return {"offline.py": commands.DRIVER.read_text()} if is_offline else {}
+
+    def gaps(self) -> Iterator[str]:
+        """What the harness did and the script does not."""
+        scenario = self.replay.case.scenario
+        left_out = {
+            "run the load's own command": any(load.command for load in scenario.load),
+            "kill or freeze a rank": scenario.fault,
+            "stop the server under load or during startup": scenario.shutdown.when != "idle",
+            "start the server a second time": scenario.shutdown.restart,
+            "check outputs": scenario.outputs or any(load.mix for load in scenario.load),
+            "check speed": any(load.limits != Limits() for load in scenario.load),
+            "set up a container": self.replay.manifest["runtime"] == "docker",
+            "look for what outlives the server": self.replay.verdict.checks[Check.SHUTDOWN]
+            is Status.FAILED,
+        }
+        yield from filter(left_out.get, left_out)
+
+    def _model(self) -> str:
+        is_tiny = self.replay.case.scenario.model.is_tiny
+        return _TINY_FOLDER if is_tiny else str(self.replay.manifest["model"]["name"])
+
+    def _node(self, node: NodeFields) -> dict[str, Any]:
+        scenario, manifest = self.replay.case.scenario, self.replay.manifest
+        words, folder = node["command"], manifest["model"]["folder"]
+        env = {
+            name: value.replace(folder, "{model}")
+            for name, value in node["env"].items()
+            if name not in _OF_THAT_MACHINE and "<scratch>" not in value and MASK not in value
+        }
+        env |= {name: "lo" for name in env if name.endswith("_SOCKET_IFNAME")}
+        env |= {"VLLM_HOST_IP": LOOPBACK}
+        env |= {"VLLM_API_KEY": _ANY_KEY} if "VLLM_API_KEY" in node["env"] else {}
+        if manifest["gpus"] and len(manifest["nodes"]) == 1:
+            env.pop("CUDA_VISIBLE_DEVICES", None)
+        if scenario.script:
+            own = [self.own_files.get(w, w.replace(folder, "{model}")) for w in words[2:]]
+            return {"command": ["{python}", self.own_files[scenario.script[0]], *own], "env": env}
+        if scenario.entrypoint == "offline":
+            return {"command": ["{python}", "offline.py"], "env": env | {"HARNESS_JOB": "job.json"}}
+        start = next(place for place, word in enumerate(words) if folder in word) + 1
+        return {"command": ["{vllm}", "serve", "{model}", *self._flags(words[start:])], "env": env}
+
+    def _flags(self, words: list[str]) -> list[str]:
+        model, kept, flag = self.replay.manifest["model"], [], ""
+        fixed = {"--port": "{port}", "--api-key": _ANY_KEY, **dict.fromkeys(_ADDRESSES, LOOPBACK)}
+        for word in words:
+            for companion, path in model.get("companions", {}).items():
+                word = word.replace(path, companion.rpartition(" ")[2])
+            is_flag = word.startswith("--")
+            flag = word if is_flag else flag
+            if flag != "--hf-token":
+                kept.append(word if is_flag else fixed.get(flag, word))
+        layers = model.get("layers")
+        more = {
+            "revision": model.get("revision"),
+            "hf-overrides.num_hidden_layers": layers and layers[0],
+        }
+        return kept + render_flags({name: value for name, value in more.items() if value})
+
+    def _stop(self) -> dict[str, str]:
+        sent, asked = self.recording.first(EventKind.SIGNAL), self.replay.case.scenario.shutdown
+        return {
+            "signal": sent.fields["signal"] if sent else asked.signal or "SIGTERM",
+            "to": asked.to,
+        }
+
+    def _batches(self) -> Iterator[Batch]:
+        case, version = self.replay.case, self.replay.manifest["target"]["version"]
+        scenario, answered = case.scenario, self.recording.all(EventKind.REQUEST)
+        can_pin = scenario.parallel.dp > 1 and has(version, Feature.DP_RANK_HEADER)
+        pins = patterns.pins(scenario.parallel.dp, can_pin)
+        yield Batch([patterns.probe(scenario.load, pin) for pin in pins])
+        asked = scenario.flags.get("max-model-len")
+        context = asked if type(asked) is int else context_for(case)
+        for index, load in enumerate(scenario.load):
+            sent = sum(event.fields.get("pattern") == index for event in answered)
+            for batch in patterns.batches(load, patterns.setting_of(case, index, can_pin, context)):
+                most = sent + load.concurrency if batch.duration else None  # a soak has no end
+                yield Batch(islice(batch.requests, most), batch.concurrency)
+
+    def _batch(self, batch: Batch) -> dict[str, Any]:
+        words = self.replay.manifest["nodes"][0]["command"]
+        served = words[words.index("--served-model-name") + 1]
+
+        def request(one: Request) -> dict[str, Any]:
+            body = one.body | {"model": one.model or served, "stream": one.stream}
+            when = {"engine": one.engine, "at": one.at or None, "hang_up_after": one.hang_up_after}
+            return {"body": body} | {key: value for key, value in when.items() if value is not None}
+
+        return {"concurrency": batch.concurrency, "requests": [*map(request, batch.requests)]}
+
+
+def error_patterns(cause: Failure) -> list[str]:
+    """For the error's words, whatever their numbers, and its function. None is a guess."""
+    start = next(iter(cause.message.splitlines()), "")[:200].removesuffix("…")
+    start = PLACEHOLDER.split(start)[0].strip()
+    words = r"\S+".join(map(re.escape, _NUMBER.split(start))).replace("\\ ", " ")
+    wanted = [words] + [rf" in {re.escape(cause.function or '')}\b"] * bool(cause.function)
+    found = [one for one in wanted if any(re.search(one, line) for _, line in cause.excerpt)]
+    return found if words in found and re.search("[A-Za-z]{4}", start) else []
+
+
+def script_for(case: dict[str, Any]) -> str:
+    literal = pprint.pformat(case, width=100, compact=True, sort_dicts=False)
+    return _TEMPLATE.read_text().replace(_BLANK, _BLANK.removesuffix("{}") + literal)

@@ -1,0 +1,253 @@
+"""All that a text says: its starts of vLLM, its version, its failure and its ranks."""
+
+import ast
+import io
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.checks.log_only import judge_logs
+from harness.analysis.log_files.roster import LogOnlyRoster
+from harness.analysis.log_files.source import Source
+from harness.analysis.logs.rules import built_in_rules
+from harness.analysis.reports.failures import summary
+from harness.core.compat import markers
+from harness.core.compat.choices import entries_of, tokens_of
+from harness.core.compat.flags import PARALLEL_FLAGS, is_unset
+from harness.core.compat.versions import in_range
+from harness.core.errors import UsageError
+from harness.core.recording.secrets import secrets_in, without_tokens
+from harness.core.text import ANSI_ESCAPE, counted
+from harness.repro.importing.commands import fill_in_config, launches_in, load_in
+from harness.repro.importing.launch import UNKNOWN, UNREAD, ImportedLaunch
+from harness.repro.importing.shell import Shell
+
+_ARGUMENTS = re.compile(r"non-default args: \{|\bargs: (?P<all>Namespace)\(")
+_CALL = re.compile(r"(?m)^[ \t]*(?:[\w.]+ *= *|return )?(?:vllm\.)?LLM\(")
+_CONSTANT = re.compile(r"(?m)^[ \t]*(\w+)(?:: *\w+)? += +(['\"][^'\"\n]*['\"]|[\d.]+|True|False)")
+_VARIABLE = re.compile(r"""os\.environ\[['"](\w+)['"]\] *= *['"]([^'"\n]*)['"]""")
+_ENUM = re.compile(r"<(\w+)\.(\w+): ([^>]*)>")
+_NO_FLAGS = ("subparser", "dispatch-function", "func", "command", "config", "model-tag")
+# Its dump has every field. These are the ones that people set.
+_OF_COMPILATION = ("mode", "level", "cudagraph_mode", "cudagraph_capture_sizes", "custom_ops")
+# The engine's config is resolved already. These fields still say what was asked for.
+_AS_ASKED = (
+    *("model", "revision", "tokenizer-mode", "trust-remote-code", "load-format", "kv-cache-dtype"),
+    *("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size", "seed"),
+    *("decode-context-parallel-size", "quantization"),
+)
+_LONGEST = 100_000
+
+
+VLLMS_IMAGE = re.compile(r"(?:docker\.io/)?vllm/vllm-openai(?::v?(?P<version>\d+\.\d[\w.]*)|:\w+)?")
+_STATED_VERSION = re.compile(
+    r"(?i)vllm(?: version *: *|==| +version +| +v)(\d+\.\d+\.\d[\w.+]{0,60})"
+)
+_OFFLINE = re.compile(r"Processed prompts:|Adding requests:|entrypoints/llm\.py")
+_SERVER = re.compile(r"APIServer|ApiServer|api_server\.py|API server")
+_BEFORE_DP_AND_EP = ">=0.2,<0.7.3"
+_LARGEST = 200 << 20
+
+
+#: Settings in Python's words: vLLM's dumps of its arguments and its config, and `LLM(...)`.
+
+
+def arguments_in(text: str, version: str | None) -> ImportedLaunch | None:
+    if not (found := _ARGUMENTS.search(text)):
+        return None
+    values, is_whole = _settings(_rest_of_line(text, found.end()), {})
+    launch = ImportedLaunch(f"the arguments at line {_line(text, found)}", is_whole=is_whole)
+    launch.flags = {
+        flag: _asked_for(flag, value, launch)
+        for flag, value in values.items()
+        if flag not in _NO_FLAGS and value is not None
+        if not (found["all"] and is_unset(flag, value, version))
+    }
+    launch.flags |= {"model": values["model-tag"]} if values.get("model-tag") else {}
+    return launch
+
+
+def config_in(text: str) -> ImportedLaunch | None:
+    if not (found := markers.ENGINE_CONFIG.search(text)):
+        return None
+    values, _ = _settings(_rest_of_line(text, found.end()), None)
+    launch = ImportedLaunch(f"the engine's config at line {_line(text, found)}", is_whole=False)
+    launch.flags = {flag: values[flag] for flag in _AS_ASKED if values.get(flag)}
+    if "enforce-eager" in values:
+        launch.flags["enforce-eager"] = (
+            values["enforce-eager"] or values.get("device-config") == "cpu"
+        )
+    if values.get("disable-custom-all-reduce") and values.get("device-config") != "cpu":
+        launch.flags["disable-custom-all-reduce"] = True
+    if values.get("enable-prefix-caching") is False and "V1" in found[0]:
+        launch.flags["enable-prefix-caching"] = False
+    if length := values.get("max-seq-len"):
+        launch.flags["max-model-len"] = length
+    launch.assumed.append("the flags: the engine's config shows only some, and those resolved")
+    if values.get("speculative-config"):
+        launch.left_out.append("--speculative-config: the log has only a part of it")
+    return launch
+
+
+def calls_in(text: str) -> Iterator[ImportedLaunch]:
+    if not (calls := [*_CALL.finditer(text)]):
+        return
+    constants = {name: _value(value, {}) for name, value in _CONSTANT.findall(text)}
+    env = _VARIABLE.findall(text)
+    for found in calls:
+        code = re.sub(r"(?m)(?:^|\s)# .*", "", text[found.end() : found.end() + _LONGEST])
+        values, is_closed = _settings(
+            re.sub(r"^(?=\s*[^\s=,)*]+\s*[,)])", "model=", code), constants
+        )
+        is_whole = "**" not in code.partition(")")[0]
+        is_in_traceback = re.search(
+            r'File ".*\n$', text[max(0, found.start() - 500) : found.start()]
+        )
+        if (
+            is_closed
+            and not is_in_traceback
+            and (not is_whole or {*map(str, values.values())} - {UNKNOWN})
+        ):
+            flags = {flag: value for flag, value in values.items() if value is not None}
+            source = f"the LLM(...) at line {_line(text, found)}"
+            yield ImportedLaunch(source, flags, dict(env), is_whole=is_whole, is_offline=True)
+
+
+def _asked_for(flag: str, value: Any, launch: ImportedLaunch) -> Any:
+    if flag == "compilation-config" and isinstance(value, dict) and "cache_dir" in value:
+        launch.assumed.append(f"of --{flag}, only {', '.join(_OF_COMPILATION)} were set")
+        return {key: value[key] for key in _OF_COMPILATION if value.get(key) not in (None, [])}
+    return value
+
+
+def _settings(text: str, names: Mapping[str, Any] | None) -> tuple[dict[str, Any], bool]:
+    """And whether the list was closed. Without `names`, a bare word is a text."""
+    *entries, last = entries_of(tokens_of(text))
+    values = {
+        entry[0].strip("'\"").replace("_", "-"): _value("".join(entry[2:]), names)
+        for entry in entries  # the last of an open list may be cut
+        if len(entry) > 2 and entry[1] in "=:"
+    }
+    return values, last in ([")"], ["}"])
+
+
+def _value(text: str, names: Mapping[str, Any] | None) -> Any:
+    text = _ENUM.sub(lambda enum: repr(enum[2]) if enum[1] == "CUDAGraphMode" else enum[3], text)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _literal(ast.parse(text, mode="eval").body, names)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return UNKNOWN
+
+
+def _literal(node: ast.expr, names: Mapping[str, Any] | None) -> Any:
+    match node:
+        case ast.Name(id=name):
+            return name if names is None else names.get(name, UNKNOWN)
+        case ast.Attribute(attr=name) if names is None:
+            return name.lower()
+        case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
+            return [_literal(item, names) for item in items]
+        case ast.Dict(keys=keys, values=items):
+            pairs = zip(keys, items, strict=True)
+            return {str(_literal(k, names)): _literal(v, names) for k, v in pairs if k}
+        case ast.Call(args=[], keywords=[_, *_] as keywords):  # a config's class
+            fields = {str(one.arg): _literal(one.value, names) for one in keywords}
+            return {k: v for k, v in fields.items() if v not in (None, "") and k != "engine_id"}
+    return ast.literal_eval(node)
+
+
+def _rest_of_line(text: str, start: int) -> str:
+    return text[start : start + _LONGEST].partition("\n")[0]
+
+
+def _line(text: str, found: re.Match[str]) -> int:
+    return text.count("\n", 0, found.start()) + 1
+
+
+@dataclass
+class BugReport:
+    launch: ImportedLaunch
+    others: list[ImportedLaunch]
+    version: str | None
+    failure: str | None
+    load: dict[str, Any] | None
+    secrets: set[str]
+    shown: dict[str, Any]  # flags that the log proves, for those that the launch lacks
+    guessed: dict[str, Any]  # the least that its ranks need
+
+
+def read_report(source: Source, folder: Path, nth: int | None) -> BugReport:
+    content = bytearray()
+    for block in source.blocks():
+        content += block
+        if len(content) > _LARGEST:
+            raise UsageError(f"{source.name} is over 200 MiB; give its start and its error")
+    text = re.sub(r"\r\n?", "\n", ANSI_ESCAPE.sub("", content.decode(errors="replace")))
+    text = text.replace("\0", "")
+    verdict, roster = judge_logs([Source(source.name, io.BytesIO(content))], built_in_rules())
+    stated = _STATED_VERSION.search(text) or VLLMS_IMAGE.search(text)
+    version = verdict.vllm_version or (stated and stated[1] and stated[1].rstrip(".")) or None
+
+    shell = Shell()
+    commands = [*shell.commands(text)]
+    logged = [*filter(None, (arguments_in(text, version), config_in(text)))]
+    for launch in logged:
+        launch.is_offline = bool(_OFFLINE.search(text)) and not _SERVER.search(text)
+    written = [*launches_in(commands), *calls_in(text)]
+    for one in written:
+        if one.flags.pop(UNREAD, False):
+            one.is_whole = False
+            one.left_out.append("words of the command that the text does not spell out")
+    written = [
+        one for n, one in enumerate(written) if one.flags not in (x.flags for x in written[:n])
+    ]
+    if nth is not None and not 1 <= nth <= len(written):
+        raise UsageError(f"--nth {nth}: {source.name} has {counted(len(written), 'command')}")
+    if not (written or logged or verdict.root_cause or any(p.name for p in roster.processes)):
+        broken = (
+            f"; a quote at line {shell.unreadable[0]} is never closed" if shell.unreadable else ""
+        )
+        raise UsageError(f"{source.name} has no command or log of vLLM{broken}")
+    whole = [one for one in (*written[:1], *logged) if one.is_whole]
+    launch = (
+        written[nth - 1]
+        if nth
+        else [*whole, *written, *logged, ImportedLaunch("a log", is_whole=False)][0]
+    )
+    fill_in_config(launch, text, folder)
+    launch.left_out += [f"line {n}: a quote is never closed" for n in shell.unreadable[:3]]
+    shown, guessed = _of_ranks(roster, text)
+    for one in reversed(logged):
+        shown |= {
+            k: v for k, v in one.flags.items() if k in ("model", "enforce-eager", *PARALLEL_FLAGS)
+        }
+    if version and in_range(version, _BEFORE_DP_AND_EP):
+        shown = {"data-parallel-size": 1, "enable-expert-parallel": False} | shown
+    failure = without_tokens(summary(verdict.root_cause)) if verdict.root_cause else None
+    others = [one for one in written if one is not launch]
+    secrets = secrets_in(shell.variables.values) | secrets_in(launch.flags) | secrets_in(launch.env)
+    secrets = {secret for secret in secrets if UNKNOWN not in secret}
+    return BugReport(launch, others, version, failure, load_in(commands), secrets, shown, guessed)
+
+
+def _of_ranks(roster: LogOnlyRoster, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    layout, names = roster.layout, [process.name for process in roster.processes if process.name]
+    # Some versions name their only engine DP0 too, so that proves nothing either way.
+    is_one_engine = not layout.has_dp and all(name.dp is None for name in names) and layout.tp
+    has_ep = markers.EXPERT_MAP.search(text) or any(name.ep is not None for name in names)
+    proven = (layout.dp or (1 if is_one_engine else None), layout.tp, layout.pp, has_ep and True)
+    shown = {flag: value for flag, value in zip(PARALLEL_FLAGS, proven, strict=True) if value}
+    if re.search(r"Capturing (?:CUDA graph|cudagraph)|Graph capturing finished", text):
+        shown["enforce-eager"] = False
+    engines = max((name.dp + 1 for name in names if name.dp is not None), default=1)
+    engines = max(engines, 2 if "DPEngineCoreProc" in text else 1)
+    seen = max((int(rank) + 1 for rank in re.findall(r"\[rank(\d{1,3})\]:", text)), default=1)
+    within = layout.ranks_per_engine or (max(seen, 2 if has_ep else 1) if engines == 1 else 1)
+    return shown, {
+        "data-parallel-size": engines,
+        "tensor-parallel-size": within // (layout.pp or 1),
+    }

@@ -1,0 +1,251 @@
+"""A plan's nodes while they run: starting, watching, signalling and ending them."""
+
+import asyncio
+import math
+import signal
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Literal, cast
+
+from harness.analysis.logs.detector import Detector
+from harness.analysis.logs.findings import Finding
+from harness.analysis.logs.roster import Process
+from harness.backends.agent.supervisor import loopback
+from harness.backends.base import Evicted, Runtime
+from harness.backends.host import gpus, ports
+from harness.backends.node import Message, Node, Tunnel, writes_in
+from harness.core.errors import MachineError
+from harness.core.gpus import Gpu
+from harness.core.kinds import Kind
+from harness.core.plan import Plan
+from harness.core.recording.format import (
+    EventKind,
+    ExitFields,
+    Fields,
+    Keywords,
+    Line,
+    PidFields,
+    TypedKind,
+)
+from harness.core.recording.writer import Block, Recorder
+from harness.run.live_analysis import Analysis
+from harness.run.load.sender import cancel
+
+
+class Deployment:
+    def __init__(self, plan: Plan, detector: Detector, runtime: Runtime, recorder: Recorder):
+        self.plan = plan
+        self.port = plan.port  # at which this host reaches the server
+        self.crashed = asyncio.Event()
+        self.emptied = asyncio.Event()  # every process of every node is gone
+        self.broken = asyncio.Event()  # the machine has failed us; `close` raises the cause
+        self.started = self.last_output_time = recorder.now()
+        # All that comes from the detector trails a flood, until `analysis.catch_up`.
+        self.analysis = Analysis(recorder, detector, self.crashed.set, self._break)
+        self.roster, self.exits = detector.roster, detector.exits
+        # At once, for each line with one of the words, whatever their case.
+        self.on_line: Callable[[Line], None] | None = None
+        self.awaited_words = {plan.report_mark}
+        self.on_top_exit: Callable[[int | None], None] = lambda _: None
+        self.log_limit = math.inf
+        self._logged = 0
+        self._runtime = runtime
+        self.recorder = recorder
+        self._detector = detector
+        self._tops: set[tuple[int, int]] = set()
+        self._nodes: list[Node] = []
+        self._tunnel: Tunnel | None = None  # to a head on another host
+        self._empty_nodes: set[int] = set()
+        self._faults: list[Exception] = []
+
+    def record(
+        self, kind: TypedKind[Keywords, Fields], /, *_: Keywords.args, **fields: Keywords.kwargs
+    ) -> None:
+        self.analysis.add(self.recorder.event(kind, *_, **fields))
+
+    def now(self) -> float:
+        return self.recorder.now()
+
+    @property
+    def has_fatal_error(self) -> bool:
+        return self._detector.has_fatal_error
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._detector.findings
+
+    @property
+    def vital_processes(self) -> list[Process]:
+        return [p for p in self.roster.processes if p.is_vital and not p.has_exited]
+
+    async def reach_nodes(self) -> None:
+        for index, node in enumerate(self.plan.nodes):
+            channel = await self._runtime.start(node.needs)
+            self._nodes.append(Node(channel, partial(self._on_message, index)))
+        if self.plan.nodes[0].needs.host:
+            await self.inspect()  # the wait for the cluster is no part of vLLM's startup
+            self._tunnel = Tunnel(self._nodes[0], self.plan.port)
+            self.port = await self._tunnel.open()
+
+    async def ends_within(self, seconds: float) -> bool:
+        """Whether its last process goes, or it breaks, in that time."""
+        ends = [asyncio.create_task(end.wait()) for end in (self.emptied, self.broken)]
+        try:
+            done, _ = await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await cancel(ends)
+        return bool(done)
+
+    def spawn(self) -> None:
+        for running, node in zip(self._nodes, self.plan.nodes, strict=True):
+            running.request(
+                "spawn",
+                command=node.command,
+                env=node.env,
+                folder=node.folder,
+                private_folders=node.private_folders,
+                private_files=node.private_files,
+            )
+
+    async def ask_to_stop(self, when: str) -> None:
+        """Each node's top process, as a service manager does, or its group, as Ctrl-C does."""
+        # Whatever has died by now must be on record as having died before the signal.
+        await self.inspect()
+        number, to_group = self.plan.stop_signal, self.plan.signals_group
+        to: Literal["group", "server"] = "group" if to_group else "server"
+        self.record(EventKind.SIGNAL, signal=number.name, to=to, when=when)
+        for node in self._nodes:
+            node.request("signal", signal=number, to_group=to_group)
+
+    async def inject(self, victim: Process, number: signal.Signals, rank: int) -> None:
+        await self.inspect()
+        self.record(
+            EventKind.FAULT, signal=number.name, rank=rank, node=victim.node, pid=victim.pid
+        )
+        self._nodes[victim.node].request("signal", signal=number, pid=victim.pid)
+
+    async def inspect(self) -> list[Message]:
+        return list(await asyncio.gather(*(node.inspect() for node in self._nodes)))
+
+    async def ask(self, node: int, kind: str, extra_seconds: float = 0, **fields: Any) -> Message:
+        return await self._nodes[node].ask(kind, extra_seconds, **fields)
+
+    async def is_listening(self) -> bool:
+        if not self._tunnel:
+            return loopback.is_listening(self.plan.port)
+        return bool((await self._nodes[0].ask("listening", port=self.plan.port))["is_listening"])
+
+    async def require_no_stranger(self) -> None:
+        """A vLLM whose port is taken between its bind and its listen says nothing, and stays."""
+        if (await self._nodes[0].ask("taken", port=self.plan.port))["is_taken"]:
+            raise _port_is_taken(self.plan.port)
+
+    async def gpu_memory(self, used: list[Gpu]) -> dict[str, int]:
+        """Bytes in use, by UUID."""
+        if not (used and self._tunnel):
+            return gpus.memory_used(used)
+        answers = await asyncio.gather(*(node.ask("gpus") for node in self._nodes))
+        seen = {gpu["uuid"]: gpu["used_bytes"] for answer in answers for gpu in answer["gpus"]}
+        if lost := [gpu.uuid for gpu in used if gpu.uuid not in seen]:
+            raise MachineError(f"its node no longer shows {', '.join(lost)}")
+        return {gpu.uuid: seen[gpu.uuid] for gpu in used}
+
+    async def close(self) -> None:
+        """Ends everything, whatever has gone wrong, and only then raises what went wrong."""
+        try:
+            self.record(EventKind.CLEAN_UP)
+        finally:
+            if self._tunnel:
+                self._tunnel.close()
+            closing = (node.close() for node in self._nodes)
+            results = await asyncio.gather(*closing, return_exceptions=True)
+        self._keep(self.recorder.finish_lines())
+        await self.analysis.finish()
+        if evicted := next((fault for fault in results if isinstance(fault, Evicted)), None):
+            self.recorder.event(EventKind.MACHINE_ERROR, message=str(evicted), evicted=True)
+            raise evicted
+        for fault in (*self._faults, *results):
+            if isinstance(fault, BaseException):
+                raise fault
+        if self._nodes and not self.plan.nodes[0].needs.host:
+            self._require_own_ports()
+
+    def _require_own_ports(self) -> None:
+        """Our processes are gone, so whoever still listens is a stranger.
+
+        vLLM shares its port with any other that asks to, and would not even notice one.
+        """
+        could_not_bind = any(finding.kind is Kind.PORT_IN_USE for finding in self.findings)
+        for port in ports.block_from(self.plan.port) if could_not_bind else [self.plan.port]:
+            if loopback.is_listening(port):
+                raise _port_is_taken(port)
+
+    def _on_message(self, node: int, message: Message) -> None:
+        try:
+            self._handle(node, message)
+        except Exception as fault:  # such as a full disk; the node must still be heard out
+            self._break(fault)
+
+    def _break(self, fault: Exception) -> None:
+        if not self._faults:
+            self._faults.append(fault)
+        self.broken.set()
+
+    def _handle(self, node: int, message: Message) -> None:
+        match message.pop("kind"):
+            case "output" if self._logged <= self.log_limit:
+                self._keep(self.recorder.writes(node, writes_in(message)))
+                self.last_output_time = self.now()
+                self._logged += sum(message["sizes"])
+                if self._logged > self.log_limit:
+                    raise MachineError(f"vLLM's output passed log-limit ({self.log_limit:,} bytes)")
+            case "exit":
+                exit = cast(ExitFields, {"node": node, **message})
+                who = (node, exit["pid"])
+                self._keep(self.recorder.finish_lines(who))
+                self.record(EventKind.EXIT, **exit)
+                if any((p.node, p.pid) == who for p in self.vital_processes):
+                    self.crashed.set()  # the detector may be far behind
+                if who in self._tops:
+                    self._tops.remove(who)
+                    self.on_top_exit(exit["code"])
+            case "spawned":
+                top = cast(PidFields, {"node": node, **message})
+                self._tops.add((node, top["pid"]))
+                self.record(EventKind.SPAWNED, **top)
+            case "process":
+                self.record(EventKind.PROCESS, node=node, **message)
+            case "frozen":
+                self.record(EventKind.FROZEN, node=node, **message)
+            case "empty":
+                self._empty_nodes.add(node)
+                if len(self._empty_nodes) == len(self.plan.nodes):
+                    self.emptied.set()
+            case "tunnel" if self._tunnel:
+                self._tunnel.hear(message)
+            case "failure":
+                raise MachineError(message["message"])
+            case "lost":
+                self.broken.set()
+
+    def _keep(self, blocks: Iterable[Block]) -> None:
+        self.analysis.wake()
+        if not self.on_line:
+            return
+        words = [word.encode().lower() for word in self.awaited_words]
+        for block in blocks:
+            if _holds_any(block.data, words):
+                for line, raw in block.lines():
+                    if _holds_any(raw, words):
+                        self.on_line(line)
+
+
+def _holds_any(data: bytes, words: list[bytes]) -> bool:
+    return any(map(data.lower().__contains__, words))
+
+
+def _port_is_taken(port: int) -> MachineError:
+    return MachineError(
+        f"another program listens on port {port}, which was this case's; "
+        "VLLM_HARNESS_PORTS names another range"
+    )

@@ -1,0 +1,78 @@
+"""The server's counters, which trail the tokens that they count."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from harness.core.compat.markers import (
+    FINISHED_REQUESTS_METRIC,
+    GENERATED_TOKENS_METRIC,
+    HTTP_RESPONSES,
+)
+
+if TYPE_CHECKING:
+    from harness.run.load.client import Client
+
+_POLL = 0.05
+
+
+class Counters:
+    def __init__(self, client: Client, patience: float) -> None:
+        self._client, self._patience = client, patience
+
+    async def read(self, metric: str, engine: int | None, expected: int = 0) -> int | None:
+        """Of one engine or of all, after a wait for what is expected. None if there is none."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            counts = await self._client.by_engine(metric)
+            count = sum(counts.values()) if counts and engine is None else counts.get(engine or 0)
+            if (count or 0) >= expected or time.monotonic() > deadline:
+                return count
+            await asyncio.sleep(_POLL)
+
+    async def generated(self, engine: int | None, expected: int = 0) -> int:
+        return await self.read(GENERATED_TOKENS_METRIC, engine, expected) or 0
+
+    async def gains(self, before: dict[int, int], expected: int) -> list[int]:
+        """The tokens that each engine has generated since. Empty if that cannot be told."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            now = await self._client.by_engine(GENERATED_TOKENS_METRIC)
+            if now.keys() != before.keys() or sorted(now) != [*range(len(now))]:
+                return []
+            gains = [now[engine] - before[engine] for engine in sorted(now)]
+            if all(gains) or sum(gains) >= expected or time.monotonic() > deadline:
+                return gains
+            await asyncio.sleep(_POLL)
+
+    async def responses(self) -> Counter[str] | None:
+        """By their class, such as `5xx`. An `error` can also end a stream that began with 200."""
+        await asyncio.sleep(_POLL)  # a response is counted after it has been sent
+        samples = await self._client.samples(HTTP_RESPONSES, FINISHED_REQUESTS_METRIC)
+        counts: Counter[str] = Counter()
+        for sample in samples or ():
+            labels, status = sample.labels, f"{sample.labels.get('status', '')[:1]}xx"
+            # A client may look for endpoints that vLLM does not have.
+            is_work = labels.get("method") == "POST" and labels.get("handler") != "none"
+            if labels.get("finished_reason") == "error":
+                counts["error"] += int(sample.value)
+            elif status == "5xx" or is_work:
+                counts[status] += int(sample.value)
+        return None if samples is None else counts
+
+    async def errors(self) -> int | None:
+        """How many requests have ended with that finish reason."""
+        samples = await self._client.samples(FINISHED_REQUESTS_METRIC)
+        failed = (s for s in samples or () if s.labels.get("finished_reason") == "error")
+        return None if samples is None else sum(int(sample.value) for sample in failed)
+
+    async def settled_total(self) -> int:
+        """So that the tokens of earlier requests are not taken for a command's."""
+        earlier = None
+        while (total := await self.generated(None, expected=1)) != earlier:
+            earlier = total
+            await asyncio.sleep(5 * _POLL)
+        return total

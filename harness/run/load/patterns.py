@@ -1,0 +1,173 @@
+"""Which requests a pattern sends, and when. The same seed gives the same requests."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, count
+from pathlib import Path
+from typing import Any
+
+from harness.core.recording.format import RequestLabels
+from harness.scenario.cases import Case
+from harness.scenario.load import Load
+from harness.scenario.mix import Mixer
+from harness.scenario.requests import Batch, Request, read_replay
+from harness.scenario.sections import Outputs
+
+# Token ids give prompts an exact length without a tokenizer. Every model has these.
+_TOKEN_IDS = range(100, 2000)
+# A chat takes only text. Most tokenizers have one token for each of these.
+_WORDS = (
+    *("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with", "be", "by"),
+    *("on", "not", "he", "this", "are", "or", "his", "from", "at", "which", "but", "have", "an"),
+)
+_PROBE_PROMPT_TOKENS = 8
+_PROBE_OUTPUT_TOKENS = 2  # the second token proves that decoding works, not only prefill
+_STREAM_PROMPT_TOKENS, _STREAM_TOKENS = 16, 200
+_ALTERNATIVES = 5
+# A model's generation_config.json can set penalties, which choose other tokens than the likeliest.
+_PLAIN = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_FOR_OUTPUTS = {"logprobs": _ALTERNATIVES, "skip_special_tokens": True, **_PLAIN}
+_REFRAIN, _REFRAIN_TOKENS = "one, two, three, four, five, " * 4 + "one,", 24
+
+
+@dataclass(frozen=True)
+class PatternContext:
+    """What a pattern has to know beside its own keys."""
+
+    seed: str
+    folder: Path
+    engines: int = 1
+    can_pin_engine: bool = False
+    longest_context: int = 0
+
+
+def setting_of(case: Case, index: int, can_pin_engine: bool, context: int = 0) -> PatternContext:
+    """The same with and without a server, so that both get the same requests."""
+    own = case.scenario.load[index].seed
+    seed = f"{case.scenario.seed}/{index}" if own is None else str(own)
+    return PatternContext(
+        seed, case.file.parent, case.scenario.parallel.dp, can_pin_engine, context
+    )
+
+
+def probe(loads: Sequence[Load], engine: int | None) -> Request:
+    """A request that proves startup. It is never longer than the load's, so it always fits."""
+    prompt = list(_TOKEN_IDS[: min(loads[0].prompt_tokens[1], _PROBE_PROMPT_TOKENS)])
+    body = _body(prompt, min(loads[0].output_tokens[1], _PROBE_OUTPUT_TOKENS))
+    return Request(body, engine=engine)
+
+
+def pins(engines: int, can_pin: bool) -> list[int | None]:
+    """For one request to each engine."""
+    return [engine if can_pin else None for engine in range(engines)]
+
+
+def long_stream(engine: int | None, context: int | None) -> Request:
+    room = context or _STREAM_PROMPT_TOKENS + _STREAM_TOKENS
+    prompt = list(_TOKEN_IDS[: min(_STREAM_PROMPT_TOKENS, room // 2)])
+    return Request(_body(prompt, min(_STREAM_TOKENS, room - len(prompt))), engine=engine)
+
+
+def predictable(engine: int | None) -> Request:
+    """One whose answer any draft can guess, even one that only looks the prompt up."""
+    return Request(_body(_REFRAIN, _REFRAIN_TOKENS), engine=engine)
+
+
+def recounts(request: Request) -> list[Request]:
+    """The same request with its tokens listed: by their ids or, before vLLM 0.10.2, logprobs."""
+    logprobs = {"logprobs": True, "top_logprobs": 1} if "messages" in request.body else {}
+    return [
+        replace(request, body=request.body | keys, stream=False, hang_up_after=None)
+        for keys in ({"return_token_ids": True}, logprobs or {"logprobs": 1})
+    ]
+
+
+def for_outputs(
+    outputs: Outputs, engines: Sequence[int | None]
+) -> list[tuple[Request, RequestLabels]]:
+    """Every prompt for every engine, each with the fields that its event gets."""
+    padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))
+    return [
+        (
+            Request(body, engine=engine, wants_logprobs=True, keeps_answer=True),
+            {"stage": "outputs", "prompt": index, "is_greedy": True},
+        )
+        for index, prompt in enumerate(outputs.prompts)
+        for body in [_body(padding + prompt, outputs.tokens) | _FOR_OUTPUTS]
+        for engine in engines
+    ]
+
+
+def batches(load: Load, setting: PatternContext) -> Iterator[Batch]:
+    chance = random.Random(setting.seed)
+    mixer = Mixer(load, setting.folder, chance) if load.mix else None
+    new, numbers = _Maker(load, chance, mixer).request, range(load.requests)
+    match load.pattern:
+        case "burst":
+            yield Batch([new() for _ in numbers])
+        case "concurrency":
+            yield Batch((new() for _ in numbers), load.concurrency)
+        case "soak":
+            yield Batch((new() for _ in count()), load.concurrency, load.duration)
+        case "poisson":
+            times = list(accumulate(chance.expovariate(load.rate) for _ in numbers))
+            yield Batch(replace(new(), at=at) for at in times)
+        case "ramp":
+            # The rate grows evenly from nothing, and is reached with the last request.
+            times = [2 * math.sqrt(load.requests * (n + 1)) / load.rate for n in numbers]
+            yield Batch(replace(new(), at=at - times[0]) for at in times)
+        case "waves":
+            for wave in range(load.waves):
+                yield Batch([replace(new(), at=load.idle if wave else 0) for _ in numbers])
+        case "one_rank":
+            yield Batch([replace(new(), engine=load.dp_rank) for _ in numbers])
+        case "sweep":
+            engines = pins(setting.engines, setting.can_pin_engine)
+            for size in load.sizes:
+                yield Batch([replace(new(), engine=pin) for _ in range(size) for pin in engines])
+        case "long_prompts":
+            longest = max(1, setting.longest_context - load.output_tokens[1])
+            lengths = (longest - longest * n // (2 * load.requests) for n in numbers)
+            yield Batch([new(length=length) for length in lengths])
+        case "shared_prefix":
+            prefix = chance.choices(_TOKEN_IDS, k=load.prefix_tokens)
+            # The first goes alone, so that the others find its prefix in the cache.
+            yield Batch([new(prefix)])
+            yield Batch([new(prefix) for _ in numbers[1:]])
+        case "disconnect":
+            requests = [new() for _ in numbers]
+            for number, request in list(enumerate(requests))[::2]:
+                chunks = chance.randint(1, request.output_tokens // 2)
+                requests[number] = replace(request, hang_up_after=chunks)
+            yield Batch(requests)
+            yield Batch([new()])  # the server has to outlive the last of those that left
+        case "replay":
+            replayed = read_replay(setting.folder / load.file)
+            is_timed = any(request.at for request in replayed)
+            requests = [replace(request, stream=load.stream) for request in replayed]
+            yield Batch(requests, None if is_timed else load.concurrency)
+
+
+@dataclass(frozen=True)
+class _Maker:
+    load: Load
+    chance: random.Random
+    mixer: Mixer | None
+
+    def request(self, prefix: Sequence[int] = (), length: int | None = None) -> Request:
+        load, chance = self.load, self.chance
+        length = length or chance.randint(*load.prompt_tokens)
+        tokens = [*prefix, *chance.choices(_TOKEN_IDS, k=length)]
+        body = _body(tokens, chance.randint(*load.output_tokens)) | load.sampling
+        if load.api == "chat":
+            text = " ".join(_WORDS[token % len(_WORDS)] for token in tokens)
+            del body["prompt"]
+            body["messages"] = [{"role": "user", "content": text}]
+        plain = Request(body, load.stream)
+        return self.mixer.mixed(plain) if self.mixer else plain
+
+
+def _body(prompt: list[int] | str, output_tokens: int) -> dict[str, Any]:
+    return {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}

@@ -1,0 +1,91 @@
+"""A scenario's `container` and `mounts`, as far as its target can have them."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from harness.backends.base import Runtime
+from harness.core.errors import MachineError
+from harness.core.plan import NodeNeeds
+from harness.core.target import Target
+from harness.core.target_spec import SpecForm
+from harness.scenario.cases import Case
+from harness.scenario.schema import Scenario
+from harness.scenario.sections import Container, sources_by_place
+from harness.scenario.values import with_texts
+from harness.targets.models import ReadyModel
+
+_CHECK = Path(__file__).with_name("surroundings_script.py")
+
+
+def container_for(scenario: Scenario, target: Target) -> Container:
+    container = scenario.container
+    if not target.image_id:
+        return Container()
+    # An image's start script is in its other builds too, and in no release of vLLM's own.
+    if container.image and not target.spec.startswith(f"{SpecForm.IMAGE}:"):
+        return container.model_copy(update={"entrypoint": None})
+    return container
+
+
+def stand_ins(scenario: Scenario, target: Target) -> list[str]:
+    asked, given, notes = scenario.container, container_for(scenario, target), []
+    if asked.image and target.spec != f"{SpecForm.IMAGE}:{asked.image}":
+        notes.append(f"image: {target.spec}, not {asked.image}")
+    if lost := [k for k in ("entrypoint", "user", "ipc") if getattr(asked, k) != getattr(given, k)]:
+        where = "another image" if target.image_id else "none"
+        notes.append(f"container: {where}, so without its {', '.join(lost)}")
+    return notes
+
+
+def needs_of(name: str, case: Case, target: Target, model: ReadyModel) -> NodeNeeds:
+    """Without devices."""
+    container = container_for(case.scenario, target)
+    return NodeNeeds(
+        name=name,
+        python=target.python,
+        image=target.image_id,
+        shm_bytes=int(case.scenario.shm_size),
+        read_only=tuple(sorted({*target.mounts, *model.mounts})),
+        placed=sources_by_place(case.scenario.mounts, case.file.parent),
+        user=container.user,
+        has_host_ipc=container.ipc == "host",
+    )
+
+
+def with_real_paths(value: Any, case: Case, target: Target) -> Any:
+    """Without a container nothing is mounted, so vLLM is told where the host has each path."""
+    sources = sources_by_place(case.scenario.mounts, case.file.parent)
+    if target.image_id or not sources:
+        return value
+    places = "|".join(map(re.escape, sorted(sources, key=len, reverse=True)))
+    path = re.compile(rf"""(?:^|(?<=[=:,"'\s]))(?:{places})(?=$|[/:,"'\s])""")
+    return with_texts(value, lambda text: path.sub(lambda found: sources[found[0]], text))
+
+
+def require_mounts(case: Case) -> None:
+    for source in sources_by_place(case.scenario.mounts, case.file.parent).values():
+        if not os.path.exists(source):
+            raise MachineError(f"the scenario mounts {source}, which is not here")
+
+
+def check_container(case: Case, target: Target, model: ReadyModel, runtime: Runtime) -> None:
+    """Starts one without devices, to see that its user can read and run what vLLM will need."""
+    scenario = case.scenario
+    if not target.image_id or not (
+        scenario.container != Container() or scenario.mounts or model.companions
+    ):
+        return
+    needs = needs_of(f"{case.id} check", case, target, model)
+    entrypoint = container_for(scenario, target).entrypoint
+    asked = {
+        "whole": [model.folder, *model.companions.values()],
+        "present": list(needs.placed),
+        "program": entrypoint[0] if entrypoint else target.executable,
+    }
+    script = f"{_CHECK.read_text()}\nmain({asked!r})"
+    printed = runtime.run_python(needs, script)
+    if faults := json.loads(printed.strip().rpartition("\n")[2]):
+        raise MachineError(f"in the container of {target.image_name}, {faults[0]}")

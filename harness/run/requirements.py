@@ -1,0 +1,129 @@
+"""Every reason to skip a case. All are known before anything is started."""
+
+from collections.abc import Sequence
+
+from harness.core.compat import options as all2all
+from harness.core.compat.flags import GRAPH_MODES, is_model_specific
+from harness.core.compat.options import FittedOptions, fit_options
+from harness.core.compat.versions import Feature, has, in_range
+from harness.core.errors import CannotRunHere
+from harness.core.gpus import Gpu
+from harness.core.target import Target
+from harness.core.text import counted
+from harness.run.layout import engines_span_nodes, node_count
+from harness.scenario.schema import Scenario
+from harness.scenario.sections import EAGER, Model
+from harness.scenario.settings import Settings
+
+_NOMINAL_SHARE = 0.9  # a GPU that is sold as having 24 GB reports less
+_PACKAGES = {"ray": "ray", "deepep": "deep-ep", "pplx": "pplx-kernels"}  # by back end
+
+
+def mode_on(device: str, scenario: Scenario) -> str:
+    if scenario.mode not in (None, "eager") and device == "cpu":
+        raise CannotRunHere(f"{scenario.mode} mode needs CUDA graphs, which the CPU does not have")
+    has_graphs = device == "cuda" and not backend_without_graphs(scenario)
+    return scenario.mode or ("graph" if has_graphs else "eager")
+
+
+def backend_without_graphs(scenario: Scenario) -> str | None:
+    """The scenario's all-to-all back end, if vLLM turns CUDA graphs off for it."""
+    backend = all2all.backend_in(scenario.flags, scenario.env)
+    return backend if backend in all2all.WITHOUT_GRAPHS and scenario.parallel.dp > 1 else None
+
+
+def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bool) -> None:
+    requires, mode = scenario.requires, mode_on(device, scenario)
+    is_split = share_gpu and scenario.parallel.topology.world_size > 1
+    reference = scenario.outputs and scenario.outputs.reference
+    if requires.device not in (None, device):
+        raise CannotRunHere(f"requires the {requires.device} device")
+    if device == "cpu" and requires.concerns_gpus and not scenario.stand_in:
+        raise CannotRunHere("requires GPUs, and has no stand_in for the CPU")
+    if scenario.uses_ray and (device == "cpu" or is_split):
+        raise CannotRunHere("the Ray executor needs a GPU for each rank; here mp would run instead")
+    if is_split and scenario.entrypoint != "serve":
+        raise CannotRunHere("only a server's ranks can be started as nodes that share a GPU")
+    if scenario.nodes not in (1, node_count(scenario, share_gpu)):
+        raise CannotRunHere(
+            f"its {scenario.nodes} nodes have several ranks, which cannot share a GPU"
+        )
+    if reference == EAGER and mode == "eager":
+        raise CannotRunHere("its reference is eager mode, in which it would run here itself")
+    if reference and model.has_dummy_weights:
+        raise CannotRunHere(f"{model.name} has dummy weights, so no outputs can be compared")
+    features = {key for load in scenario.load for kind in load.mix for key in kind.features}
+    if features and (model.has_dummy_weights or scenario.flags.get("load-format") == "dummy"):
+        raise CannotRunHere(f"{model.name} has dummy weights, so its mix cannot be checked")
+    if model != scenario.model and (own := sorted(features - {"json_schema"})):
+        raise CannotRunHere(f"`{own[0]}` in its mix needs the real model, not a stand-in")
+
+
+def gpu_count(scenario: Scenario, share_gpu: bool) -> int:
+    return 1 if share_gpu else scenario.requires.gpus or scenario.parallel.topology.world_size
+
+
+def fitting_gpus(
+    scenario: Scenario, visible: Sequence[Gpu], settings: Settings
+) -> tuple[list[Gpu], int]:
+    """The GPUs that would do, and how many of them the case takes."""
+    requires = scenario.requires
+    count = gpu_count(scenario, settings.share_gpu)
+    if len(visible) < count:
+        raise CannotRunHere(
+            f"needs {count} GPUs, and this machine shows {len(visible)}; "
+            "the share-gpu option runs all ranks on one"
+        )
+    fitting, wanted = list(visible), []
+    if (memory := requires.gpu_memory) and not (settings.tiny and scenario.stand_in):
+        needed = memory * (scenario.parallel.topology.world_size if settings.share_gpu else 1)
+        fitting = [gpu for gpu in fitting if gpu.memory_bytes >= needed * _NOMINAL_SHARE]
+        wanted.append(f"{needed / 1e9:.0f} GB")
+    if lowest := requires.compute_capability:
+        fitting = [gpu for gpu in fitting if float(gpu.compute_capability) >= float(lowest)]
+        wanted.append(f"compute capability {lowest}")
+    if len(fitting) < count:
+        asked = f"{counted(count, 'GPU')} of at least {' and '.join(wanted)}"
+        raise CannotRunHere(f"requires {asked}, and this machine shows {len(fitting)}")
+    return fitting, count
+
+
+def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:
+    if (versions := scenario.requires.versions) and not in_range(version, versions):
+        raise CannotRunHere(f"requires vLLM {versions}, not {version}")
+    backend = backend_without_graphs(scenario)
+    if backend and mode != "eager" and in_range(version, all2all.WITHOUT_GRAPHS[backend]):
+        raise CannotRunHere(f"vLLM {version} has no CUDA graphs with {backend}; use `mode: eager`")
+    topology, is_served = scenario.parallel.topology, scenario.entrypoint == "serve"
+    nodes = node_count(scenario, node_per_rank)
+    needed = {
+        Feature.DATA_PARALLEL: topology.dp > 1,
+        Feature.EXPERT_PARALLEL: topology.ep,
+        Feature.GRAPHS_WITH_DP: topology.dp > 1 and mode != "eager",
+        Feature.GRAPH_MODES: mode in GRAPH_MODES,
+        Feature.DP_RANK_HEADER: is_served and any(x.pattern == "one_rank" for x in scenario.load),
+        Feature.HEADLESS_DP: nodes > 1,
+        Feature.NODE_RANKS: engines_span_nodes(topology, nodes),
+    }
+    for feature, is_needed in needed.items():
+        if is_needed and not has(version, feature):
+            raise CannotRunHere(f"vLLM {version} lacks {feature.label} (since {feature.since})")
+
+
+def require_packages(target: Target, scenario: Scenario) -> None:
+    family = all2all.backend_in(scenario.flags, scenario.env).partition("_")[0]
+    for backend in ("ray" * scenario.uses_ray, family):
+        if (package := _PACKAGES.get(backend)) and package not in target.packages:
+            raise CannotRunHere(f"{target.spec} lacks the package {package}")
+
+
+def options_for(target: Target, scenario: Scenario, has_stand_in: bool) -> FittedOptions:
+    flags, is_offline = scenario.flags, scenario.entrypoint != "serve"
+    dropped = {
+        flag: flags.pop(flag) for flag in [*flags] if has_stand_in and is_model_specific(flag)
+    }
+    options = fit_options(
+        flags, scenario.env, target.version, target.vocabulary, is_offline, scenario.plugin_flags
+    )
+    options.notes += [f"{k}={value} dropped for the stand-in model" for k, value in dropped.items()]
+    return options

@@ -1,1 +1,0 @@
-"""Where supervisors run. A runtime only starts, reaches and destroys them."""

@@ -1,0 +1,320 @@
+"""The smaller sections of a scenario file. docs/scenarios.md is their manual."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal, Self
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+
+from harness.core.compat.versions import in_range
+from harness.core.errors import UsageError
+from harness.core.kinds import Kind
+from harness.core.target_spec import parse_spec
+from harness.scenario.values import (
+    MOST_PROMPT_TOKENS,
+    Section,
+    Size,
+    Switch,
+    Text,
+    matching,
+    without_variables,
+    words,
+)
+
+TINY_MODELS = ("tiny-dense", "tiny-moe")
+_NO_MODELS = {
+    r"(?i)https?://": "is a URL; write the hub id, which is the org/name at its end",
+    r"[A-Za-z]:[\\/]|\.*\\": "is a Windows path; write the folder as Linux sees it",
+    "[\u2018\u201c\u201e]": "is in curly quotes; use straight ones, or none",
+}
+
+
+_NEEDED_INSIDE = ("/", "/tmp", "/proc", "/sys", "/dev", "/dev/shm", "/.vllm-harness")
+
+
+_Rank = Annotated[int, Field(strict=True, ge=0)]
+
+
+ONE_RANK, EAGER = "one_rank", "eager"
+_PROMPTS = [
+    "The three primary colours are",
+    "Monday, Tuesday, Wednesday,",
+    "def area_of_circle(radius):\n    return",
+    "To make a cup of tea, first boil the water, and then",
+    "1, 2, 3, 4, 5, 6,",
+    "The river rises in the mountains and flows into the",
+    "Question: What is the capital of France?\nAnswer:",
+    "She unlocked the door, switched on the light and",
+]
+
+
+_OF_THE_MACHINE = (
+    Kind.MACHINE,
+    Kind.INTERRUPTED,
+    Kind.UNPROVEN,
+    Kind.DISK_FULL,
+    Kind.SHM_EXHAUSTED,
+)
+_UNRELATED_TEXTS = ("Xy: zj", "Qw: vk")  # only a pattern that says nothing matches both
+
+
+#: The keys of a scenario's `model` and `stand_in`.
+
+
+def _not_mistaken(name: str) -> str:
+    """These would otherwise fail only when the model is fetched."""
+    for start, cause in _NO_MODELS.items():
+        if re.match(start, name):
+            raise ValueError(f"'{name}' {cause}")
+    return name
+
+
+class Model(Section):
+    name: Annotated[
+        str,
+        AfterValidator(without_variables),
+        AfterValidator(_not_mistaken),
+        matching(r"[^\s\0-][^\0\n]*", "a hub id, a folder or a tiny model"),
+    ]
+    revision: Text | None = None
+    weights: Literal["real", "dummy"] = "real"
+    dtype: Annotated[str, matching(r"\w+", "a type such as float32")] | None = None
+    layers: Annotated[int, Field(strict=True, ge=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _can_lose_layers(self) -> Self:
+        if self.layers and self.is_tiny:
+            raise ValueError("a tiny model has as few layers as it can; remove `layers`")
+        if self.layers and self.weights == "real":
+            raise ValueError("a checkpoint does not load into fewer layers; add `weights: dummy`")
+        return self
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.name in TINY_MODELS
+
+    @property
+    def has_dummy_weights(self) -> bool:
+        return self.is_tiny or self.weights == "dummy"
+
+
+#: The keys `container` and `mounts`. docs/deployments.md is their manual.
+
+
+def _user(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _mount(value: Any) -> str:
+    form = "write it like /srv/adapters:/adapters, or as one path"
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError(f"this is no mount; {form}")
+    source, *rest = without_variables(value).removesuffix(":ro").split(":")
+    if rest[-1:] == ["rw"]:
+        raise ValueError("a case cannot write to the host, so mounts are read-only; remove `:rw`")
+    if not source or len(rest) > 1 or (rest and not rest[0].startswith("/")):
+        raise ValueError(f"{value!r} is no mount; {form}")
+    places = [os.path.normpath(place) for place in rest]
+    if (place := places[0] if places else os.path.normpath(source)) in _NEEDED_INSIDE:
+        raise ValueError(f"a container needs its own {place}; mount a folder below it")
+    return ":".join([source, *places])
+
+
+Mount = Annotated[str, BeforeValidator(_mount)]
+_Image = Annotated[
+    str,
+    AfterValidator(without_variables),
+    matching(r"(?!\w+://)\w[\w.:/@-]*", "an image; write it like registry.example.com/vllm:1.2"),
+]
+_User = Annotated[
+    Text, BeforeValidator(_user), matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user such as 1000:1000")
+]
+
+
+class Container(Section):
+    image: _Image | None = None
+    entrypoint: Annotated[list[Text], BeforeValidator(words), Field(min_length=1)] | None = None
+    user: _User | None = None
+    ipc: Literal["private", "host"] = "private"
+
+
+def sources_by_place(mounts: Iterable[str], folder: Path) -> dict[str, str]:
+    """Each mount's path on the host, by its path for vLLM."""
+    sources = {}
+    for source, _, place in (mount.partition(":") for mount in mounts):
+        on_host = os.path.abspath(folder / os.path.expanduser(source))
+        sources[place or on_host] = on_host
+    return sources
+
+
+def mounted_from(path: str, sources: dict[str, str]) -> Path | None:
+    """Where the host has what vLLM knows by this path, if a mount holds it."""
+    places = [place for place in sources if PurePath(path).is_relative_to(place)]
+    place = max(places, key=len, default=None)
+    return Path(sources[place], PurePath(path).relative_to(place)) if place else None
+
+
+#: The keys of `shutdown` and `fault`: how a case's server comes to its end.
+
+
+class Shutdown(Section):
+    signal: Literal["SIGTERM", "SIGINT"] | None = None
+    to: Literal["server", "group"] = "server"
+    when: Literal["idle", "load", "startup"] = "idle"
+    restart: Switch = False
+
+
+class Fault(Section):
+    kill: _Rank | None = None
+    freeze: _Rank | None = None
+
+    @model_validator(mode="after")
+    def _is_one(self) -> Self:
+        if (self.kill is None) == (self.freeze is None):
+            raise ValueError("name one rank, as `kill: 1` or as `freeze: 1`")
+        return self
+
+    @property
+    def rank(self) -> int:
+        return self.kill or self.freeze or 0
+
+    @property
+    def action(self) -> str:
+        return "freeze" if self.kill is None else "kill"
+
+
+#: The keys of a scenario's `outputs`. docs/outputs.md is their manual.
+
+
+def _reference(value: Any) -> Any:
+    choices = f"write {ONE_RANK}, {EAGER}, or another vLLM, as for --vllm"
+    if not isinstance(value, str):
+        raise ValueError(choices)
+    if value in (ONE_RANK, EAGER):
+        return value
+    try:
+        # An environment need exist only on the machine that runs the case.
+        return value if value.lower().startswith("python:") else str(parse_spec(value))
+    except UsageError:
+        raise ValueError(f"{value!r} is no reference; {choices}") from None
+
+
+class Outputs(Section):
+    reference: Annotated[Text, BeforeValidator(_reference)] | None = None
+    tolerance: Annotated[float, Field(strict=True, gt=0, le=5)] = 0.5
+    prompts: Annotated[
+        list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=1000)
+    ] = _PROMPTS
+    padding: Annotated[int, Field(strict=True, ge=0, le=1_000_000)] = 0
+    tokens: Annotated[int, Field(strict=True, ge=1, le=1024)] = 32
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {} if value is True else value
+
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        if self.padding * len(self.prompts) > MOST_PROMPT_TOKENS:
+            raise ValueError(f"its padded prompts exceed {MOST_PROMPT_TOKENS:,} tokens; send fewer")
+        return self
+
+    @property
+    def context_wanted(self) -> int:
+        """Of a generated model, whose tokenizer has a token for each word."""
+        return self.padding + max(len(prompt.split()) for prompt in self.prompts) + self.tokens
+
+
+#: Where a scenario can run, and what is known of how it fails.
+
+
+def _regex(pattern: str) -> str:
+    try:
+        matches_anything = all(re.search(pattern, text) for text in _UNRELATED_TEXTS)
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error}); escape ( [ * with \\") from error
+    if matches_anything:
+        raise ValueError("this pattern matches every failure; quote a part of the error")
+    return pattern
+
+
+def _version_range(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError('write a range in quotes, such as ">=0.10,<0.11" or "==0.10.2"')
+    text = re.sub(r"(?i)(?<!\w)\s+|\s+(?!\w)|\bv(?=\d)", "", value)
+    text = f"=={text}" if text[:1].isdigit() else text
+    try:
+        if len(SpecifierSet(text)) > 0:
+            return text
+    except InvalidSpecifier:
+        pass
+    raise ValueError(f'{value!r} is not a version range; write it like ">=0.10,<0.11"')
+
+
+def _capability(value: Any) -> str:
+    if not (found := re.fullmatch(r"([1-9]|1\d)(?:\.(\d))?", str(value))):
+        raise ValueError(f"{value!r} is no compute capability; write the lowest, such as 9.0")
+    return f"{found[1]}.{found[2] or 0}"
+
+
+def _memory(size: ByteSize) -> ByteSize:
+    if size < 1 << 20:
+        raise ValueError(f"{int(size)} bytes is hardly meant; add the unit, as in 80GB")
+    return size
+
+
+Device = Literal["cuda", "cpu"]
+VersionRange = Annotated[Text, BeforeValidator(_version_range)]
+Pattern = Annotated[str, AfterValidator(_regex)]
+
+
+class Requires(Section):
+    device: Device | None = None
+    gpus: Size | None = None
+    gpu_memory: Annotated[ByteSize, AfterValidator(_memory)] | None = None
+    compute_capability: Annotated[Text, BeforeValidator(_capability)] | None = None
+    versions: VersionRange | None = None
+
+    @property
+    def concerns_gpus(self) -> bool:
+        return bool(self.gpus or self.gpu_memory or self.compute_capability)
+
+
+class Affected(Section):
+    versions: VersionRange | None = None
+    link: Annotated[str, Field(min_length=1)]
+
+
+class KnownFailure(Section):
+    device: Device | None = None
+    versions: VersionRange | None = None
+    kind: Kind
+    message: Pattern
+    reason: str | None = None
+    link: str | None = None
+
+    @model_validator(mode="after")
+    def _scoped_and_explained(self) -> Self:
+        if self.kind in _OF_THE_MACHINE:
+            raise ValueError(f"{self.kind} is not vLLM's failure, and always an error; remove it")
+        if self.device is None and self.versions is None:
+            raise ValueError("it does not say where it is known; add `device` or `versions`")
+        if not (self.reason or self.link):
+            raise ValueError("it does not say why; add `reason` or `link`")
+        return self
+
+    def applies_to(self, device: str, version: str) -> bool:
+        is_version = self.versions is None or in_range(version, self.versions)
+        return is_version and self.device in (None, device)
+
+    @property
+    def explanation(self) -> str:
+        return " ".join(filter(None, (self.reason, self.link)))

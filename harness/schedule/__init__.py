@@ -1,1 +1,0 @@
-"""Which devices and ports a case gets."""

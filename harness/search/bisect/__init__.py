@@ -1,0 +1,1 @@
+"""Finding the first vLLM that has a bug."""

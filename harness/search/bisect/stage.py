@@ -1,0 +1,267 @@
+"""The search along one row of candidates: their builds, their trials and the live table."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from harness.core import cache
+from harness.core.text import duration, printable, progress, shorten
+from harness.scenario.settings import Settings
+from harness.search.belief import Belief, CandidateEvidence
+from harness.search.bisect.builds import Prefetcher
+from harness.search.bisect.candidates import BisectOptions, Candidates, Repository, target_of
+from harness.search.strategy import SearchAnswer, SearchOutcome, Strategy
+from harness.search.subjects import BugFilter, Subject
+from harness.search.trial import Trial, TrialResult, other_failures
+from harness.search.trials import Journal, Trials
+from harness.targets.eviction import evictable, keep_under
+from harness.targets.names import is_commit, short
+
+_LONG_RUN = 5.0  # after shorter ones, a log would be nothing but tables
+
+
+#: A bisection's trials, each of which needs a build: fetched in time, and not kept for ever.
+
+
+class BuildTrials(Trials):
+    def __init__(
+        self,
+        question: BisectOptions,
+        subject: Subject,
+        wanted: BugFilter,
+        settings: Settings,
+        journal: Journal,
+        repo: Repository | None,
+    ) -> None:
+        super().__init__(wanted, journal, question.max_runs, question.max_seconds)
+        self._question, self._subject = question, subject
+        self._settings, self._repo = settings, repo
+        self._prefetcher = Prefetcher()
+        self._fetched: set[str] = set()
+        self._cached: set[Path] = set()  # as of the last look at its size, which takes seconds
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._prefetcher.stop()
+        cache.release_all()
+
+    def try_(self, name: str, may_learn: bool, likely_next: Sequence[str]) -> Trial:
+        return self.carry_out(name, may_learn, lambda: self._fetch(name, likely_next))
+
+    def _fetch(self, name: str, likely_next: Sequence[str]) -> Callable[[BugFilter], Trial]:
+        if name not in self._fetched:
+            self._prefetcher.make_way_for(name)
+        cache.release_all()
+        run = self._subject.prepare(name, self._settings_for(name))
+        self._fetched.add(name)
+        if not self._question.no_install and evictable() != self._cached:
+            keep_under(self._settings.cache_limit)
+            self._cached = evictable()
+        self._prefetch(likely_next)
+        return run
+
+    def _prefetch(self, names: Sequence[str]) -> None:
+        if self._question.no_install or self._subject.is_timed:
+            return
+        if name := next((name for name in names if name not in self._fetched), None):
+            settings = self._settings_for(name)
+            if not (settings.vllm or "").startswith("python:") or settings.additions:
+                self._prefetcher.start(name, settings)
+
+    def _settings_for(self, name: str) -> Settings:
+        day = self._settings.dependencies_as_of
+        if day is None and self._repo and is_commit(name):
+            day = self._repo.describe(name).day
+        target = target_of(name, self._question)
+        update = {"vllm": target, "dependencies_as_of": day, "results": self._journal.folder}
+        return self._settings.model_copy(update=update | {"follow_up": 0.0})
+
+
+#: The candidates and their evidence, as the search goes on.
+
+
+class Display:
+    """A terminal has the table redrawn in place. A log gets it again before each long run."""
+
+    def __init__(self, find_fix: bool) -> None:
+        self._find_fix = find_fix
+        self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True)
+        self._is_live = sys.stderr.isatty()
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def show(
+        self,
+        names: list[str],
+        evidence: CandidateEvidence,
+        trials: Sequence[Trial],
+        running: int | None,
+    ) -> None:
+        is_due = running is None or (trials and trials[-1].seconds > _LONG_RUN)
+        if not (self._is_live or is_due):
+            return
+        text = printable("\n".join(self._lines(names, evidence, trials, running)))
+        if self._is_live:
+            shown = "" if running is None else text
+            self._live.update(Text(shown, no_wrap=True, overflow="ellipsis"), refresh=True)
+        if running is None or not self._is_live:
+            progress(f"\n{text}\n")
+
+    def report(self, trial: Trial, runs: int) -> None:
+        label = f"Run {runs}" if trial.is_run else "Not counted"
+        took = f" in {duration(trial.seconds)}" if trial.has_run else ""
+        reason = f": {shorten(' '.join(trial.reason.split()), 400)}" if trial.reason else ""
+        progress(f"{label}: {short(trial.candidate)} {trial.result}{took}{reason}")
+        for other in trial.others:
+            if other.summary not in trial.reason:
+                progress(f"  also: {shorten(other.summary, 400)}")
+
+    def _lines(
+        self,
+        names: list[str],
+        evidence: CandidateEvidence,
+        trials: Sequence[Trial],
+        running: int | None,
+    ) -> Iterator[str]:
+        hits, misses = evidence.hits, evidence.misses
+        chances = Belief(hits, misses).culprit if hits.any() else None
+        last = {trial.candidate: trial for trial in trials}
+
+        def state(index: int) -> int | str:
+            if hits[index] + misses[index] or index in (0, len(names) - 1, running):
+                return index
+            return "untestable" if evidence.is_closed[index] else "untried"
+
+        rows = []
+        for kind, group in groupby(range(len(names)), state):
+            first, *rest = indices = list(group)
+            trial, chance = last.get(names[first]), ""
+            if chances is not None and (mass := chances[first : indices[-1] + 1].sum()) >= 0.0005:
+                chance = f"{mass:.1%}"
+            note = "running" if first == running else "untestable" if kind == "untestable" else ""
+            if trial and not rest and trial.result in (TrialResult.UNTESTABLE, TrialResult.ERROR):
+                note = f"{trial.result}: {shorten(' '.join(trial.reason.split()), 90)}"
+            elif evidence.strays[first] and not rest:
+                note = note or "and one failure that never came again"
+            runs = hits[first] + misses[first]
+            if runs and (
+                others := other_failures(t for t in trials if t.candidate == names[first])
+            ):
+                also = f"also fails: {shorten(' '.join(others[0].summary.split()), 90)}"
+                note = f"{note}; {also}" if note else also
+            name = f"… {len(indices)} more" if rest else short(names[first])
+            rows.append((name, f"{hits[first]} of {runs}" if runs else "", chance, note))
+        heading = ("candidate", "shows it", "last bad" if self._find_fix else "first bad", "")
+        width = max(len(row[0]) for row in (heading, *rows))
+        for name, shown, chance, note in (heading, *rows[:: -1 if self._find_fix else 1]):
+            yield f"  {name:<{width}}  {shown:>9}  {chance:>9}  {note}".rstrip()
+
+
+#: The search along one row of candidates.
+
+
+@dataclass(frozen=True)
+class StageResult:
+    """How one stage ended."""
+
+    row: Candidates
+    names: list[str]  # from the good end to the bad end
+    answer: SearchAnswer
+
+    @property
+    def good_side(self) -> str | None:
+        start = self.answer.suspects.start
+        return self.names[start - 1] if start else None
+
+    @property
+    def bad_side(self) -> str | None:
+        return self.names[self.answer.suspects[-1]] if self.answer.suspects else None
+
+
+def search_row(
+    names: list[str],
+    strategy: Strategy,
+    trials: BuildTrials,
+    display: Display,
+    known_bad: Sequence[str] = (),
+) -> SearchAnswer:
+    """`known_bad` lie beyond the bad end. Their runs tell how often the bug shows."""
+    evidence = CandidateEvidence([*names, *known_bad], trials.so_far)
+    while not isinstance(step := strategy.next_step(evidence), SearchAnswer):
+        if reason := trials.reason_to_stop():
+            return strategy.so_far(evidence, reason)
+        display.show(names, evidence, trials.so_far, running=step)
+        likely_next = [names[index] for index in _likely_next(names, step, strategy, evidence)]
+        trial = trials.try_(names[step], may_learn=step > 0, likely_next=likely_next)
+        evidence.add(trial)
+        display.report(trial, len(trials.runs))
+
+    # What the machine kept from running was not shown to be untestable.
+    in_doubt = {
+        SearchOutcome.BAD_END_UNTESTABLE: names[-1:],
+        SearchOutcome.UNTESTABLE: [names[index] for index in step.suspects[:-1]],
+    }.get(step.outcome, [])
+    last_results = {trial.candidate: trial.result for trial in trials.so_far}
+    if any(last_results.get(name) is TrialResult.ERROR for name in in_doubt):
+        return replace(step, outcome=SearchOutcome.ERROR)
+    return step
+
+
+def sample_row(
+    names: list[str], count: int, trials: BuildTrials, display: Display
+) -> int | SearchOutcome:
+    """Where between two passing ends the bug first showed, or why it did not."""
+    evidence, inner = CandidateEvidence(names, trials.so_far), set(names[1:-1])
+    spread = list(_ever_finer(0, len(names) - 1))
+    while True:
+        runs = [trial for trial in trials.runs if trial.candidate in inner]
+        if shown := next((t for t in runs if t.result is TrialResult.REPRODUCED), None):
+            return evidence.position[shown.candidate]
+        order = sorted(
+            (index for index in spread if not evidence.is_closed[index]),
+            key=lambda index: evidence.misses[index],
+        )
+        if len(runs) >= count or not order:
+            return SearchOutcome.NOT_REPRODUCED
+        if reason := trials.reason_to_stop():
+            return reason
+        display.show(names, evidence, trials.so_far, running=order[0])
+        trial = trials.try_(names[order[0]], True, [names[index] for index in order[1:2]])
+        evidence.add(trial)
+        display.report(trial, len(trials.runs))
+
+
+def _ever_finer(first: int, last: int) -> Iterator[int]:
+    spans = [(first, last)]
+    for low, high in spans:
+        if high - low > 1:
+            yield (middle := (low + high) // 2)
+            spans += [(low, middle), (middle, high)]
+
+
+def _likely_next(
+    names: list[str], step: int, strategy: Strategy, evidence: CandidateEvidence
+) -> Iterator[int]:
+    """After each result that this run can have, the likelier first."""
+    is_likely = step > 0
+    if evidence.hits.any():
+        is_likely = Belief(evidence.hits, evidence.misses).chance_of_showing(step) > 0.5
+    for result in (TrialResult.REPRODUCED, TrialResult.CLEAN)[:: 1 if is_likely else -1]:
+        after = strategy.next_step(evidence.supposing(Trial(names[step], result)))
+        if not isinstance(after, SearchAnswer):
+            yield after

@@ -1,0 +1,197 @@
+"""Carrying a comparison out: case after case, on the same devices, into one results folder."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.reports.attempt import Attempt
+from harness.analysis.reports.terminal import headline, status_word
+from harness.backends import local
+from harness.backends.base import Runtime
+from harness.backends.host import gpus
+from harness.backends.slurm.cluster import minutes_for
+from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.gpus import leaked_gpu_memory
+from harness.core.plan import Allocation
+from harness.core.recording.format import INDEX, write_json
+from harness.core.target import Target
+from harness.core.text import progress
+from harness.run.host import HostPlacer
+from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
+from harness.run.parts import parts_of
+from harness.run.placement import Placer, PreparedCase, choose_device
+from harness.run.preparer import placer_for
+from harness.run.results import ResultsFolder
+from harness.run.runner import Runner
+from harness.scenario.cases import Case
+from harness.search.compare.launch import MeasuredCase, measured, read_launch, translations
+from harness.search.compare.options import ComparisonOptions, Sides
+from harness.search.compare.pair import Pair, Side
+
+_MEMORY_PATIENCE = 60.0
+
+
+#: One allocation for all the launches of a case, on both sides.
+
+
+class HeldPlacer:
+    def __init__(self, placer: Placer, launches: int) -> None:
+        self._placer, self._launches = placer, launches
+        self.quarantine = placer.quarantine
+        self._stack = ExitStack()
+        self._held: tuple[Allocation, Runtime | None] | None = None
+        self._memory: dict[str, int] = {}
+
+    def capacity(self) -> int:
+        return self._placer.capacity()
+
+    def share(self, case: Case) -> int:
+        return self._placer.share(case)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """From the first launch within, to its end."""
+        try:
+            with self._stack:
+                yield
+        finally:
+            self._held = None
+
+    @contextmanager
+    def place(self, prepared: PreparedCase) -> Iterator[tuple[Allocation, Runtime]]:
+        if self._held is None:
+            self._held = self._take(prepared)
+        allocation, clusters_own = self._held
+        self._wait_for_memory(allocation)
+        yield allocation, clusters_own or prepared.runtime
+
+    def _take(self, prepared: PreparedCase) -> tuple[Allocation, Runtime | None]:
+        if isinstance(self._placer, HostPlacer):  # a neighbour's file must not pass for a leak
+            is_local = prepared.runtime.name == "local"
+            self._placer.wants_solitude = is_local and not local.has_private_shm()
+        placing = self._placer.place(replace(prepared, case=self._as_long_as_all(prepared.case)))
+        allocation, runtime = self._stack.enter_context(placing)
+        is_here = allocation.gpus and not allocation.hosts
+        self._memory = gpus.memory_used(allocation.gpus) if is_here else {}
+        return allocation, None if runtime is prepared.runtime else runtime
+
+    def _as_long_as_all(self, case: Case) -> Case:
+        """A cluster takes a job's time limit from the case's timeouts."""
+        scenario = case.scenario
+        startup = scenario.timeouts.startup + 60 * minutes_for(scenario) * (self._launches - 1)
+        timeouts = scenario.timeouts.model_copy(update={"startup": startup})
+        return replace(case, scenario=scenario.model_copy(update={"timeouts": timeouts}))
+
+    def _wait_for_memory(self, allocation: Allocation) -> None:
+        """What one side left on a GPU must not shrink the other's KV cache."""
+        deadline = time.monotonic() + _MEMORY_PATIENCE
+        while self._memory and leaked_gpu_memory(self._memory, gpus.memory_used(allocation.gpus)):
+            if time.monotonic() > deadline:
+                raise MachineError("the GPUs have not got their memory back since the last launch")
+            time.sleep(0.2)
+
+
+#: One results folder for both sides.
+
+
+class BothResults(ResultsFolder):
+    """The comparison writes junit.xml, since a failure of OLD is none of this run's."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.side = Side.OLD  # whose turn it is
+        self._sides: dict[int, Side] = {}
+
+    def begin(self, selected: list[str], shard: tuple[int, int] | None, night: str | None) -> None:
+        super().begin(selected, shard, night)
+        # One process runs it all, and two sides of one name must not share a pinned target.
+        if self.shared:
+            self.shared.rmdir()
+        self.shared = None
+
+    def new_folder(self, case_id: str, fill: Callable[[Path], None] | None = None) -> Path:
+        return super().new_folder(f"{case_id} {self.side}", fill)
+
+    def add(self, attempt: Attempt) -> None:
+        self._sides[id(attempt)] = self.side
+        super().add(attempt)
+
+    def summary(self) -> dict[str, Any]:
+        entries = zip(self._index(), self.in_order, strict=True)
+        return {"attempts": [entry | {"side": self._sides[id(x)]} for entry, x in entries]}
+
+    def _write(self) -> None:
+        write_json(self.folder / INDEX, self._head() | {"comparison": True} | self.summary())
+
+
+#: Carrying a comparison out: case after case, launch after launch.
+
+
+@dataclass
+class ComparedCase:
+    case: Case
+    pair: Pair
+    is_done: bool = False
+    targets: dict[Side, Target] = field(default_factory=dict)
+
+
+class Comparison:
+    def __init__(self, cases: Sequence[Case], sides: Sides, terms: ComparisonOptions) -> None:
+        """Raises UsageError for settings that cannot work. Touches nothing yet."""
+        self.sides, self.terms, self.device = sides, terms, choose_device(sides.new)
+        self.results = BothResults(sides.new.results)
+        self.cases = [ComparedCase(case, Pair(terms)) for case in cases]
+        self._placer = HeldPlacer(placer_for(sides.new, self.device), 2 * terms.most)
+        self._runners = {
+            side: Runner(settings, self.device, self.results, self._placer)
+            for side, settings in ((Side.OLD, sides.old), (Side.NEW, sides.new))
+        }
+
+    def begin(self) -> None:
+        self.results.begin([one.case.id for one in self.cases], self.sides.new.shard, None)
+
+    def run(self, one: ComparedCase) -> None:
+        plan = measured(one.case, self.device, self.sides.new.tiny)
+        one.pair.without_outputs = plan.without_outputs
+        broken = [side for side in Side if not self._fetch(one, plan, side)]
+        versions = {target.version_before_patches for target in one.targets.values()}
+        if self.sides.is_patch and len(versions) > 1:  # `nightly` can move between two fetches
+            listed = " and ".join(sorted(versions))
+            raise MachineError(f"base and patch got different builds, {listed}; run it again")
+        with self._placer.holding():
+            for side in broken:  # the runner records why, and takes no device
+                self._launch(one, plan, side)
+            while turn := one.pair.next_side():
+                self._launch(one, plan, turn)
+        one.is_done = True
+
+    def _fetch(self, one: ComparedCase, plan: MeasuredCase, side: Side) -> bool:
+        """All of it before any device is taken. False if the machine stands in the way."""
+        runner = self._runners[side]
+        try:
+            with suppress(CannotRunHere), signals_interrupt(runner.deadline):
+                own = runner.preparer.prepare(plan.case)
+                one.targets[side], one.pair.translated[side] = own.target, translations(own)
+                for part in parts_of(plan.case).values():
+                    runner.preparer.prepare_part(part, own)
+        except (MachineError, OSError):
+            return False
+        except UsageError:
+            if not self.results.attempts:  # later, it is one case's error and costs no other
+                raise
+            return False
+        except Interrupted as interrupt:
+            if interrupt.number != DEADLINE:
+                raise
+        return True
+
+    def _launch(self, one: ComparedCase, plan: MeasuredCase, side: Side) -> None:
+        self.results.side, launches = side, one.pair.of(side)
+        attempt = self._runners[side].run(plan.case)
+        reference = next((launch.folder for launch in one.pair.old if launch.has_outputs), None)
+        launches.append(read_launch(attempt, plan, reference))
+        title = f"{status_word(attempt.verdict)} {attempt.case}, {side.upper()} #{len(launches)}"
+        progress(": ".join(filter(None, (title, headline(attempt)))))

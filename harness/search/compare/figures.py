@@ -1,0 +1,239 @@
+"""Comparing what vLLM chose for itself, its outputs and its speed."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from harness.analysis.reports.metric import Metric
+from harness.core.compat.choices import BACK_ENDS, plain
+from harness.core.text import counted
+from harness.search.compare.launch import ComparedLaunch, OutputCheck, name_of
+from harness.search.compare.options import ComparisonOptions
+from harness.search.compare.row import Judgement, Row, student_bound, surely_more
+
+KV_CACHE, FLAGS = "kv_cache", "flags"
+_UNCHANGED = 0.01  # the free memory of a GPU varies a little
+
+
+_FAR_BEYOND = 10  # times what OLD differs from itself
+
+
+_SHOWN_TAIL = 0.025
+_LEAST_SPREAD = 0.005  # a few launches can agree by chance
+_HOPEFUL = 0.6  # and they can overstate the spread
+_LEAST_SECONDS = {"startup": 1.0, "throughput": 0.0}  # below which no change matters
+_LEAST_LATENCY = 0.0002
+
+
+#: What vLLM chose for itself, how large its KV cache came out, and which flags it lacks.
+
+
+def capacity_row(
+    old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch], terms: ComparisonOptions
+) -> Row:
+    before, after = ([n for x in side if (n := x.choices.kv_tokens)] for side in (old, new))
+    cells = (KV_CACHE, "KV cache", _tokens(before), _tokens(after))
+    numbers = {"old": before, "new": after}
+    if not (before and after):
+        return Row(*cells, Judgement.NOT_COMPARED, numbers=numbers)
+    lowest, highest = min(after) / max(before), max(after) / min(before)
+    judgement, when = Judgement.UNCERTAIN, None
+    if highest < 1 - _UNCHANGED:
+        judgement = Judgement.REGRESSION if highest < 1 - terms.margin else Judgement.CHANGED
+        when = f"{KV_CACHE}<{(max(after) + min(before)) // 2}"
+    elif lowest > 1 + _UNCHANGED:
+        judgement, when = Judgement.BETTER, f"{KV_CACHE}>{(min(after) + max(before)) // 2}"
+    elif lowest >= 1 - terms.margin:
+        judgement = Judgement.SAME if highest <= 1 + terms.margin else Judgement.NO_WORSE
+    change = " to ".join(dict.fromkeys(f"{ratio - 1:+.0%}" for ratio in (lowest, highest)))
+    return Row(*cells, judgement, change, numbers=numbers, when=when)
+
+
+def choice_rows(old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch]) -> Iterator[Row]:
+    """Every back end, and of the hundred other settings those that both have and that differ."""
+    names = dict.fromkeys(name for x in (*old, *new) for name in x.choices.settings)
+    for name in sorted(names, key=lambda name: name not in BACK_ENDS):
+        before, after = (_values(side, name) for side in (old, new))
+        cells = (name, name, " or ".join(before.values()), " or ".join(after.values()))
+        if before and after and not before.keys() & after.keys():
+            if len(before) == len(after) == 1:  # else it is a name that each launch makes up
+                yield Row(*cells, Judgement.CHANGED, when=f"{name}={cells[3]}")
+            elif name in BACK_ENDS:
+                yield Row(*cells, Judgement.CHANGED)
+        elif name in BACK_ENDS and not (before and after):
+            yield Row(*cells, Judgement.NOT_COMPARED)
+        elif name in BACK_ENDS:
+            is_same = before.keys() == after.keys()
+            yield Row(*cells, Judgement.SAME if is_same else Judgement.UNCERTAIN)
+
+
+def flag_rows(old: Sequence[str], new: Sequence[str]) -> Iterator[Row]:
+    """Each is a note of how the harness got round a flag or a variable."""
+    for note in dict.fromkeys((*new, *old)):
+        subject = note.split()[0]
+        before, after = ("translated" if note in side else "as written" for side in (old, new))
+        judgement = Judgement.SAME if before == after else Judgement.CHANGED
+        when = f"{FLAGS}={subject}" if note not in old else None
+        yield Row(FLAGS, subject, before, after, judgement, note, when=when)
+
+
+def _values(side: Sequence[ComparedLaunch], name: str) -> dict[str, str]:
+    return {plain(value): value for x in side if (value := x.choices.settings.get(name))}
+
+
+def _tokens(counts: list[int]) -> str:
+    ends = dict.fromkeys(f"{count:,}" for count in sorted(counts)[:: max(1, len(counts) - 1)])
+    return f"{' to '.join(ends)} tokens" if counts else ""
+
+
+#: Outputs. OLD's first answers are the reference, and its later ones show their own noise.
+
+
+def outputs_row(
+    old: Sequence[ComparedLaunch],
+    new: Sequence[ComparedLaunch],
+    terms: ComparisonOptions,
+    why_not: str | None,
+) -> Row:
+    row = Row("outputs", "outputs", "", "", Judgement.NOT_COMPARED, why_not or "")
+    reference = next((launch for launch in old if launch.has_outputs), None)
+    own, theirs = ([x.outputs for x in side if x.outputs] for side in (old, new))
+    if not (reference and theirs):
+        return replace(row, is_missing=not why_not)
+    noisy, differing = ([x.difference for x in side if x.difference] for side in (own, theirs))
+    largest = max(check.figures.largest_difference for check in theirs)
+    row = replace(
+        row,
+        old=f"{len(noisy)} of {len(own) + 1} differ" if noisy else "the reference",
+        new=f"{len(differing)} of {len(theirs)} differ" if differing else _agreement(theirs[0]),
+        change=f"log-probabilities up to {largest:.3f} apart",
+        notes=[f"{n}: outputs differ {x[0]}" for n, x in (("OLD", noisy), ("NEW", differing)) if x],
+        numbers={"largest_difference": largest, "differing": len(differing)},
+    )
+    if not differing:
+        if all(check.is_telling for check in theirs):
+            return replace(row, judgement=Judgement.SAME)
+        note = "OLD is sure of no token, so no answer could differ; lower outputs.tolerance."
+        return replace(row, judgement=Judgement.UNCERTAIN, notes=[note])
+    if noisy:
+        return replace(row, judgement=Judgement.UNCERTAIN)
+    noise = max((check.figures.largest_difference for check in own), default=largest)
+    is_steady = len(differing) == len(theirs) > 1 and noise * _FAR_BEYOND < largest
+    is_sure = surely_more(len(differing), len(theirs), 0, len(own)) >= terms.confidence
+    judgement = Judgement.REGRESSION if is_steady or is_sure else Judgement.SUSPECT
+    return replace(
+        row,
+        judgement=judgement,
+        when=f"outputs!={reference.folder}",
+        is_open=judgement is Judgement.SUSPECT,
+    )
+
+
+def _agreement(check: OutputCheck) -> str:
+    figures = check.figures
+    return f"{counted(figures.tokens, 'token')}, {counted(figures.near_ties, 'near-tie')}"
+
+
+#: Startup time, latency and throughput. A launch is one sample, and ratios are what is compared.
+
+
+def speed_rows(
+    old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch], terms: ComparisonOptions
+) -> Iterator[Row]:
+    metrics = dict.fromkeys(metric for launch in (*old, *new) for metric in launch.figures)
+    for metric in metrics:
+        values = [
+            [x.figures[metric] for x in side if metric in x.figures][: terms.most_for_figures]
+            for side in (old, new)
+        ]
+        yield _row(metric, values[0], values[1], terms, terms.risk(len(metrics)))
+    # What no launch of either side came to measure has no row of its own.
+    if any(ends := [all(launch.is_cut_short for launch in side) for side in (old, new)]):
+        before, after = ("cut short" if is_cut else "completed" for is_cut in ends)
+        yield Row("load", "whole load", before, after, Judgement.NOT_COMPARED, is_missing=True)
+
+
+@dataclass(frozen=True)
+class _Shift:
+    """In logarithms, and positive where NEW is worse."""
+
+    size: float
+    spread: float  # between the launches of one side
+    counts: tuple[int, int]
+
+    def reach(self, tail: float) -> float:
+        error = self.spread * math.sqrt(sum(1 / count for count in self.counts))
+        return student_bound(tail, sum(self.counts) - 2) * error
+
+
+def _row(
+    metric: Metric, old: list[float], new: list[float], terms: ComparisonOptions, risk: float
+) -> Row:
+    before, after = _centre(old), _centre(new)
+    texts = [metric.format(centre) if centre else "" for centre in (before, after)]
+    cells = (name_of(metric), str(metric), texts[0], texts[1])
+    numbers: dict[str, object] = {"old": old, "new": new, "ratio": None, "interval": None}
+    if not (before and after):
+        return Row(*cells, Judgement.NOT_COMPARED, numbers=numbers, is_missing=True)
+    ratio, is_rate = after / before, metric.name == "throughput"
+    numbers["ratio"] = round(ratio, 4)
+    least = _LEAST_SECONDS.get(metric.name, _LEAST_LATENCY)
+    if min(len(old), len(new)) < 2:
+        if max(before, after) < least:
+            return Row(*cells, Judgement.SAME, f"under {metric.format(least)}", numbers=numbers)
+        change = f"{ratio - 1:+.0%} (noise unknown)"
+        return Row(*cells, Judgement.UNCERTAIN, change, numbers=numbers, is_open=True)
+
+    shift = _Shift(
+        math.log(ratio) * (-1 if is_rate else 1), _spread(old, new), (len(old), len(new))
+    )
+    margin = math.log1p(max(terms.margin, least / before))
+    judgement = _judge(shift, margin, risk)
+    low, high = (ratio * math.exp(sign * shift.reach(_SHOWN_TAIL)) for sign in (-1, 1))
+    numbers["interval"] = [round(low, 4), round(high, 4)]
+    is_open = judgement is Judgement.UNCERTAIN and (
+        terms.must_conclude
+        or _may_be_shown(shift, margin, risk, terms, is_tail=metric.name.endswith("p99"))
+    )
+    change = f"{ratio - 1:+z.0%} ({low - 1:+z.0%} to {high - 1:+z.0%})"
+    widest = {Judgement.SAME: max(high, 1 / low), Judgement.NO_WORSE: high}.get(judgement, 0)
+    if least and widest > 1 + terms.margin:
+        change += f", under {metric.format(least)}"
+    when = f"{name_of(metric)}{'<' if ratio < 1 else '>'}{math.sqrt(before * after):.4g}"
+    return Row(
+        *cells,
+        judgement,
+        change,
+        numbers=numbers,
+        when=when if judgement in (Judgement.REGRESSION, Judgement.BETTER) else None,
+        is_open=is_open,
+    )
+
+
+def _judge(shift: _Shift, margin: float, risk: float) -> Judgement:
+    if abs(shift.size) > max(margin, shift.reach(risk)):
+        return Judgement.REGRESSION if shift.size > 0 else Judgement.BETTER
+    reach = shift.reach(_SHOWN_TAIL)
+    if shift.size + reach >= margin:
+        return Judgement.UNCERTAIN
+    return Judgement.SAME if shift.size - reach > -margin else Judgement.NO_WORSE
+
+
+def _may_be_shown(
+    shift: _Shift, margin: float, risk: float, terms: ComparisonOptions, is_tail: bool
+) -> bool:
+    """It may well be worse, and the launches that are left could lift that above the noise."""
+    may_hide_much = not is_tail and shift.size + shift.reach(_SHOWN_TAIL) > 2 * margin
+    at_best = _Shift(0, shift.spread * _HOPEFUL, (terms.most_for_figures, terms.most_for_figures))
+    can_show = max(shift.size, 2 * margin) > at_best.reach(risk)
+    return can_show and (shift.size > margin / 2 or may_hide_much)
+
+
+def _centre(values: list[float]) -> float | None:
+    return math.exp(fmean(map(math.log, values))) if values else None
+
+
+def _spread(*sides: list[float]) -> float:
+    squares = sum(math.log(x / (_centre(side) or x)) ** 2 for side in sides for x in side)
+    return max(_LEAST_SPREAD, math.sqrt(squares / (sum(map(len, sides)) - len(sides))))

@@ -1,0 +1,103 @@
+"""One case on both sides. The table and the next launch are pure functions of those so far."""
+
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from harness.search.compare.failures import errors_of_new_alone, findings_of_new_alone, verdict_row
+from harness.search.compare.figures import (
+    capacity_row,
+    choice_rows,
+    flag_rows,
+    outputs_row,
+    speed_rows,
+)
+from harness.search.compare.launch import ComparedLaunch
+from harness.search.compare.options import ComparisonOptions
+from harness.search.compare.row import Judgement, Row
+
+
+class Side(StrEnum):
+    OLD = "old"
+    NEW = "new"
+
+
+@dataclass
+class Pair:
+    terms: ComparisonOptions
+    without_outputs: str | None = None
+    old: list[ComparedLaunch] = field(default_factory=list)
+    new: list[ComparedLaunch] = field(default_factory=list)
+    translated: dict[Side, list[str]] = field(default_factory=dict)
+
+    def of(self, side: Side) -> list[ComparedLaunch]:
+        return self.old if side is Side.OLD else self.new
+
+    def rows(self) -> list[Row]:
+        old, new, terms = self.old, self.new, self.terms
+        verdict = verdict_row(old, new, terms)
+        flags = flag_rows(*(self.translated.get(side, []) for side in Side))
+        if not all(any(launch.verdict.has_run for launch in side) for side in (old, new)):
+            return [verdict, *(flags if len(self.translated) == len(Side) else ())]
+        outputs = outputs_row(old, new, terms, self.without_outputs)
+        measured = [*speed_rows(old, new, terms), capacity_row(old, new, terms)]
+        return [verdict, outputs, *measured, *choice_rows(old, new), *flags]
+
+    def outcome(self) -> Judgement:
+        """The gravest of its rows."""
+        rows = self.rows()
+        found, verdict = {row.judgement for row in rows}, rows[0].judgement
+        for judgement in (Judgement.REGRESSION, Judgement.SUSPECT):
+            if judgement in found:
+                return judgement
+        if verdict not in (Judgement.SAME, Judgement.CHANGED):
+            return verdict
+        if Judgement.UNCERTAIN in found:
+            return Judgement.UNCERTAIN
+        only_new = findings_of_new_alone(rows[0]) or errors_of_new_alone(rows[0])
+        return Judgement.CHANGED if only_new else Judgement.NO_WORSE
+
+    def next_side(self) -> Side | None:
+        old, new, terms = self.old, self.new, self.terms
+        if any(launch.verdict.outcome == "error" for launch in (*old, *new)):
+            return None
+        if not (old and new):
+            return Side.NEW if old else Side.OLD
+        if not all(launch.verdict.has_run for launch in (*old, *new)):
+            return None
+        count = min(len(old), len(new))
+        if count < terms.least:
+            return self._turn()
+        if terms.is_patch and any(launch.has_failed for launch in old):
+            verdict = verdict_row(old, new, terms)
+            if verdict.is_open and count < terms.most:
+                return Side.NEW if len(new) < len(old) else Side.OLD
+            if verdict.judgement is not Judgement.FIXED:
+                return None
+        # Only whole pairs are looked at, so a pair that is begun is finished.
+        rows = replace(self, old=old[:count], new=new[:count]).rows()
+        if count > 1 and any(row.judgement is Judgement.REGRESSION for row in rows):
+            return None
+        if self._wants_a_pair(rows, count):
+            return self._turn()
+        is_hunting = rows[0].judgement is Judgement.NOT_REPRODUCED and not any(
+            launch.has_failed for launch in old
+        )
+        return Side.OLD if is_hunting and len(old) < terms.most_to_reproduce else None
+
+    def _wants_a_pair(self, rows: list[Row], count: int) -> bool:
+        verdict, *others = rows
+        if verdict.is_open and verdict.judgement is not Judgement.UNPROVEN:
+            return count < self.terms.most
+        is_open = any(row.is_open for row in others)
+        if count == 1 and not (self.old[0].has_failed and self.new[0].has_failed):
+            is_open = True
+        elif count == 1 and verdict.judgement is not Judgement.KNOWN:
+            # It is red already, and startup time alone is not worth another pair.
+            is_open &= not (self.old[0].is_cut_short or self.new[0].is_cut_short)
+        return is_open and count < self.terms.most_for_figures
+
+    def _turn(self) -> Side:
+        """In turns, so that drift looks like noise; and now and then NEW goes first."""
+        if len(self.old) != len(self.new):
+            return Side.OLD if len(self.old) < len(self.new) else Side.NEW
+        return Side.NEW if len(self.old) // 2 % 2 else Side.OLD

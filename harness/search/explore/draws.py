@@ -1,0 +1,161 @@
+"""Set-ups and sequences of requests around a scenario, drawn by hypothesis."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from harness.core.cache import cache_folder
+from harness.core.compat.flags import GRAPH_MODES
+from harness.core.topology import Topology
+from harness.scenario.load import AROUND_CAPTURE_SIZES
+from harness.scenario.schema import Scenario
+from harness.scenario.writing import Keys
+
+Sequence = list[Keys]  # patterns of a `load`
+_T = TypeVar("_T")
+_SURE_CONTEXT = 512  # which any model has
+_BLOCK_SIZES = (16, 128)  # vLLM's defaults on a GPU and on the CPU
+_LARGEST_BURST, _MOST_TOKENS_IN_A_BURST = 1025, 16_384
+_ANSWERS = (1, 2, 3, 8, 17)
+_ANSWERS_TO_HANG_UP_ON = (16, 33)
+_GAPS = (0.05, 0.3, 1.5)  # a DP engine pauses at once, and a rank stops polling after a second
+_LONGEST_SEQUENCE = 4
+_SPARES = 3  # drawn for each sequence that is sent
+_WIDEST_CHOICE = 100
+
+
+@dataclass(frozen=True)
+class SetUp:
+    topology: Topology
+    mode: str
+
+    def __str__(self) -> str:
+        return f"{self.topology}, {self.mode}"
+
+
+def set_ups(own: SetUp, has_graphs: bool, has_experts: bool, seed: str) -> list[SetUp]:
+    """Each size is 1, half, the same or twice its own. Not all of them are valid."""
+
+    def around(size: int) -> st.SearchStrategy[int]:
+        return st.sampled_from([*dict.fromkeys((size, 1, max(1, size // 2), 2 * size))])
+
+    topology = own.topology
+    sizes = map(around, (topology.dp, topology.tp, topology.pp))
+    topologies = st.builds(Topology, *sizes, st.booleans() if has_experts else st.just(False))
+    modes = st.sampled_from(["eager", "graph", *GRAPH_MODES] if has_graphs else ["eager"])
+    others = [*dict.fromkeys(_drawn(st.builds(SetUp, topologies, modes), 300, seed))]
+    random.Random(seed).shuffle(others)  # hypothesis begins with the plainest
+    return [own, *(other for other in others if other != own)]
+
+
+def sequences(scenario: Scenario, can_pin: bool, count: int, seed: str) -> list[Sequence]:
+    """Each pattern has a seed of its own, so it sends the same prompts wherever it stands."""
+    sequence = st.lists(_patterns(scenario, can_pin), min_size=1, max_size=_LONGEST_SEQUENCE)
+    chance, sampling = random.Random(seed), scenario.load[0].sampling
+    drawn = [*{repr(one): one for one in _drawn(sequence, _SPARES * count, seed)}.values()]
+    chance.shuffle(drawn)  # hypothesis gives near twins in a row, and only the first may be sent
+    drawn = _novel_first(drawn)[:count]
+    own = {"sampling": sampling} if sampling else {}
+    return [[load | own | {"seed": chance.getrandbits(32)} for load in one] for one in drawn]
+
+
+def _novel_first(drawn: list[Sequence]) -> list[Sequence]:
+    """So that every pattern meets every batch size early, which chance alone is slow to do."""
+    met: Counter[tuple[str, int]] = Counter()
+    rounds = []
+    for sequence in drawn:
+        pairs = [(load["pattern"], load["requests"]) for load in sequence]
+        rounds.append(min(met[pair] for pair in pairs))
+        met.update(pairs)
+    return [drawn[place] for place in sorted(range(len(drawn)), key=rounds.__getitem__)]
+
+
+@st.composite
+def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
+    kinds = ["burst", "disconnect", "waves", "disconnect", "burst", "shared_prefix"]
+    kind = draw(st.sampled_from(kinds + ["one_rank"] * (can_pin and scenario.parallel.dp > 1)))
+    context = _context(scenario)
+    answers: tuple[int, ...] = _ANSWERS_TO_HANG_UP_ON if kind == "disconnect" else _ANSWERS
+    if context <= 2 * max(answers):
+        kind, answers = "burst", (1,)
+    output, requests = draw(st.sampled_from(answers)), draw(_any_of(_sizes(scenario)))
+    lengths = _lengths(scenario, context - output)
+    affordable = [n for n in lengths if n * (requests - 1) <= _MOST_TOKENS_IN_A_BURST]
+    prompt = draw(st.sampled_from(affordable))
+    load: Keys = {"pattern": kind, "requests": requests}
+    if kind == "shared_prefix":
+        load["prefix_tokens"], prompt = max(1, prompt - 1), 1
+    elif kind == "waves":
+        load |= {"waves": 2, "idle": draw(st.sampled_from(_GAPS))}
+    elif kind == "one_rank":
+        load["dp_rank"] = draw(_any_of([*range(scenario.parallel.dp)]))
+    return load | {"prompt_tokens": prompt, "output_tokens": output}
+
+
+def _any_of(values: list[int]) -> st.SearchStrategy[int]:
+    """In a wider choice, hypothesis favours the numbers in whichever modules are imported."""
+    if len(values) <= _WIDEST_CHOICE:
+        return st.sampled_from(values)
+    return st.sampled_from([values[::2], values[1::2]]).flatmap(_any_of)
+
+
+def _context(scenario: Scenario) -> int:
+    own = max(load.tokens_per_request for load in scenario.load)
+    return _number(scenario, "max-model-len") or max(_SURE_CONTEXT, own)
+
+
+def _sizes(scenario: Scenario) -> list[int]:
+    """Where a batch leaves one captured graph for the next, or fills an engine."""
+    config = scenario.flags.get("compilation-config")
+    captured: Any = config.get("cudagraph_capture_sizes") if isinstance(config, dict) else None
+    captured = captured or scenario.flags.get("cudagraph-capture-sizes")
+    edges = [_number(scenario, "max-num-seqs"), *(captured if isinstance(captured, list) else ())]
+    own = [*AROUND_CAPTURE_SIZES, 7, 15, *_around(edges)]
+    # The balancer deals a burst out, so an engine meets an edge at a multiple of it.
+    spread = [size * scenario.parallel.dp for size in (8, 16, 32)]
+    return sorted({size for size in (*own, *_around(spread)) if size <= _LARGEST_BURST})
+
+
+def _lengths(scenario: Scenario, longest: int) -> list[int]:
+    """Where a prompt fills a block, a step's budget of tokens, or the context."""
+    blocks = [own] if (own := _number(scenario, "block-size")) else _BLOCK_SIZES
+    budget = _number(scenario, "max-num-batched-tokens")
+    edges = [*(block * n for block in blocks for n in (1, 2)), budget, longest]
+    return sorted({length for length in (1, 2, *_around(edges)) if length <= max(1, longest)})
+
+
+def _around(edges: Iterable[Any]) -> list[int]:
+    return [e + step for e in edges if type(e) is int and e > 1 for step in (-1, 0, 1)]
+
+
+def _number(scenario: Scenario, flag: str) -> int:
+    value = scenario.flags.get(flag)
+    return value if type(value) is int and value > 0 else 0
+
+
+def _drawn(strategy: st.SearchStrategy[_T], count: int, seed: str) -> list[_T]:
+    """Only drawn here. To shrink takes a server for each try, which `shrink` is sparing with."""
+    set_hypothesis_home_dir(cache_folder() / "hypothesis")
+    found: list[_T] = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(strategy)
+    def collect(example: _T) -> None:
+        found.append(example)
+
+    collect()
+    return found

@@ -1,0 +1,283 @@
+"""An exploration: one server after another, each with as many sequences as its time allows."""
+
+import statistics
+import time
+from bisect import bisect_right
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+
+from harness.analysis.reports.attempt import Attempt
+from harness.analysis.reports.failures import summary
+from harness.analysis.reports.terminal import headline
+from harness.core.compat.versions import Feature, has
+from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.kinds import Kind
+from harness.core.recording.format import EventKind, write_atomically
+from harness.core.recording.reader import Recording
+from harness.core.text import counted, duration, progress, shorten
+from harness.core.verdict import Check, Failure, Outcome, Status
+from harness.run.environment import masker_for
+from harness.run.placement import PreparedCase, choose_device
+from harness.run.requirements import mode_on
+from harness.run.results import ResultsFolder, folder_name
+from harness.run.session import Session
+from harness.scenario.cases import Case
+from harness.scenario.schema import Scenario
+from harness.scenario.sections import TINY_MODELS
+from harness.scenario.settings import Settings
+from harness.scenario.writing import (
+    Keys,
+    as_yaml,
+    keys_of,
+    valid_scenario,
+    with_absolute_paths,
+    with_topology,
+    without_masks,
+)
+from harness.search.belief import TRIES
+from harness.search.explore.draws import Sequence, SetUp, sequences, set_ups
+from harness.targets.models import attention_heads
+
+# In a set-up that the harness made up, these say that it does not fit, and not that vLLM is wrong.
+_MISFITS = (Kind.BAD_CONFIG, Kind.GPU_OOM, Kind.KV_CACHE_TOO_SMALL, Kind.HOST_OOM)
+_SERVERS_IN_A_BUDGET = 5
+
+
+#: What one server of an exploration was sent, and which sequence a failure goes back to.
+
+
+@dataclass
+class ExploredServer:
+    set_up: SetUp
+    keys: Keys  # without a load
+    drawn: list[Sequence]
+    attempt: Attempt
+
+    @cached_property
+    def _recording(self) -> Recording:
+        assert self.attempt.folder
+        return Recording(self.attempt.folder)
+
+    @cached_property
+    def _ends(self) -> list[float]:
+        return [event.time for event in self._recording.all(EventKind.PATTERN_DONE)]
+
+    @property
+    def sequences(self) -> int:
+        """That were answered to their end."""
+        return self._sequence_of(len(self._ends))
+
+    @property
+    def has_taken_its_load(self) -> bool:
+        return self._recording.first(EventKind.LOAD_DONE) is not None
+
+    @property
+    def requests(self) -> int:
+        return sum(
+            event.fields["stage"] == "load" for event in self._recording.all(EventKind.REQUEST)
+        )
+
+    @property
+    def load_seconds(self) -> float:
+        ready = self._recording.first(EventKind.READY)
+        return self._ends[-1] - ready.time if ready and self._ends else 0.0
+
+    def suspects(self, failure: Failure) -> list[list[Sequence]]:
+        """The sequence that it struck in; that with the one before; and all up to it."""
+        pattern = len(self._ends)
+        if failure.line and not self.attempt.verdict.part:
+            lines = (line for line in self._recording.lines() if line.number == failure.line)
+            pattern = next((bisect_right(self._ends, line.time) for line in lines), pattern)
+        if self._recording.first(EventKind.LOAD_DONE):
+            pattern = min(pattern, len(self._ends) - 1)
+        end = self._sequence_of(pattern) + 1
+        return [self.drawn[start:end] for start in sorted({end - 1, max(0, end - 2), 0})[::-1]]
+
+    def _sequence_of(self, pattern: int) -> int:
+        return bisect_right([*accumulate(map(len, self.drawn))], pattern)
+
+
+@dataclass(frozen=True)
+class ExploreOptions:
+    seed: int
+    seconds: float
+    max_launches: int | None
+    max_ranks: int | None
+    sequences: int  # for one server, at most
+
+
+@dataclass
+class FoundFailure:
+    error: str
+    signature: str
+    set_up: str
+    file: Path
+    recording: Path | None  # of its replay, if that showed it
+    replays: bool | None = None  # None where no time was left to try
+    times: int = 1
+
+
+@dataclass
+class ExploreResult:
+    folder: Path
+    launches: list[ExploredServer] = field(default_factory=list)
+    finds: dict[str, FoundFailure] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # set-ups, each with the reason
+    known_failures: list[str] = field(default_factory=list)  # of set-ups that still took the load
+    errors: list[str] = field(default_factory=list)
+
+
+class Exploration:
+    def __init__(self, case: Case, terms: ExploreOptions, settings: Settings) -> None:
+        if case.scenario.entrypoint != "serve" or case.scenario.shutdown.when == "startup":
+            raise UsageError(f"{case.id} has no server that stays up, so nothing can be sent to it")
+        self._case, self._terms, self._device = case, terms, choose_device(settings)
+        results = ResultsFolder(settings.results / "explore")
+        self._session = Session(settings.model_copy(update={"follow_up": 0.0}), results)
+        self.explored = ExploreResult(results.folder)
+        self._end = 0.0
+
+    def run(self) -> None:
+        try:
+            prepared = self._session.prepare(self._case)
+        except CannotRunHere as reason:
+            raise MachineError(f"{self._case.id} cannot run here: {reason}") from None
+        self._end = time.monotonic() + self._terms.seconds  # fetching is none of the budget
+        waiting, errors_in_a_row = self._set_ups(prepared), 0
+        own, can_pin = waiting[0], has(prepared.target.version, Feature.DP_RANK_HEADER)
+        for number in range(self._terms.max_launches or 1 << 30):
+            if not waiting or errors_in_a_row == TRIES or (number and not self._has_time_for(1)):
+                return
+            set_up = waiting.pop(0)
+            launch = self._launch(set_up, can_pin, f"{self._terms.seed}/{number}")
+            verdict = launch.attempt.verdict
+            errors_in_a_row = (errors_in_a_row + 1) * (verdict.outcome is Outcome.ERROR)
+            if errors_in_a_row:
+                self.explored.errors.append(f"{set_up}: {headline(launch.attempt)}")
+                waiting.insert(0, set_up)
+            elif self._take_in(launch, set_up == own):
+                waiting.append(set_up)
+
+    def _set_ups(self, prepared: PreparedCase) -> list[SetUp]:
+        scenario, model = self._case.scenario, prepared.model
+        own = SetUp(scenario.parallel.topology, mode_on(self._device, scenario))
+        most = self._terms.max_ranks or max(2, own.topology.world_size)
+        # A tiny model is made to fit its ranks.
+        heads = None if model.name in TINY_MODELS else attention_heads(Path(model.folder))
+
+        def fits(set_up: SetUp) -> bool:
+            topology = set_up.topology
+            if topology.world_size > most or (heads or topology.tp) % topology.tp:
+                return False
+            if not (one := valid_scenario(self._keys(set_up), self._case.file.parent)):
+                return False
+            try:
+                self._session.prepare(replace(self._case, scenario=one))
+            except CannotRunHere:
+                return False
+            return True
+
+        drawn = set_ups(own, self._device == "cuda", model.has_experts, str(self._terms.seed))
+        if not (fitting := [*filter(fits, drawn)]):
+            raise UsageError(f"no set-up around {self._case.id} has only {counted(most, 'rank')}")
+        return fitting
+
+    def _keys(self, set_up: SetUp) -> Keys:
+        keys = with_topology(keys_of(self._case.scenario), set_up.topology)
+        kept = {k: v for k, v in keys.items() if k not in ("description", "tags", "affected")}
+        return kept | {"mode": set_up.mode}
+
+    def _case_with(self, keys: Keys, sent: list[Sequence]) -> Case:
+        scenario = Scenario.model_validate(keys | {"load": [load for one in sent for load in one]})
+        return replace(self._case, id=self._case.file.stem, scenario=scenario)
+
+    @property
+    def _overhead(self) -> float:
+        """Of one launch: all but its load."""
+        costs = [one.attempt.seconds - one.load_seconds for one in self.explored.launches]
+        return statistics.median(costs or [0.0])
+
+    def _has_time_for(self, seconds: float) -> bool:
+        return time.monotonic() + self._overhead + seconds < self._end
+
+    def _launch(self, set_up: SetUp, can_pin: bool, seed: str) -> ExploredServer:
+        keys, terms = self._keys(set_up), self._terms
+        drawn = sequences(Scenario.model_validate(keys), can_pin, terms.sequences, seed)
+        left = self._end - time.monotonic() - self._overhead
+        # At least as long as a start takes, or most of the budget would go to starting.
+        seconds = max(1.0, min(left, max(terms.seconds / _SERVERS_IN_A_BUDGET, self._overhead)))
+        progress(f"Exploring {set_up}, with requests for up to {duration(seconds)}")
+        case = replace(self._case_with(keys, drawn), load_seconds=seconds)
+        return ExploredServer(set_up, keys, drawn, self._session.run(case))
+
+    def _take_in(self, launch: ExploredServer, is_own: bool) -> bool:
+        """Whether its set-up is worth another server."""
+        verdict, explored = launch.attempt.verdict, self.explored
+        cause, outcome = verdict.root_cause, headline(launch.attempt)
+        is_misfit = cause and cause.phase == "startup" and cause.kind in _MISFITS and not is_own
+        outcome += "".join(f"; also {summary(failure)}" for failure in verdict.other_failures)
+        # Running out of memory can bring other errors with it, but no illegal access.
+        is_misfit = is_misfit and verdict.checks[Check.ILLEGAL_MEMORY_ACCESS] is not Status.FAILED
+        is_stopped = verdict.expected and not launch.has_taken_its_load
+        if not verdict.has_run or is_stopped or is_misfit:
+            known = "a known failure: " if verdict.expected else ""
+            explored.left_out.append(f"{launch.set_up}: {known}{outcome}")
+            progress(f"  left out: {known}{shorten(outcome, 200)}")
+            return False
+        explored.launches.append(launch)
+        sent = f"{counted(launch.sequences, 'sequence')}, {counted(launch.requests, 'request')}"
+        progress(f"  {sent}: {shorten(outcome, 200) if cause else 'passed'}")
+        if verdict.expected:
+            if (note := f"{launch.set_up}: {outcome}") not in explored.known_failures:
+                explored.known_failures.append(note)
+            return True
+        for failure in verdict.causes if cause else ():
+            if failure.signature in explored.finds:
+                explored.finds[failure.signature].times += 1
+            else:
+                self._follow(launch, failure)
+        return not (cause and cause.phase == "startup")
+
+    def _follow(self, launch: ExploredServer, failure: Failure) -> None:
+        """Saves all that was sent, and then as little of it as shows the failure again."""
+        finds, suspects = self.explored.finds, launch.suspects(failure)
+        name = f"{folder_name(self._case.file.stem)}_{len(finds) + 1}.yaml"
+        find = finds[failure.signature] = FoundFailure(
+            summary(failure),
+            failure.signature,
+            str(launch.set_up),
+            self.explored.folder / name,
+            launch.attempt.folder,
+        )
+        self._save(find, launch.keys, suspects[-1])
+        for sent in suspects:
+            if not self._has_time_for(launch.load_seconds * len(sent) / max(1, launch.sequences)):
+                return
+            progress(f"Replaying the last {counted(len(sent), 'sequence')} on a new server")
+            attempt = self._session.run(self._case_with(launch.keys, sent))
+            verdict = attempt.verdict
+            if verdict.outcome is Outcome.ERROR:
+                self.explored.errors.append(f"{launch.set_up}: {headline(attempt)}")
+                return
+            if find.signature in verdict.signatures:
+                find.replays, find.recording = True, attempt.folder
+                self._save(find, launch.keys, sent)
+            for other in () if verdict.expected else verdict.causes:
+                if other.signature not in finds:
+                    self._follow(ExploredServer(launch.set_up, launch.keys, sent, attempt), other)
+            if find.replays:
+                return
+        find.replays = False
+
+    def _save(self, find: FoundFailure, keys: Keys, sent: list[Sequence]) -> None:
+        scenario = self._case_with(keys, sent).scenario
+        keys = with_absolute_paths(keys_of(scenario), self._case.file.parent)
+        heading = [
+            f"Found by exploring {self._case.id} with the seed {self._terms.seed}:",
+            find.error,
+        ]
+        write_atomically(
+            find.file, as_yaml(without_masks(masker_for(scenario).value(keys)), heading)
+        )

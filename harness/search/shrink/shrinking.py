@@ -1,0 +1,259 @@
+"""A whole shrink: its pinned vLLM, its journal, and what it found."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from harness.core import cache
+from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.kinds import Kind
+from harness.core.text import counted, duration, progress, shorten
+from harness.run.environment import masker_for
+from harness.run.placement import choose_device
+from harness.run.requirements import mode_on, require_setting
+from harness.run.results import ResultsFolder, folder_name
+from harness.run.session import Session
+from harness.scenario.cases import Case
+from harness.scenario.schema import Scenario
+from harness.scenario.settings import Settings
+from harness.scenario.writing import (
+    Keys,
+    as_it_runs,
+    as_yaml,
+    valid_scenario,
+    with_absolute_paths,
+    with_key,
+    without_masks,
+)
+from harness.search.shrink.reduction import Oracle, Reduction, Stopped
+from harness.search.shrink.steps import ShrinkStep
+from harness.search.strategy import SearchOutcome
+from harness.search.subjects import UNPROVEN, BugFilter, CaseSubject, as_trial
+from harness.search.trial import Trial, TrialResult, other_failures
+from harness.search.trials import Journal, Prepare, Trials, circumstances, open_journal
+from harness.targets.models import choose_model
+
+#: What a shrink found, as a scenario file, as text and as JSON.
+
+
+class ShrinkOutcome(StrEnum):
+    SMALLEST = "smallest"
+    OUT_OF_BUDGET = "out-of-budget"
+    NOT_REPRODUCED = "not-reproduced"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class NecessaryPart:
+    """A step from the smallest case, after which the bug did not show."""
+
+    change: str
+    result: TrialResult
+    runs: int
+    reason: str
+
+    def __str__(self) -> str:
+        if self.result is TrialResult.CLEAN and not self.reason:
+            return f"passes {self.change} ({counted(self.runs, 'run')})"
+        reason = shorten(self.reason, 240)
+        return f"{self.change}, it {reason}" if self.runs else f"not tried {self.change}: {reason}"
+
+
+def need_of(change: str, trials: list[Trial]) -> NecessaryPart:
+    runs = [trial for trial in trials if trial.is_run]
+    telling = next((trial for trial in runs if trial.reason), (runs or trials)[-1])
+    return NecessaryPart(change, telling.result, len(runs), telling.reason)
+
+
+@dataclass(frozen=True)
+class ShrinkResult:
+    ending: ShrinkOutcome
+    case: Case
+    vllm: str
+    keys: Keys
+    proof: Trial | None  # in which these keys showed the bug
+    trouble: str  # why they did not
+    needs: list[NecessaryPart]
+    needless: list[str]
+    record: tuple[int, int]
+    runs: list[Trial]
+    folder: Path
+
+    @property
+    def exit_code(self) -> int:
+        return {ShrinkOutcome.SMALLEST: 0, ShrinkOutcome.ERROR: 3}.get(self.ending, 1)
+
+    @cached_property
+    def scenario(self) -> str | None:
+        if not (self.proof and self.proof.bug):
+            return None
+        masker = masker_for(self.case.scenario)
+        keys = without_masks(masker.value(with_absolute_paths(self.keys, self.case.file.parent)))
+        heading = [f"Shrunk from {self.case.id}. On {self.vllm}: {self.proof.bug.summary}"]
+        return as_yaml(keys, heading)
+
+    def lines(self) -> Iterator[str]:
+        yield from self._outcome()
+        if others := other_failures(self.runs):
+            yield "What else failed in these runs:"
+        for other in others:
+            yield f"  {shorten(other.summary, 240)}"
+            yield f"    in {counted(other.runs, 'run')}, first in {other.recording}"
+
+    def _outcome(self) -> Iterator[str]:
+        spent = sum(trial.seconds for trial in self.runs)
+        cost = f"{counted(len(self.runs), 'run')} in {duration(spent)}"
+        if self.scenario is None:
+            what = (
+                "could not be run"
+                if self.ending is ShrinkOutcome.ERROR
+                else "has not shown the bug"
+            )
+            yield f"{self.case.id} {what} ({cost})" + (f": {self.trouble}" if self.trouble else "")
+            return
+        yield {
+            ShrinkOutcome.SMALLEST: f"The smallest case with the bug, after {cost}:",
+            ShrinkOutcome.OUT_OF_BUDGET: f"The budget is spent ({cost}); "
+            "run it again with a larger one. "
+            "The smallest case so far:",
+            ShrinkOutcome.ERROR: f"The machine kept failing ({cost}). The smallest case so far:",
+        }[self.ending]
+        yield from ("", self.scenario)
+        for title, entries in (("What it needs:", self.needs), ("It also shows:", self.needless)):
+            yield from [title, *(f"  {entry}" for entry in entries)] if entries else ()
+        hits, misses = self.record
+        if misses:
+            yield f"It is flaky: cases that have it showed it in {hits} of {hits + misses} runs."
+
+    def as_json(self) -> dict[str, Any]:
+        bug = self.proof and self.proof.bug
+        return {
+            "outcome": self.ending,
+            "scenario": self.scenario,
+            "error": bug and bug.summary,
+            "signature": bug and bug.signature,
+            "recording": self.proof and self.proof.recording,
+            "needs": [asdict(need) for need in self.needs],
+            "needless": self.needless,
+            "other_failures": [asdict(other) for other in other_failures(self.runs)],
+            "runs": len(self.runs),
+            "hits": self.record[0],
+            "misses": self.record[1],
+        }
+
+
+#: A whole shrink: its pinned vLLM, its journal, and what came of it.
+
+
+@dataclass(frozen=True)
+class ShrinkOptions:
+    confidence: float
+    min_rate: float
+    max_runs: int
+    max_seconds: float | None
+
+
+class Shrinking:
+    def __init__(
+        self, case: Case, wanted: BugFilter, terms: ShrinkOptions, settings: Settings
+    ) -> None:
+        self._case, self._wanted, self._terms = case, wanted, terms
+        self._settings = settings
+        self._results = ResultsFolder(settings.results)
+        # One for all trials, so that `nightly` stays put. Their keys name the model to run.
+        plain = settings.model_copy(update={"follow_up": 0.0, "tiny": False})
+        self._session = Session(plain, self._results)
+        self._subject = CaseSubject(case)
+
+    def run(self, is_fresh: bool) -> ShrinkResult:
+        try:
+            start = ShrinkStep("as it is", self._as_it_runs_here())
+            prepared = self._session.prepare(self._case_of(start.keys))
+        except CannotRunHere as reason:
+            raise MachineError(f"{self._case.id} cannot run here: {reason}") from None
+        target = prepared.target
+        build = [target.spec, target.packages, target.image_id, [p.digest for p in target.patches]]
+        folder = self._folder([build, prepared.model.revision])
+        self._results.folder = folder / self._results.folder.name
+        with open_journal(folder, self._subject.masker, is_fresh) as journal:
+            if journal.header is None:
+                journal.begin(subject=self._case.id, vllm=target.spec)
+            progress(f"Journal: {journal.file}")
+            if journal.trials:
+                progress(f"Resuming after {counted(len(journal.trials), 'run')}")
+            return self._search(start, journal, prepared.model.has_experts, target.spec)
+
+    def _search(
+        self, start: ShrinkStep, journal: Journal, has_experts: bool, vllm: str
+    ) -> ShrinkResult:
+        terms, folder = self._terms, self._case.file.parent
+        trials = Trials(self._wanted, journal, terms.max_runs, terms.max_seconds)
+        oracle = Oracle(trials, self._prepare)
+
+        def is_valid(keys: Keys) -> bool:
+            return valid_scenario(keys, folder) is not None
+
+        reduction = Reduction(start, oracle, is_valid, has_experts, terms.confidence)
+        ending = ShrinkOutcome.SMALLEST
+        try:
+            if not oracle.shows_at_all(start, terms.confidence, terms.min_rate):
+                runs = [trial for trial in oracle.trials_of(start) if trial.is_run]
+                can_tell = any(not trial.reason.startswith(UNPROVEN) for trial in runs)
+                ending = ShrinkOutcome.NOT_REPRODUCED if can_tell else ShrinkOutcome.ERROR
+            elif trials.bug and trials.bug.summary.startswith(Kind.TOO_SLOW):
+                raise UsageError("it only misses its `limits`, which a smaller case would too")
+            else:
+                reduction.run()
+        except Stopped as stop:
+            ending = (
+                ShrinkOutcome.ERROR
+                if stop.outcome is SearchOutcome.ERROR
+                else ShrinkOutcome.OUT_OF_BUDGET
+            )
+        own = oracle.trials_of(reduction.smallest)
+        proof = next((trial for trial in own if trial.result is TrialResult.REPRODUCED), None)
+        needs = [need_of(step.label, oracle.trials_of(step)) for step in reduction.refused]
+        if ending is ShrinkOutcome.SMALLEST and any(
+            need.result is TrialResult.ERROR for need in needs
+        ):
+            ending = ShrinkOutcome.ERROR
+        return ShrinkResult(
+            ending=ending,
+            case=self._case,
+            vllm=vllm,
+            keys=reduction.smallest.keys,
+            proof=proof,
+            trouble=next((trial.reason for trial in reversed(own) if trial.reason), ""),
+            needs=needs,
+            needless=[*reduction.taken.values()],
+            record=oracle.record,
+            runs=trials.runs,
+            folder=journal.folder,
+        )
+
+    def _as_it_runs_here(self) -> Keys:
+        scenario, device = self._case.scenario, choose_device(self._settings)
+        chosen = choose_model(self._case, device, self._settings.tiny)
+        require_setting(scenario, chosen, device, self._settings.share_gpu)
+        mode_on(device, scenario)  # raises where the mode cannot be had
+        keys = as_it_runs(scenario, chosen != scenario.model, device)
+        return with_key(keys, ("stand_in",), None)
+
+    def _case_of(self, keys: Keys) -> Case:
+        return replace(self._case, id=self._case.file.stem, scenario=Scenario.model_validate(keys))
+
+    def _prepare(self, name: str, step: ShrinkStep) -> Prepare:
+        def prepare() -> Callable[[BugFilter], Trial]:
+            self._session.prepare(case := self._case_of(step.keys))
+            return lambda wanted: as_trial(name, self._session.run(case), wanted)
+
+        return prepare
+
+    def _folder(self, build: object) -> Path:
+        wanted = [self._wanted.text, self._wanted.bug and self._wanted.bug.signature]
+        identity = [self._subject.identity(), wanted, build, circumstances(self._settings)]
+        name = f"{folder_name(self._case.id)[:40]}-{cache.digest(identity)}"
+        return self._settings.results / "shrink" / name

@@ -1,0 +1,307 @@
+"""What a search runs on each candidate: a case, or the user's own command."""
+
+import os
+import re
+import shlex
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from harness.analysis.reports.attempt import Attempt
+from harness.analysis.reports.failures import deciding_lines, summary
+from harness.analysis.reports.terminal import headline
+from harness.backends.base import Runtime
+from harness.backends.host import gpus
+from harness.backends.local import LocalRuntime
+from harness.core.kinds import Kind
+from harness.core.plan import NodeNeeds
+from harness.core.recording.secrets import Masker, secrets_in
+from harness.core.recording.writer import Recorder
+from harness.core.target import Target
+from harness.core.text import shorten
+from harness.core.verdict import STAGES, Check, Failure, Outcome, Status, Verdict
+from harness.run.commands import with_model
+from harness.run.environment import forwarded_variables, masker_for
+from harness.run.placement import choose_device
+from harness.run.preparer import driver_for
+from harness.run.results import ResultsFolder
+from harness.run.session import Session
+from harness.run.shell import ShellRun
+from harness.scenario.cases import Case
+from harness.scenario.identity import keys_for_journal
+from harness.scenario.settings import Settings
+from harness.search.trial import IF_STRICT, Bug, CandidateBuild, OtherFailure, Trial, TrialResult
+from harness.targets.resolve import Resolver
+
+UNPROVEN = "proves nothing: "  # how the reason of such a trial starts
+_OF_ONE_RUN = ("--host", "--port", "--served-model-name")
+
+
+_UNTESTABLE, _FIRST_SIGNAL = 125, 128
+_HINTS = {126: " (the shell could not execute it)", 127: " (the shell did not find it)"}
+_SHM_BYTES = 16 << 30
+_FILLED_IN = re.compile(r"\$(?:\w*|[({].*)|`.*|[;&|<>()]+")  # by the shell, or its own signs
+
+
+@dataclass(frozen=True)
+class BugFilter:
+    """Which failures are the bug."""
+
+    text: str | None = None
+    any_failure: bool = False
+    bug: Bug | None = None
+    may_learn: bool = False  # with no bug known, a failure here becomes it
+
+
+class Subject(Protocol):
+    title: str
+    masker: Masker
+    is_timed: bool  # other work on the machine could change its result
+
+    def identity(self) -> object:
+        """Trials count for another search only if this is the same."""
+
+    def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
+        """Fetches the candidate. Raises CannotRunHere, UnavailableError or MachineError."""
+
+
+#: A case as a search's subject: from its verdict to a trial's result.
+
+
+class CaseSubject:
+    def __init__(self, case: Case) -> None:
+        self.case, self.title, self.masker = case, case.id, masker_for(case.scenario)
+        self.is_timed = any(any(load.limits.model_dump().values()) for load in case.scenario.load)
+        self._results: ResultsFolder | None = None
+
+    def identity(self) -> object:
+        scenario, folder = self.case.scenario, self.case.file.parent
+        words = [*(scenario.script or ()), *(w for x in scenario.load for w in x.command or ())]
+        files = [*scripts_among(words, folder), *(folder / x.file for x in scenario.load if x.file)]
+        keys = keys_for_journal(scenario)
+        return [self.title, keys, [file.read_bytes().hex() for file in files]]
+
+    def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
+        session = self._session(settings)
+        session.prepare(self.case)
+        return lambda wanted: as_trial(name, session.run(self.case), wanted)
+
+    def _session(self, settings: Settings) -> Session:
+        self._results = self._results or ResultsFolder(settings.results)
+        return Session(settings, self._results)
+
+
+def scripts_among(words: list[str], folder: Path) -> list[Path]:
+    """Not every file that is named: a command may write to those."""
+    files = [folder / word for word in words if os.path.isfile(folder / word)]
+    return [file for file in files if file.suffix in (".py", ".sh") or _has_shebang(file)]
+
+
+def _has_shebang(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as stream:
+        return stream.read(2) == b"#!"
+    return False
+
+
+def as_trial(name: str, attempt: Attempt, wanted: BugFilter) -> Trial:
+    verdict, target = attempt.verdict, attempt.manifest.get("target")
+    trial = Trial(
+        name,
+        TrialResult.CLEAN,
+        headline(attempt) if verdict.outcome is not Outcome.PASSED else "",
+        seconds=attempt.seconds,
+        recording=str(attempt.folder) if attempt.folder else None,
+        build=CandidateBuild(target["version"], target["packages"], target["dependencies_as_of"])
+        if target
+        else None,
+    )
+    if verdict.outcome is Outcome.PASSED:
+        return replace(trial, others=_if_strict(verdict))
+    if verdict.outcome is Outcome.SKIPPED:
+        return replace(trial, result=TrialResult.UNTESTABLE, has_run=False)
+    if verdict.outcome is not Outcome.FAILED and not verdict.is_unproven:
+        return replace(trial, result=TrialResult.ERROR)
+    failure = _the_bug(verdict, wanted)
+    others = (cause for cause in _failures(verdict) if cause is not failure)
+    trial = replace(trial, others=[OtherFailure(summary(x), x.signature or None) for x in others])
+    if failure:
+        bug = _describe(failure, attempt)
+        return replace(trial, result=TrialResult.REPRODUCED, reason=bug.summary, bug=bug)
+    if verdict.is_unproven:  # it may not have run the way that shows the bug
+        return replace(
+            trial,
+            result=TrialResult.UNTESTABLE,
+            reason=f"{UNPROVEN}{verdict.causes[0].message}",
+            may_differ=True,
+        )
+    if wanted.bug and _came_past(verdict, wanted.bug):
+        reason = f"later fails in another way: {trial.reason}"
+        return replace(trial, reason=reason, others=[*trial.others, *_if_strict(verdict)])
+    how = " without the text of --error" if wanted.text else " in another way" * bool(wanted.bug)
+    reason = f"fails{how}: {trial.reason}"
+    return replace(trial, result=TrialResult.UNTESTABLE, reason=reason, may_differ=True)
+
+
+def _failures(verdict: Verdict) -> list[Failure]:
+    return [cause for cause in verdict.causes if cause.kind is not Kind.UNPROVEN]
+
+
+def _if_strict(verdict: Verdict) -> list[OtherFailure]:
+    findings = (f"{IF_STRICT}the known finding {x.name}" for x in verdict.known_findings)
+    errors = (note for note in verdict.notes if note.kind is Kind.LOGGED_ERROR)
+    return [
+        *map(OtherFailure, dict.fromkeys(findings)),
+        *(OtherFailure(IF_STRICT + summary(x), x.signature or None) for x in errors),
+    ]
+
+
+def _the_bug(verdict: Verdict, wanted: BugFilter) -> Failure | None:
+    causes = _failures(verdict)
+    if text := wanted.text:
+        texts = ((f, [summary(f), f.message, *(x for _, x in deciding_lines(f))]) for f in causes)
+        return next((failure for failure, lines in texts if text in "\n".join(lines)), None)
+    if wanted.any_failure or (wanted.may_learn and not wanted.bug):
+        return next(iter(causes), None)
+    return next((f for f in causes if wanted.bug and f.signature == wanted.bug.signature), None)
+
+
+def _came_past(verdict: Verdict, bug: Bug) -> bool:
+    """It passed the check that the bug fails, and all before it."""
+    if bug.check is None or verdict.part:
+        return False
+    checks = STAGES[: STAGES.index(Check(bug.check)) + 1]
+    return all(verdict.checks[check] is Status.PASSED for check in checks)
+
+
+def _describe(failure: Failure, attempt: Attempt) -> Bug:
+    return replace(
+        bug_in(attempt, summary(failure), failure.signature),
+        lines=[text for _, text in deciding_lines(failure)],
+        check=attempt.verdict.stage_failed_by(failure),
+    )
+
+
+def bug_in(attempt: Attempt, text: str, signature: str) -> Bug:
+    verdict, manifest = attempt.verdict, attempt.manifest
+    gpus = ", ".join(dict.fromkeys(gpu["name"] for gpu in manifest["gpus"]))
+    device = f"{gpus}, driver {manifest['driver']}" if gpus else manifest["device"]
+    return Bug(
+        summary=text,
+        signature=signature,
+        setting=[f"{attempt.topology}, {manifest['mode']}, {device}", *verdict.stand_ins],
+        command=_server_command(attempt),
+    )
+
+
+def _server_command(attempt: Attempt) -> str | None:
+    manifest = attempt.manifest
+    if manifest["scenario"]["entrypoint"] != "serve" or len(manifest["nodes"]) > 1:
+        return None
+    command, model = manifest["nodes"][0]["command"], manifest["model"]
+    entrypoint = manifest["scenario"]["container"]["entrypoint"]
+    as_run = with_model(entrypoint, model["folder"]) if entrypoint else None
+    if not as_run or command[: len(as_run)] != as_run:  # only an image runs the scenario's own
+        entrypoint = ["vllm", "serve"]
+    start = with_model(entrypoint, model["name"])
+    flags = command[len(start) :]
+    kept = [
+        word
+        for before, word in zip(["", *flags], flags, strict=False)
+        if before not in _OF_ONE_RUN and word.partition("=")[0] not in _OF_ONE_RUN
+    ]
+    env = [f"{name}={shlex.quote(value)}" for name, value in manifest["scenario"]["env"].items()]
+    return " ".join([*env, shlex.join([*start, *kept])])
+
+
+#: The user's own command as a search's subject, with the exit codes of `git bisect run`.
+
+
+class CommandSubject:
+    is_timed = False
+
+    def __init__(self, command: str, installs: bool) -> None:
+        self._command, self._installs = command, installs
+        self.masker = masker_for(also=_secrets_of(command))
+        self.title = self.masker.text(command)
+        self._results: ResultsFolder | None = None
+
+    def identity(self) -> object:
+        scripts = scripts_among(re.split(r"""[\s'";&|()]+""", self._command), Path.cwd())
+        return [self._command, os.getcwd(), [file.read_bytes().hex() for file in scripts]]
+
+    def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
+        self._results = self._results or ResultsFolder(settings.results)
+        env = {"VLLM_HARNESS_TARGET": settings.vllm or name}
+        on_host = LocalRuntime(shares_shm=True)  # nothing is judged by what it leaves there
+        if not self._installs:
+            needs = NodeNeeds(name, sys.executable)
+            return partial(self._run, on_host, needs, {**os.environ, **env}, None)
+        device = choose_device(settings)
+        target, runtime = Resolver(settings, device).resolve(driver_for(settings, device))
+        build = CandidateBuild(target.version, target.packages, target.dependencies_as_of)
+        env = forwarded_variables(os.environ) | env
+        if not target.image_id:
+            env["VIRTUAL_ENV"] = str(Path(target.python).parents[1])
+            runtime = on_host
+        return partial(self._run, runtime, _needs(name, target, device), env, build)
+
+    def _run(
+        self,
+        runtime: Runtime,
+        needs: NodeNeeds,
+        env: dict[str, str],
+        build: CandidateBuild | None,
+        wanted: BugFilter,
+    ) -> Trial:
+        assert self._results
+        recorder = Recorder(self._results.new_folder(needs.name), self.masker)
+        last_lines: deque[str] = deque(maxlen=15)
+        has_text = wanted.text is None
+
+        def on_line(line: str) -> None:
+            nonlocal has_text
+            has_text = has_text or (wanted.text or "") in line
+            last_lines.extend([shorten(line, 200)] if line.strip() else [])
+
+        code = ShellRun(recorder, on_line).run(self._command, runtime, needs, env)
+        reason = f"exit code {code}{_HINTS.get(code, '')}"
+        trial = Trial(needs.name, TrialResult.CLEAN, seconds=recorder.now(), build=build)
+        trial = replace(trial, recording=str(recorder.folder), reason=reason if code else "")
+        if code == 0:
+            return trial
+        if not 0 < code < _FIRST_SIGNAL:
+            reason += ", as after a signal; make the command exit 1 if that is the bug"
+            return replace(trial, result=TrialResult.ERROR, reason=reason)
+        if code == _UNTESTABLE:
+            return replace(trial, result=TrialResult.UNTESTABLE)
+        if not has_text:
+            reason = f"fails without the text of --error: {reason}"
+            return replace(trial, result=TrialResult.UNTESTABLE, reason=reason, may_differ=True)
+        return replace(trial, result=TrialResult.REPRODUCED, bug=Bug(reason, list(last_lines)))
+
+
+def _secrets_of(command: str) -> set[str]:
+    """Its text shows assignments and headers, and its words show a flag with several keys."""
+    lexer, words = shlex.shlex(command, posix=True, punctuation_chars=True), []
+    lexer.whitespace_split, lexer.commenters = True, ""
+    with suppress(ValueError):  # the shell will say what is wrong with its quotes
+        words = list(lexer)
+    found = secrets_in({"text": command, "words": words})
+    return {secret for secret in found if not _FILLED_IN.fullmatch(secret)}
+
+
+def _needs(name: str, target: Target, device: str) -> NodeNeeds:
+    has_gpus = device == "cuda" and target.image_id
+    return NodeNeeds(
+        name,
+        target.python,
+        target.image_id,
+        gpu_uuids=tuple(gpu.uuid for gpu in gpus.visible_gpus()) if has_gpus else (),
+        shm_bytes=_SHM_BYTES,
+        read_only=tuple(sorted({*target.mounts, os.getcwd()})),
+    )

@@ -1,0 +1,99 @@
+"""Models from the Hugging Face hub, fetched into its usual cache."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.text import progress
+from harness.scenario.sections import Model
+
+# In order of preference. Many repositories hold their weights in several of these.
+_WEIGHT_FORMATS = (".safetensors", ".bin", ".pt", ".gguf")
+_OTHER_WEIGHTS = (".pth", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel")
+
+
+def hub_cache() -> Path:
+    return Path(constants.HF_HUB_CACHE).resolve()
+
+
+def download(
+    model: Model,
+    token: str | None,
+    memory_limit: int | None,
+    role: str = "model",
+    config: str = "config.json",
+) -> Path:
+    """The folder of one commit of the model. Its name is the commit."""
+    try:
+        api = huggingface_hub.HfApi(token=token)
+        info = api.model_info(model.name, revision=model.revision, files_metadata=True, timeout=30)
+    except errors.HFValidationError as error:
+        raise UsageError(f"{role} '{model.name}' is neither a hub id nor a folder") from error
+    except Exception as error:  # the hub's HTTP library, and so its errors, vary by release
+        return _cached(model, error, role, config)
+
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    wanted = files_to_fetch(list(sizes), with_weights=model.weights == "real")
+    total = sum(sizes[name] for name in wanted)
+    if memory_limit is not None and total > memory_limit:
+        raise CannotRunHere(
+            f"{model.name} takes {total / 2**30:.0f} GiB, which does not fit this machine's "
+            "memory; give the scenario a stand_in"
+        )
+    size = f" ({total / 2**20:,.0f} MiB)" if total else ""  # some mirrors give no sizes
+    progress(f"Fetching {model.name}{size}, unless it is cached")
+    try:
+        folder = huggingface_hub.snapshot_download(
+            model.name, revision=model.revision, allow_patterns=wanted, token=token
+        )
+    except Exception as error:
+        raise _explained(model, error, role) from error
+    # When the connection drops, the library falls back on whatever part it has.
+    if missing := [name for name in wanted if not Path(folder, name).exists()]:
+        raise MachineError(f"the download of {model.name} broke off before {missing[0]}")
+    return Path(folder).resolve()
+
+
+def files_to_fetch(names: Sequence[str], with_weights: bool) -> list[str]:
+    weights = [name for name in names if name.endswith(_WEIGHT_FORMATS + _OTHER_WEIGHTS)]
+    wanted = [name for name in names if name not in weights and not name.startswith("runs/")]
+    for suffix in _WEIGHT_FORMATS if with_weights else ():
+        if chosen := [name for name in weights if name.endswith(suffix) and "/" not in name]:
+            return wanted + chosen
+    return wanted
+
+
+def _cached(model: Model, error: Exception, role: str, config_name: str) -> Path:
+    """Offline, a model that was fetched before still serves. A refusal is final."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    config = huggingface_hub.try_to_load_from_cache(
+        model.name, config_name, revision=model.revision
+    )
+    if status not in (401, 403, 404) and isinstance(config, str):
+        folder = Path(config).parent.resolve()
+        if model.weights == "dummy" or _has_all_weights(folder):
+            return folder
+    raise _explained(model, error, role) from error
+
+
+def _has_all_weights(folder: Path) -> bool:
+    files = [file.name for file in folder.iterdir() if file.name.endswith(_WEIGHT_FORMATS)]
+    shards = [name for name in files if "-of-" in name]  # model-00001-of-00004.safetensors
+    counts = [name.rpartition("-of-")[2].partition(".")[0] for name in shards]
+    return bool(files) and all(n.isdigit() and counts.count(n) >= int(n) for n in counts)
+
+
+def _explained(model: Model, error: Exception, role: str) -> MachineError:
+    if isinstance(error, errors.GatedRepoError):
+        cause = "it is gated; accept its terms on the hub, and set HF_TOKEN"
+    elif isinstance(error, errors.RevisionNotFoundError):
+        cause = f"it has no revision '{model.revision}'"
+    elif isinstance(error, errors.RepositoryNotFoundError):
+        cause = "the hub has no such model, or it is private; check the name and HF_TOKEN"
+    else:
+        cause = " ".join(str(error).split()) or type(error).__name__
+    what = model.name if role == "model" else f"the {role} {model.name}"
+    return MachineError(f"cannot fetch {what}: {cause}")

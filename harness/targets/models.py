@@ -1,0 +1,225 @@
+"""Which model a case runs here, with its adapters and draft model, and where their files are."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from harness.core import cache
+from harness.core.compat.flags import (
+    ADAPTER,
+    DRAFT,
+    TOKENIZER,
+    Companion,
+    companions_in,
+    speculates,
+)
+from harness.core.compat.versions import Feature, has
+from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.target import Target
+from harness.scenario.cases import Case
+from harness.scenario.consistency import model_folder
+from harness.scenario.sections import Model, mounted_from, sources_by_place
+from harness.targets.tiny_models import tiny_model
+
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_EXPERT_COUNTS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
+_HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads")
+_TEXT_MODELS = ("text_config", "llm_config", "language_config")
+
+
+_CONFIGS = {
+    ADAPTER: "adapter_config.json",
+    DRAFT: "config.json",
+    TOKENIZER: "tokenizer_config.json",
+}
+
+
+_SHORTEST_CONTEXT = 512
+
+
+#: What a model's config.json says, and a copy of the model with fewer layers.
+
+
+def has_experts(folder: Path) -> bool:
+    parts = _language_parts(_read(folder))
+    return any(part.get(key) not in (None, 0, 1) for part in parts for key in _EXPERT_COUNTS)
+
+
+def attention_heads(folder: Path) -> int | None:
+    counts = [part.get(key) for part in _language_parts(_read(folder)) for key in _HEAD_COUNTS]
+    return next((count for count in reversed(counts) if type(count) is int), None)
+
+
+def with_fewer_layers(folder: Path, layers: int) -> tuple[Path, int]:
+    """The copy, and how many the model has. Unlike --hf-overrides, this fits every vLLM."""
+    config, counts = _read(folder), []
+    for part in _language_parts(config):
+        for key in (key for key in _LAYER_COUNTS if type(part.get(key)) is int):
+            counts.append(part[key])
+            part[key] = min(layers, part[key])
+            for name, value in part.items():
+                # Such as `layer_types`, which must have an entry for each layer.
+                if isinstance(value, list) and len(value) == counts[-1] and "token" not in name:
+                    part[name] = value[:layers]
+    if not counts:
+        raise UsageError(f"{folder / 'config.json'} gives no number of layers to limit")
+    files = sorted(file.name for file in folder.iterdir() if file.name != "config.json")
+
+    def write(copy: Path) -> None:
+        (copy / "config.json").write_text(json.dumps(config))
+        for name in files:
+            (copy / name).symlink_to(folder / name)
+
+    entry = cache.entry_path("models", f"layers-{cache.digest([str(folder), files, config])}")
+    return cache.build_once(entry, write), counts[-1]
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}  # vLLM has other formats too, and its own words for a broken one
+    return config if isinstance(config, dict) else {}
+
+
+def _language_parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield config
+    yield from (config[key] for key in _TEXT_MODELS if isinstance(config.get(key), dict))
+
+
+#: Finding or fetching a case's adapters, draft model and tokenizer, before it takes a device.
+
+
+def locate(
+    companion: Companion, case: Case, token: str | None, is_dummy: bool, in_image: bool
+) -> tuple[str, set[Path]]:
+    """Its path for vLLM, and what a container needs for that beside the scenario's mounts."""
+    role, source, _, _ = companion
+    if mounted := mounted_from(source, sources_by_place(case.scenario.mounts, case.file.parent)):
+        _require(companion, mounted)
+        return source if in_image else str(mounted), set()
+    local = case.file.parent / os.path.expanduser(source)
+    if in_image and source.startswith("/") and not os.path.exists(local):
+        return source, set()  # the image may have it, which the container's check will show
+    if source.startswith(("/", ".", "~")) or os.path.exists(local):
+        _require(companion, local)
+        return str(local.resolve()), folders_behind(local.resolve())
+
+    from harness.targets import hub  # slow to import
+
+    has_weights = role == ADAPTER or (role == DRAFT and not is_dummy)
+    wanted = Model.model_construct(
+        name=source, revision=companion.revision, weights="real" if has_weights else "dummy"
+    )
+    folder = hub.download(wanted, token, None, role, _CONFIGS[role])
+    _require(companion, folder)
+    return str(folder), {hub.hub_cache()}
+
+
+def folders_behind(path: Path) -> set[Path]:
+    """Itself, and where its links lead."""
+    files = path.iterdir() if path.is_dir() else ()
+    return {path} | {file.resolve().parent for file in files if file.is_symlink()}
+
+
+def _require(companion: Companion, path: Path) -> None:
+    what = f"the {companion.role} {companion.name or companion.source}"
+    if not os.path.exists(path):
+        raise MachineError(f"{what} is not here: there is no {path}")
+    if companion.role == ADAPTER and not (path / _CONFIGS[ADAPTER]).is_file():
+        raise MachineError(f"{what} is no LoRA adapter: {path} has no {_CONFIGS[ADAPTER]}")
+
+
+#: Which model a case runs here, and where its files are.
+
+
+@dataclass(frozen=True)
+class ReadyModel:
+    name: str
+    folder: str
+    dummy_weights: bool
+    stands_in_for: str | None = None
+    revision: str | None = None
+    mounts: tuple[str, ...] = ()  # the host's folders that a container needs to read it
+    dtype: str | None = None
+    has_experts: bool = False
+    layers: tuple[int, int] | None = None  # how many run, of how many
+    # The path for vLLM of each adapter, draft model and tokenizer, by what the scenario calls it.
+    companions: dict[str, str] = field(default_factory=dict)
+    must_accept_drafts: bool = False
+
+
+def choose_model(case: Case, device: str, tiny: bool) -> Model:
+    scenario = case.scenario
+    if scenario.stand_in and (tiny or device == "cpu"):
+        return scenario.stand_in
+    if tiny and not scenario.model.is_tiny:
+        raise CannotRunHere("the tiny option needs a stand_in, and this scenario has none")
+    return scenario.model
+
+
+def prepare_model(model: Model, case: Case, device: str, token: str | None) -> ReadyModel:
+    scenario = case.scenario
+    revision = None
+    if model.is_tiny:
+        folder = tiny_model(model.name, scenario.parallel.topology, context_for(case))
+        mounts = {folder}
+    elif local := _local_folder(model, case):
+        folder, mounts = local, folders_behind(local)
+    else:
+        from harness.targets import hub  # slow to import, and most CPU runs never need it
+
+        memory = psutil.virtual_memory().total // scenario.parallel.dp
+        folder = hub.download(model, token, memory if device == "cpu" else None)
+        mounts, revision = {hub.hub_cache()}, folder.name
+    layers = None
+    if model.layers:
+        folder, full = with_fewer_layers(folder, model.layers)
+        mounts, layers = mounts | {folder}, (min(model.layers, full), full)
+    return ReadyModel(
+        name=model.name,
+        folder=str(folder),
+        dummy_weights=model.has_dummy_weights,
+        stands_in_for=None if model == scenario.model else scenario.model.name,
+        revision=revision,
+        mounts=tuple(sorted(map(str, mounts))),
+        dtype=model.dtype,
+        has_experts=has_experts(folder),
+        layers=layers,
+    )
+
+
+def with_companions(
+    model: ReadyModel, case: Case, flags: dict[str, Any], token: str | None, target: Target
+) -> ReadyModel:
+    """`flags` are those that vLLM will get."""
+    is_dummy = model.dummy_weights or flags.get("load-format") == "dummy"
+    paths, mounts, in_image = {}, set(model.mounts), bool(target.image_id)
+    for companion in companions_in(flags):
+        paths[companion.key], folders = locate(companion, case, token, is_dummy, in_image)
+        mounts |= set(map(str, folders))
+    is_checked = speculates(flags) and not is_dummy and case.scenario.entrypoint == "serve"
+    is_checked &= has(target.version, Feature.DRAFT_COUNTERS)
+    return replace(
+        model, companions=paths, mounts=tuple(sorted(mounts)), must_accept_drafts=is_checked
+    )
+
+
+def _local_folder(model: Model, case: Case) -> Path | None:
+    mounted = mounted_from(model.name, sources_by_place(case.scenario.mounts, case.file.parent))
+    if mounted and not mounted.is_dir():
+        raise MachineError(f"the model {model.name} is not here: there is no folder {mounted}")
+    return mounted.resolve() if mounted else model_folder(model, case.file.parent)
+
+
+def context_for(case: Case) -> int:
+    asked = case.scenario.flags.get("max-model-len")
+    users = (*case.scenario.load, case.scenario.outputs)
+    longest = max(user.context_wanted for user in users if user)
+    needed = max(longest + 1, _SHORTEST_CONTEXT)
+    return max(1 << (needed - 1).bit_length(), asked if isinstance(asked, int) else 0)

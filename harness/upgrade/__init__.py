@@ -1,1 +1,0 @@
-"""Two vLLMs side by side: is the newer one worse, or does the patch mend the base?"""

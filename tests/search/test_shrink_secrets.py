@@ -1,0 +1,12 @@
+"""Shrinking names its steps in the terminal and in its answer."""
+
+from harness.search.shrink.steps import RemovableItems, ways
+
+
+def test_no_step_is_named_by_a_commands_secret():
+    client = {"pattern": "command", "command": ["client", "--hf-token", "Zq7xW2mKp9Lr"]}
+    keys = {"model": {"name": "tiny-dense"}, "load": [{"requests": 1}, client]}
+    heaps = [way for way in ways(keys, has_experts=False) if isinstance(way, RemovableItems)]
+    labels = [heap.without([item]).label for heap in heaps for item in heap.items]
+    (label,) = [label for label in labels if "--hf-token" in label]
+    assert '"--hf-token", "[masked]"' in label
