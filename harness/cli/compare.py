@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from harness.cli import common
 from harness.core.errors import UsageError
 from harness.core.recording.format import JUNIT, write_atomically, write_json
-from harness.core.text import printable, progress
-from harness.run.interrupts import signals_interrupt
+from harness.core.text import printable
 from harness.run.order import shard_of
 from harness.scenario.cases import Case
 from harness.search.compare import summary as table
 from harness.search.compare.comparison import Comparison
 from harness.search.compare.options import ComparisonOptions, sides_of
 from harness.search.compare.summary import Summary, summarise
+from harness.search.runner import interruptible
 
 _OF_A_PLAIN_RUN = ("jobs", "retries", "night", "follow_up", "known_good")
 
@@ -39,13 +39,10 @@ def compare(options: Namespace, selected: Sequence[Case]) -> int:
     results = comparison.results
     comparison.begin()
     try:
-        with signals_interrupt():
+        with interruptible(lambda: f", and the recording is in {results.folder}"):
             for one in comparison.cases:
                 _write(comparison)  # a run that is killed still says how far it came
                 comparison.run(one)
-    except KeyboardInterrupt:
-        progress(f"Interrupted. Nothing is left running, and the recording is in {results.folder}")
-        raise
     finally:
         summary = _write(comparison)
     results.end()

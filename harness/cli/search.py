@@ -15,7 +15,6 @@ from harness.core.errors import UsageError
 from harness.core.recording.format import write_atomically, write_json
 from harness.core.text import counted, printable, progress, shorten
 from harness.repro.replay.source import Replay
-from harness.run.interrupts import signals_interrupt
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
 from harness.scenario.settings import Settings
@@ -25,10 +24,12 @@ from harness.search.bisect.candidates import BisectOptions
 from harness.search.bisect.difference import FAILS, DifferenceSubject, parse_condition
 from harness.search.bisect.report import issue_text
 from harness.search.explore.exploration import Exploration, ExploreOptions, ExploreResult
+from harness.search.runner import interruptible
 from harness.search.shrink.shrinking import Shrinking, ShrinkOptions
 from harness.search.subjects import BugFilter, CaseSubject, CommandSubject, Subject
 from harness.search.trial import Bug
 
+_HOW_TO_RESUME = ", and the same command goes on from here"
 _REPLAYS = {
     True: "it showed again on a new server",
     False: "it did not show again on a new server, so it may be flaky; try --repeat",
@@ -88,12 +89,8 @@ def bisect(options: Namespace) -> int:
         if options.json:
             common.print_json(asdict(estimate))
         return 0
-    try:
-        with signals_interrupt():
-            found = bisection.run(options.fresh)
-    except KeyboardInterrupt:
-        progress("Interrupted. Nothing is left running, and the same command goes on from here")
-        raise
+    with interruptible(lambda: _HOW_TO_RESUME):
+        found = bisection.run(options.fresh)
     text, report = issue_text(found), found.journal.folder / "report.md"
     if options.json:
         common.print_json(found.as_json() | {"markdown": text})
@@ -175,12 +172,8 @@ def shrink(options: Namespace) -> int:
         options.error, bug=Bug(summary(cause), signature=cause.signature) if cause else None
     )
     terms = ShrinkOptions(options.confidence, options.min_rate, options.max_runs, seconds)
-    try:
-        with signals_interrupt():
-            answer = Shrinking(case, wanted, terms, settings).run(options.fresh)
-    except KeyboardInterrupt:
-        progress("Interrupted. Nothing is left running, and the same command goes on from here")
-        raise
+    with interruptible(lambda: _HOW_TO_RESUME):
+        answer = Shrinking(case, wanted, terms, settings).run(options.fresh)
     file = answer.folder / "smallest.yaml"
     if answer.scenario:
         write_atomically(file, answer.scenario)
@@ -217,13 +210,8 @@ def explore(options: Namespace) -> int:
     )
     exploration = Exploration(case, terms, settings)
     explored = exploration.explored
-    try:
-        with signals_interrupt():
-            exploration.run()
-    except KeyboardInterrupt:
-        so_far = ["Before the last server:", *_lines(explored)] if explored.launches else []
-        progress("\n".join(["Interrupted. Nothing is left running", *so_far]))
-        raise
+    with interruptible(lambda: _so_far(explored)):
+        exploration.run()
     write_json(explored.folder / "exploration.json", result := _as_json(explored, seed))
     if options.json:
         common.print_json(result)
@@ -232,6 +220,12 @@ def explore(options: Namespace) -> int:
     if explored.finds:
         return 1
     return 3 if explored.errors or not any(one.sequences for one in explored.launches) else 0
+
+
+def _so_far(explored: ExploreResult) -> str:
+    if not explored.launches:
+        return ""
+    return "\n".join(["", "Before the last server:", *_lines(explored)])
 
 
 def _lines(explored: ExploreResult) -> Iterator[str]:

@@ -10,7 +10,7 @@ from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
 from harness.run.order import Queue, QueuedCase, expected_seconds
 from harness.run.parts import parts_of
-from harness.run.placement import PreparedCase, choose_device
+from harness.run.placement import Placer, PreparedCase, choose_device
 from harness.run.preparer import placer_for
 from harness.run.results import ResultsFolder
 from harness.run.runner import Runner
@@ -19,12 +19,16 @@ from harness.scenario.settings import Settings
 
 
 class Session:
-    def __init__(self, settings: Settings, results: ResultsFolder | None = None) -> None:
+    def __init__(
+        self, settings: Settings, results: ResultsFolder | None = None, placer: Placer | None = None
+    ) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
         self._settings = settings
         self.results = results or ResultsFolder(settings.results)
         device = choose_device(settings)
-        self._runner = Runner(settings, device, self.results, placer_for(settings, device))
+        self._runner = Runner(
+            settings, device, self.results, placer or placer_for(settings, device)
+        )
         self._preparer = self._runner.preparer
         self.run, self.give_up = self._runner.run, self._runner.give_up
 
@@ -37,6 +41,10 @@ class Session:
         if settings.shard:
             self.results.note_all_shards([*in_all_shards])
         self.results.begin([case.id for case in cases], settings.shard, settings.night)
+
+    @property
+    def deadline(self) -> float | None:
+        return self._runner.deadline
 
     @property
     def is_past_deadline(self) -> bool:
@@ -74,6 +82,11 @@ class Session:
     def prepare(self, case: Case) -> PreparedCase:
         """Fetches ahead of `run`, and raises what would make that a skip or an error."""
         return self._preparer.prepare(case)
+
+    def prepare_parts(self, prepared: PreparedCase) -> None:
+        """Fetches what the case's further launches need, and raises as `prepare` does."""
+        for part in parts_of(prepared.case).values():
+            self._preparer.prepare_part(part, prepared)
 
     def repeat(self, case: Case) -> Iterator[Attempt]:
         """As often as the settings say. A skip would only be the same again."""

@@ -28,17 +28,14 @@ from harness.core.verdict import STAGES, Check, Failure, Outcome, Status, Verdic
 from harness.run.commands import with_model
 from harness.run.environment import forwarded_variables, masker_for
 from harness.run.placement import choose_device
-from harness.run.preparer import driver_for
 from harness.run.results import ResultsFolder
-from harness.run.session import Session
 from harness.run.shell import ShellRun
 from harness.scenario.cases import Case
 from harness.scenario.identity import keys_for_journal
 from harness.scenario.settings import Settings
+from harness.search.runner import TrialRunner, resolve_target
 from harness.search.trial import IF_STRICT, Bug, CandidateBuild, OtherFailure, Trial, TrialResult
-from harness.targets.resolve import Resolver
 
-UNPROVEN = "proves nothing: "  # how the reason of such a trial starts
 _OF_ONE_RUN = ("--host", "--port", "--served-model-name")
 
 
@@ -87,13 +84,18 @@ class CaseSubject:
         return [self.title, keys, [file.read_bytes().hex() for file in files]]
 
     def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
-        session = self._session(settings)
-        session.prepare(self.case)
-        return lambda wanted: as_trial(name, session.run(self.case), wanted)
+        return prepare_trial(self._runner(settings), name, self.case)
 
-    def _session(self, settings: Settings) -> Session:
-        self._results = self._results or ResultsFolder(settings.results)
-        return Session(settings, self._results)
+    def _runner(self, settings: Settings) -> TrialRunner:
+        runner = TrialRunner(settings, self._results)
+        self._results = runner.results
+        return runner
+
+
+def prepare_trial(runner: TrialRunner, name: str, case: Case) -> Callable[[BugFilter], Trial]:
+    """Fetches what the case needs, and returns the function that runs it as a trial."""
+    runner.prepare(case)
+    return lambda wanted: as_trial(name, runner.run(case), wanted)
 
 
 def scripts_among(words: list[str], folder: Path) -> list[Path]:
@@ -136,7 +138,8 @@ def as_trial(name: str, attempt: Attempt, wanted: BugFilter) -> Trial:
         return replace(
             trial,
             result=TrialResult.UNTESTABLE,
-            reason=f"{UNPROVEN}{verdict.causes[0].message}",
+            reason=f"proves nothing: {verdict.causes[0].message}",
+            is_unproven=True,
             may_differ=True,
         )
     if wanted.bug and _came_past(verdict, wanted.bug):
@@ -241,14 +244,15 @@ class CommandSubject:
         if not self._installs:
             needs = NodeNeeds(name, sys.executable)
             return partial(self._run, on_host, needs, {**os.environ, **env}, None)
-        device = choose_device(settings)
-        target, runtime = Resolver(settings, device).resolve(driver_for(settings, device))
-        build = CandidateBuild(target.version, target.packages, target.dependencies_as_of)
+        target, runtime = resolve_target(settings)
+        build = CandidateBuild.of(target)
         env = forwarded_variables(os.environ) | env
         if not target.image_id:
             env["VIRTUAL_ENV"] = str(Path(target.python).parents[1])
             runtime = on_host
-        return partial(self._run, runtime, _needs(name, target, device), env, build)
+        return partial(
+            self._run, runtime, _needs(name, target, choose_device(settings)), env, build
+        )
 
     def _run(
         self,

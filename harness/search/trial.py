@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Self
+
+from harness.core.target import Target
 
 IF_STRICT = "only under --strict: "  # how a known finding or an ERROR line starts among `others`
 _FAILS_OTHERWISE = re.compile(r"(?:later )?fails[^:]*: (.+)", re.DOTALL)
@@ -47,6 +50,10 @@ class CandidateBuild:
     packages: dict[str, str]
     dependencies_as_of: str | None = None
 
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        return cls(target.version, target.packages, target.dependencies_as_of)
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -61,6 +68,7 @@ class Trial:
     bug: Bug | None = None
     build: CandidateBuild | None = None
     others: list[OtherFailure] = field(default_factory=list)
+    is_unproven: bool = False  # vLLM did not show that it ran as the scenario asks
 
     @property
     def other_failures(self) -> list[OtherFailure]:

@@ -14,16 +14,19 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
+from harness.core import cache
 from harness.core.compat.options import UnknownFlag
 from harness.core.errors import CannotRunHere, MachineError, UnavailableError, UsageError
 from harness.core.recording.format import require_readable, write_atomically
 from harness.core.recording.secrets import Masker, secrets_in
-from harness.core.text import progress
+from harness.core.text import counted, progress
 from harness.run.environment import forwarded_variables
 from harness.run.placement import choose_device
+from harness.run.results import folder_name
 from harness.scenario.options import OF_A_WHOLE_RUN
 from harness.scenario.settings import Settings
 from harness.search.belief import TRIES
+from harness.search.runner import Budget
 from harness.search.strategy import SearchOutcome
 from harness.search.subjects import BugFilter
 from harness.search.trial import Bug, Trial, TrialResult
@@ -52,6 +55,11 @@ class Journal:
     def begin(self, **header: Any) -> None:
         self.header = {"kind": "search", "format": JOURNAL_FORMAT, **header}
         self._append(self.header)
+
+    def announce(self) -> None:
+        progress(f"Journal: {self.file}")
+        if self.trials:
+            progress(f"Resuming after {counted(len(self.trials), 'run')}")
 
     def add(self, trial: Trial) -> None:
         fields = self._masked(_TRIAL.dump_python(trial, mode="json", exclude_none=True))
@@ -111,6 +119,15 @@ class Journal:
             os.fsync(stream.fileno())
 
 
+def journal_folder(settings: Settings, command: str, title: str, identity: list[object]) -> Path:
+    """Returns the folder of a search, named by a digest of all that bears on its trials.
+
+    The budget is no part of it, so a search can be resumed with a larger one.
+    """
+    digest = cache.digest([*identity, circumstances(settings)])
+    return settings.results / command / f"{folder_name(title)[:40]}-{digest}"
+
+
 def move_journal(old: Path, new: Path) -> None:
     """With its recordings, whose paths it holds."""
     with _lock(old):
@@ -163,12 +180,8 @@ def _settings_for_journal(settings: Settings) -> dict[str, object]:
 
 
 class Trials:
-    def __init__(
-        self, wanted: BugFilter, journal: Journal, max_runs: int, max_seconds: float | None
-    ) -> None:
-        self._wanted, self._journal = wanted, journal
-        self._max_runs, self._max_seconds = max_runs, max_seconds
-        self._began = time.monotonic()
+    def __init__(self, wanted: BugFilter, journal: Journal, budget: Budget) -> None:
+        self._wanted, self._journal, self._budget = wanted, journal, budget
         self._errors_in_a_row = 0
 
     @property
@@ -191,9 +204,9 @@ class Trials:
         # One candidate can be at fault itself. When the next fails too, it is the machine.
         if self._errors_in_a_row >= 2 * TRIES:
             return SearchOutcome.ERROR
-        next_end = time.monotonic() - self._began + self.typical_seconds
-        is_late = self._max_seconds is not None and next_end > self._max_seconds
-        return SearchOutcome.OUT_OF_BUDGET if is_late or len(self.runs) >= self._max_runs else None
+        if not self._budget.allows_another(len(self.runs), self.typical_seconds):
+            return SearchOutcome.OUT_OF_BUDGET
+        return None
 
     def carry_out(self, name: str, may_learn: bool, prepare: Prepare) -> Trial:
         if tries := self._errors_in_a_row % TRIES:

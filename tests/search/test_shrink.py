@@ -4,9 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.analysis.reports.attempt import Attempt
+from harness.core.kinds import Kind
+from harness.core.recording.format import no_manifest
 from harness.core.topology import Topology
+from harness.core.verdict import machine_verdict
 from harness.scenario.cases import load_cases
 from harness.scenario.schema import Scenario
+from harness.search.runner import TrialRunner
 from harness.search.shrink import shrinking
 from harness.search.trial import Bug, Trial, TrialResult
 
@@ -24,7 +29,7 @@ def shrunk(bench, on_double, monkeypatch):
     model = SimpleNamespace(revision=None, has_experts=True)
     target = SimpleNamespace(spec="1.0", packages={}, image_id=None, patches=[])
     monkeypatch.setattr(
-        shrinking.Session, "prepare", lambda *_: SimpleNamespace(model=model, target=target)
+        TrialRunner, "prepare", lambda *_: SimpleNamespace(model=model, target=target)
     )
 
     def run(shows, *options, **keys):
@@ -170,3 +175,15 @@ def test_a_recording_of_the_double_is_shrunk_and_its_result_fails_alike(bench, a
     (again,) = on_double("run", "small.yaml").attempts
     assert again["verdict"]["root_cause"]["signature"] == found.signature
     assert found.signature == failed.verdict.root_cause.signature
+
+
+def test_unproven_runs_do_not_rule_the_bug_out_even_after_resuming(bench, on_double, monkeypatch):
+    def run(_runner, case):
+        verdict = machine_verdict("the topology is unproven", Kind.UNPROVEN)
+        return Attempt(case.id, no_manifest(), verdict)
+
+    monkeypatch.setattr(TrialRunner, "run", run)
+    for _ in range(2):
+        found = on_double("shrink", bench.scenario())
+        assert (found.code, found.outcome, found.runs) == (3, "error", 3)
+    assert "Resuming after 3 runs" in found.progress

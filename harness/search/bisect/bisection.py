@@ -5,12 +5,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from harness.core import cache
 from harness.core.errors import UsageError
 from harness.core.target_spec import Spec, SpecForm
 from harness.core.text import counted, duration, progress
 from harness.run.placement import choose_device
-from harness.run.results import folder_name
 from harness.scenario.settings import Settings
 from harness.search.belief import CandidateEvidence
 from harness.search.bisect.candidates import (
@@ -26,7 +24,7 @@ from harness.search.bisect.conclusion import Conclusion
 from harness.search.bisect.stage import BuildTrials, Display, StageResult, sample_row, search_row
 from harness.search.strategy import SearchAnswer, SearchOutcome, Strategy, typical_cost
 from harness.search.subjects import BugFilter, Subject
-from harness.search.trials import Journal, circumstances, move_journal, open_journal
+from harness.search.trials import Journal, journal_folder, move_journal, open_journal
 from harness.targets import wheels
 from harness.targets.names import revision_of, short
 from harness.targets.patch import snapshot
@@ -68,9 +66,7 @@ class Bisection:
         row = None if folder.exists() and not is_fresh else self._first_row()
         with open_journal(folder, self._subject.masker, is_fresh) as journal:
             row = self._pinned_row(journal, row)
-            progress(f"Journal: {journal.file}")
-            if journal.trials:
-                progress(f"Resuming after {counted(len(journal.trials), 'run')}")
+            journal.announce()
             earlier = len(journal.trials)
             trials = BuildTrials(
                 question, self._subject, self._wanted, self._settings, journal, self._repo
@@ -184,8 +180,7 @@ class Bisection:
         return row
 
     def _folder(self) -> Path:
-        """Named by all that bears on a trial. Budgets do not, so a search can be given more."""
-        question, settings = self._question, self._settings
+        question = self._question
         has_dates = any(DATE.fullmatch(end or "") for end in question.ends)
         identity = [
             self._subject.identity(),
@@ -193,7 +188,5 @@ class Bisection:
             [question.ends, question.versions, question.image_template],
             has_dates and bool(question.repo),
             self._wanted.bug and self._wanted.bug.signature,
-            circumstances(settings),
         ]
-        name = f"{folder_name(self._subject.title)[:40]}-{cache.digest(identity)}"
-        return settings.results / "bisect" / name
+        return journal_folder(self._settings, "bisect", self._subject.title, identity)

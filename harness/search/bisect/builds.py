@@ -13,11 +13,9 @@ from pathlib import Path
 
 from harness.core.text import progress
 from harness.run.interrupts import signals_interrupt
-from harness.run.placement import choose_device
-from harness.run.preparer import driver_for
 from harness.scenario.settings import Settings
+from harness.search.runner import resolve_target
 from harness.targets.eviction import keep_under
-from harness.targets.resolve import Resolver
 
 _PATIENCE = 20.0
 _NICE = 10  # not the lowest, since the search may come to wait for it
@@ -73,8 +71,7 @@ def _fetch() -> None:
 
     with suppress(KeyboardInterrupt), signals_interrupt():
         threading.Thread(target=end_with_input, daemon=True).start()
-        device = choose_device(settings)
-        Resolver(settings, device).resolve(driver_for(settings, device))
+        resolve_target(settings)
         keep_under(settings.cache_limit)
 
 

@@ -15,7 +15,6 @@ from harness.core.recording.format import EVENTS, MANIFEST
 from harness.core.recording.reader import Recording
 from harness.core.text import did_you_mean
 from harness.run.placement import choose_device
-from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.sections import Outputs
 from harness.scenario.settings import Settings
@@ -27,6 +26,7 @@ from harness.search.compare.launch import (
     read_launch,
     translations,
 )
+from harness.search.runner import TrialRunner
 from harness.search.subjects import BugFilter, CaseSubject, as_trial, bug_in
 from harness.search.trial import Bug, CandidateBuild, OtherFailure, Trial, TrialResult
 
@@ -116,24 +116,23 @@ class DifferenceSubject(CaseSubject):
     def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
         if self._condition.name == FAILS:
             return super().prepare(name, settings)
-        session = self._session(settings)
+        runner = self._runner(settings)
         if self._condition.name in (SKIPPED, FLAGS):
-            trial = self._without_a_launch(name, session)
+            trial = self._without_a_launch(name, runner)
             return lambda _: trial
-        session.prepare(self.case)
-        return lambda _: self._launch_until_sure(name, session)
+        runner.prepare(self.case)
+        return lambda _: self._launch_until_sure(name, runner)
 
-    def _without_a_launch(self, name: str, session: Session) -> Trial:
+    def _without_a_launch(self, name: str, runner: TrialRunner) -> Trial:
         wants_skip, subject = self._condition.name == SKIPPED, self._condition.value.lstrip("-")
         try:
-            prepared = session.prepare(self.case)
+            prepared = runner.prepare(self.case)
         except CannotRunHere as reason:
             if not wants_skip:
                 raise
             bug = Bug(f"it is skipped: {reason}", signature=SKIPPED)
             return Trial(name, TrialResult.REPRODUCED, bug.summary, bug=bug)
-        target = prepared.target
-        build = CandidateBuild(target.version, target.packages, target.dependencies_as_of)
+        build = CandidateBuild.of(prepared.target)
         notes = [] if wants_skip else translations(prepared)
         if note := next((n for n in notes if n.split()[0].lstrip("-") == subject), None):
             return Trial(
@@ -141,11 +140,11 @@ class DifferenceSubject(CaseSubject):
             )
         return Trial(name, TrialResult.CLEAN, build=build)
 
-    def _launch_until_sure(self, name: str, session: Session) -> Trial:
+    def _launch_until_sure(self, name: str, runner: TrialRunner) -> Trial:
         seconds = 0.0
         others: dict[str | None, OtherFailure] = {}
         for _ in range(_SIGHTINGS_OF_A_FIGURE if self._condition.metric else 1):
-            trial = self._as_trial(name, session.run(self.case))
+            trial = self._as_trial(name, runner.run(self.case))
             seconds += trial.seconds
             others |= {other.signature: other for other in trial.others}
             if trial.result is not TrialResult.REPRODUCED:

@@ -17,6 +17,7 @@ from harness.scenario.settings import Settings
 from harness.search.belief import Belief, CandidateEvidence
 from harness.search.bisect.builds import Prefetcher
 from harness.search.bisect.candidates import BisectOptions, Candidates, Repository, target_of
+from harness.search.runner import Budget, trial_settings
 from harness.search.strategy import SearchAnswer, SearchOutcome, Strategy
 from harness.search.subjects import BugFilter, Subject
 from harness.search.trial import Trial, TrialResult, other_failures
@@ -40,7 +41,7 @@ class BuildTrials(Trials):
         journal: Journal,
         repo: Repository | None,
     ) -> None:
-        super().__init__(wanted, journal, question.max_runs, question.max_seconds)
+        super().__init__(wanted, journal, Budget(question.max_runs, question.max_seconds))
         self._question, self._subject = question, subject
         self._settings, self._repo = settings, repo
         self._prefetcher = Prefetcher()
@@ -82,8 +83,9 @@ class BuildTrials(Trials):
         if day is None and self._repo and is_commit(name):
             day = self._repo.describe(name).day
         target = target_of(name, self._question)
-        update = {"vllm": target, "dependencies_as_of": day, "results": self._journal.folder}
-        return self._settings.model_copy(update=update | {"follow_up": 0.0})
+        return trial_settings(
+            self._settings, vllm=target, dependencies_as_of=day, results=self._journal.folder
+        )
 
 
 #: The candidates and their evidence, as the search goes on.

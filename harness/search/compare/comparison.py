@@ -20,16 +20,15 @@ from harness.core.recording.format import INDEX, write_json
 from harness.core.target import Target
 from harness.core.text import progress
 from harness.run.host import HostPlacer
-from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
-from harness.run.parts import parts_of
+from harness.run.interrupts import DEADLINE, Interrupted
 from harness.run.placement import Placer, PreparedCase, choose_device
 from harness.run.preparer import placer_for
 from harness.run.results import ResultsFolder
-from harness.run.runner import Runner
 from harness.scenario.cases import Case
 from harness.search.compare.launch import MeasuredCase, measured, read_launch, translations
 from harness.search.compare.options import ComparisonOptions, Sides
 from harness.search.compare.pair import Pair, Side
+from harness.search.runner import TrialRunner
 
 _MEMORY_PATIENCE = 60.0
 
@@ -146,7 +145,7 @@ class Comparison:
         self.cases = [ComparedCase(case, Pair(terms)) for case in cases]
         self._placer = HeldPlacer(placer_for(sides.new, self.device), 2 * terms.most)
         self._runners = {
-            side: Runner(settings, self.device, self.results, self._placer)
+            side: TrialRunner(settings, self.results, self._placer)
             for side, settings in ((Side.OLD, sides.old), (Side.NEW, sides.new))
         }
 
@@ -172,11 +171,10 @@ class Comparison:
         """All of it before any device is taken. False if the machine stands in the way."""
         runner = self._runners[side]
         try:
-            with suppress(CannotRunHere), signals_interrupt(runner.deadline):
-                own = runner.preparer.prepare(plan.case)
+            with suppress(CannotRunHere), runner.until_deadline():
+                own = runner.prepare(plan.case)
                 one.targets[side], one.pair.translated[side] = own.target, translations(own)
-                for part in parts_of(plan.case).values():
-                    runner.preparer.prepare_part(part, own)
+                runner.prepare_parts(own)
         except (MachineError, OSError):
             return False
         except UsageError:

@@ -8,6 +8,7 @@ from harness.core.errors import UsageError
 from harness.core.target_spec import parse_spec
 from harness.run.placement import choose_device
 from harness.scenario.settings import Settings
+from harness.search.runner import trial_settings
 from harness.targets.pull_request import base_of
 
 _FALSE_ALARMS = 0.04  # for all the figures of a run together
@@ -61,8 +62,7 @@ class Sides(NamedTuple):
 
 def sides_of(named: Sequence[str], settings: Settings) -> Sides:
     """With fewer than two named, OLD is the base of the patched target in the settings."""
-    # Reruns for evidence would be spent again on every launch that fails.
-    new = settings.model_copy(update={"follow_up": 0.0, "known_good": None})
+    new = trial_settings(settings, known_good=None)
     base = base_of(new.vllm, choose_device(new), new) if new.vllm else None
     if len(named) == 2:
         old: str | None = named[0]

@@ -1,18 +1,17 @@
 """An exploration: one server after another, each with as many sequences as its time allows."""
 
 import statistics
-import time
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.failures import summary
 from harness.analysis.reports.terminal import headline
 from harness.core.compat.versions import Feature, has
-from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.errors import CannotRunHere, UsageError
 from harness.core.kinds import Kind
 from harness.core.recording.format import EventKind, write_atomically
 from harness.core.recording.reader import Recording
@@ -22,7 +21,6 @@ from harness.run.environment import masker_for
 from harness.run.placement import PreparedCase, choose_device
 from harness.run.requirements import mode_on
 from harness.run.results import ResultsFolder, folder_name
-from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import TINY_MODELS
@@ -38,6 +36,7 @@ from harness.scenario.writing import (
 )
 from harness.search.belief import TRIES
 from harness.search.explore.draws import Sequence, SetUp, sequences, set_ups
+from harness.search.runner import Budget, TrialRunner, must_run_here
 from harness.targets.models import attention_heads
 
 # In a set-up that the harness made up, these say that it does not fit, and not that vLLM is wrong.
@@ -135,25 +134,26 @@ class Exploration:
             raise UsageError(f"{case.id} has no server that stays up, so nothing can be sent to it")
         self._case, self._terms, self._device = case, terms, choose_device(settings)
         results = ResultsFolder(settings.results / "explore")
-        self._session = Session(settings.model_copy(update={"follow_up": 0.0}), results)
+        self._runner = TrialRunner(settings, results)
         self.explored = ExploreResult(results.folder)
-        self._end = 0.0
+        self._budget = Budget(terms.max_launches, terms.seconds)
 
     def run(self) -> None:
-        try:
-            prepared = self._session.prepare(self._case)
-        except CannotRunHere as reason:
-            raise MachineError(f"{self._case.id} cannot run here: {reason}") from None
-        self._end = time.monotonic() + self._terms.seconds  # fetching is none of the budget
+        with must_run_here(self._case):
+            prepared = self._runner.prepare(self._case)
+        # Its clock starts again, since fetching does not count.
+        self._budget = Budget(self._terms.max_launches, self._terms.seconds)
         waiting, errors_in_a_row = self._set_ups(prepared), 0
         own, can_pin = waiting[0], has(prepared.target.version, Feature.DP_RANK_HEADER)
-        for number in range(self._terms.max_launches or 1 << 30):
-            if not waiting or errors_in_a_row == TRIES or (number and not self._has_time_for(1)):
+        for number in count():
+            if not waiting or errors_in_a_row == TRIES:
+                return
+            if number and not self._budget.allows_another(number, self._overhead + 1):
                 return
             set_up = waiting.pop(0)
             launch = self._launch(set_up, can_pin, f"{self._terms.seed}/{number}")
             verdict = launch.attempt.verdict
-            errors_in_a_row = (errors_in_a_row + 1) * (verdict.outcome is Outcome.ERROR)
+            errors_in_a_row = errors_in_a_row + 1 if verdict.outcome is Outcome.ERROR else 0
             if errors_in_a_row:
                 self.explored.errors.append(f"{set_up}: {headline(launch.attempt)}")
                 waiting.insert(0, set_up)
@@ -174,7 +174,7 @@ class Exploration:
             if not (one := valid_scenario(self._keys(set_up), self._case.file.parent)):
                 return False
             try:
-                self._session.prepare(replace(self._case, scenario=one))
+                self._runner.prepare(replace(self._case, scenario=one))
             except CannotRunHere:
                 return False
             return True
@@ -200,17 +200,17 @@ class Exploration:
         return statistics.median(costs or [0.0])
 
     def _has_time_for(self, seconds: float) -> bool:
-        return time.monotonic() + self._overhead + seconds < self._end
+        return self._overhead + seconds < self._budget.seconds_left
 
     def _launch(self, set_up: SetUp, can_pin: bool, seed: str) -> ExploredServer:
         keys, terms = self._keys(set_up), self._terms
         drawn = sequences(Scenario.model_validate(keys), can_pin, terms.sequences, seed)
-        left = self._end - time.monotonic() - self._overhead
+        left = self._budget.seconds_left - self._overhead
         # At least as long as a start takes, or most of the budget would go to starting.
         seconds = max(1.0, min(left, max(terms.seconds / _SERVERS_IN_A_BUDGET, self._overhead)))
         progress(f"Exploring {set_up}, with requests for up to {duration(seconds)}")
         case = replace(self._case_with(keys, drawn), load_seconds=seconds)
-        return ExploredServer(set_up, keys, drawn, self._session.run(case))
+        return ExploredServer(set_up, keys, drawn, self._runner.run(case))
 
     def _take_in(self, launch: ExploredServer, is_own: bool) -> bool:
         """Whether its set-up is worth another server."""
@@ -256,7 +256,7 @@ class Exploration:
             if not self._has_time_for(launch.load_seconds * len(sent) / max(1, launch.sequences)):
                 return
             progress(f"Replaying the last {counted(len(sent), 'sequence')} on a new server")
-            attempt = self._session.run(self._case_with(launch.keys, sent))
+            attempt = self._runner.run(self._case_with(launch.keys, sent))
             verdict = attempt.verdict
             if verdict.outcome is Outcome.ERROR:
                 self.explored.errors.append(f"{launch.set_up}: {headline(attempt)}")

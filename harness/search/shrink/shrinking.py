@@ -1,21 +1,19 @@
 """A whole shrink: its pinned vLLM, its journal, and what it found."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.core import cache
-from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.errors import UsageError
 from harness.core.kinds import Kind
-from harness.core.text import counted, duration, progress, shorten
+from harness.core.text import counted, duration, shorten
 from harness.run.environment import masker_for
 from harness.run.placement import choose_device
 from harness.run.requirements import mode_on, require_setting
-from harness.run.results import ResultsFolder, folder_name
-from harness.run.session import Session
+from harness.run.session import Session as Session  # test_stored.py patches it by this name
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
@@ -28,12 +26,13 @@ from harness.scenario.writing import (
     with_key,
     without_masks,
 )
+from harness.search.runner import Budget, TrialRunner, must_run_here
 from harness.search.shrink.reduction import Oracle, Reduction, Stopped
 from harness.search.shrink.steps import ShrinkStep
 from harness.search.strategy import SearchOutcome
-from harness.search.subjects import UNPROVEN, BugFilter, CaseSubject, as_trial
+from harness.search.subjects import BugFilter, CaseSubject, prepare_trial
 from harness.search.trial import Trial, TrialResult, other_failures
-from harness.search.trials import Journal, Prepare, Trials, circumstances, open_journal
+from harness.search.trials import Journal, Prepare, Trials, journal_folder, open_journal
 from harness.targets.models import choose_model
 
 #: What a shrink found, as a scenario file, as text and as JSON.
@@ -162,35 +161,29 @@ class Shrinking:
     ) -> None:
         self._case, self._wanted, self._terms = case, wanted, terms
         self._settings = settings
-        self._results = ResultsFolder(settings.results)
-        # One for all trials, so that `nightly` stays put. Their keys name the model to run.
-        plain = settings.model_copy(update={"follow_up": 0.0, "tiny": False})
-        self._session = Session(plain, self._results)
+        # The keys of each trial name the model to run, so --tiny must not replace it again.
+        self._runner = TrialRunner(settings.model_copy(update={"tiny": False}))
         self._subject = CaseSubject(case)
 
     def run(self, is_fresh: bool) -> ShrinkResult:
-        try:
+        with must_run_here(self._case):
             start = ShrinkStep("as it is", self._as_it_runs_here())
-            prepared = self._session.prepare(self._case_of(start.keys))
-        except CannotRunHere as reason:
-            raise MachineError(f"{self._case.id} cannot run here: {reason}") from None
+            prepared = self._runner.prepare(self._case_of(start.keys))
         target = prepared.target
         build = [target.spec, target.packages, target.image_id, [p.digest for p in target.patches]]
         folder = self._folder([build, prepared.model.revision])
-        self._results.folder = folder / self._results.folder.name
+        self._runner.record_under(folder)
         with open_journal(folder, self._subject.masker, is_fresh) as journal:
             if journal.header is None:
                 journal.begin(subject=self._case.id, vllm=target.spec)
-            progress(f"Journal: {journal.file}")
-            if journal.trials:
-                progress(f"Resuming after {counted(len(journal.trials), 'run')}")
+            journal.announce()
             return self._search(start, journal, prepared.model.has_experts, target.spec)
 
     def _search(
         self, start: ShrinkStep, journal: Journal, has_experts: bool, vllm: str
     ) -> ShrinkResult:
         terms, folder = self._terms, self._case.file.parent
-        trials = Trials(self._wanted, journal, terms.max_runs, terms.max_seconds)
+        trials = Trials(self._wanted, journal, Budget(terms.max_runs, terms.max_seconds))
         oracle = Oracle(trials, self._prepare)
 
         def is_valid(keys: Keys) -> bool:
@@ -201,7 +194,7 @@ class Shrinking:
         try:
             if not oracle.shows_at_all(start, terms.confidence, terms.min_rate):
                 runs = [trial for trial in oracle.trials_of(start) if trial.is_run]
-                can_tell = any(not trial.reason.startswith(UNPROVEN) for trial in runs)
+                can_tell = any(not trial.is_unproven for trial in runs)
                 ending = ShrinkOutcome.NOT_REPRODUCED if can_tell else ShrinkOutcome.ERROR
             elif trials.bug and trials.bug.summary.startswith(Kind.TOO_SLOW):
                 raise UsageError("it only misses its `limits`, which a smaller case would too")
@@ -246,14 +239,9 @@ class Shrinking:
         return replace(self._case, id=self._case.file.stem, scenario=Scenario.model_validate(keys))
 
     def _prepare(self, name: str, step: ShrinkStep) -> Prepare:
-        def prepare() -> Callable[[BugFilter], Trial]:
-            self._session.prepare(case := self._case_of(step.keys))
-            return lambda wanted: as_trial(name, self._session.run(case), wanted)
-
-        return prepare
+        return lambda: prepare_trial(self._runner, name, self._case_of(step.keys))
 
     def _folder(self, build: object) -> Path:
         wanted = [self._wanted.text, self._wanted.bug and self._wanted.bug.signature]
-        identity = [self._subject.identity(), wanted, build, circumstances(self._settings)]
-        name = f"{folder_name(self._case.id)[:40]}-{cache.digest(identity)}"
-        return self._settings.results / "shrink" / name
+        identity = [self._subject.identity(), wanted, build]
+        return journal_folder(self._settings, "shrink", self._case.id, identity)
