@@ -18,7 +18,9 @@ DEFAULTS = BisectOptions()
 
 
 @dataclass
-class World:
+class SimulatedBug:
+    """A made-up bug among the candidates, which counts the runs that a search spends on it."""
+
     culprit: int
     rate: float
     untestable: set[int]
@@ -33,42 +35,43 @@ class World:
         return TrialResult.REPRODUCED if shows else TrialResult.CLEAN
 
 
-Verdict = tuple[range, float | None]  # the suspects, and the stated confidence
+Answer = tuple[range, float | None]  # the suspects, and the stated confidence
 
 
-def harness(world: World, confidence: float) -> Verdict:
+def harness(bug: SimulatedBug, confidence: float) -> Answer:
     strategy = Strategy(confidence, DEFAULTS.min_rate)
-    answer, _ = simulate(strategy, CANDIDATES, world.run, DEFAULTS.max_runs)
+    answer, _ = simulate(strategy, CANDIDATES, bug.run, DEFAULTS.max_runs)
     is_answer = answer.outcome in (SearchOutcome.FOUND, SearchOutcome.UNTESTABLE)
     return (answer.suspects, answer.confidence) if is_answer else (range(0), None)
 
 
-def plain(world: World, _: float) -> Verdict:
+def plain(bug: SimulatedBug, _: float) -> Answer:
     good, bad = 0, CANDIDATES - 1
     while bad - good > 1:
         middle = (good + bad) // 2
-        good, bad = (good, middle) if world.run(middle) is TrialResult.REPRODUCED else (middle, bad)
+        good, bad = (good, middle) if bug.run(middle) is TrialResult.REPRODUCED else (middle, bad)
     return range(bad, bad + 1), 1.0
 
 
-def bayesect(world: World, confidence: float) -> Verdict:
-    """It counts from the newest, and takes both ends on trust."""
+def bayesect(bug: SimulatedBug, confidence: float) -> Answer:
+    """Searches with git_bayesect, which counts from the newest and takes both ends on trust."""
     bisector = Bisector([1.0] * CANDIDATES)
     with np.errstate(all="ignore"):
-        while bisector.distribution.max() < confidence and world.runs < 1000:
+        while bisector.distribution.max() < confidence and bug.runs < 1000:
             index = bisector.select()
-            bisector.record(index, world.run(CANDIDATES - 1 - index) is TrialResult.REPRODUCED)
+            bisector.record(index, bug.run(CANDIDATES - 1 - index) is TrialResult.REPRODUCED)
     culprit = CANDIDATES - 1 - int(bisector.distribution.argmax())
     return range(culprit, culprit + 1), float(bisector.distribution.max())
 
 
 def measure(
-    search: Callable[[World, float], Verdict],
+    search: Callable[[SimulatedBug, float], Answer],
     rate: float | None,
     options: argparse.Namespace,
     confidence: float = DEFAULTS.confidence,
     untestable: int = 0,
 ) -> str:
+    """Returns one line of the table: how often a search is right, and the runs that it takes."""
     runs, right, stated = [], [], []
     for number in range(options.searches):
         chance = random.Random(f"{options.seed} {rate} {number}")
@@ -76,9 +79,9 @@ def measure(
         broken = set(chance.sample(range(1, CANDIDATES - 1), untestable))
         # Without a rate: half of the bugs always show, and the rest at any rate from 15%.
         own = rate or chance.choice([1.0, chance.uniform(DEFAULTS.min_rate, 1)])
-        world = World(culprit, own, broken, chance.random)
-        suspects, claim = search(world, confidence)
-        runs.append(world.runs)
+        bug = SimulatedBug(culprit, own, broken, chance.random)
+        suspects, claim = search(bug, confidence)
+        runs.append(bug.runs)
         right.append(culprit in suspects)
         stated += [claim] if claim else []
     cells = ["mixed" if rate is None else f"{rate:.0%}", search.__name__, untestable, confidence]

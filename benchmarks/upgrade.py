@@ -39,7 +39,7 @@ def failures(runs, is_patch, *rates):
 
 
 def _tally(pairs):
-    """The share of each outcome, and the mean number of launches."""
+    """Returns the share of each outcome, and the mean number of launches."""
     ends = [(pair.outcome(), len(pair.old) + len(pair.new)) for pair in pairs]
     counts = Counter(outcome for outcome, _ in ends)
     return Counter({k: n / len(ends) for k, n in counts.items()}), fmean(n for _, n in ends)
@@ -58,7 +58,7 @@ def simulate(runs):
     for rate in RATES:
         _show(f"both fail {rate:.0%}", *failures(runs, False, rate, rate))
         _show(f"base fails {rate:.0%}, the patch does nothing", *failures(runs, True, rate, rate))
-        _show(f"base fails {rate:.0%}, the patch mends it", *failures(runs, True, rate, 0))
+        _show(f"base fails {rate:.0%}, the patch fixes it", *failures(runs, True, rate, 0))
     worst = max(
         chances_of_a_false_fix(ComparisonOptions(is_patch=True), [n / 100 for n in range(1, 101)])
     )

@@ -1,4 +1,4 @@
-"""vllm-harness run, with two vLLMs"""
+"""The command `vllm-harness run`, when it compares two vLLMs."""
 
 import sys
 from argparse import Namespace
@@ -10,10 +10,9 @@ from harness.core.recording.format import JUNIT, write_atomically, write_json
 from harness.core.text import printable
 from harness.run.order import shard_of
 from harness.scenario.cases import Case
-from harness.search.compare import summary as table
 from harness.search.compare.comparison import Comparison
 from harness.search.compare.options import ComparisonOptions, sides_of
-from harness.search.compare.summary import Summary, summarise
+from harness.search.compare.summary import Summary, as_junit, as_markdown, show, summarise
 from harness.search.runner import interruptible
 
 _OF_A_PLAIN_RUN = ("jobs", "retries", "night", "follow_up", "known_good")
@@ -27,15 +26,15 @@ def compare(options: Namespace, selected: Sequence[Case]) -> int:
         raise UsageError("--max-launches cannot be less than --repeat")
     cases, sides = shard_of(selected, settings.shard), sides_of(named, settings)
     given = {"margin": options.margin and options.margin / 100, "confidence": options.confidence}
-    terms = ComparisonOptions(
+    comparison_options = ComparisonOptions(
         sides.is_patch,
-        least=settings.repeat,
+        min_launches=settings.repeat,
         limit=options.max_launches,
         cases=len(selected),
         must_conclude=options.fail_if_inconclusive,
         **{name: value for name, value in given.items() if value},
     )
-    comparison = Comparison(cases, sides, terms)
+    comparison = Comparison(cases, sides, comparison_options)
     results = comparison.results
     comparison.begin()
     try:
@@ -47,7 +46,7 @@ def compare(options: Namespace, selected: Sequence[Case]) -> int:
         summary = _write(comparison)
     results.end()
     stream = sys.stderr if options.json else sys.stdout
-    table.show(summary, stream)
+    show(summary, stream)
     print(printable(f"Results: {results.folder}"), file=stream)
     if options.json:
         common.print_json(common.run_json(results) | {"comparison": summary.as_json()})
@@ -77,6 +76,6 @@ def _refuse_contradictions(options: Namespace) -> None:
 def _write(comparison: Comparison) -> Summary:
     summary, folder = summarise(comparison, common.project()), comparison.results.folder
     write_json(folder / "comparison.json", summary.as_json())
-    write_atomically(folder / "comparison.md", table.as_markdown(summary))
-    write_atomically(folder / JUNIT, table.as_junit(summary))
+    write_atomically(folder / "comparison.md", as_markdown(summary))
+    write_atomically(folder / JUNIT, as_junit(summary))
     return summary

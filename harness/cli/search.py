@@ -1,4 +1,4 @@
-"""vllm-harness bisect, shrink and explore"""
+"""The commands `vllm-harness bisect`, `shrink` and `explore`."""
 
 import shlex
 from argparse import Namespace
@@ -37,10 +37,8 @@ _REPLAYS = {
 }
 
 
-#: What `bisect`, `shrink` and `explore` share: one case, and a budget.
-
-
 def mistakes_in(options: Namespace) -> dict[str, object]:
+    """Checks the options that bisect and shrink share. Maps each message to whether it applies."""
     return {
         "--confidence must be from 0.5 to below 1, such as 0.99": not 0.5 <= options.confidence < 1,
         "--min-rate must be from 0.001 to 1, such as 0.1": not 0.001 <= options.min_rate <= 1,
@@ -57,14 +55,17 @@ def max_seconds(options: Namespace) -> float | None:
 
 
 def case_and_settings(options: Namespace) -> tuple[Case, Settings, Replay | None]:
-    """Of a scenario, or of a recording or a bundle."""
+    """Returns the case and the settings of a scenario, a recording or a bundle."""
     if opened := open_replay([options.scenario], options):
         return opened[0].case, opened[1], opened[0]
     return one_case(options), common.settings(options), None
 
 
 def one_case(options: Namespace) -> Case:
-    """A whole label outranks a part of one, so `eager` does not also mean `control-eager`."""
+    """Returns the one case that `-k` picks.
+
+    A whole label outranks a part of one, so `eager` does not also mean `control-eager`.
+    """
     cases, keyword = select_cases(common.project(), [options.scenario]), options.keyword
     word = (keyword or "").lower()
     whole = [case for case in cases if case.id.lower().endswith(f"[{word}]")]
@@ -75,15 +76,14 @@ def one_case(options: Namespace) -> Case:
     raise UsageError(f"{problem}; pick one with -k: {', '.join(c.id for c in chosen or cases)}")
 
 
-#: vllm-harness bisect
-
-
 def bisect(options: Namespace) -> int:
     _refuse_contradictions(options)
     settings = common.settings(options)
     load_rules(settings.rules)
-    wanted = BugFilter(options.error, options.any_failure)
-    bisection = Bisection(_question(options), _subject(options, settings), wanted, settings)
+    bug_filter = BugFilter(options.error, options.any_failure)
+    bisection = Bisection(
+        _bisect_options(options), _subject(options, settings), bug_filter, settings
+    )
     if options.estimate:
         estimate = bisection.estimate()
         if options.json:
@@ -130,7 +130,7 @@ def _refuse_contradictions(options: Namespace) -> None:
     common.refuse(mistakes | mistakes_in(options))
 
 
-def _question(options: Namespace) -> BisectOptions:
+def _bisect_options(options: Namespace) -> BisectOptions:
     return BisectOptions(
         good=options.good,
         bad=options.bad,
@@ -156,9 +156,6 @@ def _subject(options: Namespace, settings: Settings) -> Subject:
     return DifferenceSubject(case, parse_condition(options.when), settings)
 
 
-#: vllm-harness shrink
-
-
 def shrink(options: Namespace) -> int:
     common.refuse(mistakes_in(options))
     out = Path(options.out) if options.out else None
@@ -168,12 +165,12 @@ def shrink(options: Namespace) -> int:
     seconds = max_seconds(options)
     case, settings, replay = case_and_settings(options)
     cause = None if options.error or not replay else replay.root_cause
-    wanted = BugFilter(
+    bug_filter = BugFilter(
         options.error, bug=Bug(summary(cause), signature=cause.signature) if cause else None
     )
-    terms = ShrinkOptions(options.confidence, options.min_rate, options.max_runs, seconds)
+    shrink_options = ShrinkOptions(options.confidence, options.min_rate, options.max_runs, seconds)
     with interruptible(lambda: _HOW_TO_RESUME):
-        answer = Shrinking(case, wanted, terms, settings).run(options.fresh)
+        answer = Shrinking(case, bug_filter, shrink_options, settings).run(options.fresh)
     file = answer.folder / "smallest.yaml"
     if answer.scenario:
         write_atomically(file, answer.scenario)
@@ -193,9 +190,6 @@ def shrink(options: Namespace) -> int:
     return answer.exit_code
 
 
-#: vllm-harness explore
-
-
 def explore(options: Namespace) -> int:
     limits = {"--max-launches": options.max_launches, "--max-ranks": options.max_ranks}
     common.refuse(
@@ -205,10 +199,10 @@ def explore(options: Namespace) -> int:
     seconds = max_seconds(options) or 0
     case, settings, _ = case_and_settings(options)
     seed = case.scenario.seed if options.seed is None else options.seed
-    terms = ExploreOptions(
+    explore_options = ExploreOptions(
         seed, seconds, options.max_launches, options.max_ranks, options.sequences
     )
-    exploration = Exploration(case, terms, settings)
+    exploration = Exploration(case, explore_options, settings)
     explored = exploration.explored
     with interruptible(lambda: _so_far(explored)):
         exploration.run()
@@ -217,7 +211,7 @@ def explore(options: Namespace) -> int:
         common.print_json(result)
     else:
         print(printable("\n".join(_lines(explored))))
-    if explored.finds:
+    if explored.failures:
         return 1
     return 3 if explored.errors or not any(one.sequences for one in explored.launches) else 0
 
@@ -229,17 +223,18 @@ def _so_far(explored: ExploreResult) -> str:
 
 
 def _lines(explored: ExploreResult) -> Iterator[str]:
-    for find in explored.finds.values():
-        yield f"FOUND {find.error}"
-        yield "  " + row("in", find.set_up + f"; {find.times} times in all" * (find.times > 1))
-        yield "  " + row("scenario", f"{find.file} ({_REPLAYS[find.replays]})")
-        yield "  " + row("logs", str(find.recording))
+    for found in explored.failures.values():
+        yield f"FOUND {found.error}"
+        times = f"; {found.times} times in all" if found.times > 1 else ""
+        yield "  " + row("in", found.set_up + times)
+        yield "  " + row("scenario", f"{found.file} ({_REPLAYS[found.replays]})")
+        yield "  " + row("logs", str(found.recording))
     yield from (f"Left out {shorten(text, 300)}" for text in explored.left_out)
     yield from (f"Known failure in {shorten(text, 300)}" for text in explored.known_failures)
     yield from (f"ERROR {shorten(text, 300)}" for text in explored.errors)
     launches = explored.launches
     yield (
-        f"{counted(len(explored.finds), 'failure')}. {counted(len(launches), 'server')} with "
+        f"{counted(len(explored.failures), 'failure')}. {counted(len(launches), 'server')} with "
         f"{counted(len({one.set_up for one in launches}), 'set-up')} took "
         f"{counted(sum(one.requests for one in launches), 'request')}, and completed "
         f"{counted(sum(one.sequences for one in launches), 'sequence')}. Results: {explored.folder}"
@@ -252,8 +247,8 @@ def _as_json(explored: ExploreResult, seed: int) -> dict[str, Any]:
         "seed": seed,
         "results": str(explored.folder),
         "failures": [
-            asdict(find) | {"file": str(find.file), "recording": str(find.recording)}
-            for find in explored.finds.values()
+            asdict(found) | {"file": str(found.file), "recording": str(found.recording)}
+            for found in explored.failures.values()
         ],
         "launches": [
             {

@@ -110,10 +110,10 @@ class Searcher:
             outcome=found.outcome,
             reason=None if found.culprit else headline(found).replace("`", ""),
             first_bad=found.culprit,
-            last_good=found.sides(found.finding)[0],
+            last_good=found.sides(found.stage)[0],
             subject=commit.subject if commit else None,
             candidates=found.suspects if found.bug and not found.culprit else [],
-            confidence=found.finding.answer.confidence,
+            confidence=found.stage.answer.confidence,
             runs=len(found.runs),
             changed_packages=[change.package for change in found.changes or ()],
             other_failures=[

@@ -26,18 +26,20 @@ _LOG_HIT = np.log(_RATES)
 _LOG_MISS = np.log(np.maximum(1 - _RATES, 1e-300))
 
 
-#: What the trials so far say about each of a row of candidates.
-
-
 class CandidateEvidence:
+    """What the trials so far say about each candidate, in arrays with one entry for each.
+
+    A hit is a run that showed the bug, and a miss is a clean run.
+    """
+
     def __init__(self, names: Sequence[str], trials: Iterable[Trial] = ()) -> None:
         self.position = {name: index for index, name in enumerate(names)}
         self.hits = np.zeros(len(names), dtype=np.int64)
         self.misses = np.zeros_like(self.hits)
-        self.strays = np.zeros_like(self.hits)  # single failures that never came again
+        self.one_offs = np.zeros_like(self.hits)  # single failures that never came again
         self.is_closed = np.zeros(len(names), dtype=bool)  # it is not to be tried again
         self.is_owed_retry = np.zeros_like(self.is_closed)  # unless it turns out to matter
-        self._in_vain = np.zeros_like(self.hits)
+        self._tries_without_evidence = np.zeros_like(self.hits)
         for trial in trials:
             self.add(trial)
 
@@ -46,45 +48,49 @@ class CandidateEvidence:
             return
         if trial.result in (TrialResult.REPRODUCED, TrialResult.CLEAN):
             (self.hits if trial.result is TrialResult.REPRODUCED else self.misses)[index] += 1
-            self._in_vain[index], self.is_closed[index], self.is_owed_retry[index] = 0, False, False
+            (
+                self._tries_without_evidence[index],
+                self.is_closed[index],
+                self.is_owed_retry[index],
+            ) = 0, False, False
             is_lone = self.hits[index] == 1 and self.misses[index] >= _RUNS_TO_CONFIRM
             if is_lone and self._looks_steady_after(index):
-                self.hits[index], self.strays[index] = 0, self.strays[index] + 1
+                self.hits[index], self.one_offs[index] = 0, self.one_offs[index] + 1
             return
-        self._in_vain[index] += 1
+        self._tries_without_evidence[index] += 1
         has_worked = self.hits[index] + self.misses[index] > 0
         is_passing = trial.result is TrialResult.ERROR or (has_worked and trial.has_run)
-        self.is_closed[index] = not is_passing or self._in_vain[index] >= TRIES
-        self.is_owed_retry[index] = trial.may_differ and self._in_vain[index] == 1
+        self.is_closed[index] = not is_passing or self._tries_without_evidence[index] >= TRIES
+        self.is_owed_retry[index] = trial.may_differ and self._tries_without_evidence[index] == 1
 
-    def wants_confirmation(self, index: int) -> bool:
-        """One failure can be a mishap, and the whole answer would rest on it."""
+    def needs_confirmation(self, index: int) -> bool:
+        """Returns whether to run a candidate again because the answer rests on its one failure."""
         is_alone = self.hits[index] == 1 and not self.is_closed[index]
         is_first_repeat = not self.misses[index:].any()
         return bool(is_alone and (is_first_repeat or self._looks_steady_after(index)))
 
     def _looks_steady_after(self, index: int) -> bool:
-        """Only then does a failure that never comes again stand out."""
+        """Returns whether later candidates always fail, so that a one-off failure stands out."""
         return bool(self.hits[index + 1 :].any() and not self.misses[index + 1 :].any())
 
-    def wants_first_word(self, index: int) -> bool:
-        """It has given no evidence, and still may."""
+    def needs_first_run(self, index: int) -> bool:
+        """Returns whether a candidate has given no evidence yet, and may still be tried."""
         is_open = not self.is_closed[index] or self.is_owed_retry[index]
         return bool(is_open and not self.hits[index] + self.misses[index])
 
     def supposing(self, trial: Trial) -> "CandidateEvidence":
+        """Returns a copy with one more trial."""
         supposed = deepcopy(self, {id(self.position): self.position})
         supposed.add(trial)
         return supposed
 
 
-#: The posterior over where a bug begins and how often it shows.
-#:
-#: Candidates before the culprit never show the bug. From it on, runs do at one unknown rate.
-
-
 class Belief:
-    """`hits` and `misses` count each candidate's runs. At least one has shown the bug."""
+    """The posterior over where a bug begins and how often it shows.
+
+    Candidates before the culprit never show the bug. From it on, runs do at one unknown rate.
+    `hits` and `misses` count each candidate's runs, and there must be at least one hit.
+    """
 
     def __init__(self, hits: Counts, misses: Counts) -> None:
         self.known_bad = int(np.flatnonzero(hits)[0])
@@ -99,18 +105,18 @@ class Belief:
         return float(self._showing[: candidate + 1].sum())
 
     def between(self, testable: Counts) -> Floats:
-        """The chance that the culprit lies after one of these, and no later than the next."""
+        """Returns the chance that the culprit is after one of these, and no later than the next."""
         return _summed_up_to(self.culprit, testable)
 
     def gains(self, testable: Counts) -> Floats:
-        """What one more run on each is expected to tell about `between`, in nats."""
+        """Returns what one more run on each is expected to tell about `between`, in nats."""
         mass, showing = self.between(testable), _summed_up_to(self._showing, testable)
         rates = np.divide(showing, mass, out=np.zeros_like(mass), where=mass > 0)
         return _entropy(np.cumsum(showing)) - np.cumsum(mass * _entropy(rates))
 
 
 def chance_of_missing(runs: int, hits: int, misses: int) -> float:
-    """That a bug with this record stays away from so many runs in a row."""
+    """Returns the chance that a bug with these hits and misses stays away for `runs` runs."""
     log = _LOG_PRIOR + hits * _LOG_HIT + misses * _LOG_MISS
     weights = np.exp(log - log.max())
     return float(weights @ (1 - _RATES) ** runs / weights.sum())

@@ -1,4 +1,7 @@
-"""Which candidate to run next, or the answer, and a simulation that estimates the cost."""
+"""Which candidate to run next, or the answer, and a simulation that estimates the cost.
+
+Candidates are ordered from the good end to the bad end, so for `--find-fix` from new to old.
+"""
 
 import math
 import random
@@ -15,17 +18,12 @@ from harness.search.trial import Trial, TrialResult
 _NEW_INSTALL = 0.9  # what a run is worth, beside one on a candidate that is here already
 _FAVOURITE = 0.7
 _AMID_UNTESTABLE = 0.2  # broken builds come in stretches
-
-
 _SEARCHES = 15
 
 
-#: Which candidate to run next, or the answer. Both are a pure function of the evidence.
-#:
-#: A row runs from its good end to its bad end, so for `--find-fix` from new to old.
-
-
 class SearchOutcome(StrEnum):
+    """How a search ended. The values appear in journals and in the JSON output."""
+
     FOUND = "found"
     UNTESTABLE = "untestable"  # one of several that cannot be told apart
     NOT_REPRODUCED = "not-reproduced"
@@ -38,6 +36,8 @@ class SearchOutcome(StrEnum):
 
 @dataclass(frozen=True)
 class SearchAnswer:
+    """An outcome, with the indices of the candidates that could be the culprit."""
+
     outcome: SearchOutcome
     suspects: range = range(0)
     confidence: float | None = None  # that the culprit is among them
@@ -46,25 +46,28 @@ class SearchAnswer:
 
 @dataclass(frozen=True)
 class Strategy:
+    """Chooses a bisection's next step, as a pure function of the evidence."""
+
     confidence: float
     min_rate: float
     has_good_end: bool = True
 
     @property
     def runs_to_give_up(self) -> int:
-        """That many clean runs rule out a bug that shows at `min_rate` or more."""
+        """The number of clean runs that rules out a bug that shows at `min_rate` or more."""
         if self.min_rate >= 1:
             return 1
         return math.ceil(math.log(1 - self.confidence) / math.log(1 - self.min_rate))
 
     def next_step(self, evidence: CandidateEvidence) -> int | SearchAnswer:
+        """Returns the index of the candidate to run next, or the answer."""
         hits, misses, is_closed = evidence.hits, evidence.misses, evidence.is_closed
         last = len(hits) - 1
         if not hits[1:].any():
             return self._before_reproduction(evidence)
         if hits[0]:
             return SearchAnswer(SearchOutcome.GOOD_END_FAILS)
-        if self.has_good_end and evidence.wants_first_word(0):
+        if self.has_good_end and evidence.needs_first_run(0):
             return 0
 
         belief = Belief(hits, misses)
@@ -73,7 +76,7 @@ class Strategy:
         mass = belief.between(bounds)[-1]
         # Early, while that run still tells something about the rate too.
         is_favourite = mass > _FAVOURITE and not misses[belief.known_bad]
-        if (is_favourite or mass >= self.confidence) and evidence.wants_confirmation(
+        if (is_favourite or mass >= self.confidence) and evidence.needs_confirmation(
             belief.known_bad
         ):
             return belief.known_bad
@@ -91,7 +94,7 @@ class Strategy:
         return replace(answer, outcome=SearchOutcome.FOUND) if len(answer.suspects) == 1 else answer
 
     def so_far(self, evidence: CandidateEvidence, outcome: SearchOutcome) -> SearchAnswer:
-        """The fewest neighbours that hold the culprit with the confidence asked for."""
+        """Returns the fewest adjacent candidates that include the culprit at `confidence`."""
         if not evidence.hits.any():
             return SearchAnswer(outcome, range(1, len(evidence.hits)))
         culprit = Belief(evidence.hits, evidence.misses).culprit
@@ -121,6 +124,7 @@ class Strategy:
 
 
 def _weights(evidence: CandidateEvidence) -> Floats:
+    """Returns what a run on each candidate is worth, less if it is new or near broken builds."""
     has_worked = evidence.hits + evidence.misses > 0
     weights, places = np.full(len(has_worked), _NEW_INSTALL), np.arange(len(has_worked))
     broken = np.flatnonzero(evidence.is_closed & ~has_worked)
@@ -134,19 +138,19 @@ def _weights(evidence: CandidateEvidence) -> Floats:
 
 
 def _horizon(evidence: CandidateEvidence, bounds: Counts, last: int) -> int:
-    """Old releases are the likeliest to be untestable, so each step back only doubles the way."""
+    """Returns how far back a search without a good end may go next.
+
+    Old releases are the likeliest to be untestable, so each step back only doubles the distance.
+    """
     frontier = min([bounds[-1], *np.flatnonzero(evidence.is_closed)[:1]])
     within = bounds[bounds <= 2 * frontier - last - 1]
     return int(within[-1]) if len(within) else 0
 
 
-#: A search against made-up runs, for the estimate of its cost and for its benchmark.
-
-
 def simulate(
     strategy: Strategy, count: int, run: Callable[[int], TrialResult], max_runs: int
 ) -> tuple[SearchAnswer, list[int]]:
-    """The answer, and the candidates that were run."""
+    """Searches with `run` in place of real runs. Returns the answer and the candidates tried."""
     evidence = CandidateEvidence([str(index) for index in range(count)])
     tried: list[int] = []
     while not isinstance(step := strategy.next_step(evidence), SearchAnswer):
@@ -158,7 +162,7 @@ def simulate(
 
 
 def typical_cost(strategy: Strategy, count: int, rate: float) -> tuple[int, int]:
-    """Runs, and candidates to fetch."""
+    """Returns the median numbers of runs and of builds to fetch, over simulated searches."""
     draw = random.Random(0).random
 
     def search(number: int) -> list[int]:

@@ -47,7 +47,7 @@ _FILLED_IN = re.compile(r"\$(?:\w*|[({].*)|`.*|[;&|<>()]+")  # by the shell, or 
 
 @dataclass(frozen=True)
 class BugFilter:
-    """Which failures are the bug."""
+    """Says which failures count as the bug."""
 
     text: str | None = None
     any_failure: bool = False
@@ -56,21 +56,25 @@ class BugFilter:
 
 
 class Subject(Protocol):
+    """What a bisection runs on each candidate."""
+
     title: str
     masker: Masker
     is_timed: bool  # other work on the machine could change its result
 
     def identity(self) -> object:
-        """Trials count for another search only if this is the same."""
+        """Returns what identifies the subject in the digest that names a journal."""
 
     def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
-        """Fetches the candidate. Raises CannotRunHere, UnavailableError or MachineError."""
+        """Fetches the candidate, and returns the function that runs the trial.
 
-
-#: A case as a search's subject: from its verdict to a trial's result.
+        Raises CannotRunHere, UnavailableError or MachineError.
+        """
 
 
 class CaseSubject:
+    """A subject that runs a scenario's case, and takes the result from its verdict."""
+
     def __init__(self, case: Case) -> None:
         self.case, self.title, self.masker = case, case.id, masker_for(case.scenario)
         self.is_timed = any(any(load.limits.model_dump().values()) for load in case.scenario.load)
@@ -95,11 +99,11 @@ class CaseSubject:
 def prepare_trial(runner: TrialRunner, name: str, case: Case) -> Callable[[BugFilter], Trial]:
     """Fetches what the case needs, and returns the function that runs it as a trial."""
     runner.prepare(case)
-    return lambda wanted: as_trial(name, runner.run(case), wanted)
+    return lambda bug_filter: as_trial(name, runner.run(case), bug_filter)
 
 
 def scripts_among(words: list[str], folder: Path) -> list[Path]:
-    """Not every file that is named: a command may write to those."""
+    """Returns the scripts among a command's words. Other files may be its output."""
     files = [folder / word for word in words if os.path.isfile(folder / word)]
     return [file for file in files if file.suffix in (".py", ".sh") or _has_shebang(file)]
 
@@ -110,7 +114,8 @@ def _has_shebang(file: Path) -> bool:
     return False
 
 
-def as_trial(name: str, attempt: Attempt, wanted: BugFilter) -> Trial:
+def as_trial(name: str, attempt: Attempt, bug_filter: BugFilter) -> Trial:
+    """Turns an attempt's verdict into a trial: the bug, a clean run, or no evidence."""
     verdict, target = attempt.verdict, attempt.manifest.get("target")
     trial = Trial(
         name,
@@ -128,7 +133,7 @@ def as_trial(name: str, attempt: Attempt, wanted: BugFilter) -> Trial:
         return replace(trial, result=TrialResult.UNTESTABLE, has_run=False)
     if verdict.outcome is not Outcome.FAILED and not verdict.is_unproven:
         return replace(trial, result=TrialResult.ERROR)
-    failure = _the_bug(verdict, wanted)
+    failure = _the_bug(verdict, bug_filter)
     others = (cause for cause in _failures(verdict) if cause is not failure)
     trial = replace(trial, others=[OtherFailure(summary(x), x.signature or None) for x in others])
     if failure:
@@ -142,11 +147,15 @@ def as_trial(name: str, attempt: Attempt, wanted: BugFilter) -> Trial:
             is_unproven=True,
             may_differ=True,
         )
-    if wanted.bug and _came_past(verdict, wanted.bug):
+    if bug_filter.bug and _got_past(verdict, bug_filter.bug):
         reason = f"later fails in another way: {trial.reason}"
         return replace(trial, reason=reason, others=[*trial.others, *_if_strict(verdict)])
-    how = " without the text of --error" if wanted.text else " in another way" * bool(wanted.bug)
-    reason = f"fails{how}: {trial.reason}"
+    if bug_filter.text:
+        reason = f"fails without the text of --error: {trial.reason}"
+    elif bug_filter.bug:
+        reason = f"fails in another way: {trial.reason}"
+    else:
+        reason = f"fails: {trial.reason}"
     return replace(trial, result=TrialResult.UNTESTABLE, reason=reason, may_differ=True)
 
 
@@ -155,6 +164,7 @@ def _failures(verdict: Verdict) -> list[Failure]:
 
 
 def _if_strict(verdict: Verdict) -> list[OtherFailure]:
+    """Returns the known findings and ERROR lines, which fail a run only under --strict."""
     findings = (f"{IF_STRICT}the known finding {x.name}" for x in verdict.known_findings)
     errors = (note for note in verdict.notes if note.kind is Kind.LOGGED_ERROR)
     return [
@@ -163,18 +173,20 @@ def _if_strict(verdict: Verdict) -> list[OtherFailure]:
     ]
 
 
-def _the_bug(verdict: Verdict, wanted: BugFilter) -> Failure | None:
+def _the_bug(verdict: Verdict, bug_filter: BugFilter) -> Failure | None:
     causes = _failures(verdict)
-    if text := wanted.text:
+    if text := bug_filter.text:
         texts = ((f, [summary(f), f.message, *(x for _, x in deciding_lines(f))]) for f in causes)
         return next((failure for failure, lines in texts if text in "\n".join(lines)), None)
-    if wanted.any_failure or (wanted.may_learn and not wanted.bug):
+    if bug_filter.any_failure or (bug_filter.may_learn and not bug_filter.bug):
         return next(iter(causes), None)
-    return next((f for f in causes if wanted.bug and f.signature == wanted.bug.signature), None)
+    return next(
+        (f for f in causes if bug_filter.bug and f.signature == bug_filter.bug.signature), None
+    )
 
 
-def _came_past(verdict: Verdict, bug: Bug) -> bool:
-    """It passed the check that the bug fails, and all before it."""
+def _got_past(verdict: Verdict, bug: Bug) -> bool:
+    """Returns whether the run passed the check that the bug fails, and all before it."""
     if bug.check is None or verdict.part:
         return False
     checks = STAGES[: STAGES.index(Check(bug.check)) + 1]
@@ -190,6 +202,7 @@ def _describe(failure: Failure, attempt: Attempt) -> Bug:
 
 
 def bug_in(attempt: Attempt, text: str, signature: str) -> Bug:
+    """Describes a bug with the topology, device and server command of the attempt."""
     verdict, manifest = attempt.verdict, attempt.manifest
     gpus = ", ".join(dict.fromkeys(gpu["name"] for gpu in manifest["gpus"]))
     device = f"{gpus}, driver {manifest['driver']}" if gpus else manifest["device"]
@@ -202,6 +215,7 @@ def bug_in(attempt: Attempt, text: str, signature: str) -> Bug:
 
 
 def _server_command(attempt: Attempt) -> str | None:
+    """Returns the server's command for an issue, without the flags that differ in each run."""
     manifest = attempt.manifest
     if manifest["scenario"]["entrypoint"] != "serve" or len(manifest["nodes"]) > 1:
         return None
@@ -221,10 +235,9 @@ def _server_command(attempt: Attempt) -> str | None:
     return " ".join([*env, shlex.join([*start, *kept])])
 
 
-#: The user's own command as a search's subject, with the exit codes of `git bisect run`.
-
-
 class CommandSubject:
+    """A subject that runs the user's own command, with the exit codes of `git bisect run`."""
+
     is_timed = False
 
     def __init__(self, command: str, installs: bool) -> None:
@@ -260,17 +273,18 @@ class CommandSubject:
         needs: NodeNeeds,
         env: dict[str, str],
         build: CandidateBuild | None,
-        wanted: BugFilter,
+        bug_filter: BugFilter,
     ) -> Trial:
         assert self._results
         recorder = Recorder(self._results.new_folder(needs.name), self.masker)
         last_lines: deque[str] = deque(maxlen=15)
-        has_text = wanted.text is None
+        has_text = bug_filter.text is None
 
         def on_line(line: str) -> None:
             nonlocal has_text
-            has_text = has_text or (wanted.text or "") in line
-            last_lines.extend([shorten(line, 200)] if line.strip() else [])
+            has_text = has_text or (bug_filter.text or "") in line
+            if line.strip():
+                last_lines.append(shorten(line, 200))
 
         code = ShellRun(recorder, on_line).run(self._command, runtime, needs, env)
         reason = f"exit code {code}{_HINTS.get(code, '')}"
@@ -290,7 +304,10 @@ class CommandSubject:
 
 
 def _secrets_of(command: str) -> set[str]:
-    """Its text shows assignments and headers, and its words show a flag with several keys."""
+    """Returns the secrets in a shell command.
+
+    Its text shows assignments and headers, and its words show a flag with several keys.
+    """
     lexer, words = shlex.shlex(command, posix=True, punctuation_chars=True), []
     lexer.whitespace_split, lexer.commenters = True, ""
     with suppress(ValueError):  # the shell will say what is wrong with its quotes

@@ -1,4 +1,7 @@
-"""One try of one candidate, and what else failed in it beside the bug."""
+"""The record of one trial, as the journal stores it.
+
+The field names are the journal's keys, so a renamed field needs an alias.
+"""
 
 import re
 from collections.abc import Iterable
@@ -12,10 +15,9 @@ IF_STRICT = "only under --strict: "  # how a known finding or an ERROR line star
 _FAILS_OTHERWISE = re.compile(r"(?:later )?fails[^:]*: (.+)", re.DOTALL)
 
 
-#: One try of one candidate.
-
-
 class TrialResult(StrEnum):
+    """What a trial says about the bug."""
+
     REPRODUCED = "reproduced"
     CLEAN = "clean"
     UNTESTABLE = "untestable"  # it cannot be had, lacks something, or failed in another way first
@@ -44,7 +46,7 @@ class OtherFailure:
 
 @dataclass(frozen=True)
 class CandidateBuild:
-    """What a candidate turned out to hold."""
+    """The vLLM version and the packages that a candidate was installed with."""
 
     version: str
     packages: dict[str, str]
@@ -57,6 +59,8 @@ class CandidateBuild:
 
 @dataclass(frozen=True)
 class Trial:
+    """One attempt to reproduce the bug on one candidate."""
+
     candidate: str
     result: TrialResult
     reason: str = ""
@@ -72,20 +76,23 @@ class Trial:
 
     @property
     def other_failures(self) -> list[OtherFailure]:
-        """A command's trial and an older journal's have the first of them only as the reason."""
+        """The failures beside the bug.
+
+        A command's trial, and one from an older journal, has the first of them only in its reason.
+        """
         found = None if self.others or self.bug else _FAILS_OTHERWISE.match(self.reason)
         return [OtherFailure(found[1])] if found else self.others
 
     @property
     def is_run(self) -> bool:
+        """Whether it counts against `--max-runs`, which an error of the machine does not."""
         return self.has_run and self.result is not TrialResult.ERROR
-
-
-#: What else failed in a search's runs, beside the bug.
 
 
 @dataclass
 class OtherFailureCount:
+    """A failure that is not the bug, and the number of runs that had it."""
+
     summary: str
     signature: str | None
     recording: str | None  # of the first run with it
@@ -93,6 +100,7 @@ class OtherFailureCount:
 
 
 def other_failures(trials: Iterable[Trial]) -> list[OtherFailureCount]:
+    """Counts the failures beside the bug, grouped by summary or by signature."""
     seen: list[OtherFailureCount] = []
     for trial in trials:
         for other in trial.other_failures if trial.is_run else ():

@@ -1,4 +1,4 @@
-"""Carrying out trials, and the journal that has each on disk before the next begins."""
+"""The trials of a search, and the journal from which it resumes."""
 
 import json
 import os
@@ -36,15 +36,18 @@ _FILE = "journal.jsonl"
 _TRIAL = TypeAdapter(Trial)
 
 
+# Fetches what a trial needs, and returns the function that runs it.
 Prepare = Callable[[], Callable[[BugFilter], Trial]]
 _PAUSES = (1.0, 10.0)  # before the second and the third try, for a passing fault to pass
 _NO_BEARING = {"vllm", "results", "scenarios", "cache-limit", "rules", "device", *OF_A_WHOLE_RUN}
 
 
-#: A search's memory: one line for each step, on disk before the next begins.
-
-
 class Journal:
+    """A search's file of JSON lines: a header, each trial, and the answer.
+
+    Each line is on disk before the next trial begins.
+    """
+
     def __init__(self, folder: Path, masker: Masker) -> None:
         self.folder, self.file = folder, folder / _FILE
         self.header: dict[str, Any] | None = None
@@ -73,13 +76,14 @@ class Journal:
         self.has_answer = True
 
     def set_aside(self) -> None:
+        """Renames the file, so that the search starts anew and nothing is lost."""
         if self.file.exists():
             kept = self.folder / f"journal-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.jsonl"
             progress(f"Starting anew. The earlier journal is now {self.file.rename(kept)}")
         self.header, self.trials, self.has_answer = None, [], False
 
     def read(self) -> None:
-        """What never ran is forgotten: the machine or the index may have been mended since."""
+        """Loads the file, without the trials that never ran: their cause may be fixed by now."""
         *lines, torn = self.file.read_bytes().split(b"\n") if self.file.exists() else [b""]
         for number, line in enumerate(lines, 1):
             try:
@@ -102,13 +106,12 @@ class Journal:
             self.trials += [trial] if trial.is_run else []
         elif entry["kind"] == "answer":
             self.has_answer = True
-            if (
-                entry["outcome"] == SearchOutcome.BAD_END_UNTESTABLE
-            ):  # asking again means it was mended
+            # Whoever runs the search again after this answer has fixed its cause.
+            if entry["outcome"] == SearchOutcome.BAD_END_UNTESTABLE:
                 self.trials = [t for t in self.trials if t.result is not TrialResult.UNTESTABLE]
 
     def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """The name is the key by which a trial is found again, so it is never masked."""
+        """Masks secrets, except in the candidate's name, by which a trial is found again."""
         return {**self._masker.value(fields), "candidate": fields["candidate"]}
 
     def _append(self, entry: dict[str, Any]) -> None:
@@ -129,7 +132,7 @@ def journal_folder(settings: Settings, command: str, title: str, identity: list[
 
 
 def move_journal(old: Path, new: Path) -> None:
-    """With its recordings, whose paths it holds."""
+    """Moves a journal's folder, and updates the paths of the recordings in it."""
     with _lock(old):
         old.rename(new)
         if (file := new / _FILE).exists():
@@ -138,6 +141,7 @@ def move_journal(old: Path, new: Path) -> None:
 
 @contextmanager
 def open_journal(folder: Path, masker: Masker, is_fresh: bool = False) -> Iterator[Journal]:
+    """Reads the journal in `folder`, and locks it against a second search."""
     folder.mkdir(parents=True, exist_ok=True)
     with _lock(folder):
         journal = Journal(folder, masker)
@@ -154,11 +158,8 @@ def _lock(folder: Path) -> AbstractContextManager[object]:
         raise MachineError(f"the same search is running already, in {folder}") from None
 
 
-#: Carrying out trials: running, journalling, and knowing when no more can be had.
-
-
 def circumstances(settings: Settings) -> list[object]:
-    """All that bears on a trial, beside its subject and its vLLM."""
+    """Returns all that bears on a trial, beside its subject and its vLLM."""
     return [
         {k: v for k, v in forwarded_variables(os.environ).items() if not secrets_in({k: v})},
         _settings_for_journal(settings),
@@ -180,8 +181,10 @@ def _settings_for_journal(settings: Settings) -> dict[str, object]:
 
 
 class Trials:
-    def __init__(self, wanted: BugFilter, journal: Journal, budget: Budget) -> None:
-        self._wanted, self._journal, self._budget = wanted, journal, budget
+    """The trials of one search. It carries each out, journals it, and says when to stop."""
+
+    def __init__(self, bug_filter: BugFilter, journal: Journal, budget: Budget) -> None:
+        self._bug_filter, self._journal, self._budget = bug_filter, journal, budget
         self._errors_in_a_row = 0
 
     @property
@@ -194,7 +197,8 @@ class Trials:
 
     @property
     def bug(self) -> Bug | None:
-        return self._wanted.bug or next((trial.bug for trial in self.so_far if trial.bug), None)
+        """The bug that the search was given, or else the first that a trial showed."""
+        return self._bug_filter.bug or next((trial.bug for trial in self.so_far if trial.bug), None)
 
     @property
     def typical_seconds(self) -> float:
@@ -209,13 +213,14 @@ class Trials:
         return None
 
     def carry_out(self, name: str, may_learn: bool, prepare: Prepare) -> Trial:
+        """Prepares and runs one trial. A skip or an error of the machine is journalled too."""
         if tries := self._errors_in_a_row % TRIES:
             time.sleep(_PAUSES[tries - 1])
         began, fetched = time.monotonic(), None
         try:
             run = prepare()
             fetched = time.monotonic()
-            trial = run(replace(self._wanted, bug=self.bug, may_learn=may_learn))
+            trial = run(replace(self._bug_filter, bug=self.bug, may_learn=may_learn))
         # A flag may be newer than the harness. A misspelt one leaves the bad end untestable too.
         except (CannotRunHere, UnavailableError, UnknownFlag) as error:
             trial = Trial(name, TrialResult.UNTESTABLE, str(error), has_run=False)

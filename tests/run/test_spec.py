@@ -132,7 +132,7 @@ def test_the_bisection_that_a_comparison_suggests(bench, settings, case):
 def test_the_run_that_a_bisection_suggests_names_no_path_or_token(bench, settings):
     private = "x @ https://me:hunter2hunter2@e.example/x.whl"
     found = SimpleNamespace(
-        settings=settings, question=BisectOptions("a", "b"), commit=lambda _: None
+        settings=settings, options=BisectOptions("a", "b"), commit=lambda _: None
     )
     pin = PackageChange("torch", "2.8.0+cu128", "2.9.0")
     again = common.settings(parsed(f"vllm-harness run {_options_to_test(found, '0.11.0', pin)}"))

@@ -48,7 +48,7 @@ def test_a_case_is_bisected_for_the_same_bug_only(bisect, bench):
     assert bench.processes() == []
 
 
-def judged(wanted, failed, *messages, outcome=Outcome.FAILED, part=None):
+def judged(bug_filter, failed, *messages, outcome=Outcome.FAILED, part=None):
     """The checks before the failed one have passed. Each message is its own signature."""
     first, *others = (Failure(kind="hang", message=m, signature=m) for m in messages)
     checks = dict.fromkeys(Check, Status.PASSED) | {Check(failed): Status.FAILED}
@@ -57,14 +57,14 @@ def judged(wanted, failed, *messages, outcome=Outcome.FAILED, part=None):
     )
     manifest = {"topology": {}, "gpus": [], "device": "cpu", "mode": "eager"}
     manifest["scenario"] = {"entrypoint": "offline"}
-    return as_trial("a", Attempt("case", manifest, verdict), wanted)
+    return as_trial("a", Attempt("case", manifest, verdict), bug_filter)
 
 
 UNDER_LOAD = BugFilter(bug=Bug("the bug", signature="bug", check="load"))
 
 
 @pytest.mark.parametrize(
-    ("wanted", "failure", "result"),
+    ("bug_filter", "failure", "result"),
     [
         (UNDER_LOAD, ("startup", "bug"), "reproduced"),
         (UNDER_LOAD, ("load", "other", "bug"), "reproduced"),
@@ -78,8 +78,8 @@ UNDER_LOAD = BugFilter(bug=Bug("the bug", signature="bug", check="load"))
         (BugFilter(text="needle", bug=UNDER_LOAD.bug), ("load", "a needle"), "reproduced"),
     ],
 )
-def test_which_failures_are_the_bug(wanted, failure, result):
-    assert judged(wanted, *failure).result == result
+def test_which_failures_are_the_bug(bug_filter, failure, result):
+    assert judged(bug_filter, *failure).result == result
 
 
 def test_neither_the_machine_nor_a_broken_reference_is_evidence():

@@ -18,8 +18,8 @@ from harness.run.load.patterns import batches, setting_of
 from harness.scenario.cases import load_cases
 from harness.scenario.project import find_project
 from harness.search.compare import comparison
-from harness.search.compare import options as sides
 from harness.search.compare.launch import measured
+from harness.search.compare.options import Sides, sides_of
 from harness.search.compare.row import Judgement, Row
 from harness.search.compare.summary import bisect_command
 from tests.support import COMMAND, execute
@@ -186,7 +186,7 @@ def test_a_base_that_moved_before_the_patch_was_laid_is_an_error(
     bench, compare, targets, monkeypatch
 ):
     bench.scenario()
-    moved = sides.Sides(*(bench.settings(vllm=target) for target in targets[:2]), is_patch=True)
+    moved = Sides(*(bench.settings(vllm=target) for target in targets[:2]), is_patch=True)
     monkeypatch.setattr("harness.cli.compare.sides_of", lambda *_: moved)
     found = compare()
     assert (found.code, "different builds, 0.30.0 and 0.31.0" in found.text) == (3, True)
@@ -241,8 +241,11 @@ def test_rounds_have_new_prompts_and_fixed_ones_are_sent_once(bench):
     ],
 )
 def test_the_patch_goes_on_new_only(bench, monkeypatch, named, options, old, is_patch):
-    monkeypatch.setattr(sides, "base_of", lambda spec, *_: "a" * 40 if spec == "pr:7" else None)
-    found = sides.sides_of(named, bench.settings(vllm=named[-1], **options))
+    monkeypatch.setattr(
+        "harness.search.compare.options.base_of",
+        lambda spec, *_: "a" * 40 if spec == "pr:7" else None,
+    )
+    found = sides_of(named, bench.settings(vllm=named[-1], **options))
     assert (found.old.vllm, found.old.patch, found.is_patch) == (old, None, is_patch)
     assert (found.new.vllm, bool(found.new.patch)) == (named[-1], bool(options))
 

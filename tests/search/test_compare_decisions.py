@@ -23,13 +23,13 @@ SKIP, ERROR = (
 )
 
 
-def run(terms, old, new):
-    return compared(terms, cycle(old).__next__, cycle(new).__next__)
+def run(options, old, new):
+    return compared(options, cycle(old).__next__, cycle(new).__next__)
 
 
-def exit_code(terms, *outcomes):
+def exit_code(options, *outcomes):
     cases = [CaseSummary("case", outcome, [], [], 0) for outcome in outcomes]
-    return Summary({}, terms.is_patch, terms.margin, cases).exit_code
+    return Summary({}, options.is_patch, options.margin, cases).exit_code
 
 
 def rows(pair):
@@ -50,7 +50,7 @@ def test_fishers_test_is_that_of_the_tea_tasting():
 
 
 @pytest.mark.parametrize(
-    ("terms", "old", "new", "outcome", "launches", "code"),
+    ("options", "old", "new", "outcome", "launches", "code"),
     [
         (UPGRADE, [PASS], [PASS], "no-worse", (2, 2), 0),
         (UPGRADE, [PASS], [FAIL], "regression", (3, 3), 1),
@@ -70,7 +70,7 @@ def test_fishers_test_is_that_of_the_tea_tasting():
         (UPGRADE, [PASS], [PASS, ERROR], "error", (2, 2), 3),
         (UPGRADE, [PASS, ERROR], [FAIL], "suspect", (2, 1), 1),
         (ComparisonOptions(limit=1), [PASS], [passed(2)], "uncertain", (1, 1), 0),
-        (ComparisonOptions(least=8), [PASS], [PASS], "no-worse", (8, 8), 0),
+        (ComparisonOptions(min_launches=8), [PASS], [PASS], "no-worse", (8, 8), 0),
         (PATCH, [FAIL], [PASS], "fixed", (3, 3), 0),
         (PATCH, [KNOWN], [PASS], "fixed", (3, 3), 0),
         (ComparisonOptions(True, confidence=0.99), [FAIL], [PASS], "fixed", (5, 4), 0),
@@ -84,10 +84,10 @@ def test_fishers_test_is_that_of_the_tea_tasting():
         (PATCH, [FAIL], [PASS, ERROR], "error", (2, 2), 3),
     ],
 )
-def test_verdicts(terms, old, new, outcome, launches, code):
-    pair = run(terms, old, new)
+def test_verdicts(options, old, new, outcome, launches, code):
+    pair = run(options, old, new)
     assert (pair.outcome(), (len(pair.old), len(pair.new))) == (outcome, launches)
-    assert exit_code(terms, pair.outcome()) == code
+    assert exit_code(options, pair.outcome()) == code
 
 
 def test_one_case_without_an_answer_keeps_the_run_from_passing():

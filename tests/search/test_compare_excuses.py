@@ -16,18 +16,17 @@ from harness.analysis.reports.metric import Metric
 from harness.cli.main import main
 from harness.core.verdict import Failure, KnownFinding, Outcome, Verdict, machine_verdict
 from harness.scenario.sections import KnownFailure
-from harness.search.compare import summary as table
 from harness.search.compare.launch import ComparedLaunch, MeasuredCase, read_launch
 from harness.search.compare.options import ComparisonOptions
 from harness.search.compare.pair import Side
-from harness.search.compare.summary import CaseSummary, Summary
+from harness.search.compare.summary import CaseSummary, Summary, as_junit, as_markdown, show
 
 SKIP = ComparedLaunch(Verdict(outcome=Outcome.SKIPPED, reason="too few GPUs"))
 FINDING = KnownFinding("engine-dead-error-on-stop", "Its reason.", "EngineDeadError")
 
 
-def run(old, new, terms=None):
-    pair = compared(terms or ComparisonOptions(), cycle(old).__next__, cycle(new).__next__)
+def run(old, new, options=None):
+    pair = compared(options or ComparisonOptions(), cycle(old).__next__, cycle(new).__next__)
     pair.without_outputs = "the model has dummy weights"
     return pair
 
@@ -37,13 +36,13 @@ def summary(*pairs):
         CaseSummary(f"case{n}", pair.outcome(), [(row, None) for row in pair.rows()], [], 0)
         for n, pair in enumerate(pairs)
     ]
-    terms = pairs[0].terms
-    return Summary(dict.fromkeys(Side, "x"), terms.is_patch, 0.1, cases, terms.must_conclude)
+    options = pairs[0].options
+    return Summary(dict.fromkeys(Side, "x"), options.is_patch, 0.1, cases, options.must_conclude)
 
 
 def texts(found):
-    table.show(found, terminal := io.StringIO())
-    return terminal.getvalue(), table.as_markdown(found), table.as_junit(found)
+    show(found, terminal := io.StringIO())
+    return terminal.getvalue(), as_markdown(found), as_junit(found)
 
 
 def stopping_badly(*messages, slowness=1.0, entries=None, expected=True):
@@ -137,7 +136,7 @@ def test_a_conclusive_run_passes_also_with_the_option():
     found = summary(run([passed()], [passed()], ComparisonOptions(must_conclude=True)))
     assert (found.exit_code, found.headline) == (0, "No regression found. 1 case: 1 no-worse")
     assert found.as_json()["cases"][0]["not_compared"] == ["outputs", "kv_cache"]
-    assert ElementTree.fromstring(table.as_junit(found)).find(".//system-out") is not None
+    assert ElementTree.fromstring(as_junit(found)).find(".//system-out") is not None
 
 
 @pytest.mark.parametrize("must_conclude", [False, True])
@@ -156,8 +155,8 @@ def test_a_conclusive_run_passes_also_with_the_option():
     ],
 )
 def test_what_stays_open_is_said_in_every_form(old, new, key, name, must_conclude):
-    terms = ComparisonOptions(must_conclude=must_conclude)
-    found = summary(run([passed()], [passed()], terms), run(old, new, terms))
+    options = ComparisonOptions(must_conclude=must_conclude)
+    found = summary(run([passed()], [passed()], options), run(old, new, options))
     answer = found.as_json()
     assert answer["headline"].startswith("Inconclusive")
     assert (answer["exit_code"], answer["conclusive"]) == (3 if must_conclude else 0, False)

@@ -39,7 +39,7 @@ def search(bisect, monkeypatch):
     """`b` is what the function gives, and `bad` has the bug."""
 
     def run(of_b, *options, bad="c"):
-        def try_(name, _wanted):
+        def try_(name, _bug_filter):
             if name == bad:
                 return Trial(name, TrialResult.REPRODUCED, bug=BUG)
             return of_b() if name == "b" else Trial(name, TrialResult.CLEAN)
@@ -85,9 +85,9 @@ def test_the_first_fixed_version_is_no_different(search):
 
 
 def test_a_nights_culprit_tells_of_it(nights, report, site, monkeypatch):
-    def try_(name, wanted):
+    def try_(name, bug_filter):
         if name == "0.21.0":
-            return Trial(name, TrialResult.REPRODUCED, bug=wanted.bug)
+            return Trial(name, TrialResult.REPRODUCED, bug=bug_filter.bug)
         return failing(name, "shutdown", "segfault")
 
     for version in ("0.20.0", "0.21.0"):

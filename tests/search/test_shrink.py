@@ -36,12 +36,12 @@ def shrunk(bench, on_double, monkeypatch):
         tried = []
 
         def prepare(_, name, step):
-            def try_(_wanted):
+            def try_(_bug_filter):
                 tried.append(scenario := Scenario.model_validate(step.keys))
                 result = shows(scenario)
                 result = TrialResult({True: "reproduced", False: "clean"}.get(result, result))
                 bug = Bug("boom", signature="s") if result is TrialResult.REPRODUCED else None
-                reason = "fails in another way" * (result is TrialResult.UNTESTABLE)
+                reason = "fails in another way" if result is TrialResult.UNTESTABLE else ""
                 return Trial(name, result, reason, bug=bug, recording="r")
 
             return lambda: try_

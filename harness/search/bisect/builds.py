@@ -17,11 +17,13 @@ from harness.scenario.settings import Settings
 from harness.search.runner import resolve_target
 from harness.targets.eviction import keep_under
 
-_PATIENCE = 20.0
+_STOP_TIMEOUT = 20.0
 _NICE = 10  # not the lowest, since the search may come to wait for it
 
 
 class Prefetcher:
+    """Fetches one candidate at a time in a background process."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._name: str | None = None
@@ -44,6 +46,7 @@ class Prefetcher:
             self._process.stdin.flush()
 
     def make_way_for(self, name: str) -> None:
+        """Waits for the fetch if it is of `name`, and cancels any other."""
         if self._process and name == self._name and self._process.poll() is None:
             progress(f"Waiting for {name}, which is being fetched")
             self._process.wait()
@@ -52,7 +55,7 @@ class Prefetcher:
     def stop(self) -> None:
         if process := self._process:
             try:
-                process.communicate(timeout=_PATIENCE)
+                process.communicate(timeout=_STOP_TIMEOUT)
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
@@ -60,6 +63,7 @@ class Prefetcher:
 
 
 def _fetch() -> None:
+    """Runs in the background process, and fetches the vLLM of the settings on its stdin."""
     settings = Settings.model_validate_json(sys.stdin.readline())
     os.nice(_NICE)
     with suppress(OSError):  # where the kernel shares the cores by session, that has a nice too

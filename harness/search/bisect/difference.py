@@ -36,17 +36,14 @@ _FORMS = (
     "write such as 'throughput<800', 'attention=FLASHINFER', 'flags=--rope-scaling', "
     f"'outputs!=RECORDING', {SKIPPED} or {FAILS}"
 )
-
-
-# A search takes one false sighting for proof, but can do with some that are missed.
-_SIGHTINGS_OF_A_FIGURE = 3
-
-
-#: `--when`: a difference other than a failure, as the bug of a search.
+# A search takes one false hit for proof, but can do with some false misses.
+_LAUNCHES_TO_CONFIRM = 3
 
 
 @dataclass(frozen=True)
 class Condition:
+    """A parsed `--when`, such as `throughput<800`."""
+
     name: str
     operator: str = ""
     value: str = ""
@@ -96,10 +93,9 @@ def _is_positive(text: str) -> bool:
         return False
 
 
-#: A case as the subject of a search for a difference that a comparison has shown.
-
-
 class DifferenceSubject(CaseSubject):
+    """A subject whose bug is that a case meets a condition, and not that it fails."""
+
     def __init__(self, case: Case, condition: Condition, settings: Settings) -> None:
         self._condition, metric = condition, condition.metric
         self._plan = measured(case, choose_device(settings), settings.tiny)
@@ -124,6 +120,7 @@ class DifferenceSubject(CaseSubject):
         return lambda _: self._launch_until_sure(name, runner)
 
     def _without_a_launch(self, name: str, runner: TrialRunner) -> Trial:
+        """Decides a skip or a translated flag, which preparing the case already shows."""
         wants_skip, subject = self._condition.name == SKIPPED, self._condition.value.lstrip("-")
         try:
             prepared = runner.prepare(self.case)
@@ -141,9 +138,10 @@ class DifferenceSubject(CaseSubject):
         return Trial(name, TrialResult.CLEAN, build=build)
 
     def _launch_until_sure(self, name: str, runner: TrialRunner) -> Trial:
+        """Runs the case. A figure has to meet the condition in several launches in a row."""
         seconds = 0.0
         others: dict[str | None, OtherFailure] = {}
-        for _ in range(_SIGHTINGS_OF_A_FIGURE if self._condition.metric else 1):
+        for _ in range(_LAUNCHES_TO_CONFIRM if self._condition.metric else 1):
             trial = self._as_trial(name, runner.run(self.case))
             seconds += trial.seconds
             others |= {other.signature: other for other in trial.others}
@@ -164,7 +162,7 @@ class DifferenceSubject(CaseSubject):
         return replace(trial, result=result, reason=seen, bug=bug, may_differ=False)
 
     def _look(self, launch: ComparedLaunch) -> tuple[bool | None, str]:
-        """None where the launch cannot tell."""
+        """Returns whether the condition is met, or None if unknown, and what was seen."""
         condition, metric = self._condition, self._condition.metric
         if metric and (figure := launch.figures.get(metric)):
             return condition.is_met_by(figure), f"the {metric} is {metric.format(figure)}"

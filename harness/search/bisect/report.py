@@ -16,12 +16,7 @@ from harness.search.trial import IF_STRICT, TrialResult
 from harness.targets.names import COMMUNITY, release_of, short
 
 _MOST_WARNED_OF = 4
-
-
 _MOST_LISTED = 30
-
-
-#: A bisection's outcome in a sentence, and what to do next. Both are Markdown.
 
 
 def named(name: str | None) -> str:
@@ -33,31 +28,32 @@ def percent(chance: float) -> str:
 
 
 def headline(found: Conclusion) -> str:
-    finding, is_fix = found.finding, found.question.find_fix
-    what = f"first {'fixed' if is_fix else 'bad'} {finding.row.kind}"
-    good_end, bad_end, suspects = finding.names[0], finding.names[-1], found.suspects
+    """Returns the outcome in one sentence."""
+    stage, is_fix = found.stage, found.options.find_fix
+    what = f"first {'fixed' if is_fix else 'bad'} {stage.candidates.kind}"
+    good_end, bad_end, suspects = stage.names[0], stage.names[-1], found.suspects
     match found.outcome:
-        case SearchOutcome.FOUND if finding.row.kind == "commit" and release_of(
+        case SearchOutcome.FOUND if stage.candidates.kind == "commit" and release_of(
             found.culprit or ""
         ):
             return f"The change is in the last commit of {named(found.culprit)}, or in its build"
         case SearchOutcome.FOUND:
             return f"The {what} is {named(found.culprit)}"
-        case SearchOutcome.UNTESTABLE if finding.good_side is None:
+        case SearchOutcome.UNTESTABLE if stage.good_side is None:
             side = "after" if is_fix else "before"
-            return f"No good {finding.row.kind} {side} {named(finding.bad_side)} can be tested"
+            return f"No good {stage.candidates.kind} {side} {named(stage.bad_side)} can be tested"
         case SearchOutcome.UNTESTABLE:
             return f"The {what} is one of {len(suspects)}, which cannot be tested apart"
         case SearchOutcome.NOT_REPRODUCED:
             return "The bug does not reproduce"
-        case SearchOutcome.GOOD_END_FAILS if not (found.question.good or found.question.versions):
+        case SearchOutcome.GOOD_END_FAILS if not (found.options.good or found.options.versions):
             return f"Even {named(good_end)} has the bug, and nothing lies beyond it"
         case SearchOutcome.GOOD_END_FAILS if not found.counts(bad_end)[0]:
             return f"The good end, {named(good_end)}, fails, and the bad end has not"
         case SearchOutcome.GOOD_END_FAILS:
             return f"The good end, {named(good_end)}, fails too"
         case SearchOutcome.MERGE_BASE:
-            older, base = map(named, finding.row.names[:2])
+            older, base = map(named, stage.candidates.names[:2])
             has = f"{older} has the bug, and its merge base {base} does not"
             return has if is_fix else f"The merge base {base} has the bug, though {older} does not"
         case SearchOutcome.BAD_END_UNTESTABLE:
@@ -71,14 +67,14 @@ def headline(found: Conclusion) -> str:
 
 
 def failures_of_the_good(found: Conclusion) -> Iterator[tuple[str, str, str]]:
-    """The candidate, in how many of its runs, and the failure, as plain text."""
+    """Yields a good candidate, its share of failing runs, and the failure, as plain text."""
     for name in found.good_but_failing:
         runs = counted(sum(trial.candidate == name for trial in found.runs), "run")
         yield from ((name, f"{x.runs} of {runs}", x.summary) for x in found.other_failures(name))
 
 
 def warnings(found: Conclusion) -> Iterator[str]:
-    """What a reader must know before blaming the culprit."""
+    """Yields what a reader must know before blaming the culprit."""
     if found.is_replay:
         yield "Nothing was run now: this is from an earlier search. `--fresh` starts anew."
     failures = sorted(failures_of_the_good(found), key=lambda x: x[2].startswith(IF_STRICT))
@@ -88,7 +84,7 @@ def warnings(found: Conclusion) -> Iterator[str]:
     if more := failures[_MOST_WARNED_OF:]:
         yield f"Good candidates have {counted(len(more), 'more failure')}; see all runs below."
     near, first = found.bug, found.first_bug
-    if found.finding.bad_side and near and first:
+    if found.stage.bad_side and near and first:
         if (near.signature or near.summary) != (first.signature or first.summary):
             yield (
                 "This may be another bug than the one at the bad end, which was "
@@ -96,16 +92,17 @@ def warnings(found: Conclusion) -> Iterator[str]:
             )
         elif near.check and first.check and near.check != first.check:
             yield f"The error comes in {near.check} here, and in {first.check} at the bad end."
-    if found.changes and found.finding.row.kind == "commit":
+    if found.changes and found.stage.candidates.kind == "commit":
         packages = counted(len(found.changes), "other package")
         yield f"{packages} changed at the same point, so the cause may not be in vLLM; see below."
 
 
 def remarks(found: Conclusion) -> Iterator[str]:
-    finding, question = found.finding, found.question
-    good_end, bad_end = finding.names[0], finding.names[-1]
-    if question.good and not found.counts(good_end)[1] and (trouble := found.trouble(good_end)):
-        yield f"The good end, {named(good_end)}, could not be checked: {_reason(trouble)}"
+    """Yields what to do next."""
+    stage, options = found.stage, found.options
+    good_end, bad_end = stage.names[0], stage.names[-1]
+    if options.good and not found.counts(good_end)[1] and (reason := found.why_untested(good_end)):
+        yield f"The good end, {named(good_end)}, could not be checked: {_reason(reason)}"
     match found.outcome:
         case SearchOutcome.NOT_REPRODUCED:
             yield from _not_reproduced(found)
@@ -113,17 +110,17 @@ def remarks(found: Conclusion) -> Iterator[str]:
             yield "Are the ends swapped? `--find-fix` searches for a fix."
         case SearchOutcome.GOOD_END_FAILS if found.bug and "the shell" in found.bug.summary:
             yield "The command itself could not be started; check its name and its path."
-        case SearchOutcome.GOOD_END_FAILS if question.good:
+        case SearchOutcome.GOOD_END_FAILS if options.good:
             yield "Leave `--good` out to walk on until a candidate passes."
-        case SearchOutcome.MERGE_BASE if question.find_fix:
+        case SearchOutcome.MERGE_BASE if options.find_fix:
             yield "So the bug came in on that release's own branch."
         case SearchOutcome.MERGE_BASE:
             yield (
-                "So the bug is older, and that release's branch mended it. To find where it began, "
-                f"search with {code(f'--bad {finding.row.names[1]}')} and without `--good`."
+                "So the bug is older, and that release's branch fixed it. To find where it began, "
+                f"search with {code(f'--bad {stage.candidates.names[1]}')} and without `--good`."
             )
         case SearchOutcome.BAD_END_UNTESTABLE:
-            yield f"The reason: {_reason(found.trouble(bad_end) or '')}"
+            yield f"The reason: {_reason(found.why_untested(bad_end) or '')}"
         case SearchOutcome.ERROR:
             last = [t for t in found.journal.trials if t.result is TrialResult.ERROR][-1]
             yield f"The last, on {named(last.candidate)}: {_reason(last.reason)}"
@@ -133,19 +130,19 @@ def remarks(found: Conclusion) -> Iterator[str]:
                 yield "Ends such as `community-cpu:0.19.1` use a third party's builds for the CPU."
         case SearchOutcome.OUT_OF_BUDGET:
             yield "The same command goes on from here, with more `--max-runs` or `--max-time`."
-        case SearchOutcome.FOUND if finding.row.kind == "release" and not question.repo:
+        case SearchOutcome.FOUND if stage.candidates.kind == "release" and not options.repo:
             yield "To narrow this to a commit, add `--repo` with a clone of vLLM."
 
 
 def _not_reproduced(found: Conclusion) -> Iterator[str]:
-    finding, question = found.finding, found.question
-    bad_end = finding.names[-1]
+    stage, options = found.stage, found.options
+    bad_end = stage.names[-1]
     clean = found.counts(bad_end)[1]
-    if question.sample:
-        sampled = sum(found.counts(name)[1] for name in finding.names[1:-1])
+    if options.sample:
+        sampled = sum(found.counts(name)[1] for name in stage.names[1:-1])
         yield (
             f"Neither {named(bad_end)} nor {counted(sampled, 'run')} on the "
-            f"{counted(len(finding.names) - 2, 'commit')} before it showed it. "
+            f"{counted(len(stage.names) - 2, 'commit')} before it showed it. "
             "A larger `--sample` goes on from here."
         )
         return
@@ -154,8 +151,8 @@ def _not_reproduced(found: Conclusion) -> Iterator[str]:
         f"{named(bad_end)} {did} {counted(clean, 'run')}, which rules out a bug that shows in "
         f"at least {found.min_rate:.0%} of runs. A lower `--min-rate` goes on from here."
     )
-    if question.good and not question.find_fix and finding.row.kind != "version":
-        more = "`--sample 16`" + ("" if question.repo else " and `--repo` with a clone of vLLM")
+    if options.good and not options.find_fix and stage.candidates.kind != "version":
+        more = "`--sample 16`" + ("" if options.repo else " and `--repo` with a clone of vLLM")
         yield f"A bug can come and go on main between two ends. To look for it there, add {more}."
 
 
@@ -163,10 +160,8 @@ def _reason(text: str) -> str:
     return code(shorten(text, 600))
 
 
-#: A bisection's result as Markdown for a vLLM issue.
-
-
 def issue_text(found: Conclusion) -> str:
+    """Returns the whole report, ready to paste into a vLLM issue."""
     parts = [
         f"### {headline(found)}",
         *(f"> {warning}" for warning in warnings(found)),
@@ -181,8 +176,8 @@ def issue_text(found: Conclusion) -> str:
 
 
 def _facts(found: Conclusion) -> Iterator[tuple[str, str]]:
-    older, newer = found.sides(found.finding)
-    is_fix, is_found = found.question.find_fix, found.outcome is SearchOutcome.FOUND
+    older, newer = found.sides(found.stage)
+    is_fix, is_found = found.options.find_fix, found.outcome is SearchOutcome.FOUND
     before, after = ("bad", "good") if is_fix else ("good", "bad")
     sure = "" if is_found else "known "
     for label, name in (
@@ -191,7 +186,7 @@ def _facts(found: Conclusion) -> Iterator[tuple[str, str]]:
     ):
         if name:
             yield label, _candidate(found, name)
-    if (confidence := found.finding.answer.confidence) is not None:
+    if (confidence := found.stage.answer.confidence) is not None:
         yield (
             "Confidence",
             percent(confidence) + ("" if is_found else " that it lies between these"),
@@ -215,7 +210,7 @@ def _facts(found: Conclusion) -> Iterator[tuple[str, str]]:
         yield "Patch on every candidate", code(found.settings.patch.parent.name)
     trials = found.journal.trials
     cost = f"{counted(len(found.runs), 'run')} in {duration(sum(t.seconds for t in trials))}"
-    if not found.question.no_install:
+    if not found.options.no_install:
         cost += f", and {duration(sum(t.fetch_seconds for t in trials))} of waiting for builds"
     yield "Cost", cost
 
@@ -240,7 +235,7 @@ def _suspects(found: Conclusion) -> Iterator[str]:
         subject = f" {code(commit.subject)}" if commit else ""
         shown, runs = found.counts(name)
         seen = f"shows it in {shown} of {runs}" if runs else "not tried"
-        note = code(shorten(found.trouble(name) or "", 160)) or seen
+        note = code(shorten(found.why_untested(name) or "", 160)) or seen
         rows.append([named(name) + subject, percent(found.chances.get(name, 0)), note])
     if len(suspects) > _MOST_LISTED:
         rows.insert(0, [f"… {len(suspects) - _MOST_LISTED} more", "", ""])
@@ -256,7 +251,7 @@ def _error(found: Conclusion) -> Iterator[str]:
 
 
 def _dependencies(found: Conclusion) -> Iterator[str]:
-    older, newer = found.sides(found.finding)
+    older, newer = found.sides(found.stage)
     build, changes = found.build(older), found.changes
     if changes is None or build is None:
         return
@@ -283,10 +278,10 @@ def _dependencies(found: Conclusion) -> Iterator[str]:
 
 
 def _options_to_test(found: Conclusion, name: str, pin: PackageChange) -> str:
-    """Those of a trial of `name`, with one package as it was before."""
+    """Returns the flags of a trial of `name`, with one package at its earlier version."""
     settings, commit = found.settings, found.commit(name)
     build = RunSpec({}).replace(
-        vllm=target_of(name, found.question),
+        vllm=target_of(name, found.options),
         dependencies_as_of=settings.dependencies_as_of or (commit and commit.day),
         additions=[f"{pin.package}=={(pin.before or '').partition('+')[0]}", *settings.additions],
     )
@@ -300,12 +295,12 @@ def _evidence(found: Conclusion) -> Iterator[str]:
     for name in found.tried:
         (shown, runs), build = found.counts(name), found.build(name)
         day = f"dependencies of {build.dependencies_as_of}" if build else ""
-        trouble = found.trouble(name) or ""
-        notes = [code(shorten(trouble, 160))] if trouble else []
+        why_untested = found.why_untested(name) or ""
+        notes = [code(shorten(why_untested, 160))] if why_untested else []
         notes += [
             f"in {counted(other.runs, 'run')} also {code(shorten(other.summary, 160))}"
             for other in found.other_failures(name)
-            if runs or other.summary not in trouble
+            if runs or other.summary not in why_untested
         ]
         note = "; ".join(notes) or (day if build and build.dependencies_as_of else "")
         if runs or len(found.tried) <= _MOST_LISTED:

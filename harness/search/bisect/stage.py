@@ -1,4 +1,4 @@
-"""The search along one row of candidates: their builds, their trials and the live table."""
+"""One stage of a bisection: fetching its candidates, their trials and the live table."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -28,21 +28,20 @@ from harness.targets.names import is_commit, short
 _LONG_RUN = 5.0  # after shorter ones, a log would be nothing but tables
 
 
-#: A bisection's trials, each of which needs a build: fetched in time, and not kept for ever.
-
-
 class BuildTrials(Trials):
+    """A bisection's trials. It fetches each build ahead of time and keeps the cache in bounds."""
+
     def __init__(
         self,
-        question: BisectOptions,
+        options: BisectOptions,
         subject: Subject,
-        wanted: BugFilter,
+        bug_filter: BugFilter,
         settings: Settings,
         journal: Journal,
         repo: Repository | None,
     ) -> None:
-        super().__init__(wanted, journal, Budget(question.max_runs, question.max_seconds))
-        self._question, self._subject = question, subject
+        super().__init__(bug_filter, journal, Budget(options.max_runs, options.max_seconds))
+        self._options, self._subject = options, subject
         self._settings, self._repo = settings, repo
         self._prefetcher = Prefetcher()
         self._fetched: set[str] = set()
@@ -55,7 +54,8 @@ class BuildTrials(Trials):
         self._prefetcher.stop()
         cache.release_all()
 
-    def try_(self, name: str, may_learn: bool, likely_next: Sequence[str]) -> Trial:
+    def run_trial(self, name: str, may_learn: bool, likely_next: Sequence[str]) -> Trial:
+        """Runs a trial of `name`, and meanwhile fetches the first new one of `likely_next`."""
         return self.carry_out(name, may_learn, lambda: self._fetch(name, likely_next))
 
     def _fetch(self, name: str, likely_next: Sequence[str]) -> Callable[[BugFilter], Trial]:
@@ -64,14 +64,14 @@ class BuildTrials(Trials):
         cache.release_all()
         run = self._subject.prepare(name, self._settings_for(name))
         self._fetched.add(name)
-        if not self._question.no_install and evictable() != self._cached:
+        if not self._options.no_install and evictable() != self._cached:
             keep_under(self._settings.cache_limit)
             self._cached = evictable()
         self._prefetch(likely_next)
         return run
 
     def _prefetch(self, names: Sequence[str]) -> None:
-        if self._question.no_install or self._subject.is_timed:
+        if self._options.no_install or self._subject.is_timed:
             return
         if name := next((name for name in names if name not in self._fetched), None):
             settings = self._settings_for(name)
@@ -82,17 +82,17 @@ class BuildTrials(Trials):
         day = self._settings.dependencies_as_of
         if day is None and self._repo and is_commit(name):
             day = self._repo.describe(name).day
-        target = target_of(name, self._question)
+        target = target_of(name, self._options)
         return trial_settings(
             self._settings, vllm=target, dependencies_as_of=day, results=self._journal.folder
         )
 
 
-#: The candidates and their evidence, as the search goes on.
-
-
 class Display:
-    """A terminal has the table redrawn in place. A log gets it again before each long run."""
+    """The table of candidates and their evidence.
+
+    A terminal has it redrawn in place. A log gets it again before each long run.
+    """
 
     def __init__(self, find_fix: bool) -> None:
         self._find_fix = find_fix
@@ -158,7 +158,7 @@ class Display:
             note = "running" if first == running else "untestable" if kind == "untestable" else ""
             if trial and not rest and trial.result in (TrialResult.UNTESTABLE, TrialResult.ERROR):
                 note = f"{trial.result}: {shorten(' '.join(trial.reason.split()), 90)}"
-            elif evidence.strays[first] and not rest:
+            elif evidence.one_offs[first] and not rest:
                 note = note or "and one failure that never came again"
             runs = hits[first] + misses[first]
             if runs and (
@@ -169,19 +169,16 @@ class Display:
             name = f"… {len(indices)} more" if rest else short(names[first])
             rows.append((name, f"{hits[first]} of {runs}" if runs else "", chance, note))
         heading = ("candidate", "shows it", "last bad" if self._find_fix else "first bad", "")
-        width = max(len(row[0]) for row in (heading, *rows))
+        width = max(len(cells[0]) for cells in (heading, *rows))
         for name, shown, chance, note in (heading, *rows[:: -1 if self._find_fix else 1]):
             yield f"  {name:<{width}}  {shown:>9}  {chance:>9}  {note}".rstrip()
 
 
-#: The search along one row of candidates.
-
-
 @dataclass(frozen=True)
 class StageResult:
-    """How one stage ended."""
+    """The candidates and the answer of one stage, which is among releases or among commits."""
 
-    row: Candidates
+    candidates: Candidates
     names: list[str]  # from the good end to the bad end
     answer: SearchAnswer
 
@@ -195,21 +192,24 @@ class StageResult:
         return self.names[self.answer.suspects[-1]] if self.answer.suspects else None
 
 
-def search_row(
+def search_candidates(
     names: list[str],
     strategy: Strategy,
     trials: BuildTrials,
     display: Display,
     known_bad: Sequence[str] = (),
 ) -> SearchAnswer:
-    """`known_bad` lie beyond the bad end. Their runs tell how often the bug shows."""
+    """Runs trials until the strategy has an answer or the search has to stop.
+
+    `known_bad` lie beyond the bad end. Their runs tell how often the bug shows.
+    """
     evidence = CandidateEvidence([*names, *known_bad], trials.so_far)
     while not isinstance(step := strategy.next_step(evidence), SearchAnswer):
         if reason := trials.reason_to_stop():
             return strategy.so_far(evidence, reason)
         display.show(names, evidence, trials.so_far, running=step)
         likely_next = [names[index] for index in _likely_next(names, step, strategy, evidence)]
-        trial = trials.try_(names[step], may_learn=step > 0, likely_next=likely_next)
+        trial = trials.run_trial(names[step], may_learn=step > 0, likely_next=likely_next)
         evidence.add(trial)
         display.report(trial, len(trials.runs))
 
@@ -224,10 +224,10 @@ def search_row(
     return step
 
 
-def sample_row(
+def sample_commits(
     names: list[str], count: int, trials: BuildTrials, display: Display
 ) -> int | SearchOutcome:
-    """Where between two passing ends the bug first showed, or why it did not."""
+    """Tries commits between two passing ends. Returns the first to show the bug, or why not."""
     evidence, inner = CandidateEvidence(names, trials.so_far), set(names[1:-1])
     spread = list(_ever_finer(0, len(names) - 1))
     while True:
@@ -243,12 +243,13 @@ def sample_row(
         if reason := trials.reason_to_stop():
             return reason
         display.show(names, evidence, trials.so_far, running=order[0])
-        trial = trials.try_(names[order[0]], True, [names[index] for index in order[1:2]])
+        trial = trials.run_trial(names[order[0]], True, [names[index] for index in order[1:2]])
         evidence.add(trial)
         display.report(trial, len(trials.runs))
 
 
 def _ever_finer(first: int, last: int) -> Iterator[int]:
+    """Yields the middle index, then the middles of the halves, and so on."""
     spans = [(first, last)]
     for low, high in spans:
         if high - low > 1:
@@ -259,7 +260,7 @@ def _ever_finer(first: int, last: int) -> Iterator[int]:
 def _likely_next(
     names: list[str], step: int, strategy: Strategy, evidence: CandidateEvidence
 ) -> Iterator[int]:
-    """After each result that this run can have, the likelier first."""
+    """Yields the candidate that would follow each result of this run, the likelier first."""
     is_likely = step > 0
     if evidence.hits.any():
         is_likely = Belief(evidence.hits, evidence.misses).chance_of_showing(step) > 0.5

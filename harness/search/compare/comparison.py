@@ -33,9 +33,6 @@ from harness.search.runner import TrialRunner
 _MEMORY_PATIENCE = 60.0
 
 
-#: One allocation for all the launches of a case, on both sides.
-
-
 class HeldPlacer:
     def __init__(self, placer: Placer, launches: int) -> None:
         self._placer, self._launches = placer, launches
@@ -93,11 +90,11 @@ class HeldPlacer:
             time.sleep(0.2)
 
 
-#: One results folder for both sides.
-
-
 class BothResults(ResultsFolder):
-    """The comparison writes junit.xml, since a failure of OLD is none of this run's."""
+    """One results folder for both sides.
+
+    It leaves junit.xml to the comparison, since a failure of OLD does not fail this run.
+    """
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
@@ -126,11 +123,10 @@ class BothResults(ResultsFolder):
         write_json(self.folder / INDEX, self._head() | {"comparison": True} | self.summary())
 
 
-#: Carrying a comparison out: case after case, launch after launch.
-
-
 @dataclass
 class ComparedCase:
+    """A case in a comparison, with its launches and the target of each side."""
+
     case: Case
     pair: Pair
     is_done: bool = False
@@ -138,12 +134,14 @@ class ComparedCase:
 
 
 class Comparison:
-    def __init__(self, cases: Sequence[Case], sides: Sides, terms: ComparisonOptions) -> None:
+    """Runs each case on OLD and on NEW in turns, until its launches give an answer."""
+
+    def __init__(self, cases: Sequence[Case], sides: Sides, options: ComparisonOptions) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
-        self.sides, self.terms, self.device = sides, terms, choose_device(sides.new)
+        self.sides, self.options, self.device = sides, options, choose_device(sides.new)
         self.results = BothResults(sides.new.results)
-        self.cases = [ComparedCase(case, Pair(terms)) for case in cases]
-        self._placer = HeldPlacer(placer_for(sides.new, self.device), 2 * terms.most)
+        self.cases = [ComparedCase(case, Pair(options)) for case in cases]
+        self._placer = HeldPlacer(placer_for(sides.new, self.device), 2 * options.max_launches)
         self._runners = {
             side: TrialRunner(settings, self.results, self._placer)
             for side, settings in ((Side.OLD, sides.old), (Side.NEW, sides.new))
@@ -168,7 +166,7 @@ class Comparison:
         one.is_done = True
 
     def _fetch(self, one: ComparedCase, plan: MeasuredCase, side: Side) -> bool:
-        """All of it before any device is taken. False if the machine stands in the way."""
+        """Fetches all that one side needs before any device is taken. Returns False on an error."""
         runner = self._runners[side]
         try:
             with suppress(CannotRunHere), runner.until_deadline():

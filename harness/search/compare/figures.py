@@ -14,11 +14,7 @@ from harness.search.compare.row import Judgement, Row, student_bound, surely_mor
 
 KV_CACHE, FLAGS = "kv_cache", "flags"
 _UNCHANGED = 0.01  # the free memory of a GPU varies a little
-
-
 _FAR_BEYOND = 10  # times what OLD differs from itself
-
-
 _SHOWN_TAIL = 0.025
 _LEAST_SPREAD = 0.005  # a few launches can agree by chance
 _HOPEFUL = 0.6  # and they can overstate the spread
@@ -26,12 +22,10 @@ _LEAST_SECONDS = {"startup": 1.0, "throughput": 0.0}  # below which no change ma
 _LEAST_LATENCY = 0.0002
 
 
-#: What vLLM chose for itself, how large its KV cache came out, and which flags it lacks.
-
-
 def capacity_row(
-    old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch], terms: ComparisonOptions
+    old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch], options: ComparisonOptions
 ) -> Row:
+    """Returns the row that compares the sizes of the KV cache."""
     before, after = ([n for x in side if (n := x.choices.kv_tokens)] for side in (old, new))
     cells = (KV_CACHE, "KV cache", _tokens(before), _tokens(after))
     numbers = {"old": before, "new": after}
@@ -40,18 +34,18 @@ def capacity_row(
     lowest, highest = min(after) / max(before), max(after) / min(before)
     judgement, when = Judgement.UNCERTAIN, None
     if highest < 1 - _UNCHANGED:
-        judgement = Judgement.REGRESSION if highest < 1 - terms.margin else Judgement.CHANGED
+        judgement = Judgement.REGRESSION if highest < 1 - options.margin else Judgement.CHANGED
         when = f"{KV_CACHE}<{(max(after) + min(before)) // 2}"
     elif lowest > 1 + _UNCHANGED:
         judgement, when = Judgement.BETTER, f"{KV_CACHE}>{(min(after) + max(before)) // 2}"
-    elif lowest >= 1 - terms.margin:
-        judgement = Judgement.SAME if highest <= 1 + terms.margin else Judgement.NO_WORSE
+    elif lowest >= 1 - options.margin:
+        judgement = Judgement.SAME if highest <= 1 + options.margin else Judgement.NO_WORSE
     change = " to ".join(dict.fromkeys(f"{ratio - 1:+.0%}" for ratio in (lowest, highest)))
     return Row(*cells, judgement, change, numbers=numbers, when=when)
 
 
 def choice_rows(old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch]) -> Iterator[Row]:
-    """Every back end, and of the hundred other settings those that both have and that differ."""
+    """Yields a row for each back end, and for each other setting of vLLM that differs."""
     names = dict.fromkeys(name for x in (*old, *new) for name in x.choices.settings)
     for name in sorted(names, key=lambda name: name not in BACK_ENDS):
         before, after = (_values(side, name) for side in (old, new))
@@ -69,7 +63,7 @@ def choice_rows(old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch]) ->
 
 
 def flag_rows(old: Sequence[str], new: Sequence[str]) -> Iterator[Row]:
-    """Each is a note of how the harness got round a flag or a variable."""
+    """Yields a row for each flag or variable that the harness translated for either side."""
     for note in dict.fromkeys((*new, *old)):
         subject = note.split()[0]
         before, after = ("translated" if note in side else "as written" for side in (old, new))
@@ -87,15 +81,13 @@ def _tokens(counts: list[int]) -> str:
     return f"{' to '.join(ends)} tokens" if counts else ""
 
 
-#: Outputs. OLD's first answers are the reference, and its later ones show their own noise.
-
-
 def outputs_row(
     old: Sequence[ComparedLaunch],
     new: Sequence[ComparedLaunch],
-    terms: ComparisonOptions,
+    options: ComparisonOptions,
     why_not: str | None,
 ) -> Row:
+    """Compares outputs. OLD's first answers are the reference, and its later ones the noise."""
     row = Row("outputs", "outputs", "", "", Judgement.NOT_COMPARED, why_not or "")
     reference = next((launch for launch in old if launch.has_outputs), None)
     own, theirs = ([x.outputs for x in side if x.outputs] for side in (old, new))
@@ -120,7 +112,7 @@ def outputs_row(
         return replace(row, judgement=Judgement.UNCERTAIN)
     noise = max((check.figures.largest_difference for check in own), default=largest)
     is_steady = len(differing) == len(theirs) > 1 and noise * _FAR_BEYOND < largest
-    is_sure = surely_more(len(differing), len(theirs), 0, len(own)) >= terms.confidence
+    is_sure = surely_more(len(differing), len(theirs), 0, len(own)) >= options.confidence
     judgement = Judgement.REGRESSION if is_steady or is_sure else Judgement.SUSPECT
     return replace(
         row,
@@ -135,19 +127,19 @@ def _agreement(check: OutputCheck) -> str:
     return f"{counted(figures.tokens, 'token')}, {counted(figures.near_ties, 'near-tie')}"
 
 
-#: Startup time, latency and throughput. A launch is one sample, and ratios are what is compared.
-
-
 def speed_rows(
-    old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch], terms: ComparisonOptions
+    old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch], options: ComparisonOptions
 ) -> Iterator[Row]:
+    """Yields rows for startup time, latency and throughput. Each launch is one sample."""
     metrics = dict.fromkeys(metric for launch in (*old, *new) for metric in launch.figures)
     for metric in metrics:
         values = [
-            [x.figures[metric] for x in side if metric in x.figures][: terms.most_for_figures]
+            [x.figures[metric] for x in side if metric in x.figures][
+                : options.max_launches_for_figures
+            ]
             for side in (old, new)
         ]
-        yield _row(metric, values[0], values[1], terms, terms.risk(len(metrics)))
+        yield _row(metric, values[0], values[1], options, options.risk(len(metrics)))
     # What no launch of either side came to measure has no row of its own.
     if any(ends := [all(launch.is_cut_short for launch in side) for side in (old, new)]):
         before, after = ("cut short" if is_cut else "completed" for is_cut in ends)
@@ -156,19 +148,20 @@ def speed_rows(
 
 @dataclass(frozen=True)
 class _Shift:
-    """In logarithms, and positive where NEW is worse."""
+    """The logarithm of the ratio between the sides, positive where NEW is worse."""
 
     size: float
     spread: float  # between the launches of one side
     counts: tuple[int, int]
 
     def reach(self, tail: float) -> float:
+        """Returns the half-width of the confidence interval that leaves `tail` on each side."""
         error = self.spread * math.sqrt(sum(1 / count for count in self.counts))
         return student_bound(tail, sum(self.counts) - 2) * error
 
 
 def _row(
-    metric: Metric, old: list[float], new: list[float], terms: ComparisonOptions, risk: float
+    metric: Metric, old: list[float], new: list[float], options: ComparisonOptions, risk: float
 ) -> Row:
     before, after = _centre(old), _centre(new)
     texts = [metric.format(centre) if centre else "" for centre in (before, after)]
@@ -188,17 +181,17 @@ def _row(
     shift = _Shift(
         math.log(ratio) * (-1 if is_rate else 1), _spread(old, new), (len(old), len(new))
     )
-    margin = math.log1p(max(terms.margin, least / before))
+    margin = math.log1p(max(options.margin, least / before))
     judgement = _judge(shift, margin, risk)
     low, high = (ratio * math.exp(sign * shift.reach(_SHOWN_TAIL)) for sign in (-1, 1))
     numbers["interval"] = [round(low, 4), round(high, 4)]
     is_open = judgement is Judgement.UNCERTAIN and (
-        terms.must_conclude
-        or _may_be_shown(shift, margin, risk, terms, is_tail=metric.name.endswith("p99"))
+        options.must_conclude
+        or _may_be_shown(shift, margin, risk, options, is_tail=metric.name.endswith("p99"))
     )
     change = f"{ratio - 1:+z.0%} ({low - 1:+z.0%} to {high - 1:+z.0%})"
     widest = {Judgement.SAME: max(high, 1 / low), Judgement.NO_WORSE: high}.get(judgement, 0)
-    if least and widest > 1 + terms.margin:
+    if least and widest > 1 + options.margin:
         change += f", under {metric.format(least)}"
     when = f"{name_of(metric)}{'<' if ratio < 1 else '>'}{math.sqrt(before * after):.4g}"
     return Row(
@@ -221,19 +214,25 @@ def _judge(shift: _Shift, margin: float, risk: float) -> Judgement:
 
 
 def _may_be_shown(
-    shift: _Shift, margin: float, risk: float, terms: ComparisonOptions, is_tail: bool
+    shift: _Shift, margin: float, risk: float, options: ComparisonOptions, is_tail: bool
 ) -> bool:
-    """It may well be worse, and the launches that are left could lift that above the noise."""
+    """Returns whether NEW may be worse, and the launches that are left could show it."""
     may_hide_much = not is_tail and shift.size + shift.reach(_SHOWN_TAIL) > 2 * margin
-    at_best = _Shift(0, shift.spread * _HOPEFUL, (terms.most_for_figures, terms.most_for_figures))
+    at_best = _Shift(
+        0,
+        shift.spread * _HOPEFUL,
+        (options.max_launches_for_figures, options.max_launches_for_figures),
+    )
     can_show = max(shift.size, 2 * margin) > at_best.reach(risk)
     return can_show and (shift.size > margin / 2 or may_hide_much)
 
 
 def _centre(values: list[float]) -> float | None:
+    """Returns the geometric mean."""
     return math.exp(fmean(map(math.log, values))) if values else None
 
 
 def _spread(*sides: list[float]) -> float:
+    """Returns the pooled standard deviation of the logarithms."""
     squares = sum(math.log(x / (_centre(side) or x)) ** 2 for side in sides for x in side)
     return max(_LEAST_SPREAD, math.sqrt(squares / (sum(map(len, sides)) - len(sides))))

@@ -41,23 +41,23 @@ _LONGEST_WARM_UP = 10.0
 # These send the same prompts each time, so a repeat would measure the prefix cache.
 _FIXED_PROMPTS = ("replay", "command")
 _BAR_LOGPROBS = ("speculative-config", "max-logprobs")
-
-
 STARTUP = Metric("startup")
-
-
-#: A case as a comparison runs it: warmed up, with its load repeated, and asked for outputs.
 
 
 @dataclass(frozen=True)
 class MeasuredCase:
+    """A case as a comparison runs it: warmed up, its load repeated, and asked for outputs."""
+
     case: Case
     origins: list[int | None]  # of each pattern in the scenario's own load; None for a warm-up
     without_outputs: str | None  # why they cannot be compared
 
 
 def measured(case: Case, device: str, tiny: bool) -> MeasuredCase:
-    """A pattern's prompts come from its place in the load, so each round has new ones."""
+    """Adds the warm-up, the rounds and the outputs to a case.
+
+    A pattern's prompts come from its place in the load, so each round has new ones.
+    """
     scenario = case.scenario
     if scenario.script or scenario.shutdown.when == "startup":
         return MeasuredCase(case, [], "the harness sends this case no requests")
@@ -88,6 +88,7 @@ def _warm_up(load: Load) -> Load:
 
 
 def _without_outputs(case: Case, device: str, tiny: bool) -> str | None:
+    """Returns why the outputs of the two sides cannot be compared, if they cannot."""
     with suppress(CannotRunHere):
         is_dummy = case.scenario.flags.get("load-format") == "dummy"
         if is_dummy or choose_model(case, device, tiny).has_dummy_weights:
@@ -101,11 +102,10 @@ def _barring_flag(scenario: Scenario) -> str | None:
     return next((flag for flag in scenario.flags if flag.startswith(_BAR_LOGPROBS)), None)
 
 
-#: What a comparison takes from one launch.
-
-
 @dataclass(frozen=True)
 class OutputCheck:
+    """How a launch's outputs differ from those of the reference launch."""
+
     figures: OutputFigures
     difference: str | None = None
     is_telling: bool = True  # else no answer could have differed
@@ -113,6 +113,8 @@ class OutputCheck:
 
 @dataclass
 class ComparedLaunch:
+    """The verdict, figures and outputs that a comparison takes from one launch."""
+
     verdict: Verdict
     folder: Path | None = None
     figures: dict[Metric, float] = field(default_factory=dict)
@@ -127,7 +129,7 @@ class ComparedLaunch:
         return self.verdict.outcome is Outcome.FAILED
 
     def failed_by(self, stage: Check) -> bool:
-        """In that stage or before it."""
+        """Returns whether it failed in that stage or before it."""
         checks = (self.verdict.checks[check] for check in STAGES[: STAGES.index(stage) + 1])
         return self.has_failed and (stage is STAGES[-1] or Status.FAILED in checks)
 
@@ -136,7 +138,10 @@ class ComparedLaunch:
         return self.verdict.signatures
 
     def entries_for(self, cause: Failure) -> list[KnownFailure]:
-        """The verdict does not say which one named it, so in doubt these are all of its kind."""
+        """Returns the known failures that match a cause, or in doubt all of its kind.
+
+        The verdict does not say which entry it used.
+        """
         entries = [entry for entry in self.known_failures if entry.kind == cause.kind]
         place = f" (in {cause.function})" if cause.function else ""
         texts = [cause.message, *(text for _, text in cause.excerpt)]
@@ -149,6 +154,7 @@ class ComparedLaunch:
 def read_launch(
     attempt: Attempt, plan: MeasuredCase, reference: Path | None = None
 ) -> ComparedLaunch:
+    """Reads an attempt's recording, and compares its outputs with those in `reference`."""
     launch = ComparedLaunch(attempt.verdict, attempt.folder)
     if not (attempt.verdict.has_run and attempt.folder):
         return launch
@@ -167,7 +173,7 @@ def read_launch(
 
 
 def _has_answered(recording: Recording) -> bool:
-    """A failure that the server survived leaves its outputs as good as any."""
+    """Returns whether every prompt has a sound answer, even if the launch failed otherwise."""
     keys, answers = recording.manifest["scenario"].get("outputs"), outputs.answers_in(recording)
     sound = {a.fields["prompt"] for a in answers if outputs.steps_of(a) and not outputs.has_nan(a)}
     is_whole = len(sound) == len(keys["prompts"]) if keys else False
@@ -175,7 +181,7 @@ def _has_answered(recording: Recording) -> bool:
 
 
 def _figures(recording: Recording, verdict: Verdict, plan: MeasuredCase) -> dict[Metric, float]:
-    """One value for the launch: its rounds share whatever luck it had."""
+    """Returns the median of each metric's rounds, since they are not independent samples."""
     rounds: dict[Metric, list[float]] = defaultdict(list)
     spawned, ready = recording.first(EventKind.SPAWNED), recording.first(EventKind.READY)
     if spawned and ready:
@@ -190,7 +196,7 @@ def _figures(recording: Recording, verdict: Verdict, plan: MeasuredCase) -> dict
 def _sound_rounds(
     recording: Recording, verdict: Verdict, plan: MeasuredCase
 ) -> dict[int, LoadFigures]:
-    """By their place in the load. Of one that broke off, those that came before the trouble."""
+    """Returns the figures of the rounds that completed without errors, by index in the load."""
     if len(verdict.load) == len(plan.origins):
         return dict(enumerate(verdict.load))
     ends = recording.all(EventKind.PATTERN_DONE)
@@ -213,12 +219,12 @@ def _check_outputs(recording: Recording, reference: Recording) -> OutputCheck:
 
 
 def name_of(metric: Metric) -> str:
-    """As in the JSON and for `bisect`: `throughput`, and for the second load `throughput.2`."""
+    """Returns a metric's name in JSON and `--when`: `throughput`, or `throughput.2` for load 2."""
     return metric.name + (f".{metric.load + 1}" if metric.load else "")
 
 
 def translations(prepared: PreparedCase) -> list[str]:
-    """The flags and variables that this vLLM does not take as they are written."""
+    """Returns notes on the flags and variables that this vLLM does not take as written."""
     scenario, has_stand_in = prepared.case.scenario, bool(prepared.model.stands_in_for)
     notes = options_for(prepared.target, scenario, has_stand_in).notes
     return [masker_for(scenario).text(note) for note in notes if "this vLLM" in note]

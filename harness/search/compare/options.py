@@ -16,52 +16,52 @@ _MOST_FOR_AN_UPGRADE, _MOST_FOR_A_PATCH = 6, 30
 _LEAST_TO_REPRODUCE = 10
 
 
-#: What a comparison is asked, and how many launches it may spend.
-
-
 @dataclass(frozen=True)
 class ComparisonOptions:
-    is_patch: bool = False  # the sides differ only by a patch, which is to mend something
+    """The thresholds of a comparison, and how many launches it may spend."""
+
+    is_patch: bool = False  # the sides differ only by a patch, which is to fix something
     margin: float = 0.1
     confidence: float = 0.95
-    least: int = 1  # like all counts here, launches of each side for one case
+    min_launches: int = 1  # like all counts here, launches of each side for one case
     limit: int | None = None
     cases: int = 1
     must_conclude: bool = False  # what stays open is red, and so worth every launch
 
     @property
-    def most(self) -> int:
+    def max_launches(self) -> int:
         return self._or(_MOST_FOR_A_PATCH if self.is_patch else _MOST_FOR_AN_UPGRADE)
 
     @property
-    def most_for_figures(self) -> int:
+    def max_launches_for_figures(self) -> int:
         return self._or(_MOST_FOR_AN_UPGRADE)
 
     @property
-    def most_to_reproduce(self) -> int:
-        """A base that fails more rarely could not be proven mended within the limit."""
-        return max(min(self.most, _LEAST_TO_REPRODUCE), self.most // 3, self.least)
+    def max_launches_to_reproduce(self) -> int:
+        """The launches in which the base has to fail, if a fix is to be proven within the limit."""
+        return max(
+            min(self.max_launches, _LEAST_TO_REPRODUCE), self.max_launches // 3, self.min_launches
+        )
 
     def risk(self, figures: int) -> float:
-        """Of a false alarm, for one of a case's figures each time that it is looked at."""
-        looks = max(1, self.most_for_figures - max(2, self.least) + 1)
+        """Returns the allowed chance of a false alarm, for one look at one of a case's figures."""
+        looks = max(1, self.max_launches_for_figures - max(2, self.min_launches) + 1)
         return _FALSE_ALARMS / (self.cases * figures * looks)
 
     def _or(self, default: int) -> int:
-        return self.limit or max(default, self.least)
-
-
-#: From the options to the two vLLMs.
+        return self.limit or max(default, self.min_launches)
 
 
 class Sides(NamedTuple):
+    """The settings of OLD and of NEW."""
+
     old: Settings
     new: Settings
     is_patch: bool  # NEW is OLD with a patch
 
 
 def sides_of(named: Sequence[str], settings: Settings) -> Sides:
-    """With fewer than two named, OLD is the base of the patched target in the settings."""
+    """Returns both sides. With fewer than two named, OLD is the base of the patched target."""
     new = trial_settings(settings, known_good=None)
     base = base_of(new.vllm, choose_device(new), new) if new.vllm else None
     if len(named) == 2:

@@ -17,13 +17,17 @@ from harness.search.compare.row import Judgement, Row
 
 
 class Side(StrEnum):
+    """One of the two vLLMs of a comparison."""
+
     OLD = "old"
     NEW = "new"
 
 
 @dataclass
 class Pair:
-    terms: ComparisonOptions
+    """The launches of one case on both sides."""
+
+    options: ComparisonOptions
     without_outputs: str | None = None
     old: list[ComparedLaunch] = field(default_factory=list)
     new: list[ComparedLaunch] = field(default_factory=list)
@@ -33,17 +37,18 @@ class Pair:
         return self.old if side is Side.OLD else self.new
 
     def rows(self) -> list[Row]:
-        old, new, terms = self.old, self.new, self.terms
-        verdict = verdict_row(old, new, terms)
+        """Returns the case's rows of the table. The first is that of the verdicts."""
+        old, new, options = self.old, self.new, self.options
+        verdict = verdict_row(old, new, options)
         flags = flag_rows(*(self.translated.get(side, []) for side in Side))
         if not all(any(launch.verdict.has_run for launch in side) for side in (old, new)):
             return [verdict, *(flags if len(self.translated) == len(Side) else ())]
-        outputs = outputs_row(old, new, terms, self.without_outputs)
-        measured = [*speed_rows(old, new, terms), capacity_row(old, new, terms)]
+        outputs = outputs_row(old, new, options, self.without_outputs)
+        measured = [*speed_rows(old, new, options), capacity_row(old, new, options)]
         return [verdict, outputs, *measured, *choice_rows(old, new), *flags]
 
     def outcome(self) -> Judgement:
-        """The gravest of its rows."""
+        """Returns the most severe judgement among the rows."""
         rows = self.rows()
         found, verdict = {row.judgement for row in rows}, rows[0].judgement
         for judgement in (Judgement.REGRESSION, Judgement.SUSPECT):
@@ -57,7 +62,8 @@ class Pair:
         return Judgement.CHANGED if only_new else Judgement.NO_WORSE
 
     def next_side(self) -> Side | None:
-        old, new, terms = self.old, self.new, self.terms
+        """Returns the side to launch next, or None when the case is done."""
+        old, new, options = self.old, self.new, self.options
         if any(launch.verdict.outcome == "error" for launch in (*old, *new)):
             return None
         if not (old and new):
@@ -65,11 +71,11 @@ class Pair:
         if not all(launch.verdict.has_run for launch in (*old, *new)):
             return None
         count = min(len(old), len(new))
-        if count < terms.least:
+        if count < options.min_launches:
             return self._turn()
-        if terms.is_patch and any(launch.has_failed for launch in old):
-            verdict = verdict_row(old, new, terms)
-            if verdict.is_open and count < terms.most:
+        if options.is_patch and any(launch.has_failed for launch in old):
+            verdict = verdict_row(old, new, options)
+            if verdict.is_open and count < options.max_launches:
                 return Side.NEW if len(new) < len(old) else Side.OLD
             if verdict.judgement is not Judgement.FIXED:
                 return None
@@ -79,25 +85,25 @@ class Pair:
             return None
         if self._wants_a_pair(rows, count):
             return self._turn()
-        is_hunting = rows[0].judgement is Judgement.NOT_REPRODUCED and not any(
+        is_reproducing = rows[0].judgement is Judgement.NOT_REPRODUCED and not any(
             launch.has_failed for launch in old
         )
-        return Side.OLD if is_hunting and len(old) < terms.most_to_reproduce else None
+        return Side.OLD if is_reproducing and len(old) < options.max_launches_to_reproduce else None
 
     def _wants_a_pair(self, rows: list[Row], count: int) -> bool:
         verdict, *others = rows
         if verdict.is_open and verdict.judgement is not Judgement.UNPROVEN:
-            return count < self.terms.most
+            return count < self.options.max_launches
         is_open = any(row.is_open for row in others)
         if count == 1 and not (self.old[0].has_failed and self.new[0].has_failed):
             is_open = True
         elif count == 1 and verdict.judgement is not Judgement.KNOWN:
             # It is red already, and startup time alone is not worth another pair.
             is_open &= not (self.old[0].is_cut_short or self.new[0].is_cut_short)
-        return is_open and count < self.terms.most_for_figures
+        return is_open and count < self.options.max_launches_for_figures
 
     def _turn(self) -> Side:
-        """In turns, so that drift looks like noise; and now and then NEW goes first."""
+        """Alternates the sides, and sometimes starts with NEW, so that drift looks like noise."""
         if len(self.old) != len(self.new):
             return Side.OLD if len(self.old) < len(self.new) else Side.NEW
         return Side.NEW if len(self.old) // 2 % 2 else Side.OLD

@@ -7,10 +7,10 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-#: One line of the table.
-
 
 class Judgement(StrEnum):
+    """What a row, or a whole case, says about NEW beside OLD."""
+
     SAME = "same"
     NO_WORSE = "no-worse"
     BETTER = "better"
@@ -32,6 +32,8 @@ class Judgement(StrEnum):
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the table: what was compared, both values, and the judgement."""
+
     name: str
     label: str
     old: str
@@ -45,11 +47,8 @@ class Row:
     is_missing: bool = False  # it is not compared, though the case should have given it
 
 
-#: The two tests of a comparison: Student's for figures, and Fisher's for failures.
-
-
 def student_tail(t: float, freedom: int) -> float:
-    """The chance of more than `t`, by the finite series for whole degrees of freedom."""
+    """Returns the tail of Student's distribution beyond `t`, for whole degrees of freedom."""
     angle, is_odd = math.atan(t / math.sqrt(freedom)), freedom % 2
     total, term = 0.0, math.cos(angle) if is_odd else 1.0
     for power in range(is_odd, freedom - 1, 2):
@@ -61,6 +60,7 @@ def student_tail(t: float, freedom: int) -> float:
 
 @cache
 def student_bound(tail: float, freedom: int) -> float:
+    """Returns the `t` whose `student_tail` is `tail`."""
     low, high = 0.0, 1e9
     for _ in range(70):
         middle = (low + high) / 2
@@ -69,9 +69,9 @@ def student_bound(tail: float, freedom: int) -> float:
 
 
 def surely_more(failures: int, runs: int, other_failures: int, other_runs: int) -> float:
-    """One minus the chance of a split this uneven, if both sides fail equally often.
+    """Returns the confidence that the first side fails more often, by Fisher's exact test.
 
-    That holds whatever the rate is, so a rate that few runs have measured is not taken as known.
+    It holds whatever the rate is, so a rate that few runs have measured is not taken as known.
     """
     total = failures + other_failures
     ways = sum(
@@ -82,4 +82,5 @@ def surely_more(failures: int, runs: int, other_failures: int, other_runs: int) 
 
 
 def rate_ruled_out(clean_runs: int, confidence: float) -> float:
+    """Returns the lowest failure rate that so many clean runs rule out."""
     return float(1 - (1 - confidence) ** (1 / clean_runs))

@@ -35,8 +35,6 @@ RED = (
 WITHOUT_ANSWER = (Judgement.ERROR, Judgement.FAILS_ON_BOTH)
 _UNCERTAIN = (Judgement.UNCERTAIN, Judgement.SUSPECT, Judgement.UNPROVEN)
 _NOT_COMPARED = (Judgement.NOT_COMPARED, *WITHOUT_ANSWER)
-
-
 _HEADING = ("", "OLD", "NEW", "change (95% interval)", "")
 _WIDTH_IN_A_FILE, _LONGEST_CELL = 140, 120
 _STYLES = {
@@ -46,44 +44,10 @@ _STYLES = {
 }
 
 
-#: The command that bisects a difference.
-
-
-def bisect_command(
-    case: Case, row: Row, ends: tuple[str, str], settings: Settings, project: Project
-) -> str | None:
-    old, new = ends
-    if row.when is None or old == new or settings.patch or new.startswith("pr:"):
-        return None
-    words = ["bisect", *_case_arguments(case, project), *_ends(old, new)]
-    words += ["--when", row.when] if row.when else []
-    command = RunSpec.from_settings(settings).without("vllm").command(*words)
-    if "--versions" in words:
-        return f"{command}  # list the builds between the two as well"
-    return f"{command}  # --repo is your clone of vLLM" if "--repo" in words else command
-
-
-def _case_arguments(case: Case, project: Project) -> list[str]:
-    is_bundled = case.file.resolve().is_relative_to(bundled_folder().resolve())
-    return [case.id] if is_bundled or project.owns(case.file) else [str(case.file), "-k", case.id]
-
-
-def _ends(old: str, new: str) -> list[str]:
-    first, last = release_of(old), release_of(new)
-    if first and last and old.startswith(COMMUNITY) == new.startswith(COMMUNITY):
-        return ["--good", old, "--bad", new, *["--find-fix"] * (last < first)]
-    if all(release_of(end) or is_commit(end) or end == "nightly" for end in (old, new)) and not any(
-        end.startswith(COMMUNITY) for end in (old, new)
-    ):
-        return ["--good", old, "--bad", new, "--repo", "vllm"]
-    return ["--versions", f"{old},{new}"]
-
-
-#: A comparison's answer as data. The table, the JSON and the XML are all made from it.
-
-
 @dataclass(frozen=True)
 class CaseSummary:
+    """The outcome and the rows of one case."""
+
     case: str
     outcome: Judgement
     rows: list[tuple[Row, str | None]]  # each with the command that bisects it
@@ -92,7 +56,7 @@ class CaseSummary:
 
     @property
     def coverage(self) -> dict[str, list[Row]]:
-        """Its rows, by whether they came to an answer."""
+        """The rows, grouped by whether they came to an answer."""
         rows = [row for row, _ in self.rows]
         return {
             "established": [r for r in rows if r.judgement not in (*_UNCERTAIN, *_NOT_COMPARED)],
@@ -102,7 +66,7 @@ class CaseSummary:
 
     @property
     def is_conclusive(self) -> bool:
-        """What the case can never give, such as the outputs of dummy weights, is not missed."""
+        """Whether all that the case can show was established. Dummy weights show no outputs."""
         return self.outcome not in (*_UNCERTAIN, *_NOT_COMPARED) and not any(
             row.is_missing or row.judgement in _UNCERTAIN for row, _ in self.rows
         )
@@ -110,6 +74,8 @@ class CaseSummary:
 
 @dataclass(frozen=True)
 class Summary:
+    """A comparison's answer. The table, the JSON and the XML are all made from it."""
+
     names: dict[Side, str]
     is_patch: bool
     margin: float
@@ -200,8 +166,8 @@ def summarise(comparison: Comparison, project: Project) -> Summary:
     ends = names[Side.OLD], names[Side.NEW]
     names[Side.NEW] += f" with {sides.new.patch.name}" if sides.new.patch else ""
     cases = [_case(one, comparison, ends, project) for one in comparison.cases]
-    terms = comparison.terms
-    return Summary(names, sides.is_patch, terms.margin, cases, terms.must_conclude)
+    options = comparison.options
+    return Summary(names, sides.is_patch, options.margin, cases, options.must_conclude)
 
 
 def _case(
@@ -227,10 +193,40 @@ def _row_json(row: Row, command: str | None) -> dict[str, Any]:
     return {name: getattr(row, name) for name in names} | {"bisect": command}
 
 
-#: A comparison for people: in a terminal, as Markdown and as JUnit XML.
+def bisect_command(
+    case: Case, row: Row, ends: tuple[str, str], settings: Settings, project: Project
+) -> str | None:
+    """Returns the command that bisects a row's difference, if there is one."""
+    old, new = ends
+    if row.when is None or old == new or settings.patch or new.startswith("pr:"):
+        return None
+    words = ["bisect", *_case_arguments(case, project), *_ends(old, new)]
+    words += ["--when", row.when] if row.when else []
+    command = RunSpec.from_settings(settings).without("vllm").command(*words)
+    if "--versions" in words:
+        return f"{command}  # list the builds between the two as well"
+    return f"{command}  # --repo is your clone of vLLM" if "--repo" in words else command
+
+
+def _case_arguments(case: Case, project: Project) -> list[str]:
+    is_bundled = case.file.resolve().is_relative_to(bundled_folder().resolve())
+    return [case.id] if is_bundled or project.owns(case.file) else [str(case.file), "-k", case.id]
+
+
+def _ends(old: str, new: str) -> list[str]:
+    first, last = release_of(old), release_of(new)
+    if first and last and old.startswith(COMMUNITY) == new.startswith(COMMUNITY):
+        ends = ["--good", old, "--bad", new]
+        return [*ends, "--find-fix"] if last < first else ends
+    if all(release_of(end) or is_commit(end) or end == "nightly" for end in (old, new)) and not any(
+        end.startswith(COMMUNITY) for end in (old, new)
+    ):
+        return ["--good", old, "--bad", new, "--repo", "vllm"]
+    return ["--versions", f"{old},{new}"]
 
 
 def show(summary: Summary, stream: TextIO) -> None:
+    """Prints the table and its notes for a terminal."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in _HEADING:
         table.add_column(title, overflow="fold")
@@ -306,7 +302,7 @@ def _coverage(case: CaseSummary) -> Iterator[str]:
 
 
 def _details(case: CaseSummary) -> Iterator[str]:
-    """Of the mere changes, one command is shown. It stands for the others."""
+    """Yields a case's notes, and bisect commands for its red rows and for one other row."""
     yield from _coverage(case)
     yield from (note for row, _ in case.rows for note in row.notes)
     yield from (f"stand-in: {note}" for note in case.stand_ins)

@@ -17,7 +17,7 @@ from harness.scenario.load import AROUND_CAPTURE_SIZES
 from harness.scenario.schema import Scenario
 from harness.scenario.writing import Keys
 
-Sequence = list[Keys]  # patterns of a `load`
+RequestSequence = list[Keys]  # patterns of a `load`
 _T = TypeVar("_T")
 _SURE_CONTEXT = 512  # which any model has
 _BLOCK_SIZES = (16, 128)  # vLLM's defaults on a GPU and on the CPU
@@ -32,6 +32,8 @@ _WIDEST_CHOICE = 100
 
 @dataclass(frozen=True)
 class SetUp:
+    """The topology and the mode of one server."""
+
     topology: Topology
     mode: str
 
@@ -40,7 +42,10 @@ class SetUp:
 
 
 def set_ups(own: SetUp, has_graphs: bool, has_experts: bool, seed: str) -> list[SetUp]:
-    """Each size is 1, half, the same or twice its own. Not all of them are valid."""
+    """Returns `own`, and then set-ups with each size at 1, half, the same or twice its own.
+
+    Not all of them are valid.
+    """
 
     def around(size: int) -> st.SearchStrategy[int]:
         return st.sampled_from([*dict.fromkeys((size, 1, max(1, size // 2), 2 * size))])
@@ -54,8 +59,11 @@ def set_ups(own: SetUp, has_graphs: bool, has_experts: bool, seed: str) -> list[
     return [own, *(other for other in others if other != own)]
 
 
-def sequences(scenario: Scenario, can_pin: bool, count: int, seed: str) -> list[Sequence]:
-    """Each pattern has a seed of its own, so it sends the same prompts wherever it stands."""
+def sequences(scenario: Scenario, can_pin: bool, count: int, seed: str) -> list[RequestSequence]:
+    """Draws sequences of load patterns.
+
+    Each pattern has a seed of its own, so it sends the same prompts wherever it stands.
+    """
     sequence = st.lists(_patterns(scenario, can_pin), min_size=1, max_size=_LONGEST_SEQUENCE)
     chance, sampling = random.Random(seed), scenario.load[0].sampling
     drawn = [*{repr(one): one for one in _drawn(sequence, _SPARES * count, seed)}.values()]
@@ -65,8 +73,8 @@ def sequences(scenario: Scenario, can_pin: bool, count: int, seed: str) -> list[
     return [[load | own | {"seed": chance.getrandbits(32)} for load in one] for one in drawn]
 
 
-def _novel_first(drawn: list[Sequence]) -> list[Sequence]:
-    """So that every pattern meets every batch size early, which chance alone is slow to do."""
+def _novel_first(drawn: list[RequestSequence]) -> list[RequestSequence]:
+    """Orders sequences so that every pattern meets every batch size early."""
     met: Counter[tuple[str, int]] = Counter()
     rounds = []
     for sequence in drawn:
@@ -79,7 +87,9 @@ def _novel_first(drawn: list[Sequence]) -> list[Sequence]:
 @st.composite
 def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
     kinds = ["burst", "disconnect", "waves", "disconnect", "burst", "shared_prefix"]
-    kind = draw(st.sampled_from(kinds + ["one_rank"] * (can_pin and scenario.parallel.dp > 1)))
+    if can_pin and scenario.parallel.dp > 1:
+        kinds.append("one_rank")
+    kind = draw(st.sampled_from(kinds))
     context = _context(scenario)
     answers: tuple[int, ...] = _ANSWERS_TO_HANG_UP_ON if kind == "disconnect" else _ANSWERS
     if context <= 2 * max(answers):
@@ -99,7 +109,10 @@ def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
 
 
 def _any_of(values: list[int]) -> st.SearchStrategy[int]:
-    """In a wider choice, hypothesis favours the numbers in whichever modules are imported."""
+    """Samples from `values`, in lists short enough for hypothesis to draw reproducibly.
+
+    In a wider choice, it favours the numbers in whichever modules are imported.
+    """
     if len(values) <= _WIDEST_CHOICE:
         return st.sampled_from(values)
     return st.sampled_from([values[::2], values[1::2]]).flatmap(_any_of)
@@ -111,7 +124,7 @@ def _context(scenario: Scenario) -> int:
 
 
 def _sizes(scenario: Scenario) -> list[int]:
-    """Where a batch leaves one captured graph for the next, or fills an engine."""
+    """Returns the batch sizes around the edges of captured graphs and of a full engine."""
     config = scenario.flags.get("compilation-config")
     captured: Any = config.get("cudagraph_capture_sizes") if isinstance(config, dict) else None
     captured = captured or scenario.flags.get("cudagraph-capture-sizes")
@@ -123,7 +136,7 @@ def _sizes(scenario: Scenario) -> list[int]:
 
 
 def _lengths(scenario: Scenario, longest: int) -> list[int]:
-    """Where a prompt fills a block, a step's budget of tokens, or the context."""
+    """Returns the prompt lengths around a full block, a step's token budget and the context."""
     blocks = [own] if (own := _number(scenario, "block-size")) else _BLOCK_SIZES
     budget = _number(scenario, "max-num-batched-tokens")
     edges = [*(block * n for block in blocks for n in (1, 2)), budget, longest]
@@ -140,7 +153,7 @@ def _number(scenario: Scenario, flag: str) -> int:
 
 
 def _drawn(strategy: st.SearchStrategy[_T], count: int, seed: str) -> list[_T]:
-    """Only drawn here. To shrink takes a server for each try, which `shrink` is sparing with."""
+    """Draws examples without shrinking them, which would take a server for each try."""
     set_hypothesis_home_dir(cache_folder() / "hypothesis")
     found: list[_T] = []
 

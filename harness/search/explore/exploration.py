@@ -35,7 +35,7 @@ from harness.scenario.writing import (
     without_masks,
 )
 from harness.search.belief import TRIES
-from harness.search.explore.draws import Sequence, SetUp, sequences, set_ups
+from harness.search.explore.draws import RequestSequence, SetUp, sequences, set_ups
 from harness.search.runner import Budget, TrialRunner, must_run_here
 from harness.targets.models import attention_heads
 
@@ -44,14 +44,13 @@ _MISFITS = (Kind.BAD_CONFIG, Kind.GPU_OOM, Kind.KV_CACHE_TOO_SMALL, Kind.HOST_OO
 _SERVERS_IN_A_BUDGET = 5
 
 
-#: What one server of an exploration was sent, and which sequence a failure goes back to.
-
-
 @dataclass
 class ExploredServer:
+    """One server of an exploration, with the sequences that were drawn for it."""
+
     set_up: SetUp
     keys: Keys  # without a load
-    drawn: list[Sequence]
+    drawn: list[RequestSequence]
     attempt: Attempt
 
     @cached_property
@@ -65,7 +64,7 @@ class ExploredServer:
 
     @property
     def sequences(self) -> int:
-        """That were answered to their end."""
+        """The number of sequences that were answered to their end."""
         return self._sequence_of(len(self._ends))
 
     @property
@@ -83,8 +82,8 @@ class ExploredServer:
         ready = self._recording.first(EventKind.READY)
         return self._ends[-1] - ready.time if ready and self._ends else 0.0
 
-    def suspects(self, failure: Failure) -> list[list[Sequence]]:
-        """The sequence that it struck in; that with the one before; and all up to it."""
+    def suspects(self, failure: Failure) -> list[list[RequestSequence]]:
+        """Returns what to replay: the sequence that failed, the last two, and all up to it."""
         pattern = len(self._ends)
         if failure.line and not self.attempt.verdict.part:
             lines = (line for line in self._recording.lines() if line.number == failure.line)
@@ -100,6 +99,8 @@ class ExploredServer:
 
 @dataclass(frozen=True)
 class ExploreOptions:
+    """The seed and the limits of an exploration."""
+
     seed: int
     seconds: float
     max_launches: int | None
@@ -109,6 +110,8 @@ class ExploreOptions:
 
 @dataclass
 class FoundFailure:
+    """A failure that an exploration found, and the scenario file that was saved for it."""
+
     error: str
     signature: str
     set_up: str
@@ -120,29 +123,33 @@ class FoundFailure:
 
 @dataclass
 class ExploreResult:
+    """All that an exploration has run and found so far."""
+
     folder: Path
     launches: list[ExploredServer] = field(default_factory=list)
-    finds: dict[str, FoundFailure] = field(default_factory=dict)
+    failures: dict[str, FoundFailure] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # set-ups, each with the reason
     known_failures: list[str] = field(default_factory=list)  # of set-ups that still took the load
     errors: list[str] = field(default_factory=list)
 
 
 class Exploration:
-    def __init__(self, case: Case, terms: ExploreOptions, settings: Settings) -> None:
+    """Starts servers with varied set-ups, and sends each of them drawn sequences of requests."""
+
+    def __init__(self, case: Case, options: ExploreOptions, settings: Settings) -> None:
         if case.scenario.entrypoint != "serve" or case.scenario.shutdown.when == "startup":
             raise UsageError(f"{case.id} has no server that stays up, so nothing can be sent to it")
-        self._case, self._terms, self._device = case, terms, choose_device(settings)
+        self._case, self._options, self._device = case, options, choose_device(settings)
         results = ResultsFolder(settings.results / "explore")
         self._runner = TrialRunner(settings, results)
         self.explored = ExploreResult(results.folder)
-        self._budget = Budget(terms.max_launches, terms.seconds)
+        self._budget = Budget(options.max_launches, options.seconds)
 
     def run(self) -> None:
         with must_run_here(self._case):
             prepared = self._runner.prepare(self._case)
         # Its clock starts again, since fetching does not count.
-        self._budget = Budget(self._terms.max_launches, self._terms.seconds)
+        self._budget = Budget(self._options.max_launches, self._options.seconds)
         waiting, errors_in_a_row = self._set_ups(prepared), 0
         own, can_pin = waiting[0], has(prepared.target.version, Feature.DP_RANK_HEADER)
         for number in count():
@@ -151,19 +158,20 @@ class Exploration:
             if number and not self._budget.allows_another(number, self._overhead + 1):
                 return
             set_up = waiting.pop(0)
-            launch = self._launch(set_up, can_pin, f"{self._terms.seed}/{number}")
+            launch = self._launch(set_up, can_pin, f"{self._options.seed}/{number}")
             verdict = launch.attempt.verdict
             errors_in_a_row = errors_in_a_row + 1 if verdict.outcome is Outcome.ERROR else 0
             if errors_in_a_row:
                 self.explored.errors.append(f"{set_up}: {headline(launch.attempt)}")
                 waiting.insert(0, set_up)
-            elif self._take_in(launch, set_up == own):
+            elif self._add_launch(launch, set_up == own):
                 waiting.append(set_up)
 
     def _set_ups(self, prepared: PreparedCase) -> list[SetUp]:
+        """Returns the set-ups that can run here, within the limit on ranks."""
         scenario, model = self._case.scenario, prepared.model
         own = SetUp(scenario.parallel.topology, mode_on(self._device, scenario))
-        most = self._terms.max_ranks or max(2, own.topology.world_size)
+        most = self._options.max_ranks or max(2, own.topology.world_size)
         # A tiny model is made to fit its ranks.
         heads = None if model.name in TINY_MODELS else attention_heads(Path(model.folder))
 
@@ -179,7 +187,7 @@ class Exploration:
                 return False
             return True
 
-        drawn = set_ups(own, self._device == "cuda", model.has_experts, str(self._terms.seed))
+        drawn = set_ups(own, self._device == "cuda", model.has_experts, str(self._options.seed))
         if not (fitting := [*filter(fits, drawn)]):
             raise UsageError(f"no set-up around {self._case.id} has only {counted(most, 'rank')}")
         return fitting
@@ -189,13 +197,13 @@ class Exploration:
         kept = {k: v for k, v in keys.items() if k not in ("description", "tags", "affected")}
         return kept | {"mode": set_up.mode}
 
-    def _case_with(self, keys: Keys, sent: list[Sequence]) -> Case:
+    def _case_with(self, keys: Keys, sent: list[RequestSequence]) -> Case:
         scenario = Scenario.model_validate(keys | {"load": [load for one in sent for load in one]})
         return replace(self._case, id=self._case.file.stem, scenario=scenario)
 
     @property
     def _overhead(self) -> float:
-        """Of one launch: all but its load."""
+        """The median seconds that a launch takes beside its load."""
         costs = [one.attempt.seconds - one.load_seconds for one in self.explored.launches]
         return statistics.median(costs or [0.0])
 
@@ -203,17 +211,17 @@ class Exploration:
         return self._overhead + seconds < self._budget.seconds_left
 
     def _launch(self, set_up: SetUp, can_pin: bool, seed: str) -> ExploredServer:
-        keys, terms = self._keys(set_up), self._terms
-        drawn = sequences(Scenario.model_validate(keys), can_pin, terms.sequences, seed)
+        keys, options = self._keys(set_up), self._options
+        drawn = sequences(Scenario.model_validate(keys), can_pin, options.sequences, seed)
         left = self._budget.seconds_left - self._overhead
         # At least as long as a start takes, or most of the budget would go to starting.
-        seconds = max(1.0, min(left, max(terms.seconds / _SERVERS_IN_A_BUDGET, self._overhead)))
+        seconds = max(1.0, min(left, max(options.seconds / _SERVERS_IN_A_BUDGET, self._overhead)))
         progress(f"Exploring {set_up}, with requests for up to {duration(seconds)}")
         case = replace(self._case_with(keys, drawn), load_seconds=seconds)
         return ExploredServer(set_up, keys, drawn, self._runner.run(case))
 
-    def _take_in(self, launch: ExploredServer, is_own: bool) -> bool:
-        """Whether its set-up is worth another server."""
+    def _add_launch(self, launch: ExploredServer, is_own: bool) -> bool:
+        """Adds a launch to the result. Returns whether its set-up is worth another server."""
         verdict, explored = launch.attempt.verdict, self.explored
         cause, outcome = verdict.root_cause, headline(launch.attempt)
         is_misfit = cause and cause.phase == "startup" and cause.kind in _MISFITS and not is_own
@@ -234,24 +242,24 @@ class Exploration:
                 explored.known_failures.append(note)
             return True
         for failure in verdict.causes if cause else ():
-            if failure.signature in explored.finds:
-                explored.finds[failure.signature].times += 1
+            if failure.signature in explored.failures:
+                explored.failures[failure.signature].times += 1
             else:
-                self._follow(launch, failure)
+                self._replay(launch, failure)
         return not (cause and cause.phase == "startup")
 
-    def _follow(self, launch: ExploredServer, failure: Failure) -> None:
+    def _replay(self, launch: ExploredServer, failure: Failure) -> None:
         """Saves all that was sent, and then as little of it as shows the failure again."""
-        finds, suspects = self.explored.finds, launch.suspects(failure)
-        name = f"{folder_name(self._case.file.stem)}_{len(finds) + 1}.yaml"
-        find = finds[failure.signature] = FoundFailure(
+        failures, suspects = self.explored.failures, launch.suspects(failure)
+        name = f"{folder_name(self._case.file.stem)}_{len(failures) + 1}.yaml"
+        found = failures[failure.signature] = FoundFailure(
             summary(failure),
             failure.signature,
             str(launch.set_up),
             self.explored.folder / name,
             launch.attempt.folder,
         )
-        self._save(find, launch.keys, suspects[-1])
+        self._save(found, launch.keys, suspects[-1])
         for sent in suspects:
             if not self._has_time_for(launch.load_seconds * len(sent) / max(1, launch.sequences)):
                 return
@@ -261,23 +269,23 @@ class Exploration:
             if verdict.outcome is Outcome.ERROR:
                 self.explored.errors.append(f"{launch.set_up}: {headline(attempt)}")
                 return
-            if find.signature in verdict.signatures:
-                find.replays, find.recording = True, attempt.folder
-                self._save(find, launch.keys, sent)
+            if found.signature in verdict.signatures:
+                found.replays, found.recording = True, attempt.folder
+                self._save(found, launch.keys, sent)
             for other in () if verdict.expected else verdict.causes:
-                if other.signature not in finds:
-                    self._follow(ExploredServer(launch.set_up, launch.keys, sent, attempt), other)
-            if find.replays:
+                if other.signature not in failures:
+                    self._replay(ExploredServer(launch.set_up, launch.keys, sent, attempt), other)
+            if found.replays:
                 return
-        find.replays = False
+        found.replays = False
 
-    def _save(self, find: FoundFailure, keys: Keys, sent: list[Sequence]) -> None:
+    def _save(self, found: FoundFailure, keys: Keys, sent: list[RequestSequence]) -> None:
         scenario = self._case_with(keys, sent).scenario
         keys = with_absolute_paths(keys_of(scenario), self._case.file.parent)
         heading = [
-            f"Found by exploring {self._case.id} with the seed {self._terms.seed}:",
-            find.error,
+            f"Found by exploring {self._case.id} with the seed {self._options.seed}:",
+            found.error,
         ]
         write_atomically(
-            find.file, as_yaml(without_masks(masker_for(scenario).value(keys)), heading)
+            found.file, as_yaml(without_masks(masker_for(scenario).value(keys)), heading)
         )

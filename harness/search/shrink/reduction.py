@@ -8,59 +8,69 @@ from harness.core import cache
 from harness.core.text import progress, shorten
 from harness.scenario.writing import Keys
 from harness.search.belief import TRIES, chance_of_missing
-from harness.search.shrink.steps import OrderedSteps, RemovableItems, ShrinkStep, Way, swaps, ways
+from harness.search.shrink.steps import (
+    Dimension,
+    OrderedSteps,
+    RemovableItems,
+    ShrinkStep,
+    dimensions,
+    swaps,
+)
 from harness.search.strategy import SearchOutcome, Strategy
 from harness.search.trial import Trial, TrialResult
 from harness.search.trials import Prepare, Trials
 
 _RUNS_FOR_A_RATE = 4
-
-
 # A long step that is wrongly given up only costs runs, since the short ones are tried again.
 _SURE_ENOUGH_TO_GO_ON = 0.8
 
 
-#: Whether a case shows the bug: by the journal where it can tell, and else by running it.
-
-
 class Stopped(Exception):
+    """Raised when the budget is spent or the machine keeps failing."""
+
     def __init__(self, outcome: SearchOutcome) -> None:
         self.outcome = outcome
 
 
 class Oracle:
-    """It meets the journal's trials in their order, so a resumed search takes the same way."""
+    """Says whether a case shows the bug, from the journal where it can and else by running it.
+
+    It reads the journal's trials in their order, so a resumed search takes the same path.
+    """
 
     def __init__(self, trials: Trials, prepare: Callable[[str, ShrinkStep], Prepare]) -> None:
         self._trials, self._prepare = trials, prepare
-        self._met: dict[str, list[Trial]] = defaultdict(list)
+        self._seen: dict[str, list[Trial]] = defaultdict(list)
 
     def trials_of(self, step: ShrinkStep) -> list[Trial]:
-        return self._met[cache.digest(step.keys)]
+        return self._seen[cache.digest(step.keys)]
 
     @property
     def record(self) -> tuple[int, int]:
-        """Hits and misses, of the cases that are known to have the bug."""
-        known = [own for own in self._met.values() if _has_shown(own)]
+        """The hits and the misses of the cases that are known to have the bug."""
+        known = [own for own in self._seen.values() if _has_shown(own)]
         # A step is given up after a miss or two, so its first hit would make any bug look steady.
         fair = (own[1:] if n and _has_shown(own[:1]) else own for n, own in enumerate(known))
         results = [trial.result for own in fair for trial in own]
         return results.count(TrialResult.REPRODUCED), results.count(TrialResult.CLEAN)
 
     def shows_at_all(self, step: ShrinkStep, confidence: float, min_rate: float) -> bool:
+        """Returns whether the first case shows the bug, whose rate is not known yet."""
         runs = Strategy(confidence, min_rate).runs_to_give_up
         return self._shows(step, lambda clean: clean >= runs, may_learn=True)
 
     def shows(self, step: ShrinkStep, confidence: float) -> bool:
+        """Returns whether a step shows the bug, after as many runs as its rate calls for."""
+
         def is_enough(clean: int) -> bool:
             return clean > 0 and chance_of_missing(clean, *self.record) <= 1 - confidence
 
         return self._shows(step, is_enough, may_learn=False)
 
     def measure_rate(self, step: ShrinkStep) -> None:
-        """By running a case again that is known to have the bug."""
+        """Runs a case that has the bug again, to learn how often the bug shows."""
         for _ in range(_RUNS_FOR_A_RATE - sum(self.record)):
-            self._meet_next(step, may_learn=False)
+            self._next_trial(step, may_learn=False)
 
     def _shows(self, step: ShrinkStep, is_enough: Callable[[int], bool], may_learn: bool) -> bool:
         own = self.trials_of(step)
@@ -72,13 +82,14 @@ class Oracle:
                 return False
             if is_enough(sum(trial.is_run for trial in own)):
                 return False
-            self._meet_next(step, may_learn)
+            self._next_trial(step, may_learn)
         return True
 
-    def _meet_next(self, step: ShrinkStep, may_learn: bool) -> None:
+    def _next_trial(self, step: ShrinkStep, may_learn: bool) -> None:
+        """Takes the step's next trial from the journal, or else runs it."""
         name, own = cache.digest(step.keys), self.trials_of(step)
-        unmet = [trial for trial in self._trials.so_far if trial.candidate == name][len(own) :]
-        own.append(unmet[0] if unmet else self._run(name, step, may_learn))
+        unseen = [trial for trial in self._trials.so_far if trial.candidate == name][len(own) :]
+        own.append(unseen[0] if unseen else self._run(name, step, may_learn))
 
     def _run(self, name: str, step: ShrinkStep, may_learn: bool) -> Trial:
         if outcome := self._trials.reason_to_stop():
@@ -97,10 +108,9 @@ def _has_shown(trials: list[Trial]) -> bool:
     return any(trial.result is TrialResult.REPRODUCED for trial in trials)
 
 
-#: The search itself: long steps while they work, and then proof that no short one does.
-
-
 class Reduction:
+    """Makes a case smaller: long steps while they work, and then proof that no short one does."""
+
     def __init__(
         self,
         start: ShrinkStep,
@@ -110,7 +120,7 @@ class Reduction:
         confidence: float,
     ) -> None:
         self.smallest = start
-        self.taken: dict[str, str] = {}  # each way's last step
+        self.taken: dict[str, str] = {}  # the last step in each dimension
         self.refused: list[ShrinkStep] = []  # of the smallest case
         self._oracle, self._is_valid = oracle, is_valid
         self._has_experts, self._confidence = has_experts, confidence
@@ -118,11 +128,15 @@ class Reduction:
     def run(self) -> None:
         searched: set[str] = set()
         while True:
-            while way := next((way for way in self._ways() if way.name not in searched), None):
-                searched.add(way.name)
-                self._climb(way) if isinstance(way, OrderedSteps) else self._thin(
-                    way, way.items, []
-                )
+            while dimension := next(
+                (dimension for dimension in self._dimensions() if dimension.name not in searched),
+                None,
+            ):
+                searched.add(dimension.name)
+                if isinstance(dimension, OrderedSteps):
+                    self._bisect_steps(dimension)
+                else:
+                    self._remove_items(dimension, dimension.items, [])
             self._oracle.measure_rate(self.smallest._replace(label="the smallest so far, again"))
             if (name := self._take_a_short_step()) is None:
                 break
@@ -133,47 +147,59 @@ class Reduction:
             else:
                 self.refused.append(step)
 
-    def _ways(self) -> list[Way]:
-        return ways(self.smallest.keys, self._has_experts)
+    def _dimensions(self) -> list[Dimension]:
+        return dimensions(self.smallest.keys, self._has_experts)
 
-    def _takes(self, way: Way, step: ShrinkStep, confidence: float = _SURE_ENOUGH_TO_GO_ON) -> bool:
+    def _takes(
+        self, dimension: Dimension, step: ShrinkStep, confidence: float = _SURE_ENOUGH_TO_GO_ON
+    ) -> bool:
+        """Makes the step the smallest case if it shows the bug, and returns whether it did."""
         if not (self._is_valid(step.keys) and self._oracle.shows(step, confidence)):
             return False
         self.smallest, self.refused = step, []
-        self.taken[way.name if isinstance(way, OrderedSteps) else step.label] = step.label
+        self.taken[dimension.name if isinstance(dimension, OrderedSteps) else step.label] = (
+            step.label
+        )
         return True
 
-    def _climb(self, ladder: OrderedSteps) -> None:
-        """The smallest first, since most bugs need nothing of a kind; then by halves."""
-        low, high, place = 0, len(ladder.steps), 0
+    def _bisect_steps(self, ordered: OrderedSteps) -> None:
+        """Tries the smallest step first, since most bugs need none of it, and then bisects."""
+        low, high, place = 0, len(ordered.steps), 0
         while low < high:
-            low, high = (
-                (low, place) if self._takes(ladder, ladder.steps[place]) else (place + 1, high)
-            )
+            if self._takes(ordered, ordered.steps[place]):
+                high = place
+            else:
+                low = place + 1
             place = (low + high) // 2
 
-    def _thin(self, heap: RemovableItems, items: Sequence[Any], gone: list[Any]) -> None:
-        step = heap.without([*gone, *items])._replace(label=heap.without(items).label)
-        if self._takes(heap, step):
+    def _remove_items(
+        self, removable: RemovableItems, items: Sequence[Any], gone: list[Any]
+    ) -> None:
+        """Leaves out all of `items` if the bug stays, and else tries each half."""
+        step = removable.without([*gone, *items])._replace(label=removable.without(items).label)
+        if self._takes(removable, step):
             gone += items
         elif len(items) > 1:
-            self._thin(heap, items[: len(items) // 2], gone)
-            self._thin(heap, items[len(items) // 2 :], gone)
+            self._remove_items(removable, items[: len(items) // 2], gone)
+            self._remove_items(removable, items[len(items) // 2 :], gone)
 
     def _take_a_short_step(self) -> str | None:
-        """What a larger case needed, this one may not. Returns the name of the way."""
+        """Tries every short step again, since a smaller case may need less than a larger one did.
+
+        Returns the name of the dimension in which a step was taken.
+        """
         self.refused = []
-        for way in self._ways():
-            for step in self._short_steps(way):
-                if self._takes(way, step, self._confidence):
-                    return way.name
+        for dimension in self._dimensions():
+            for step in self._short_steps(dimension):
+                if self._takes(dimension, step, self._confidence):
+                    return dimension.name
                 self.refused.append(step)
         return None
 
-    def _short_steps(self, way: Way) -> Iterator[ShrinkStep]:
-        if isinstance(way, RemovableItems):
-            singles = (way.without([item]) for item in way.items)
+    def _short_steps(self, dimension: Dimension) -> Iterator[ShrinkStep]:
+        if isinstance(dimension, RemovableItems):
+            singles = (dimension.without([item]) for item in dimension.items)
             yield from (step for step in singles if self._is_valid(step.keys))
-        elif not way.is_shortcut:
-            valid = (step for step in reversed(way.steps) if self._is_valid(step.keys))
+        elif not dimension.is_shortcut:
+            valid = (step for step in reversed(dimension.steps) if self._is_valid(step.keys))
             yield from filter(None, [next(valid, None)])

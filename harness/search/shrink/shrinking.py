@@ -35,10 +35,10 @@ from harness.search.trial import Trial, TrialResult, other_failures
 from harness.search.trials import Journal, Prepare, Trials, journal_folder, open_journal
 from harness.targets.models import choose_model
 
-#: What a shrink found, as a scenario file, as text and as JSON.
-
 
 class ShrinkOutcome(StrEnum):
+    """How a shrink ended."""
+
     SMALLEST = "smallest"
     OUT_OF_BUDGET = "out-of-budget"
     NOT_REPRODUCED = "not-reproduced"
@@ -47,7 +47,7 @@ class ShrinkOutcome(StrEnum):
 
 @dataclass(frozen=True)
 class NecessaryPart:
-    """A step from the smallest case, after which the bug did not show."""
+    """A change to the smallest case after which the bug did not show."""
 
     change: str
     result: TrialResult
@@ -69,6 +69,8 @@ def need_of(change: str, trials: list[Trial]) -> NecessaryPart:
 
 @dataclass(frozen=True)
 class ShrinkResult:
+    """What a shrink found, as a scenario file, as text and as JSON."""
+
     ending: ShrinkOutcome
     case: Case
     vllm: str
@@ -144,11 +146,10 @@ class ShrinkResult:
         }
 
 
-#: A whole shrink: its pinned vLLM, its journal, and what came of it.
-
-
 @dataclass(frozen=True)
 class ShrinkOptions:
+    """The confidence and the budget of a shrink."""
+
     confidence: float
     min_rate: float
     max_runs: int
@@ -156,10 +157,12 @@ class ShrinkOptions:
 
 
 class Shrinking:
+    """One shrink of one case, on one vLLM and with a journal."""
+
     def __init__(
-        self, case: Case, wanted: BugFilter, terms: ShrinkOptions, settings: Settings
+        self, case: Case, bug_filter: BugFilter, options: ShrinkOptions, settings: Settings
     ) -> None:
-        self._case, self._wanted, self._terms = case, wanted, terms
+        self._case, self._bug_filter, self._options = case, bug_filter, options
         self._settings = settings
         # The keys of each trial name the model to run, so --tiny must not replace it again.
         self._runner = TrialRunner(settings.model_copy(update={"tiny": False}))
@@ -182,17 +185,17 @@ class Shrinking:
     def _search(
         self, start: ShrinkStep, journal: Journal, has_experts: bool, vllm: str
     ) -> ShrinkResult:
-        terms, folder = self._terms, self._case.file.parent
-        trials = Trials(self._wanted, journal, Budget(terms.max_runs, terms.max_seconds))
+        options, folder = self._options, self._case.file.parent
+        trials = Trials(self._bug_filter, journal, Budget(options.max_runs, options.max_seconds))
         oracle = Oracle(trials, self._prepare)
 
         def is_valid(keys: Keys) -> bool:
             return valid_scenario(keys, folder) is not None
 
-        reduction = Reduction(start, oracle, is_valid, has_experts, terms.confidence)
+        reduction = Reduction(start, oracle, is_valid, has_experts, options.confidence)
         ending = ShrinkOutcome.SMALLEST
         try:
-            if not oracle.shows_at_all(start, terms.confidence, terms.min_rate):
+            if not oracle.shows_at_all(start, options.confidence, options.min_rate):
                 runs = [trial for trial in oracle.trials_of(start) if trial.is_run]
                 can_tell = any(not trial.is_unproven for trial in runs)
                 ending = ShrinkOutcome.NOT_REPRODUCED if can_tell else ShrinkOutcome.ERROR
@@ -228,6 +231,7 @@ class Shrinking:
         )
 
     def _as_it_runs_here(self) -> Keys:
+        """Returns the scenario's keys with the model and the mode that this machine would use."""
         scenario, device = self._case.scenario, choose_device(self._settings)
         chosen = choose_model(self._case, device, self._settings.tiny)
         require_setting(scenario, chosen, device, self._settings.share_gpu)
@@ -242,6 +246,9 @@ class Shrinking:
         return lambda: prepare_trial(self._runner, name, self._case_of(step.keys))
 
     def _folder(self, build: object) -> Path:
-        wanted = [self._wanted.text, self._wanted.bug and self._wanted.bug.signature]
-        identity = [self._subject.identity(), wanted, build]
+        bug_filter = [
+            self._bug_filter.text,
+            self._bug_filter.bug and self._bug_filter.bug.signature,
+        ]
+        identity = [self._subject.identity(), bug_filter, build]
         return journal_folder(self._settings, "shrink", self._case.id, identity)

@@ -23,6 +23,8 @@ _FOR_ACCESS = ("hf-token", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
 class ShrinkStep(NamedTuple):
+    """A smaller scenario, with a label that says what was changed."""
+
     label: str
     keys: Keys
 
@@ -32,7 +34,7 @@ class OrderedSteps:
     """Steps that exclude each other, from the smallest case up to the nearest."""
 
     steps: Sequence[ShrinkStep]
-    is_shortcut: bool = False  # it only saves runs: other ways lead there in smaller steps
+    is_shortcut: bool = False  # it only saves runs: other dimensions lead there in smaller steps
 
     @property
     def name(self) -> str:
@@ -41,18 +43,18 @@ class OrderedSteps:
 
 @dataclass(frozen=True)
 class RemovableItems:
-    """Things that can each be left out."""
+    """Items of a scenario that can each be left out."""
 
     name: str
     items: Sequence[Any]
     without: Callable[[Sequence[Any]], ShrinkStep]
 
 
-Way = OrderedSteps | RemovableItems
+Dimension = OrderedSteps | RemovableItems
 
 
-def ways(keys: Keys, has_experts: bool) -> list[Way]:
-    """The largest savings first."""
+def dimensions(keys: Keys, has_experts: bool) -> list[Dimension]:
+    """Returns the dimensions in which the scenario can shrink, the largest savings first."""
     found = (
         *_ranks(keys),
         *_model(keys, has_experts),
@@ -60,18 +62,22 @@ def ways(keys: Keys, has_experts: bool) -> list[Way]:
         *_load(keys),
         *_settings(keys),
     )
-    return [way for way in found if (way.items if isinstance(way, RemovableItems) else way.steps)]
+    return [
+        dimension
+        for dimension in found
+        if (dimension.items if isinstance(dimension, RemovableItems) else dimension.steps)
+    ]
 
 
 def swaps(keys: Keys) -> Iterator[ShrinkStep]:
-    """No smaller, but EP cannot outlive DP otherwise, so only this tells the two apart."""
+    """Yields EP over TP in place of DP. It is no smaller, but tells a bug of EP from one of DP."""
     parallel = Parallel(**keys.get("parallel", {}))
     if parallel.ep and parallel.dp > 1 and parallel.tp == 1:
         swapped = with_topology(keys, replace(parallel.topology, dp=1, tp=parallel.dp))
         yield ShrinkStep(f"with EP over TP {parallel.dp} in place of DP", swapped)
 
 
-def _ranks(keys: Keys) -> Iterator[Way]:
+def _ranks(keys: Keys) -> Iterator[Dimension]:
     parallel = Parallel(**keys.get("parallel", {}))
     for name in sorted(("dp", "pp", "tp"), key=lambda name: -getattr(parallel, name)):
         size = getattr(parallel, name)
@@ -92,11 +98,12 @@ def _with_size(keys: Keys, name: str, size: int) -> ShrinkStep:
     return ShrinkStep(label, with_topology(keys, topology))
 
 
-def _model(keys: Keys, has_experts: bool) -> Iterator[Way]:
+def _model(keys: Keys, has_experts: bool) -> Iterator[Dimension]:
     model, name = keys["model"], keys["model"]["name"]
     if name in TINY_MODELS:
         dense = ShrinkStep("with a dense model", keys | {"model": {"name": "tiny-dense"}})
-        yield OrderedSteps([dense] * (name != dense.keys["model"]["name"]))
+        if name != "tiny-dense":
+            yield OrderedSteps([dense])
         return
     tiny = with_stand_in(keys, {"name": "tiny-moe" if has_experts else "tiny-dense"})
     yield OrderedSteps([ShrinkStep("with the tiny model", tiny)])
@@ -109,12 +116,12 @@ def _model(keys: Keys, has_experts: bool) -> Iterator[Way]:
     yield _numbers(keys, ("model", "layers"), fewer, lambda n: counted(n, "layer"))
 
 
-def _mode(keys: Keys) -> Iterator[Way]:
+def _mode(keys: Keys) -> Iterator[Dimension]:
     if keys.get("mode") != "eager" and "script" not in keys:
         yield OrderedSteps([ShrinkStep("in eager mode", keys | {"mode": "eager"})])
 
 
-def _load(keys: Keys) -> Iterator[Way]:
+def _load(keys: Keys) -> Iterator[Dimension]:
     loads = keys.get("load", [])
     if loads not in ([], [_LEAST_LOAD]):
         least = ShrinkStep("with one request of one token", keys | {"load": [_LEAST_LOAD]})
@@ -124,7 +131,8 @@ def _load(keys: Keys) -> Iterator[Way]:
         yield _list(keys, ("load",), lambda load: f"the load {json.dumps(mask(load))}")
     for index, own in enumerate(loads):
         load, path = Load.model_validate(own), ("load", index)
-        names, of = KEYS_BY_PATTERN[load.pattern], f" in load {index + 1}" * (len(loads) > 1)
+        names = KEYS_BY_PATTERN[load.pattern]
+        of = f" in load {index + 1}" if len(loads) > 1 else ""
         if load.pattern != "burst":
             plain = {key: value for key, value in own.items() if key in KEYS_BY_PATTERN["burst"]}
             count = {"sweep": max(load.sizes), "soak": load.concurrency}.get(load.pattern)
@@ -161,7 +169,7 @@ def _amounts(load: Load) -> Iterator[tuple[str, Sequence[int], Callable[[int], s
         yield f"{key}_tokens", _powers_below(longest), partial(counted, noun=f"{key} token")
 
 
-def _settings(keys: Keys) -> Iterator[Way]:
+def _settings(keys: Keys) -> Iterator[Dimension]:
     paths: list[KeyPath] = [
         (section, name)
         for section in ("args", "env", "container")
@@ -209,8 +217,9 @@ def _numbers(
 
 
 def _switch(label: str, keys: Keys, path: KeyPath) -> OrderedSteps:
+    """Returns the step that removes a key, or no step if the key is absent."""
     smaller = with_key(keys, path, None)
-    return OrderedSteps([ShrinkStep(label, smaller)] * (smaller != keys))
+    return OrderedSteps([ShrinkStep(label, smaller)] if smaller != keys else [])
 
 
 def _powers_below(limit: float) -> list[int]:
