@@ -175,12 +175,12 @@ def test_outcomes(scripted, decide, outcome, code, words):
 def test_a_mended_machine_goes_on_and_a_finished_search_runs_nothing(scripted):
     broken = scripted(lambda name: name == "f" or "error", *LABELS)
     assert (broken.runs, len(broken.tried)) == (1, 7)
-    mended = scripted(from_d, *LABELS)
-    assert (mended.first_bad, mended.runs) == ("d", 1 + len(mended.tried))
+    resumed = scripted(from_d, *LABELS)
+    assert (resumed.first_bad, resumed.runs) == ("d", 1 + len(resumed.tried))
     again = scripted(from_d, *LABELS)
     assert (again.tried, "> Nothing was run now" in again.markdown) == ([], True)
-    assert len(scripted(from_d, *LABELS, "--fresh").tried) == mended.runs
-    assert len(list(Path(mended.journal).parent.glob("journal*.jsonl"))) == 2
+    assert len(scripted(from_d, *LABELS, "--fresh").tried) == resumed.runs
+    assert len(list(Path(resumed.journal).parent.glob("journal*.jsonl"))) == 2
 
 
 def test_a_bad_end_that_was_untestable_is_tried_again(scripted):

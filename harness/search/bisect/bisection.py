@@ -103,11 +103,9 @@ class Bisection:
         if repo is None:
             return [first]
         if first.answer.outcome is SearchOutcome.NOT_REPRODUCED and options.sample:
-            commits = (
-                candidates
-                if candidates.kind == "commit"
-                else commits_between(repo, candidates.names[0], candidates.names[-1])
-            )
+            commits = candidates
+            if commits.kind != "commit":
+                commits = commits_between(repo, candidates.names[0], candidates.names[-1])
             progress(f"Sampling {counted(len(commits.names) - 2, 'commit')} between the two ends")
             found = sample_commits(commits.names, options.sample, trials, display)
             if isinstance(found, SearchOutcome):
@@ -145,9 +143,8 @@ class Bisection:
             names, CandidateEvidence([*names, *beyond], trials.so_far), trials.so_far, None
         )
         stage = StageResult(candidates, names, answer)
-        is_at_base = candidates.has_merge_base and {stage.good_side, stage.bad_side} == {
-            *candidates.names[:2]
-        }
+        sides = {stage.good_side, stage.bad_side}
+        is_at_base = candidates.has_merge_base and sides == set(candidates.names[:2])
         if answer.outcome is SearchOutcome.FOUND and is_at_base:
             return replace(stage, answer=replace(answer, outcome=SearchOutcome.MERGE_BASE))
         return stage
@@ -195,9 +192,10 @@ class Bisection:
                 pinned = TypeAdapter(Candidates).validate_python(journal.header.get("candidates"))
             except ValidationError:
                 raise UsageError(f"{journal.file}:1 is damaged; start anew with --fresh") from None
-            if not journal.has_answer or pinned == (
-                candidates := candidates or self._first_candidates()
-            ):
+            if not journal.has_answer:
+                return pinned
+            candidates = candidates or self._first_candidates()
+            if candidates == pinned:
                 return pinned
             journal.set_aside()
         candidates = candidates or self._first_candidates()
@@ -205,18 +203,13 @@ class Bisection:
         return candidates
 
     def _folder(self) -> Path:
-        options = self._options
+        options, bug_filter = self._options, self._bug_filter
         has_dates = any(DATE.fullmatch(end or "") for end in options.ends)
         identity = [
             self._subject.identity(),
-            [
-                self._bug_filter.text,
-                self._bug_filter.any_failure,
-                options.find_fix,
-                options.no_install,
-            ],
+            [bug_filter.text, bug_filter.any_failure, options.find_fix, options.no_install],
             [options.ends, options.versions, options.image_template],
             has_dates and bool(options.repo),
-            self._bug_filter.bug and self._bug_filter.bug.signature,
+            bug_filter.bug and bug_filter.bug.signature,
         ]
         return journal_folder(self._settings, "bisect", self._subject.title, identity)
