@@ -57,6 +57,7 @@ class RecordedBuild:
     packages: int = field(default=0, compare=False)  # a hash, valid within this process
     patches: tuple[str, ...] = ()  # their digests
     patch_sources: tuple[str, ...] = field(default=(), compare=False)
+    is_mounted: bool = field(default=False, compare=False)  # from the host, into the image
 
     @classmethod
     def of(cls, target: TargetFields) -> "RecordedBuild":
@@ -69,6 +70,7 @@ class RecordedBuild:
             hash(frozenset(target.get("packages", {}).items())),
             tuple(patch["digest"] for patch in target.get("patches") or ()),
             tuple(patch["source"] for patch in target.get("patches") or ()),
+            bool(target.get("mounts")),
         )
 
     def is_same_as(self, other: "RecordedBuild | None") -> bool:
@@ -78,7 +80,12 @@ class RecordedBuild:
     @property
     def is_fixed(self) -> bool:
         """A checkout or a local image can change and keep both its name and its version."""
-        return bool(self._base_revision or (self.image and not self.spec.startswith("python:")))
+        return bool(self._base_revision or self._vllm_image)
+
+    @property
+    def _vllm_image(self) -> str | None:
+        """The image that holds this vLLM. A base image, which only ran it, does not count."""
+        return None if self.is_mounted or self.spec.startswith("python:") else self.image
 
     @property
     def is_release(self) -> bool:
@@ -107,8 +114,7 @@ class RecordedBuild:
         """For `--vllm`. `nightly` and an image's tag will have moved by the morning."""
         if self.patch_sources and self.patch_sources[0].startswith("pr:"):
             return self.patch_sources[0]
-        stays = self.is_release or is_commit(self.spec) or self.spec.startswith("python:")
-        if self.image and not stays:
+        if self._vllm_image and not (self.is_release or is_commit(self.spec)):
             return f"image:{self.image}"
         revision = self._base_revision
         return revision if revision and is_commit(revision) else self.spec

@@ -173,3 +173,16 @@ def test_someone_elses_base_image_needs_trust(replayed, manifest, capsys):
 def test_someone_elses_recording_chooses_no_file_here(bench, replayed, settings):
     again = replayed("--trust", made_by={}, results="elsewhere", rules=str(settings.rules))
     assert (again.results, again.rules) == (bench.folder / "results", None)
+
+
+@pytest.mark.parametrize(
+    ("mounts", "version", "pinned"),
+    [
+        ([], "0.12.1.dev5+g1234abcde", "image:team/image@sha256:ab"),
+        (["/cache/vllm"], "0.12.1.dev5+g1234abcde", "nightly"),
+        (["/cache/vllm"], f"0.12.1.dev5+g{'a' * 40}", "a" * 40),
+    ],
+)
+def test_a_nightly_is_pinned_to_its_own_image_but_not_to_a_base_image(mounts, version, pinned):
+    target = {"spec": "nightly", "version": version, "image_digest": "team/image@sha256:ab"}
+    assert RecordedBuild.of(target | {"mounts": mounts}).pinned == pinned
