@@ -1,4 +1,4 @@
-"""The check of the dialect, against made-up source releases on a loopback index."""
+"""The check of harness/core/compat, against made-up source releases on a loopback index."""
 
 import hashlib
 import io
@@ -132,24 +132,24 @@ def test_a_release_that_agrees(publish, tmp_path, capsys):
 
 def test_each_difference_is_named(publish, capsys):
     differences = {
-        ("'--nnodes'", "'--hosts'"): "dialect says that it has --nnodes",
-        ("'--seed'", "'--salt'"): "dialect says that it takes seed",
-        ("NO_USAGE_STATS", "QUIET"): "dialect says that it takes VLLM_NO_USAGE_STATS",
-        ("default=1", "default=2"): "dialect says that --max-loras is 1 by default",
-        ('= "auto"', '= "half"'): "dialect says that --lora-dtype is left to vLLM",
+        ("'--nnodes'", "'--hosts'"): "harness says that it has --nnodes",
+        ("'--seed'", "'--salt'"): "harness says that it takes seed",
+        ("NO_USAGE_STATS", "QUIET"): "harness says that it takes VLLM_NO_USAGE_STATS",
+        ("default=1", "default=2"): "harness says that --max-loras is 1 by default",
+        ('= "auto"', '= "half"'): "harness says that --lora-dtype is left to vLLM",
         ('"-q"', '"-z"'): "source says that -z means --quantization",
-        ("capturing finished", "capture ended"): "dialect says that markers.GRAPHS_CAPTURED",
-        ('info("non-default', 'debug("non-default'): "dialect says that it has the `non-default",
-        ("enforce_eager=", "eager="): "dialect says that the engine's config shows the topology",
-        ("requests_running", "running"): "dialect says that it has the metric vllm:num_requests",
-        (" pid=", " process="): "dialect says that a line's prefix",
-        ("%(n)d]", "%(n)d|]"): "dialect says that a record's head",
+        ("capturing finished", "capture ended"): "harness says that markers.GRAPHS_CAPTURED",
+        ('info("non-default', 'debug("non-default'): "harness says that it has the `non-default",
+        ("enforce_eager=", "eager="): "harness says that the engine's config shows the topology",
+        ("requests_running", "running"): "harness says that it has the metric vllm:num_requests",
+        (" pid=", " process="): "harness says that a line's prefix",
+        ("%(n)d]", "%(n)d|]"): "harness says that a record's head",
         ("Worker_TP", "Shard_TP"): "source says that a process is called Shard_TP1",
         ('"naive"', '"deepep"'): "source says that the all-to-all back end deepep is removed",
-        ("int = 600", "int = 60"): "dialect says that VLLM_ENGINE_READY_TIMEOUT_S is 600 by",
-        ("envs.VLLM_EXECUTE", "envs.STEP"): "dialect says that it has the timeout VLLM_EXECUTE",
-        ("'--cpu-distributed", "'--gloo"): "dialect says that it has the timeout --cpu-distributed",
-        ("socket, timeout", "socket, cancel"): "dialect says that it has the cause of follower-",
+        ("int = 600", "int = 60"): "harness says that VLLM_ENGINE_READY_TIMEOUT_S is 600 by",
+        ("envs.VLLM_EXECUTE", "envs.STEP"): "harness says that it has the timeout VLLM_EXECUTE",
+        ("'--cpu-distributed", "'--gloo"): "harness says that it has the timeout --cpu-distributed",
+        ("socket, timeout", "socket, cancel"): "harness says that it has the cause of follower-",
         (".stop_requested", ".dead"): "source says that it has the cause of engine-dead-error",
         ("<3.15", "<3.16"): "source says that it runs on Python 3.15",
         ("setup_server(): pass", "setup_server(): signal.signal(signal.SIGTERM, stop)"): (
@@ -164,7 +164,7 @@ def test_each_difference_is_named(publish, capsys):
     ] == []
 
 
-def test_a_feature_that_came_earlier_than_the_dialect_says(publish, capsys):
+def test_a_feature_that_came_earlier_than_the_harness_says(publish, capsys):
     publish("0.17.0")
     assert main(["0.17.0"]) == 1
     assert "only the source says that it has --shutdown-timeout: 0.17.0" in capsys.readouterr().out
@@ -188,7 +188,7 @@ def test_a_new_release_may_not_drop_a_line_that_a_rule_knows(publish, capsys):
     publish(NEW, ("sending SIGKILL", "ending it"), ("=None", "=8"))
     assert main([NEW]) == 1
     printed = capsys.readouterr().out
-    assert "DISAGREES: only the dialect says that the rule forced-kill finds" in printed
+    assert "DISAGREES: only the harness says that the rule forced-kill finds" in printed
     assert "default of --quantization: 8, was None" in printed
 
 

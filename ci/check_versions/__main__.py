@@ -25,14 +25,17 @@ _DISAGREES, _UNAVAILABLE = 1, 3
 
 
 class Check:
+    """Compares the harness with one release after another, and collects the disagreements."""
+
     def __init__(self) -> None:
         self._index = Index()
         self._read = lru_cache(maxsize=2)(self._read_release)
-        self._open: dict[str, list[str]] = defaultdict(list)
+        self._undecided: dict[str, list[str]] = defaultdict(list)
         self._wrong: dict[str, list[str]] = defaultdict(list)
         self._unseen_flags, self._seen_patterns = flags_of_the_tables(), set[str]()
 
     def chosen(self, words: Sequence[str]) -> list[Version]:
+        """Returns the releases that the arguments name, or else all that can be checked."""
         listed = sorted(v for v in self._index.sdists if v >= Version(OLDEST_CHECKED))
         listed = [version for version in listed if not version.is_prerelease]
         if not listed:
@@ -47,46 +50,50 @@ class Check:
         return sorted({*listed, Version(NEWEST_CHECKED)} - {*bare})
 
     def release(self, version: Version, wants_changes: bool) -> None:
+        """Checks one release. For a new one, or on request, it also prints what changed."""
         is_new = version > Version(NEWEST_CHECKED)
         earlier = [v for v, sdist in self._index.sdists.items() if sdist and v < version]
         before = self._read(max(earlier)) if earlier and (is_new or wants_changes) else None
-        release, said = self._read(version)
-        claims = list(claims_about(release, said))
-        self._weigh(release.version, claims)
+        release, matched = self._read(version)
+        claims = list(claims_about(release, matched))
+        self._record(release.version, claims)
         self._unseen_flags -= release.flags.keys()
-        self._seen_patterns |= {name for name, words in said.items() if words}
+        self._seen_patterns |= {name for name, words in matched.items() if words}
         print(f"{version}: {sum(c.by_source is not None for c in claims)} claims", flush=True)
         if before:
             print(f"  since {before[0].version}:")
-            for line in (*changes(before[0], release), *changed_wordings(before[1], said)):
+            for line in (*changes(before[0], release), *changed_wordings(before[1], matched)):
                 print(f"    {line}")
-        if is_new:  # until somebody has looked, the dialect expects all that was said before
+        if is_new:  # until somebody has looked, the harness expects every earlier wording
             for name, words in self._read(Version(NEWEST_CHECKED))[1].items():
-                lost = sorted(words - said[name]) if not name.startswith(OF_STACKS) else []
-                self._weigh(str(version), (Claim(f"{name} finds {w!r}", True, False) for w in lost))
+                lost = sorted(words - matched[name]) if not name.startswith(OF_STACKS) else []
+                self._record(
+                    str(version), (Claim(f"{name} finds {w!r}", True, False) for w in lost)
+                )
 
     def whole_range(self) -> None:
-        """What no release has is a slip, or dead."""
+        """Reports the flags and patterns that no release has, which are mistakes or dead code."""
         for flag in sorted(self._unseen_flags):
-            self._weigh("all", [Claim(f"one has --{flag}", True, False)])
+            self._record("all", [Claim(f"one has --{flag}", True, False)])
         for name in sorted(self._read(Version(NEWEST_CHECKED))[1].keys() - self._seen_patterns):
             if not name.startswith("the rule "):  # most of these know other programs' words
-                self._weigh("all", [Claim(f"{name} matches something", True, False)])
+                self._record("all", [Claim(f"{name} matches something", True, False)])
 
     def conclude(self) -> int:
-        for text, versions in self._open.items():
+        """Prints the results, and returns the exit code."""
+        for text, versions in self._undecided.items():
             print(f"The source does not show whether {text}: {_listed(versions)}")
         for text, versions in self._wrong.items():
             print(f"DISAGREES: {text}: {_listed(versions)}")
         print(counted(len(self._wrong), "disagreement"))
         return _DISAGREES if self._wrong else 0
 
-    def _weigh(self, version: str, claims: Iterable[Claim]) -> None:
+    def _record(self, version: str, claims: Iterable[Claim]) -> None:
         for claim in claims:
             if claim.by_source is None:
-                self._open[claim.text].append(version)
-            elif claim.by_source != claim.by_dialect:
-                who = "the dialect" if claim.by_dialect else "the source"
+                self._undecided[claim.text].append(version)
+            elif claim.by_source != claim.by_harness:
+                who = "the harness" if claim.by_harness else "the source"
                 self._wrong[f"only {who} says that {claim.text}"].append(version)
 
     def _read_release(self, version: Version) -> tuple[Release, Wordings]:

@@ -25,12 +25,15 @@ class Computed:
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag of `vllm serve`, as the source declares it."""
+
     default: Any
     choices: frozenset[str]
     short: str | None = None
 
 
 def flags_in(modules: Mapping[str, ast.Module]) -> dict[str, Flag]:
+    """Finds the flags in vLLM's parsed modules, by their long names."""
     names, flags = _Names(modules), {}
     for module in (module for path, module in modules.items() if _PARSERS.fullmatch(path)):
         nodes = list(ast.walk(module))
@@ -51,6 +54,7 @@ def flags_in(modules: Mapping[str, ast.Module]) -> dict[str, Flag]:
 
 
 def _added(call: ast.Call, names: "_Names", owners: Mapping[str, str]) -> dict[str, Flag]:
+    """Reads one `add_argument` call."""
     words = [str(word.value) for word in call.args if isinstance(word, ast.Constant)]
     given: dict[str | None, ast.expr] = {}
     field = Flag(None, frozenset())
@@ -118,6 +122,7 @@ class _Names:
         return frozenset(found)
 
     def _followed(self, node: ast.expr) -> ast.expr | None:
+        """Takes one step from a name, a field or a lambda towards its literal value."""
         match node:
             case ast.Name(name):
                 return (

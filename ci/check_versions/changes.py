@@ -1,4 +1,4 @@
-"""What differs between two releases, in the things that the dialect knows about."""
+"""What differs between two releases, in the things that the harness knows about."""
 
 from collections.abc import Iterator, Mapping, Set
 

@@ -1,4 +1,4 @@
-"""All that the dialect says of one release, each beside what that release's source says."""
+"""All that the harness says of one release, each beside what that release's source says."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -30,8 +30,10 @@ from harness.targets.probe_script import _vocabulary
 
 
 class Claim(NamedTuple):
+    """A statement about a release, and whether the harness and the source each hold it true."""
+
     text: str
-    by_dialect: bool
+    by_harness: bool
     by_source: bool | None  # None where only running vLLM would tell
 
 
@@ -45,7 +47,7 @@ _MARKER_OF = {
     Feature.LOGS_DP_BACKEND: "markers.RAY_DP_BACKEND",
     Feature.GRAPH_MODES: "markers.GRAPH_KIND",
 }
-# No verdict needs these, so the dialect does not say which releases have them.
+# No verdict needs these, so the harness does not say which releases have them.
 _UNDATED = (
     *("markers.GRAPHS_SKIPPED", "markers.GRAPH_MODE_CHANGED", "markers.CONFIG_GRAPH_MODE"),
     *("markers.RELAY", "markers.V0_DRIVER", "markers.RANK_ANNOUNCEMENTS", "the ", "waits."),
@@ -103,7 +105,7 @@ def claims_about(release: Release, said: Wordings) -> Iterator[Claim]:
 
 
 def flags_of_the_tables() -> set[str]:
-    """Each has to be a flag of some release."""
+    """Returns the flags that harness/core/compat names. Each must exist in some release."""
     renamed = (name.partition(".")[0] for pair in options.RENAMED for name in pair)
     return {
         *(*flags.SHORT_FLAGS.values(), *flags.RESERVED_FLAGS, *flags.MODEL_SPECIFIC_FLAGS),
@@ -138,9 +140,9 @@ def _markers(release: Release, said: Wordings) -> Iterator[Claim]:
         if name not in _MARKER_OF.values() and not name.startswith(_UNDATED):
             yield Claim(f"{name} matches something", True, bool(words))
     # The judge compares these with the scenario's.
-    wanted = {"tensor_parallel_size", "pipeline_parallel_size", "enforce_eager", "device_config"}
+    needed = {"tensor_parallel_size", "pipeline_parallel_size", "enforce_eager", "device_config"}
     shown = (dict(markers.CONFIG_SETTING.findall(filled(text))) for text in release.texts)
-    yield Claim("the engine's config shows the topology", True, any(wanted <= {*s} for s in shown))
+    yield Claim("the engine's config shows the topology", True, any(needed <= {*s} for s in shown))
     for name, metric in vars(markers).items():
         if name.endswith("_METRIC"):  # Prometheus adds the ending to a counter
             is_there = bool({metric, metric.removesuffix("_total")} & release.texts)
@@ -171,7 +173,7 @@ def _flags(release: Release) -> Iterator[Claim]:
         yield Claim(f"--{name} is a flag of its own", is_known, True)
         if is_checked(release.version):
             is_listed = name in options.known_flags()
-            yield Claim(f"{name} belongs in dialect/known_flags.txt", is_listed, True)
+            yield Claim(f"{name} belongs in core/compat/known_flags.txt", is_listed, True)
         if flag.short:
             is_known = flags.canonical_flag(f"-{flag.short}") == name
             yield Claim(f"-{flag.short} means --{name}", is_known, True)
@@ -199,7 +201,7 @@ def _defaults(release: Release) -> Iterator[Claim]:
 
 
 def _launches(release: Release) -> Iterator[Claim]:
-    """The flags and variables that the harness itself adds, for the largest case that fits."""
+    """Checks the flags and variables that the harness adds, for the largest case that fits."""
     version = release.version
     parallel = {"tp": 2, "pp": 2, "dp": 1 + has(version, Feature.DATA_PARALLEL)}
     parallel["ep"] = has(version, Feature.EXPERT_PARALLEL)
@@ -220,7 +222,7 @@ def _launches(release: Release) -> Iterator[Claim]:
 
 
 def _timeouts(release: Release) -> Iterator[Claim]:
-    """Those of torch and Ray are not in vLLM's source."""
+    """Checks vLLM's own timeouts. Those of torch and Ray are not in its source."""
     for timeout in INNER_TIMEOUTS:
         name, is_raised = timeout.name, in_range(release.version, timeout.versions)
         if timeout.flag:
@@ -250,7 +252,7 @@ def _renamings(release: Release) -> Iterator[Claim]:
 
 
 def _pythons(release: Release) -> Iterator[Claim]:
-    """Without an upper bound, it is torch's wheels that set one."""
+    """Checks the Python versions. Where vLLM sets no upper bound, torch's wheels do."""
     for python in _PYTHONS:
         name, claimed = "{}.{}".format(*python), supports_python(release.version, python)
         is_allowed = name in SpecifierSet(release.requires_python)

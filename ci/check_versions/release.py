@@ -15,12 +15,14 @@ from harness.core.errors import MachineError
 
 _OF_FLAGS = re.compile(r"vllm/(?:config|engine/arg_utils|entrypoints/)")
 _NAMES_A_PROCESS = ("set_process_title", "decorate_logs", "Process")
-_TELLING = {*WITH_TEXT, ast.AsyncFunctionDef, ast.Assign, ast.Call, ast.If}
-_MAY_BE_UNSAID, _LEAVES = {ast.Expr, ast.keyword}, {ast.Constant, ast.JoinedStr, ast.Name}
+_RELEVANT = {*WITH_TEXT, ast.AsyncFunctionDef, ast.Assign, ast.Call, ast.If}
+_MAY_BE_UNLOGGED, _LEAVES = {ast.Expr, ast.keyword}, {ast.Constant, ast.JoinedStr, ast.Name}
 
 
 @dataclass
 class Release:
+    """The flags, variables, log texts and functions in the source of one vLLM release."""
+
     version: str
     folder: Path
     requires_python: str
@@ -46,7 +48,7 @@ def read(version: str, folder: Path) -> Release:
             path = str(file.relative_to(folder))
             with warnings.catch_warnings(action="ignore"):  # of escapes in vLLM's strings
                 module = ast.parse(file.read_bytes(), path)
-            _note(release, path, module)
+            _collect(release, path, module)
             if _OF_FLAGS.match(path):
                 of_flags[path] = module
             elif path == "vllm/envs.py":
@@ -57,7 +59,8 @@ def read(version: str, folder: Path) -> Release:
     return release
 
 
-def _note(release: Release, path: str, module: ast.Module) -> None:
+def _collect(release: Release, path: str, module: ast.Module) -> None:
+    """Adds what one module holds to the release."""
     for node, function in _walk(module):
         if isinstance(node, WITH_TEXT):
             release.texts.update(texts_in(node))
@@ -79,14 +82,14 @@ def _note(release: Release, path: str, module: ast.Module) -> None:
 
 
 def _walk(module: ast.Module) -> Iterator[tuple[ast.AST, str]]:
-    """The telling nodes, each with its function. This loop takes most of the time."""
+    """The relevant nodes, each with its function. This loop takes most of the time."""
     waiting: list[tuple[Any, str]] = [(module, "")]
     while waiting:
         node, function = waiting.pop()
         kind = type(node)
-        if kind in _MAY_BE_UNSAID and _is_unsaid(node):
+        if kind in _MAY_BE_UNLOGGED and _is_never_logged(node):
             continue
-        if kind in _TELLING:
+        if kind in _RELEVANT:
             function = getattr(node, "name", function)
             yield node, function
         if kind not in _LEAVES:
@@ -96,8 +99,8 @@ def _walk(module: ast.Module) -> Iterator[tuple[ast.AST, str]]:
                         waiting.append((child, function))
 
 
-def _is_unsaid(node: ast.AST) -> bool:
-    """No log holds docstrings, help and DEBUG lines."""
+def _is_never_logged(node: ast.AST) -> bool:
+    """Tells whether a node is a docstring, a help text or a DEBUG line."""
     match node:
         case ast.Expr(ast.Call(ast.Attribute(ast.Name("logger"), "debug" | "debug_once"))):
             return True

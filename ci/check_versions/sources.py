@@ -14,10 +14,10 @@ from harness.core.errors import MachineError
 from harness.core.recording.secrets import Masker, secrets_in
 from harness.targets.index import index_url
 
-_PATIENCE = 60
+_TIMEOUT = 60
 # No name begins with a dot, so no path leads out of the folder.
 _KEPT = re.compile(r"PKG-INFO|vllm/(?:\w[\w-]*/)*\w+\.py")
-# Most of vLLM's code, and none of what the dialect reads.
+# Most of vLLM's code, and none of what the harness reads.
 _LEFT_OUT = re.compile(
     r"/(?:models|third_party|benchmarks|experts|configs|processors|\w*parsers?|lora|reasoning"
     r"|multimodal|mamba|fla|kv_transfer|ec_transfer|kv_offload|rotary_embedding|attention/ops)/"
@@ -26,11 +26,13 @@ _LEFT_OUT = re.compile(
 
 
 class Index:
+    """The source releases of vLLM on the package index."""
+
     def __init__(self) -> None:
         url = index_url()
         self._client, self._masker = PyPISimple(url), Masker(secrets_in({"index": url}))
         try:
-            files = self._client.get_project_page("vllm", timeout=_PATIENCE).packages
+            files = self._client.get_project_page("vllm", timeout=_TIMEOUT).packages
         except Exception as error:  # those of HTTP, of two page formats and of their validation
             raise MachineError(self._masker.text(f"cannot list vllm on {url}: {error}")) from error
         self.sdists: dict[Version, DistributionPackage | None] = {}  # some have only wheels
@@ -40,6 +42,7 @@ class Index:
                 self.sdists[Version(file.version or "")] = file if is_source else None
 
     def folder(self, version: Version) -> Path:
+        """Downloads and unpacks a release once, and returns its folder."""
         if not (sdist := self.sdists.get(version)):
             raise MachineError(f"the package index has no source release of vLLM {version}")
         key = cache.digest([sdist.digests, _KEPT.pattern, _LEFT_OUT.pattern])
@@ -53,11 +56,11 @@ class Index:
     def _unpack(self, sdist: DistributionPackage, folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             download = Path(scratch, "sdist")
-            self._client.download_package(sdist, download, verify=True, timeout=_PATIENCE)
+            self._client.download_package(sdist, download, verify=True, timeout=_TIMEOUT)
             with tarfile.open(download) as archive:
                 for member in archive:
                     path = member.name.partition("/")[2]
-                    is_wanted = _KEPT.fullmatch(path) and not _LEFT_OUT.search(path)
-                    if is_wanted and member.isfile() and (content := archive.extractfile(member)):
+                    is_kept = _KEPT.fullmatch(path) and not _LEFT_OUT.search(path)
+                    if is_kept and member.isfile() and (content := archive.extractfile(member)):
                         (folder / path).parent.mkdir(parents=True, exist_ok=True)
                         (folder / path).write_bytes(content.read())

@@ -16,6 +16,7 @@ _DECIMAL = "1.0"
 
 
 def text_of(node: ast.AST, known: Mapping[str, str] | None = None) -> str | None:
+    """Returns the text of a string expression, with HOLE for each value that is not `known`."""
     match node:
         case ast.FormattedValue(ast.Name(name)) if known and name in known:
             return known[name]
@@ -32,8 +33,11 @@ def text_of(node: ast.AST, known: Mapping[str, str] | None = None) -> str | None
 
 
 def texts_in(node: ast.AST) -> Iterator[str]:
-    """Of one node. An exception reads as in a traceback, a list of parts as one line, a
-    progress bar's title as a full bar, and a function's parameter as its default."""
+    """Yields the texts that one node can print.
+
+    An exception reads as in a traceback, a list of parts as one line, a progress bar's title as a
+    full bar, and a function's parameter as its default.
+    """
     match node:
         case ast.Raise(exc=ast.Call(func=ast.Name(id=kind), args=[message, *_])):
             yield f"{kind}: {text_of(message) or HOLE}"

@@ -1,4 +1,4 @@
-"""What each of the dialect's patterns finds among a release's texts and functions."""
+"""What each of the harness's patterns finds among a release's texts and functions."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ OF_STACKS = ("waits.", *(f"markers.{name}" for name in _STACK_MARKERS))
 
 
 def wordings(release: Release) -> Wordings:
-    """By the pattern's name, the words that it matches."""
+    """Returns the texts that each pattern matches in a release, by the pattern's name."""
     of_lines = dict(_named(markers))
     of_stacks = {name: of_lines.pop(name) for name in [*of_lines] if name in OF_STACKS}
     # That one takes nearly every function.
@@ -40,6 +40,7 @@ def wordings(release: Release) -> Wordings:
 
 
 def filled(text: str, values: Sequence[str] = _SAMPLES[0]) -> str:
+    """Fills a text's holes with the values, in turn."""
     first, *rest = text.split(HOLE)
     return first + "".join(value + part for value, part in zip(cycle(values), rest))
 

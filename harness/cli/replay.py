@@ -31,8 +31,8 @@ def open_replay(names: Sequence[str], options: Namespace) -> tuple[Replay, Setti
     spec = spec.without("rules") if is_foreign or own.rules else spec.without_missing_rules()
     settings = common.settings(Namespace(**spec.options, **given))
     if is_foreign:
-        of_build = () if options.vllm else source.of_build(settings)
-        found = [*of_build, *source.of_options(spec), *source.of_case(replay.case)]
+        of_build = () if options.vllm else source.risks_of_build(settings)
+        found = [*of_build, *source.risks_of_options(spec), *source.risks_of_case(replay.case)]
         _require_trust(replay, settings, found, options.trust)
     return replay, settings
 

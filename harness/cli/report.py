@@ -8,10 +8,10 @@ from harness.core.errors import UsageError
 from harness.core.recording.format import JUNIT, write_atomically
 from harness.core.text import counted, progress
 from harness.nightly.culprits import recall
-from harness.nightly.formats.machine import merged_junit, news_json
+from harness.nightly.formats.machine import merged_junit, report_json
 from harness.nightly.formats.page import Page
 from harness.nightly.formats.summary import summary_markdown
-from harness.nightly.night_report import NightReport, news_of
+from harness.nightly.night_report import NightReport, report_of
 from harness.nightly.nights import night_in, tonight_and_before
 from harness.nightly.pruning import prune
 from harness.nightly.runs import is_run
@@ -29,19 +29,19 @@ def report(options: Namespace) -> int:
     if is_run(results):
         raise UsageError(f"{results} is one run; --results takes the folder that holds the runs")
     out = _out_folder(options.out or results / "report")
-    news = news_of(*tonight_and_before(results, list(map(Path, options.runs)), options.night_id))
-    for entry in news.entries:
+    news = report_of(*tonight_and_before(results, list(map(Path, options.runs)), options.night_id))
+    for entry in news.groups:
         alike = (change for change in entry.changes if change.state is entry.state)
         recalled = filter(None, (recall(results, change) for change in alike))
         entry.culprit = max(recalled, key=lambda found: bool(found.first_bad), default=None)
     page = Page(news, project)
     _write(news, page, project, out)  # before any search, in case the job is killed during one
-    if budget and news.entries:
+    if budget and news.groups:
         from harness.nightly.bisecting import Searcher  # slow to import
 
         try:
             with signals_interrupt():
-                Searcher(project, settings, repo).search(news.entries, budget)
+                Searcher(project, settings, repo).search(news.groups, budget)
         finally:
             _write(news, page, project, out)
     _show(news, project, options, out)
@@ -57,7 +57,7 @@ def compare(options: Namespace) -> int:
     if damaged := next((run for run in earlier.runs if run.damage), None):
         raise UsageError(f"the index of {damaged.folder} cannot be read: {damaged.damage}")
     out = _out_folder(options.out) if options.out else None
-    news = news_of(later, [earlier], is_pair=True)
+    news = report_of(later, [earlier], is_pair=True)
     if out:
         _write(news, Page(news, project), project, out)
     _show(news, project, options, out)
@@ -97,7 +97,7 @@ def _write(news: NightReport, page: Page, project: Project, out: Path) -> None:
 
 def _show(news: NightReport, project: Project, options: Namespace, out: Path | None) -> None:
     if options.json:
-        common.print_json(news_json(news, project))
+        common.print_json(report_json(news, project))
     else:
         print(summary_markdown(news, project), end="", flush=True)
     if out:

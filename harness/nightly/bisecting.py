@@ -33,7 +33,7 @@ from harness.search.subjects import BugFilter, CaseSubject
 from harness.search.trial import Bug
 from harness.targets.names import is_commit, short
 
-_OPEN = (
+_UNFINISHED = (
     NOT_SEARCHED,
     SearchOutcome.OUT_OF_BUDGET,
     SearchOutcome.ERROR,
@@ -44,54 +44,59 @@ _SEARCHED_FOR = (State.NEW_FAILURE, State.STILL_FAILING)
 
 @dataclass(frozen=True)
 class Searcher:
+    """Bisects tonight's failures, each between its last good and its first bad vLLM."""
+
     project: Project
     settings: Settings
     repo: Path | None
 
-    def search(self, entries: Sequence[FailureGroup], seconds: float) -> None:
-        """Each gets an equal share of what is left, and then those cut short get the rest."""
-        deadline = time.monotonic() + seconds
-        waiting = [entry for entry in entries if self._is_open(entry)]
-        for _ in range(2 if len(waiting) > 1 else 1):
-            for number, entry in enumerate(waiting):
-                self._search(entry, deadline - time.monotonic(), len(waiting) - number)
-            waiting = [e for e in waiting if e.culprit and e.culprit.outcome in _OPEN[:2]]
+    def search(self, groups: Sequence[FailureGroup], seconds: float) -> None:
+        """Sets each group's culprit, as far as `seconds` allow.
 
-    def _is_open(self, entry: FailureGroup) -> bool:
-        if entry.state not in _SEARCHED_FOR:
+        Each search gets an equal share of the time that is left. Those cut short then get the rest.
+        """
+        deadline = time.monotonic() + seconds
+        waiting = [group for group in groups if self._needs_search(group)]
+        for _ in range(2 if len(waiting) > 1 else 1):
+            for number, group in enumerate(waiting):
+                self._search(group, deadline - time.monotonic(), len(waiting) - number)
+            waiting = [e for e in waiting if e.culprit and e.culprit.outcome in _UNFINISHED[:2]]
+
+    def _needs_search(self, group: FailureGroup) -> bool:
+        if group.state not in _SEARCHED_FOR:
             return False
-        if entry.culprit is None or entry.culprit.outcome in _OPEN:
+        if group.culprit is None or group.culprit.outcome in _UNFINISHED:
             return True
         # A clone takes an answer on from a release to a commit.
-        first_bad = entry.culprit.first_bad
+        first_bad = group.culprit.first_bad
         return bool(self.repo and first_bad and not is_commit(first_bad))
 
-    def _search(self, entry: FailureGroup, left: float, sharers: int) -> None:
+    def _search(self, group: FailureGroup, seconds_left: float, searches_left: int) -> None:
         try:
-            change, seen, ends = self._cheapest(entry)
-            if left <= seen.seconds:
+            change, seen, ends = self._cheapest(group)
+            if seconds_left <= seen.seconds:
                 raise UsageError("the time budget has no room for a run")
-            share = max(left / sharers, seen.seconds)
+            share = max(seconds_left / searches_left, seen.seconds)
             progress(f"Bisecting {seen.case}, for at most {duration(share)}")
-            found = self._bisect(seen, change.failure or entry.failure, ends, share)
+            found = self._bisect(seen, change.failure or group.failure, ends, share)
             culprit = self._describe(found)
             # A search that goes on from a release to a commit must not lose its first answer.
-            if culprit.first_bad or not (entry.culprit and entry.culprit.first_bad):
-                entry.culprit = culprit
+            if culprit.first_bad or not (group.culprit and group.culprit.first_bad):
+                group.culprit = culprit
                 remember(self.settings.results, change, culprit)
         except (UsageError, MachineError, OSError) as error:
-            entry.culprit = entry.culprit or Culprit(outcome=NOT_SEARCHED, reason=str(error))
+            group.culprit = group.culprit or Culprit(outcome=NOT_SEARCHED, reason=str(error))
 
-    def _cheapest(self, entry: FailureGroup) -> tuple[CaseChange, Observation, Ends]:
-        """Of the cases that are as new as the entry says."""
+    def _cheapest(self, group: FailureGroup) -> tuple[CaseChange, Observation, Ends]:
+        """Picks the quickest case to bisect with, among those in the same state as the group."""
         options = [
             (change, change.shown_by, ends)
-            for change in entry.changes
-            if change.state is entry.state and change.shown_by
+            for change in group.changes
+            if change.state is group.state and change.shown_by
             if isinstance(ends := ends_of(change), Ends)
         ]
         if not options:
-            raise UsageError(ends_of(entry.lead))
+            raise UsageError(ends_of(group.lead))
         if not (usable := [option for option in options if self.repo or not option[2].has_commit]):
             raise UsageError("a search among commits needs --repo with a clone of vLLM")
         return min(usable, key=lambda option: _cost(option[0]))
@@ -100,10 +105,11 @@ class Searcher:
         spec = recorded_spec(seen, self.project).without("vllm")
         settings = spec.without_missing_rules().apply_to(self.settings)
         question = BisectOptions(ends.good, ends.bad, repo=self.repo, max_seconds=seconds)
-        subject, wanted = CaseSubject(self._case(seen)), BugFilter(bug=_as_bug(bug, seen))
-        return Bisection(question, subject, wanted, settings).run(False)
+        subject, bug_filter = CaseSubject(self._case(seen)), BugFilter(bug=_as_bug(bug, seen))
+        return Bisection(question, subject, bug_filter, settings).run(False)
 
     def _describe(self, found: Conclusion) -> Culprit:
+        """Writes the bisection's report, and returns what the night's report says of it."""
         write_atomically(report := found.journal.folder / "report.md", issue_text(found))
         commit = found.commit(found.culprit)
         return Culprit(
@@ -125,8 +131,12 @@ class Searcher:
         )
 
     def _case(self, seen: Observation) -> Case:
-        """The scenario's file has the secrets and the scripts that its recording lacks."""
-        for case in self._namesakes(seen):
+        """Returns the case as it ran.
+
+        The scenario's file is preferred, since it has the secrets and scripts that a recording
+        lacks.
+        """
+        for case in self._cases_with_its_name(seen):
             keys = masker_for(case.scenario).value(case.scenario.model_dump(mode="json"))
             if seen.setting and scenario_digest(keys) == seen.setting.scenario:
                 return case
@@ -136,14 +146,17 @@ class Searcher:
                 return Case(seen.case, Path(seen.manifest["file"]), Scenario.model_validate(keys))
         raise UsageError(f"the scenario of {seen.case} is not here as it was run")
 
-    def _namesakes(self, seen: Observation) -> Iterator[Case]:
+    def _cases_with_its_name(self, seen: Observation) -> Iterator[Case]:
         for name in (seen.case, seen.manifest["file"]):
             with suppress(UsageError):
                 yield from (c for c in select_cases(self.project, [name]) if c.id == seen.case)
 
 
 def _cost(change: CaseChange) -> float:
-    """By the last good night, so that every later night picks the case whose journal is there."""
+    """Returns the seconds that the case took on its last good night.
+
+    That figure does not change, so every later night picks the same case and resumes its journal.
+    """
     return change.last_good.last.seconds if change.last_good else 0.0
 
 

@@ -11,17 +11,16 @@ from harness.core.errors import UsageError
 from harness.core.recording.format import INDEX
 from harness.core.verdict import Failure
 from harness.nightly.observation import Observation, RecordedBuild, observations_of
-from harness.nightly.runs import Run, is_run, read_run, runs_in
+from harness.nightly.runs import Run, in_order, is_run, read_run, runs_in
 from harness.nightly.setting import Setting
 
 _SHARDS_START_WITHIN = timedelta(hours=12)
 
 
-#: Which runs make up one night, and which night is tonight.
-
-
 @dataclass(eq=False)
 class Night:
+    """The runs that are reported together, such as the shards and retries of one CI job."""
+
     runs: list[Run]  # oldest first; none if tonight's never began
 
     @property
@@ -42,13 +41,13 @@ class Night:
 
 
 def as_nights(runs: Iterable[Run]) -> list[Night]:
-    """Oldest first."""
+    """Groups runs into nights, oldest first."""
     nights: list[Night] = []
     open_nights: dict[str | int, Night] = {}  # by id, or else by the number of shards
-    for run in _in_order(runs):
+    for run in in_order(runs):
         key = run.index.night or (run.index.shard.count if run.index.shard else 0)
         night = open_nights.get(key)
-        if night is None or not (run.index.night or _is_sibling(run, night)):
+        if night is None or not (run.index.night or _is_another_shard_of(run, night)):
             nights.append(night := Night([]))
             open_nights[key] = night
         night.runs.append(run)
@@ -58,6 +57,10 @@ def as_nights(runs: Iterable[Run]) -> list[Night]:
 def tonight_and_before(
     results: Path, folders: Sequence[Path], night_id: str | None
 ) -> tuple[Night, list[Night]]:
+    """Returns the night to report on, and the nights before it.
+
+    Tonight is the runs in `folders` and those with `night_id`, or else the latest night.
+    """
     stored = runs_in(results)
     named = [run for folder in folders for run in night_in(folder, night_id).runs]
     named = list({_identity(run): run for run in named}.values())
@@ -65,12 +68,12 @@ def tonight_and_before(
     copies = set(map(_identity, named))
     runs = [*named, *(run for run in stored if _identity(run) not in copies)]
     nights = as_nights(runs)
-    if night_id and (strays := [run for run in named if run.index.night not in (None, night_id)]):
-        raise UsageError(f"{strays[0].folder} is of the night {strays[0].index.night}")
+    if night_id and (others := [run for run in named if run.index.night not in (None, night_id)]):
+        raise UsageError(f"{others[0].folder} is of the night {others[0].index.night}")
     if named or night_id:
         # With the night's earlier tries, so that a re-run cannot hide what they found.
         ids = {night_id, *(run.index.night for run in named)} - {None}
-        tonight = Night(_in_order(r for r in runs if r in named or r.index.night in ids))
+        tonight = Night(in_order(r for r in runs if r in named or r.index.night in ids))
     else:
         tonight = max(nights, key=lambda night: night.runs[-1].started, default=Night([]))
     if not tonight.runs:
@@ -80,7 +83,7 @@ def tonight_and_before(
 
 
 def night_in(folder: Path, night_id: str | None = None) -> Night:
-    """A run's folder, or a folder that holds the runs of one night."""
+    """Reads the folder of a run, or a folder that holds the runs of one night."""
     if not folder.is_dir():
         raise UsageError(f"{folder}: there is no such folder")
     if is_run(folder):
@@ -97,20 +100,14 @@ def night_in(folder: Path, night_id: str | None = None) -> Night:
     return nights[0]
 
 
-def _is_sibling(run: Run, night: Night) -> bool:
+def _is_another_shard_of(run: Run, night: Night) -> bool:
     taken = {None, *(other.index.shard for other in night.runs)}
     return run.index.shard not in taken and run.started - night.started < _SHARDS_START_WITHIN
 
 
 def _identity(run: Run) -> object:
+    """Returns what a run has in common with a copy of it in another folder."""
     return (run.index.started, run.index.shard) if run.index.started else run.name
-
-
-def _in_order(runs: Iterable[Run]) -> list[Run]:
-    return sorted(runs, key=lambda run: (run.started, run.name))
-
-
-#: Each case's nights, apart for each setting.
 
 
 @dataclass(eq=False)
@@ -122,7 +119,7 @@ class Point:
 
     @cached_property
     def runs(self) -> list[Observation]:
-        """Those that say something about vLLM."""
+        """The attempts that passed or failed, and so say something about vLLM."""
         return [seen for seen in self.attempts if seen.verdict.has_run]
 
     @cached_property
@@ -154,11 +151,15 @@ class Point:
         return self.last.build
 
     def showing(self, failure: Failure) -> list[Observation]:
+        """Returns the attempts that had this failure."""
         return [seen for seen in self.failures if seen.cause_like(failure)]
 
 
 def points_of(night: Night) -> list[Point]:
-    """A skip or an error joins the attempts that came after it, or else those of its own run."""
+    """Groups a night's attempts by case, setting and vLLM.
+
+    A skip or an error joins an attempt that ran: one of its own run, or else a later rerun.
+    """
     by_case: dict[str, list[Observation]] = defaultdict(list)
     for seen in night.observations:
         by_case[seen.case].append(seen)
@@ -173,7 +174,7 @@ def points_of(night: Night) -> list[Point]:
 
 
 def _lead(seen: Observation, attempts: list[Observation], number: int) -> Observation:
-    """A run elsewhere, or of another vLLM, does not make up for one that did not happen."""
+    """Returns the attempt that makes up for a skip or an error, or else `seen` itself."""
     own = [other for other in attempts if other.run is seen.run]
     for other in (*own, *attempts[number:]):
         if other.verdict.has_run and (other.run is seen.run or _is_rerun(other, seen)):
@@ -182,6 +183,7 @@ def _lead(seen: Observation, attempts: list[Observation], number: int) -> Observ
 
 
 def _is_rerun(later: Observation, seen: Observation) -> bool:
+    """Tells whether `later` repeats `seen`. A run on another device or vLLM does not."""
     if seen.setting and later.setting and seen.setting.device != later.setting.device:
         return False
     if later.build and later.build.patches and not seen.build:
@@ -190,6 +192,8 @@ def _is_rerun(later: Observation, seen: Observation) -> bool:
 
 
 class History:
+    """The nights before tonight, indexed by case and by setting."""
+
     def __init__(self, nights: Iterable[Night]) -> None:
         self.nights = list(nights)
         self.points = {night: points_of(night) for night in self.nights}
@@ -202,11 +206,11 @@ class History:
                     self._by_setting[point.setting].append(point)
 
     def named(self, case: str) -> list[Point]:
-        """Whatever their setting, and also where it did not run."""
+        """Returns all of a case's points, in any setting, including those where it did not run."""
         return self._by_case.get(case, [])
 
     def like(self, point: Point, cases_tonight: Collection[str]) -> list[Point]:
-        """The runs that vouch for it: its own, and those under a name that it has lost."""
+        """Returns the case's earlier points in the same setting, also those under a former name."""
         same = self._by_setting.get(point.setting, []) if point.setting else []
         own = [other for other in same if other.case == point.case]
         renamed = [other for other in same if other.case not in cases_tonight]

@@ -1,4 +1,4 @@
-"""From a run's recordings to what history asks of them. An unreadable one is never a pass."""
+"""Reads a run's recordings for the history. One that cannot be read is never a pass."""
 
 import json
 import re
@@ -38,17 +38,17 @@ from harness.targets.names import COMMUNITY, commit_in, is_commit, release_of, s
 _NUMBERS = re.compile(r"\S*[\d/]\S*")
 
 
-DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError)
+# What reading a damaged or incomplete recording can raise.
+READ_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError, IndexError)
 _VERDICT = TypeAdapter(Verdict)
 _LISTS_OF_FAILURES = ("other_failures", "consequences", "notes")
 _KINDS, _CHECKS = frozenset(Kind), frozenset(Check)
 
 
-#: Which vLLM a recording ran, and how to name that very one again.
-
-
 @dataclass(frozen=True)
 class RecordedBuild:
+    """The vLLM that a recording ran."""
+
     spec: str
     version: str
     additions: tuple[str, ...] = ()
@@ -74,12 +74,12 @@ class RecordedBuild:
         )
 
     def is_same_as(self, other: "RecordedBuild | None") -> bool:
-        """Down to its dependencies."""
+        """Tells whether both are the same vLLM with the same dependencies."""
         return other is not None and (self, self.packages) == (other, other.packages)
 
     @property
     def is_fixed(self) -> bool:
-        """A checkout or a local image can change and keep both its name and its version."""
+        """Whether it names one exact build. A checkout or a local image can change unnoticed."""
         return bool(self._base_revision or self._vllm_image)
 
     @property
@@ -105,13 +105,15 @@ class RecordedBuild:
 
     @property
     def channel(self) -> str:
-        """The same for the builds that one job gets from night to night."""
-        kind = COMMUNITY * self.spec.startswith(COMMUNITY) + ("release" * self.is_release or "main")
+        """The kind of build, such as `release` or `main`, which a job keeps from night to night."""
+        kind = "release" if self.is_release else "main"
+        if self.spec.startswith(COMMUNITY):
+            kind = COMMUNITY + kind
         return " patch ".join([kind if self._base_revision else self.spec, *self.patches])
 
     @property
     def pinned(self) -> str:
-        """For `--vllm`. `nightly` and an image's tag will have moved by the morning."""
+        """The `--vllm` value that best names this very build, since `nightly` and tags move."""
         if self.patch_sources and self.patch_sources[0].startswith("pr:"):
             return self.patch_sources[0]
         if self._vllm_image and not (self.is_release or is_commit(self.spec)):
@@ -127,11 +129,10 @@ class RecordedBuild:
         return " with ".join([name, *self.additions, *patches])
 
 
-#: One attempt, reduced to what history asks of it.
-
-
 @dataclass(eq=False)
 class Observation:
+    """One attempt at a case, reduced to what the history needs."""
+
     run: Run
     case: str
     verdict: Verdict
@@ -154,12 +155,12 @@ class Observation:
         return self.verdict.causes if self.verdict.root_cause and self.has_failed else []
 
     def cause_like(self, failure: Failure) -> Failure | None:
-        """Any of its causes, since two errors can race for being the first."""
+        """Finds the failure among all its causes, since two errors can race to be the first."""
         return next((cause for cause in self.causes if is_same_failure(cause, failure)), None)
 
     @cached_property
     def manifest(self) -> Manifest:
-        """Read again for the few that are looked at closely, to keep a long history small."""
+        """The manifest, read again on demand so that a long history takes little memory."""
         if self.folder is None:
             return no_manifest()
         manifest: Manifest = json.loads((self.folder / MANIFEST).read_bytes())
@@ -193,20 +194,18 @@ class Observation:
 
 
 def is_same_failure(one: Failure, other: Failure) -> bool:
-    """Signatures of two algorithms cannot be compared, but what they were made from can."""
+    """Compares by signature, or by its inputs if two versions of the algorithm made them."""
     if one.signature.partition(":")[0] == other.signature.partition(":")[0]:
         return one.signature == other.signature
-    return _likeness(one) == _likeness(other)
+    return _signature_inputs(one) == _signature_inputs(other)
 
 
-def _likeness(failure: Failure) -> tuple[str | None, ...]:
+def _signature_inputs(failure: Failure) -> tuple[str | None, ...]:
     return failure.kind, failure.function, _NUMBERS.sub("#", failure.message)
 
 
-#: From a run's recordings to observations. One that cannot be read never counts as a pass.
-
-
 def observations_of(run: Run) -> Iterator[Observation]:
+    """Yields an observation for each attempt that the run's index lists."""
     numbers: Counter[str] = Counter()
     for listed in run.index.attempts:
         numbers[listed.case] += 1
@@ -215,7 +214,7 @@ def observations_of(run: Run) -> Iterator[Observation]:
         if listed.folder:
             try:
                 damage = _fill_in(seen, run.folder / listed.folder)
-            except DAMAGE as error:
+            except READ_ERRORS as error:
                 damage = f"its recording cannot be read ({in_brief(error)})"
         if damage:
             seen.verdict = _from_the_index(run, listed, numbers[listed.case], damage)
@@ -223,12 +222,13 @@ def observations_of(run: Run) -> Iterator[Observation]:
 
 
 def _fill_in(seen: Observation, folder: Path) -> str | None:
+    """Completes an observation from its recording. Returns what is wrong with that, if anything."""
     manifest = read_manifest(folder)
     check_manifest(manifest)
     build = RecordedBuild.of(manifest["target"]) if "target" in manifest else None
     seen.setting, seen.requirements = setting_of(manifest), requirements_of(manifest)
     seen.folder, seen.build = folder, build
-    verdict = read_verdict(json.loads((folder / VERDICT).read_bytes()))
+    verdict = verdict_in(folder)
     if verdict.outcome is not seen.verdict.outcome:
         return f"the index says {seen.verdict.outcome}, and its verdict {verdict.outcome}"
     is_unexplained = verdict.outcome is Outcome.FAILED and not verdict.root_cause
@@ -238,8 +238,12 @@ def _fill_in(seen: Observation, folder: Path) -> str | None:
     return None
 
 
+def verdict_in(folder: Path) -> Verdict:
+    return read_verdict(json.loads((folder / VERDICT).read_bytes()))
+
+
 def read_verdict(fields: dict[str, Any]) -> Verdict:
-    """A newer harness may know more kinds and checks. Such a kind keeps its name."""
+    """Parses a verdict, even of a newer harness: unknown kinds stay, and unknown checks go."""
     given = [fields.get("root_cause"), *(f for k in _LISTS_OF_FAILURES for f in fields.get(k, ()))]
     kinds = [failure["kind"] for failure in given if failure]
     for failure in given:
@@ -254,6 +258,7 @@ def read_verdict(fields: dict[str, Any]) -> Verdict:
 
 
 def _from_the_index(run: Run, listed: IndexEntry, number: int, damage: str) -> Verdict:
+    """Makes the verdict of an attempt whose recording is unusable. A pass becomes an error."""
     if listed.outcome is Outcome.PASSED:
         return machine_verdict(f"it is listed as passed, but {damage}")
     message = _message_in_junit(run, listed.case, number) or damage
@@ -267,7 +272,7 @@ def _from_the_index(run: Run, listed: IndexEntry, number: int, damage: str) -> V
 
 
 def _message_in_junit(run: Run, case: str, number: int) -> str | None:
-    """The only account of an attempt that has no folder."""
+    """Reads an attempt's message from the JUnit file, its only record if it has no folder."""
     name = case + (f" #{number}" if number > 1 else "")
     with suppress(OSError, ElementTree.ParseError):
         for test in ElementTree.parse(run.folder / JUNIT).iter("testcase"):

@@ -24,21 +24,27 @@ _BULKY_EVENTS = (EventKind.REQUEST, EventKind.PROCESS)
 
 @dataclass
 class PruneResult:
+    """How many recordings lost their logs, and how many bytes that freed."""
+
     recordings: int = 0
     bytes: int = 0
 
 
-def prune(news: NightReport, results: Path) -> PruneResult:
-    pruned, nights = PruneResult(), [*news.history.nights, news.tonight]
+def prune(report: NightReport, results: Path) -> PruneResult:
+    """Removes the logs from before the last NIGHTS_KEPT nights.
+
+    The last good and the first bad run of a case that still fails keep theirs.
+    """
+    pruned, nights = PruneResult(), [*report.history.nights, report.tonight]
     # Nights in which nothing ran must not push out the last logs that there are.
-    fruitful = [n for n in nights if any(seen.verdict.has_run for seen in n.observations)]
-    if len(fruitful) < NIGHTS_KEPT:
+    with_runs = [n for n in nights if any(seen.verdict.has_run for seen in n.observations)]
+    if len(with_runs) < NIGHTS_KEPT:
         return pruned
-    oldest_kept = fruitful[-NIGHTS_KEPT].started
-    ends = [end for c in news.changes if c.shown_by for end in (c.last_good, c.since) if end]
+    oldest_kept = with_runs[-NIGHTS_KEPT].started
+    ends = [end for c in report.changes if c.shown_by for end in (c.last_good, c.since) if end]
     kept = {seen for point in ends for seen in point.runs}
-    old = [s for n in news.history.nights if n.started < oldest_kept for s in n.observations]
-    for night in news.history.nights:
+    old = [s for n in report.history.nights if n.started < oldest_kept for s in n.observations]
+    for night in report.history.nights:
         if night.started < oldest_kept:
             old += [seen for run in night.runs for seen in _unlisted(run)]
     for search in (results / SEARCHES).glob("*"):
@@ -58,7 +64,7 @@ def prune(news: NightReport, results: Path) -> PruneResult:
 
 
 def _unlisted(run: Run) -> Iterator[Observation]:
-    """What was under way when the run was killed."""
+    """Yields the recordings that the index lacks, because the run was killed during them."""
     listed = {attempt.folder for attempt in run.index.attempts}
     for folder in () if run.damage else run.folder.iterdir():
         if folder.name not in listed and (folder / files.MANIFEST).exists():
@@ -66,7 +72,7 @@ def _unlisted(run: Run) -> Iterator[Observation]:
 
 
 def _prune_recording(seen: Observation, folder: Path) -> None:
-    """The case's own log goes last, so that a pruning which was cut off is taken up again."""
+    """Removes one recording's logs, its main log last so that an interrupted pruning resumes."""
     verdict = seen.verdict
     causes = verdict.causes
     for part in (files.RESTART, files.REFERENCE, *files.FOLLOW_UPS, ""):
@@ -85,7 +91,7 @@ def _prune_recording(seen: Observation, folder: Path) -> None:
 
 
 def _deciding(log: Path, numbers: set[int]) -> Iterator[bytes]:
-    """The lines around each of the numbers, or for a failure without a line the log's end."""
+    """Yields the lines around each of the line numbers, or the log's end if there are none."""
     before: deque[bytes] = deque(maxlen=_LINES_BEFORE)
     until = 0
     with log.open("rb") as lines:
@@ -100,6 +106,7 @@ def _deciding(log: Path, numbers: set[int]) -> Iterator[bytes]:
 
 
 def _without_bulk(events: Path) -> Iterator[bytes]:
+    """Yields the events, but for those of processes and of requests that succeeded."""
     with events.open("rb") as rows:
         for row in rows:
             try:

@@ -1,6 +1,6 @@
 """A run's folder as its index describes it, and whether its manifests are whole."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -21,10 +21,9 @@ SEARCHES = "bisect"
 _OF_A_LAUNCH = ("runtime", "mode", "model")  # these come with `target`
 
 
-#: A run's folder, as its index describes it.
-
-
 class Shard(BaseModel, frozen=True):
+    """One of the `count` parts into which `--shard` splits the cases, numbered from 1."""
+
     index: int = Field(ge=1)
     count: int = Field(le=10_000)
 
@@ -39,7 +38,7 @@ class Shard(BaseModel, frozen=True):
 
 
 class IndexEntry(BaseModel):
-    """An attempt."""
+    """One attempt, as a run's index lists it."""
 
     case: str
     outcome: Outcome
@@ -48,6 +47,8 @@ class IndexEntry(BaseModel):
 
 
 class Index(BaseModel):
+    """A run's index file: when it ran, which cases it selected, and how each attempt ended."""
+
     format: int = INDEX_FORMAT
     started: AwareDatetime | None = None
     ended: AwareDatetime | None = None
@@ -61,6 +62,8 @@ class Index(BaseModel):
 
 @dataclass(eq=False)
 class Run:
+    """The results folder of one `vllm-harness run` or pytest session."""
+
     folder: Path
     started: datetime
     index: Index
@@ -72,7 +75,7 @@ class Run:
 
     @property
     def has_ended(self) -> bool:
-        """An index from before runs noted their end has no such field."""
+        """Whether the run finished. An old index without the `ended` field counts as finished."""
         is_open = self.index.ended is None and "ended" in self.index.model_fields_set
         return not (is_open or self.damage)
 
@@ -81,10 +84,13 @@ class Run:
 
 
 def runs_in(results: Path) -> list[Run]:
-    """Oldest first. A run that was killed before it wrote an index is one too."""
+    """Returns the runs, oldest first, including those killed before they wrote an index."""
     folders = [f for f in results.iterdir() if f.is_dir()] if results.is_dir() else []
     runs = [read_run(f) for f in folders if f.name != SEARCHES and is_run(f)]
-    runs = [run for run in runs if not run.index.comparison]
+    return in_order(run for run in runs if not run.index.comparison)
+
+
+def in_order(runs: Iterable[Run]) -> list[Run]:
     return sorted(runs, key=lambda run: (run.started, run.name))
 
 
@@ -105,6 +111,7 @@ def read_run(folder: Path) -> Run:
 
 
 def in_brief(error: Exception) -> str:
+    """Describes an error from reading a file in one line."""
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         return ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
@@ -119,16 +126,14 @@ def _time_in_name(folder: Path) -> datetime | None:
     return None
 
 
-#: Validating the fields of a manifest that record/format.py marks, so that damage shows early.
-
-
 def check_manifest(manifest: Manifest) -> None:
+    """Validates the fields that `Manifest` marks, so that damage shows before they are used."""
     _model_of(Manifest, _OF_A_LAUNCH if "target" in manifest else ()).model_validate(manifest)
 
 
 @cache
 def _model_of(section: Any, also_required: tuple[str, ...] = ()) -> type[BaseModel]:
-    """A pydantic model with only the marked fields of a TypedDict."""
+    """Builds a pydantic model from the marked fields of a TypedDict."""
     fields: dict[str, Any] = {}
     for name, hint in get_type_hints(section, include_extras=True).items():
         is_optional = get_origin(hint) is NotRequired

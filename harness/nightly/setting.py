@@ -20,6 +20,8 @@ _NO_BEARING = {*COMMENTARY, "requires", "plugin_flags"}
 
 
 class Setting(NamedTuple):
+    """Everything but the vLLM version that must match for two runs of a case to be compared."""
+
     scenario: str  # a digest
     device: str
     model: str | None  # like the hardware, unknown if it never got as far as a launch
@@ -28,6 +30,7 @@ class Setting(NamedTuple):
     patches: tuple[str, ...]
 
     def differences(self, other: "Setting") -> list[str]:
+        """Returns the names of the parts that differ."""
         names = ("scenario", "device", "model", "hardware", "strictness", "patch")
         return [name for name, a, b in zip(names, self, other, strict=True) if a != b]
 
@@ -45,6 +48,7 @@ def setting_of(manifest: Manifest) -> Setting:
 
 
 def scenario_digest(keys: dict[str, Any]) -> str:
+    """Returns a digest of the scenario's keys that affect what a run does."""
     kept = {k: v for k, v in keys.items() if k not in _NO_BEARING}
     if kept.get("container"):  # its image is the vLLM under test, which a history sees change
         kept["container"] = kept["container"] | {"image": None}
@@ -52,13 +56,14 @@ def scenario_digest(keys: dict[str, Any]) -> str:
 
 
 def requirements_of(manifest: Manifest) -> str:
+    """Returns the scenario's `requires` in a form that can be compared."""
     requires = manifest["scenario"].get("requires") or {}
     return str(sorted(item for item in requires.items() if item[1] is not None))
 
 
 @lru_cache(maxsize=4096)
 def _digest(text: str) -> str:
-    """Without defaults, so that a key which a newer harness adds does not end the history."""
+    """Hashes a scenario without its defaults, so that a new key does not end the history."""
     keys = json.loads(text)
     keys = Masker(written_secrets(keys)).value(keys)  # an older harness masked fewer
     try:
@@ -70,21 +75,25 @@ def _digest(text: str) -> str:
 
 def _model(model: ModelFields) -> str:
     name = model["name"] + (f"@{revision[:10]}" if (revision := model.get("revision")) else "")
-    notes = ["dummy weights"] * bool(model.get("dummy_weights"))
-    notes += [f"{layers[0]} layers"] if (layers := model.get("layers")) else []
-    return ", ".join([name, *notes])
+    if model.get("dummy_weights"):
+        name += ", dummy weights"
+    if layers := model.get("layers"):
+        name += f", {layers[0]} layers"
+    return name
 
 
 def _hardware(manifest: Manifest) -> str:
-    """Which of two like GPUs a case got does not matter, and a new driver is a suspect."""
+    """Names the GPU models, or the CPU. The driver is left out, since it may cause a regression."""
     gpus = Counter(gpu["name"] for gpu in manifest.get("gpus") or ())
     parts = [f"{count} x {name}" for name, count in sorted(gpus.items())]
     parts = parts or [f"{manifest.get('host', {}).get('architecture', '')} {manifest['device']}"]
-    return ", ".join(parts + ["shared"] * bool(manifest.get("share_gpu"))).strip()
+    if manifest.get("share_gpu"):
+        parts.append("shared")
+    return ", ".join(parts).strip()
 
 
 def traits_of(manifest: Manifest) -> Iterator[str]:
-    """What failing cases may share, the most telling first. Each reads well after "all"."""
+    """Yields what failing cases may share, the most useful first. Each reads well after "all"."""
     scenario, topology = manifest["scenario"], manifest["topology"]
     sizes = {name: topology[name] for name in ("dp", "tp", "pp") if topology[name] > 1}
     if topology["ep"]:

@@ -27,14 +27,12 @@ _INDEX = "https://flashinfer.ai/whl"
 _ONLY_WHEELS = ("--only-binary", ":all:")
 
 
-#: `--with`: a copy of a target that has further or other packages. The original stays as it is.
-#:
-#: They are really installed. A folder on PYTHONPATH would not do: torch finds NCCL by a path
-#: relative to itself, and would go on loading the old one.
-
-
 def environment_with(original: EnvironmentInfo, additions: Sequence[str]) -> Path:
-    """The Python of the copy."""
+    """Installs the `--with` packages into a copy of an environment, and returns its Python.
+
+    A folder on PYTHONPATH would not do: torch finds NCCL by a path relative to itself, and would go
+    on loading the old one.
+    """
 
     def build(folder: Path) -> None:
         what = ", ".join(additions)
@@ -45,6 +43,7 @@ def environment_with(original: EnvironmentInfo, additions: Sequence[str]) -> Pat
 
 
 def cached_copy(original: EnvironmentInfo, recipe: object, build: Callable[[Path], None]) -> Path:
+    """Returns the Python of the copy for this recipe, calling `build` if it is not cached."""
     # A developer's environment can be reinstalled without a change of version.
     changes = [site.stat().st_mtime_ns for site in original.sites]
     key = cache.digest([original.python, original.packages, changes, recipe])
@@ -54,6 +53,7 @@ def cached_copy(original: EnvironmentInfo, recipe: object, build: Callable[[Path
 
 
 def require_added(found: EnvironmentInfo, additions: Sequence[str]) -> None:
+    """Raises MachineError unless the target sees each added package in a fitting version."""
     packages = {canonicalize_name(name): version for name, version in found.packages.items()}
     for requirement in map(Requirement, additions):
         version = packages.get(canonicalize_name(requirement.name))
@@ -62,7 +62,7 @@ def require_added(found: EnvironmentInfo, additions: Sequence[str]) -> None:
 
 
 def copy_into(folder: Path, original: EnvironmentInfo) -> Path:
-    """The Python of the copy."""
+    """Copies an environment with hard links, and returns the copy's Python."""
     prefix = Path(original.python).parents[1]
     if (prefix / "pyvenv.cfg").is_file():
         _link_tree(prefix, folder)
@@ -71,21 +71,22 @@ def copy_into(folder: Path, original: EnvironmentInfo) -> Path:
         for site in reversed(original.sites):
             _link_tree(site, next(folder.glob("lib/python*/site-packages")))
     command = folder / "bin/vllm"
-    point_here(command, Path(original.executable).read_bytes())
+    write_relocatable_script(command, Path(original.executable).read_bytes())
     for script in set(command.parent.iterdir()) - {command}:
         if os.fsencode(prefix / "bin/python") in (text := script_text(script))[:1000]:
-            point_here(script, text)
+            write_relocatable_script(script, text)
     return folder / "bin/python"
 
 
 def script_text(file: Path) -> bytes:
-    """Nothing, if it is no script."""
+    """Returns a script's content, or nothing if the file is no script."""
     is_plain = file.is_file() and not file.is_symlink() and os.access(file, os.R_OK)
     text = file.read_bytes() if is_plain and file.stat().st_size < _LONGEST_SCRIPT else b""
     return text if text.startswith(b"#!") else b""
 
 
-def point_here(script: Path, text: bytes) -> None:
+def write_relocatable_script(script: Path, text: bytes) -> None:
+    """Writes a script whose first line is replaced, so that it runs with the Python beside it."""
     script.unlink(missing_ok=True)  # it shares its content with the original
     script.write_bytes(_LAUNCHER + text.partition(b"\n")[2])
     script.chmod(0o755)
@@ -102,16 +103,13 @@ def _link_tree(source: Path, destination: Path) -> None:
     shutil.copytree(source, destination, symlinks=True, copy_function=link, dirs_exist_ok=True)
 
 
-#: FlashInfer's precompiled kernels, which vLLM's image has and `vllm download-kernels` installs.
-#:
-#: That command exists only from 0.32, so the same two wheels are installed with uv. They go into a
-#: copy of the environment, so that a download that failed is tried again by the next run.
-
-
 def with_kernels(original: EnvironmentInfo, added: Sequence[str]) -> Path | None:
-    """The Python of the copy, or None if it needs none or they cannot be had.
+    """Adds FlashInfer's precompiled kernels, which vLLM's image has, to a copy of an environment.
 
-    It is both or neither: with the cubins alone, vLLM turns FlashInfer on even without nvcc.
+    Returns the copy's Python, or None if no kernels are needed or they cannot be had. `vllm
+    download-kernels` exists only from 0.32, so uv installs the same two wheels. They go into a
+    copy, so that the next run retries a failed download. It is both or neither: with the cubins
+    alone, vLLM turns FlashInfer on even without nvcc.
     """
     missing = builds.missing_precompiled(original.version, original.packages)
     chosen = {canonicalize_name(Requirement(text).name) for text in added}  # --with outranks us
@@ -125,13 +123,15 @@ def with_kernels(original: EnvironmentInfo, added: Sequence[str]) -> Path | None
         progress(f"Adding {' and '.join(missing)} {version} to vLLM {original.version}")
         python = copy_into(folder, original)
         if builds.JIT_CACHE in missing:
-            wanted = f"{builds.JIT_CACHE}=={version}+{variant}"
-            pip_install(python, wanted, wanted, "--index", f"{_INDEX}/{variant}", *_ONLY_WHEELS)
+            requirement = f"{builds.JIT_CACHE}=={version}+{variant}"
+            pip_install(
+                python, requirement, requirement, "--index", f"{_INDEX}/{variant}", *_ONLY_WHEELS
+            )
         if builds.CUBIN in missing:
-            wanted = f"{builds.CUBIN}=={version}"
+            requirement = f"{builds.CUBIN}=={version}"
             # The older ones are on the package index.
             either = ("--index", _INDEX, "--index-strategy", "unsafe-first-match", "--no-deps")
-            pip_install(python, wanted, wanted, *either, *_ONLY_WHEELS)
+            pip_install(python, requirement, requirement, *either, *_ONLY_WHEELS)
 
     try:
         return cached_copy(original, {"kernels": missing}, build)
@@ -141,7 +141,7 @@ def with_kernels(original: EnvironmentInfo, added: Sequence[str]) -> Path | None
 
 
 def _variant_for(cuda: str) -> str:
-    """FlashInfer builds for some minor versions, and takes the nearest below torch's."""
+    """Returns FlashInfer's build for the nearest minor version of CUDA at or below torch's."""
     major, minor = cuda.split(".")[:2]
     for lower in range(int(minor), -1, -1):
         variant = variant_for(f"{major}.{lower}")

@@ -38,15 +38,16 @@ INSIDE = "/.vllm-harness-additions"
 _PLACEHOLDER = "PLACEHOLDER"
 
 
-#: `--with` for an image. The host's uv fetches, so the image needs no tools and no credentials.
-
-
 def image_with(
     client: docker.DockerClient,
     base: images.Image,
     found: EnvironmentInfo,
     additions: Sequence[str],
 ) -> images.Image:
+    """Returns a copy of an image that has the `--with` packages.
+
+    The host's uv fetches them, so the image needs no tools and no credentials.
+    """
     name, what = f"{LABEL}-with:{cache.digest([base.id, additions])}", ", ".join(additions)
     images.hold(name)
     with engine_errors(f"add {what} to {base.name}"):
@@ -86,7 +87,7 @@ def _fetch_what_is_missing(found: EnvironmentInfo, additions: Sequence[str], fol
 def derive(
     client: docker.DockerClient, base: images.Image, command: list[str], folder: str, name: str
 ) -> None:
-    """A copy of `base` after `command`, which finds `folder` at INSIDE."""
+    """Commits a copy of `base` as `name`, after running `command` with `folder` at INSIDE."""
     api = client.api
     container = api.create_container(
         base.id,
@@ -110,10 +111,9 @@ def derive(
         remove_container(client, container)
 
 
-#: Targets that run under Docker: images, and environments of the host mounted into one.
-
-
 class Containers:
+    """Makes targets for Docker: images, and environments of the host mounted into an image."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._client = engine.connect()
@@ -136,7 +136,7 @@ class Containers:
         return _in_image(target, image, []), self._runtime
 
     def contain(self, target: Target, folders: list[str]) -> tuple[Target, Runtime]:
-        """`folders` are those that the target's Python reads from on the host."""
+        """Mounts a host's environment into an image. `folders` are those that its Python reads."""
         if name := self._settings.base_image:
             image = images.ensure_image(self._client, name)
             # The image brings its own system; a Python under /usr has to be there too.
@@ -161,10 +161,8 @@ def _in_image(target: Target, image: images.Image, folders: Iterable[str]) -> Ta
     )
 
 
-#: A patch as one more layer on an image.
-
-
 def image_patched(target: Target, runtime: Runtime, patches: Sequence[Patch]) -> Target:
+    """Applies patches as one more layer on the target's image."""
     assert target.image_name and target.image_id and target.image_digest
     base = images.Image(target.image_name, target.image_id, target.image_digest)
     needs = NodeNeeds(f"the image {base.name}", target.python, base.id)

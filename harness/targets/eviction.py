@@ -17,7 +17,7 @@ def evictable() -> set[Path]:
 
 
 def keep_under(limit: int) -> None:
-    """What any live process holds stays, even if that is more than the limit."""
+    """Evicts until the cache takes at most `limit` bytes. What a live process uses stays."""
     entries = evictable()
     downloads = own_download_cache()
     files = {entry: _sizes_by_inode(entry) for entry in entries}

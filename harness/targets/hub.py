@@ -26,7 +26,7 @@ def download(
     role: str = "model",
     config: str = "config.json",
 ) -> Path:
-    """The folder of one commit of the model. Its name is the commit."""
+    """Fetches one commit of a model, and returns its folder, which is named after the commit."""
     try:
         api = huggingface_hub.HfApi(token=token)
         info = api.model_info(model.name, revision=model.revision, files_metadata=True, timeout=30)
@@ -36,8 +36,8 @@ def download(
         return _cached(model, error, role, config)
 
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-    wanted = files_to_fetch(list(sizes), with_weights=model.weights == "real")
-    total = sum(sizes[name] for name in wanted)
+    to_fetch = files_to_fetch(list(sizes), with_weights=model.weights == "real")
+    total = sum(sizes[name] for name in to_fetch)
     if memory_limit is not None and total > memory_limit:
         raise CannotRunHere(
             f"{model.name} takes {total / 2**30:.0f} GiB, which does not fit this machine's "
@@ -47,27 +47,28 @@ def download(
     progress(f"Fetching {model.name}{size}, unless it is cached")
     try:
         folder = huggingface_hub.snapshot_download(
-            model.name, revision=model.revision, allow_patterns=wanted, token=token
+            model.name, revision=model.revision, allow_patterns=to_fetch, token=token
         )
     except Exception as error:
         raise _explained(model, error, role) from error
     # When the connection drops, the library falls back on whatever part it has.
-    if missing := [name for name in wanted if not Path(folder, name).exists()]:
+    if missing := [name for name in to_fetch if not Path(folder, name).exists()]:
         raise MachineError(f"the download of {model.name} broke off before {missing[0]}")
     return Path(folder).resolve()
 
 
 def files_to_fetch(names: Sequence[str], with_weights: bool) -> list[str]:
+    """Chooses a repository's files, with the weights in only one format."""
     weights = [name for name in names if name.endswith(_WEIGHT_FORMATS + _OTHER_WEIGHTS)]
-    wanted = [name for name in names if name not in weights and not name.startswith("runs/")]
+    to_fetch = [name for name in names if name not in weights and not name.startswith("runs/")]
     for suffix in _WEIGHT_FORMATS if with_weights else ():
         if chosen := [name for name in weights if name.endswith(suffix) and "/" not in name]:
-            return wanted + chosen
-    return wanted
+            return to_fetch + chosen
+    return to_fetch
 
 
 def _cached(model: Model, error: Exception, role: str, config_name: str) -> Path:
-    """Offline, a model that was fetched before still serves. A refusal is final."""
+    """Returns a model from the cache when the hub is out of reach, but not when it refuses."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     config = huggingface_hub.try_to_load_from_cache(
         model.name, config_name, revision=model.revision

@@ -17,6 +17,8 @@ _VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
 
 @dataclass(frozen=True)
 class Release:
+    """One version of a project on the package index."""
+
     version: Version
     day: date | None  # many mirrors do not say
     is_yanked: bool
@@ -28,7 +30,7 @@ def index_url() -> str:
 
 
 def releases(project: str) -> list[Release]:
-    """Oldest first, in the order of PEP 440."""
+    """Returns a project's releases, oldest first in the order of PEP 440."""
     url = index_url()
     try:
         with PyPISimple(url) as client:

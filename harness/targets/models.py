@@ -42,104 +42,10 @@ _CONFIGS = {
 _SHORTEST_CONTEXT = 512
 
 
-#: What a model's config.json says, and a copy of the model with fewer layers.
-
-
-def has_experts(folder: Path) -> bool:
-    parts = _language_parts(_read(folder))
-    return any(part.get(key) not in (None, 0, 1) for part in parts for key in _EXPERT_COUNTS)
-
-
-def attention_heads(folder: Path) -> int | None:
-    counts = [part.get(key) for part in _language_parts(_read(folder)) for key in _HEAD_COUNTS]
-    return next((count for count in reversed(counts) if type(count) is int), None)
-
-
-def with_fewer_layers(folder: Path, layers: int) -> tuple[Path, int]:
-    """The copy, and how many the model has. Unlike --hf-overrides, this fits every vLLM."""
-    config, counts = _read(folder), []
-    for part in _language_parts(config):
-        for key in (key for key in _LAYER_COUNTS if type(part.get(key)) is int):
-            counts.append(part[key])
-            part[key] = min(layers, part[key])
-            for name, value in part.items():
-                # Such as `layer_types`, which must have an entry for each layer.
-                if isinstance(value, list) and len(value) == counts[-1] and "token" not in name:
-                    part[name] = value[:layers]
-    if not counts:
-        raise UsageError(f"{folder / 'config.json'} gives no number of layers to limit")
-    files = sorted(file.name for file in folder.iterdir() if file.name != "config.json")
-
-    def write(copy: Path) -> None:
-        (copy / "config.json").write_text(json.dumps(config))
-        for name in files:
-            (copy / name).symlink_to(folder / name)
-
-    entry = cache.entry_path("models", f"layers-{cache.digest([str(folder), files, config])}")
-    return cache.build_once(entry, write), counts[-1]
-
-
-def _read(folder: Path) -> dict[str, Any]:
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return {}  # vLLM has other formats too, and its own words for a broken one
-    return config if isinstance(config, dict) else {}
-
-
-def _language_parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    yield config
-    yield from (config[key] for key in _TEXT_MODELS if isinstance(config.get(key), dict))
-
-
-#: Finding or fetching a case's adapters, draft model and tokenizer, before it takes a device.
-
-
-def locate(
-    companion: Companion, case: Case, token: str | None, is_dummy: bool, in_image: bool
-) -> tuple[str, set[Path]]:
-    """Its path for vLLM, and what a container needs for that beside the scenario's mounts."""
-    role, source, _, _ = companion
-    if mounted := mounted_from(source, sources_by_place(case.scenario.mounts, case.file.parent)):
-        _require(companion, mounted)
-        return source if in_image else str(mounted), set()
-    local = case.file.parent / os.path.expanduser(source)
-    if in_image and source.startswith("/") and not os.path.exists(local):
-        return source, set()  # the image may have it, which the container's check will show
-    if source.startswith(("/", ".", "~")) or os.path.exists(local):
-        _require(companion, local)
-        return str(local.resolve()), folders_behind(local.resolve())
-
-    from harness.targets import hub  # slow to import
-
-    has_weights = role == ADAPTER or (role == DRAFT and not is_dummy)
-    wanted = Model.model_construct(
-        name=source, revision=companion.revision, weights="real" if has_weights else "dummy"
-    )
-    folder = hub.download(wanted, token, None, role, _CONFIGS[role])
-    _require(companion, folder)
-    return str(folder), {hub.hub_cache()}
-
-
-def folders_behind(path: Path) -> set[Path]:
-    """Itself, and where its links lead."""
-    files = path.iterdir() if path.is_dir() else ()
-    return {path} | {file.resolve().parent for file in files if file.is_symlink()}
-
-
-def _require(companion: Companion, path: Path) -> None:
-    what = f"the {companion.role} {companion.name or companion.source}"
-    if not os.path.exists(path):
-        raise MachineError(f"{what} is not here: there is no {path}")
-    if companion.role == ADAPTER and not (path / _CONFIGS[ADAPTER]).is_file():
-        raise MachineError(f"{what} is no LoRA adapter: {path} has no {_CONFIGS[ADAPTER]}")
-
-
-#: Which model a case runs here, and where its files are.
-
-
 @dataclass(frozen=True)
 class ReadyModel:
+    """The model that a case runs, with its files on this machine."""
+
     name: str
     folder: str
     dummy_weights: bool
@@ -155,6 +61,7 @@ class ReadyModel:
 
 
 def choose_model(case: Case, device: str, tiny: bool) -> Model:
+    """Returns the scenario's model, or its stand-in on the CPU and with `tiny`."""
     scenario = case.scenario
     if scenario.stand_in and (tiny or device == "cpu"):
         return scenario.stand_in
@@ -164,6 +71,7 @@ def choose_model(case: Case, device: str, tiny: bool) -> Model:
 
 
 def prepare_model(model: Model, case: Case, device: str, token: str | None) -> ReadyModel:
+    """Generates, finds or downloads a model's files."""
     scenario = case.scenario
     revision = None
     if model.is_tiny:
@@ -197,7 +105,7 @@ def prepare_model(model: Model, case: Case, device: str, token: str | None) -> R
 def with_companions(
     model: ReadyModel, case: Case, flags: dict[str, Any], token: str | None, target: Target
 ) -> ReadyModel:
-    """`flags` are those that vLLM will get."""
+    """Adds the adapters, draft model and tokenizer that `flags`, as vLLM gets them, name."""
     is_dummy = model.dummy_weights or flags.get("load-format") == "dummy"
     paths, mounts, in_image = {}, set(model.mounts), bool(target.image_id)
     for companion in companions_in(flags):
@@ -218,8 +126,103 @@ def _local_folder(model: Model, case: Case) -> Path | None:
 
 
 def context_for(case: Case) -> int:
+    """Returns a context length that holds the case's longest request and its max-model-len."""
     asked = case.scenario.flags.get("max-model-len")
     users = (*case.scenario.load, case.scenario.outputs)
     longest = max(user.context_wanted for user in users if user)
     needed = max(longest + 1, _SHORTEST_CONTEXT)
     return max(1 << (needed - 1).bit_length(), asked if isinstance(asked, int) else 0)
+
+
+def locate(
+    companion: Companion, case: Case, token: str | None, is_dummy: bool, in_image: bool
+) -> tuple[str, set[Path]]:
+    """Finds or fetches an adapter, a draft model or a tokenizer, before a device is taken.
+
+    Returns its path for vLLM, and the folders that a container needs beside the scenario's mounts.
+    """
+    role, source, _, _ = companion
+    if mounted := mounted_from(source, sources_by_place(case.scenario.mounts, case.file.parent)):
+        _require(companion, mounted)
+        return source if in_image else str(mounted), set()
+    local = case.file.parent / os.path.expanduser(source)
+    if in_image and source.startswith("/") and not os.path.exists(local):
+        return source, set()  # the image may have it, which the container's check will show
+    if source.startswith(("/", ".", "~")) or os.path.exists(local):
+        _require(companion, local)
+        return str(local.resolve()), folders_behind(local.resolve())
+
+    from harness.targets import hub  # slow to import
+
+    has_weights = role == ADAPTER or (role == DRAFT and not is_dummy)
+    model = Model.model_construct(
+        name=source, revision=companion.revision, weights="real" if has_weights else "dummy"
+    )
+    folder = hub.download(model, token, None, role, _CONFIGS[role])
+    _require(companion, folder)
+    return str(folder), {hub.hub_cache()}
+
+
+def folders_behind(path: Path) -> set[Path]:
+    """Returns a path and the folders that its symbolic links lead to."""
+    files = path.iterdir() if path.is_dir() else ()
+    return {path} | {file.resolve().parent for file in files if file.is_symlink()}
+
+
+def _require(companion: Companion, path: Path) -> None:
+    what = f"the {companion.role} {companion.name or companion.source}"
+    if not os.path.exists(path):
+        raise MachineError(f"{what} is not here: there is no {path}")
+    if companion.role == ADAPTER and not (path / _CONFIGS[ADAPTER]).is_file():
+        raise MachineError(f"{what} is no LoRA adapter: {path} has no {_CONFIGS[ADAPTER]}")
+
+
+def has_experts(folder: Path) -> bool:
+    parts = _language_parts(_read(folder))
+    return any(part.get(key) not in (None, 0, 1) for part in parts for key in _EXPERT_COUNTS)
+
+
+def attention_heads(folder: Path) -> int | None:
+    counts = [part.get(key) for part in _language_parts(_read(folder)) for key in _HEAD_COUNTS]
+    return next((count for count in reversed(counts) if type(count) is int), None)
+
+
+def with_fewer_layers(folder: Path, layers: int) -> tuple[Path, int]:
+    """Returns a copy of a model with at most `layers` layers, and how many the original has.
+
+    Unlike --hf-overrides, this works with every vLLM.
+    """
+    config, counts = _read(folder), []
+    for part in _language_parts(config):
+        for key in (key for key in _LAYER_COUNTS if type(part.get(key)) is int):
+            counts.append(part[key])
+            part[key] = min(layers, part[key])
+            for name, value in part.items():
+                # Such as `layer_types`, which must have an entry for each layer.
+                if isinstance(value, list) and len(value) == counts[-1] and "token" not in name:
+                    part[name] = value[:layers]
+    if not counts:
+        raise UsageError(f"{folder / 'config.json'} gives no number of layers to limit")
+    files = sorted(file.name for file in folder.iterdir() if file.name != "config.json")
+
+    def write(copy: Path) -> None:
+        (copy / "config.json").write_text(json.dumps(config))
+        for name in files:
+            (copy / name).symlink_to(folder / name)
+
+    entry = cache.entry_path("models", f"layers-{cache.digest([str(folder), files, config])}")
+    return cache.build_once(entry, write), counts[-1]
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}  # vLLM has other formats too, and its own words for a broken one
+    return config if isinstance(config, dict) else {}
+
+
+def _language_parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields a config, and the text model's config within a multimodal one."""
+    yield config
+    yield from (config[key] for key in _TEXT_MODELS if isinstance(config.get(key), dict))

@@ -13,6 +13,7 @@ def is_commit(name: str) -> bool:
 
 
 def release_of(name: str) -> Version | None:
+    """Returns the release that a name stands for, if any."""
     try:
         version = Version(name.removeprefix(COMMUNITY))
     except InvalidVersion:
@@ -21,7 +22,7 @@ def release_of(name: str) -> Version | None:
 
 
 def revision_of(name: str) -> str | None:
-    """In vLLM's repository."""
+    """Returns the tag or the commit that a name stands for in vLLM's repository."""
     if version := release_of(name):
         # A third party's post-release is one more build of the same source.
         return f"v{version.base_version if name.startswith(COMMUNITY) else version}"
@@ -29,7 +30,7 @@ def revision_of(name: str) -> str | None:
 
 
 def commit_in(version: str) -> str | None:
-    """The start of its hash, as a nightly's version has it."""
+    """Returns the abbreviated commit hash in a nightly's version."""
     found = re.search(r"[+.]g([0-9a-f]{7,40})", version)
     return found[1] if found else None
 

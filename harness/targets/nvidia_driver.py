@@ -25,7 +25,7 @@ class DriverError(UnavailableError):
 
 @dataclass(frozen=True)
 class Driver:
-    """What is not known of it rules out no build."""
+    """What is known of the NVIDIA driver. An unknown field rules out no build."""
 
     cuda: str | None = None  # the newest that it supports
     gpu_uuid: str | None = None  # of a GPU that a container can be given
@@ -34,9 +34,11 @@ class Driver:
     is_replaced: bool = False  # the user's settings may load another libcuda
 
     def runs(self, built: str) -> bool:
+        """Tells whether the driver itself supports a build for this version of CUDA."""
         return self.cuda is None or builds.runs(self.cuda, built)
 
     def may_run(self, built: str, in_image: bool) -> bool:
+        """Tells whether a build is worth trying, since another libcuda may be loaded."""
         return self.runs(built) or self.is_replaced or (in_image and self.has_datacenter_gpu)
 
     def require(self, built: str, name: str, in_image: bool = False) -> None:
@@ -45,7 +47,7 @@ class Driver:
 
 
 def variants_for(spec: Spec, driver: Driver, in_image: bool) -> list[str | None]:
-    """The builds of vLLM's own that are worth trying, in order. None is the default one."""
+    """Returns the CUDA variants of vLLM's build to try, in order. None is the default build."""
     built = builds.default_cuda(spec.value) if spec.form is SpecForm.RELEASE else NEWEST_CUDA
     if driver.runs(built):
         return [None]
@@ -60,7 +62,7 @@ def variants_for(spec: Spec, driver: Driver, in_image: bool) -> list[str | None]
 
 
 def require_runs(target: Target, runtime: Runtime, driver: Driver) -> None:
-    """For a target that is here, by its torch's CUDA."""
+    """Raises DriverError if the driver cannot run the CUDA of an installed target's torch."""
     built = target.cuda
     if not (built and driver.cuda) or driver.is_replaced or Version(driver.cuda) >= Version(built):
         return
@@ -74,7 +76,10 @@ def require_runs(target: Target, runtime: Runtime, driver: Driver) -> None:
 
 
 def _refusal_in_container(target: Target, runtime: Runtime, gpu: str, built: str) -> str | None:
-    """An image can bring a newer libcuda, and can demand more than the major version."""
+    """Tries CUDA in the image, and returns why it fails there, if it does.
+
+    An image can bring a newer libcuda, and can demand more than the major version.
+    """
     name = f"the image {target.image_name}"
     needs = NodeNeeds(name, target.python, target.image_id, (gpu,), read_only=target.mounts)
     asked = f"[driver(), os.environ.get({COMPATIBILITY_VARIABLE!r}, '')]"
@@ -96,7 +101,7 @@ def _refusal_in_container(target: Target, runtime: Runtime, gpu: str, built: str
 
 
 def may_replace_libcuda(scenario: Scenario | None) -> bool:
-    """Only the run itself can then show whether the driver is new enough."""
+    """Tells whether the settings may load another libcuda, so that only a run can check it."""
     own = scenario.env if scenario else {}
     if "LD_LIBRARY_PATH" in own or (scenario and scenario.container.entrypoint):
         return True
@@ -104,5 +109,5 @@ def may_replace_libcuda(scenario: Scenario | None) -> bool:
 
 
 def _is_on(value: str) -> bool:
-    """As vLLM reads its switch for forward compatibility."""
+    """Reads the switch for forward compatibility as vLLM does."""
     return value.strip().lower() in ("1", "true")

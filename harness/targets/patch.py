@@ -49,109 +49,10 @@ _TRAPS = {
 }
 
 
-#: Running git, whatever repository or settings surround the harness.
-
-
-class GitRefusal(Exception):
-    """In git's own words."""
-
-
-def git(folder: Path, *arguments: str, data: bytes = b"", also_fine: int = 0, **env: str) -> bytes:
-    # Under a hook or `git bisect`, git's variables name another repository.
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("GIT_") or name.startswith("GIT_CONFIG")
-    }
-    try:
-        done = subprocess.run(
-            ["git", "-C", folder, *arguments],
-            input=data,
-            capture_output=True,
-            env=inherited | {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0"} | env,
-        )
-    except FileNotFoundError:
-        raise MachineError("a patch needs git, which is not installed") from None
-    if done.returncode not in (0, also_fine):
-        lines = done.stderr.decode(errors="replace").splitlines()
-        said = [line.removeprefix("error: ").removeprefix("fatal: ") for line in lines[:4]]
-        raise GitRefusal("; ".join(said))
-    return done.stdout
-
-
-def git_apply(folder: Path, diff: bytes, *arguments: str) -> bytes:
-    """`folder` is no repository, and none above it counts."""
-    return git(
-        folder,
-        *("apply", "--whitespace=nowarn", *arguments),
-        data=diff,
-        GIT_DIR=os.devnull,
-        GIT_CONFIG_GLOBAL=os.devnull,
-        GIT_CONFIG_NOSYSTEM="1",
-    )
-
-
-#: What a change to each file of vLLM's repository means for a build that exists already.
-
-
-def is_laid_over(path: str) -> bool:
-    is_bytecode = path.endswith(".pyc")
-    return path.startswith(f"{PACKAGE}/") and not (is_bytecode or _PROSE.search(path))
-
-
-def why_it_needs_a_build(path: str) -> str | None:
-    top = PurePosixPath(path).parts[0]
-    if top in _NOT_SHIPPED or _PROSE.search(path) or _FOR_DEVELOPERS.fullmatch(path):
-        return None
-    if top in _BUILD_FOLDERS or _BUILD.fullmatch(path):
-        return "how vLLM is built"
-    if top in _NATIVE_FOLDERS or _NATIVE.search(path):
-        return "native code"
-    return "vLLM's requirements" if top.startswith("requirements") else None
-
-
-#: A developer's own changes in a clone of vLLM. The clone is only read.
-
-
-def changes_in(folder: Path) -> tuple[bytes, str]:
-    """Committed or not, and the commit that they start from."""
-    try:
-        top = Path(os.fsdecode(git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
-        if not (top / PACKAGE / "__init__.py").is_file():
-            raise GitRefusal(f"{top} has no {PACKAGE}/__init__.py")
-        if git(top, "ls-files", "--unmerged"):
-            raise UsageError(f"the patch {folder} has conflicts that are not resolved")
-        base = _base(top)
-        diff = git(top, "diff-index", *_FORM, *_PREFIXES, "--ignore-submodules", base, "--")
-        new = git(top, "ls-files", "-z", "--others", "--exclude-standard", "--", PACKAGE, "csrc")
-        for name in map(os.fsdecode, filter(None, new.split(b"\0"))):
-            pair = ("--", os.devnull, name)
-            diff += git(top, "diff", "--no-index", *_FORM, *_PREFIXES, *pair, also_fine=1)
-    except GitRefusal as error:
-        raise UsageError(f"the patch {folder} is not a git checkout of vLLM: {error}") from None
-    return diff, base
-
-
-def _base(top: Path) -> str:
-    """The newest commit of its history that is on main, on a release's branch or in a release."""
-
-    def words(*arguments: str) -> list[str]:
-        return git(top, *arguments).decode(errors="replace").split()
-
-    def refs(*patterns: str) -> list[str]:
-        return words("for-each-ref", "--format=%(refname)", *patterns)
-
-    # A local main may hold the very commits in question.
-    own = words("rev-parse", "--symbolic-full-name", "HEAD")
-    mains = refs(*_PUBLISHED) or [ref for ref in refs(*_LOCAL) if ref not in own]
-    return words("merge-base", "HEAD", *([*mains, *refs(_RELEASES)] or ["HEAD"]))[0]
-
-
-#: A diff that has been read and found fit to lay over a build. git does the parsing.
-
-
 @dataclass(frozen=True)
 class Patch:
+    """A diff that has been checked, and can be applied to an installed vLLM without a build."""
+
     source: str  # for --patch, or pr:N
     origin: str  # in words
     diff: bytes
@@ -165,7 +66,7 @@ class Patch:
 
 
 def read_patch(path: Path) -> Patch:
-    """Of a file or a checkout."""
+    """Reads a diff file, or the changes in a checkout."""
     if path.is_dir():
         diff, base = changes_in(path)
         return checked_patch(str(path), f"{path} since {base[:10]}", diff)
@@ -179,7 +80,7 @@ def read_patch(path: Path) -> Patch:
 
 
 def snapshot(path: Path) -> Path:
-    """A file that is named by the patch's content, and that later edits do not reach."""
+    """Saves a patch in the cache, where later edits do not reach it, and returns that file."""
     patch = read_patch(path)
 
     def save(folder: Path) -> None:
@@ -189,6 +90,8 @@ def snapshot(path: Path) -> Path:
 
 
 def checked_patch(source: str, origin: str, diff: bytes) -> Patch:
+    """Makes a Patch, or raises UsageError if the diff is malformed or needs a build."""
+
     def mistake(text: str) -> UsageError:
         return UsageError(f"the patch {origin} {text}")
 
@@ -199,8 +102,8 @@ def checked_patch(source: str, origin: str, diff: bytes) -> Patch:
             raise mistake(text)
     try:
         strip = _prefix_length(diff)
-        added, paths = _survey(diff, strip)
-        paths = sorted({*paths, *_survey(diff, strip, "--reverse")[1]})
+        added, paths = _numstat(diff, strip)
+        paths = sorted({*paths, *_numstat(diff, strip, "--reverse")[1]})
     except GitRefusal as error:
         cause = "it has no unified diff" if "No valid patches" in str(error) else error
         raise mistake(f"cannot be read: {cause}. Make it with git diff or diff -u") from None
@@ -239,11 +142,11 @@ def _as_git_wrote_it(content: bytes) -> bytes:
 
 
 def _prefix_length(diff: bytes) -> int:
-    """How many folders stand before the repository's root. A clone may be called vllm too."""
+    """Counts the folders before the repository's root. A clone may be called vllm too."""
     best = 1
     for strip in range(_DEEPEST_PREFIX):
         with suppress(GitRefusal):
-            paths = [path.split("/") for path in _survey(diff, strip)[1]]
+            paths = [path.split("/") for path in _numstat(diff, strip)[1]]
             tops = {parts[0] for parts in paths if parts[1:]}
             if tops & {*TOP_FOLDERS} and (strip < 2 or PACKAGE in tops):
                 return strip
@@ -253,15 +156,107 @@ def _prefix_length(diff: bytes) -> int:
     return best
 
 
-def _survey(diff: bytes, strip: int, *options: str) -> tuple[int, list[str]]:
-    """The number of added lines, and the files."""
+def _numstat(diff: bytes, strip: int, *options: str) -> tuple[int, list[str]]:
+    """Returns the number of lines that a diff adds, and its files."""
     listed = git_apply(Path("/"), diff, "--numstat", "-z", f"-p{strip}", *options)
     rows = [os.fsdecode(row).split("\t", 2) for row in listed.split(b"\0") if row]
     return sum(int(row[0]) for row in rows if row[0].isdigit()), [row[2] for row in rows]
 
 
 def _lines_with_plus(diff: bytes) -> int:
-    """Not those of the commits' messages."""
+    """Counts the lines that look added, but for those in commit messages."""
     mails = re.split(rb"(?m)^From [0-9a-f]{40} ", diff)
     hunks = b"\n".join(mail.partition(b"\n@@ -")[2] for mail in mails)
     return len(re.findall(rb"(?m)^\+(?!\+\+ )", hunks))
+
+
+class GitRefusal(Exception):
+    """A git command failed. The message is git's own."""
+
+
+def git(folder: Path, *arguments: str, data: bytes = b"", also_fine: int = 0, **env: str) -> bytes:
+    """Runs git in `folder`, whatever repository the harness itself was started in."""
+    # Under a hook or `git bisect`, git's variables name another repository.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("GIT_") or name.startswith("GIT_CONFIG")
+    }
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *arguments],
+            input=data,
+            capture_output=True,
+            env=inherited | {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0"} | env,
+        )
+    except FileNotFoundError:
+        raise MachineError("a patch needs git, which is not installed") from None
+    if done.returncode not in (0, also_fine):
+        lines = done.stderr.decode(errors="replace").splitlines()
+        said = [line.removeprefix("error: ").removeprefix("fatal: ") for line in lines[:4]]
+        raise GitRefusal("; ".join(said))
+    return done.stdout
+
+
+def git_apply(folder: Path, diff: bytes, *arguments: str) -> bytes:
+    """Runs `git apply` on a plain folder, ignoring any repository above it and git's settings."""
+    return git(
+        folder,
+        *("apply", "--whitespace=nowarn", *arguments),
+        data=diff,
+        GIT_DIR=os.devnull,
+        GIT_CONFIG_GLOBAL=os.devnull,
+        GIT_CONFIG_NOSYSTEM="1",
+    )
+
+
+def is_laid_over(path: str) -> bool:
+    """Tells whether a file of vLLM's repository is one that a patch replaces in a build."""
+    is_bytecode = path.endswith(".pyc")
+    return path.startswith(f"{PACKAGE}/") and not (is_bytecode or _PROSE.search(path))
+
+
+def why_it_needs_a_build(path: str) -> str | None:
+    """Returns what a change to this file affects, if only a new build could include it."""
+    top = PurePosixPath(path).parts[0]
+    if top in _NOT_SHIPPED or _PROSE.search(path) or _FOR_DEVELOPERS.fullmatch(path):
+        return None
+    if top in _BUILD_FOLDERS or _BUILD.fullmatch(path):
+        return "how vLLM is built"
+    if top in _NATIVE_FOLDERS or _NATIVE.search(path):
+        return "native code"
+    return "vLLM's requirements" if top.startswith("requirements") else None
+
+
+def changes_in(folder: Path) -> tuple[bytes, str]:
+    """Returns a clone's own changes, committed or not, and their base. The clone is only read."""
+    try:
+        top = Path(os.fsdecode(git(folder, "rev-parse", "--show-toplevel").removesuffix(b"\n")))
+        if not (top / PACKAGE / "__init__.py").is_file():
+            raise GitRefusal(f"{top} has no {PACKAGE}/__init__.py")
+        if git(top, "ls-files", "--unmerged"):
+            raise UsageError(f"the patch {folder} has conflicts that are not resolved")
+        base = _base(top)
+        diff = git(top, "diff-index", *_FORM, *_PREFIXES, "--ignore-submodules", base, "--")
+        new = git(top, "ls-files", "-z", "--others", "--exclude-standard", "--", PACKAGE, "csrc")
+        for name in map(os.fsdecode, filter(None, new.split(b"\0"))):
+            pair = ("--", os.devnull, name)
+            diff += git(top, "diff", "--no-index", *_FORM, *_PREFIXES, *pair, also_fine=1)
+    except GitRefusal as error:
+        raise UsageError(f"the patch {folder} is not a git checkout of vLLM: {error}") from None
+    return diff, base
+
+
+def _base(top: Path) -> str:
+    """Returns HEAD's newest ancestor that is on main, on a release branch or in a release."""
+
+    def words(*arguments: str) -> list[str]:
+        return git(top, *arguments).decode(errors="replace").split()
+
+    def refs(*patterns: str) -> list[str]:
+        return words("for-each-ref", "--format=%(refname)", *patterns)
+
+    # A local main may hold the very commits in question.
+    own = words("rev-parse", "--symbolic-full-name", "HEAD")
+    mains = refs(*_PUBLISHED) or [ref for ref in refs(*_LOCAL) if ref not in own]
+    return words("merge-base", "HEAD", *([*mains, *refs(_RELEASES)] or ["HEAD"]))[0]

@@ -70,7 +70,10 @@ def write_from(file_name: str) -> None:
 
 
 def pin(site: str, root: "str | None" = None) -> None:
-    """Ray and `python -m` put the working folder first, which may be a checkout of vLLM."""
+    """Makes `import vllm` find the patched copy.
+
+    Ray and `python -m` put the working folder first, which may be a checkout of vLLM.
+    """
     module = _PIN.format(root=repr(root) if root else "__file__.rpartition('/')[0]")
     os.makedirs(site, exist_ok=True)
     for suffix, text in ((".py", module), (".pth", "import _patched_vllm\n")):
@@ -79,7 +82,7 @@ def pin(site: str, root: "str | None" = None) -> None:
 
 
 def faults(hashes: "dict[str, str | None]") -> "list[str]":
-    """Why an import would not get these very files."""
+    """Returns the reasons why an import would not get the files with these hashes."""
     sys.dont_write_bytecode = True
     root, found = os.path.dirname(package_folder()), []
     for name, expected in hashes.items():

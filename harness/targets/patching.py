@@ -3,7 +3,6 @@
 import base64
 import glob
 import hashlib
-import json
 import os
 import re
 import shutil
@@ -21,9 +20,9 @@ from harness.core.plan import NodeNeeds
 from harness.core.target import AppliedPatch, Target
 from harness.core.text import counted, progress
 from harness.targets import patch_script
-from harness.targets.additions import point_here, script_text
+from harness.targets.additions import script_text, write_relocatable_script
 from harness.targets.patch import GitRefusal, Patch, git_apply, some_of
-from harness.targets.probe import EnvironmentInfo
+from harness.targets.probe import EnvironmentInfo, json_printed
 from harness.targets.uv import run_uv
 
 Files = dict[str, str | None]  # as patch_script has them
@@ -34,21 +33,24 @@ _EDITABLE_HOOK = re.compile(rb"import __editable___vllm_\d")
 _WORTH_SHARING = 1 << 20
 
 
-#: From patches and a target's own files to the patched files, and the proof that it has them.
-
-
 @dataclass(frozen=True)
 class PatchedFiles:
+    """The new content of each file that the patches change in one target."""
+
     package: str  # the original's folder, as the target sees it
     files: Files
 
 
 def script_calling(call: str) -> str:
+    """Returns the text of patch_script.py with a call appended."""
     return f"{Path(__file__).with_name('patch_script.py').read_text()}\n{call}\n"
 
 
 def changes_for(patches: Sequence[Patch], runtime: Runtime, needs: NodeNeeds) -> PatchedFiles:
-    """Raises UnavailableError if they do not fit, so that a search tries another version."""
+    """Applies patches to copies of a target's files.
+
+    Raises UnavailableError if they do not fit, so that a search tries another version.
+    """
     names = sorted({name for patch in patches for name in patch.files})
     found = _ask(runtime, needs, "read", names)
     if not found["package"]:
@@ -72,6 +74,7 @@ def changes_for(patches: Sequence[Patch], runtime: Runtime, needs: NodeNeeds) ->
 
 
 def require_imported(changes: PatchedFiles, runtime: Runtime, needs: NodeNeeds) -> None:
+    """Raises UnavailableError unless the target's Python would import the patched files."""
     hashes = {
         name: None if content is None else hashlib.sha256(base64.b64decode(content)).hexdigest()
         for name, content in changes.files.items()
@@ -81,7 +84,7 @@ def require_imported(changes: PatchedFiles, runtime: Runtime, needs: NodeNeeds) 
 
 
 def labelled(target: Target, patches: Sequence[Patch]) -> Target:
-    """The version says so, since that is what every output shows."""
+    """Records the patches in a target, and in its version, since every output shows that."""
     applied = []
     for patch in patches:
         progress(f"Patched {counted(len(patch.files), 'file')} with {patch.origin}")
@@ -113,22 +116,21 @@ def _apply(patch: Patch, folder: Path, target: str) -> None:
 
 
 def _ask(runtime: Runtime, needs: NodeNeeds, function: str, argument: object) -> Any:
+    """Calls a function of patch_script.py inside the target."""
     script = script_calling(f"print('\\n' + json.dumps({function}({argument!r})))")
     printed = runtime.run_python(needs, script)
     try:
-        return json.loads(printed.strip().rpartition("\n")[2])
+        return json_printed(printed)
     except ValueError as error:
         raise MachineError(f"cannot look at the files of {needs.name}") from error
 
 
-#: An environment that has its own, patched `vllm`, and links to all else in the original.
-#:
-#: A folder on PYTHONPATH would not do: a process that sets or drops that variable would run the
-#: original without a sign. Here, whatever starts this Python gets the patch.
-
-
 def environment_patched(original: EnvironmentInfo, changes: PatchedFiles) -> Path:
-    """The Python of the overlay, which needs the original to stay."""
+    """Makes an environment with its own, patched `vllm`, and returns its Python.
+
+    All else links to the original, which has to stay. A folder on PYTHONPATH would not do: a
+    process that sets or drops that variable would silently run the original.
+    """
     package = Path(changes.package)
 
     def build(folder: Path) -> None:
@@ -168,7 +170,7 @@ def _state_of(package: Path) -> list[tuple[str, int, int]]:
 
 
 def _copy(old: str, new: str) -> None:
-    """Source is not shared, or an edit of the original would reach a run that is under way."""
+    """Copies source, which an edit must not reach during a run, and links large binaries."""
     if os.path.getsize(old) > _WORTH_SHARING and not old.endswith(".py"):
         with suppress(OSError):  # another file system, or another owner
             os.link(os.path.realpath(old), new)
@@ -187,14 +189,14 @@ def _link_packages(sites: list[Path], site: Path) -> None:
 
 
 def _link_commands(original: EnvironmentInfo, folder: Path) -> None:
-    """Those that start the original's Python, such as `ray`, start this one."""
-    point_here(folder / "vllm", Path(original.executable).read_bytes())
+    """Links the original's commands. Scripts such as `ray` are rewritten to use the new Python."""
+    write_relocatable_script(folder / "vllm", Path(original.executable).read_bytes())
     beside = Path(original.python).parent
     ways = (os.fsencode(beside / "python"), b"'''exec' \"$(dirname")
     for command in beside.iterdir():
         head = (text := script_text(command))[:1000]
         if any(way in head for way in ways) and not (folder / command.name).exists():
-            point_here(folder / command.name, text)
+            write_relocatable_script(folder / command.name, text)
     _link(beside.iterdir(), folder)
 
 

@@ -48,6 +48,7 @@ def main() -> None:
 
 
 def _stated(package: str, name: str, pattern: "re.Pattern[str]") -> "str | None":
+    """Searches one file of a package for a pattern, without importing the package."""
     spec = util.find_spec(package)
     for folder in spec.submodule_search_locations or [] if spec else []:
         if os.path.isfile(path := os.path.join(folder, name)):
@@ -58,7 +59,7 @@ def _stated(package: str, name: str, pattern: "re.Pattern[str]") -> "str | None"
 
 
 def _vocabulary(package: str) -> "dict[str, list[str]]":
-    """From the source, since `--help` takes long, and fails where there is no GPU."""
+    """Reads vLLM's flags and variables from its source: `--help` is slow, and needs a GPU."""
 
     def text(*patterns: str) -> str:
         root, texts = glob.escape(package), []

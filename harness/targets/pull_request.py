@@ -26,10 +26,97 @@ _TOKENS = ("GH_TOKEN", "GITHUB_TOKEN")
 _FURTHEST_BACK = 20
 
 
-#: Asking GitHub's REST API about vLLM's repository.
+class _Commit(BaseModel):
+    """A commit, as GitHub's API gives it."""
+
+    sha: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
+
+
+class _Branch(_Commit):
+    """The branch that a pull request is to be merged into."""
+
+    ref: str
+
+
+class _Pull(BaseModel):
+    """The fields that are needed of GitHub's answer for a pull request."""
+
+    state: str
+    base: _Branch
+    head: _Commit
+
+
+class _Comparison(BaseModel):
+    """The fields that are needed of GitHub's comparison of two commits."""
+
+    merge_base_commit: _Commit
+
+
+@dataclass(frozen=True)
+class PullRequest:
+    """A pull request as a patch, and the built commit to apply it to."""
+
+    base: Spec
+    patch: Patch
+
+
+def base_of(spec: str, device: str, settings: Settings) -> str | None:
+    """The `--vllm` value of what a `pr:N` is laid over, and None for any other target."""
+    parsed = parse_spec(spec)
+    if parsed.form is not SpecForm.PULL_REQUEST:
+        return None
+    return str(pull_request(parsed, device, settings).base)
+
+
+def pull_request(spec: Spec, device: str, settings: Settings) -> PullRequest:
+    return _look_up(address(), spec, device, settings.wheel_index)
+
+
+@cache  # a push must not part a run from its base
+def _look_up(_address: str, spec: Spec, device: str, wheel_index: str) -> PullRequest:
+    try:
+        pull = get_json(f"pulls/{spec.value}", _Pull)
+    except UnavailableError as error:
+        raise UsageError(f"--vllm {spec}: there is no such pull request ({error})") from None
+    # `base.sha` lags behind the branch, but the branch may come to contain a closed request.
+    tip = quote(pull.base.ref) if pull.state == "open" else pull.base.sha
+    # By its hash, a fork's commit is in vLLM's repository too, even once the fork is gone.
+    head = pull.head.sha
+    start = get_json(f"compare/{tip}...{head}?per_page=1", _Comparison).merge_base_commit.sha
+    diff = get(f"compare/{start}...{head}", "application/vnd.github.diff")
+    patch = checked_patch(str(spec), f"{spec} ({start[:10]}..{head[:10]})", diff)
+    return PullRequest(_nearest_build(spec, start, device, wheel_index), patch)
+
+
+def _nearest_build(spec: Spec, start: str, device: str, wheel_index: str) -> Spec:
+    """Returns the newest commit at or before `start` that has a wheel."""
+
+    def is_built(commit: str) -> bool:
+        index = wheels.index_of(Spec(SpecForm.COMMIT, commit), device, wheel_index)
+        try:
+            wheels.require_reachable(f"{index}/vllm/")
+        except MachineError as error:  # with the index out of reach, an image may still do
+            return not isinstance(error, UnavailableError)
+        return True
+
+    if is_built(start):
+        return Spec(SpecForm.COMMIT, start)
+    history = get_json(f"commits?sha={start}&per_page={_FURTHEST_BACK + 1}", list[_Commit])
+    for distance, commit in enumerate(history[1:], 1):
+        if is_built(commit.sha):
+            progress(
+                f"{spec} starts from {start[:10]}, which has no build, so it is laid over "
+                f"{commit.sha[:10]}, {counted(distance, 'commit')} earlier"
+            )
+            return Spec(SpecForm.COMMIT, commit.sha)
+    raise UnavailableError(
+        f"{spec} starts from {start[:10]}, and neither that nor the {_FURTHEST_BACK} commits "
+        f"before it have a build for {device}; save its diff, and give that to --patch"
+    )
 
 
 def address() -> str:
+    """Returns the URL of vLLM's repository in GitHub's REST API."""
     chosen = os.environ.get("VLLM_HARNESS_GITHUB_API")
     return (chosen or "https://api.github.com/repos/vllm-project/vllm").rstrip("/")
 
@@ -74,83 +161,3 @@ def _refusal(error: urllib.error.HTTPError, url: str, variable: str | None) -> M
     if error.code in (406, 422):
         return MachineError(f"GitHub finds {url} too large; check it out, and name that as --patch")
     return MachineError(f"GitHub answers {error.code} {error.reason} for {url}")
-
-
-#: `pr:N`: a pull request's diff, and the commit whose build it is laid over.
-
-
-class _Commit(BaseModel):
-    sha: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
-
-
-class _Branch(_Commit):
-    ref: str
-
-
-class _Pull(BaseModel):
-    state: str
-    base: _Branch
-    head: _Commit
-
-
-class _Comparison(BaseModel):
-    merge_base_commit: _Commit
-
-
-@dataclass(frozen=True)
-class PullRequest:
-    base: Spec
-    patch: Patch
-
-
-def base_of(spec: str, device: str, settings: Settings) -> str | None:
-    """The `--vllm` value of what a `pr:N` is laid over, and None for any other target."""
-    parsed = parse_spec(spec)
-    if parsed.form is not SpecForm.PULL_REQUEST:
-        return None
-    return str(pull_request(parsed, device, settings).base)
-
-
-def pull_request(spec: Spec, device: str, settings: Settings) -> PullRequest:
-    return _look_up(address(), spec, device, settings.wheel_index)
-
-
-@cache  # a push must not part a run from its base
-def _look_up(_address: str, spec: Spec, device: str, wheel_index: str) -> PullRequest:
-    try:
-        pull = get_json(f"pulls/{spec.value}", _Pull)
-    except UnavailableError as error:
-        raise UsageError(f"--vllm {spec}: there is no such pull request ({error})") from None
-    # `base.sha` lags behind the branch, but the branch may come to contain a closed request.
-    tip = quote(pull.base.ref) if pull.state == "open" else pull.base.sha
-    # By its hash, a fork's commit is in vLLM's repository too, even once the fork is gone.
-    head = pull.head.sha
-    start = get_json(f"compare/{tip}...{head}?per_page=1", _Comparison).merge_base_commit.sha
-    diff = get(f"compare/{start}...{head}", "application/vnd.github.diff")
-    patch = checked_patch(str(spec), f"{spec} ({start[:10]}..{head[:10]})", diff)
-    return PullRequest(_nearest_build(spec, start, device, wheel_index), patch)
-
-
-def _nearest_build(spec: Spec, start: str, device: str, wheel_index: str) -> Spec:
-    def is_built(commit: str) -> bool:
-        index = wheels.index_of(Spec(SpecForm.COMMIT, commit), device, wheel_index)
-        try:
-            wheels.require_reachable(f"{index}/vllm/")
-        except MachineError as error:  # with the index out of reach, an image may still do
-            return not isinstance(error, UnavailableError)
-        return True
-
-    if is_built(start):
-        return Spec(SpecForm.COMMIT, start)
-    history = get_json(f"commits?sha={start}&per_page={_FURTHEST_BACK + 1}", list[_Commit])
-    for distance, commit in enumerate(history[1:], 1):
-        if is_built(commit.sha):
-            progress(
-                f"{spec} starts from {start[:10]}, which has no build, so it is laid over "
-                f"{commit.sha[:10]}, {counted(distance, 'commit')} earlier"
-            )
-            return Spec(SpecForm.COMMIT, commit.sha)
-    raise UnavailableError(
-        f"{spec} starts from {start[:10]}, and neither that nor the {_FURTHEST_BACK} commits "
-        f"before it have a build for {device}; save its diff, and give that to --patch"
-    )

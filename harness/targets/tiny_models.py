@@ -24,7 +24,7 @@ def tiny_model(name: str, topology: Topology, context: int) -> Path:
 
 
 def tiny_files(name: str, topology: Topology, context: int) -> dict[str, Any]:
-    """Of a model that divides evenly over the topology, and holds `context` tokens."""
+    """Returns the files of a model that divides over the topology and holds `context` tokens."""
     return {
         "config.json": _config(name, topology, context),
         "tokenizer.json": _tokenizer(),

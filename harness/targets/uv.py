@@ -31,14 +31,14 @@ _OF_THE_MACHINE = re.compile(r"No space left|Failed to fetch|401 Unauthorized|40
 
 
 def own_download_cache() -> Path | None:
-    """The harness's own, which it may clean, unless the user has named one."""
+    """Returns the uv cache that the harness may clean, or None if the user has named one."""
     return None if "UV_CACHE_DIR" in os.environ else cache_folder() / "downloads"
 
 
 def run_uv(
     doing: str, *arguments: str | Path, only_index: str | None = None, **variables: str
 ) -> None:
-    """Shows uv's progress. Raises UnavailableError if no package fits."""
+    """Runs uv and shows its progress. Raises UnavailableError if no package fits."""
     env = _environment(os.environ) | variables
     if downloads := own_download_cache():
         env["UV_CACHE_DIR"] = str(downloads)

@@ -24,8 +24,6 @@ from harness.targets.dating import install_as_of, release_day
 from harness.targets.probe import EnvironmentInfo, probe
 from harness.targets.uv import run_uv
 
-#: Environments that hold one of vLLM's own wheels.
-
 
 def environment(name: str, version: str, recipe: object, install: Callable[[Path], None]) -> Path:
     """The Python of a cached environment; `install` gets the Python of an empty one."""
@@ -53,11 +51,11 @@ def pip_install(python: Path, what: str, *arguments: str | Path) -> None:
 def newest_version(index: str | None = None, **variables: str) -> str:
     """The newest vLLM on the package index, or on one of vLLM's own indexes."""
     with tempfile.TemporaryDirectory() as folder:
-        wanted, pinned = Path(folder, "wanted.txt"), Path(folder, "pinned.txt")
-        wanted.write_text("vllm\n")
+        requirements, pinned = Path(folder, "requirements.txt"), Path(folder, "pinned.txt")
+        requirements.write_text("vllm\n")
         run_uv(
             f"find vLLM on {index.rpartition('@')[2] if index else 'the package index'}",
-            *("pip", "compile", wanted, "--output-file", pinned, "--quiet", "--no-deps"),
+            *("pip", "compile", requirements, "--output-file", pinned, "--quiet", "--no-deps"),
             *("--no-header", "--no-annotate", "--refresh-package", "vllm", "--only-binary", "vllm"),
             *("--python", sys.executable, *(("--prerelease", "allow") if index else ())),
             only_index=index,
@@ -69,7 +67,10 @@ def newest_version(index: str | None = None, **variables: str) -> str:
 def official_environment(
     spec: Spec, device: str, wheel_index: str, day: date | None, variant: str | None = None
 ) -> Path:
-    """`spec` is a release, a commit or nightly. `day` outranks a release's own."""
+    """Installs the wheel of a release, a commit or nightly once, and returns its Python.
+
+    `day` is the date of its dependencies, in place of a release's own.
+    """
     index, version = None, spec.value
     arguments = ["--only-binary", "vllm"]
     if spec.form is not SpecForm.RELEASE or device != "cuda" or variant:
@@ -103,12 +104,13 @@ def official_environment(
 
 
 def index_of(spec: Spec, device: str, wheel_index: str, variant: str | None = None) -> str:
+    """Returns the URL of vLLM's own wheel index for a build."""
     folder = "cpu" if device == "cpu" else variant
     return f"{wheel_index.rstrip('/')}/{spec}{f'/{folder}' if folder else ''}"
 
 
 def _add_with_matching_torch(python: Path, add_all: Callable[..., None]) -> None:
-    """uv's `auto` would go by the driver, whose CUDA can be another than the wheel's."""
+    """Installs the torch for the wheel's CUDA. uv's `auto` would go by the driver's instead."""
     if built := _cuda_of_wheel(_describe(python)):
         try:
             add_all("--torch-backend", variant_for(built))
@@ -119,7 +121,7 @@ def _add_with_matching_torch(python: Path, add_all: Callable[..., None]) -> None
 
 
 def _require_matching_torch(python: Path) -> None:
-    """The wheel loads the CUDA runtime that torch brings, which is named by its major version."""
+    """Refuses a torch for another major CUDA version, since the wheel loads torch's runtime."""
     found = _describe(python)
     if (built := _cuda_of_wheel(found)) and found.cuda and major(built) != major(found.cuda):
         raise UnavailableError(
@@ -137,6 +139,8 @@ def _cuda_of_wheel(found: EnvironmentInfo) -> str | None:
 
 
 def version_on(index: str, spec: Spec) -> str:
+    """Returns the version of vLLM on an index. It is cached, except for nightly."""
+
     def look_up() -> str:
         require_reachable(f"{index}/vllm/")
         return newest_version(index)
@@ -165,10 +169,8 @@ def require_reachable(url: str) -> None:
         raise MachineError(f"cannot reach {url}: {getattr(error, 'reason', error)}") from error
 
 
-#: Which release `latest` is, and which it was when the package index last answered.
-
-
 def latest_release(may_be_stale: bool) -> str:
+    """Returns the newest release, or with `may_be_stale` the last answer if the index is down."""
     record = cache.entry_path("versions", "latest")
     can_do_without = may_be_stale and record.is_file()
     try:

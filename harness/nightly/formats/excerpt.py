@@ -24,48 +24,52 @@ from harness.core.topology import Topology
 LONGEST_LINE = 2000
 _LEAST_QUOTA = 10
 _PARTS = 6  # of a writer's quota: head, tail, errors, marks of a rank, before and after a cause
-_TROUBLE = re.compile(r"\bERROR\b|\bCRITICAL\b|Traceback \(most|Error\b|Fatal|terminate called")
+_ERROR_WORDS = re.compile(r"\bERROR\b|\bCRITICAL\b|Traceback \(most|Error\b|Fatal|terminate called")
 
 _Writer = tuple[bytes, bytes]  # a node and a pid
 _Raw = tuple[int, float, bytes]
 
 
 class ExcerptLine(NamedTuple):
+    """One log line as the page shows it. page.js reads the fields by position."""
+
     number: int  # in combined.log
     time: float
     text: str
     head: int  # the length of its prefix and its logger's header
-    is_trouble: bool
+    is_error_line: bool
     left_out: int  # of its writer's lines, just before it
 
 
 @dataclass
 class Lane:
+    """One process on the page: its log lines, its start and its exit. Helpers share a lane."""
+
     label: str
     position: str = ""
     lines: list[ExcerptLine] = field(default_factory=list)
     total: int = 0
     active: set[float] = field(default_factory=set)  # when it printed, the lines left out too
-    born: float | None = None
+    started: float | None = None
     exit: Event[ExitFields] | None = None
 
 
-class _Sieve:
-    """One writer's first and last lines, its first errors, and what surrounds the causes."""
+class _LineSampler:
+    """Keeps a process's first and last lines, its first errors, and those around the causes."""
 
     def __init__(self, quota: int) -> None:
         self.kept: dict[int, _Raw] = {}  # by their place among this writer's lines
         self.recent: deque[_Raw] = deque(maxlen=quota)
         self.active: set[float] = set()
         self.count = 0
-        self.quota = self.owed = self.errors = self.marks = quota
+        self.quota = self.to_keep = self.errors = self.marks = quota
 
     def add(self, row: _Raw) -> None:
         self.count += 1
         self.recent.append(row)
         text = row[2]
-        if self.owed:
-            self.owed -= 1
+        if self.to_keep:
+            self.to_keep -= 1
         elif self.errors and (b"ERROR" in text or b"Error" in text or b"Traceback" in text):
             self.errors -= 1
         elif self.marks and (b"world_size=" in text or b"load model" in text):
@@ -75,23 +79,27 @@ class _Sieve:
             return
         self.kept[self.count] = row
 
-    def keep_surroundings(self) -> None:
+    def keep_context(self) -> None:
+        """Keeps the lines just before this moment, and as many after it."""
         self.kept.update(enumerate(self.recent, self.count - len(self.recent) + 1))
-        self.owed = self.quota
+        self.to_keep = self.quota
 
 
 def lanes_of(recording: Recording, lines: Collection[int], budget: int) -> list[Lane]:
-    """`lines` are those of the causes, and `budget` is about the most bytes to keep."""
+    """Splits a recording's log by process, keeping about `budget` bytes.
+
+    `lines` are the numbers of the causes' lines, whose context is always kept.
+    """
     keys = recording.manifest["topology"]
     roster = Roster(Topology(keys["dp"], keys["tp"], keys["pp"], keys["ep"]))
-    born, exits = _meet_processes(recording, roster)
-    sieves = _sift(recording, lines, budget)
+    started, exits = _starts_and_exits(recording, roster)
+    samplers = _sample(recording, lines, budget)
     rows = [
         (Line(number, time, int(node), int(pid), raw.decode(errors="replace")), place - before - 1)
-        for (node, pid), sieve in sieves.items()
-        for places in [sorted(sieve.kept)]
+        for (node, pid), sampler in samplers.items()
+        for places in [sorted(sampler.kept)]
         for before, place in zip([0, *places], places, strict=False)
-        for number, time, raw in [sieve.kept[place]]
+        for number, time, raw in [sampler.kept[place]]
     ]
     shown: dict[Process, list[ExcerptLine]] = defaultdict(list)
     for line, left_out in sorted(rows, key=lambda row: row[0].number):
@@ -109,19 +117,23 @@ def lanes_of(recording: Recording, lines: Collection[int], budget: int) -> list[
         lane = lanes.setdefault(label, Lane(label, "" if rank is None else roster.position(rank)))
         lane.lines = sorted([*lane.lines, *shown[process]])
         lane.total += sum(1 + line.left_out for line in shown[process])
-        sieve = sieves.get((b"%d" % process.node, b"%d" % process.pid))
-        lane.active |= {*(line.time for line in shown[process]), *(sieve.active if sieve else ())}
+        sampler = samplers.get((b"%d" % process.node, b"%d" % process.pid))
+        lane.active |= {
+            *(line.time for line in shown[process]),
+            *(sampler.active if sampler else ()),
+        }
         if not is_helper:
-            lane.born, lane.exit = born.get(process), exits.get(process)
-    for rank in range(roster.topology.world_size):  # that a rank never came is worth seeing
+            lane.started, lane.exit = started.get(process), exits.get(process)
+    for rank in range(roster.topology.world_size):  # a rank that never started gets a lane too
         lanes.setdefault(f"rank{rank}", Lane(f"rank{rank}", roster.position(rank)))
     return sorted(lanes.values(), key=_order)
 
 
-def _meet_processes(
+def _starts_and_exits(
     recording: Recording, roster: Roster
 ) -> tuple[dict[Process, float], dict[Process, Event[ExitFields]]]:
-    born: dict[Process, float] = {}
+    """Adds the recording's processes to the roster, and returns their starts and their exits."""
+    started: dict[Process, float] = {}
     exits: dict[Process, Event[ExitFields]] = {}
     for event in recording.events:
         if EventKind.PROCESS.matches(event):
@@ -135,22 +147,25 @@ def _meet_processes(
             continue
         who = cast(PidFields, event.fields)
         process = roster.get(who["node"], who["pid"])
-        born.setdefault(process, event.time)
+        started.setdefault(process, event.time)
         process.is_top |= event.kind == EventKind.SPAWNED
         if EventKind.DRIVER.matches(event):
             process.drives = event.fields["engine"]
         elif EventKind.EXIT.matches(event):
             exits.setdefault(process, event)
-    return born, exits
+    return started, exits
 
 
-def _sift(recording: Recording, lines: Collection[int], budget: int) -> dict[_Writer, _Sieve]:
+def _sample(
+    recording: Recording, lines: Collection[int], budget: int
+) -> dict[_Writer, _LineSampler]:
+    """Reads the log once, and returns the lines kept for each process."""
     writers = Counter(writer for _, writer in _index(recording))
     total, size = writers.total(), (recording.folder / COMBINED_LOG).stat().st_size
     room = budget // max(20, min(LONGEST_LINE, size // max(1, total)))
-    talkers = sum(count > _LEAST_QUOTA for count in writers.values())
-    quota = total if total <= room else max(_LEAST_QUOTA, room // max(1, talkers) // _PARTS)
-    sieves = {writer: _Sieve(quota) for writer in writers}
+    busy_writers = sum(count > _LEAST_QUOTA for count in writers.values())
+    quota = total if total <= room else max(_LEAST_QUOTA, room // max(1, busy_writers) // _PARTS)
+    samplers = {writer: _LineSampler(quota) for writer in writers}
     # A hang has no line, so there the place to look at is where the harness stopped waiting.
     ends = (recording.first(kind) for kind in (EventKind.GAVE_UP, EventKind.FAULT))
     moment = min((event.time for event in ends if event), default=float("inf"))
@@ -159,16 +174,17 @@ def _sift(recording: Recording, lines: Collection[int], budget: int) -> dict[_Wr
         time = float(stamp)
         if number in lines or time >= moment:
             moment = moment if time < moment else float("inf")
-            for sieve in sieves.values():
-                sieve.keep_surroundings()
-        if writer in sieves:  # a run that is still going on may have a new one
-            sieves[writer].add((number, time, raw[: 4 * LONGEST_LINE]))
-    for sieve in sieves.values():
-        sieve.keep_surroundings()
-    return sieves
+            for sampler in samplers.values():
+                sampler.keep_context()
+        if writer in samplers:  # a run that is still going on may have a new one
+            samplers[writer].add((number, time, raw[: 4 * LONGEST_LINE]))
+    for sampler in samplers.values():
+        sampler.keep_context()
+    return samplers
 
 
 def _index(recording: Recording) -> Iterator[tuple[bytes, _Writer]]:
+    """Yields the time and the writer of each log line."""
     with (recording.folder / LINE_INDEX).open("rb") as rows:
         next(rows, None)
         for row in rows:
@@ -182,9 +198,9 @@ def _shown(line: Line, parts: Sequence[ParsedLine], left_out: int) -> ExcerptLin
     message = printable(last.message)
     head = len(text) - len(message) if len(parts) == 1 and text.endswith(message) else 0
     is_error = last.level in ("ERROR", "CRITICAL")
-    is_trouble = is_error or (last.level is None and _TROUBLE.search(text) is not None)
+    is_error_line = is_error or (last.level is None and _ERROR_WORDS.search(text) is not None)
     return ExcerptLine(
-        line.number, line.time, shorten(text, LONGEST_LINE), head, is_trouble, left_out
+        line.number, line.time, shorten(text, LONGEST_LINE), head, is_error_line, left_out
     )
 
 

@@ -1,4 +1,4 @@
-"""A night's report as JSON and as JUnit XML. docs/nightly.md is their manual."""
+"""A night's report as JSON and as JUnit XML, which docs/nightly.md describes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,22 +15,20 @@ from harness.nightly.changes import CaseChange, command_for
 from harness.nightly.culprits import FailureGroup
 from harness.nightly.night_report import NightReport, Trend
 from harness.nightly.nights import Point
-from harness.nightly.observation import DAMAGE, Observation
+from harness.nightly.observation import READ_ERRORS, Observation
 from harness.scenario.project import Project
 
-NEWS_FORMAT = 1
+REPORT_FORMAT = 1
 
 
-#: One JUnit file for a night. It holds a failure or an error exactly if the night is red.
+def merged_junit(report: NightReport) -> str:
+    """Returns one JUnit file for a night, with a failure or an error exactly if it is red."""
+    return as_xml(_test_cases(report))
 
 
-def merged_junit(news: NightReport) -> str:
-    return as_xml(_test_cases(news))
-
-
-def _test_cases(news: NightReport) -> Iterator[TestCase]:
+def _test_cases(report: NightReport) -> Iterator[TestCase]:
     numbers: Counter[str] = Counter()
-    for change in sorted(news.changes, key=lambda change: change.case):
+    for change in sorted(report.changes, key=lambda change: change.case):
         extra = {"change": str(change.state)}
         if change.point is None:
             case = bare_case(change.case, 1, 0.0, extra)
@@ -42,17 +40,18 @@ def _test_cases(news: NightReport) -> Iterator[TestCase]:
         for seen in change.point.attempts:
             numbers[seen.case] += 1
             yield _attempt(seen, numbers[seen.case], change, extra)
-    for number, problem in enumerate(news.problems, 1):
+    for number, problem in enumerate(report.problems, 1):
         case = bare_case("the night is complete", number, 0.0, {})
         case.result = [Error(printable(problem), "incomplete")]
         yield case
 
 
 def _attempt(seen: Observation, number: int, change: CaseChange, extra: dict[str, str]) -> TestCase:
+    """Makes an attempt's test case. A new skip fails, and an error that was retried is skipped."""
     outcome = seen.verdict.outcome
     try:
         case = attempt_case(seen.attempt, number, extra)
-    except DAMAGE:  # it has no manifest, or not one that can be described
+    except READ_ERRORS:  # it has no manifest, or not one that can be described
         case = bare_case(seen.case, number, seen.seconds, extra)
         if seen.verdict.expected or outcome is Outcome.SKIPPED:
             case.result = [Skipped(seen.headline)]
@@ -66,22 +65,19 @@ def _attempt(seen: Observation, number: int, change: CaseChange, extra: dict[str
     return case
 
 
-#: A night's news as JSON. docs/nightly.md is its manual.
-
-
-def news_json(news: NightReport, project: Project) -> dict[str, Any]:
+def report_json(report: NightReport, project: Project) -> dict[str, Any]:
     return {
-        "format": NEWS_FORMAT,
-        "outcome": "red" if news.exit_code else "green",
-        "exit_code": news.exit_code,
-        "night": news.tonight.id,
-        "runs": [str(run.folder) for run in news.tonight.runs],
-        "earlier_nights": len(news.history.nights),
-        "problems": news.problems,
-        "warnings": news.warnings,
-        "cases": [_case(change) for change in news.changes],
-        "failures": [_failure(entry, project) for entry in news.entries],
-        "speed": [_shift(trend) for trend in news.shifts],
+        "format": REPORT_FORMAT,
+        "outcome": "red" if report.exit_code else "green",
+        "exit_code": report.exit_code,
+        "night": report.tonight.id,
+        "runs": [str(run.folder) for run in report.tonight.runs],
+        "earlier_nights": len(report.history.nights),
+        "problems": report.problems,
+        "warnings": report.warnings,
+        "cases": [_case(change) for change in report.changes],
+        "failures": [_failure(group, project) for group in report.groups],
+        "speed": [_shift(trend) for trend in report.shifts],
     }
 
 
@@ -106,17 +102,17 @@ def _case(change: CaseChange) -> dict[str, Any]:
     }
 
 
-def _failure(entry: FailureGroup, project: Project) -> dict[str, Any]:
+def _failure(group: FailureGroup, project: Project) -> dict[str, Any]:
     return {
-        "signature": entry.failure.signature,
-        "state": entry.state,
-        "summary": summary(entry.failure),
-        "kind": entry.failure.kind,
-        "rank": entry.failure.rank,
-        "cases": [change.case for change in entry.changes],
-        "shared": entry.shared,
-        "culprit": entry.culprit.model_dump(exclude={"format"}) if entry.culprit else None,
-        "rerun": command_for(entry.lead, project),
+        "signature": group.failure.signature,
+        "state": group.state,
+        "summary": summary(group.failure),
+        "kind": group.failure.kind,
+        "rank": group.failure.rank,
+        "cases": [change.case for change in group.changes],
+        "shared": group.shared,
+        "culprit": group.culprit.model_dump(exclude={"format"}) if group.culprit else None,
+        "rerun": command_for(group.lead, project),
     }
 
 

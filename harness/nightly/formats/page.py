@@ -34,7 +34,7 @@ from harness.nightly.formats.plots import (
 )
 from harness.nightly.night_report import NightReport
 from harness.nightly.nights import Night, Point
-from harness.nightly.observation import DAMAGE
+from harness.nightly.observation import READ_ERRORS
 from harness.scenario.project import Project
 
 NIGHTS_SHOWN, _VERSIONS_SHOWN = 30, 12
@@ -47,10 +47,9 @@ _TRENDS_OF_A_FAILURE = ("startup", "ttft_p99", "itl_p99", "throughput")
 _MOST_SHIFTS_PLOTTED = 24
 
 
-#: The grid of cases and vLLM versions. A cell has a square for each night.
-
-
 class Square(NamedTuple):
+    """One night of one case in the grid."""
+
     kind: str
     title: str
     is_tonight: bool
@@ -58,35 +57,39 @@ class Square(NamedTuple):
 
 @dataclass
 class GridRow:
+    """One case in the grid, with a cell of squares for each vLLM version."""
+
     change: CaseChange
     cells: list[list[Square]]
 
 
 @dataclass
 class Grid:
+    """The page's table of cases and vLLM versions."""
+
     versions: list[str]  # the last one used comes last
     rows: list[GridRow]
     has_several_settings: bool
 
 
-def grid_of(news: NightReport) -> Grid:
-    nights = [*news.history.nights[1 - NIGHTS_SHOWN :], news.tonight]
+def grid_of(report: NightReport) -> Grid:
+    nights = [*report.history.nights[1 - NIGHTS_SHOWN :], report.tonight]
     order = {night: number for number, night in enumerate(nights)}
     usual = {night: _first_version(night) for night in nights}
     last_used: dict[str, int] = {}
     rows = []
-    for change in news.changes:
+    for change in report.changes:
         cells: dict[str, list[Square]] = defaultdict(list)
         device = change.point.device if change.point else None
-        idle = [p for p in news.history.named(change.case) if not p.runs and p.device == device]
+        idle = [p for p in report.history.named(change.case) if not p.runs and p.device == device]
         points = [*change.earlier, *idle, *filter(None, [change.point])]
         for point in sorted((p for p in points if p.night in order), key=lambda p: order[p.night]):
             version = str(point.build) if point.build else usual[point.night]
             last_used[version] = max(last_used.get(version, 0), order[point.night])
-            cells[version].append(_square(point, point.night is news.tonight))
+            cells[version].append(_square(point, point.night is report.tonight))
         rows.append((change, cells))
     versions = sorted(last_used, key=last_used.__getitem__)[-_VERSIONS_SHOWN:]
-    cases = [change.case for change in news.changes]
+    cases = [change.case for change in report.changes]
     return Grid(
         versions,
         [GridRow(change, [cells[version] for version in versions]) for change, cells in rows],
@@ -95,7 +98,7 @@ def grid_of(news: NightReport) -> Grid:
 
 
 def _first_version(night: Night) -> str:
-    """For the cases that never came as far as having one."""
+    """Returns the night's first vLLM, for cases that ended before they had one of their own."""
     return next((str(seen.build) for seen in night.observations if seen.build), _NO_VERSION)
 
 
@@ -114,42 +117,41 @@ def _square(point: Point, is_tonight: bool) -> Square:
     return Square(kind, f"{point.night.day}, {what}{why}", is_tonight)
 
 
-#: A night's news as one HTML file that needs nothing else.
-
-
 @dataclass
 class FailureDetails:
+    """The timelines, plots and logs that the page shows for one failed case."""
+
     timelines: list[TimelinePlot] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
     logs: str | None = None  # JSON, compressed
     lines_shown: int = 0
     lines: int = 0
-    trouble: str | None = None
+    problem: str | None = None
 
 
 class Page:
-    """Keeps what it has read of the logs, since a search has the page written twice."""
+    """A night's HTML page. It reads the logs once, since a bisection has it written twice."""
 
-    def __init__(self, news: NightReport, project: Project) -> None:
-        self._news, self._project = news, project
-        failing = [change for change in news.changes if change.shown_by]
+    def __init__(self, report: NightReport, project: Project) -> None:
+        self._news, self._project = report, project
+        failing = [change for change in report.changes if change.shown_by]
         budget = min(_LOGS_OF_A_CASE, _LOGS_OF_A_PAGE // max(1, len(failing)))
-        self._evidence = {change: _evidence(change, budget) for change in failing}
+        self._details = {change: _details(change, budget) for change in failing}
 
     def html(self) -> str:
-        news, style, script = self._news, _asset("page.css"), _asset("page.js")
+        report, style, script = self._news, _asset("page.css"), _asset("page.js")
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
         return (
             _environment()
             .get_template("page.html")
             .render(
-                news=news,
-                grid=grid_of(news),
-                evidence=self._evidence,
-                anchors={change: f"case-{n}" for n, change in enumerate(self._evidence, 1)},
+                report=report,
+                grid=grid_of(report),
+                details=self._details,
+                anchors={change: f"case-{n}" for n, change in enumerate(self._details, 1)},
                 command_for=lambda change: command_for(change, self._project),
                 trend_plots=self._trend_plots,
-                shift_plots=[(t, trend_plot(t)) for t in news.shifts[:_MOST_SHIFTS_PLOTTED]],
+                shift_plots=[(t, trend_plot(t)) for t in report.shifts[:_MOST_SHIFTS_PLOTTED]],
                 style=Markup(style),
                 script=Markup(script),
                 script_digest=digest,
@@ -162,13 +164,14 @@ class Page:
         return [trend_plot(trend) for trend in chosen if len(trend.samples) > 1]
 
 
-def _evidence(change: CaseChange, budget: int) -> FailureDetails:
+def _details(change: CaseChange, budget: int) -> FailureDetails:
+    """Reads a failed case's recording, keeping about `budget` bytes of its logs."""
     seen, failure = change.shown_by, change.failure
     if not (seen and failure and seen.folder):
-        return FailureDetails(trouble="It has no recording that can be read.")
+        return FailureDetails(problem="It has no recording that can be read.")
     folder = seen.folder / (seen.verdict.part or "")
     if not (folder / COMBINED_LOG).exists():
-        return FailureDetails(trouble="Its logs have been pruned or removed.")
+        return FailureDetails(problem="Its logs have been pruned or removed.")
     try:
         recording = Recording(folder)
         deciding = [number for number, _ in (*failure.chain, *failure.excerpt)]
@@ -188,8 +191,8 @@ def _evidence(change: CaseChange, budget: int) -> FailureDetails:
             sum(len(lane.lines) for lane in lanes),
             sum(lane.total for lane in lanes),
         )
-    except (*DAMAGE, UsageError) as error:  # the verdict is still worth a page
-        return FailureDetails(trouble=f"Its logs cannot be read ({type(error).__name__}: {error}).")
+    except (*READ_ERRORS, UsageError) as error:  # the verdict is still worth a page
+        return FailureDetails(problem=f"Its logs cannot be read ({type(error).__name__}: {error}).")
 
 
 def _lane(lane: Lane, is_blamed: bool) -> dict[str, object]:

@@ -22,13 +22,12 @@ _JUDGED_AT: dict[str | None, TypedKind[..., Mapping[str, object]]] = {
     "startup": EventKind.READY,
     "shutdown": EventKind.LEFTOVERS,
 }
-_CLOSE_UP_PAYS_FROM = 3  # times the magnification
-
-
-#: Small plots: each request's latency, and a figure from night to night.
+_LEAST_MAGNIFICATION = 3  # for which a close-up is drawn
 
 
 class Dot(NamedTuple):
+    """One point of a plot."""
+
     x: float  # percentages, from the left and from the top
     y: float
     kind: str = ""
@@ -36,6 +35,8 @@ class Dot(NamedTuple):
 
 @dataclass
 class Plot:
+    """A small chart of the requests' latencies, or of one metric from night to night."""
+
     title: str
     caption: str
     dots: list[Dot]
@@ -46,6 +47,7 @@ class Plot:
 
 
 def round_steps(low: float, high: float, most: int) -> list[float]:
+    """Returns round values for the ticks of an axis, which divide it into at most `most` steps."""
     rough = (high - low) / most
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
@@ -74,13 +76,13 @@ def trend_plot(trend: Trend) -> Plot:
     values = [*trend.samples, *filter(None, [trend.value])]
     top = max(*values, min(trend.usual[1], 2 * max(values)) if trend.usual else 0) * 1.1
     last = len(trend.samples)
-    dots = [Dot(_share(n, last), 100 - _share(value, top)) for n, value in enumerate(values)]
+    dots = [Dot(_percent(n, last), 100 - _percent(value, top)) for n, value in enumerate(values)]
     if trend.value:
         kind = ("bad" if trend.is_worse else "good") if trend.is_unusual else "now"
         dots[-1] = dots[-1]._replace(kind=kind)
     band = None
     if trend.usual:
-        low, high = (min(100, _share(end, top)) for end in trend.usual)
+        low, high = (min(100, _percent(end, top)) for end in trend.usual)
         band = round(100 - high, 2), round(high - low, 2)
     show = trend.metric.format
     y_ticks = _y_ticks(top, lambda value: show(value).removesuffix(" tokens/s"))
@@ -91,6 +93,7 @@ def trend_plot(trend: Trend) -> Plot:
 
 
 def _scatter(title: str, points: Sequence[tuple[float, float, bool]]) -> Plot:
+    """Plots requests, each given as its time, its latency and whether it failed."""
     times = [time for time, _, _ in points]
     margin = max(0.005, (max(times) - min(times)) * 0.03)
     first, last = min(times) - margin, max(times) + margin
@@ -102,19 +105,25 @@ def _scatter(title: str, points: Sequence[tuple[float, float, bool]]) -> Plot:
         stretch = sorted(points[start : start + size], key=lambda point: point[1])
         shown |= {stretch[-1], stretch[len(stretch) // 2], *[p for p in stretch if p[2]][:1]}
     dots = [
-        Dot(_share(time - first, last - first), 100 - _share(value, top), "bad" * has_failed)
+        Dot(
+            _percent(time - first, last - first),
+            100 - _percent(value, top),
+            "bad" if has_failed else "",
+        )
         for time, value, has_failed in sorted(shown, key=lambda point: (point[2], point[0]))
     ]
-    x_ticks = [(_share(t - first, last - first), f"{t:g} s") for t in round_steps(first, last, 4)]
+    x_ticks = [(_percent(t - first, last - first), f"{t:g} s") for t in round_steps(first, last, 4)]
     failed = sum(has_failed for _, _, has_failed in points)
-    caption = counted(len(points), "request") + f", {failed} failed" * bool(failed)
+    caption = counted(len(points), "request")
+    if failed:
+        caption += f", {failed} failed"
     y_ticks = _y_ticks(top, lambda value: f"{value:g} s" if top > 2 else f"{value * 1000:g} ms")
     return Plot(title, caption, dots, x_ticks, y_ticks)
 
 
 def _y_ticks(top: float, show: Callable[[float], str]) -> list[tuple[float, str]]:
     return [
-        (100 - _share(step, top), show(step) if step else "0") for step in round_steps(0, top, 4)
+        (100 - _percent(step, top), show(step) if step else "0") for step in round_steps(0, top, 4)
     ]
 
 
@@ -127,20 +136,21 @@ def _between_tokens(request: RequestEvent) -> float | None:
     return None if first is None or last is None or tokens < 2 else (last - first) / (tokens - 1)
 
 
-def _share(value: float, whole: float) -> float:
+def _percent(value: float, whole: float) -> float:
     return round(100 * value / whole, 2)
 
 
-#: A failure in time: a lane for each process. Places are percentages of the width.
-
-
 class Span(NamedTuple):
+    """A stretch of time on a timeline, in percent of the width."""
+
     left: float
     width: float
     label: str = ""
 
 
 class Mark(NamedTuple):
+    """A moment on a timeline, such as a first error or an exit, in percent of the width."""
+
     kind: str
     at: float
     title: str
@@ -148,9 +158,11 @@ class Mark(NamedTuple):
 
 @dataclass
 class Track:
+    """One row of a timeline: a process, or the harness's requests."""
+
     label: str
     position: str
-    life: Span | None
+    lifetime: Span | None
     output: str  # an SVG path
     marks: list[Mark]
     end: str
@@ -158,6 +170,8 @@ class Track:
 
 @dataclass
 class TimelinePlot:
+    """A stretch of a failed run, with a track for each process."""
+
     title: str
     start: float  # in the recording's time
     end: float
@@ -167,7 +181,7 @@ class TimelinePlot:
 
 
 def cause_time(recording: Recording, lanes: Sequence[Lane], failure: Failure) -> float:
-    """Of its line. Else of its process's end, or of the moment that the harness had enough."""
+    """Returns when the root cause happened: the time of its line, or else of the closest event."""
     times = [line.time for lane in lanes for line in lane.lines if line.number == failure.line]
     times += [event.time for event in recording.all(EventKind.GAVE_UP)]
     times += [lane.exit.time for lane in lanes if lane.exit and lane.label == failure.process]
@@ -180,32 +194,34 @@ def cause_time(recording: Recording, lanes: Sequence[Lane], failure: Failure) ->
 
 
 def cause_lane(lanes: Sequence[Lane], failure: Failure) -> Lane | None:
-    """The rank that is to blame, even if another process wrote the line."""
+    """Returns the lane of the rank that failed, even if another process logged the error."""
     by_label = {lane.label: lane for lane in lanes}
     return by_label.get(f"rank{failure.rank}") or by_label.get(failure.process or "")
 
 
 def timelines(recording: Recording, lanes: Sequence[Lane], failure: Failure) -> list[TimelinePlot]:
-    """The whole run, and a close-up, since a start takes minutes and a crash a second."""
+    """Draws the whole run and a close-up, since startup takes minutes and a crash a second."""
     drawing = _Drawing(recording, lanes, failure)
     start, moment = drawing.origin, drawing.moment
     end = max(start + 0.01, moment, recording.events[-1].time)
-    after = [t for lane in lanes for t in _trouble(lane, moment)[:1] if t >= moment]
+    after = [t for lane in lanes for t in _error_times(lane, moment)[:1] if t >= moment]
     after += [lane.exit.time for lane in lanes if lane.exit]
     reach = min(30.0, max(0.2, max(after, default=moment) - moment))
     near = max(start, moment - reach / 3), min(end, moment + reach * 1.1)
     views = [drawing.view("The whole run", start, end)]
-    if 0 < (near[1] - near[0]) * _CLOSE_UP_PAYS_FROM < end - start:
+    if 0 < (near[1] - near[0]) * _LEAST_MAGNIFICATION < end - start:
         views.append(drawing.view("Around the root cause", *near))
     return views
 
 
-def _trouble(lane: Lane, moment: float) -> list[float]:
-    """Its first error from shortly before the root cause on."""
-    return [line.time for line in lane.lines if line.is_trouble and line.time >= moment - 5]
+def _error_times(lane: Lane, moment: float) -> list[float]:
+    """Returns the times of a lane's errors, from shortly before the root cause on."""
+    return [line.time for line in lane.lines if line.is_error_line and line.time >= moment - 5]
 
 
 class _Drawing:
+    """Lays out the timelines of one recording."""
+
     def __init__(self, recording: Recording, lanes: Sequence[Lane], failure: Failure) -> None:
         self._recording, self._lanes, self._blamed = recording, lanes, cause_lane(lanes, failure)
         self.origin = (recording.first(EventKind.SPAWNED) or recording.events[0]).time
@@ -231,19 +247,20 @@ class _Drawing:
             yield from filter(None, [self._span(first, last, label)])
 
     def _track(self, lane: Lane) -> Track:
-        born = min(lane.active, default=None) if lane.born is None else lane.born
+        started = min(lane.active, default=None) if lane.started is None else lane.started
         last = lane.exit.time if lane.exit else math.inf
-        life = None if born is None or lane.label == "others" else self._span(born, last)
-        marks = [("error", time, "first error") for time in _trouble(lane, self.moment)[:1]]
-        end = "never seen" if born is None else ""
+        lifetime = None if started is None or lane.label == "others" else self._span(started, last)
+        marks = [("error", time, "first error") for time in _error_times(lane, self.moment)[:1]]
+        end = "never seen" if started is None else ""
         if lane.exit:
             marks.append(("exit", lane.exit.time, end := _exit_words(lane.exit)))
         if lane is self._blamed:
             marks.append(("cause", self.moment, "root cause"))
         output = self._path(lane.active)
-        return Track(lane.label, lane.position, life, output, self._marks(marks), end)
+        return Track(lane.label, lane.position, lifetime, output, self._marks(marks), end)
 
     def _harness(self) -> Track:
+        """Returns the track of the harness's own requests and signals."""
         requests = self._recording.all(EventKind.REQUEST)
         failed = [request.time for request in requests if request.fields.get("error")]
         marks = [("error", time, "first failed request") for time in failed[:1]]
@@ -251,7 +268,8 @@ class _Drawing:
             if event.kind in (*_STOPS, EventKind.GAVE_UP, EventKind.READY):
                 what = (event.kind, event.fields.get("signal"), event.fields.get("stage"))
                 marks.append(("action", event.time, " ".join(map(str, filter(None, what)))))
-        marks += [("cause", self.moment, "root cause")] * (self._blamed is None)
+        if self._blamed is None:
+            marks.append(("cause", self.moment, "root cause"))
         output = self._path(request.time for request in requests)
         end = f"{len(failed)} of {len(requests)} failed" if requests else ""
         return Track("requests", "", None, output, self._marks(marks), end)

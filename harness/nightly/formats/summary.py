@@ -1,4 +1,7 @@
-"""A night's report in sentences, and as Markdown for a CI job's page."""
+"""A night's report in sentences, and as Markdown for a CI job's page.
+
+The HTML templates call the public functions here by name, as `wording.NAME`.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -19,22 +22,20 @@ from harness.targets.names import REPOSITORY, short
 
 # GitHub and Buildkite each refuse a summary of more than 1 MiB.
 _MOST_BYTES = 900_000
-_MOST_ENTRIES, _MOST_ROWS, _MOST_LINES, _LONGEST_TEXT = 25, 50, 30, 500
+_MOST_GROUPS, _MOST_ROWS, _MOST_LINES, _LONGEST_TEXT = 25, 50, 30, 500
 # What can be neither markup, nor a link, a mention or an emoji.
 _HARMLESS = re.compile(r"(?!.*www\.)(?:[A-Za-z0-9 ,;.=+'()%/→-]|:(?= |\d\d\b)|(?<=\w)_(?=\w))*")
 
 
-#: A night's news in sentences, which Markdown and HTML each render in their own way.
-
-
 class QuotedText(NamedTuple):
-    """A bare `str` in a sentence is the harness's own wording. This is anybody's."""
+    """Text from outside the harness, such as a log line or a case's name, which is escaped."""
 
     text: str
     is_code: bool = True
     link: str | None = None
 
 
+# Markdown and HTML each render it in their own way. A bare `str` is the harness's own wording.
 Sentence = list[str | QuotedText]
 
 
@@ -42,75 +43,82 @@ def plain(text: str) -> QuotedText:
     return QuotedText(text, is_code=False)
 
 
-def title(news: NightReport) -> str:
-    counts = news.counts
-    red = [change for change in news.having(State.NOT_RUN) if change.is_red]
+def title(report: NightReport) -> str:
+    """Returns the headline: red or green, and how many cases are in each state."""
+    counts = report.counts
+    red = [change for change in report.having(State.NOT_RUN) if change.is_red]
     lost, gone = len(red), sum(change.point is None for change in red)
-    is_unproven = any(seen.verdict.is_unproven for seen in news.tonight.observations)
-    parts = [] if news.has_run_any else ["unproven" if is_unproven else "nothing ran"]
-    parts += ["incomplete"] * bool(news.problems and news.has_run_any)
+    is_unproven = any(seen.verdict.is_unproven for seen in report.tonight.observations)
+    parts = [] if report.has_run_any else ["unproven" if is_unproven else "nothing ran"]
+    if report.problems and report.has_run_any:
+        parts.append("incomplete")
     for state, count in (counts | {State.NOT_RUN: counts[State.NOT_RUN] - lost}).items():
         if state is State.NOT_RUN:
-            parts += [f"{lost - gone} now skipped"] * (lost > gone)
-            parts += [f"{gone} gone while failing"] * bool(gone)
+            if lost > gone:
+                parts.append(f"{lost - gone} now skipped")
+            if gone:
+                parts.append(f"{gone} gone while failing")
         if count:
             is_noun = state in (State.NEW_FAILURE, State.KNOWN_FAILURE)
             parts.append(counted(count, state.words) if is_noun else f"{count} {state.words}")
-    if slower := {trend.case for trend in news.shifts if trend.is_worse}:
+    if slower := {trend.case for trend in report.shifts if trend.is_worse}:
         parts.append(f"{len(slower)} slower")
-    return f"{'Red' if news.exit_code else 'Green'}: {', '.join(parts)}"
+    return f"{'Red' if report.exit_code else 'Green'}: {', '.join(parts)}"
 
 
-def context(news: NightReport) -> Sentence:
-    tonight, nights = news.tonight, news.history.nights
+def context(report: NightReport) -> Sentence:
+    """Says which night and which vLLM this is, and what it is compared with."""
+    tonight, nights = report.tonight, report.history.nights
     if not tonight.runs:
         return [f"History has {counted(len(nights), 'night')}."]
     words: Sentence = ["Night ", QuotedText(tonight.id), ", "] if tonight.id else []
     words.append(f"{tonight.day} UTC, {counted(len(tonight.runs), 'run')}")
-    if news.builds:
-        words += [", vLLM ", *listing(news.builds)]
-    if news.is_pair:
+    if report.builds:
+        words += [", vLLM ", *listing(report.builds)]
+    if report.is_pair:
         return [*words, ". Compared with ", *listing([run.name for run in nights[0].runs]), "."]
     past = counted(len(nights), "earlier night") if nights else "no earlier night"
     return [*words, f". History has {past}."]
 
 
-def facts_of(entry: FailureGroup) -> Iterator[tuple[str, Sentence]]:
-    lead = entry.lead
+def facts_of(group: FailureGroup) -> Iterator[tuple[str, Sentence]]:
+    """Yields the labelled facts that are listed under a failure."""
+    lead = group.lead
     if lead.reason:
         yield "Known", [plain(lead.reason)]
-    if entry.shared:
-        yield "In common", [plain(in_common(entry))]
+    if group.shared:
+        yield "In common", [plain(in_common(group))]
     if lead.rate:
         yield "Rate", [f"{lead.rate}"]
-    if entry.culprit and entry.culprit.first_bad:
-        yield "Culprit", _culprit(entry.culprit)
-    if entry.culprit and (others := entry.culprit.other_failures):
+    if group.culprit and group.culprit.first_bad:
+        yield "Culprit", _culprit(group.culprit)
+    if group.culprit and (others := group.culprit.other_failures):
         more = f" (and {len(others) - 1} more in the bisection's report)" if others[1:] else ""
         yield "Also fails", [plain(others[0]), more]
-    if lead.since and entry.state is not State.FLAKY:
+    if lead.since and group.state is not State.FLAKY:
         nights = f", {len(lead.streak)} nights in a row" if len(lead.streak) > 1 else ""
         yield "Since", [*when(lead.since), nights]
-    if entry.state in (State.NEW_FAILURE, State.STILL_FAILING):
-        yield from _origin(entry)
-    if setting := entry.shown_by.setting:
-        ran = f"{entry.shown_by.attempt.topology}; {setting.model}; {setting.hardware}"
-        yield "Set-up" if len(entry.changes) == 1 else "First set-up", [plain(ran)]
-    if stand_ins := entry.shown_by.verdict.stand_ins:
+    if group.state in (State.NEW_FAILURE, State.STILL_FAILING):
+        yield from _origin(group)
+    if setting := group.shown_by.setting:
+        ran = f"{group.shown_by.attempt.topology}; {setting.model}; {setting.hardware}"
+        yield "Set-up" if len(group.changes) == 1 else "First set-up", [plain(ran)]
+    if stand_ins := group.shown_by.verdict.stand_ins:
         yield "Stand-ins", [plain("; ".join(stand_ins))]
 
 
-def in_common(entry: FailureGroup) -> str:
-    shared = "all " + " and ".join(entry.shared)
-    if not entry.passing:
+def in_common(group: FailureGroup) -> str:
+    """Says what a group's cases share, and how many passing cases share it too."""
+    shared = "all " + " and ".join(group.shared)
+    if not group.passing:
         return f"{shared}; no case passed to compare them with"
-    if not entry.passing_alike:
-        return f"{shared}, unlike the {counted(entry.passing, 'case')} that passed"
-    return f"{shared}, like {entry.passing_alike} of the {entry.passing} that passed"
+    if not group.passing_alike:
+        return f"{shared}, unlike the {counted(group.passing, 'case')} that passed"
+    return f"{shared}, like {group.passing_alike} of the {group.passing} that passed"
 
 
 def detail(change: CaseChange) -> Sentence:
-    """Beside its state, in a list of cases."""
+    """Returns what a list of cases says beside a case's state."""
     words: Sentence = []
     if change.state is State.NOT_RUN:
         words = [plain(change.reason or "")]
@@ -125,37 +133,40 @@ def detail(change: CaseChange) -> Sentence:
         words = ["last passed on ", *when(change.last_good)]
     known = [change.reason] if change.reason and change.state is State.KNOWN_FAILURE else []
     for note in (*known, *change.notes):
-        words += [". "] * bool(words) + [plain(note)]
+        if words:
+            words.append(". ")
+        words.append(plain(note))
     return words
 
 
-def lists(news: NightReport) -> Iterator[tuple[str, list[CaseChange]]]:
-    """The cases that did not fail tonight, and of which there is something to say."""
-    absent, usual = news.having(State.NOT_RUN), usual_skips(news)
+def lists(report: NightReport) -> Iterator[tuple[str, list[CaseChange]]]:
+    """Yields titled lists of the cases that did not fail tonight but are worth a mention."""
+    absent, usual = report.having(State.NOT_RUN), usual_skips(report)
     yield "Ran before, and is now skipped", [c for c in absent if c.is_red and c.point]
     yield "Was failing, and is no longer selected", [c for c in absent if c.is_red and not c.point]
     yield "Not run", [change for change in absent if not change.is_red and change not in usual]
-    yield "Fixed", news.having(State.FIXED)
-    yield "Flaky, though it passed tonight", [c for c in news.having(State.FLAKY) if not c.is_red]
-    yield "Passed, with a note", [change for change in news.having(State.PASSED) if change.notes]
+    yield "Fixed", report.having(State.FIXED)
+    yield "Flaky, though it passed tonight", [c for c in report.having(State.FLAKY) if not c.is_red]
+    yield "Passed, with a note", [change for change in report.having(State.PASSED) if change.notes]
 
 
-def usual_skips(news: NightReport) -> list[CaseChange]:
-    absent = [change for change in news.having(State.NOT_RUN) if not change.is_red]
+def usual_skips(report: NightReport) -> list[CaseChange]:
+    """Returns the skipped cases that do not make the night red."""
+    absent = [change for change in report.having(State.NOT_RUN) if not change.is_red]
     return [c for c in absent if c.point and c.point.last.verdict.outcome is Outcome.SKIPPED]
 
 
-def onset(entry: FailureGroup) -> Sentence:
-    """The shortest answer to "since which vLLM?"."""
-    if entry.culprit and entry.culprit.first_bad:
-        return ["bisected to ", QuotedText(short(entry.culprit.first_bad))]
-    if entry.state is State.FLAKY or entry.lead.since is None:
-        return [str(entry.lead.rate or "")]
-    return ["since ", *when(entry.lead.since)]
+def onset(group: FailureGroup) -> Sentence:
+    """Says in a few words since which vLLM the failure shows."""
+    if group.culprit and group.culprit.first_bad:
+        return ["bisected to ", QuotedText(short(group.culprit.first_bad))]
+    if group.state is State.FLAKY or group.lead.since is None:
+        return [str(group.lead.rate or "")]
+    return ["since ", *when(group.lead.since)]
 
 
 def shift(trend: Trend) -> tuple[str, str, str]:
-    """Tonight's value, the usual one, and the change."""
+    """Formats tonight's value, the usual one, and the change."""
     show, count = trend.metric.format, len(trend.samples)
     spread = f"{show(min(trend.samples)).removesuffix(' tokens/s')} to {show(max(trend.samples))}"
     basis = spread if count >= LEAST_SAMPLES else f"{counted(count, 'run')}, so no spread is known"
@@ -171,12 +182,15 @@ def when(point: Point) -> Sentence:
 def listing(names: list[str]) -> Sentence:
     words: Sentence = []
     for name in names:
-        words += [", "] * bool(words) + [QuotedText(name)]
+        if words:
+            words.append(", ")
+        words.append(QuotedText(name))
     return words
 
 
-def _origin(entry: FailureGroup) -> Iterator[tuple[str, Sentence]]:
-    lead, culprit, ends = entry.lead, entry.culprit, ends_of(entry.lead)
+def _origin(group: FailureGroup) -> Iterator[tuple[str, Sentence]]:
+    """Yields the facts on where a failure began: the last good night, and the bisection."""
+    lead, culprit, ends = group.lead, group.culprit, ends_of(group.lead)
     if lead.last_good is None:
         yield "Last good", ["none in this setting"]
         return
@@ -211,16 +225,14 @@ def _culprit(culprit: Culprit) -> Sentence:
     return [*words, f"). {counted(len(packages), 'other package')} changed at the same point"]
 
 
-#: A night's news as Markdown, for a CI job's page.
-
-
-def summary_markdown(news: NightReport, project: Project) -> str:
-    parts = [f"## {title(news)}", _text(context(news))]
-    notices = [f"- **Incomplete**: {_inert(problem)}" for problem in news.problems]
-    notices += [f"- **Note**: {_inert(warning)}" for warning in news.warnings]
+def summary_markdown(report: NightReport, project: Project) -> str:
+    """Returns the report as Markdown, cut to the size that CI systems accept."""
+    parts = [f"## {title(report)}", _text(context(report))]
+    notices = [f"- **Incomplete**: {_escaped(problem)}" for problem in report.problems]
+    notices += [f"- **Note**: {_escaped(warning)}" for warning in report.warnings]
     parts += ["\n".join(notices[:_MOST_ROWS])] if notices else []
     size = 0
-    for part in _sections(news, project):
+    for part in _sections(report, project):
         if (size := size + len(part.encode()) + 2) > _MOST_BYTES:
             parts.append("The rest is in report.html.")
             break
@@ -228,39 +240,39 @@ def summary_markdown(news: NightReport, project: Project) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _sections(news: NightReport, project: Project) -> Iterator[str]:
-    red = [entry for entry in news.entries if entry.lead.is_red]
-    for entry in red[:_MOST_ENTRIES]:
-        yield from _entry(entry, project)
-    if len(red) > _MOST_ENTRIES:
-        yield f"{counted(len(red) - _MOST_ENTRIES, 'more failure')} in report.html."
-    for title, changes in lists(news):
+def _sections(report: NightReport, project: Project) -> Iterator[str]:
+    red = [group for group in report.groups if group.lead.is_red]
+    for group in red[:_MOST_GROUPS]:
+        yield from _group_section(group, project)
+    if len(red) > _MOST_GROUPS:
+        yield f"{counted(len(red) - _MOST_GROUPS, 'more failure')} in report.html."
+    for title, changes in lists(report):
         yield from (f"### {title}", _cases(changes)) if changes else ()
-    if shifts := news.shifts:
+    if shifts := report.shifts:
         rows = [[code(t.case), str(t.metric), *shift(t)] for t in shifts]
         yield from ("### Speed", _table(["Case", "Figure", "Now", "Before", "Change"], rows))
-    if known := news.having(State.KNOWN_FAILURE):
+    if known := report.having(State.KNOWN_FAILURE):
         yield folded(counted(len(known), "known failure"), _cases(known))
-    if usual := usual_skips(news):
+    if usual := usual_skips(report):
         yield folded(f"{len(usual)} skipped, as expected", _cases(usual))
 
 
-def _entry(entry: FailureGroup, project: Project) -> Iterator[str]:
-    count = len(entry.changes)
-    where = code(entry.lead.case) if count == 1 else f"{count} cases"
-    yield f"### {entry.state.words.capitalize()}: {where}"
-    yield code(summary(entry.failure))
-    facts = list(facts_of(entry))
+def _group_section(group: FailureGroup, project: Project) -> Iterator[str]:
+    count = len(group.changes)
+    where = code(group.lead.case) if count == 1 else f"{count} cases"
+    yield f"### {group.state.words.capitalize()}: {where}"
+    yield code(summary(group.failure))
+    facts = list(facts_of(group))
     if count == 1:
-        facts += [("Note", [plain(note)]) for note in entry.lead.notes]
+        facts += [("Note", [plain(note)]) for note in group.lead.notes]
     yield "\n".join(f"- **{label}**: {_text(words)}" for label, words in facts)
     if count > 1:
-        rows = [[code(c.case), c.state.words, _text(detail(c))] for c in entry.changes]
+        rows = [[code(c.case), c.state.words, _text(detail(c))] for c in group.changes]
         yield _table(["Case", "State", "Details"], rows)
-    if lines := deciding_lines(entry.failure)[-_MOST_LINES:]:
+    if lines := deciding_lines(group.failure)[-_MOST_LINES:]:
         shown = block(f"{number:>6} | {text}" for number, text in lines)
-        yield shown if entry.state is State.NEW_FAILURE else folded("The deciding lines", shown)
-    if command := command_for(entry.lead, project):
+        yield shown if group.state is State.NEW_FAILURE else folded("The deciding lines", shown)
+    if command := command_for(group.lead, project):
         yield block([command], "sh")
 
 
@@ -287,10 +299,10 @@ def _text(sentence: Sentence) -> str:
 def _piece(piece: QuotedText) -> str:
     if piece.link:
         return f"[{piece.text}]({quote(piece.link, ':/')})"
-    return code(shorten(piece.text, _LONGEST_TEXT)) if piece.is_code else _inert(piece.text)
+    return code(shorten(piece.text, _LONGEST_TEXT)) if piece.is_code else _escaped(piece.text)
 
 
-def _inert(text: str) -> str:
-    """A backslash does not keep GitHub from making a mention or a link, and a code span does."""
+def _escaped(text: str) -> str:
+    """Puts text that could be markup in a code span. A backslash does not stop a mention."""
     text = shorten(text, _LONGEST_TEXT)
     return text if _HARMLESS.fullmatch(text) else code(text)

@@ -48,54 +48,87 @@ GITHUB_ATTACHMENT_LIMIT = 25 * 10**6
 _LINES_AROUND = 60
 
 
-#: A recording's logs, each cut to a size that can be attached to an issue.
+@dataclass(frozen=True)
+class Bundle:
+    """The redacted files that go into a bug report's zip file."""
+
+    files: dict[str, bytes]
+    title: str
+    own_files: list[str]  # those that the scenario names, such as its script
+    redacted: dict[str, int]
+    script_gaps: list[str]
+
+    def write(self, file: Path) -> None:
+        with zipfile.ZipFile(file, "x") as packed:
+            for name, content in self.files.items():
+                member = zipfile.ZipInfo(name)
+                mode = 0o755 if content.startswith(b"#!") else 0o644
+                member.external_attr = (stat.S_IFREG | mode) << 16
+                packed.writestr(member, content, zipfile.ZIP_DEFLATED)
 
 
-def logs_of(folder: Path, deciding: str) -> dict[str, str]:
-    """By their names within the recording. Core dumps hold memory, and stay behind."""
-    parts = ("", *(f"{part}/" for part in (files.RESTART, files.REFERENCE, *files.FOLLOW_UPS)))
-    found = [file for part in parts for glob in _PATTERNS for file in folder.glob(part + glob)]
-    found = sorted(file for file in found if file.is_file() and not file.is_symlink())
-    limit = min(_ONE_LOG, _ALL_LOGS // max(1, len(found)))
-    return {str(file.relative_to(folder)): "".join(_cut(file, limit, deciding)) for file in found}
+def bundle_of(replay: Replay, to_redact: list[str], zip_name: str) -> Bundle:
+    """Packs a failure's recording. The texts in `to_redact` go, as do secrets and host names."""
+    cause, case = replay.root_cause, replay.case
+    if replay.is_bundle:
+        raise UsageError("this is a bundle already")
+    if cause is None:
+        raise UsageError(f"its outcome is `{replay.verdict.outcome}`; only a failure is bundled")
+    if not (replay.folder / COMBINED_LOG).exists():
+        raise UsageError(f"it has no logs, as after pruning; run it again: run {replay.folder}")
+    names: dict[str, str] = {}
+    private = _files_of_secrets(case.scenario)
 
+    def placed(word: str) -> str:
+        # A command's program, such as /usr/bin/python, belongs to the machine.
+        path = case.file.parent / word
+        if word in private or not os.path.isfile(path):
+            return word
+        if os.path.isabs(word) and _is_binary_program(path):
+            return word
+        is_private_name = any(text.lower() in path.name.lower() for text in to_redact)
+        name = f"file{path.suffix}" if is_private_name else path.name
+        return names.setdefault(word, f"./{source.OWN_FILES}/{len(names) + 1}/{name}")
 
-def _cut(file: Path, limit: int, deciding: str) -> Iterator[str]:
-    """A quarter each of its start, what precedes the deciding line, what follows, and its end."""
-    held: deque[str] = deque()
-    quarter, size, dropped = limit // 4, 0, 0
-    free = limit if file.stat().st_size <= limit else quarter
+    keys = with_files(keys_of(case.scenario), placed)
+    for word in {*(case.scenario.script or ())[:1], *(x.file for x in case.scenario.load)} - {""}:
+        if word not in names:
+            raise UsageError(f"the scenario's {case.file.parent / word} is not here any more")
+    deciding = dict(cause.excerpt).get(cause.line or 0, "").strip()[:100]
+    standalone = Standalone(replay, Recording(replay.folder), names)
+    own = {name[2:]: (case.file.parent / word).read_bytes() for word, name in names.items()}
+    texts = logs_of(replay.folder, deciding) | _texts_among(own)
+    texts |= {source.PATCH: replay.diff} if replay.diff else {}
+    redactor = _redactor(replay, to_redact, [*texts.values()])
+    texts = {name: redactor.text(text) for name, text in texts.items()}
 
-    def release() -> Iterator[str]:
-        yield from [f"[{dropped:,} lines are left out here]\n"] * bool(dropped)
-        while held:
-            yield held.popleft()
-
-    with file.open(errors="replace", encoding="utf-8", newline="\n") as stream:
-        for whole in stream:
-            # Between words, so that no half of a secret is left that could not be recognised.
-            is_long = len(whole) > _LONGEST_LINE
-            line = whole[:_LONGEST_LINE].rpartition(" ")[0] + " …\n" if is_long else whole
-            if deciding and deciding in line:
-                yield from release()
-                deciding, size, dropped, free = "", 0, 0, max(free, 0) + quarter
-            if free > 0:
-                free -= len(line)
-                yield line
-                continue
-            held.append(line)
-            size += len(line)
-            while size > quarter:
-                size, dropped = size - len(held.popleft()), dropped + 1
-    yield from release()
-
-
-#: The text of a report, in the shape of vLLM's bug template.
+    manifest = redactor.value({k: v for k, v in replay.manifest.items() if k != "made_by"})
+    verdict = redactor.value(json.loads((replay.folder / VERDICT).read_bytes()))
+    around = _around(texts[COMBINED_LOG], redactor.text(deciding))
+    script_case, redacted = redactor.value(standalone.case()), read_verdict(deepcopy(verdict))
+    script_case["error"] = error_patterns(redacted.root_cause) if redacted.root_cause else []
+    scenario, gaps = as_yaml(redactor.value(keys)), [*standalone.gaps()]
+    if PLACEHOLDER.search(json.dumps([script_case["model"], script_case["nodes"]])):
+        gaps.append("run until the placeholders at its top are filled in")
+    report = IssueText(manifest, redacted, scenario, script_case, gaps, around, zip_name)
+    texts = {
+        source.BUNDLE_INDEX: source.index_for(scenario),
+        ISSUE: report.text(),
+        source.SCENARIO: scenario,
+        SCRIPT: script_for(script_case),
+        "environment.txt": "".join(f"{line}\n" for line in report.environment(is_whole=True)),
+        MANIFEST: _json(manifest),
+        VERDICT: _json(verdict),
+        **standalone.programs(),
+        **{name: json.dumps(redactor.value(data)) for name, data in standalone.data().items()},
+    } | texts
+    files = own | {name: text.encode(errors="replace") for name, text in texts.items()}
+    return Bundle(files, report.title, [*own], redactor.counts, gaps)
 
 
 @dataclass(frozen=True)
 class IssueText:
-    """All of it is redacted already."""
+    """An issue in the shape of vLLM's bug template. All its fields are redacted already."""
 
     manifest: Manifest
     verdict: Verdict
@@ -118,7 +151,7 @@ class IssueText:
         return [f"{name}: {value}" for name, value in known if is_whole or not is_minor(name)]
 
     def text(self) -> str:
-        """The longest parts give way first. The zip has them whole."""
+        """Returns the body, with its longest parts shortened to fit GitHub's limit."""
         room = GITHUB_LIMIT // 2
         while len(text := "\n\n".join(self._parts(room)) + "\n") > GITHUB_LIMIT:
             room = room * 3 // 4
@@ -159,88 +192,54 @@ class IssueText:
             yield shlex.join(values.get(word, word) for word in node["command"])
 
 
-#: From a failure's recording to one zip file, with nothing in it that was not redacted.
+def logs_of(folder: Path, deciding: str) -> dict[str, str]:
+    """Returns a recording's logs by name, each cut to a size that an issue can take.
+
+    Core dumps are left out, since they hold memory that cannot be redacted.
+    """
+    parts = ("", *(f"{part}/" for part in (files.RESTART, files.REFERENCE, *files.FOLLOW_UPS)))
+    found = [file for part in parts for glob in _PATTERNS for file in folder.glob(part + glob)]
+    found = sorted(file for file in found if file.is_file() and not file.is_symlink())
+    limit = min(_ONE_LOG, _ALL_LOGS // max(1, len(found)))
+    return {str(file.relative_to(folder)): "".join(_cut(file, limit, deciding)) for file in found}
 
 
-@dataclass(frozen=True)
-class Bundle:
-    files: dict[str, bytes]
-    title: str
-    own_files: list[str]  # of the scenario's
-    redacted: dict[str, int]
-    script_gaps: list[str]
+def _cut(file: Path, limit: int, deciding: str) -> Iterator[str]:
+    """Cuts a log to `limit`, keeping its start, its end and the lines around `deciding`."""
+    buffered: deque[str] = deque()
+    quarter, size, dropped = limit // 4, 0, 0
+    free = limit if file.stat().st_size <= limit else quarter
 
-    def write(self, file: Path) -> None:
-        with zipfile.ZipFile(file, "x") as packed:
-            for name, content in self.files.items():
-                member = zipfile.ZipInfo(name)
-                mode = 0o755 if content.startswith(b"#!") else 0o644
-                member.external_attr = (stat.S_IFREG | mode) << 16
-                packed.writestr(member, content, zipfile.ZIP_DEFLATED)
+    def flush() -> Iterator[str]:
+        if dropped:
+            yield f"[{dropped:,} lines are left out here]\n"
+        while buffered:
+            yield buffered.popleft()
 
-
-def bundle_of(replay: Replay, unwanted: list[str], zip_name: str) -> Bundle:
-    cause, case = replay.root_cause, replay.case
-    if replay.is_bundle:
-        raise UsageError("this is a bundle already")
-    if cause is None:
-        raise UsageError(f"its outcome is `{replay.verdict.outcome}`; only a failure is bundled")
-    if not (replay.folder / COMBINED_LOG).exists():
-        raise UsageError(f"it has no logs, as after pruning; run it again: run {replay.folder}")
-    names: dict[str, str] = {}
-    private = _files_of_secrets(case.scenario)
-
-    def placed(word: str) -> str:
-        # A command's program, such as /usr/bin/python, belongs to the machine.
-        path = case.file.parent / word
-        if word in private or not os.path.isfile(path):
-            return word
-        if os.path.isabs(word) and _is_binary_program(path):
-            return word
-        is_telling = any(text.lower() in path.name.lower() for text in unwanted)
-        name = f"file{path.suffix}" if is_telling else path.name
-        return names.setdefault(word, f"./{source.OWN_FILES}/{len(names) + 1}/{name}")
-
-    keys = with_files(keys_of(case.scenario), placed)
-    for word in {*(case.scenario.script or ())[:1], *(x.file for x in case.scenario.load)} - {""}:
-        if word not in names:
-            raise UsageError(f"the scenario's {case.file.parent / word} is not here any more")
-    deciding = dict(cause.excerpt).get(cause.line or 0, "").strip()[:100]
-    standalone = Standalone(replay, Recording(replay.folder), names)
-    own = {name[2:]: (case.file.parent / word).read_bytes() for word, name in names.items()}
-    texts = logs_of(replay.folder, deciding) | _texts_among(own)
-    texts |= {source.PATCH: replay.diff} if replay.diff else {}
-    redactor = _redactor(replay, unwanted, [*texts.values()])
-    texts = {name: redactor.text(text) for name, text in texts.items()}
-
-    manifest = redactor.value({k: v for k, v in replay.manifest.items() if k != "made_by"})
-    verdict = redactor.value(json.loads((replay.folder / VERDICT).read_bytes()))
-    around = _around(texts[COMBINED_LOG], redactor.text(deciding))
-    script_case, redacted = redactor.value(standalone.case()), read_verdict(deepcopy(verdict))
-    script_case["error"] = error_patterns(redacted.root_cause) if redacted.root_cause else []
-    scenario, gaps = as_yaml(redactor.value(keys)), [*standalone.gaps()]
-    if PLACEHOLDER.search(json.dumps([script_case["model"], script_case["nodes"]])):
-        gaps.append("run until the placeholders at its top are filled in")
-    report = IssueText(manifest, redacted, scenario, script_case, gaps, around, zip_name)
-    texts = {
-        source.BUNDLE_INDEX: source.index_for(scenario),
-        ISSUE: report.text(),
-        source.SCENARIO: scenario,
-        SCRIPT: script_for(script_case),
-        "environment.txt": "".join(f"{line}\n" for line in report.environment(is_whole=True)),
-        MANIFEST: _json(manifest),
-        VERDICT: _json(verdict),
-        **standalone.programs(),
-        **{name: json.dumps(redactor.value(data)) for name, data in standalone.data().items()},
-    } | texts
-    files = own | {name: text.encode(errors="replace") for name, text in texts.items()}
-    return Bundle(files, report.title, [*own], redactor.counts, gaps)
+    with file.open(errors="replace", encoding="utf-8", newline="\n") as stream:
+        for whole in stream:
+            # Between words, so that no half of a secret is left that could not be recognised.
+            is_long = len(whole) > _LONGEST_LINE
+            line = whole[:_LONGEST_LINE].rpartition(" ")[0] + " …\n" if is_long else whole
+            if deciding and deciding in line:
+                yield from flush()
+                deciding, size, dropped, free = "", 0, 0, max(free, 0) + quarter
+            if free > 0:
+                free -= len(line)
+                yield line
+                continue
+            buffered.append(line)
+            size += len(line)
+            while size > quarter:
+                size, dropped = size - len(buffered.popleft()), dropped + 1
+    yield from flush()
 
 
-def _redactor(replay: Replay, unwanted: list[str], texts: list[str]) -> Redactor:
+def _redactor(replay: Replay, to_redact: list[str], texts: list[str]) -> Redactor:
+    """Returns a redactor that knows the recording's secrets, users, hosts and images."""
     manifest, target = replay.manifest, replay.manifest["target"]
     versions = [version.partition("+")[0] for version in target.get("packages", {}).values()]
-    redactor = Redactor(masker_for(replay.case.scenario), unwanted, versions)
+    redactor = Redactor(masker_for(replay.case.scenario), to_redact, versions)
     makers = [maker for maker in (manifest.get("made_by"), made_by()) if maker]
     for maker in makers:
         redactor.know("user", maker.get("user", ""))
@@ -258,7 +257,7 @@ def _redactor(replay: Replay, unwanted: list[str], texts: list[str]) -> Redactor
 
 
 def _files_of_secrets(scenario: Scenario) -> set[str]:
-    """Such as the word after --token-file. A bare secret in a file has no name to be told by."""
+    """Finds files such as that of --token-file, whose bare secret no redactor would spot."""
     commands = (scenario.script or [], *(load.command for load in scenario.load))
     return {
         word
@@ -274,11 +273,13 @@ def _is_binary_program(path: Path) -> bool:
 
 
 def _texts_among(files: dict[str, bytes]) -> dict[str, str]:
+    """Returns those of the files that are valid UTF-8."""
     decoded = {name: content.decode(errors="replace") for name, content in files.items()}
     return {name: text for name, text in decoded.items() if text.encode() == files[name]}
 
 
 def _around(log: str, deciding: str) -> list[str]:
+    """Returns the log's lines around the deciding one, or else its last lines."""
     lines = log.splitlines()
     place = next((n for n, line in enumerate(lines) if deciding and deciding in line), len(lines))
     near = lines[max(0, place - _LINES_AROUND) : place + _LINES_AROUND // 4]

@@ -153,7 +153,8 @@ def main() -> int:
         else:
             wait_for_end(processes, CASE["timeouts"]["startup"] + CASE["timeouts"]["request"])
         has_shown.wait(10 if troubles else 1)  # the log trails a failed request
-        time.sleep(has_shown.is_set())  # for the rest of the traceback
+        if has_shown.is_set():
+            time.sleep(1)  # for the rest of the traceback
     except OSError as error:
         print(f"Could not start vLLM: {error}")
         return 125

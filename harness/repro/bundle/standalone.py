@@ -36,11 +36,14 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+|\[masked\]")
 
 @dataclass(frozen=True)
 class Standalone:
+    """Turns a recording into the inputs of a bundle's reproduce.py, which needs only vLLM."""
+
     replay: Replay
     recording: Recording
     own_files: dict[str, str]  # each one's name in the bundle, by its name in the scenario
 
     def case(self) -> dict[str, Any]:
+        """Returns the value of `CASE` in the script."""
         scenario = self.replay.case.scenario
         timeouts, cause = scenario.timeouts, self.replay.root_cause
         waits = [event.fields["seconds"] for event in self.recording.all(EventKind.PATTERN_DONE)]
@@ -60,7 +63,7 @@ class Standalone:
         }
 
     def data(self) -> dict[str, Any]:
-        """JSON, by the file's name."""
+        """Returns the JSON files that the script reads, by name."""
         case, files = self.replay.case, dict[str, Any]()
         scenario, node = case.scenario, self.replay.manifest["nodes"][0]
         if scenario.model.is_tiny:
@@ -74,11 +77,12 @@ class Standalone:
         return files
 
     def programs(self) -> dict[str, str]:
+        """Returns the Python files that the script starts, by name."""
         is_offline = self.replay.case.scenario.entrypoint == "offline"
         return {"offline.py": commands.DRIVER.read_text()} if is_offline else {}
 
     def gaps(self) -> Iterator[str]:
-        """What the harness did and the script does not."""
+        """Yields what the harness did and the script does not."""
         scenario = self.replay.case.scenario
         left_out = {
             "run the load's own command": any(load.command for load in scenario.load),
@@ -98,6 +102,7 @@ class Standalone:
         return _TINY_FOLDER if is_tiny else str(self.replay.manifest["model"]["name"])
 
     def _node(self, node: NodeFields) -> dict[str, Any]:
+        """Returns a node's command and environment, without what belonged to the machine."""
         scenario, manifest = self.replay.case.scenario, self.replay.manifest
         words, folder = node["command"], manifest["model"]["folder"]
         env = {
@@ -143,6 +148,7 @@ class Standalone:
         }
 
     def _batches(self) -> Iterator[Batch]:
+        """Generates the recorded run's requests again."""
         case, version = self.replay.case, self.replay.manifest["target"]["version"]
         scenario, answered = case.scenario, self.recording.all(EventKind.REQUEST)
         can_pin = scenario.parallel.dp > 1 and has(version, Feature.DP_RANK_HEADER)
@@ -169,15 +175,21 @@ class Standalone:
 
 
 def error_patterns(cause: Failure) -> list[str]:
-    """For the error's words, whatever their numbers, and its function. None is a guess."""
+    """Returns patterns for the error's message, with any numbers, and for its function.
+
+    Only those that match the recorded excerpt are returned.
+    """
     start = next(iter(cause.message.splitlines()), "")[:200].removesuffix("…")
     start = PLACEHOLDER.split(start)[0].strip()
     words = r"\S+".join(map(re.escape, _NUMBER.split(start))).replace("\\ ", " ")
-    wanted = [words] + [rf" in {re.escape(cause.function or '')}\b"] * bool(cause.function)
-    found = [one for one in wanted if any(re.search(one, line) for _, line in cause.excerpt)]
+    candidates = [words]
+    if cause.function:
+        candidates.append(rf" in {re.escape(cause.function)}\b")
+    found = [one for one in candidates if any(re.search(one, line) for _, line in cause.excerpt)]
     return found if words in found and re.search("[A-Za-z]{4}", start) else []
 
 
 def script_for(case: dict[str, Any]) -> str:
+    """Returns the text of reproduce.py with `case` filled in."""
     literal = pprint.pformat(case, width=100, compact=True, sort_dicts=False)
     return _TEMPLATE.read_text().replace(_BLANK, _BLANK.removesuffix("{}") + literal)

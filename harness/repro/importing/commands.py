@@ -39,61 +39,12 @@ _DOCKER_SHORT = {"-e": "--env", "-v": "--volume", "-u": "--user"}
 _BLOCK = re.compile(
     r"^ *```(?:ya?ml)? *\n(.*?)^ *```|<<-? *['\"]?(\w+)[^\n]*\n(.*?)^\2$", re.S | re.M
 )
-_TELLING = {"model", "tensor-parallel-size", "data-parallel-size", "max-model-len", "port"}
+_CONFIG_KEYS = {"model", "tensor-parallel-size", "data-parallel-size", "max-model-len", "port"}
 _LARGEST = 1 << 20
 
 
-#: From a command's words to its flags, without the vLLM that could say which of them exist.
-
-
-def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
-    """The first word that belongs to no flag is the model."""
-    groups: list[tuple[str, list[str]]] = [("", [])]
-    for word in (_TYPESET_DASHES.sub("--", word) for word in words):
-        if found := _OPTIMISATION.fullmatch(word):
-            groups += [("O", [found[1]]), ("", [])]
-        elif found := _FLAG.fullmatch(word):
-            name = canonical_flag(found[1])
-            groups += [(name, [])] if found[2] is None else [(name, [found[2]]), ("", [])]
-        else:
-            groups[-1][1].append(word)
-    flags: dict[str, Any] = {}
-    strays: list[str] = []
-    for name, values in groups:
-        is_truth = [value.lower() for value in values[:1]] in (["true"], ["false"])
-        if not name or (_SWITCH.fullmatch(name) and not is_truth):
-            strays, values = strays + values, []
-        elif name not in _TAKES_SEVERAL and len(values) == 2 and "/" in values[1]:
-            strays += [values.pop()] if not strays else []
-        if UNKNOWN in values[1:]:
-            strays, values = [*strays, UNKNOWN], values[: values.index(UNKNOWN, 1)]
-        name = re.sub(r"^O\b", "compilation-config", name)
-        typed = [*map(_typed, values)] or [True]
-        if name.startswith("no-") and typed == [True]:
-            flags[name.removeprefix("no-")] = False
-        elif name:
-            flags[name] = typed[0] if len(typed) == 1 else typed
-    if strays and "model" not in flags:
-        flags["model"] = strays.pop(0)
-    return flags | ({UNREAD: True} if strays else {})
-
-
-def _typed(word: str) -> Any:
-    """Only where vLLM gets the same word again, or the same JSON."""
-    if word.lower() in ("true", "false"):
-        return word.lower() == "true"
-    with suppress(ValueError, RecursionError):
-        value = json.loads(word)
-        is_number = type(value) in (int, float) and str(value) in (word, word.rstrip("0"))
-        if isinstance(value, dict) or is_number:
-            return value
-    return word
-
-
-#: The commands in a text that start vLLM, or send it a load.
-
-
 def launches_in(commands: list[ShellCommand]) -> list[ImportedLaunch]:
+    """Finds the commands that start vLLM. Partial ones count only if there is no complete one."""
     found = [launch for command in commands for launch in _launches(command)]
     return [launch for launch in found if launch.is_whole] or found
 
@@ -132,13 +83,14 @@ def _launches(command: ShellCommand) -> Iterator[ImportedLaunch]:
 
 
 def _bears_on_vllm(name: str) -> bool:
-    """An exported variable is mostly the script's own."""
+    """Tells whether an exported variable is for vLLM or its libraries, and not for the script."""
     return is_forwarded(name) or name.startswith(_OF_LIBRARIES) or name in COMPILE_CACHES
 
 
 def _in_container(
     words: list[str], launch: ImportedLaunch, command: ShellCommand
 ) -> Iterator[ImportedLaunch]:
+    """Reads the words after `docker run`."""
     rest, options = list(words), []
     while rest and rest[0].startswith("-"):
         name, has_value, value = rest.pop(0).partition("=")
@@ -175,8 +127,55 @@ def _take_option(launch: ImportedLaunch, name: str, value: str, outer: dict[str,
         launch.keys.setdefault("container", {})[name[2:]] = value
 
 
+def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
+    """Turns a command's words into flags, without a vLLM to say which flags exist.
+
+    The first word that belongs to no flag is the model.
+    """
+    groups: list[tuple[str, list[str]]] = [("", [])]
+    for word in (_TYPESET_DASHES.sub("--", word) for word in words):
+        if found := _OPTIMISATION.fullmatch(word):
+            groups += [("O", [found[1]]), ("", [])]
+        elif found := _FLAG.fullmatch(word):
+            name = canonical_flag(found[1])
+            groups += [(name, [])] if found[2] is None else [(name, [found[2]]), ("", [])]
+        else:
+            groups[-1][1].append(word)
+    flags: dict[str, Any] = {}
+    strays: list[str] = []
+    for name, values in groups:
+        is_boolean = [value.lower() for value in values[:1]] in (["true"], ["false"])
+        if not name or (_SWITCH.fullmatch(name) and not is_boolean):
+            strays, values = strays + values, []
+        elif name not in _TAKES_SEVERAL and len(values) == 2 and "/" in values[1]:
+            strays += [values.pop()] if not strays else []
+        if UNKNOWN in values[1:]:
+            strays, values = [*strays, UNKNOWN], values[: values.index(UNKNOWN, 1)]
+        name = re.sub(r"^O\b", "compilation-config", name)
+        typed = [*map(_typed, values)] or [True]
+        if name.startswith("no-") and typed == [True]:
+            flags[name.removeprefix("no-")] = False
+        elif name:
+            flags[name] = typed[0] if len(typed) == 1 else typed
+    if strays and "model" not in flags:
+        flags["model"] = strays.pop(0)
+    return flags | ({UNREAD: True} if strays else {})
+
+
+def _typed(word: str) -> Any:
+    """Parses a boolean, a number or a JSON object, if vLLM would get the same value from it."""
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    with suppress(ValueError, RecursionError):
+        value = json.loads(word)
+        is_number = type(value) in (int, float) and str(value) in (word, word.rstrip("0"))
+        if isinstance(value, dict) or is_number:
+            return value
+    return word
+
+
 def load_in(commands: list[ShellCommand]) -> dict[str, Any] | None:
-    """Of the first `vllm bench serve`, with that tool's defaults."""
+    """Returns the load of the first `vllm bench serve`, with that tool's defaults."""
     for command in commands:
         if not re.search(
             r"(?:vllm bench serve|benchmark_serving\.py) .*--", " ".join(command.words)
@@ -196,25 +195,26 @@ def load_in(commands: list[ShellCommand]) -> dict[str, Any] | None:
     return None
 
 
-#: The file of `--config`, from beside the text or from a code block in it.
-
-
 def fill_in_config(launch: ImportedLaunch, text: str, folder: Path) -> None:
-    """The command line wins, as in vLLM."""
+    """Adds the flags of `--config`, from a file beside the text or a code block in it.
+
+    The command line wins, as in vLLM.
+    """
     if not (name := str(launch.flags.pop("config", ""))):
         return
     from_file = next(filter(None, map(_flags_in, _files(name, folder))), None)
     blocks = (_flags_in(block[1] or block[3] or "") for block in _BLOCK.finditer(text))
-    if flags := from_file or next((own for own in blocks if _TELLING & own.keys()), None):
+    if flags := from_file or next((own for own in blocks if _CONFIG_KEYS & own.keys()), None):
         launch.flags = flags | launch.flags
-        launch.assumed += [f"a code block in the text is {name}"] * (not from_file)
+        if not from_file:
+            launch.assumed.append(f"a code block in the text is {name}")
     else:
         launch.is_whole = False
         launch.left_out.append(f"--config: put {PurePath(name).name} beside the text, as YAML")
 
 
 def _files(name: str, folder: Path) -> Iterator[str]:
-    """Someone else's text must not draw any other file of this machine into the scenario."""
+    """Reads the YAML file only from within `folder`, since the text may be anybody's."""
     for file in () if UNKNOWN in name else (folder / name, folder / PurePath(name).name):
         is_beside = file.suffix in (".yaml", ".yml") and file.resolve().is_relative_to(folder)
         if is_beside and file.is_file() and file.stat().st_size <= _LARGEST:

@@ -31,6 +31,8 @@ _CUDAGRAPH_MODE = "compilation-config.cudagraph_mode"
 
 
 class Draft:
+    """A valid scenario made from a bug report, with what had to be assumed or left out."""
+
     def __init__(self, report: BugReport, model: str | None) -> None:
         launch = report.launch
         self.assumed, self.left_out = [*launch.assumed], [*launch.left_out]
@@ -47,7 +49,7 @@ class Draft:
             self._drop(*mistake)
 
     def _take(self, flag: str, kind: type, default: Any) -> Any:
-        """None where the text does not decide it."""
+        """Removes a flag and returns its value, or None if the text does not decide it."""
         is_given, value = flag in self._flags, self._flags.pop(flag, None)
         if type(value) is kind:
             return value
@@ -60,7 +62,8 @@ class Draft:
             if key != "ep":
                 size = self._take(flag, int, 1)
                 parallel[key] = self._report.guessed.get(flag) or 1 if size is None else size
-                unknown += [f"{key.upper()} {parallel[key]}"] * (size is None)
+                if size is None:
+                    unknown.append(f"{key.upper()} {parallel[key]}")
         has_ep = self._take("enable-expert-parallel", bool, False)
         can_share = parallel["dp"] * parallel["tp"] > 1
         if has_ep is None and (can_share or unknown):
@@ -121,7 +124,7 @@ class Draft:
             self.keys["model"] |= {} if name.startswith("tiny-") else {"weights": "dummy"}
 
     def _mounted_model(self, path: str) -> str:
-        """Through a mount, a folder need exist only where the case runs."""
+        """Mounts a model's folder, so that it need exist only where the case runs."""
         is_here = os.path.isdir(os.path.expanduser(path))
         if is_here or path.startswith("/"):
             path = os.path.abspath(os.path.expanduser(path))
@@ -166,8 +169,9 @@ class Draft:
         for place, source in launch.mounts.items():
             if place.startswith("/") and place.rstrip("/") in used:
                 is_known = source.startswith(("/", "~")) and UNKNOWN not in source
-                source = source if is_known else f"/path/to/{PurePath(place).name}"
-                self.assumed += [f"{source} is the folder for {place}"] * (not is_known)
+                if not is_known:
+                    source = f"/path/to/{PurePath(place).name}"
+                    self.assumed.append(f"{source} is the folder for {place}")
                 self.keys["mounts"] = [*self.keys.get("mounts", ()), f"{source}:{place}"]
 
     def _load(self) -> None:
@@ -192,6 +196,7 @@ class Draft:
             )
 
     def _drop(self, path: KeyPath, cause: str) -> None:
+        """Removes a key that makes the scenario invalid, and notes why."""
         section = str(path[0]) if path else ""
         path = path[:2] if section in ("args", "env", "container", "mounts") else path[:1]
         if section == "load" and self.keys.pop("entrypoint", None):

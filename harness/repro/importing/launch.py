@@ -11,10 +11,12 @@ MODEL, TOPOLOGY, MODE = "model", "topology", "mode"
 
 @dataclass
 class ImportedLaunch:
+    """The flags, variables and container of one vLLM command, or of a log's account of it."""
+
     source: str  # in words
     flags: dict[str, Any] = field(default_factory=dict)  # by their long names
     env: dict[str, str] = field(default_factory=dict)
-    # Whether a flag that is not there was not given.
+    # False if the text may show only some of the flags, so that a missing one proves nothing.
     is_whole: bool = True
     is_offline: bool = False
     image: str | None = None

@@ -52,10 +52,22 @@ _BEFORE_DP_AND_EP = ">=0.2,<0.7.3"
 _LARGEST = 200 << 20
 
 
-#: Settings in Python's words: vLLM's dumps of its arguments and its config, and `LLM(...)`.
+@dataclass
+class BugReport:
+    """What a command, a log or an issue's text says about a run of vLLM."""
+
+    launch: ImportedLaunch
+    others: list[ImportedLaunch]
+    version: str | None
+    failure: str | None
+    load: dict[str, Any] | None
+    secrets: set[str]
+    shown: dict[str, Any]  # flags that the log proves, for those that the launch lacks
+    guessed: dict[str, Any]  # the least that its ranks need
 
 
 def arguments_in(text: str, version: str | None) -> ImportedLaunch | None:
+    """Reads the arguments that vLLM logs at startup."""
     if not (found := _ARGUMENTS.search(text)):
         return None
     values, is_whole = _settings(_rest_of_line(text, found.end()), {})
@@ -71,6 +83,7 @@ def arguments_in(text: str, version: str | None) -> ImportedLaunch | None:
 
 
 def config_in(text: str) -> ImportedLaunch | None:
+    """Reads the config that the engine logs at startup."""
     if not (found := markers.ENGINE_CONFIG.search(text)):
         return None
     values, _ = _settings(_rest_of_line(text, found.end()), None)
@@ -93,6 +106,7 @@ def config_in(text: str) -> ImportedLaunch | None:
 
 
 def calls_in(text: str) -> Iterator[ImportedLaunch]:
+    """Reads each `LLM(...)` call in the text's Python code."""
     if not (calls := [*_CALL.finditer(text)]):
         return
     constants = {name: _value(value, {}) for name, value in _CONSTANT.findall(text)}
@@ -117,6 +131,7 @@ def calls_in(text: str) -> Iterator[ImportedLaunch]:
 
 
 def _asked_for(flag: str, value: Any, launch: ImportedLaunch) -> Any:
+    """Reduces a full dump of the compilation config to the fields that people set."""
     if flag == "compilation-config" and isinstance(value, dict) and "cache_dir" in value:
         launch.assumed.append(f"of --{flag}, only {', '.join(_OF_COMPILATION)} were set")
         return {key: value[key] for key in _OF_COMPILATION if value.get(key) not in (None, [])}
@@ -124,7 +139,10 @@ def _asked_for(flag: str, value: Any, launch: ImportedLaunch) -> Any:
 
 
 def _settings(text: str, names: Mapping[str, Any] | None) -> tuple[dict[str, Any], bool]:
-    """And whether the list was closed. Without `names`, a bare word is a text."""
+    """Parses `name=value` entries, and also tells whether the list was closed.
+
+    `names` are the known constants. Without them, a bare word is taken as a string.
+    """
     *entries, last = entries_of(tokens_of(text))
     values = {
         entry[0].strip("'\"").replace("_", "-"): _value("".join(entry[2:]), names)
@@ -168,19 +186,8 @@ def _line(text: str, found: re.Match[str]) -> int:
     return text.count("\n", 0, found.start()) + 1
 
 
-@dataclass
-class BugReport:
-    launch: ImportedLaunch
-    others: list[ImportedLaunch]
-    version: str | None
-    failure: str | None
-    load: dict[str, Any] | None
-    secrets: set[str]
-    shown: dict[str, Any]  # flags that the log proves, for those that the launch lacks
-    guessed: dict[str, Any]  # the least that its ranks need
-
-
 def read_report(source: Source, folder: Path, nth: int | None) -> BugReport:
+    """Reads a text. `nth` chooses among its commands, and `folder` may hold a `--config` file."""
     content = bytearray()
     for block in source.blocks():
         content += block
@@ -235,6 +242,7 @@ def read_report(source: Source, folder: Path, nth: int | None) -> BugReport:
 
 
 def _of_ranks(roster: LogOnlyRoster, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the flags that the log's ranks prove, and the least sizes that they imply."""
     layout, names = roster.layout, [process.name for process in roster.processes if process.name]
     # Some versions name their only engine DP0 too, so that proves nothing either way.
     is_one_engine = not layout.has_dp and all(name.dp is None for name in names) and layout.tp

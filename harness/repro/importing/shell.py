@@ -42,10 +42,9 @@ _TYPESET = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019":
 _LONGEST_COMMAND = 100_000
 
 
-#: The variables that a text's shell code sets. None of this process's are among them.
-
-
 class Variables:
+    """The variables that a text's shell code sets. This process's own are never among them."""
+
     def __init__(self) -> None:
         self.values: dict[str, list[str]] = {}  # several words for an array
         self._exported: dict[str, None] = {}
@@ -58,7 +57,8 @@ class Variables:
         self.values[name] = (
             words if sum(map(len, words)) + len(words) < _LONGEST_VALUE else [UNKNOWN]
         )
-        self._in_block += [name] * is_forwarded(name)  # as good as exported, in a report
+        if is_forwarded(name):  # in a report, it is as good as exported
+            self._in_block.append(name)
 
     def export(self, names: list[str]) -> None:
         self._exported |= dict.fromkeys(names)
@@ -79,11 +79,10 @@ class Variables:
         return " ".join(self.values.get(found["name"] or found["braced"] or "", [default]))
 
 
-#: Shell commands among other text, split into words as a shell would, but never run.
-
-
 @dataclass(frozen=True)
 class ShellCommand:
+    """One command of a text, split into words and with its variables expanded."""
+
     line: int
     words: list[str]
     own_env: dict[str, str]  # written before it
@@ -91,6 +90,8 @@ class ShellCommand:
 
 
 class Shell:
+    """Finds the shell commands in a text and tracks their variables. It runs nothing."""
+
     def __init__(self) -> None:
         self.variables = Variables()
         self.unreadable: list[int] = []  # lines
@@ -121,9 +122,9 @@ class Shell:
             self._depth -= bool(self._depth and _BRANCH_ENDS.search(line))
 
     def _split(self, text: str, start: int, line: int) -> tuple[list[list[str]], int]:
-        """One line's commands, still in quotes, and where it ends."""
+        """Returns one line's commands, their words still quoted, and the offset where it ends."""
         rest, place = text[start : start + _LONGEST_COMMAND] + "\n", 0
-        if re.match(r"[^'\"]*[\u201c\u2018]", rest):  # an editor has had it
+        if re.match(r"[^'\"]*[\u201c\u2018]", rest):  # an editor has curled its quotes
             rest = rest.translate(_TYPESET)
         commands: list[list[str]] = [[""]]
         while piece := _PIECE.match(rest, place):
@@ -138,7 +139,8 @@ class Shell:
             elif piece["joined"] and not _NEXT_FLAG.match(rest, place):
                 continue
             elif piece.lastgroup in ("joined", "space", "redirection", "end"):
-                words += [""] * bool(words[-1])
+                if words[-1]:
+                    words.append("")
             else:
                 words[-1] += piece[0]
         if place >= len(rest) < _LONGEST_COMMAND:
@@ -147,6 +149,7 @@ class Shell:
         return [], start
 
     def _run(self, commands: list[list[str]], line: int) -> Iterator[ShellCommand]:
+        """Applies assignments, `export` and `unset`, and yields the other commands."""
         variables = self.variables
         for quoted in ([*filter(None, command)] for command in commands):
             keyword = quoted.pop(0) if quoted[:1] in (["export"], ["unset"]) else None
@@ -185,16 +188,24 @@ class Shell:
                 words[-1] += self.variables.expand(piece["output"] or piece["double"])
             else:
                 words[-1] += piece["single"] or piece["escaped"] or ""
-        return [word for word in words if word] or [""] * quoted.startswith(("'", '"'))
+        if not any(words) and quoted.startswith(("'", '"')):
+            return [""]
+        return [word for word in words if word]
 
 
 def _inline_commands(line: str) -> list[str]:
-    """Flags beside a command in a sentence may be given with it, or may be what avoids the bug."""
+    """Returns the commands in a sentence's code spans.
+
+    Flags in other spans may belong to the command or may be a workaround, so `$@` marks it as
+    incomplete.
+    """
     if re.match(r"\s*(?:[A-Za-z_]\w*=|docker run -)", line):  # its backticks are a value's own
         return []
     spans = [span[2] for span in _INLINE_CODE.finditer(line)]
-    more = " $@" * any(span.startswith("-") for span in spans)
-    return [span + more * ("vllm" in span) for span in spans if _OF_INTEREST.search(span)]
+    commands = [span for span in spans if _OF_INTEREST.search(span)]
+    if any(span.startswith("-") for span in spans):
+        return [f"{span} $@" if "vllm" in span else span for span in commands]
+    return commands
 
 
 def assignment_in(word: str) -> dict[str, str]:

@@ -18,6 +18,8 @@ _PACKAGE, _MOST_NAMED = "package ", 8
 
 @dataclass(frozen=True)
 class Difference:
+    """One fact, such as a package's version, that differs between a recording and its replay."""
+
     what: str
     recorded: str | None
     here: str | None
@@ -34,6 +36,7 @@ def differences(replay: Replay, attempts: list[Attempt]) -> list[Difference]:
 
 
 def facts_of(manifest: Manifest) -> dict[str, str]:
+    """Returns the build, model, hardware, variables and packages of a run, by label."""
     target, model, host = manifest["target"], manifest["model"], manifest.get("host", {})
     names = [gpu["name"] for gpu in manifest.get("gpus", ())]
     env = manifest["nodes"][0].get("env", {}) if manifest.get("nodes") else {}
@@ -54,10 +57,12 @@ def facts_of(manifest: Manifest) -> dict[str, str]:
 
 
 def is_minor(what: str) -> bool:
+    """Tells whether a fact is the version of a package that seldom causes failures."""
     return what.startswith(_PACKAGE) and not USUAL_SUSPECTS.fullmatch(what.removeprefix(_PACKAGE))
 
 
 def times_shown(replay: Replay, attempts: list[Attempt]) -> int:
+    """Counts the attempts that had the recorded failure."""
     signature = replay.root_cause and replay.root_cause.signature
     return sum(signature in one.verdict.signatures for one in attempts)
 
@@ -85,5 +90,7 @@ def in_words(replay: Replay, attempts: list[Attempt]) -> Iterator[str]:
     for one in (one for one in found if not is_minor(one.what)):
         yield shorten(f"  {one.what}: {one.here or 'none'}, and was {one.recorded or 'none'}", 300)
     if minor := [one.what.removeprefix(_PACKAGE) for one in found if is_minor(one.what)]:
-        named = ", ".join(minor[:_MOST_NAMED]) + ", …" * (len(minor) > _MOST_NAMED)
+        named = ", ".join(minor[:_MOST_NAMED])
+        if len(minor) > _MOST_NAMED:
+            named += ", …"
         yield f"  {counted(len(minor), 'other package')}: {named}"

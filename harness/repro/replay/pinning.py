@@ -25,9 +25,9 @@ _AS_API_KEY = re.compile(rf"""(?i)(?:api[_-]key[ =]|Bearer )["']?{re.escape(MASK
 
 
 def replay_spec(replay: Replay, given: Mapping[str, object], scratch: Path) -> RunSpec:
-    """What the recording adds to the `given` options.
+    """Returns the options that the recording adds to the `given` ones.
 
-    Another vLLM comes without the recorded one's changes.
+    If another vLLM is given, the recorded one's patches and added packages are dropped.
     """
     spec = RunSpec.from_manifest(replay.manifest, replay.build.pinned)
     redacted = [k for k, v in spec.manifest_fields().items() if PLACEHOLDER.search(str(v))]
@@ -45,6 +45,7 @@ def replay_spec(replay: Replay, given: Mapping[str, object], scratch: Path) -> R
 
 
 def require_whole(replay: Replay) -> None:
+    """Raises UsageError if the scenario needs a value that was redacted, or cannot run here."""
     case = replay.case
     if found := PLACEHOLDER.search(json.dumps(case.scenario.model_dump(mode="json"))):
         raise UsageError(
@@ -68,11 +69,12 @@ def _commands(scenario: Scenario) -> list[list[str]]:
 
 
 def _lacks_a_secret(command: list[str]) -> bool:
-    """The mask will do as the server's key, since the server gets it too."""
+    """Tells whether a command needs a masked value. As an API key the mask itself works."""
     return MASK in _AS_API_KEY.sub("", " ".join(command))
 
 
 def _target(replay: Replay) -> str:
+    """Returns the `--vllm` value for the recorded build, or raises UsageError if there is none."""
     build, fix = replay.build, "name that vLLM, or another, with --vllm"
     lost = f"it ran vLLM {build.version} as {build.pinned}"
     if build.pinned == SpecForm.NIGHTLY or PLACEHOLDER.search(build.pinned):
@@ -92,7 +94,7 @@ def _patch(replay: Replay, scratch: Path) -> Path | None:
 
 
 def _day(replay: Replay) -> str | None:
-    """A release gets the dependencies of its own day anyway, and an image brings its own."""
+    """Returns the date of the dependencies to install. A release or an image needs none."""
     manifest = replay.manifest
     if asked := manifest.get("dependencies_as_of"):
         return str(asked)

@@ -29,7 +29,7 @@ from harness.core.recording.format import (
 from harness.core.recording.reader import Recording
 from harness.core.target_spec import SpecForm, parse_spec
 from harness.core.verdict import Failure, Outcome, Verdict
-from harness.nightly.observation import DAMAGE, RecordedBuild, read_verdict
+from harness.nightly.observation import READ_ERRORS, RecordedBuild, verdict_in
 from harness.nightly.runs import check_manifest, in_brief
 from harness.run.spec import RunSpec
 from harness.scenario.cases import Case, load_cases
@@ -44,7 +44,7 @@ BUNDLE_INDEX, SCENARIO, PATCH, OWN_FILES = "bundle.json", "scenario.yaml", "vllm
 _MOST_FILES, _MOST_BYTES = 10_000, 1 << 30
 # Python inflates the other methods without a bound.
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 _CLASH = (FileExistsError, NotADirectoryError, IsADirectoryError)
 
 
@@ -54,11 +54,96 @@ _LOADS_CODE = re.compile(r"trust|remote|plugin|middleware|cls\b|class|processors
 _VLLMS_OWN = (SpecForm.RELEASE, SpecForm.LATEST, SpecForm.NIGHTLY, SpecForm.COMMIT)
 
 
-#: A bundle's files, and unpacking one that anybody may have made.
+@dataclass(frozen=True)
+class Replay:
+    """A recording or a bundle that has been read, and whose case can be run again."""
+
+    folder: Path
+    manifest: Manifest
+    verdict: Verdict
+    case: Case
+
+    @property
+    def root_cause(self) -> Failure | None:
+        return self.verdict.root_cause if self.verdict.outcome is Outcome.FAILED else None
+
+    @property
+    def build(self) -> RecordedBuild:
+        return RecordedBuild.of(self.manifest["target"])
+
+    @property
+    def is_bundle(self) -> bool:
+        return (self.folder / BUNDLE_INDEX).exists()
+
+    @property
+    def diff(self) -> str | None:
+        """The diff of `--patch`. That of a pull request is fetched again with its target."""
+        patches = self.manifest["target"].get("patches") or ()
+        return next((p["diff"] for p in patches if not p["source"].startswith("pr:")), None)
+
+
+def is_replayable(name: str) -> bool:
+    marks = (os.path.join(name, mark) for mark in (MANIFEST, INDEX))
+    return name.lower().endswith(".zip") or any(map(os.path.isfile, marks))
+
+
+def read_replay(name: str, unpack_to: Path) -> Replay:
+    """Reads a recording, a bundle, or a run's folder that has one recording or one failure."""
+    path = Path(name).absolute()
+    if not (os.path.exists(path) and is_replayable(name)):
+        cause = "is neither a recording nor a bundle" if os.path.exists(path) else "does not exist"
+        raise UsageError(f"{name} {cause}")
+    folder = unpack(path, unpack_to) if path.is_file() else path
+    try:
+        return _read(folder if (folder / MANIFEST).exists() else _only_one_in(folder))
+    except READ_ERRORS as error:
+        raise UsageError(f"{name} is damaged or incomplete: {in_brief(error)}") from None
+
+
+def _only_one_in(run: Path) -> Path:
+    found = sorted(file.parent for file in run.glob(f"*/{VERDICT}"))
+    failed = [one for one in found if verdict_in(one).outcome is Outcome.FAILED]
+    if len(chosen := failed or found) == 1:
+        return chosen[0]
+    listing = "".join(f"\n  {one}" for one in chosen)
+    raise UsageError(f"{run} holds {len(chosen)} recordings; name one{':' * bool(found)}{listing}")
+
+
+def _read(folder: Path) -> Replay:
+    if is_bundle := (folder / BUNDLE_INDEX).exists():
+        check_format(folder)
+    manifest = read_manifest(folder)
+    check_manifest(manifest)
+    if "target" not in manifest:
+        raise UsageError(f"{folder} never got as far as a launch; run its scenario instead")
+    case = _bundled_case(folder) if is_bundle else _recorded_case(folder, manifest)
+    return Replay(folder, manifest, verdict_in(folder), replace(case, id=str(manifest["case"])))
+
+
+def _bundled_case(folder: Path) -> Case:
+    first, *others = load_cases(folder / SCENARIO)
+    if others:
+        raise UsageError(f"a bundle has one case, and {SCENARIO} has {1 + len(others)}")
+    return first
+
+
+def _recorded_case(folder: Path, manifest: Manifest) -> Case:
+    """Rebuilds the case from its manifest, with the model and the load that really ran."""
+    scenario, model = Scenario.model_validate(manifest["scenario"]), manifest["model"]
+    keys = as_it_runs(scenario, bool(model.get("stands_in_for")), manifest["device"])
+    if model.get("revision"):
+        keys = with_key(keys, ("model", "revision"), model["revision"])
+    if manifest.get("load_seconds") and (folder / EVENTS).exists():  # only what was sent
+        recording = Recording(folder)
+        started = len(recording.all(EventKind.PATTERN_DONE))
+        if not recording.first(EventKind.LOAD_DONE):
+            started += 1
+        keys["load"] = keys["load"][:started]
+    return Case("", Path(manifest["file"]), Scenario.model_validate(without_masks(keys)))
 
 
 def unpack(file: Path, parent: Path) -> Path:
-    """Into a folder under `parent` that is named after the content."""
+    """Unpacks a bundle, which anybody may have made, into a folder named after its content."""
     try:
         with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
             members = _checked(archive, file)
@@ -70,7 +155,7 @@ def unpack(file: Path, parent: Path) -> Path:
                     _extract(archive, member, Path(scratch, "bundle", member.filename))
                 shutil.rmtree(folder, ignore_errors=True)  # someone may have changed it since
                 Path(scratch, "bundle").rename(folder)
-    except (*_DAMAGE, *_CLASH) as error:
+    except (*_ZIP_ERRORS, *_CLASH) as error:
         raise UsageError(f"{file} is a damaged bundle: {error}") from None
     except OSError as error:
         raise MachineError(f"cannot unpack {file}: {error}") from None
@@ -78,10 +163,12 @@ def unpack(file: Path, parent: Path) -> Path:
 
 
 def index_for(scenario: str) -> str:
+    """Returns the text of bundle.json for a scenario's text."""
     return json.dumps({"format": BUNDLE_FORMAT, "scenario": _digest(scenario.encode())}) + "\n"
 
 
 def is_edited(folder: Path) -> bool:
+    """Tells whether an unpacked bundle's scenario has changed since it was packed."""
     packed = json.loads((folder / BUNDLE_INDEX).read_bytes()).get("scenario")
     return packed not in (None, _digest((folder / SCENARIO).read_bytes()))
 
@@ -96,6 +183,7 @@ def check_format(folder: Path) -> None:
 
 
 def _checked(archive: zipfile.ZipFile, file: Path) -> list[zipfile.ZipInfo]:
+    """Returns the archive's files, or raises UsageError if they are not safe to unpack."""
     members = [member for member in archive.infolist() if not member.is_dir()]
     if len(members) > _MOST_FILES or sum(member.file_size for member in members) > _MOST_BYTES:
         raise UsageError(f"{file} holds over {_MOST_FILES:,} files or 1 GiB, which no bundle does")
@@ -121,99 +209,8 @@ def _extract(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> N
         path.chmod(0o755)
 
 
-#: The case and the vLLM that a recording or a bundle stands for.
-
-
-@dataclass(frozen=True)
-class Replay:
-    folder: Path
-    manifest: Manifest
-    verdict: Verdict
-    case: Case
-
-    @property
-    def root_cause(self) -> Failure | None:
-        return self.verdict.root_cause if self.verdict.outcome is Outcome.FAILED else None
-
-    @property
-    def build(self) -> RecordedBuild:
-        return RecordedBuild.of(self.manifest["target"])
-
-    @property
-    def is_bundle(self) -> bool:
-        return (self.folder / BUNDLE_INDEX).exists()
-
-    @property
-    def diff(self) -> str | None:
-        """Of `--patch`. A pull request's comes with its target."""
-        patches = self.manifest["target"].get("patches") or ()
-        return next((p["diff"] for p in patches if not p["source"].startswith("pr:")), None)
-
-
-def is_replayable(name: str) -> bool:
-    marks = (os.path.join(name, mark) for mark in (MANIFEST, INDEX))
-    return name.lower().endswith(".zip") or any(map(os.path.isfile, marks))
-
-
-def read_replay(name: str, unpack_to: Path) -> Replay:
-    path = Path(name).absolute()
-    if not (os.path.exists(path) and is_replayable(name)):
-        cause = "is neither a recording nor a bundle" if os.path.exists(path) else "does not exist"
-        raise UsageError(f"{name} {cause}")
-    folder = unpack(path, unpack_to) if path.is_file() else path
-    try:
-        return _read(folder if (folder / MANIFEST).exists() else _only_one_in(folder))
-    except DAMAGE as error:
-        raise UsageError(f"{name} is damaged or incomplete: {in_brief(error)}") from None
-
-
-def _only_one_in(run: Path) -> Path:
-    found = sorted(file.parent for file in run.glob(f"*/{VERDICT}"))
-    failed = [one for one in found if _verdict(one).outcome is Outcome.FAILED]
-    if len(chosen := failed or found) == 1:
-        return chosen[0]
-    listing = "".join(f"\n  {one}" for one in chosen)
-    raise UsageError(f"{run} holds {len(chosen)} recordings; name one{':' * bool(found)}{listing}")
-
-
-def _verdict(folder: Path) -> Verdict:
-    return read_verdict(json.loads((folder / VERDICT).read_bytes()))
-
-
-def _read(folder: Path) -> Replay:
-    if is_bundle := (folder / BUNDLE_INDEX).exists():
-        check_format(folder)
-    manifest = read_manifest(folder)
-    check_manifest(manifest)
-    if "target" not in manifest:
-        raise UsageError(f"{folder} never got as far as a launch; run its scenario instead")
-    case = _bundled_case(folder) if is_bundle else _recorded_case(folder, manifest)
-    return Replay(folder, manifest, _verdict(folder), replace(case, id=str(manifest["case"])))
-
-
-def _bundled_case(folder: Path) -> Case:
-    first, *others = load_cases(folder / SCENARIO)
-    if others:
-        raise UsageError(f"a bundle has one case, and {SCENARIO} has {1 + len(others)}")
-    return first
-
-
-def _recorded_case(folder: Path, manifest: Manifest) -> Case:
-    scenario, model = Scenario.model_validate(manifest["scenario"]), manifest["model"]
-    keys = as_it_runs(scenario, bool(model.get("stands_in_for")), manifest["device"])
-    if model.get("revision"):
-        keys = with_key(keys, ("model", "revision"), model["revision"])
-    if manifest.get("load_seconds") and (folder / EVENTS).exists():  # only what was sent
-        recording = Recording(folder)
-        is_whole = recording.first(EventKind.LOAD_DONE)
-        keys["load"] = keys["load"][: len(recording.all(EventKind.PATTERN_DONE)) + (not is_whole)]
-    return Case("", Path(manifest["file"]), Scenario.model_validate(without_masks(keys)))
-
-
-#: What in someone else's case could run their code, or read this machine's files.
-
-
-def of_build(settings: Settings) -> Iterator[str]:
+def risks_of_build(settings: Settings) -> Iterator[str]:
+    """Yields the ways in which the recorded build could run someone else's code."""
     if settings.vllm and parse_spec(settings.vllm).form not in _VLLMS_OWN:
         yield f"runs {settings.vllm}, which is no release or commit of vLLM's own"
     yield from (f"installs {addition}" for addition in settings.additions)
@@ -221,20 +218,23 @@ def of_build(settings: Settings) -> Iterator[str]:
         yield f"changes vLLM's code with {settings.patch}"
 
 
-def of_options(spec: RunSpec) -> Iterator[str]:
-    """Any value but a date may name an image or a file, as that of --base-image does."""
+def risks_of_options(spec: RunSpec) -> Iterator[str]:
+    """Yields the recorded options that may name an image or a file, as --base-image does."""
     for name, value in spec.without("dependencies_as_of").manifest_fields().items():
         if value is not True and (flags := RunSpec({name: value}).flags()):
             yield f"runs with {shlex.join(flags)}"
 
 
-def of_case(case: Case) -> Iterator[str]:
+def risks_of_case(case: Case) -> Iterator[str]:
+    """Yields what in a case could run someone else's code, or read this machine's files."""
     scenario, folder = case.scenario, case.file.parent
     for command in filter(None, (scenario.script, *(load.command for load in scenario.load))):
         yield f"runs {shlex.join(command)} in {folder}"
     yield from (f"sets {name}={shlex.quote(value)}" for name, value in scenario.env.items())
     for flag, value in scenario.flags.items():
-        if value is not False and (_LOADS_CODE.search(_names(flag, value)) or not _is_plain(value)):
+        if value is not False and (
+            _LOADS_CODE.search(_searchable_text(flag, value)) or not _is_plain(value)
+        ):
             yield f"passes --{flag} {json.dumps(value)}"
     for key, value in scenario.container.model_dump(exclude_defaults=True).items():
         yield f"sets container.{key} to {json.dumps(value)}"
@@ -250,9 +250,10 @@ def of_case(case: Case) -> Iterator[str]:
         yield from (f"reads {folder / name}" for name in (load.file, *images) if name)
 
 
-def _names(flag: str, value: Any) -> str:
-    """vLLM takes abbreviations, and JSON with further settings."""
-    return f"{flag} {json.dumps(value)}" + " trust" * "trust-remote-code".startswith(flag)
+def _searchable_text(flag: str, value: Any) -> str:
+    """Returns the text to search for risky words. vLLM takes abbreviations, and flags in JSON."""
+    text = f"{flag} {json.dumps(value)}"
+    return f"{text} trust" if "trust-remote-code".startswith(flag) else text
 
 
 def _is_plain(value: Any) -> bool:
