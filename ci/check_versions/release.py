@@ -35,7 +35,7 @@ class Release:
     removed_all2all: set[str] = field(default_factory=set)
 
     def has_code(self, pattern: str, *paths: str) -> bool:
-        """Whether a regular expression is found in these files of the package, named by globs."""
+        """Tells whether a pattern is found in these files of the package, named by globs."""
         files = (file for path in paths for file in self.folder.glob(f"vllm/{path}"))
         return any(re.search(pattern, file.read_text("utf-8")) for file in files)
 
@@ -82,7 +82,7 @@ def _collect(release: Release, path: str, module: ast.Module) -> None:
 
 
 def _walk(module: ast.Module) -> Iterator[tuple[ast.AST, str]]:
-    """The relevant nodes, each with its function. This loop takes most of the time."""
+    """Yields the relevant nodes, each with its function. This loop takes most of the time."""
     waiting: list[tuple[Any, str]] = [(module, "")]
     while waiting:
         node, function = waiting.pop()
@@ -110,7 +110,7 @@ def _is_never_logged(node: ast.AST) -> bool:
 
 
 def _variables(envs: ast.Module) -> dict[str, str]:
-    """The table of getters says which there are, and the declarations give their defaults."""
+    """Reads envs.py: the getters name the variables, and the declarations give the defaults."""
     names, defaults = set(), {}
     for node in ast.walk(envs):
         match node:

@@ -8,8 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.core.recording import format as files
-from harness.core.recording.format import EventKind
+from harness.core.recording.format import (
+    COMBINED_LOG,
+    DUMPS,
+    EVENTS,
+    FOLLOW_UPS,
+    LINE_INDEX,
+    MANIFEST,
+    RANK_LOGS,
+    REFERENCE,
+    RESTART,
+    EventKind,
+)
 from harness.core.verdict import machine_verdict
 from harness.nightly.night_report import NightReport
 from harness.nightly.observation import Observation, observations_of
@@ -53,7 +63,7 @@ def prune(report: NightReport, results: Path) -> PruneResult:
     root = results.resolve()
     for seen in old:
         folder = seen.folder
-        if folder is None or seen in kept or not (folder / files.COMBINED_LOG).exists():
+        if folder is None or seen in kept or not (folder / COMBINED_LOG).exists():
             continue
         if folder.resolve().is_relative_to(root):  # what a link leads to is somebody else's
             before = _size(folder)
@@ -67,7 +77,7 @@ def _unlisted(run: Run) -> Iterator[Observation]:
     """Yields the recordings that the index lacks, because the run was killed during them."""
     listed = {attempt.folder for attempt in run.index.attempts}
     for folder in () if run.damage else run.folder.iterdir():
-        if folder.name not in listed and (folder / files.MANIFEST).exists():
+        if folder.name not in listed and (folder / MANIFEST).exists():
             yield Observation(run, folder.name, machine_verdict("never judged"), folder=folder)
 
 
@@ -75,18 +85,18 @@ def _prune_recording(seen: Observation, folder: Path) -> None:
     """Removes one recording's logs, its main log last so that an interrupted pruning resumes."""
     verdict = seen.verdict
     causes = verdict.causes
-    for part in (files.RESTART, files.REFERENCE, *files.FOLLOW_UPS, ""):
+    for part in (RESTART, REFERENCE, *FOLLOW_UPS, ""):
         launch = folder / part
-        if launch.is_symlink() or not (log := launch / files.COMBINED_LOG).exists():
+        if launch.is_symlink() or not (log := launch / COMBINED_LOG).exists():
             continue
         if part == (verdict.part or "") and causes:
             lines = _deciding(log, {cause.line for cause in causes if cause.line})
             _replace(launch / DECIDING_LOG, lines)
-        if (events := launch / files.EVENTS).exists():
+        if (events := launch / EVENTS).exists():
             _replace(events, _without_bulk(events))
-        shutil.rmtree(launch / files.RANK_LOGS, ignore_errors=True)
-        bulk = [*launch.glob("load[0-9]*.log"), *launch.glob(f"{files.DUMPS}/*.nvcudmp")]
-        for file in (*bulk, launch / files.LINE_INDEX, log):
+        shutil.rmtree(launch / RANK_LOGS, ignore_errors=True)
+        bulk = [*launch.glob("load[0-9]*.log"), *launch.glob(f"{DUMPS}/*.nvcudmp")]
+        for file in (*bulk, launch / LINE_INDEX, log):
             file.unlink(missing_ok=True)
 
 

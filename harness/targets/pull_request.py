@@ -61,7 +61,7 @@ class PullRequest:
 
 
 def base_of(spec: str, device: str, settings: Settings) -> str | None:
-    """The `--vllm` value of what a `pr:N` is laid over, and None for any other target."""
+    """Returns the `--vllm` value that a `pr:N` is applied to, or None for any other target."""
     parsed = parse_spec(spec)
     if parsed.form is not SpecForm.PULL_REQUEST:
         return None

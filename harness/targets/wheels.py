@@ -26,7 +26,7 @@ from harness.targets.uv import run_uv
 
 
 def environment(name: str, version: str, recipe: object, install: Callable[[Path], None]) -> Path:
-    """The Python of a cached environment; `install` gets the Python of an empty one."""
+    """Returns the Python of a cached environment. `install` gets that of an empty one."""
     is_usable = supports_python(version, sys.version_info[:2])
     python = os.path.realpath(sys.executable) if is_usable else "3.12"
     key = cache.digest([recipe, python, platform.machine()])
@@ -49,7 +49,7 @@ def pip_install(python: Path, what: str, *arguments: str | Path) -> None:
 
 
 def newest_version(index: str | None = None, **variables: str) -> str:
-    """The newest vLLM on the package index, or on one of vLLM's own indexes."""
+    """Returns the newest vLLM on the package index, or on one of vLLM's own indexes."""
     with tempfile.TemporaryDirectory() as folder:
         requirements, pinned = Path(folder, "requirements.txt"), Path(folder, "pinned.txt")
         requirements.write_text("vllm\n")

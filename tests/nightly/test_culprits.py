@@ -23,17 +23,17 @@ RELEASES = ["0.20.0", "0.20.1", "0.20.2", "0.21.0"]
 
 @pytest.fixture
 def trials(site, monkeypatch):
-    """Those of `trials.bad` show the bug that is wanted, and nothing is installed or started."""
+    """Those of `trials.bad` show the bug that is searched for, and nothing is installed or started."""
 
     class Trials(list):
         bad = ()
 
     def prepare(subject, name, settings):
-        def run(wanted):
+        def run(bug_filter):
             tried.append((subject.case, name, settings))
             if name not in tried.bad:
                 return Trial(name, TrialResult.CLEAN)
-            return Trial(name, TrialResult.REPRODUCED, bug=wanted.bug)
+            return Trial(name, TrialResult.REPRODUCED, bug=bug_filter.bug)
 
         return run
 

@@ -21,15 +21,15 @@ TRIES = {
 }
 
 
-def play(nights, story):
+def play(nights, outcomes):
     """A word is a night: its attempts, and the minor number of its vLLM."""
-    for word in story.split():
+    for word in outcomes.split():
         attempts = [TRIES[letter] for letter in word[:-1]]
         nights.add(f"0.2{word[-1]}.0", *attempts, Try("steady", keys={"seed": 1}))
 
 
 @pytest.mark.parametrize(
-    ("story", "state", "code", "since", "last_good", "rate"),
+    ("outcomes", "state", "code", "since", "last_good", "rate"),
     [
         ("P0", "passed", 0, None, None, None),
         ("F0", "new-failure", 1, 0, None, None),
@@ -58,8 +58,8 @@ def play(nights, story):
         ("FE0", "new-failure", 1, 0, None, None),
     ],
 )
-def test_a_story_of_nights(nights, report, story, state, code, since, last_good, rate):
-    play(nights, story)
+def test_a_sequence_of_nights(nights, report, outcomes, state, code, since, last_good, rate):
+    play(nights, outcomes)
     found = report()
     (case,) = (case for case in found.cases if case["case"] == "moe")
     minors = [night and int(night["version"][3]) for night in (case["since"], case["last_good"])]

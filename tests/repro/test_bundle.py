@@ -244,11 +244,11 @@ def test_a_redacted_value_has_to_be_filled_in(stored, on_double):
     ],
 )
 def test_all_that_can_run_code_is_a_hazard(keys):
-    assert len([*source.of_case(Case("x", Path("x"), Scenario(model="a/b", **keys)))]) == 1
+    assert len([*source.risks_of_case(Case("x", Path("x"), Scenario(model="a/b", **keys)))]) == 1
 
 
 def test_a_plain_case_has_no_hazard():
-    assert [*source.of_case(load_cases(REPOSITORY / "scenarios/dp2_ep.yaml")[0])] == []
+    assert [*source.risks_of_case(load_cases(REPOSITORY / "scenarios/dp2_ep.yaml")[0])] == []
 
 
 @pytest.mark.parametrize(

@@ -86,9 +86,9 @@ def test_the_longest_unused_environment_goes_first_and_a_held_one_never(bench, p
     keep_under(13_000_000)
     assert installed() == ["0.20.0", "0.22.0"]
 
-    held = next(entry for entry in cache.entries("environments") if "0.22.0" in entry.name)
+    in_use = next(entry for entry in cache.entries("environments") if "0.22.0" in entry.name)
     script = (
-        f"from harness.core.cache import *; hold(Path({str(held)!r})); print(flush=True); input()"
+        f"from harness.core.cache import *; hold(Path({str(in_use)!r})); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as holder:

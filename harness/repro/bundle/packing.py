@@ -18,8 +18,18 @@ from harness.analysis.reports.failures import evidence, row, summary
 from harness.analysis.reports.markdown import block, code, folded
 from harness.analysis.reports.terminal import facts
 from harness.core.errors import UsageError
-from harness.core.recording import format as files
-from harness.core.recording.format import COMBINED_LOG, MANIFEST, VERDICT, Manifest
+from harness.core.recording.format import (
+    COMBINED_LOG,
+    DUMPS,
+    FOLLOW_UPS,
+    MANIFEST,
+    RANK_LOGS,
+    REFERENCE,
+    RESTART,
+    STACKS,
+    VERDICT,
+    Manifest,
+)
 from harness.core.recording.reader import Recording
 from harness.core.recording.redaction import PLACEHOLDER, Redactor
 from harness.core.recording.secrets import is_secrets_name
@@ -37,7 +47,7 @@ from harness.scenario.schema import Scenario
 from harness.scenario.writing import as_yaml, keys_of, with_files
 
 _ALL_LOGS, _ONE_LOG, _LONGEST_LINE = 40 << 20, 8 << 20, 20_000
-_PATTERNS = ("*.log", f"{files.RANK_LOGS}/*.log", f"{files.STACKS}/*", f"{files.DUMPS}/*.txt")
+_PATTERNS = ("*.log", f"{RANK_LOGS}/*.log", f"{STACKS}/*", f"{DUMPS}/*.txt")
 
 
 GITHUB_LIMIT, _TITLE_LIMIT = 65_536, 256  # characters
@@ -197,7 +207,7 @@ def logs_of(folder: Path, deciding: str) -> dict[str, str]:
 
     Core dumps are left out, since they hold memory that cannot be redacted.
     """
-    parts = ("", *(f"{part}/" for part in (files.RESTART, files.REFERENCE, *files.FOLLOW_UPS)))
+    parts = ("", *(f"{part}/" for part in (RESTART, REFERENCE, *FOLLOW_UPS)))
     found = [file for part in parts for glob in _PATTERNS for file in folder.glob(part + glob)]
     found = sorted(file for file in found if file.is_file() and not file.is_symlink())
     limit = min(_ONE_LOG, _ALL_LOGS // max(1, len(found)))

@@ -7,8 +7,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness.core.compat import flags as vllm_flags
-from harness.core.compat.flags import COMPILE_CACHES, GRAPH_MODES, PARALLEL_FLAGS, is_default
+from harness.core.compat.flags import (
+    COMPILE_CACHES,
+    GRAPH_MODES,
+    PARALLEL_FLAGS,
+    RESERVED_FLAGS,
+    is_default,
+)
 from harness.core.errors import UsageError
 from harness.core.recording.secrets import DISTINCTIVE_LENGTH, secrets_in, without_tokens
 from harness.repro.importing.launch import MODE, MODEL, TOPOLOGY, UNKNOWN
@@ -148,7 +153,7 @@ class Draft:
             flag: value
             for flag, value in self._flags.items()
             if flag not in _NO_LOSS and value != {} and not is_default(flag, value, version)
-            if not (flag in vllm_flags.RESERVED_FLAGS and value is False)
+            if not (flag in RESERVED_FLAGS and value is False)
         }
         for section, entries, dashes in (("args", flags, "--"), ("env", launch.env, "")):
             self.keys[section] = {}
