@@ -23,7 +23,7 @@ RELEASES = ["0.20.0", "0.20.1", "0.20.2", "0.21.0"]
 
 @pytest.fixture
 def trials(site, monkeypatch):
-    """Those of `trials.bad` show the bug that is searched for, and nothing is installed or started."""
+    """Those of `trials.bad` show the bug searched for. Nothing is installed or started."""
 
     class Trials(list):
         bad = ()
