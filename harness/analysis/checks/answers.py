@@ -17,13 +17,13 @@ BROKEN_OFF = ("abort", "error")  # the finish reasons by which a server admits a
 _Flaw = tuple[str, str]  # what is wrong, and how it shows in this answer
 
 
-def empty_answers(story: RecordedRun) -> list[RequestEvent]:
+def empty_answers(run: RecordedRun) -> list[RequestEvent]:
     """Those far short of their `usage`, unless asking again showed tokens that have no text."""
-    requests = story.recording.all(EventKind.REQUEST)
+    requests = run.recording.all(EventKind.REQUEST)
     recounts = [request for request in requests if request.fields["stage"] == "recount"]
     if any(has_tokens_without_text(recount.fields) for recount in recounts):
         return []
-    if not recounts and story.load_done == math.inf:
+    if not recounts and run.load_done == math.inf:
         return []  # it failed before they could be asked for again
     asked_once = [r for r in requests if r.fields["stage"] not in ("recount", "stress")]
     if empty := [request for request in asked_once if lacks_tokens(request.fields)]:
@@ -37,9 +37,9 @@ def empty_answers(story: RecordedRun) -> list[RequestEvent]:
     return [r for r in streams if is_lost and not (r.fields["error"] or r.fields["hung_up"])]
 
 
-def _empty_under_stress(story: RecordedRun) -> list[RequestEvent]:
+def _empty_under_stress(run: RecordedRun) -> list[RequestEvent]:
     """These cannot be asked for again, so earlier answers must show that tokens have text."""
-    requests = story.recording.all(EventKind.REQUEST)
+    requests = run.recording.all(EventKind.REQUEST)
     earlier = (r for r in requests if r.fields["stage"] != "stress" and r.fields.get("received"))
     if any(r.fields["received"]["text"] < (r.fields["tokens"] or 0) for r in earlier):
         return []
@@ -49,8 +49,8 @@ def _empty_under_stress(story: RecordedRun) -> list[RequestEvent]:
     ]
 
 
-def answer_problems(story: RecordedRun) -> Iterator[Problem]:
-    for empty in filter(None, (empty_answers(story), _empty_under_stress(story))):
+def answer_problems(run: RecordedRun) -> Iterator[Problem]:
+    for empty in filter(None, (empty_answers(run), _empty_under_stress(run))):
         first = empty[0]
         chunks, size = first.fields["chunks"], first.fields["received"]["text"]
         held = f"{counted(chunks, 'chunk')} with {size} bytes of text"
@@ -58,10 +58,10 @@ def answer_problems(story: RecordedRun) -> Iterator[Problem]:
             f"an answer lacks the {first.fields['tokens']} tokens that its usage claims: {held}"
         )
         yield Problem(Kind.REQUEST_FAILED, first.time, f"{message} (such answers: {len(empty)})")
-    done = {event.fields["pattern"]: event for event in story.recording.all(EventKind.PATTERN_DONE)}
-    for index, load in enumerate(story.loads):
+    done = {event.fields["pattern"]: event for event in run.recording.all(EventKind.PATTERN_DONE)}
+    for index, load in enumerate(run.loads):
         for number, kind in enumerate(load.mix):
-            sent = [r for r in story.requests_by_pattern[index] if r.fields.get("mix") == number]
+            sent = [r for r in run.requests_by_pattern[index] if r.fields.get("mix") == number]
             if not sent and index in done:
                 message = f"no request of kind {number + 1} of the mix is on record"
                 yield Problem(Kind.REQUEST_FAILED, done[index].time, message)

@@ -27,57 +27,60 @@ _OF_A_DEATH = ("process-gone", "worker-died")
 _ABORT = re.compile(r"terminate called|SIGABRT|Aborted|exit code: -6\b")
 
 
-def crashes(story: RecordedRun) -> list[Problem]:
-    exits = [exit for exit in story.detector.exits if exit.time < story.clean_up]
+def crash_problems(run: RecordedRun) -> list[Problem]:
+    exits = [exit for exit in run.detector.exits if exit.time < run.clean_up]
     # An exit names the victim, and so replaces the lines about it, but only on its own node.
-    killed = (e for e in exits if e.code == -signal.SIGKILL and e.time >= story.signalled)
+    killed = (e for e in exits if e.code == -signal.SIGKILL and e.time >= run.signalled)
     nodes_with_victims = {exit.process.node for exit in killed}
     problems = [
         p
-        for p in _errors(story)
+        for p in _errors(run)
         if not (p.kind is Kind.FORCED_KILL and p.process and p.process.node in nodes_with_victims)
     ]
     known: list[Problem] = []  # kept apart, so that nothing else counts as their consequence
     for exit in exits:
-        if death := _death(exit, story, problems):
-            (known if known_finding(death, story) else problems).append(death)
-    problems = [*_freezes(story), *(p for p in problems if not _is_provoked(p, story))]
-    problems += unreported_access(story, problems)
+        if death := _death(exit, run, problems):
+            (known if known_finding(death, run) else problems).append(death)
+    problems = [*_freezes(run), *(p for p in problems if not _is_provoked(p, run))]
+    problems += unreported_access(run, problems)
     problems.sort(key=lambda problem: problem.time)
-    mark_consequences(
-        problems, lambda p: p.time >= story.signalled and story.was_broken_before_stop
-    )
+    mark_consequences(problems, lambda p: p.time >= run.signalled and run.was_broken_before_stop)
     return problems + known
 
 
-def remarks(story: RecordedRun) -> list[Problem]:
-    found = ((finding, _as_problem(finding)) for finding in story.detector.findings)
-    said = [p for finding, p in found if _is_remark(finding, story) or _is_provoked(p, story)]
-    return sorted([*said, *_survived_crashes(story)], key=lambda problem: problem.time)
+def has_crashed(run: RecordedRun) -> bool:
+    """Whether vLLM had a fatal problem before it was asked to stop."""
+    return any(p.is_fatal and p.time < run.signalled for p in crash_problems(run))
 
 
-def _survived_crashes(story: RecordedRun) -> Iterator[Problem]:
+def remarks(run: RecordedRun) -> list[Problem]:
+    found = ((finding, _as_problem(finding)) for finding in run.detector.findings)
+    said = [p for finding, p in found if _is_remark(finding, run) or _is_provoked(p, run)]
+    return sorted([*said, *_survived_crashes(run)], key=lambda problem: problem.time)
+
+
+def _survived_crashes(run: RecordedRun) -> Iterator[Problem]:
     """Of helpers, such as a compiler, and the aborts that a planned fault or stop brings about."""
-    for exit in story.recording.all(EventKind.EXIT):
-        if exit.fields["code"] in _CRASH_SIGNALS and exit.time < story.clean_up:
-            process = story.roster.get(exit.fields["node"], exit.fields["pid"])
-            who = story.roster.label(process)
+    for exit in run.recording.all(EventKind.EXIT):
+        if exit.fields["code"] in _CRASH_SIGNALS and exit.time < run.clean_up:
+            process = run.roster.get(exit.fields["node"], exit.fields["pid"])
+            who = run.roster.label(process)
             if not process.is_vital and process.titles:
                 who += f" ({shorten(process.titles[-1], 80)})"
             crash = Problem(
                 Kind.NATIVE_CRASH, exit.time, f"{who} {_how(exit.fields['code'])}", process
             )
-            if not process.is_vital or _is_provoked(crash, story):
+            if not process.is_vital or _is_provoked(crash, run):
                 yield crash
 
 
-def _is_provoked(problem: Problem, story: RecordedRun) -> bool:
+def _is_provoked(problem: Problem, run: RecordedRun) -> bool:
     """Some of what a scenario does to vLLM cannot be taken without errors."""
-    if story.end is None or problem.time < story.signalled:
+    if run.end is None or problem.time < run.signalled:
         return False
-    if not (story.has_fault or story.was_stopped_starting):
+    if not (run.has_fault or run.was_stopped_starting):
         # A signal to the group reaches the workers past their engine, which then misses them.
-        stop = story.stop
+        stop = run.stop
         is_direct = stop is not None and stop.get("to") == "group" and stop["when"] != "failure"
         is_of_a_loss = problem.kind in (Kind.PEER_LOST, Kind.PROCESS_DIED)
         return is_direct and is_of_a_loss and problem.is_consequence
@@ -88,81 +91,77 @@ def _is_provoked(problem: Problem, story: RecordedRun) -> bool:
         return True
     if problem.kind in (Kind.ILLEGAL_MEMORY_ACCESS, Kind.CUDA_ERROR):
         # Kernels work on the memory of the rank that was killed.
-        return (
-            story.fault is not None
-            and story.fault["signal"] == "SIGKILL"
-            and not problem.is_machine
-        )
+        return run.fault is not None and run.fault["signal"] == "SIGKILL" and not problem.is_machine
     return not (problem.is_machine or problem.kind in (*OF_A_KERNEL, Kind.HOST_OOM, Kind.GPU_OOM))
 
 
-def _freezes(story: RecordedRun) -> Iterator[Problem]:
+def _freezes(run: RecordedRun) -> Iterator[Problem]:
     """The kernel knows which process somebody stopped, where the log only shows others waiting."""
     since: dict[tuple[int, int], float] = {}
-    for event in story.recording.all(EventKind.FROZEN):
+    for event in run.recording.all(EventKind.FROZEN):
         key = (event.fields["node"], event.fields["pid"])
-        if event.fields["is_frozen"] and event.time < min(story.signalled, story.clean_up):
+        if event.fields["is_frozen"] and event.time < min(run.signalled, run.clean_up):
             since[key] = event.time
-        elif _precedes_trouble(event.time, story):
+        elif _precedes_trouble(event.time, run):
             since.pop(key, None)
     for key, time in since.items():
-        if (process := story.roster.get(*key)).is_vital:
-            message = f"{story.roster.label(process)} was frozen by a signal, and did not continue"
+        if (process := run.roster.get(*key)).is_vital:
+            message = f"{run.roster.label(process)} was frozen by a signal, and did not continue"
             yield Problem(Kind.HANG, time, message, process, is_fatal=True)
 
 
-def _precedes_trouble(time: float, story: RecordedRun) -> bool:
+def _precedes_trouble(time: float, run: RecordedRun) -> bool:
     """A process also thaws in order to die."""
-    fatal = (finding.time for finding in story.detector.findings if finding.is_fatal)
-    return time < min((story.signalled, *fatal))
+    fatal = (finding.time for finding in run.detector.findings if finding.is_fatal)
+    return time < min((run.signalled, *fatal))
 
 
-def _errors(story: RecordedRun) -> Iterator[Problem]:
-    return (_as_problem(found) for found in story.detector.findings if not _is_remark(found, story))
+def _errors(run: RecordedRun) -> Iterator[Problem]:
+    return (_as_problem(found) for found in run.detector.findings if not _is_remark(found, run))
 
 
 def _as_problem(finding: Finding) -> Problem:
     return (Problem.of_plain_error if finding.is_plain_error else Problem.of)(finding)
 
 
-def _is_remark(finding: Finding, story: RecordedRun) -> bool:
+def _is_remark(finding: Finding, run: RecordedRun) -> bool:
     """A run sees exits, requests and leftovers itself, and need not go by warnings about them."""
     if finding.is_plain_error:
-        return not story.manifest["strict"]
+        return not run.manifest["strict"]
     if finding.rule and finding.rule.name == "interrupted":  # a run knows whether anybody asked
         is_group = "ExceptionGroup" in finding.matched  # its members follow, and decide
         has_ended = finding.is_fatal or finding.is_uncaught
-        return is_group or not has_ended or finding.time >= story.signalled
+        return is_group or not has_ended or finding.time >= run.signalled
     if finding.is_excused:
         return True
-    if finding.kind is Kind.FORCED_KILL and story.entrypoint == "script":
+    if finding.kind is Kind.FORCED_KILL and run.entrypoint == "script":
         return True
     if finding.form is FindingForm.LINE and finding.role is RuleRole.SYMPTOM:
         return True
     # Some releases report the engine that a finished script lets go as dead. Exit codes decide.
-    if story.has_finished_well and finding.rule and finding.rule.name in _OF_A_DEATH:
-        return finding.form is FindingForm.LINE and not _is_missed_at_work(finding, story)
+    if run.has_finished_well and finding.rule and finding.rule.name in _OF_A_DEATH:
+        return finding.form is FindingForm.LINE and not _is_missed_at_work(finding, run)
     # vLLM logs the tracebacks of optional features as warnings, and goes on without them.
     is_of_a_bad_stop = finding.form is FindingForm.TRACEBACK or finding.kind is Kind.FORCED_KILL
-    return finding.is_handled and not (is_of_a_bad_stop and finding.time >= story.signalled)
+    return finding.is_handled and not (is_of_a_bad_stop and finding.time >= run.signalled)
 
 
-def _is_missed_at_work(finding: Finding, story: RecordedRun) -> bool:
+def _is_missed_at_work(finding: Finding, run: RecordedRun) -> bool:
     """A worker exits with 0 on SIGTERM, and a script may catch what its engine then raises."""
     is_engines = finding.process.role is Role.ENGINE and not finding.process.is_top
-    is_at_work = story.entrypoint == "script" and finding.moment.stage is not Stage.BATCH_DONE
+    is_at_work = run.entrypoint == "script" and finding.moment.stage is not Stage.BATCH_DONE
     return bool(finding.blamed) and is_engines and is_at_work
 
 
-def _death(exit: Exit, story: RecordedRun, errors: list[Problem]) -> Problem | None:
-    was_asked = exit.time >= story.signalled
+def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | None:
+    was_asked = exit.time >= run.signalled
     if was_asked and exit.code in _ORDERLY_EXITS:
         return None
-    has_script = story.entrypoint == "script"
-    if has_script and not exit.is_oom and _is_scripts_doing(exit, story):
+    has_script = run.entrypoint == "script"
+    if has_script and not exit.is_oom and _is_scripts_doing(exit, run):
         return None
     is_script = has_script and exit.process.is_top
-    who = "the script" if is_script else story.roster.label(exit.process)
+    who = "the script" if is_script else run.roster.label(exit.process)
     if exit.is_oom:
         message = f"{who} was killed by the kernel's OOM killer"
         return Problem(Kind.HOST_OOM, exit.time, message, exit.process, is_fatal=True)
@@ -172,7 +171,7 @@ def _death(exit: Exit, story: RecordedRun, errors: list[Problem]) -> Problem | N
 
     kind = Kind.NATIVE_CRASH if exit.code in _CRASH_SIGNALS else Kind.PROCESS_DIED
     death = Problem(kind, exit.time, f"{who} {_how(exit.code)}", exit.process, is_fatal=True)
-    if is_script and (last := story.last_lines.get(exit.process)):
+    if is_script and (last := run.last_lines.get(exit.process)):
         death.excerpt = [(last.number, shorten(last.text, 1000))]
     own = [e for e in errors if e.process is exit.process and e.time <= exit.time and e.line]
     # An uncaught exception explains an exit code, but only a fatal error explains a signal.
@@ -181,51 +180,51 @@ def _death(exit: Exit, story: RecordedRun, errors: list[Problem]) -> Problem | N
     if explained := [e for e in own if e.is_fatal or e in uncaught]:
         explained[-1].is_fatal = True
         death.is_consequence = True
-    elif own and not (is_signal or _has_survived(own[-1], exit, story)):
+    elif own and not (is_signal or _has_survived(own[-1], exit, run)):
         death.last_words = own[-1]
     if kind is Kind.PROCESS_DIED:
-        death.is_consequence |= _follows_a_cause(exit, story, errors)
-        death.is_consequence |= _was_dismissed(exit, story, errors)
-        death.is_consequence |= _precedes_engines_error(exit, story, errors)
+        death.is_consequence |= _follows_a_cause(exit, run, errors)
+        death.is_consequence |= _was_dismissed(exit, run, errors)
+        death.is_consequence |= _precedes_engines_error(exit, run, errors)
     return death
 
 
-def _has_survived(error: Problem, exit: Exit, story: RecordedRun) -> bool:
-    stages = (story.listening, story.ready, story.load_done, story.signalled)
+def _has_survived(error: Problem, exit: Exit, run: RecordedRun) -> bool:
+    stages = (run.listening, run.ready, run.load_done, run.signalled)
     has_gone_on = any(error.time < time < exit.time for time in stages)
     return has_gone_on or exit.time - error.time > _LONGEST_EXIT
 
 
-def _follows_a_cause(exit: Exit, story: RecordedRun, errors: list[Problem]) -> bool:
+def _follows_a_cause(exit: Exit, run: RecordedRun, errors: list[Problem]) -> bool:
     """An exit can be seen after vLLM has missed the rank, and after what that did to its peers."""
-    rank, is_missed = story.roster.rank(exit.process), False
+    rank, is_missed = run.roster.rank(exit.process), False
     for error in sorted((e for e in errors if e.time <= exit.time), key=lambda e: e.time):
         is_knock_on = error.is_consequence or (is_missed and error.kind in AFTER_A_PEERS_DEATH)
         if error.is_fatal and not is_knock_on:
             return True
         if rank is not None and error.finding and error.finding.blamed:
-            is_missed |= story.roster.blamed_rank(error.finding) == rank
+            is_missed |= run.roster.blamed_rank(error.finding) == rank
     return False
 
 
-def _was_dismissed(exit: Exit, story: RecordedRun, errors: list[Problem]) -> bool:
+def _was_dismissed(exit: Exit, run: RecordedRun, errors: list[Problem]) -> bool:
     """Once vLLM has missed a rank it stops the rest, who can be seen gone before that one is."""
     earlier = (e.finding for e in errors if e.finding and e.is_fatal and e.time <= exit.time)
-    missed = {story.roster.blamed_rank(found) for found in earlier if found.blamed} - {None}
-    is_another = bool(missed) and story.roster.rank(exit.process) not in missed
+    missed = {run.roster.blamed_rank(found) for found in earlier if found.blamed} - {None}
+    is_another = bool(missed) and run.roster.rank(exit.process) not in missed
     return is_another and exit.code in _ORDERLY_EXITS
 
 
-def _precedes_engines_error(exit: Exit, story: RecordedRun, errors: list[Problem]) -> bool:
+def _precedes_engines_error(exit: Exit, run: RecordedRun, errors: list[Problem]) -> bool:
     """An engine that fails to start may stop its workers first, and only then say why."""
     if exit.process.role is not Role.WORKER or exit.code not in _ORDERLY_EXITS:
         return False
     own = (e for e in errors if e.is_fatal and not (e.is_consequence or e.is_second_hand))
     of_engines = (e for e in own if e.process and e.process.role is Role.ENGINE)
-    return story.ready == math.inf and any(e.time >= exit.time for e in of_engines)
+    return run.ready == math.inf and any(e.time >= exit.time for e in of_engines)
 
 
-def _is_scripts_doing(exit: Exit, story: RecordedRun) -> bool:
+def _is_scripts_doing(exit: Exit, run: RecordedRun) -> bool:
     """A script ends its engines whenever it likes, and by default vLLM then kills them."""
     if exit.process.is_top:
         return exit.code == 0
@@ -235,7 +234,7 @@ def _is_scripts_doing(exit: Exit, story: RecordedRun) -> bool:
         found.kind is Kind.PEER_LOST
         and found.role is RuleRole.CONSEQUENCE
         and not (is_worker and found.rule and found.rule.name == "process-gone")
-        for found in story.detector.findings
+        for found in run.detector.findings
     )
     return exit.code in _ORDERLY_EXITS or (exit.code == -signal.SIGKILL and not is_missed)
 

@@ -20,7 +20,7 @@ from harness.core.recording.format import (
 )
 from harness.core.recording.reader import Recording
 from harness.core.text import counted, shorten
-from harness.core.verdict import Check, Failure, GpuUse, Kernel, Verdict
+from harness.core.verdict import Failure, GpuUse, Kernel, Verdict
 
 _EXIT_IS_SEEN_WITHIN = 0.25  # seconds
 _SCRIPTS_KILL_LASTS = 5.0  # after that, it may be running its next engine
@@ -44,40 +44,40 @@ def hardware_events(recording: Recording) -> Iterator[tuple[Event[GpuEventFields
     return ((event, _in_words(event, recording)) for event in events)
 
 
-def hardware_problems(story: RecordedRun) -> list[Problem]:
+def hardware_problems(run: RecordedRun) -> list[Problem]:
     return [
         Problem(Kind.GPU_HARDWARE, event.time, message, is_fatal=True, is_machine=True)
-        for event, message in hardware_events(story.recording)
+        for event, message in hardware_events(run.recording)
     ]
 
 
-def unreported_access(story: RecordedRun, others: Sequence[Problem]) -> list[Problem]:
+def unreported_access(run: RecordedRun, others: Sequence[Problem]) -> list[Problem]:
     """A fault that only the driver saw. A rank that hangs or is stopping may never print it."""
-    faults = [event for event in _faults(story) if not _follows_a_kill(event, story)]
+    faults = [event for event in _faults(run) if not _follows_a_kill(event, run)]
     accesses = [event for event in faults if event.fields["xid"] == gpu_faults.BAD_ACCESS]
     kind = Kind.ILLEGAL_MEMORY_ACCESS if accesses else Kind.CUDA_ERROR
     if not faults or any(problem.kind in (*OF_A_KERNEL, kind) for problem in others):
         return []
     event = min(accesses or faults, key=lambda event: "shared" in event.fields)
-    message, is_broken = _in_words(event, story.recording), story.was_broken_before_stop
+    message, is_broken = _in_words(event, run.recording), run.was_broken_before_stop
     if "shared" in event.fields and not is_broken:
         message += ", which may be that of another program on it; run on a GPU that is free"
         return [Problem(Kind.MACHINE, event.time, message, is_machine=True)]
-    ranks = [rank for rank, home in _homes(story).items() if home == event.fields["gpu"]]
-    owners = [process for process in story.roster.holders if story.roster.rank(process) in ranks]
+    ranks = [rank for rank, home in _homes(run).items() if home == event.fields["gpu"]]
+    owners = [process for process in run.roster.holders if run.roster.rank(process) in ranks]
     owner = owners[0] if len(owners) == 1 else None
-    is_fatal = is_broken and event.time < story.signalled
+    is_fatal = is_broken and event.time < run.signalled
     problem = Problem(kind, event.time, message, owner, is_fatal=is_fatal)
-    deaths = (e.time for e in story.detector.exits if e.process.holds_rank and e.code)
+    deaths = (e.time for e in run.detector.exits if e.process.holds_rank and e.code)
     problem.is_consequence = is_broken and not accesses and any(t < event.time for t in deaths)
     return [problem]
 
 
-def _faults(story: RecordedRun) -> list[Event[GpuEventFields]]:
+def _faults(run: RecordedRun) -> list[Event[GpuEventFields]]:
     """Of a program, on the case's GPUs since vLLM was started."""
-    recording = story.recording
+    recording = run.recording
     spawned = recording.first(EventKind.SPAWNED)
-    own = {None, *(gpu["uuid"] for gpu in story.manifest.get("gpus", ()))}
+    own = {None, *(gpu["uuid"] for gpu in run.manifest.get("gpus", ()))}
     return [
         event
         for event in recording.all(EventKind.GPU_EVENT)
@@ -86,43 +86,43 @@ def _faults(story: RecordedRun) -> list[Event[GpuEventFields]]:
     ]
 
 
-def _follows_a_kill(event: Event[GpuEventFields], story: RecordedRun) -> bool:
+def _follows_a_kill(event: Event[GpuEventFields], run: RecordedRun) -> bool:
     """The kernels of a killed rank, and of its peers, lose the memory that they work on."""
     planned = [
-        f.time for f in story.recording.all(EventKind.FAULT) if f.fields["signal"] == "SIGKILL"
+        f.time for f in run.recording.all(EventKind.FAULT) if f.fields["signal"] == "SIGKILL"
     ]
-    if event.time >= min([story.clean_up, *planned]):
+    if event.time >= min([run.clean_up, *planned]):
         return True
-    lasts = _SCRIPTS_KILL_LASTS if story.entrypoint == "script" else math.inf
+    lasts = _SCRIPTS_KILL_LASTS if run.entrypoint == "script" else math.inf
     return "during_kill" in event.fields or any(
         exit.time - _EXIT_IS_SEEN_WITHIN <= event.time <= exit.time + lasts
-        for exit in story.detector.exits
+        for exit in run.detector.exits
         if exit.code == -signal.SIGKILL and exit.process.holds_rank and not planned
     )
 
 
-def crowding_problems(story: RecordedRun) -> Iterator[Problem]:
+def crowding_problems(run: RecordedRun) -> Iterator[Problem]:
     """Ranks on one GPU, where the case has one for each."""
-    manifest, wanted = story.manifest, story.topology.world_size
+    manifest, wanted = run.manifest, run.topology.world_size
     gpus = manifest.get("gpus", ())
     if manifest.get("share_gpu") or len(gpus) < wanted:
         return
-    homes, messages = _homes(story), []
+    homes, messages = _homes(run), []
     for gpu in gpus:
         if len(ranks := sorted(r for r, home in homes.items() if home == gpu["uuid"])) > 1:
             listed = " and ".join(map(str, ranks))
             messages.append(f"ranks {listed} sat on one device, GPU {gpu['index']}")
     # A script's other engines may still have been starting.
-    if not messages and len(homes) < wanted and story.entrypoint != "script":
-        messages += _unused(story)
+    if not messages and len(homes) < wanted and run.entrypoint != "script":
+        messages += _unused(run)
     for message in messages:
         needed = f"the scenario needs {counted(wanted, 'GPU')}, but {message}"
-        yield Problem(Kind.WRONG_TOPOLOGY, story.ready, needed, check=Check.STARTUP)
+        yield Problem(Kind.WRONG_TOPOLOGY, run.ready, needed)
 
 
-def add_gpus(verdict: Verdict, story: RecordedRun) -> None:
-    recording, manifest = story.recording, story.manifest
-    homes = _homes(story)
+def add_gpus(verdict: Verdict, run: RecordedRun) -> None:
+    recording, manifest = run.recording, run.manifest
+    homes = _homes(run)
     for gpu in manifest.get("gpus", ()) if recording.first(EventKind.GPU_MEMORY) else ():
         uuid = gpu["uuid"]
         before, peak, after = (_memory(recording, w).get(uuid) for w in ("before", "peak", "after"))
@@ -130,19 +130,19 @@ def add_gpus(verdict: Verdict, story: RecordedRun) -> None:
         ranks = sorted(rank for rank, home in homes.items() if home == uuid)
         words = list(dict.fromkeys(map(gpu_faults.in_words, events)))
         verdict.gpus.append(GpuUse(uuid, gpu["index"], before, peak, after, ranks, words))
-    excused = (_in_words(e, recording) for e in _faults(story) if _follows_a_kill(e, story))
+    excused = (_in_words(e, recording) for e in _faults(run) if _follows_a_kill(e, run))
     verdict.evidence_notes += [f"After a rank was killed, {e}" for e in dict.fromkeys(excused)]
     watched = manifest.get("gpus_watched")
     if watched is not None and any(gpu.uuid not in watched for gpu in verdict.gpus):
         verdict.evidence_notes.append("NVML gives no events here, so an Xid would go unseen")
 
 
-def _homes(story: RecordedRun) -> dict[int, str]:
+def _homes(run: RecordedRun) -> dict[int, str]:
     """A rank's GPU is where clearly most of its memory is: it may have a context on others."""
     held: dict[int, dict[str, int]] = {}
-    for found in _processes(story.recording):
-        process = story.roster.get(found["node"], found["pid"]) if "pid" in found else None
-        if process and (rank := story.roster.rank(process)) is not None:
+    for found in _processes(run.recording):
+        process = run.roster.get(found["node"], found["pid"]) if "pid" in found else None
+        if process and (rank := run.roster.rank(process)) is not None:
             held.setdefault(rank, {})[found["gpu"]] = found["bytes"] or 0
     homes = {}
     for rank, by_gpu in held.items():
@@ -152,10 +152,10 @@ def _homes(story: RecordedRun) -> dict[int, str]:
     return homes
 
 
-def _unused(story: RecordedRun) -> list[str]:
+def _unused(run: RecordedRun) -> list[str]:
     """Where the host's pids cannot be told, an empty GPU beside a crowded one still shows."""
-    gpus, users = story.manifest["gpus"], [found["gpu"] for found in _processes(story.recording)]
-    before, peak = (_memory(story.recording, when) for when in ("before", "peak"))
+    gpus, users = run.manifest["gpus"], [found["gpu"] for found in _processes(run.recording)]
+    before, peak = (_memory(run.recording, when) for when in ("before", "peak"))
     crowded = [gpu["index"] for gpu in gpus if users.count(gpu["uuid"]) > 1]
     empty = [
         gpu["index"]
@@ -163,7 +163,7 @@ def _unused(story: RecordedRun) -> list[str]:
         if (uuid := gpu["uuid"]) not in users
         and peak.get(uuid, math.inf) - before.get(uuid, 0) < _LESS_THAN_A_CONTEXT
     ]
-    if not crowded or len(gpus) - len(empty) >= story.topology.world_size:
+    if not crowded or len(gpus) - len(empty) >= run.topology.world_size:
         return []
     return [f"no process sat on GPU {empty[0]}, and several on GPU {crowded[0]}"]
 
@@ -191,9 +191,9 @@ def kernel_fault(verdict: Verdict) -> Failure | None:
     return next((f for f in verdict.causes if f.kind in OF_A_KERNEL), None)
 
 
-def add_own_kernel(verdict: Verdict, story: RecordedRun) -> None:
+def add_own_kernel(verdict: Verdict, run: RecordedRun) -> None:
     """From the dumps of this one launch."""
-    if not (event := story.recording.first(EventKind.CORE_DUMPS)):
+    if not (event := run.recording.first(EventKind.CORE_DUMPS)):
         return
     notes = verdict.evidence_notes
     notes += [] if event.fields["has_debugger"] else [NO_DEBUGGER]
@@ -216,10 +216,10 @@ def add_own_kernel(verdict: Verdict, story: RecordedRun) -> None:
         verdict.kernel = Kernel(
             found_by="core dump",
             part=None,
-            rank=story.roster.rank(story.roster.get(dump["node"], dump["pid"])),
+            rank=run.roster.rank(run.roster.get(dump["node"], dump["pid"])),
             name=reading.kernel,
             exception=reading.exception,
-            device=_logged_device(story, dump) if reading.device is None else reading.device,
+            device=_logged_device(run, dump) if reading.device is None else reading.device,
             source=reading.source,
             dump=dump.get("file"),
         )
@@ -274,8 +274,8 @@ def _how_it_went(part: Recording, rerun: Verdict) -> str:
     return f"was skipped: {rerun.reason}" if not rerun.has_run else "did not have the fault"
 
 
-def _logged_device(story: RecordedRun, dump: DumpFields) -> int | None:
-    own = (x for x in story.recording.lines() if (x.node, x.pid) == (dump["node"], dump["pid"]))
+def _logged_device(run: RecordedRun, dump: DumpFields) -> int | None:
+    own = (x for x in run.recording.lines() if (x.node, x.pid) == (dump["node"], dump["pid"]))
     return next((int(m[1]) for x in own if (m := gpu_faults.DEVICE_IN_LOG.search(x.text))), None)
 
 

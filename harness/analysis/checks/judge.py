@@ -1,22 +1,26 @@
 """The verdict as a pure function of a recording. A pass needs evidence and a closing event."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from harness.analysis.checks import gpus, known, outputs
+from harness.analysis.checks import (
+    answers,
+    crashes,
+    gpus,
+    known,
+    outputs,
+    requests,
+    shutdown,
+    speed,
+    startup,
+)
 from harness.analysis.checks.causes import independent_causes
 from harness.analysis.checks.conclusion import conclude
-from harness.analysis.checks.crashes import crashes, remarks
-from harness.analysis.checks.outputs import answers_in, has_nan, steps_of
 from harness.analysis.checks.preflight import with_preflight
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
-from harness.analysis.checks.requests import load_notes, request_problems
-from harness.analysis.checks.shutdown import ending_figures, leak_notes, leftover_problems
-from harness.analysis.checks.speed import limit_problems, load_figures
 from harness.analysis.checks.stacks import add_hang, compile_notes
-from harness.analysis.checks.startup import startup_problems
 from harness.analysis.checks.starvation import blame_starvation
 from harness.analysis.logs.rules import RuleBook
 from harness.core.kinds import Kind
@@ -25,7 +29,27 @@ from harness.core.recording.reader import Recording
 from harness.core.verdict import Check, KnownFinding, Outcome, Status, Verdict, machine_verdict
 from harness.scenario.mix import controls_of
 
-#: One verdict from a case's own launch and those of its restart and its reference.
+BY_TIME = None  # startup, load or shutdown, whichever was under way at the problem's time
+
+# Every check, and the status of the verdict that its problems count towards. To add one, write a
+# function from a RecordedRun to its Problems and list it here. Problems that have the same time
+# keep the order of this table, which can decide the root cause.
+CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
+    crashes.crash_problems: BY_TIME,  # an illegal memory access also fails its own status
+    startup.timeout_problems: BY_TIME,
+    startup.topology_problems: Check.STARTUP,
+    requests.request_problems: BY_TIME,
+    requests.pattern_problems: BY_TIME,
+    answers.answer_problems: BY_TIME,
+    requests.control_problems: BY_TIME,
+    requests.counter_problems: BY_TIME,
+    requests.server_error_problems: BY_TIME,
+    requests.strict_problems: BY_TIME,
+    speed.limit_problems: BY_TIME,
+    outputs.logprob_problems: BY_TIME,
+    outputs.reference_problems: BY_TIME,
+    shutdown.leftover_problems: BY_TIME,
+}
 
 
 def missing_parts(recording: Recording, verdict: Verdict) -> list[str]:
@@ -95,43 +119,44 @@ def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
 #: What an expected failure kept from being checked, since its case is green all the same.
 
 
-def unchecked_notes(story: RecordedRun) -> list[str]:
-    unchecked = list(_unchecked(story))
+def unchecked_notes(run: RecordedRun) -> list[str]:
+    unchecked = list(_unchecked(run))
     return [f"Never checked, after the known failure: {'; '.join(unchecked)}"] if unchecked else []
 
 
-def _unchecked(story: RecordedRun) -> Iterator[str]:
-    recording, keys = story.recording, story.scenario_keys
-    if story.was_stopped_starting:
+def _unchecked(run: RecordedRun) -> Iterator[str]:
+    recording, keys = run.recording, run.scenario_keys
+    if run.was_stopped_starting:
         return  # it was to get no load
     is_done = recording.first(EventKind.LOAD_DONE) is not None
     done = {event.fields["pattern"] for event in recording.all(EventKind.PATTERN_DONE)}
-    if story.entrypoint == "script" and not is_done:
+    if run.entrypoint == "script" and not is_done:
         yield "the rest of the script"
-    if left := [index for index in range(len(story.loads)) if index not in done]:
-        which = "the load" if len(story.loads) == 1 else f"the load from pattern {left[0] + 1} on"
-        yield f"the rest of {which}" if story.requests_by_pattern[left[0]] else which
-    if outputs := keys.get("outputs"):
-        due = len(outputs["prompts"]) * story.topology.dp
-        sound = sum(bool(steps_of(a)) and not has_nan(a) for a in answers_in(recording))
+    if left := [index for index in range(len(run.loads)) if index not in done]:
+        which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
+        yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
+    if output_keys := keys.get("outputs"):
+        due = len(output_keys["prompts"]) * run.topology.dp
+        given = outputs.answers_in(recording)
+        sound = sum(bool(outputs.steps_of(a)) and not outputs.has_nan(a) for a in given)
         if sound < due:
             yield f"{due - sound} of {due} outputs"
-        if outputs.get("reference") and not (is_done and sound):
+        if output_keys.get("reference") and not (is_done and sound):
             yield "the comparison with the reference"
     failed = {r.fields["stage"] for r in recording.all(EventKind.REQUEST) if r.fields["error"]}
-    if controls_of(story.loads) and ("control" in failed or not is_done):
+    if controls_of(run.loads) and ("control" in failed or not is_done):
         yield "the effect of adapters and pictures"
-    has_drafts = story.manifest.get("model", {}).get("must_accept_drafts")
+    has_drafts = run.manifest.get("model", {}).get("must_accept_drafts")
     if has_drafts and ("speculation" in failed or not is_done):
         yield "speculation"
-    shutdown = keys.get("shutdown", {})
-    if keys.get("fault") and not story.has_fault:
+    shutdown_keys = keys.get("shutdown", {})
+    if keys.get("fault") and not run.has_fault:
         yield "the fault"
-    elif story.entrypoint == "serve" and (not is_done or story.was_broken_before_stop):
+    elif run.entrypoint == "serve" and (not is_done or run.was_broken_before_stop):
         yield "the stop of a healthy server"
-    elif shutdown.get("when") == "load" and story.end and story.stopped_when != "load":
+    elif shutdown_keys.get("when") == "load" and run.end and run.stopped_when != "load":
         yield "the stop under load"
-    if shutdown.get("restart") and not is_done:
+    if shutdown_keys.get("restart") and not is_done:
         yield f"the {RESTART}"
 
 
@@ -169,80 +194,78 @@ def _judge_launch(
             outcome=Outcome.SKIPPED, reason=skipped.fields["reason"], stand_ins=stand_ins
         )
 
-    story = RecordedRun(recording, rules)
-    comparison = outputs.compare(story, reference) if reference else None
-    problems, known_findings = _set_aside_known_findings(_problems(story, comparison), story)
+    run = RecordedRun(recording, rules, reference)
+    problems, known_findings = _set_aside_known_findings(_run_checks(run), run)
     unproven = [problem for problem in problems if problem.kind is Kind.UNPROVEN]
     problems = [problem for problem in problems if problem not in unproven]
-    asides = remarks(story)
-    causes = _faults(story, has_problems=bool(problems or unproven))
+    remarks = crashes.remarks(run)
+    causes = _faults(run, has_problems=bool(problems or unproven))
     # When a cluster ends a job, vLLM can feel it before we do: no error then counts as its own.
-    if not story.was_evicted:
-        causes += blame_starvation(independent_causes(problems, asides), story)
-    if hardware := gpus.hardware_problems(story):  # then nothing that vLLM did can be trusted
+    if not run.was_evicted:
+        causes += blame_starvation(independent_causes(problems, remarks), run)
+    if hardware := gpus.hardware_problems(run):  # then nothing that vLLM did can be trusted
         causes, problems = hardware, hardware + problems
-    expected = known.applicable_known_failures(story)
+    expected = known.applicable_known_failures(run)
     # A failure that did show is the verdict, unless it is a known one, which would be green.
-    if not causes or known.explain_all(causes, problems, expected, story):
+    if not causes or known.explain_all(causes, problems, expected, run):
         causes = unproven + causes
-    verdict = conclude(story, causes, problems, asides)
-    verdict.checks = _checks(story, problems, is_error=verdict.outcome is Outcome.ERROR)
+    verdict = conclude(run, causes, problems, remarks)
+    verdict.checks = _statuses(run, problems, is_error=verdict.outcome is Outcome.ERROR)
     for problem in unproven:
-        if verdict.checks[check := problem.check or story.check_at(problem.time)] is Status.PASSED:
+        if verdict.checks[check := run.check_of(problem)] is Status.PASSED:
             verdict.checks[check] = Status.ERROR
     verdict.evidence_notes += [problem.message for problem in unproven if problem not in causes]
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
-    verdict.load = list(load_figures(story).values())
-    verdict.outputs = comparison.figures if comparison else outputs.figures_without_reference(story)
-    verdict.ending = ending_figures(story)
-    verdict.vllm_version = story.version or None
-    verdict.evidence_notes += leak_notes(story, causes) + load_notes(story) + compile_notes(story)
-    add_hang(verdict, story)
-    gpus.add_own_kernel(verdict, story)
-    gpus.add_gpus(verdict, story)
+    verdict.load = list(speed.load_figures(run).values())
+    verdict.outputs = outputs.output_figures(run)
+    verdict.ending = shutdown.ending_figures(run)
+    verdict.vllm_version = run.version or None
+    verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
+    verdict.evidence_notes += compile_notes(run)
+    add_hang(verdict, run)
+    gpus.add_own_kernel(verdict, run)
+    gpus.add_gpus(verdict, run)
 
     if verdict.has_run and expected:
         verdict.unexpected_pass = not causes
-        explained = known.explain_all(causes, problems, expected, story)
+        explained = known.explain_all(causes, problems, expected, run)
         verdict.reason = explained if causes else expected[0].explanation
         verdict.expected = bool(explained)
         verdict.evidence_notes += (
-            unchecked_notes(story) if explained else known.uncovered_notes(causes, expected, story)
+            unchecked_notes(run) if explained else known.uncovered_notes(causes, expected, run)
         )
     if verdict.is_unexpected_failure and not unproven:
-        verdict.shutdown_failures = known.shutdown_failures(causes, problems, story)
+        verdict.shutdown_failures = known.shutdown_failures(causes, problems, run)
     return verdict
 
 
-def _problems(story: RecordedRun, comparison: outputs.OutputComparison | None) -> list[Problem]:
-    problems = crashes(story)
-    has_crashed = any(p.is_fatal and p.time < story.signalled for p in problems)
-    problems += startup_problems(story, has_crashed)
-    problems += request_problems(story, has_crashed)
-    problems += limit_problems(story)
-    problems += outputs.number_problems(story)
-    problems += [comparison.problem] if comparison and comparison.problem else []
-    problems += leftover_problems(story)
+def _run_checks(run: RecordedRun) -> list[Problem]:
+    """Returns the problems that all checks find, in the order in which they happened."""
+    problems = []
+    for find_problems, counts_towards in CHECKS.items():
+        for problem in find_problems(run):
+            problem.check = problem.check or counts_towards
+            problems.append(problem)
     return sorted(problems, key=lambda problem: problem.time)
 
 
 def _set_aside_known_findings(
-    problems: list[Problem], story: RecordedRun
+    problems: list[Problem], run: RecordedRun
 ) -> tuple[list[Problem], list[KnownFinding]]:
-    found = {problem: known.known_finding(problem, story) for problem in problems}
+    found = {problem: known.known_finding(problem, run) for problem in problems}
     by_name = {finding.name: finding for finding in found.values() if finding}
-    kept = [problem for problem in problems if story.manifest["strict"] or not found[problem]]
+    kept = [problem for problem in problems if run.manifest["strict"] or not found[problem]]
     return kept, list(by_name.values())
 
 
-def _faults(story: RecordedRun, has_problems: bool) -> list[Problem]:
+def _faults(run: RecordedRun, has_problems: bool) -> list[Problem]:
     """What went wrong with the run itself."""
-    recording = story.recording
+    recording = run.recording
     faults = [(Kind.INTERRUPTED, e.fields["reason"]) for e in recording.all(EventKind.INTERRUPTED)]
     faults += [(Kind.MACHINE, e.fields["message"]) for e in recording.all(EventKind.MACHINE_ERROR)]
     if not recording.first(EventKind.CLOSED):
         faults.append((Kind.INTERRUPTED, "the recording breaks off"))
-    is_whole = all(_completed(story).values()) and _ended_as_planned(story)
+    is_whole = all(_completed(run).values()) and _ended_as_planned(run)
     if not (faults or has_problems or is_whole):
         faults.append((Kind.MACHINE, "the run ended early, and the recording does not show why"))
     return [
@@ -250,56 +273,56 @@ def _faults(story: RecordedRun, has_problems: bool) -> list[Problem]:
     ]
 
 
-def _ended_as_planned(story: RecordedRun) -> bool:
-    keys, end = story.scenario_keys, story.end
+def _ended_as_planned(run: RecordedRun) -> bool:
+    keys, end = run.scenario_keys, run.end
     when = keys.get("shutdown", {}).get("when", "idle")
-    if end is None or story.entrypoint != "serve":
-        return story.has_finished_well
+    if end is None or run.entrypoint != "serve":
+        return run.has_finished_well
     if not keys.get("fault") and when != "load":
-        return bool((story.stopped_when or "idle") == when)
-    requests = story.recording.all(EventKind.REQUEST)
-    was_busy = any(r.fields["stage"] == "stress" and r.time >= end.time for r in requests)
-    return was_busy and (story.has_fault if keys.get("fault") else story.stopped_when == when)
+        return bool((run.stopped_when or "idle") == when)
+    sent = run.recording.all(EventKind.REQUEST)
+    was_busy = any(r.fields["stage"] == "stress" and r.time >= end.time for r in sent)
+    return was_busy and (run.has_fault if keys.get("fault") else run.stopped_when == when)
 
 
-def _completed(story: RecordedRun) -> dict[Check, bool]:
+def _completed(run: RecordedRun) -> dict[Check, bool]:
     """Of the checks that the case has."""
-    recording = story.recording
+    recording = run.recording
     moments = {event.fields["when"] for event in recording.all(EventKind.GPU_MEMORY)}
-    of_a_server = {Check.STARTUP: story.ready < math.inf, Check.LOAD: story.load_done < math.inf}
+    of_a_server = {Check.STARTUP: run.ready < math.inf, Check.LOAD: run.load_done < math.inf}
     return {
-        **({} if story.was_stopped_starting else of_a_server),
+        **({} if run.was_stopped_starting else of_a_server),
         Check.SHUTDOWN: recording.first(EventKind.LEFTOVERS) is not None
-        and (story.manifest["device"] == "cpu" or moments >= {"before", "after"}),
+        and (run.manifest["device"] == "cpu" or moments >= {"before", "after"}),
     }
 
 
-def _checks(story: RecordedRun, problems: list[Problem], is_error: bool) -> dict[Check, Status]:
+def _statuses(run: RecordedRun, problems: list[Problem], is_error: bool) -> dict[Check, Status]:
     checks = dict.fromkeys(Check, Status.NOT_RUN)
-    if not story.recording.first(EventKind.SPAWNED):
+    if not run.recording.first(EventKind.SPAWNED):
         return checks
-    completed = _completed(story)
+    completed = _completed(run)
     unfinished = next((check for check, is_done in completed.items() if not is_done), None)
     checks |= {check: Status.PASSED for check, is_done in completed.items() if is_done}
     if unfinished:
         checks[unfinished] = Status.ERROR if is_error else Status.FAILED
-    tops = [exit for exit in story.detector.exits if exit.process.is_top]
-    has_left = len(tops) == len(story.manifest["nodes"]) and tops[-1].time < story.signalled
-    if has_left and story.entrypoint != "script":
+    tops = [exit for exit in run.detector.exits if exit.process.is_top]
+    has_left = len(tops) == len(run.manifest["nodes"]) and tops[-1].time < run.signalled
+    if has_left and run.entrypoint != "script":
         checks[Check.SHUTDOWN] = Status.NOT_RUN  # there was no server left to stop
     if completed[Check.SHUTDOWN]:
         checks[Check.ILLEGAL_MEMORY_ACCESS] = Status.PASSED
 
     for problem in problems:
-        check = problem.check or story.check_at(problem.time)
+        check = run.check_of(problem)
         if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
             checks[Check.ILLEGAL_MEMORY_ACCESS] = Status.FAILED
             if check is not Check.SHUTDOWN:
                 continue
         if checks[check] is not Status.ERROR:
             checks[check] = Status.ERROR if problem.is_machine else Status.FAILED
-    if not story.is_stop_judged:
+    if not run.is_stop_judged:
         checks[Check.SHUTDOWN] = Status.NOT_RUN
-    if story.was_evicted or gpus.hardware_problems(story):
+    if run.was_evicted or gpus.hardware_problems(run):
         checks |= {check: Status.ERROR for check in checks if checks[check] is Status.FAILED}
     return checks

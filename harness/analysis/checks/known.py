@@ -41,73 +41,71 @@ class KnownFlaw(Section):
     versions: VersionRange
     reason: str
 
-    def explains(self, problem: Problem, story: RecordedRun) -> bool:
+    def explains(self, problem: Problem, run: RecordedRun) -> bool:
         return (
             problem.kind is self.kind
             and problem.process is not None
-            and in_range(story.version, self.versions)
+            and in_range(run.version, self.versions)
             and re.search(self.message, problem.message) is not None
-            and _HITS[self.hits](problem, problem.process, story)
+            and _HITS[self.hits](problem, problem.process, run)
         )
 
 
-def _is_a_workers_kill(problem: Problem, process: Process, story: RecordedRun) -> bool:
+def _is_a_workers_kill(problem: Problem, process: Process, run: RecordedRun) -> bool:
     """Its exit, or, where that was missed, the line of the executor that killed it."""
-    if problem.time - story.signalled < _EARLIEST_KILL:
+    if problem.time - run.signalled < _EARLIEST_KILL:
         return False
     if problem.finding:
         return _KILLS_WORKERS.search(problem.message) is not None
     return process.role is Role.WORKER
 
 
-def _hits_worker_without_engine(problem: Problem, process: Process, story: RecordedRun) -> bool:
-    nodes_per_engine = max(1, len(story.manifest["nodes"]) // story.topology.dp)
+def _hits_worker_without_engine(problem: Problem, process: Process, run: RecordedRun) -> bool:
+    nodes_per_engine = max(1, len(run.manifest["nodes"]) // run.topology.dp)
     # A signal to the whole group reaches the worker before it has begun to ignore it.
-    was_signalled_itself = story.stop is not None and story.stop.get("to") == "group"
+    was_signalled_itself = run.stop is not None and run.stop.get("to") == "group"
     return (
         process.node % nodes_per_engine > 0
-        and _is_a_workers_kill(problem, process, story)
+        and _is_a_workers_kill(problem, process, run)
         and not was_signalled_itself
     )
 
 
-def _hits_worker_with_nccl_in_graphs(
-    problem: Problem, process: Process, story: RecordedRun
-) -> bool:
-    manifest, topology = story.manifest, story.topology
+def _hits_worker_with_nccl_in_graphs(problem: Problem, process: Process, run: RecordedRun) -> bool:
+    manifest, topology = run.manifest, run.topology
     # Pipeline stages talk outside the graphs, and the DP engines of a dense model not at all.
     has_collectives = topology.tp > 1 or (topology.dp > 1 and manifest["model"].get("has_experts"))
     if manifest["device"] != "cuda" or manifest["mode"] == "eager" or not has_collectives:
         return False
     # With time for these waits, a worker that has to be killed hangs on something else.
     env = manifest["nodes"][process.node].get("env", {})
-    if worker_grace(story.version, env) >= _TEARDOWN_WITH_GRAPHS:
+    if worker_grace(run.version, env) >= _TEARDOWN_WITH_GRAPHS:
         return False
-    is_workers = _is_a_workers_kill(problem, process, story)
-    return is_workers or _waited_for_its_worker(problem, process, story)
+    is_workers = _is_a_workers_kill(problem, process, run)
+    return is_workers or _waited_for_its_worker(problem, process, run)
 
 
-def _waited_for_its_worker(problem: Problem, process: Process, story: RecordedRun) -> bool:
+def _waited_for_its_worker(problem: Problem, process: Process, run: RecordedRun) -> bool:
     """An engine's own time can run out while it waits for a worker, and both are killed."""
     if problem.finding:
-        lines = (f for f in story.detector.findings if _KILLS_WORKERS.search(f.message))
+        lines = (f for f in run.detector.findings if _KILLS_WORKERS.search(f.message))
         times = [line.time for line in lines if line.process.node == process.node]
     else:
-        killed = (exit for exit in story.detector.exits if exit.code == -signal.SIGKILL)
+        killed = (exit for exit in run.detector.exits if exit.code == -signal.SIGKILL)
         workers = (exit for exit in killed if exit.process.role is Role.WORKER)
         times = [exit.time for exit in workers if exit.process.parent is process]
     return any(abs(problem.time - time) <= _ENGINE_EXIT for time in times)
 
 
-def _hits_output_task(problem: Problem, process: Process, story: RecordedRun) -> bool:
+def _hits_output_task(problem: Problem, process: Process, run: RecordedRun) -> bool:
     """A request that the stop cut short has the same error, but under frames of its own."""
     frames = problem.finding.frames if problem.finding else []
     is_api_server = process.role is Role.API_SERVER or (process.is_top and process.node == 0)
     is_the_tasks = bool(frames) and frames[0].endswith(":output_handler")
-    return story.entrypoint == "serve" and is_api_server and is_the_tasks
+    return run.entrypoint == "serve" and is_api_server and is_the_tasks
 
 
-def _hits_ray_actor(problem: Problem, process: Process, story: RecordedRun) -> bool:
+def _hits_ray_actor(problem: Problem, process: Process, run: RecordedRun) -> bool:
     parents_titles = process.parent.titles if process.parent else []
     is_raylets = any(title.partition(" ")[0].endswith("/raylet") for title in parents_titles)
     return is_raylets or (process.name is not None and process.name.is_ray_worker)
@@ -127,56 +125,56 @@ def known_flaws() -> list[KnownFlaw]:
     return [KnownFlaw(**entry) for entry in YAML(typ="safe", pure=True).load(text)]
 
 
-def known_finding(problem: Problem, story: RecordedRun) -> KnownFinding | None:
+def known_finding(problem: Problem, run: RecordedRun) -> KnownFinding | None:
     """Only the normal stop of a server that had worked can have a known finding."""
-    if problem.time < story.signalled or story.was_broken_before_stop:
+    if problem.time < run.signalled or run.was_broken_before_stop:
         return None
-    if story.has_fault or story.was_stopped_starting:
+    if run.has_fault or run.was_stopped_starting:
         return None
     for flaw in known_flaws():
-        if flaw.explains(problem, story):
+        if flaw.explains(problem, run):
             return KnownFinding(name=flaw.name, reason=flaw.reason, message=problem.message)
     return None
 
 
-def applicable_known_failures(story: RecordedRun) -> list[KnownFailure]:
-    entries: list[dict[str, Any]] = story.manifest["scenario"]["known_failure"]
+def applicable_known_failures(run: RecordedRun) -> list[KnownFailure]:
+    entries: list[dict[str, Any]] = run.manifest["scenario"]["known_failure"]
     every = map(KnownFailure.model_validate, entries)
-    return [known for known in every if known.applies_to(story.manifest["device"], story.version)]
+    return [known for known in every if known.applies_to(run.manifest["device"], run.version)]
 
 
 def explain_all(
     causes: Sequence[Problem],
     problems: Sequence[Problem],
     known: Sequence[KnownFailure],
-    story: RecordedRun,
+    run: RecordedRun,
 ) -> str | None:
     """The reasons, if every single cause is a known one."""
     reasons = []
-    for cause in _to_be_named(causes, problems, known, story):
-        match = next((entry for entry in known if _matches(entry, cause, story)), None)
-        if match is None or _unnamed_links(cause, known, story):
+    for cause in _to_be_named(causes, problems, known, run):
+        match = next((entry for entry in known if _matches(entry, cause, run)), None)
+        if match is None or _unnamed_links(cause, known, run):
             return None
         reasons.append(match.explanation)
     return " ".join(dict.fromkeys(reasons)) or None
 
 
 def uncovered_notes(
-    causes: Sequence[Problem], known: Sequence[KnownFailure], story: RecordedRun
+    causes: Sequence[Problem], known: Sequence[KnownFailure], run: RecordedRun
 ) -> list[str]:
     """Where the root cause is a known one, its reader needs to be told why the case is red."""
-    new = [cause for cause in causes if not any(_matches(entry, cause, story) for entry in known)]
+    new = [cause for cause in causes if not any(_matches(entry, cause, run) for entry in known)]
     if not causes or causes[0] in new:
         return []
-    news = [*(cause.message for cause in new), *_unnamed_links(causes[0], known, story)]
+    news = [*(cause.message for cause in new), *_unnamed_links(causes[0], known, run)]
     return [f"The root cause is a known failure, but this is not: {text}" for text in news[:1]]
 
 
-def _unnamed_links(cause: Problem, known: Sequence[KnownFailure], story: RecordedRun) -> list[str]:
+def _unnamed_links(cause: Problem, known: Sequence[KnownFailure], run: RecordedRun) -> list[str]:
     """A known error in a handler does not excuse the error that was being handled."""
     if not (links := cause.finding.hidden_links if cause.finding else []):
         return []
-    stop = DURING_SHUTDOWN if _is_of_the_stop(cause, story) else ""
+    stop = DURING_SHUTDOWN if _is_of_the_stop(cause, run) else ""
     return [
         stop + link
         for link in links
@@ -185,18 +183,18 @@ def _unnamed_links(cause: Problem, known: Sequence[KnownFailure], story: Recorde
 
 
 def shutdown_failures(
-    causes: Sequence[Problem], problems: Sequence[Problem], story: RecordedRun
+    causes: Sequence[Problem], problems: Sequence[Problem], run: RecordedRun
 ) -> list[ShutdownFailure]:
     """The causes that no `known_failure` covers, if nothing but the stop has failed."""
-    if not all(_is_of_the_stop(problem, story) for problem in (*causes, *problems)):
+    if not all(_is_of_the_stop(problem, run) for problem in (*causes, *problems)):
         return []
     if any(cause.is_machine or cause.kind is Kind.ILLEGAL_MEMORY_ACCESS for cause in causes):
         return []
-    known = applicable_known_failures(story)
-    named = _to_be_named(causes, problems, known, story)
-    new = (cause for cause in named if not any(_matches(k, cause, story) for k in known))
-    lines = [(cause.kind, _shutdown_line(cause, story)) for cause in new]
-    lines += [(c.kind, link) for c in named for link in _unnamed_links(c, known, story)]
+    known = applicable_known_failures(run)
+    named = _to_be_named(causes, problems, known, run)
+    new = (cause for cause in named if not any(_matches(k, cause, run) for k in known))
+    lines = [(cause.kind, _shutdown_line(cause, run)) for cause in new]
+    lines += [(c.kind, link) for c in named for link in _unnamed_links(c, known, run)]
     return [ShutdownFailure(*line) for line in dict.fromkeys(lines)]
 
 
@@ -204,13 +202,13 @@ def _to_be_named(
     causes: Sequence[Problem],
     problems: Sequence[Problem],
     known: Sequence[KnownFailure],
-    story: RecordedRun,
+    run: RecordedRun,
 ) -> list[Problem]:
     """An entry for the stop excuses no exit or kill that it does not name, even a knock-on one."""
     general = [entry for entry in known if not _is_for_the_stop(entry)]
-    if all(any(_matches(entry, cause, story) for entry in general) for cause in causes):
+    if all(any(_matches(entry, cause, run) for entry in general) for cause in causes):
         return [*causes]
-    of_the_stop = (problem for problem in problems if _is_of_the_stop(problem, story))
+    of_the_stop = (problem for problem in problems if _is_of_the_stop(problem, run))
     ends = (p for p in of_the_stop if p.kind in _OF_AN_EXIT and not p.finding)
     return [*dict.fromkeys([*causes, *ends])]
 
@@ -219,22 +217,22 @@ def _is_for_the_stop(entry: KnownFailure) -> bool:
     return entry.message.startswith(f"^{DURING_SHUTDOWN}")
 
 
-def _matches(entry: KnownFailure, cause: Problem, story: RecordedRun) -> bool:
+def _matches(entry: KnownFailure, cause: Problem, run: RecordedRun) -> bool:
     if entry.kind is not cause.kind:
         return False
     if _is_for_the_stop(entry):
-        line = _shutdown_line(cause, story)
-        return _is_of_the_stop(cause, story) and re.search(entry.message, line) is not None
+        line = _shutdown_line(cause, run)
+        return _is_of_the_stop(cause, run) and re.search(entry.message, line) is not None
     return re.search(entry.message, cause.mentions()) is not None
 
 
-def _is_of_the_stop(problem: Problem, story: RecordedRun) -> bool:
-    return (problem.check or story.check_at(problem.time)) is Check.SHUTDOWN
+def _is_of_the_stop(problem: Problem, run: RecordedRun) -> bool:
+    return run.check_of(problem) is Check.SHUTDOWN
 
 
-def _shutdown_line(problem: Problem, story: RecordedRun) -> str:
+def _shutdown_line(problem: Problem, run: RecordedRun) -> str:
     """Who failed, how and in which function. The message alone often says only one of these."""
     text = " ".join(problem.message.split())
     if problem.finding:
-        text = f"{story.roster.label(problem.finding.process)}: {text}"
+        text = f"{run.roster.label(problem.finding.process)}: {text}"
     return DURING_SHUTDOWN + text + (f" (in {problem.function})" if problem.function else "")

@@ -298,27 +298,27 @@ def judge_logs(
     splitter: Splitter | None = None,
     is_strict: bool = False,
 ) -> tuple[Verdict, LogOnlyRoster]:
-    story = LogOnlyRun(sources, rules, splitter, is_strict)
-    problems, remarks = story.problems, story.remarks
-    if not story.is_vllm:
+    run = LogOnlyRun(sources, rules, splitter, is_strict)
+    problems, remarks = run.problems, run.remarks
+    if not run.is_vllm:
         problems, remarks = [], sorted([*problems, *remarks], key=lambda problem: problem.time)
     mark_consequences(problems)
     causes = independent_causes(problems, remarks)
-    verdict = conclude(story, causes, problems, remarks)
-    verdict.vllm_version = story.roster.version
-    if step := story.timeline.last_step:
-        verdict.last_step = LastStep(step[0], step[1].number, story.file_of(step[1].node))
+    verdict = conclude(run, causes, problems, remarks)
+    verdict.vllm_version = run.roster.version
+    if step := run.timeline.last_step:
+        verdict.last_step = LastStep(step[0], step[1].number, run.file_of(step[1].node))
     damage = next((source.damage for source in sources if source.damage), None)
     if causes:
         verdict.reason = damage
-    elif doubt := (damage, []) if damage else story.doubt():
+    elif doubt := (damage, []) if damage else run.doubt():
         verdict.outcome = Outcome.UNKNOWN
         verdict.reason, verdict.next_steps = doubt
-    if not causes and (prose := story.error_in_prose):
+    if not causes and (prose := run.error_in_prose):
         hint = f"An error is named at line {prose.number}, outside the code blocks: add its log."
         verdict.next_steps.insert(0, hint)
-    verdict.checks = _checks(verdict, story)
-    return verdict, story.roster
+    verdict.checks = _checks(verdict, run)
+    return verdict, run.roster
 
 
 class LogOnlyRun:
@@ -408,10 +408,10 @@ def _phase_by_stack(finding: Finding) -> Phase | None:
     return "serving" if markers.SERVING.search(finding.stack) else None
 
 
-def _checks(verdict: Verdict, story: LogOnlyRun) -> dict[Check, Status]:
+def _checks(verdict: Verdict, run: LogOnlyRun) -> dict[Check, Status]:
     """No log shows that a stop left nothing behind, so that check never passes here."""
     checks = dict.fromkeys(Check, Status.NOT_RUN)
-    cause, life = verdict.root_cause, story.timeline.life
+    cause, life = verdict.root_cause, run.timeline.life
     if verdict.outcome is Outcome.UNKNOWN:
         return checks
     phase = cause.phase if cause else "shutdown"
@@ -425,6 +425,6 @@ def _checks(verdict: Verdict, story: LogOnlyRun) -> dict[Check, Status]:
         if failure.phase:
             is_machines = failure is cause and verdict.outcome is Outcome.ERROR
             checks[_CHECKS[failure.phase]] = Status.ERROR if is_machines else Status.FAILED
-    if any(problem.kind is Kind.ILLEGAL_MEMORY_ACCESS for problem in story.problems):
+    if any(problem.kind is Kind.ILLEGAL_MEMORY_ACCESS for problem in run.problems):
         checks[Check.ILLEGAL_MEMORY_ACCESS] = Status.FAILED
     return checks

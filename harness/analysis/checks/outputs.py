@@ -40,15 +40,15 @@ def answers_in(recording: Recording) -> list[RequestEvent]:
     )
 
 
-def number_problems(story: RecordedRun) -> Iterator[Problem]:
-    answers = answers_in(story.recording)
-    outputs = story.scenario_keys.get("outputs")
-    if outputs and story.load_done < math.inf:
-        due = len(outputs["prompts"]) * story.topology.dp
-        asked = sum(r.fields["stage"] == "outputs" for r in story.recording.all(EventKind.REQUEST))
+def logprob_problems(run: RecordedRun) -> Iterator[Problem]:
+    answers = answers_in(run.recording)
+    outputs = run.scenario_keys.get("outputs")
+    if outputs and run.load_done < math.inf:
+        due = len(outputs["prompts"]) * run.topology.dp
+        asked = sum(r.fields["stage"] == "outputs" for r in run.recording.all(EventKind.REQUEST))
         if asked != due:
             message = f"only {asked} of {due} outputs are on record"
-            yield Problem(Kind.REQUEST_FAILED, story.load_done, message)
+            yield Problem(Kind.REQUEST_FAILED, run.load_done, message)
     if broken := [answer for answer in answers if has_nan(answer)]:
         message = f"log-probabilities are NaN; in {_some_of(broken, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
@@ -57,11 +57,11 @@ def number_problems(story: RecordedRun) -> Iterator[Problem]:
     ]:
         message = f"log-probabilities are missing; in {_some_of(short, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, short[0].time, message)
-    controls = [r for r in story.recording.all(EventKind.REQUEST) if r.fields["stage"] == "control"]
+    controls = [r for r in run.recording.all(EventKind.REQUEST) if r.fields["stage"] == "control"]
     for some in (answers, controls):
-        yield from _impossible_numbers(story, [answer for answer in some if not has_nan(answer)])
-    negative = [r for r in story.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
-    if negative and _has_a_sampler(story):
+        yield from _impossible_numbers(run, [answer for answer in some if not has_nan(answer)])
+    negative = [r for r in run.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
+    if negative and _has_a_sampler(run):
         message = f"token ids are negative (such answers: {len(negative)})"
         yield Problem(Kind.WRONG_OUTPUT, negative[0].time, message)
 
@@ -71,15 +71,15 @@ def _has_negative_ids(answer: RequestEvent) -> bool:
     return is_listed or bool(answer.fields.get("negative_ids"))
 
 
-def _has_a_sampler(story: RecordedRun) -> bool:
+def _has_a_sampler(run: RecordedRun) -> bool:
     """That of simulated GPUs computes nothing."""
-    return not any("simulated GPUs" in stand_in for stand_in in story.manifest["stand_ins"])
+    return not any("simulated GPUs" in stand_in for stand_in in run.manifest["stand_ins"])
 
 
-def _impossible_numbers(story: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
-    if not _has_a_sampler(story):
+def _impossible_numbers(run: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
+    if not _has_a_sampler(run):
         return
-    flags = {canonical_flag(name): value for name, value in story.scenario_keys["args"].items()}
+    flags = {canonical_flag(name): value for name, value in run.scenario_keys["args"].items()}
     are_logits = str(flags.get("logprobs-mode")).endswith("logits")
     flaws = {
         place: flaw
@@ -114,8 +114,15 @@ def _impossibility(step: Step, are_logits: bool) -> str | None:
     return None
 
 
-def figures_without_reference(story: RecordedRun) -> OutputFigures | None:
-    tokens = sum(len(steps_of(answer)) for answer in answers_in(story.recording))
+def reference_problems(run: RecordedRun) -> Iterator[Problem]:
+    if run.reference and (problem := compare(run, run.reference).problem):
+        yield problem
+
+
+def output_figures(run: RecordedRun) -> OutputFigures | None:
+    if run.reference:
+        return compare(run, run.reference).figures
+    tokens = sum(len(steps_of(answer)) for answer in answers_in(run.recording))
     return OutputFigures(None, tokens) if tokens else None
 
 
@@ -125,11 +132,11 @@ class OutputComparison:
     problem: Problem | None
 
 
-def compare(story: RecordedRun, reference: Recording) -> OutputComparison:
-    keys = story.scenario_keys["outputs"]
+def compare(run: RecordedRun, reference: Recording) -> OutputComparison:
+    keys = run.scenario_keys["outputs"]
     tolerance, figures = keys["tolerance"], OutputFigures(keys["reference"])
     expected = {answer.fields["prompt"]: answer for answer in reversed(answers_in(reference))}
-    answers, flaws, is_telling = answers_in(story.recording), [], False
+    answers, flaws, is_telling = answers_in(run.recording), [], False
     for answer in (answer for answer in answers if not has_nan(answer)):
         pairs = zip(steps_of(answer), steps_of(expected[answer.fields["prompt"]]), strict=False)
         for position, (ours, theirs) in enumerate(pairs, 1):
@@ -150,7 +157,7 @@ def compare(story: RecordedRun, reference: Recording) -> OutputComparison:
     # Without a token to compare, every answer has failed already.
     if figures.tokens and not (flaws or is_telling):  # its second choice would never be refused
         message = "the reference is sure of no token, so nothing could fail; lower the tolerance"
-        problem = Problem(Kind.MACHINE, story.load_done, message, is_machine=True, check=Check.LOAD)
+        problem = Problem(Kind.MACHINE, run.load_done, message, is_machine=True, check=Check.LOAD)
         return OutputComparison(figures, problem)
     if not flaws:
         return OutputComparison(figures, None)

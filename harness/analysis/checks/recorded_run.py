@@ -29,8 +29,11 @@ from harness.scenario.load import Load
 
 
 class RecordedRun:
-    def __init__(self, recording: Recording, rules: RuleBook) -> None:
+    def __init__(
+        self, recording: Recording, rules: RuleBook, reference: Recording | None = None
+    ) -> None:
         self.recording = recording
+        self.reference = reference  # the launch whose outputs this one's must match
         self.manifest: Manifest = recording.manifest
         sizes = self.manifest["topology"]
         self.topology = Topology(sizes["dp"], sizes["tp"], sizes["pp"], sizes["ep"])
@@ -137,11 +140,17 @@ class RecordedRun:
     def file_of(self, node: int) -> str | None:
         return None  # all nodes share combined.log
 
-    def check_at(self, time: float) -> Check:
-        """By what had been proven: startup lasts until every engine has generated."""
-        if time >= self.signalled:
+    def check_of(self, problem: Problem) -> Check:
+        """Returns the status that a problem counts towards.
+
+        Unless the problem names one, its time decides. Startup lasts until every engine has
+        generated.
+        """
+        if problem.check:
+            return problem.check
+        if problem.time >= self.signalled:
             return Check.SHUTDOWN
-        return Check.LOAD if time >= self.ready else Check.STARTUP
+        return Check.LOAD if problem.time >= self.ready else Check.STARTUP
 
     def _time_of(self, kind: TypedKind[..., Fields]) -> float:
         event = self.recording.first(kind)
@@ -151,12 +160,12 @@ class RecordedRun:
 #: Evidence that was not shown. It never passes, but is vLLM's fault only in a checked release.
 
 
-def not_shown(story: RecordedRun, failure: Problem, subject: str, looked_for: str) -> Problem:
+def not_shown(run: RecordedRun, failure: Problem, subject: str, looked_for: str) -> Problem:
     """`failure` is what the silence means where vLLM's wording is known."""
-    if is_checked(story.version):
+    if is_checked(run.version):
         return failure
     message = (
-        f"{subject} is unproven: found no {looked_for}. vLLM {story.version} is newer than "
+        f"{subject} is unproven: found no {looked_for}. vLLM {run.version} is newer than "
         f"{NEWEST_CHECKED}, the newest whose wording was checked"
     )
     return replace(failure, kind=Kind.UNPROVEN, message=message, is_machine=True)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from harness.analysis.checks.answers import BROKEN_OFF, answer_problems
+from harness.analysis.checks.answers import BROKEN_OFF
+from harness.analysis.checks.crashes import has_crashed
 from harness.analysis.checks.outputs import has_nan, largest_difference, steps_of
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
@@ -34,20 +35,20 @@ _LOG_TRAILS_BY = 1.0  # seconds
 #: DP engines that got none of a load which should have reached them all.
 
 
-def idle_engines(story: RecordedRun) -> Iterator[tuple[Problem, bool]]:
+def idle_engines(run: RecordedRun) -> Iterator[tuple[Problem, bool]]:
     """Each with whether the load is known to have had a request open for every engine.
 
     vLLM's balancer may rightly send requests that come one by one to the same engine.
     """
-    engines = story.topology.dp
-    for done in story.recording.all(EventKind.PATTERN_DONE):
+    engines = run.topology.dp
+    for done in run.recording.all(EventKind.PATTERN_DONE):
         tokens = done.fields.get("by_engine", [])
         idle = [engine for engine, count in enumerate(tokens) if not count]
         if not (idle and any(tokens)):
             continue
         load, requests = (
-            story.loads[done.fields["pattern"]],
-            story.requests_by_pattern[done.fields["pattern"]],
+            run.loads[done.fields["pattern"]],
+            run.requests_by_pattern[done.fields["pattern"]],
         )
         if load.command:  # its running requests are only sampled
             sent = enough = done.fields.get("responses", {}).get("2xx", 0)
@@ -76,15 +77,15 @@ def _sent_among(requests: Sequence[RequestEvent], at_once: int) -> int:
 #: What vLLM answered to the user's own client, which may exit with 0 whatever it gets.
 
 
-def server_errors(story: RecordedRun, has_crashed: bool) -> Iterator[Problem]:
+def server_error_problems(run: RecordedRun) -> Iterator[Problem]:
     """By the counters or the access log, since either can be missing."""
-    for done in _succeeded(story):
+    for done in _succeeded(run):
         responses = done.fields.get("responses", {})
         began = done.fields.get("began", done.time - done.fields["seconds"])
-        ended = min(done.time + _LOG_TRAILS_BY, story.signalled)
+        ended = min(done.time + _LOG_TRAILS_BY, run.signalled)
         logged = [
             found
-            for found in story.detector.findings
+            for found in run.detector.findings
             if found.rule and found.rule.name == "server-error" and began <= found.time < ended
         ]
         if logged or responses.get("5xx"):
@@ -95,43 +96,43 @@ def server_errors(story: RecordedRun, has_crashed: bool) -> Iterator[Problem]:
         else:
             continue
         message = f"the load's command succeeded, but vLLM {how} (failed requests: {count})"
-        problem = Problem(Kind.REQUEST_FAILED, done.time, message, is_consequence=has_crashed)
+        problem = Problem(Kind.REQUEST_FAILED, done.time, message, is_consequence=has_crashed(run))
         if logged:
             problem.line, problem.excerpt = logged[0].line, logged[0].excerpt
         yield problem
 
 
-def refusals(story: RecordedRun) -> Iterator[Problem]:
+def refusals(run: RecordedRun) -> Iterator[Problem]:
     """A client may send bad requests on purpose."""
-    for done in _succeeded(story):
+    for done in _succeeded(run):
         if refused := done.fields.get("responses", {}).get("4xx"):
             message = f"vLLM refused {counted(refused, 'request')} of the load's command (HTTP 4xx)"
             yield Problem(Kind.REQUEST_FAILED, done.time, message)
 
 
-def _succeeded(story: RecordedRun) -> list[Event[PatternDoneFields]]:
-    return [e for e in story.recording.all(EventKind.PATTERN_DONE) if e.fields.get("code") == 0]
+def _succeeded(run: RecordedRun) -> list[Event[PatternDoneFields]]:
+    return [e for e in run.recording.all(EventKind.PATTERN_DONE) if e.fields.get("code") == 0]
 
 
 #: Failures that vLLM counts in /metrics, although its answers may look whole.
 
 
-def counter_problems(story: RecordedRun, has_crashed: bool) -> Iterator[Problem]:
-    for done in story.recording.all(EventKind.PATTERN_DONE):
+def counter_problems(run: RecordedRun) -> Iterator[Problem]:
+    for done in run.recording.all(EventKind.PATTERN_DONE):
         if not (errors := done.fields.get("errors")):
             continue
-        requests = story.requests_by_pattern[done.fields["pattern"]]
+        requests = run.requests_by_pattern[done.fields["pattern"]]
         seen = sum(
             bool(r.fields["error"] or r.fields["finish_reason"] == "error") for r in requests
         )
         if errors > seen:
-            load = story.loads[done.fields["pattern"]].pattern
+            load = run.loads[done.fields["pattern"]].pattern
             message = (
                 f"/metrics counts {counted(errors, 'request')} of the {load} load "
                 f"with the finish reason error, but clients were told of {seen}"
             )
-            yield Problem(Kind.REQUEST_FAILED, done.time, message, is_consequence=has_crashed)
-    for end in story.recording.all(EventKind.LOAD_DONE):
+            yield Problem(Kind.REQUEST_FAILED, done.time, message, is_consequence=has_crashed(run))
+    for end in run.recording.all(EventKind.LOAD_DONE):
         if corrupted := end.fields.get("corrupted"):
             message = f"logits were NaN in {counted(corrupted, 'request')} ({CORRUPTED_REQUESTS})"
             yield Problem(Kind.WRONG_OUTPUT, end.time, message)
@@ -140,25 +141,25 @@ def counter_problems(story: RecordedRun, has_crashed: bool) -> Iterator[Problem]
 #: What no single answer shows: an adapter or a picture takes effect, and speculation pays.
 
 
-def control_problems(story: RecordedRun) -> Iterator[Problem]:
-    if story.load_done == math.inf:
+def control_problems(run: RecordedRun) -> Iterator[Problem]:
+    if run.load_done == math.inf:
         return  # it has failed before
-    requests = story.recording.all(EventKind.REQUEST)
-    for number, control in enumerate(controls_of(story.loads)):
+    requests = run.recording.all(EventKind.REQUEST)
+    for number, control in enumerate(controls_of(run.loads)):
         answers = [
             r for r in requests if r.fields["stage"] == "control" and r.fields["control"] == number
         ]
         if any(answer.fields["error"] for answer in answers):
             continue  # it has failed as a request
-        if message := _without_effect(control, answers, story.topology.dp):
-            yield Problem(Kind.WRONG_OUTPUT, _time(answers, story), message)
-    if story.manifest.get("model", {}).get("must_accept_drafts"):
+        if message := _without_effect(control, answers, run.topology.dp):
+            yield Problem(Kind.WRONG_OUTPUT, _time(answers, run), message)
+    if run.manifest.get("model", {}).get("must_accept_drafts"):
         answers = [r for r in requests if r.fields["stage"] == "speculation"]
         if message := _without_gain(answers):
-            problem = Problem(Kind.WRONG_OUTPUT, _time(answers, story), message)
+            problem = Problem(Kind.WRONG_OUTPUT, _time(answers, run), message)
             if answers and all(map(_lacks_counters, answers)):
                 looked_for = f"`{DRAFTED_TOKENS_METRIC}` or `{ACCEPTED_TOKENS_METRIC}` in /metrics"
-                problem = not_shown(story, problem, "speculation", looked_for)
+                problem = not_shown(run, problem, "speculation", looked_for)
             yield problem
 
 
@@ -166,8 +167,8 @@ def _lacks_counters(answer: RequestEvent) -> bool:
     return answer.fields["drafted"] is None or answer.fields["accepted"] is None
 
 
-def _time(answers: list[RequestEvent], story: RecordedRun) -> float:
-    return answers[-1].time if answers else story.load_done
+def _time(answers: list[RequestEvent], run: RecordedRun) -> float:
+    return answers[-1].time if answers else run.load_done
 
 
 def _without_effect(control: Control, answers: list[RequestEvent], engines: int) -> str | None:
@@ -215,9 +216,10 @@ def _without_gain(answers: list[RequestEvent]) -> str | None:
 #: Requests: each one finished, with the number of tokens that it asked for.
 
 
-def request_problems(story: RecordedRun, has_crashed: bool) -> Iterator[Problem]:
-    for request in story.recording.all(EventKind.REQUEST):
-        if request.fields["stage"] == "stress" and request.time >= story.signalled:
+def request_problems(run: RecordedRun) -> Iterator[Problem]:
+    crashed = has_crashed(run)
+    for request in run.recording.all(EventKind.REQUEST):
+        if request.fields["stage"] == "stress" and request.time >= run.signalled:
             # It may fail now, but must not pass for whole when it is not.
             is_open_failure = (
                 request.fields["error"] or request.fields["finish_reason"] in BROKEN_OFF
@@ -226,46 +228,47 @@ def request_problems(story: RecordedRun, has_crashed: bool) -> Iterator[Problem]
                 yield Problem(Kind.REQUEST_FAILED, request.time, f"{flaw}, and no error")
         elif message := request_failure(request.fields):
             # A dying server may also end its streams early.
-            is_cut = has_crashed and bool(
+            is_cut = crashed and bool(
                 request.fields["error"] or request.fields["finish_reason"] in BROKEN_OFF
             )
             yield Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=is_cut)
 
-    for event in story.recording.all(EventKind.GAVE_UP):
+    for event in run.recording.all(EventKind.GAVE_UP):
         if event.fields["stage"] == "load":
             unfinished = counted(event.fields["unfinished"], "request")
             message = (
                 f"no token came for {event.fields['seconds']:g} s, with {unfinished} unfinished"
             )
-            if story.entrypoint == "script":
+            if run.entrypoint == "script":
                 message = (
                     f"the script printed nothing for {event.fields['seconds']:g} s (timeouts.stall)"
                 )
-            yield Problem(Kind.HANG, event.time, message, is_consequence=has_crashed)
-    for stress in story.recording.all(EventKind.STRESS_DONE):
-        if (still_open := stress.fields["unfinished"]) and not story.was_broken_before_stop:
+            yield Problem(Kind.HANG, event.time, message, is_consequence=crashed)
+    for stress in run.recording.all(EventKind.STRESS_DONE):
+        if (still_open := stress.fields["unfinished"]) and not run.was_broken_before_stop:
             message = f"{counted(still_open, 'request')} neither ended nor failed in time"
             yield Problem(Kind.HANG, stress.time, message)
 
+
+def pattern_problems(run: RecordedRun) -> Iterator[Problem]:
     # One of an exploration's many patterns may be answered too fast.
-    must_hang_up = not story.manifest.get("load_seconds")
-    done = {event.fields["pattern"]: event for event in story.recording.all(EventKind.PATTERN_DONE)}
-    for index, load in enumerate(story.loads):
+    must_hang_up = not run.manifest.get("load_seconds")
+    done = {event.fields["pattern"]: event for event in run.recording.all(EventKind.PATTERN_DONE)}
+    for index, load in enumerate(run.loads):
         if end := done.get(index):
-            requests = story.requests_by_pattern[index]
+            requests = run.requests_by_pattern[index]
             for kind, message in _shortfalls(load, end, requests, must_hang_up):
-                is_consequence = has_crashed and load.pattern == "command"
+                is_consequence = load.pattern == "command" and has_crashed(run)
                 yield Problem(kind, end.time, message, is_consequence=is_consequence)
-            if uncounted := _uncounted_tokens(story, load, end, requests):
-                uncounted.is_consequence = has_crashed and load.pattern == "command"
+            if uncounted := _uncounted_tokens(run, load, end, requests):
+                uncounted.is_consequence = load.pattern == "command" and has_crashed(run)
                 yield uncounted
-        elif story.load_done < math.inf:
-            yield Problem(Kind.REQUEST_FAILED, story.load_done, f"{load.pattern} is not on record")
-    yield from answer_problems(story)
-    yield from control_problems(story)
-    yield from counter_problems(story, has_crashed)
-    yield from server_errors(story, has_crashed)
-    yield from (problem for problem, fails in _oddities(story) if fails)
+        elif run.load_done < math.inf:
+            yield Problem(Kind.REQUEST_FAILED, run.load_done, f"{load.pattern} is not on record")
+
+
+def strict_problems(run: RecordedRun) -> Iterator[Problem]:
+    return (problem for problem, fails in _oddities(run) if fails)
 
 
 def request_failure(request: AnswerFields) -> str | None:
@@ -277,14 +280,14 @@ def command_failure(code: int, last_line: str | None) -> str:
     return f"the load's command exited with {code}" + (f": {last_line}" if last_line else "")
 
 
-def load_notes(story: RecordedRun) -> list[str]:
-    return [problem.message for problem, fails in _oddities(story) if not fails]
+def load_notes(run: RecordedRun) -> list[str]:
+    return [problem.message for problem, fails in _oddities(run) if not fails]
 
 
-def _oddities(story: RecordedRun) -> list[tuple[Problem, bool]]:
+def _oddities(run: RecordedRun) -> list[tuple[Problem, bool]]:
     """What fails only under --strict, each with whether it does."""
-    found = [*idle_engines(story), *((problem, True) for problem in refusals(story))]
-    return [(problem, is_sure and story.manifest["strict"]) for problem, is_sure in found]
+    found = [*idle_engines(run), *((problem, True) for problem in refusals(run))]
+    return [(problem, is_sure and run.manifest["strict"]) for problem, is_sure in found]
 
 
 def _shortfalls(
@@ -311,7 +314,7 @@ def _shortfalls(
 
 
 def _uncounted_tokens(
-    story: RecordedRun, load: Load, done: Event[PatternDoneFields], requests: list[RequestEvent]
+    run: RecordedRun, load: Load, done: Event[PatternDoneFields], requests: list[RequestEvent]
 ) -> Problem | None:
     """For these patterns, only the server's counter shows that they did their work."""
     if load.pattern == "command" and done.fields["code"] == 0 and not done.fields["tokens"]:
@@ -326,7 +329,7 @@ def _uncounted_tokens(
         return None
     if done.fields.get("lacks_counter"):
         looked_for = f"`{GENERATED_TOKENS_METRIC}` in /metrics"
-        return not_shown(story, problem, f"the {load.pattern} load", looked_for)
+        return not_shown(run, problem, f"the {load.pattern} load", looked_for)
     return problem
 
 

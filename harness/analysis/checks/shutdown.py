@@ -25,56 +25,56 @@ _SINCE: dict[str, str] = {
 #: Shutdown: what was still there when every process should have gone.
 
 
-def leftover_problems(story: RecordedRun) -> Iterator[Problem]:
-    left = story.recording.first(EventKind.LEFTOVERS)
-    if left is None or not story.is_stop_judged:
+def leftover_problems(run: RecordedRun) -> Iterator[Problem]:
+    left = run.recording.first(EventKind.LEFTOVERS)
+    if left is None or not run.is_stop_judged:
         return
-    lingering = list(_processes(story, left))
+    lingering = list(_processes(run, left))
     yield from lingering
-    for message, is_held in _resources(story, left):
+    for message, is_held in _resources(run, left):
         # What a crashed or a surviving process holds is no news.
-        is_explained = story.was_broken_before_stop or (is_held and bool(lingering))
+        is_explained = run.was_broken_before_stop or (is_held and bool(lingering))
         yield Problem(Kind.RESOURCE_LEAK, left.time, message, is_consequence=is_explained)
 
 
-def ended_early(leak: Problem, story: RecordedRun) -> list[Exit]:
+def ended_early(leak: Problem, run: RecordedRun) -> list[Exit]:
     """vLLM gives its workers a few seconds to go, which a busy machine can make too few."""
     return [
         exit
-        for exit in story.detector.exits
+        for exit in run.detector.exits
         if leak.message.startswith("/dev/shm/") and exit.process.holds_rank
-        if exit.code == -signal.SIGTERM and story.signalled < exit.time < story.clean_up
+        if exit.code == -signal.SIGTERM and run.signalled < exit.time < run.clean_up
     ]
 
 
-def leak_notes(story: RecordedRun, causes: list[Problem]) -> list[str]:
+def leak_notes(run: RecordedRun, causes: list[Problem]) -> list[str]:
     return [
-        f"SIGTERM ended {story.roster.label(exit.process)} "
-        f"{exit.time - story.signalled:.1f} s into the stop, perhaps before it had cleaned up; "
+        f"SIGTERM ended {run.roster.label(exit.process)} "
+        f"{exit.time - run.signalled:.1f} s into the stop, perhaps before it had cleaned up; "
         "vLLM does that to slow workers, so try an idle machine"
-        for exit in dict.fromkeys(exit for cause in causes for exit in ended_early(cause, story))
+        for exit in dict.fromkeys(exit for cause in causes for exit in ended_early(cause, run))
     ]
 
 
-def _processes(story: RecordedRun, left: Event[LeftoversFields]) -> Iterator[Problem]:
-    alive = [story.roster.get(entry["node"], entry["pid"]) for entry in left.fields["processes"]]
-    waits = [e for e in story.recording.all(EventKind.GAVE_UP) if e.fields["stage"] == "shutdown"]
-    since = _SINCE[story.end.kind] if story.end else "the end"
+def _processes(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[Problem]:
+    alive = [run.roster.get(entry["node"], entry["pid"]) for entry in left.fields["processes"]]
+    waits = [e for e in run.recording.all(EventKind.GAVE_UP) if e.fields["stage"] == "shutdown"]
+    since = _SINCE[run.end.kind] if run.end else "the end"
     after = f"{waits[0].fields['seconds']:g} s after {since}" if waits else "at the end"
     if waits and not alive:
         message = f"a process was still running {after}"
-        yield Problem(Kind.HANG, left.time, message, is_consequence=story.was_broken_before_stop)
+        yield Problem(Kind.HANG, left.time, message, is_consequence=run.was_broken_before_stop)
 
     hung_nodes = {process.node for process in alive if process.is_top}
     vital = [process for process in alive if process.is_vital]
     for process in sorted(alive, key=lambda process: not process.holds_rank):
-        who = story.roster.label(process)
+        who = run.roster.label(process)
         if not process.is_vital:
             who += f" ({process.titles[-1][:80]})" if process.titles else ""
         is_consequence = not process.is_vital and _serves_any(process, vital)
         if process.node in hung_nodes:
             kind, message = Kind.HANG, f"{who} was still running {after}"
-            is_consequence |= story.was_broken_before_stop
+            is_consequence |= run.was_broken_before_stop
         else:
             kind, message = Kind.RESOURCE_LEAK, f"{who} outlived its server: still running {after}"
         yield Problem(kind, left.time, message, process, is_consequence=is_consequence)
@@ -86,10 +86,10 @@ def _serves_any(helper: Process, vital: list[Process]) -> bool:
     return any(ancestor in vital for ancestor in helper.lineage())
 
 
-def _resources(story: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tuple[str, bool]]:
+def _resources(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tuple[str, bool]]:
     """Each leak, and whether a survivor could be what keeps it."""
     for file in (
-        [] if story.has_fault else left.fields["shm"]
+        [] if run.has_fault else left.fields["shm"]
     ):  # a rank that is killed cannot clean up
         owner = "" if file["ours"] else "; it appeared during the run, with no owner in sight"
         size = counted(file["bytes"], "byte")
@@ -99,7 +99,7 @@ def _resources(story: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tup
         yield f"port {port} is still open", True
     memory = {
         event.fields["when"]: event.fields["bytes"]
-        for event in story.recording.all(EventKind.GPU_MEMORY)
+        for event in run.recording.all(EventKind.GPU_MEMORY)
     }
     if "after" in memory:
         for uuid, grown in leaked_gpu_memory(memory["before"], memory["after"]).items():
@@ -109,20 +109,20 @@ def _resources(story: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tup
 #: How a server that was put under stress came to its end, in figures.
 
 
-def ending_figures(story: RecordedRun) -> Ending | None:
-    end, left = story.end, story.recording.first(EventKind.LEFTOVERS)
+def ending_figures(run: RecordedRun) -> Ending | None:
+    end, left = run.end, run.recording.first(EventKind.LEFTOVERS)
     if not (end and left):
         return None
-    if story.fault:
-        signal, to = story.fault["signal"], f"rank {story.fault['rank']}"
-    elif story.stop and story.stopped_when in ("load", "startup"):
-        signal, to = story.stop["signal"], story.stop["to"]
+    if run.fault:
+        signal, to = run.fault["signal"], f"rank {run.fault['rank']}"
+    elif run.stop and run.stopped_when in ("load", "startup"):
+        signal, to = run.stop["signal"], run.stop["to"]
     else:
         return None
-    requests = story.recording.all(EventKind.REQUEST)
+    requests = run.recording.all(EventKind.REQUEST)
     stressed = [r for r in requests if r.fields["stage"] == "stress" and r.time >= end.time]
     whole = sum(request.fields["finish_reason"] == "length" for request in stressed)
-    exits = [exit.time for exit in story.detector.exits if exit.time <= left.time]
+    exits = [exit.time for exit in run.detector.exits if exit.time <= left.time]
     return Ending(
         signal=signal,
         to=to,

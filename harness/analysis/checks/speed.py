@@ -12,14 +12,14 @@ from harness.core.response import lacks_tokens
 from harness.core.verdict import LoadFigures
 
 
-def load_figures(story: RecordedRun) -> dict[int, LoadFigures]:
+def load_figures(run: RecordedRun) -> dict[int, LoadFigures]:
     """For the patterns that ran to their end, by their place in the load."""
-    return {done.fields["pattern"]: _figures(story, done) for done in _finished(story)}
+    return {done.fields["pattern"]: _figures(run, done) for done in _finished(run)}
 
 
-def limit_problems(story: RecordedRun) -> Iterator[Problem]:
-    for done in _finished(story):
-        figures, limits = _figures(story, done), story.loads[done.fields["pattern"]].limits
+def limit_problems(run: RecordedRun) -> Iterator[Problem]:
+    for done in _finished(run):
+        figures, limits = _figures(run, done), run.loads[done.fields["pattern"]].limits
         for message in (
             _above("time to first token", figures.ttft_p99, limits.ttft),
             _above("inter-token latency", figures.itl_p99, limits.itl),
@@ -29,15 +29,15 @@ def limit_problems(story: RecordedRun) -> Iterator[Problem]:
                 yield Problem(Kind.TOO_SLOW, done.time, f"{figures.pattern}: {message}")
 
 
-def _finished(story: RecordedRun) -> list[Event[PatternDoneFields]]:
-    events = story.recording.all(EventKind.PATTERN_DONE)
+def _finished(run: RecordedRun) -> list[Event[PatternDoneFields]]:
+    events = run.recording.all(EventKind.PATTERN_DONE)
     return [done for done in events if done.fields.get("code", 0) == 0]
 
 
-def _figures(story: RecordedRun, done: Event[PatternDoneFields]) -> LoadFigures:
-    requests = story.requests_by_pattern[done.fields["pattern"]]
+def _figures(run: RecordedRun, done: Event[PatternDoneFields]) -> LoadFigures:
+    requests = run.requests_by_pattern[done.fields["pattern"]]
     is_in_doubt = any(lacks_tokens(request.fields) for request in requests)
-    empty = set(map(id, empty_answers(story) if is_in_doubt else ()))
+    empty = set(map(id, empty_answers(run) if is_in_doubt else ()))
     firsts, gaps = [], []
     for answer in (request.fields for request in requests if id(request) not in empty):
         if (first := answer["first_token_seconds"]) is None:
@@ -48,7 +48,7 @@ def _figures(story: RecordedRun, done: Event[PatternDoneFields]) -> LoadFigures:
         if last is not None and tokens > 1 and answer["chunks"] > 1:
             gaps.append((last - first) / (tokens - 1))
     return LoadFigures(
-        story.loads[done.fields["pattern"]].pattern,
+        run.loads[done.fields["pattern"]].pattern,
         len(requests),
         done.fields["seconds"],
         round(done.fields["tokens"] / max(done.fields["seconds"], 1e-6), 3),

@@ -35,11 +35,11 @@ def state_in_words(process: ProcessStateFields) -> str:
     return state + where + cpu
 
 
-def add_hang(verdict: Verdict, story: RecordedRun) -> None:
-    root, taken = verdict.root_cause, story.recording.first(EventKind.STACKS)
+def add_hang(verdict: Verdict, run: RecordedRun) -> None:
+    root, taken = verdict.root_cause, run.recording.first(EventKind.STACKS)
     if not (root and taken):
         return
-    groups = _groups(taken.fields["processes"], story)
+    groups = _groups(taken.fields["processes"], run)
     odd = odd_group([group for group in groups if group.ranks])
     groups.sort(key=lambda group: (group is not odd, not group.ranks, group.ranks))
     apart = list(_collectives_apart(taken.fields["collectives"]))
@@ -56,12 +56,12 @@ def add_hang(verdict: Verdict, story: RecordedRun) -> None:
         verdict.next_steps = ["Attach the folder stacks/ to a report: it has every thread."]
     if odd and len(odd.ranks) == 1 and root.rank is None:
         root.rank, root.ranks = odd.ranks[0], odd.ranks
-        root.position = story.roster.position(root.rank) or None
+        root.position = run.roster.position(root.rank) or None
 
 
-def only_waiting(story: RecordedRun) -> set[tuple[int, int]]:
+def only_waiting(run: RecordedRun) -> set[tuple[int, int]]:
     """The nodes and pids of those that the stacks show waiting, which some do by spinning."""
-    taken = story.recording.first(EventKind.STACKS)
+    taken = run.recording.first(EventKind.STACKS)
     return {
         (found["node"], found["pid"])
         for found in (taken.fields["processes"] if taken else ())
@@ -69,8 +69,8 @@ def only_waiting(story: RecordedRun) -> set[tuple[int, int]]:
     }
 
 
-def compile_notes(story: RecordedRun) -> list[str]:
-    waits_past_stall = story.recording.all(EventKind.COMPILING)
+def compile_notes(run: RecordedRun) -> list[str]:
+    waits_past_stall = run.recording.all(EventKind.COMPILING)
     return [
         f"vLLM was silent for over {event.fields['seconds']:g} s (timeouts.stall) "
         f"while it compiled: {event.fields['sign']}"
@@ -96,11 +96,11 @@ def _suspicion(group: StackGroup) -> tuple[int, bool]:
     return len(group.ranks), group.doing == IDLE
 
 
-def _groups(processes: Sequence[StackFields], story: RecordedRun) -> list[StackGroup]:
+def _groups(processes: Sequence[StackFields], run: RecordedRun) -> list[StackGroup]:
     groups: dict[object, StackGroup] = {}
     for found in processes:
-        process = story.roster.get(found["node"], found["pid"])
-        rank, (doing, settled) = story.roster.rank(process), _doing(found)
+        process = run.roster.get(found["node"], found["pid"])
+        rank, (doing, settled) = run.roster.rank(process), _doing(found)
         python = [frame for frame in settled if frame[2] is not None]
         place = frame_in_words(python[0]) if python else None
         frames = list(map(frame_in_words, found["frames"]))
@@ -110,7 +110,7 @@ def _groups(processes: Sequence[StackFields], story: RecordedRun) -> list[StackG
             (rank is None, doing, path),
             StackGroup([], [], doing, state_in_words(found), place, frames),
         )
-        group.processes.append(story.roster.label(process))
+        group.processes.append(run.roster.label(process))
         group.ranks = sorted([*group.ranks, *([] if rank is None else [rank])])
     return list(groups.values())
 

@@ -26,11 +26,11 @@ class _Sample(NamedTuple):
     own: float
 
 
-def blame_starvation(causes: list[Problem], story: RecordedRun) -> list[Problem]:
+def blame_starvation(causes: list[Problem], run: RecordedRun) -> list[Problem]:
     """Whatever else failed stays vLLM's, and so comes first."""
     starved = []
-    for cause in (cause for cause in causes if _is_timeout(cause) or ended_early(cause, story)):
-        if figures := _starvation(cause, story):
+    for cause in (cause for cause in causes if _is_timeout(cause) or ended_early(cause, run)):
+        if figures := _starvation(cause, run):
             cause.message = f"other programs starved the case: {figures}. Then {cause.message}"
             cause.kind, cause.is_machine = Kind.MACHINE, True
             starved.append(cause)
@@ -44,21 +44,21 @@ def _is_timeout(problem: Problem) -> bool:
     return problem.kind in (*OF_A_HANG, Kind.FORCED_KILL) and not problem.is_machine
 
 
-def _starvation(timeout: Problem, story: RecordedRun) -> str | None:
-    reports = story.recording.all(EventKind.CPU_WAIT)
-    if not reports or _has_frozen_process(story, timeout.time):
+def _starvation(timeout: Problem, run: RecordedRun) -> str | None:
+    reports = run.recording.all(EventKind.CPU_WAIT)
+    if not reports or _has_frozen_process(run, timeout.time):
         return None
-    began, end = _span(timeout, story)
-    bystanders = only_waiting(story)
+    began, end = _span(timeout, run)
+    bystanders = only_waiting(run)
     least = _STARVED_COORDINATOR if COORDINATOR_TIMED_OUT in timeout.message else _STARVED
 
     def counts(node: int, pid: int) -> bool:
         if timeout.kind is Kind.FORCED_KILL and not timeout.finding:  # only it was too slow
-            return any(one is timeout.process for one in story.roster.get(node, pid).lineage())
+            return any(one is timeout.process for one in run.roster.get(node, pid).lineage())
         return (node, pid) not in bystanders
 
     by_node = {report.fields["node"]: _samples(report, counts) for report in reports}
-    hosts = [node.get("host") for node in story.manifest["nodes"]]
+    hosts = [node.get("host") for node in run.manifest["nodes"]]
     for node, cores in ((report.fields["node"], report.fields["cores"]) for report in reports):
         start = max([began, *(first.end - first.seconds for first in by_node[node][:1])])
         within = [s for s in by_node[node] if start <= s.end - s.seconds and s.end <= end]
@@ -79,20 +79,20 @@ def _starvation(timeout: Problem, story: RecordedRun) -> str | None:
     return None
 
 
-def _has_frozen_process(story: RecordedRun, time: float) -> bool:
-    events = (e for e in story.recording.all(EventKind.FROZEN) if e.time <= time)
+def _has_frozen_process(run: RecordedRun, time: float) -> bool:
+    events = (e for e in run.recording.all(EventKind.FROZEN) if e.time <= time)
     return any(
         {(e.fields["node"], e.fields["pid"]): e.fields["is_frozen"] for e in events}.values()
     )
 
 
-def _span(timeout: Problem, story: RecordedRun) -> tuple[float, float]:
+def _span(timeout: Problem, run: RecordedRun) -> tuple[float, float]:
     """From when the clock started to when it ran out."""
-    ours = [e for e in story.recording.all(EventKind.GAVE_UP) if e.time <= timeout.time]
+    ours = [e for e in run.recording.all(EventKind.GAVE_UP) if e.time <= timeout.time]
     if timeout.kind is Kind.FORCED_KILL:
         end, seconds = timeout.time, float(DEFAULT_WORKER_GRACE)
-    elif exits := ended_early(timeout, story):
-        end, seconds = exits[0].time, exits[0].time - story.signalled
+    elif exits := ended_early(timeout, run):
+        end, seconds = exits[0].time, exits[0].time - run.signalled
     elif ours and not timeout.finding:
         end, seconds = ours[-1].time, ours[-1].fields["seconds"]
     else:
