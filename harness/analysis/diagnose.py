@@ -1,4 +1,4 @@
-"""Logs and recordings, as people name them. It imports little, to answer a log at once."""
+"""The verdict on log files or a recording. It imports little, to answer a log at once."""
 
 import sys
 from contextlib import ExitStack
@@ -20,6 +20,7 @@ from harness.scenario.project import find_project
 def diagnosis_of(
     names: list[str], rules_file: Path | None, split: Path | None = None, is_strict: bool = False
 ) -> tuple[Verdict, str]:
+    """Returns the verdict and the report for the named log files, or for one recording."""
     rules = load_rules(rules_file or find_project(Path.cwd()).rules_file)
     if split:
         require_empty(split)
@@ -32,6 +33,7 @@ def diagnosis_of(
 
 
 def find_recording(names: list[str]) -> Path | None:
+    """Returns the recording that the names stand for, or None if they name log files."""
     for folder in (Path(name) for name in names if name != "-" and Path(name).is_dir()):
         inside = sorted(file.parent for file in folder.glob(f"*/{MANIFEST}"))
         found = [folder] if (folder / MANIFEST).exists() else inside

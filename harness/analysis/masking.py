@@ -11,7 +11,7 @@ _WORD_OF_A_SENTENCE = re.compile(r"(?<= )[A-Za-z][a-z]{0,13}[.,:]?")  # as in "-
 
 
 def without_secrets(verdict: Verdict) -> Verdict:
-    """It comes after the judging, so that rules and signatures have seen the real lines."""
+    """Masks the verdict's texts. It follows judging, so that rules have seen the real lines."""
     masked: Verdict = _masked(verdict)
     return masked
 

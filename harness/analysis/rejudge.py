@@ -1,4 +1,4 @@
-"""A recording, judged again and split by rank."""
+"""Judging a stored recording again. It is apart from diagnose.py, since its imports are slow."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from harness.core.verdict import Verdict
 def judge_again(
     folder: Path, rules: RuleBook, split: Path | None, is_strict: bool = False
 ) -> tuple[Verdict, str]:
-    """By today's rules. The recording, with the verdict of its day, stays as it is."""
+    """Returns the verdict and the report by today's rules, and leaves the recording as it is."""
     if not (folder / COMBINED_LOG).exists() and (folder / VERDICT).exists():
         raise UsageError(
             f"{folder} has no logs, as after pruning. Its verdict.json stays, and a failure's "

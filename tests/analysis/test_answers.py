@@ -177,8 +177,8 @@ def test_a_greedy_token_is_the_likeliest(run, logprob, is_greedy, args, fails):
 )
 def test_the_same_token_ids_give_the_same_text(run, reference, text, fails):
     run.manifest["scenario"]["outputs"] = {"reference": reference, "tolerance": 0.5}
-    story = RecordedRun(add_output(run, text=text), built_in_rules())
-    problem = compare(story, add_output(Edited(STORED), text=" w")).problem
+    recorded = RecordedRun(add_output(run, text=text), built_in_rules())
+    problem = compare(recorded, add_output(Edited(STORED), text=" w")).problem
     assert bool(problem and "but the text has" in problem.message) == fails
 
 

@@ -187,7 +187,7 @@ def printed_entries(report):
     return report[report.index("\nknown_failure:\n") + 1 :]
 
 
-def pasted(bench, entries, faults="", **keys):
+def with_entries(bench, entries, faults="", **keys):
     """The `known_failure` of a scenario file that ends with this text."""
     file = bench.scenario(faults, **keys)
     file.write_text(file.read_text() + entries)
@@ -217,7 +217,7 @@ class TestAcknowledging:
         keys = TP2 | {"timeouts": {"shutdown": 2}}
         attempt = bench.run(faults, **keys)
         assert attempt.verdict.is_unexpected_failure
-        known = pasted(bench, printed_entries(describe(attempt)), faults, **keys)
+        known = with_entries(bench, printed_entries(describe(attempt)), faults, **keys)
         assert is_expected(Stop(attempt), known)
         again = bench.run(faults, known_failure=known, **keys)
         assert again.verdict.expected
@@ -225,7 +225,7 @@ class TestAcknowledging:
 
     def test_it_covers_no_other_rank_version_or_device(self, bench):
         attempt = bench.run("stubborn:1", **TP2)
-        known = pasted(bench, printed_entries(describe(attempt)))
+        known = with_entries(bench, printed_entries(describe(attempt)))
         assert is_expected(Stop(attempt), known)
         other_rank, on_gpu = Stop(attempt), Stop(attempt)
         other_rank.exits(other_rank.process("rank0"), -9)
@@ -234,21 +234,25 @@ class TestAcknowledging:
         assert [is_expected(run, known) for run in others] == [False] * 3
 
     def test_it_covers_no_error_elsewhere_or_before_the_stop(self, bench):
-        known = pasted(bench, printed_entries(describe(bench.run("exception:1:shutdown", **TP2))))
+        known = with_entries(
+            bench, printed_entries(describe(bench.run("exception:1:shutdown", **TP2)))
+        )
         serving = bench.run("exception:1:load", known_failure=known, **TP2)
         assert serving.verdict.is_unexpected_failure
         assert "known_failure:" not in describe(serving)
         elsewhere = bench.run("exception:0:shutdown", known_failure=known, **TP2)
         assert elsewhere.verdict.is_unexpected_failure
         # The list replaces the scenario's, so it has the earlier entry too.
-        assert pasted(bench, printed_entries(describe(elsewhere)))[: len(known)] == known
+        assert with_entries(bench, printed_entries(describe(elsewhere)))[: len(known)] == known
 
     @pytest.mark.parametrize("more", ["exit-1:0:shutdown", "stubborn:0 exit-code"])
     def test_it_covers_no_exit_that_follows_the_acknowledged_error(self, bench, more):
-        known = pasted(bench, printed_entries(describe(bench.run("exception:1:shutdown", **TP2))))
+        known = with_entries(
+            bench, printed_entries(describe(bench.run("exception:1:shutdown", **TP2)))
+        )
         worse = bench.run(f"exception:1:shutdown {more}", known_failure=known, **TP2)
         assert worse.verdict.is_unexpected_failure
-        assert is_expected(Stop(worse), pasted(bench, printed_entries(describe(worse))))
+        assert is_expected(Stop(worse), with_entries(bench, printed_entries(describe(worse))))
 
     def test_an_illegal_access_is_not_offered(self, bench):
         verdict = bench.run("illegal-access:1:shutdown").verdict
@@ -261,7 +265,7 @@ class TestAcknowledging:
         run.says(run.top(), *logs.traceback(error))
         entries = printed_entries(describe(replace(attempt, verdict=run.verdict())))
         assert re.fullmatch(r"[ -~\n]+", entries)
-        assert is_expected(run, pasted(bench, entries))
+        assert is_expected(run, with_entries(bench, entries))
 
     @pytest.mark.parametrize(
         ("version", "versions"),
@@ -281,14 +285,14 @@ class TestAcknowledging:
         }
         verdict = Verdict(outcome="failed", shutdown_failures=[ShutdownFailure("hang", "a b")])
         entries = "\n".join(list(acknowledgement(Attempt("c", manifest, verdict)))[1:])
-        assert pasted(bench, entries)[0]["versions"] == versions
+        assert with_entries(bench, entries)[0]["versions"] == versions
 
     def test_pytest_prints_it_too(self, bench):
         bench.scenario("stubborn:1")
         entries = re.search(
             r"(?m)^known_failure:\n(- .*\n)+", execute(*bench.pytest_command()).stdout
         )
-        pasted(bench, entries[0], "stubborn:1")
+        with_entries(bench, entries[0], "stubborn:1")
         done = execute(*bench.pytest_command())
         assert (done.returncode, "1 xfailed" in done.stdout) == (0, True)
 

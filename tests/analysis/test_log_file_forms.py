@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from fixtures import logs
 from fixtures.forms import FORMS, LINE_FOR_LINE, docker_json
 from harness.analysis.checks.log_only import judge_logs
-from harness.analysis.log_files import lines as pasted_lines
 from harness.analysis.log_files import source
-from harness.analysis.log_files.lines import Splitter
+from harness.analysis.log_files.lines import READ_IN_FULL, Splitter
 from harness.analysis.log_files.source import Source
 from harness.analysis.logs.rules import built_in_rules
 from tests.support import as_bytes, diagnose, recorded
@@ -113,7 +112,7 @@ def test_wrappers_within_wrappers_do_not_change_the_root_cause(error, rank, inne
 def test_chunk_boundaries_and_skimming_do_not_change_the_root_cause(name, form, sizes, skims):
     data = FORMS[form](LOGS[name])
     limits = {"_SAMPLE_BYTES": 2000, "READ_IN_FULL": 0 if skims else 1 << 30}
-    with mock.patch.multiple(pasted_lines, **limits):
+    with mock.patch.multiple("harness.analysis.log_files.lines", **limits):
         verdict, _ = judge_logs([Source("log", Trickle(data, sizes))], built_in_rules())
     assert with_line(verdict) == with_line(diagnose(data))
 
@@ -160,7 +159,7 @@ def test_splitting_loses_no_line(tmp_path_factory, files):
 def busy():
     """Past the part of a file that is read in full."""
     lines = [line for second in range(10, 35) for line in logs.debug_second(second)]
-    assert len(as_bytes(lines)) > pasted_lines.READ_IN_FULL + source.READ_SIZE
+    assert len(as_bytes(lines)) > READ_IN_FULL + source.READ_SIZE
     return [*logs.started(8), *lines]
 
 
@@ -178,7 +177,7 @@ def busy():
 def test_skimming_gives_the_whole_verdict_of_reading_every_line(busy, ending):
     log = [*busy, *ending, *logs.logged(logs.worker(0), 601, "idle", level="DEBUG") * 300]
     skimmed = diagnose(log)
-    with mock.patch.object(pasted_lines, "READ_IN_FULL", 1 << 30):
+    with mock.patch("harness.analysis.log_files.lines.READ_IN_FULL", 1 << 30):
         assert skimmed == diagnose(log)
 
 

@@ -16,7 +16,6 @@ from fixtures.logs import (
     traceback,
     worker_failure,
 )
-from harness.analysis.log_files import lines as pasted_lines
 from harness.analysis.reports.failures import describe_log
 from tests.support import diagnose, recorded
 
@@ -49,7 +48,7 @@ def result(*logs):
 @pytest.fixture(params=["read", "skimmed"])
 def _either_way(request, monkeypatch):
     if request.param == "skimmed":
-        monkeypatch.setattr(pasted_lines, "READ_IN_FULL", 0)
+        monkeypatch.setattr("harness.analysis.log_files.lines.READ_IN_FULL", 0)
         monkeypatch.setattr("harness.analysis.log_files.skim.REACH", 0)
 
 

@@ -1,1 +1,1 @@
-"""From findings and events to a verdict."""
+"""The checks, and the judge that turns their problems into a verdict. Start at judge.py."""

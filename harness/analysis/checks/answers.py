@@ -1,4 +1,4 @@
-"""What answers hold: their tokens, JSON that fits its schema, and calls of offered tools."""
+"""The check of answers: they have their tokens, fit their schema, and call offered tools."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _Flaw = tuple[str, str]  # what is wrong, and how it shows in this answer
 
 
 def empty_answers(run: RecordedRun) -> list[RequestEvent]:
-    """Those far short of their `usage`, unless asking again showed tokens that have no text."""
+    """Returns answers far short of their `usage`, unless a retry showed tokens without text."""
     requests = run.recording.all(EventKind.REQUEST)
     recounts = [request for request in requests if request.fields["stage"] == "recount"]
     if any(has_tokens_without_text(recount.fields) for recount in recounts):
@@ -38,7 +38,10 @@ def empty_answers(run: RecordedRun) -> list[RequestEvent]:
 
 
 def _empty_under_stress(run: RecordedRun) -> list[RequestEvent]:
-    """These cannot be asked for again, so earlier answers must show that tokens have text."""
+    """Returns the empty answers around a fault or a stop.
+
+    These cannot be asked for again, so earlier answers must show that tokens have text.
+    """
     requests = run.recording.all(EventKind.REQUEST)
     earlier = (r for r in requests if r.fields["stage"] != "stress" and r.fields.get("received"))
     if any(r.fields["received"]["text"] < (r.fields["tokens"] or 0) for r in earlier):
@@ -50,12 +53,13 @@ def _empty_under_stress(run: RecordedRun) -> list[RequestEvent]:
 
 
 def answer_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds empty answers, and structured ones that break their schema or call a wrong tool."""
     for empty in filter(None, (empty_answers(run), _empty_under_stress(run))):
         first = empty[0]
         chunks, size = first.fields["chunks"], first.fields["received"]["text"]
-        held = f"{counted(chunks, 'chunk')} with {size} bytes of text"
+        received = f"{counted(chunks, 'chunk')} with {size} bytes of text"
         message = (
-            f"an answer lacks the {first.fields['tokens']} tokens that its usage claims: {held}"
+            f"an answer lacks the {first.fields['tokens']} tokens that its usage claims: {received}"
         )
         yield Problem(Kind.REQUEST_FAILED, first.time, f"{message} (such answers: {len(empty)})")
     done = {event.fields["pattern"]: event for event in run.recording.all(EventKind.PATTERN_DONE)}
@@ -98,7 +102,11 @@ def _flaw(kind: RequestKind, answer: RequestEvent) -> _Flaw | None:
 def _call_flaw(kind: RequestKind, calls: list[ToolCallFields], text: str) -> _Flaw | None:
     if not calls:
         return "no tool was called", f"the answer is {_quoted(text)}"
-    schemas = {t.name: t.parameters for t in kind.tools or () if kind.tool_choice in _for(t.name)}
+    schemas = {
+        t.name: t.parameters
+        for t in kind.tools or ()
+        if kind.tool_choice in _choices_allowing(t.name)
+    }
     for call in calls:
         if call["name"] not in schemas:
             return "a wrong tool was called", f"{_quoted(call['name'])}, not {' or '.join(schemas)}"
@@ -107,12 +115,13 @@ def _call_flaw(kind: RequestKind, calls: list[ToolCallFields], text: str) -> _Fl
     return None
 
 
-def _for(tool: str) -> tuple[str, ...]:
-    """The choices that allow it."""
+def _choices_allowing(tool: str) -> tuple[str, ...]:
+    """Returns the values of `tool_choice` that allow a tool."""
     return (*ANY_TOOL, tool)
 
 
 def _misfit(text: str, schema: dict[str, Any]) -> str | None:
+    """Returns why the text is not JSON that fits the schema, or None if it is."""
     from jsonschema import Draft202012Validator, exceptions, validators  # slow to import
     from referencing import Registry
 

@@ -1,4 +1,4 @@
-"""Telling cause from consequence, and one bug from another. Runs and log files share this."""
+"""Telling cause from consequence, and one bug from another, for runs and log files alike."""
 
 import hashlib
 import re
@@ -33,7 +33,6 @@ _ADVICE = re.compile(r"\.? +(?:Did you mean|Please |Try |See |For more |Set TORC
 _COMMON_FUNCTIONS = ("forward", "__init__", "__post_init__", "apply", "build", "load_weights")
 _WRAPPER = re.compile(r"Error in model execution(?: \(input dumped to \S+\))?: ")
 
-
 _AFTER_ANY_CRASH = {
     *(Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.KV_TRANSFER),
     *(Kind.FORCED_KILL, Kind.HANG, Kind.LOGGED_ERROR),
@@ -57,16 +56,15 @@ _SAME_INSTANT = 1.0
 _SEEN_LATE = 5.0  # a crash can come to light after what it did to others
 
 
-#: What stays the same when one bug shows again: in another run, rank, place or version.
-
-
 def signature(problem: Problem) -> str:
+    """Returns a digest that stays the same when a bug shows in another run, rank or version."""
     digest = hashlib.sha256(f"{problem.kind}|{_essence(problem)}".encode(errors="replace"))
     return f"{ALGORITHM}:{digest.hexdigest()[:16]}"
 
 
 def _essence(problem: Problem) -> str:
-    # CUDA reports an illegal access late, so its wording and its stack are a bystander's.
+    """Returns the text that identifies a bug, without what varies from run to run."""
+    # CUDA reports an illegal access late, so its wording and its stack are those of a later call.
     if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
         return ""
     if problem.kind is Kind.WRONG_OUTPUT:  # which answers go wrong varies
@@ -88,7 +86,7 @@ def _essence(problem: Problem) -> str:
 
 
 def _place_of_wordless(finding: Finding) -> str:
-    """A bare `AssertionError` in a `forward` could be any of hundreds."""
+    """Locates an exception without a message: one in a `forward` could be any of hundreds."""
     asserted = finding.asserted or ""
     if asserted or finding.function not in _COMMON_FUNCTIONS:
         return _plain(asserted)
@@ -97,22 +95,20 @@ def _place_of_wordless(finding: Finding) -> str:
 
 
 def _plain(text: str) -> str:
+    """Replaces ids, numbers, hosts and paths with `#`."""
     for incidental in (_REQUEST_ID, _NAME_WITH_NUMBER, _INCIDENTAL, _RUNS_OF_BLANKS):
         text = incidental.sub("#", text)
     return " ".join(text.split())[:200]
 
 
-#: Telling cause from consequence. Runs and pasted logs share this.
-
-
 def mark_consequences(
     problems: Sequence[Problem], is_teardown: Callable[[Problem], bool] = lambda _: False
 ) -> None:
-    """The problems are in the order in which they happened."""
-    first_hand = [p for p in problems if not (p.is_consequence or p.is_second_hand)]
-    earliest = first_hand[0].time if first_hand else float("inf")
-    has_own_lines = any(problem.is_on_a_rank for problem in first_hand)
-    history = _History()
+    """Marks the problems that an earlier one explains. They must be in the order of time."""
+    direct = [p for p in problems if not (p.is_consequence or p.is_second_hand)]
+    earliest = direct[0].time if direct else float("inf")
+    has_own_lines = any(problem.is_on_a_rank for problem in direct)
+    history = _CrashHistory()
     for problem in problems:
         if problem.is_second_hand and (has_own_lines or earliest <= problem.time + _SAME_INSTANT):
             problem.is_consequence = True
@@ -124,7 +120,7 @@ def mark_consequences(
 
 
 def independent_causes(problems: Sequence[Problem], remarks: Sequence[Problem]) -> list[Problem]:
-    """The root cause, and then the others. Failing any, the consequence that tells most.
+    """Returns the root cause and then the other causes, or else the most telling consequence.
 
     A remark is no failure by itself, but can be what a vague error hides.
     """
@@ -135,8 +131,8 @@ def independent_causes(problems: Sequence[Problem], remarks: Sequence[Problem]) 
     # shows that the machine was already failing.
     stopping = (cause for cause in causes if cause.is_fatal or cause.is_machine)
     root = causes[0] if causes[0].kind is Kind.HANG else next(stopping, causes[0])
-    if root.last_words in causes:
-        root = root.last_words or root
+    if root.last_error in causes:
+        root = root.last_error or root
     if unexplained := [p for p in problems if not any(_can_cause(c, p) for c in causes)]:
         unexplained = [min(unexplained, key=_distance_from_cause)]
     for hidden in (*problems, *remarks):
@@ -148,7 +144,10 @@ def independent_causes(problems: Sequence[Problem], remarks: Sequence[Problem]) 
 
 
 def _can_cause(cause: Problem, problem: Problem) -> bool:
-    """An error that the server survived explains no later crash, and nothing an earlier one."""
+    """Whether `cause` can explain `problem`.
+
+    An error that the server survived explains no later crash, and nothing explains an earlier one.
+    """
     is_symptom = problem.rule is not None and problem.rule.role is RuleRole.SYMPTOM
     if cause.time == problem.time or is_symptom or not problem.is_consequence:
         return True
@@ -158,8 +157,8 @@ def _can_cause(cause: Problem, problem: Problem) -> bool:
     return problem.is_second_hand and signature(cause) == signature(problem)
 
 
-class _History:
-    """What has crashed so far."""
+class _CrashHistory:
+    """The crashes seen so far, while problems are read in the order of time."""
 
     def __init__(self) -> None:
         self._processes: set[object] = set()
@@ -167,13 +166,16 @@ class _History:
         self._has_cause = self._has_death = self._has_any = self._has_access = False
 
     def has_lost_a_peer_of(self, access: Problem) -> bool:
-        """With peer access, a rank's kernels read the memory of the others."""
+        """Whether another rank died before this illegal access.
+
+        With peer access, a rank's kernels read the memory of the others.
+        """
         if access.kind is not Kind.ILLEGAL_MEMORY_ACCESS or access.is_second_hand:
             return False
         return any(d.time < access.time and d.process is not access.process for d in self._deaths)
 
     def add(self, problem: Problem) -> None:
-        # The first access is what kills a rank, and the others' are then no news of their own.
+        # The first access is what kills a rank, and the others' are then not causes of their own.
         self._has_access |= problem.kind is Kind.ILLEGAL_MEMORY_ACCESS
         if _is_a_ranks_death(problem) and not self._has_access:
             self._deaths.append(problem)
@@ -184,7 +186,7 @@ class _History:
             self._has_death |= bool(problem.finding and problem.finding.blamed)
 
     def explains(self, problem: Problem, is_teardown: bool) -> bool:
-        """Only what a crash or a hang is known to bring about. Anything else is news."""
+        """Whether the crashes or hangs so far are known to bring such a problem about."""
         finding = problem.finding
         if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
             return problem.follows_a_death
@@ -217,6 +219,7 @@ def _is_a_ranks_death(problem: Problem) -> bool:
 
 
 def _hides(vague: Problem, hidden: Problem) -> bool:
+    """Whether `hidden` is the real fault behind a vague error of about the same time."""
     if hidden.follows_a_death:
         return False
     if hidden.kind is Kind.ILLEGAL_MEMORY_ACCESS and hidden.finding is None:
@@ -230,6 +233,7 @@ def _hides(vague: Problem, hidden: Problem) -> bool:
 
 
 def _distance_from_cause(consequence: Problem) -> int:
+    """Ranks consequences: the lower the number, the more one says about its cause."""
     finding = consequence.finding
     if finding is None:
         return 2

@@ -79,16 +79,203 @@ _ON_ROCM = {
     "Xid lines": "amdgpu lines",
 }
 
-
 # Whoever reports one of these was only waiting for the rank that failed.
-_SEEN_BY_BYSTANDERS = {Kind.COLLECTIVE_TIMEOUT, Kind.HANG, Kind.PEER_LOST}
+_SEEN_BY_WAITING_RANKS = {Kind.COLLECTIVE_TIMEOUT, Kind.HANG, Kind.PEER_LOST}
 _MOST_LISTED = 50
 
 
-#: What to try after each kind of failure.
+class LogSource(Protocol):
+    """What `conclude` needs of a recording or of a set of log files."""
+
+    detector: Detector
+
+    def phase_of(self, problem: Problem) -> Phase | None: ...
+
+    def file_of(self, node: int) -> str | None: ...
+
+    def container_of(self, node: int) -> str | None: ...
+
+
+def conclude(
+    source: LogSource,
+    causes: Sequence[Problem],
+    problems: Sequence[Problem],
+    remarks: Sequence[Problem],
+) -> Verdict:
+    """Builds a verdict with one failure for each error, however many ranks it showed on.
+
+    `causes` start with the root cause. `remarks` are what fails nothing by itself.
+    """
+    failures = _fold(causes, source, repeats=problems)
+    began = min((problem.time for problem in problems), default=float("inf"))
+    aftermath = [remark for remark in remarks if remark.time >= began and _can_follow(remark)]
+    # vLLM prints most errors more than once, and a repeat is no consequence.
+    named = set(map(_fold_key, causes))
+    followers = sorted([*problems, *aftermath], key=lambda problem: problem.time)
+    set_aside = {*aftermath, *causes}
+    verdict = Verdict(
+        outcome=Outcome.PASSED,
+        root_cause=failures[0] if failures else None,
+        other_failures=failures[1:_MOST_LISTED],
+        consequences=_fold([p for p in followers if _fold_key(p) not in named], source),
+        notes=_fold([remark for remark in remarks if remark not in set_aside], source),
+        gaps=[
+            Gap(round(gap.seconds), gap.after.number, gap.step, source.file_of(gap.after.node))
+            for gap in source.detector.timeline.silences()
+        ],
+    )
+    verdict.notes.sort(key=lambda note: note.kind is not Kind.LOGGED_ERROR)  # the others are known
+    del verdict.consequences[_MOST_LISTED:], verdict.notes[_MOST_LISTED:]
+    if verdict.root_cause:
+        verdict.outcome = Outcome.ERROR if causes[0].is_machine else Outcome.FAILED
+        _place_blame(verdict, verdict.root_cause, causes[0], followers, source)
+        is_rocm = source.detector.timeline.is_rocm
+        is_rocm |= any(ROCM.search(problem.mentions()) for problem in problems)
+        verdict.next_steps = next_steps(verdict, causes[0].rule, is_rocm)
+    return verdict
+
+
+def _can_follow(remark: Problem) -> bool:
+    """Whether a remark can be the consequence of a failure."""
+    rule = remark.rule
+    return not (rule and (rule.role is RuleRole.HARMLESS or rule.name == "nccl-warning"))
+
+
+def _fold_key(problem: Problem) -> str:
+    # Only the kernel's own line names the assertion that every rank then reports.
+    return problem.kind if problem.kind is Kind.DEVICE_ASSERT else signature(problem)
+
+
+def _fold(
+    problems: Iterable[Problem], source: LogSource, repeats: Iterable[Problem] = ()
+) -> list[Failure]:
+    """Merges equal problems into failures, in the order in which each first showed.
+
+    One of `repeats` only adds to a failure that is there.
+    """
+    groups: dict[str, dict[Problem, None]] = {}
+    for problem in problems:
+        groups.setdefault(_fold_key(problem), {})[problem] = None
+    for problem in repeats:
+        groups.get(_fold_key(problem), {})[problem] = None
+    return [_failure(list(group), source) for group in groups.values()]
+
+
+def _failure(group: Sequence[Problem], source: LogSource) -> Failure:
+    """Makes one failure of equal problems, and names the rank on which it showed first."""
+    group = _stack_first(group)
+    first, roster = group[0], source.detector.roster
+    ranks = [_rank(problem, source) for problem in group]
+    known = sorted({rank for rank in ranks if rank is not None})
+    rank = ranks[0]
+    if rank is None and len(known) == 1:
+        # An unsigned line, such as a kernel's, and then the one rank that raises it.
+        is_unsigned = first.process is not None and first.process.is_unsigned
+        is_same = any(p.process is first.process for p in group if _rank(p, source) is not None)
+        rank = known[0] if is_unsigned or is_same else None
+    is_tied = rank is not None and any(
+        other not in (None, rank)
+        and problem.time == first.time
+        and _in_two_files(first, problem, source)
+        for problem, other in zip(group, ranks, strict=True)
+    )
+    rank, finding = None if is_tied else rank, first.finding
+    return Failure(
+        kind=first.kind,
+        message=first.message,
+        rank=rank,
+        position=None if rank is None else roster.position(rank) or None,
+        phase=source.phase_of(first),
+        line=first.line,
+        file=source.file_of(first.process.node) if first.process and first.line else None,
+        container=source.container_of(first.process.node) if first.process else None,
+        signature=signature(first),
+        rule=first.rule.name if first.rule else None,
+        rule_reason=first.rule.reason if first.rule and first.rule.is_own else None,
+        ranks=known,
+        process=roster.label(first.process) if first.process and not is_tied else None,
+        function=first.function,
+        count=sum(problem.finding.count if problem.finding else 1 for problem in group),
+        excerpt=first.excerpt,
+        chain=finding.earlier_links if finding else [],
+    )
+
+
+def _in_two_files(first: Problem, second: Problem, source: LogSource) -> bool:
+    """Whether two problems are from different files, whose order says nothing about time."""
+    files = {source.file_of(p.process.node) for p in (first, second) if p.process}
+    return len(files) > 1
+
+
+def _stack_first(group: Sequence[Problem]) -> Sequence[Problem]:
+    """Puts an exception's traceback before the line in which vLLM logged only its message."""
+    first = group[0].finding
+    if first and first.form is FindingForm.LINE and first.is_logged and first.torch_rank is None:
+        for problem in group:
+            is_traceback = problem.finding and problem.finding.form is FindingForm.TRACEBACK
+            if is_traceback and problem.process is first.process and not problem.is_second_hand:
+                return [problem, *(other for other in group if other is not problem)]
+    return group
+
+
+def _rank(problem: Problem, source: LogSource) -> int | None:
+    roster = source.detector.roster
+    if problem.finding:
+        return roster.rank_of(problem.finding)
+    return roster.rank(problem.process) if problem.process else None
+
+
+def _place_blame(
+    verdict: Verdict,
+    failure: Failure,
+    root: Problem,
+    problems: Sequence[Problem],
+    source: LogSource,
+) -> None:
+    """Corrects the failure's rank where its reporter only noticed that another rank failed."""
+    roster, finding = source.detector.roster, root.finding
+    is_cut_off = finding is not None and finding.form is FindingForm.CUT_OFF
+    is_symptom = finding is not None and finding.role is RuleRole.SYMPTOM
+    verdict.cause_is_missing = root.is_consequence or is_cut_off or is_symptom
+    is_from_waiting_rank = (root.is_consequence and not is_cut_off) or (
+        root.kind in _SEEN_BY_WAITING_RANKS
+        and finding is not None
+        and not (root.is_machine or (root.rule and root.rule.is_own))
+    )
+    is_unsigned_crash = root.kind is Kind.NATIVE_CRASH and not failure.ranks
+    if not (is_from_waiting_rank or is_unsigned_crash):
+        return
+    rank = _named_rank(root, problems, source)
+    failure.rank, failure.ranks = rank, [] if rank is None else [rank]
+    failure.position = None if rank is None else roster.position(rank) or None
+    if is_from_waiting_rank:
+        reporting = {found for problem in problems if (found := _rank(problem, source)) is not None}
+        everyone = range(
+            min(roster.world_size or max(reporting, default=0), 1 << 12) if reporting else 0
+        )
+        verdict.silent_ranks = failure.ranks or [rank for rank in everyone if rank not in reporting]
+
+
+def _named_rank(root: Problem, problems: Sequence[Problem], source: LogSource) -> int | None:
+    """Returns the rank that vLLM reports dead, unless it stopped it after another failure."""
+    naming = next((p for p in (root, *problems) if p.finding and p.finding.blamed), None)
+    if naming is None or naming.finding is None:
+        return None
+    if root.kind is Kind.HANG and naming.finding.moment.stage is Stage.STOPPING:
+        return None
+    for earlier in problems:
+        is_before = earlier.time < naming.time or (
+            earlier.process is naming.process and (earlier.line or 0) < (naming.line or 0)
+        )
+        # A peer can notice the death sooner than the parent does.
+        is_of_a_rank = earlier.is_on_a_rank or earlier.kind is Kind.NATIVE_CRASH
+        if is_before and earlier.is_fatal and earlier.rule is not root.rule and not is_of_a_rank:
+            return None
+    return source.detector.roster.blamed_rank(naming.finding)
 
 
 def next_steps(verdict: Verdict, rule: Rule | None, is_rocm: bool = False) -> list[str]:
+    """Returns advice for the verdict's root cause, in ROCm's terms on ROCm."""
     steps = _steps(verdict, rule)
     if is_rocm and not (rule and rule.is_own and rule.advice):
         for cudas, rocms in _ON_ROCM.items():
@@ -110,186 +297,3 @@ def _steps(verdict: Verdict, rule: Rule | None) -> list[str]:
     if cause.kind is Kind.PROCESS_DIED and "exited with" in cause.message:
         return ["Read the end of that process's own log."]
     return list(_BY_KIND.get(cause.kind, ()))
-
-
-#: From problems to a verdict: one failure for each error, however many ranks it showed on.
-
-
-class LogSource(Protocol):
-    """A recording or a pasted log, as far as the two are alike."""
-
-    detector: Detector
-
-    def phase_of(self, problem: Problem) -> Phase | None: ...
-
-    def file_of(self, node: int) -> str | None: ...
-
-    def container_of(self, node: int) -> str | None: ...
-
-
-def conclude(
-    witness: LogSource,
-    causes: Sequence[Problem],
-    problems: Sequence[Problem],
-    remarks: Sequence[Problem],
-) -> Verdict:
-    """The causes start with the root cause. Remarks are what fails nothing by itself."""
-    failures = _fold(causes, witness, repeats=problems)
-    began = min((problem.time for problem in problems), default=float("inf"))
-    aftermath = [remark for remark in remarks if remark.time >= began and _can_follow(remark)]
-    # vLLM prints most errors more than once, and a repeat is no consequence.
-    named = set(map(_fold_key, causes))
-    followers = sorted([*problems, *aftermath], key=lambda problem: problem.time)
-    set_aside = {*aftermath, *causes}
-    verdict = Verdict(
-        outcome=Outcome.PASSED,
-        root_cause=failures[0] if failures else None,
-        other_failures=failures[1:_MOST_LISTED],
-        consequences=_fold([p for p in followers if _fold_key(p) not in named], witness),
-        notes=_fold([remark for remark in remarks if remark not in set_aside], witness),
-        gaps=[
-            Gap(round(gap.seconds), gap.after.number, gap.step, witness.file_of(gap.after.node))
-            for gap in witness.detector.timeline.silences()
-        ],
-    )
-    verdict.notes.sort(key=lambda note: note.kind is not Kind.LOGGED_ERROR)  # the others are known
-    del verdict.consequences[_MOST_LISTED:], verdict.notes[_MOST_LISTED:]
-    if verdict.root_cause:
-        verdict.outcome = Outcome.ERROR if causes[0].is_machine else Outcome.FAILED
-        _place_blame(verdict, verdict.root_cause, causes[0], followers, witness)
-        is_rocm = witness.detector.timeline.is_rocm
-        is_rocm |= any(ROCM.search(problem.mentions()) for problem in problems)
-        verdict.next_steps = next_steps(verdict, causes[0].rule, is_rocm)
-    return verdict
-
-
-def _can_follow(remark: Problem) -> bool:
-    rule = remark.rule
-    return not (rule and (rule.role is RuleRole.HARMLESS or rule.name == "nccl-warning"))
-
-
-def _fold_key(problem: Problem) -> str:
-    # Only the kernel's own line names the assertion that every rank then reports.
-    return problem.kind if problem.kind is Kind.DEVICE_ASSERT else signature(problem)
-
-
-def _fold(
-    problems: Iterable[Problem], witness: LogSource, repeats: Iterable[Problem] = ()
-) -> list[Failure]:
-    """In the order of their first problems. A repeat only adds to a failure that is there."""
-    groups: dict[str, dict[Problem, None]] = {}
-    for problem in problems:
-        groups.setdefault(_fold_key(problem), {})[problem] = None
-    for problem in repeats:
-        groups.get(_fold_key(problem), {})[problem] = None
-    return [_failure(list(group), witness) for group in groups.values()]
-
-
-def _failure(group: Sequence[Problem], witness: LogSource) -> Failure:
-    group = _stack_first(group)
-    first, roster = group[0], witness.detector.roster
-    ranks = [_rank(problem, witness) for problem in group]
-    known = sorted({rank for rank in ranks if rank is not None})
-    rank = ranks[0]
-    if rank is None and len(known) == 1:
-        # An unsigned line, such as a kernel's, and then the one rank that raises it.
-        is_unsigned = first.process is not None and first.process.is_unsigned
-        is_same = any(p.process is first.process for p in group if _rank(p, witness) is not None)
-        rank = known[0] if is_unsigned or is_same else None
-    is_tied = rank is not None and any(
-        other not in (None, rank)
-        and problem.time == first.time
-        and _in_two_files(first, problem, witness)
-        for problem, other in zip(group, ranks, strict=True)
-    )
-    rank, finding = None if is_tied else rank, first.finding
-    return Failure(
-        kind=first.kind,
-        message=first.message,
-        rank=rank,
-        position=None if rank is None else roster.position(rank) or None,
-        phase=witness.phase_of(first),
-        line=first.line,
-        file=witness.file_of(first.process.node) if first.process and first.line else None,
-        container=witness.container_of(first.process.node) if first.process else None,
-        signature=signature(first),
-        rule=first.rule.name if first.rule else None,
-        rule_reason=first.rule.reason if first.rule and first.rule.is_own else None,
-        ranks=known,
-        process=roster.label(first.process) if first.process and not is_tied else None,
-        function=first.function,
-        count=sum(problem.finding.count if problem.finding else 1 for problem in group),
-        excerpt=first.excerpt,
-        chain=finding.earlier_links if finding else [],
-    )
-
-
-def _in_two_files(first: Problem, second: Problem, witness: LogSource) -> bool:
-    """Then the order of their lines is only that in which the files were named."""
-    files = {witness.file_of(p.process.node) for p in (first, second) if p.process}
-    return len(files) > 1
-
-
-def _stack_first(group: Sequence[Problem]) -> Sequence[Problem]:
-    """vLLM may log an exception's message before it prints the traceback, which says more."""
-    first = group[0].finding
-    if first and first.form is FindingForm.LINE and first.is_logged and first.torch_rank is None:
-        for problem in group:
-            is_traceback = problem.finding and problem.finding.form is FindingForm.TRACEBACK
-            if is_traceback and problem.process is first.process and not problem.is_second_hand:
-                return [problem, *(other for other in group if other is not problem)]
-    return group
-
-
-def _rank(problem: Problem, witness: LogSource) -> int | None:
-    roster = witness.detector.roster
-    if problem.finding:
-        return roster.rank_of(problem.finding)
-    return roster.rank(problem.process) if problem.process else None
-
-
-def _place_blame(
-    verdict: Verdict,
-    failure: Failure,
-    root: Problem,
-    problems: Sequence[Problem],
-    witness: LogSource,
-) -> None:
-    """The rank that noticed is not the one that failed, but it may name that one."""
-    roster, finding = witness.detector.roster, root.finding
-    is_cut_off = finding is not None and finding.form is FindingForm.CUT_OFF
-    is_symptom = finding is not None and finding.role is RuleRole.SYMPTOM
-    verdict.cause_is_missing = root.is_consequence or is_cut_off or is_symptom
-    is_bystanders = (root.is_consequence and not is_cut_off) or (
-        root.kind in _SEEN_BY_BYSTANDERS
-        and finding is not None
-        and not (root.is_machine or (root.rule and root.rule.is_own))
-    )
-    is_unsigned_crash = root.kind is Kind.NATIVE_CRASH and not failure.ranks
-    if not (is_bystanders or is_unsigned_crash):
-        return
-    rank = _named_rank(root, problems, witness)
-    failure.rank, failure.ranks = rank, [] if rank is None else [rank]
-    failure.position = None if rank is None else roster.position(rank) or None
-    if is_bystanders:
-        spoke = {found for problem in problems if (found := _rank(problem, witness)) is not None}
-        everyone = range(min(roster.world_size or max(spoke, default=0), 1 << 12) if spoke else 0)
-        verdict.silent_ranks = failure.ranks or [rank for rank in everyone if rank not in spoke]
-
-
-def _named_rank(root: Problem, problems: Sequence[Problem], witness: LogSource) -> int | None:
-    """vLLM also reports a worker dead that it stopped itself, after another failure."""
-    naming = next((p for p in (root, *problems) if p.finding and p.finding.blamed), None)
-    if naming is None or naming.finding is None:
-        return None
-    if root.kind is Kind.HANG and naming.finding.moment.stage is Stage.STOPPING:
-        return None
-    for earlier in problems:
-        is_before = earlier.time < naming.time or (
-            earlier.process is naming.process and (earlier.line or 0) < (naming.line or 0)
-        )
-        # A peer can notice the death sooner than the parent does.
-        is_of_a_rank = earlier.is_on_a_rank or earlier.kind is Kind.NATIVE_CRASH
-        if is_before and earlier.is_fatal and earlier.rule is not root.rule and not is_of_a_rank:
-            return None
-    return witness.detector.roster.blamed_rank(naming.finding)

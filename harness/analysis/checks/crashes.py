@@ -1,4 +1,4 @@
-"""A run's errors in the log, and the deaths of its processes."""
+"""The check for errors in a run's log, and for processes that died."""
 
 import math
 import re
@@ -28,6 +28,7 @@ _ABORT = re.compile(r"terminate called|SIGABRT|Aborted|exit code: -6\b")
 
 
 def crash_problems(run: RecordedRun) -> list[Problem]:
+    """Finds errors in the log, deaths, frozen processes and faults that only the driver saw."""
     exits = [exit for exit in run.detector.exits if exit.time < run.clean_up]
     # An exit names the victim, and so replaces the lines about it, but only on its own node.
     killed = (e for e in exits if e.code == -signal.SIGKILL and e.time >= run.signalled)
@@ -54,13 +55,14 @@ def has_crashed(run: RecordedRun) -> bool:
 
 
 def remarks(run: RecordedRun) -> list[Problem]:
+    """Returns the errors that fail nothing by themselves, which a verdict lists as notes."""
     found = ((finding, _as_problem(finding)) for finding in run.detector.findings)
     said = [p for finding, p in found if _is_remark(finding, run) or _is_provoked(p, run)]
     return sorted([*said, *_survived_crashes(run)], key=lambda problem: problem.time)
 
 
 def _survived_crashes(run: RecordedRun) -> Iterator[Problem]:
-    """Of helpers, such as a compiler, and the aborts that a planned fault or stop brings about."""
+    """Finds crashes of helpers, such as a compiler, and aborts after a planned fault or stop."""
     for exit in run.recording.all(EventKind.EXIT):
         if exit.fields["code"] in _CRASH_SIGNALS and exit.time < run.clean_up:
             process = run.roster.get(exit.fields["node"], exit.fields["pid"])
@@ -75,7 +77,7 @@ def _survived_crashes(run: RecordedRun) -> Iterator[Problem]:
 
 
 def _is_provoked(problem: Problem, run: RecordedRun) -> bool:
-    """Some of what a scenario does to vLLM cannot be taken without errors."""
+    """Whether the scenario's own fault or stop is bound to bring this error about."""
     if run.end is None or problem.time < run.signalled:
         return False
     if not (run.has_fault or run.was_stopped_starting):
@@ -96,7 +98,7 @@ def _is_provoked(problem: Problem, run: RecordedRun) -> bool:
 
 
 def _freezes(run: RecordedRun) -> Iterator[Problem]:
-    """The kernel knows which process somebody stopped, where the log only shows others waiting."""
+    """Finds processes that a signal has stopped. The log only shows the others waiting."""
     since: dict[tuple[int, int], float] = {}
     for event in run.recording.all(EventKind.FROZEN):
         key = (event.fields["node"], event.fields["pid"])
@@ -111,7 +113,7 @@ def _freezes(run: RecordedRun) -> Iterator[Problem]:
 
 
 def _precedes_trouble(time: float, run: RecordedRun) -> bool:
-    """A process also thaws in order to die."""
+    """Whether nothing had failed or been stopped yet. A process also thaws in order to die."""
     fatal = (finding.time for finding in run.detector.findings if finding.is_fatal)
     return time < min((run.signalled, *fatal))
 
@@ -125,7 +127,10 @@ def _as_problem(finding: Finding) -> Problem:
 
 
 def _is_remark(finding: Finding, run: RecordedRun) -> bool:
-    """A run sees exits, requests and leftovers itself, and need not go by warnings about them."""
+    """Whether an error in the log is only a note.
+
+    A run sees exits, requests and leftovers itself, and need not go by warnings about them.
+    """
     if finding.is_plain_error:
         return not run.manifest["strict"]
     if finding.rule and finding.rule.name == "interrupted":  # a run knows whether anybody asked
@@ -147,13 +152,18 @@ def _is_remark(finding: Finding, run: RecordedRun) -> bool:
 
 
 def _is_missed_at_work(finding: Finding, run: RecordedRun) -> bool:
-    """A worker exits with 0 on SIGTERM, and a script may catch what its engine then raises."""
+    """Whether a script's engine lost a worker in the middle of its work.
+
+    Exit codes do not show that: a worker exits with 0 on SIGTERM, and a script may catch what its
+    engine then raises.
+    """
     is_engines = finding.process.role is Role.ENGINE and not finding.process.is_top
     is_at_work = run.entrypoint == "script" and finding.moment.stage is not Stage.BATCH_DONE
     return bool(finding.blamed) and is_engines and is_at_work
 
 
 def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | None:
+    """Returns the problem that a process's exit is, or None for an orderly exit."""
     was_asked = exit.time >= run.signalled
     if was_asked and exit.code in _ORDERLY_EXITS:
         return None
@@ -181,7 +191,7 @@ def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | Non
         explained[-1].is_fatal = True
         death.is_consequence = True
     elif own and not (is_signal or _has_survived(own[-1], exit, run)):
-        death.last_words = own[-1]
+        death.last_error = own[-1]
     if kind is Kind.PROCESS_DIED:
         death.is_consequence |= _follows_a_cause(exit, run, errors)
         death.is_consequence |= _was_dismissed(exit, run, errors)
@@ -190,13 +200,17 @@ def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | Non
 
 
 def _has_survived(error: Problem, exit: Exit, run: RecordedRun) -> bool:
+    """Whether the process went on after the error, which then does not explain its exit."""
     stages = (run.listening, run.ready, run.load_done, run.signalled)
     has_gone_on = any(error.time < time < exit.time for time in stages)
     return has_gone_on or exit.time - error.time > _LONGEST_EXIT
 
 
 def _follows_a_cause(exit: Exit, run: RecordedRun, errors: list[Problem]) -> bool:
-    """An exit can be seen after vLLM has missed the rank, and after what that did to its peers."""
+    """Whether a fatal error came before the exit and explains it.
+
+    An exit can be seen after vLLM has missed the rank, and after what that did to its peers.
+    """
     rank, is_missed = run.roster.rank(exit.process), False
     for error in sorted((e for e in errors if e.time <= exit.time), key=lambda e: e.time):
         is_knock_on = error.is_consequence or (is_missed and error.kind in AFTER_A_PEERS_DEATH)
@@ -208,7 +222,7 @@ def _follows_a_cause(exit: Exit, run: RecordedRun, errors: list[Problem]) -> boo
 
 
 def _was_dismissed(exit: Exit, run: RecordedRun, errors: list[Problem]) -> bool:
-    """Once vLLM has missed a rank it stops the rest, who can be seen gone before that one is."""
+    """Whether vLLM stopped this rank after it had lost another, whose exit may be seen later."""
     earlier = (e.finding for e in errors if e.finding and e.is_fatal and e.time <= exit.time)
     missed = {run.roster.blamed_rank(found) for found in earlier if found.blamed} - {None}
     is_another = bool(missed) and run.roster.rank(exit.process) not in missed
@@ -216,7 +230,7 @@ def _was_dismissed(exit: Exit, run: RecordedRun, errors: list[Problem]) -> bool:
 
 
 def _precedes_engines_error(exit: Exit, run: RecordedRun, errors: list[Problem]) -> bool:
-    """An engine that fails to start may stop its workers first, and only then say why."""
+    """Whether an engine that failed to start stopped this worker before it logged why."""
     if exit.process.role is not Role.WORKER or exit.code not in _ORDERLY_EXITS:
         return False
     own = (e for e in errors if e.is_fatal and not (e.is_consequence or e.is_second_hand))
@@ -225,7 +239,10 @@ def _precedes_engines_error(exit: Exit, run: RecordedRun, errors: list[Problem])
 
 
 def _is_scripts_doing(exit: Exit, run: RecordedRun) -> bool:
-    """A script ends its engines whenever it likes, and by default vLLM then kills them."""
+    """Whether the script brought the exit about.
+
+    A script ends its engines whenever it likes, and by default vLLM then kills them.
+    """
     if exit.process.is_top:
         return exit.code == 0
     # What vLLM did not kill itself, it misses. That an engine has gone says nothing of a worker.

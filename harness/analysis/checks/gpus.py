@@ -1,4 +1,4 @@
-"""What the GPUs showed: failing hardware, a bad access and its kernel, memory and ranks."""
+"""What NVML and core dumps show: failing hardware, faults and their kernels, memory and ranks."""
 
 import math
 import re
@@ -27,7 +27,6 @@ _SCRIPTS_KILL_LASTS = 5.0  # after that, it may be running its next engine
 _ALMOST_AS_MUCH = 0.75
 _LESS_THAN_A_CONTEXT = 64 << 20
 
-
 NO_DEBUGGER = (
     "cuda-gdb, which reads core dumps, is not on PATH, in CUDA_HOME or in /usr/local/cuda. "
     "It comes with the CUDA toolkit, or by `conda install -c conda-forge cuda-gdb`"
@@ -36,10 +35,8 @@ _FRAME = re.compile(r'File "(?:[^"]*-packages/)?([^"]+)", line (\d+)')
 _RERUNS = {WITH_DUMPS: "with core dumps", BLOCKING: "with CUDA_LAUNCH_BLOCKING"}
 
 
-#: What NVML saw: failing hardware, a program's bad access, and each GPU's memory and ranks.
-
-
 def hardware_events(recording: Recording) -> Iterator[tuple[Event[GpuEventFields], str]]:
+    """Yields each event that shows a failing GPU, with a message for it."""
     events = (e for e in recording.all(EventKind.GPU_EVENT) if gpu_faults.is_of_hardware(e.fields))
     return ((event, _in_words(event, recording)) for event in events)
 
@@ -52,7 +49,7 @@ def hardware_problems(run: RecordedRun) -> list[Problem]:
 
 
 def unreported_access(run: RecordedRun, others: Sequence[Problem]) -> list[Problem]:
-    """A fault that only the driver saw. A rank that hangs or is stopping may never print it."""
+    """Finds a fault that only the driver saw. A rank that hangs or stops may never print it."""
     faults = [event for event in _faults(run) if not _follows_a_kill(event, run)]
     accesses = [event for event in faults if event.fields["xid"] == gpu_faults.BAD_ACCESS]
     kind = Kind.ILLEGAL_MEMORY_ACCESS if accesses else Kind.CUDA_ERROR
@@ -63,7 +60,9 @@ def unreported_access(run: RecordedRun, others: Sequence[Problem]) -> list[Probl
     if "shared" in event.fields and not is_broken:
         message += ", which may be that of another program on it; run on a GPU that is free"
         return [Problem(Kind.MACHINE, event.time, message, is_machine=True)]
-    ranks = [rank for rank, home in _homes(run).items() if home == event.fields["gpu"]]
+    ranks = [
+        rank for rank, gpu_uuid in _gpu_by_rank(run).items() if gpu_uuid == event.fields["gpu"]
+    ]
     owners = [process for process in run.roster.holders if run.roster.rank(process) in ranks]
     owner = owners[0] if len(owners) == 1 else None
     is_fatal = is_broken and event.time < run.signalled
@@ -74,7 +73,7 @@ def unreported_access(run: RecordedRun, others: Sequence[Problem]) -> list[Probl
 
 
 def _faults(run: RecordedRun) -> list[Event[GpuEventFields]]:
-    """Of a program, on the case's GPUs since vLLM was started."""
+    """Returns the Xids that a program caused on the case's GPUs since vLLM was started."""
     recording = run.recording
     spawned = recording.first(EventKind.SPAWNED)
     own = {None, *(gpu["uuid"] for gpu in run.manifest.get("gpus", ()))}
@@ -87,7 +86,7 @@ def _faults(run: RecordedRun) -> list[Event[GpuEventFields]]:
 
 
 def _follows_a_kill(event: Event[GpuEventFields], run: RecordedRun) -> bool:
-    """The kernels of a killed rank, and of its peers, lose the memory that they work on."""
+    """Whether a SIGKILL explains the Xid: kernels lose the memory of a rank that is killed."""
     planned = [
         f.time for f in run.recording.all(EventKind.FAULT) if f.fields["signal"] == "SIGKILL"
     ]
@@ -101,33 +100,39 @@ def _follows_a_kill(event: Event[GpuEventFields], run: RecordedRun) -> bool:
     )
 
 
-def crowding_problems(run: RecordedRun) -> Iterator[Problem]:
-    """Ranks on one GPU, where the case has one for each."""
-    manifest, wanted = run.manifest, run.topology.world_size
+def shared_gpu_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds ranks that share a GPU although the case has one for each."""
+    manifest, world_size = run.manifest, run.topology.world_size
     gpus = manifest.get("gpus", ())
-    if manifest.get("share_gpu") or len(gpus) < wanted:
+    if manifest.get("share_gpu") or len(gpus) < world_size:
         return
-    homes, messages = _homes(run), []
+    gpu_by_rank, messages = _gpu_by_rank(run), []
     for gpu in gpus:
-        if len(ranks := sorted(r for r, home in homes.items() if home == gpu["uuid"])) > 1:
+        if (
+            len(
+                ranks := sorted(r for r, gpu_uuid in gpu_by_rank.items() if gpu_uuid == gpu["uuid"])
+            )
+            > 1
+        ):
             listed = " and ".join(map(str, ranks))
             messages.append(f"ranks {listed} sat on one device, GPU {gpu['index']}")
     # A script's other engines may still have been starting.
-    if not messages and len(homes) < wanted and run.entrypoint != "script":
+    if not messages and len(gpu_by_rank) < world_size and run.entrypoint != "script":
         messages += _unused(run)
     for message in messages:
-        needed = f"the scenario needs {counted(wanted, 'GPU')}, but {message}"
+        needed = f"the scenario needs {counted(world_size, 'GPU')}, but {message}"
         yield Problem(Kind.WRONG_TOPOLOGY, run.ready, needed)
 
 
 def add_gpus(verdict: Verdict, run: RecordedRun) -> None:
+    """Adds each GPU's memory, ranks and events to the verdict."""
     recording, manifest = run.recording, run.manifest
-    homes = _homes(run)
+    gpu_by_rank = _gpu_by_rank(run)
     for gpu in manifest.get("gpus", ()) if recording.first(EventKind.GPU_MEMORY) else ():
         uuid = gpu["uuid"]
         before, peak, after = (_memory(recording, w).get(uuid) for w in ("before", "peak", "after"))
         events = (e.fields for e in recording.all(EventKind.GPU_EVENT) if e.fields["gpu"] == uuid)
-        ranks = sorted(rank for rank, home in homes.items() if home == uuid)
+        ranks = sorted(rank for rank, gpu_uuid in gpu_by_rank.items() if gpu_uuid == uuid)
         words = list(dict.fromkeys(map(gpu_faults.in_words, events)))
         verdict.gpus.append(GpuUse(uuid, gpu["index"], before, peak, after, ranks, words))
     excused = (_in_words(e, recording) for e in _faults(run) if _follows_a_kill(e, run))
@@ -137,35 +142,38 @@ def add_gpus(verdict: Verdict, run: RecordedRun) -> None:
         verdict.evidence_notes.append("NVML gives no events here, so an Xid would go unseen")
 
 
-def _homes(run: RecordedRun) -> dict[int, str]:
-    """A rank's GPU is where clearly most of its memory is: it may have a context on others."""
-    held: dict[int, dict[str, int]] = {}
+def _gpu_by_rank(run: RecordedRun) -> dict[int, str]:
+    """Returns each rank's GPU: the one with clearly most of its memory.
+
+    A rank may also have a context on other GPUs.
+    """
+    memory_by_rank: dict[int, dict[str, int]] = {}
     for found in _processes(run.recording):
         process = run.roster.get(found["node"], found["pid"]) if "pid" in found else None
         if process and (rank := run.roster.rank(process)) is not None:
-            held.setdefault(rank, {})[found["gpu"]] = found["bytes"] or 0
-    homes = {}
-    for rank, by_gpu in held.items():
+            memory_by_rank.setdefault(rank, {})[found["gpu"]] = found["bytes"] or 0
+    gpu_by_rank = {}
+    for rank, by_gpu in memory_by_rank.items():
         enough = _ALMOST_AS_MUCH * max(by_gpu.values())
         if len(likely := [gpu for gpu, used in by_gpu.items() if used >= enough]) == 1:
-            homes[rank] = likely[0]
-    return homes
+            gpu_by_rank[rank] = likely[0]
+    return gpu_by_rank
 
 
 def _unused(run: RecordedRun) -> list[str]:
-    """Where the host's pids cannot be told, an empty GPU beside a crowded one still shows."""
+    """Finds an empty GPU beside one with several processes, which shows even without pids."""
     gpus, users = run.manifest["gpus"], [found["gpu"] for found in _processes(run.recording)]
     before, peak = (_memory(run.recording, when) for when in ("before", "peak"))
-    crowded = [gpu["index"] for gpu in gpus if users.count(gpu["uuid"]) > 1]
+    shared = [gpu["index"] for gpu in gpus if users.count(gpu["uuid"]) > 1]
     empty = [
         gpu["index"]
         for gpu in gpus
         if (uuid := gpu["uuid"]) not in users
         and peak.get(uuid, math.inf) - before.get(uuid, 0) < _LESS_THAN_A_CONTEXT
     ]
-    if not crowded or len(gpus) - len(empty) >= run.topology.world_size:
+    if not shared or len(gpus) - len(empty) >= run.topology.world_size:
         return []
-    return [f"no process sat on GPU {empty[0]}, and several on GPU {crowded[0]}"]
+    return [f"no process sat on GPU {empty[0]}, and several on GPU {shared[0]}"]
 
 
 def _memory(recording: Recording, when: str) -> dict[str, int]:
@@ -184,15 +192,13 @@ def _in_words(event: Event[GpuEventFields], recording: Recording) -> str:
     return f"{who} had {gpu_faults.in_words(event.fields)}"
 
 
-#: The kernel behind an illegal access or a device assert. Nothing here changes an outcome.
-
-
 def kernel_fault(verdict: Verdict) -> Failure | None:
+    """Returns the verdict's illegal memory access or device assert, if it has one."""
     return next((f for f in verdict.causes if f.kind in OF_A_KERNEL), None)
 
 
 def add_own_kernel(verdict: Verdict, run: RecordedRun) -> None:
-    """From the dumps of this one launch."""
+    """Names the faulting kernel from this launch's core dumps. It changes no outcome."""
     if not (event := run.recording.first(EventKind.CORE_DUMPS)):
         return
     notes = verdict.evidence_notes
@@ -230,6 +236,7 @@ def add_own_kernel(verdict: Verdict, run: RecordedRun) -> None:
 def add_reruns(
     verdict: Verdict, recording: Recording, judge_launch: Callable[[Recording], Verdict]
 ) -> None:
+    """Names the faulting kernel from the reruns after a fault. It changes no outcome."""
     for name, how in _RERUNS.items():
         if not (part := recording.part(name)):
             continue
@@ -250,6 +257,7 @@ def add_reruns(
 
 
 def _launch_site(fault: Failure) -> Kernel | None:
+    """Returns where the kernel was launched, from a stack under CUDA_LAUNCH_BLOCKING=1."""
     frames = _FRAME.findall("\n".join(text for _, text in fault.excerpt))
     if not (fault.function or frames):
         return None

@@ -1,4 +1,7 @@
-"""The verdict as a pure function of a recording. A pass needs evidence and a closing event."""
+"""The judge, which computes the verdict as a pure function of a recording.
+
+A pass needs evidence that each stage was completed, and the recording's closing event.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -52,115 +55,11 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
 }
 
 
-def missing_parts(recording: Recording, verdict: Verdict) -> list[str]:
-    """A case that is red already needs no more GPU time. A known failure is not red."""
-    has_worked = verdict.outcome is Outcome.PASSED or (
-        verdict.expected and recording.first(EventKind.LOAD_DONE) is not None
-    )
-    scenario = recording.manifest["scenario"]
-    is_asked = {
-        RESTART: scenario.get("shutdown", {}).get("restart"),
-        REFERENCE: (scenario.get("outputs") or {}).get("reference"),
-    }
-    return [name for name in is_asked if is_asked[name] and has_worked]
-
-
-def is_sound_reference(verdict: Verdict) -> bool:
-    """How it stopped has no bearing on what it said."""
-    needed = (Check.STARTUP, Check.LOAD, Check.ILLEGAL_MEMORY_ACCESS)
-    return verdict.has_run and all(verdict.checks[check] is Status.PASSED for check in needed)
-
-
-def with_restart(first: Verdict, second: Verdict) -> Verdict:
-    findings = {finding.name: finding for finding in first.known_findings + second.known_findings}
-    first = replace(first, known_findings=list(findings.values()))
-    if second.outcome is Outcome.PASSED or (second.expected and first.expected):
-        return first
-    checks = {
-        c: s if s in (Status.FAILED, Status.ERROR) else first.checks[c]
-        for c, s in second.checks.items()
-    }
-    if not second.has_run and Status.ERROR not in checks.values():
-        checks[Check.STARTUP] = Status.ERROR
-    return replace(_from_part(second, RESTART, first), checks=checks)
-
-
-def with_failed_reference(own: Verdict, reference: Verdict) -> Verdict:
-    """Nothing could be compared, and that is not the fault of the vLLM under test."""
-    checks = own.checks | {Check.LOAD: Status.ERROR}
-    verdict = _from_part(reference, REFERENCE, own)
-    verdict.shutdown_failures = []  # an entry for them would excuse the vLLM under test
-    return replace(verdict, outcome=Outcome.ERROR, expected=False, reason=None, checks=checks)
-
-
-def missing(name: str) -> Verdict:
-    return machine_verdict(f"the {name} never ran")
-
-
-def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
-    for failure in (*part.causes, *part.consequences, *part.notes):
-        failure.file = f"{name}/{COMBINED_LOG}"
-    if part.kernel and part.kernel.dump:
-        part.kernel.dump = f"{name}/{part.kernel.dump}"
-    earlier = own.causes if own.root_cause else []
-    return replace(
-        part,
-        part=name,
-        other_failures=part.other_failures + earlier,
-        load=own.load,
-        outputs=own.outputs,
-        ending=own.ending,
-        known_findings=own.known_findings,
-        stand_ins=own.stand_ins,
-        vllm_version=own.vllm_version,
-    )
-
-
-#: What an expected failure kept from being checked, since its case is green all the same.
-
-
-def unchecked_notes(run: RecordedRun) -> list[str]:
-    unchecked = list(_unchecked(run))
-    return [f"Never checked, after the known failure: {'; '.join(unchecked)}"] if unchecked else []
-
-
-def _unchecked(run: RecordedRun) -> Iterator[str]:
-    recording, keys = run.recording, run.scenario_keys
-    if run.was_stopped_starting:
-        return  # it was to get no load
-    is_done = recording.first(EventKind.LOAD_DONE) is not None
-    done = {event.fields["pattern"] for event in recording.all(EventKind.PATTERN_DONE)}
-    if run.entrypoint == "script" and not is_done:
-        yield "the rest of the script"
-    if left := [index for index in range(len(run.loads)) if index not in done]:
-        which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
-        yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
-    if output_keys := keys.get("outputs"):
-        due = len(output_keys["prompts"]) * run.topology.dp
-        given = outputs.answers_in(recording)
-        sound = sum(bool(outputs.steps_of(a)) and not outputs.has_nan(a) for a in given)
-        if sound < due:
-            yield f"{due - sound} of {due} outputs"
-        if output_keys.get("reference") and not (is_done and sound):
-            yield "the comparison with the reference"
-    failed = {r.fields["stage"] for r in recording.all(EventKind.REQUEST) if r.fields["error"]}
-    if controls_of(run.loads) and ("control" in failed or not is_done):
-        yield "the effect of adapters and pictures"
-    has_drafts = run.manifest.get("model", {}).get("must_accept_drafts")
-    if has_drafts and ("speculation" in failed or not is_done):
-        yield "speculation"
-    shutdown_keys = keys.get("shutdown", {})
-    if keys.get("fault") and not run.has_fault:
-        yield "the fault"
-    elif run.entrypoint == "serve" and (not is_done or run.was_broken_before_stop):
-        yield "the stop of a healthy server"
-    elif shutdown_keys.get("when") == "load" and run.end and run.stopped_when != "load":
-        yield "the stop under load"
-    if shutdown_keys.get("restart") and not is_done:
-        yield f"the {RESTART}"
-
-
 def judge(recording: Recording, rules: RuleBook) -> Verdict:
+    """Returns a case's verdict, from its own launch and the further launches recorded in it.
+
+    Those are its restart, its reference, a preflight and reruns after a GPU fault.
+    """
     reference = recording.part(REFERENCE)
     of_reference = _judge_launch(reference, rules) if reference else missing(REFERENCE)
     is_sound = is_sound_reference(of_reference)
@@ -182,12 +81,14 @@ def judge(recording: Recording, rules: RuleBook) -> Verdict:
 
 
 def parts_owed(recording: Recording, rules: RuleBook) -> list[str]:
+    """Names the restart and the reference, as far as the case still has to launch them."""
     return missing_parts(recording, _judge_launch(recording, rules))
 
 
 def _judge_launch(
     recording: Recording, rules: RuleBook, reference: Recording | None = None
 ) -> Verdict:
+    """Returns the verdict of a single launch of vLLM."""
     stand_ins = recording.manifest["stand_ins"]
     if skipped := recording.first(EventKind.SKIPPED):
         return Verdict(
@@ -252,6 +153,7 @@ def _run_checks(run: RecordedRun) -> list[Problem]:
 def _set_aside_known_findings(
     problems: list[Problem], run: RecordedRun
 ) -> tuple[list[Problem], list[KnownFinding]]:
+    """Separates vLLM's known shutdown flaws from the problems. Under --strict they stay."""
     found = {problem: known.known_finding(problem, run) for problem in problems}
     by_name = {finding.name: finding for finding in found.values() if finding}
     kept = [problem for problem in problems if run.manifest["strict"] or not found[problem]]
@@ -259,7 +161,7 @@ def _set_aside_known_findings(
 
 
 def _faults(run: RecordedRun, has_problems: bool) -> list[Problem]:
-    """What went wrong with the run itself."""
+    """Returns what went wrong with the run itself, such as an interruption or a cut recording."""
     recording = run.recording
     faults = [(Kind.INTERRUPTED, e.fields["reason"]) for e in recording.all(EventKind.INTERRUPTED)]
     faults += [(Kind.MACHINE, e.fields["message"]) for e in recording.all(EventKind.MACHINE_ERROR)]
@@ -274,6 +176,7 @@ def _faults(run: RecordedRun, has_problems: bool) -> list[Problem]:
 
 
 def _ended_as_planned(run: RecordedRun) -> bool:
+    """Whether the stop or the fault came at the moment that the scenario asks for."""
     keys, end = run.scenario_keys, run.end
     when = keys.get("shutdown", {}).get("when", "idle")
     if end is None or run.entrypoint != "serve":
@@ -286,7 +189,7 @@ def _ended_as_planned(run: RecordedRun) -> bool:
 
 
 def _completed(run: RecordedRun) -> dict[Check, bool]:
-    """Of the checks that the case has."""
+    """Says for each stage that the case has whether the recording shows it to its end."""
     recording = run.recording
     moments = {event.fields["when"] for event in recording.all(EventKind.GPU_MEMORY)}
     of_a_server = {Check.STARTUP: run.ready < math.inf, Check.LOAD: run.load_done < math.inf}
@@ -298,6 +201,7 @@ def _completed(run: RecordedRun) -> dict[Check, bool]:
 
 
 def _statuses(run: RecordedRun, problems: list[Problem], is_error: bool) -> dict[Check, Status]:
+    """Returns the verdict's four statuses: startup, load, shutdown and illegal memory access."""
     checks = dict.fromkeys(Check, Status.NOT_RUN)
     if not run.recording.first(EventKind.SPAWNED):
         return checks
@@ -326,3 +230,114 @@ def _statuses(run: RecordedRun, problems: list[Problem], is_error: bool) -> dict
     if run.was_evicted or gpus.hardware_problems(run):
         checks |= {check: Status.ERROR for check in checks if checks[check] is Status.FAILED}
     return checks
+
+
+def missing_parts(recording: Recording, verdict: Verdict) -> list[str]:
+    """Names the further launches that the verdict needs.
+
+    A case that is red already needs no more GPU time. A known failure is not red.
+    """
+    has_worked = verdict.outcome is Outcome.PASSED or (
+        verdict.expected and recording.first(EventKind.LOAD_DONE) is not None
+    )
+    scenario = recording.manifest["scenario"]
+    is_asked = {
+        RESTART: scenario.get("shutdown", {}).get("restart"),
+        REFERENCE: (scenario.get("outputs") or {}).get("reference"),
+    }
+    return [name for name in is_asked if is_asked[name] and has_worked]
+
+
+def is_sound_reference(verdict: Verdict) -> bool:
+    """Whether a reference's outputs can be trusted, for which its shutdown does not matter."""
+    needed = (Check.STARTUP, Check.LOAD, Check.ILLEGAL_MEMORY_ACCESS)
+    return verdict.has_run and all(verdict.checks[check] is Status.PASSED for check in needed)
+
+
+def with_restart(first: Verdict, second: Verdict) -> Verdict:
+    """Combines the verdict of the first launch with that of its restart."""
+    findings = {finding.name: finding for finding in first.known_findings + second.known_findings}
+    first = replace(first, known_findings=list(findings.values()))
+    if second.outcome is Outcome.PASSED or (second.expected and first.expected):
+        return first
+    checks = {
+        c: s if s in (Status.FAILED, Status.ERROR) else first.checks[c]
+        for c, s in second.checks.items()
+    }
+    if not second.has_run and Status.ERROR not in checks.values():
+        checks[Check.STARTUP] = Status.ERROR
+    return replace(_from_part(second, RESTART, first), checks=checks)
+
+
+def with_failed_reference(own: Verdict, reference: Verdict) -> Verdict:
+    """Makes the case an error: nothing could be compared, through no fault of its own vLLM."""
+    checks = own.checks | {Check.LOAD: Status.ERROR}
+    verdict = _from_part(reference, REFERENCE, own)
+    verdict.shutdown_failures = []  # an entry for them would excuse the vLLM under test
+    return replace(verdict, outcome=Outcome.ERROR, expected=False, reason=None, checks=checks)
+
+
+def missing(name: str) -> Verdict:
+    return machine_verdict(f"the {name} never ran")
+
+
+def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
+    """Makes the verdict of a restart or a reference the case's, with the case's own figures."""
+    for failure in (*part.causes, *part.consequences, *part.notes):
+        failure.file = f"{name}/{COMBINED_LOG}"
+    if part.kernel and part.kernel.dump:
+        part.kernel.dump = f"{name}/{part.kernel.dump}"
+    earlier = own.causes if own.root_cause else []
+    return replace(
+        part,
+        part=name,
+        other_failures=part.other_failures + earlier,
+        load=own.load,
+        outputs=own.outputs,
+        ending=own.ending,
+        known_findings=own.known_findings,
+        stand_ins=own.stand_ins,
+        vllm_version=own.vllm_version,
+    )
+
+
+def unchecked_notes(run: RecordedRun) -> list[str]:
+    """Says what a known failure kept from being checked, since its case is green all the same."""
+    unchecked = list(_unchecked(run))
+    return [f"Never checked, after the known failure: {'; '.join(unchecked)}"] if unchecked else []
+
+
+def _unchecked(run: RecordedRun) -> Iterator[str]:
+    recording, keys = run.recording, run.scenario_keys
+    if run.was_stopped_starting:
+        return  # it was to get no load
+    is_done = recording.first(EventKind.LOAD_DONE) is not None
+    done = {event.fields["pattern"] for event in recording.all(EventKind.PATTERN_DONE)}
+    if run.entrypoint == "script" and not is_done:
+        yield "the rest of the script"
+    if left := [index for index in range(len(run.loads)) if index not in done]:
+        which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
+        yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
+    if output_keys := keys.get("outputs"):
+        due = len(output_keys["prompts"]) * run.topology.dp
+        given = outputs.answers_in(recording)
+        sound = sum(bool(outputs.steps_of(a)) and not outputs.has_nan(a) for a in given)
+        if sound < due:
+            yield f"{due - sound} of {due} outputs"
+        if output_keys.get("reference") and not (is_done and sound):
+            yield "the comparison with the reference"
+    failed = {r.fields["stage"] for r in recording.all(EventKind.REQUEST) if r.fields["error"]}
+    if controls_of(run.loads) and ("control" in failed or not is_done):
+        yield "the effect of adapters and pictures"
+    has_drafts = run.manifest.get("model", {}).get("must_accept_drafts")
+    if has_drafts and ("speculation" in failed or not is_done):
+        yield "speculation"
+    shutdown_keys = keys.get("shutdown", {})
+    if keys.get("fault") and not run.has_fault:
+        yield "the fault"
+    elif run.entrypoint == "serve" and (not is_done or run.was_broken_before_stop):
+        yield "the stop of a healthy server"
+    elif shutdown_keys.get("when") == "load" and run.end and run.stopped_when != "load":
+        yield "the stop under load"
+    if shutdown_keys.get("restart") and not is_done:
+        yield f"the {RESTART}"

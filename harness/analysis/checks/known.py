@@ -32,7 +32,7 @@ _ENGINE_EXIT = 5  # seconds that an engine may need once its workers have gone
 
 
 class KnownFlaw(Section):
-    """An entry of dialect/known_findings.yaml. Every part of its scope is required."""
+    """An entry of core/compat/known_findings.yaml. Every part of its scope is required."""
 
     name: str
     kind: Kind
@@ -52,7 +52,7 @@ class KnownFlaw(Section):
 
 
 def _is_a_workers_kill(problem: Problem, process: Process, run: RecordedRun) -> bool:
-    """Its exit, or, where that was missed, the line of the executor that killed it."""
+    """Whether the problem is a worker's SIGKILL, seen in its exit or in the executor's line."""
     if problem.time - run.signalled < _EARLIEST_KILL:
         return False
     if problem.finding:
@@ -86,7 +86,7 @@ def _hits_worker_with_nccl_in_graphs(problem: Problem, process: Process, run: Re
 
 
 def _waited_for_its_worker(problem: Problem, process: Process, run: RecordedRun) -> bool:
-    """An engine's own time can run out while it waits for a worker, and both are killed."""
+    """Whether an engine's own time ran out while it waited for a worker, so both were killed."""
     if problem.finding:
         lines = (f for f in run.detector.findings if _KILLS_WORKERS.search(f.message))
         times = [line.time for line in lines if line.process.node == process.node]
@@ -98,7 +98,10 @@ def _waited_for_its_worker(problem: Problem, process: Process, run: RecordedRun)
 
 
 def _hits_output_task(problem: Problem, process: Process, run: RecordedRun) -> bool:
-    """A request that the stop cut short has the same error, but under frames of its own."""
+    """Whether the error is that of the API server's `output_handler` task.
+
+    A request that the stop cut short has the same error, but under frames of its own.
+    """
     frames = problem.finding.frames if problem.finding else []
     is_api_server = process.role is Role.API_SERVER or (process.is_top and process.node == 0)
     is_the_tasks = bool(frames) and frames[0].endswith(":output_handler")
@@ -126,7 +129,10 @@ def known_flaws() -> list[KnownFlaw]:
 
 
 def known_finding(problem: Problem, run: RecordedRun) -> KnownFinding | None:
-    """Only the normal stop of a server that had worked can have a known finding."""
+    """Returns the known flaw of vLLM that explains a problem.
+
+    Only the normal shutdown of a server that had worked can have one.
+    """
     if problem.time < run.signalled or run.was_broken_before_stop:
         return None
     if run.has_fault or run.was_stopped_starting:
@@ -138,6 +144,7 @@ def known_finding(problem: Problem, run: RecordedRun) -> KnownFinding | None:
 
 
 def applicable_known_failures(run: RecordedRun) -> list[KnownFailure]:
+    """Returns the scenario's `known_failure` entries for this device and version."""
     entries: list[dict[str, Any]] = run.manifest["scenario"]["known_failure"]
     every = map(KnownFailure.model_validate, entries)
     return [known for known in every if known.applies_to(run.manifest["device"], run.version)]
@@ -149,7 +156,7 @@ def explain_all(
     known: Sequence[KnownFailure],
     run: RecordedRun,
 ) -> str | None:
-    """The reasons, if every single cause is a known one."""
+    """Returns the entries' reasons if every single cause is a known failure, and else None."""
     reasons = []
     for cause in _to_be_named(causes, problems, known, run):
         match = next((entry for entry in known if _matches(entry, cause, run)), None)
@@ -162,16 +169,19 @@ def explain_all(
 def uncovered_notes(
     causes: Sequence[Problem], known: Sequence[KnownFailure], run: RecordedRun
 ) -> list[str]:
-    """Where the root cause is a known one, its reader needs to be told why the case is red."""
+    """Says why the case is red although its root cause is a known failure."""
     new = [cause for cause in causes if not any(_matches(entry, cause, run) for entry in known)]
     if not causes or causes[0] in new:
         return []
-    news = [*(cause.message for cause in new), *_unnamed_links(causes[0], known, run)]
-    return [f"The root cause is a known failure, but this is not: {text}" for text in news[:1]]
+    uncovered = [*(cause.message for cause in new), *_unnamed_links(causes[0], known, run)]
+    return [f"The root cause is a known failure, but this is not: {text}" for text in uncovered[:1]]
 
 
 def _unnamed_links(cause: Problem, known: Sequence[KnownFailure], run: RecordedRun) -> list[str]:
-    """A known error in a handler does not excuse the error that was being handled."""
+    """Returns the earlier errors of an exception chain that no entry names.
+
+    A known error in a handler does not excuse the error that was being handled.
+    """
     if not (links := cause.finding.hidden_links if cause.finding else []):
         return []
     stop = DURING_SHUTDOWN if _is_of_the_stop(cause, run) else ""
@@ -185,7 +195,7 @@ def _unnamed_links(cause: Problem, known: Sequence[KnownFailure], run: RecordedR
 def shutdown_failures(
     causes: Sequence[Problem], problems: Sequence[Problem], run: RecordedRun
 ) -> list[ShutdownFailure]:
-    """The causes that no `known_failure` covers, if nothing but the stop has failed."""
+    """Returns the causes that no `known_failure` covers, if only the shutdown has failed."""
     if not all(_is_of_the_stop(problem, run) for problem in (*causes, *problems)):
         return []
     if any(cause.is_machine or cause.kind is Kind.ILLEGAL_MEMORY_ACCESS for cause in causes):
@@ -204,7 +214,10 @@ def _to_be_named(
     known: Sequence[KnownFailure],
     run: RecordedRun,
 ) -> list[Problem]:
-    """An entry for the stop excuses no exit or kill that it does not name, even a knock-on one."""
+    """Returns the problems that entries must match for the case to be green.
+
+    An entry for the shutdown excuses no exit or kill that it does not name, even a knock-on one.
+    """
     general = [entry for entry in known if not _is_for_the_stop(entry)]
     if all(any(_matches(entry, cause, run) for entry in general) for cause in causes):
         return [*causes]
@@ -231,7 +244,7 @@ def _is_of_the_stop(problem: Problem, run: RecordedRun) -> bool:
 
 
 def _shutdown_line(problem: Problem, run: RecordedRun) -> str:
-    """Who failed, how and in which function. The message alone often says only one of these."""
+    """Says who failed, how and in which function. The message alone often lacks some of that."""
     text = " ".join(problem.message.split())
     if problem.finding:
         text = f"{run.roster.label(problem.finding.process)}: {text}"

@@ -1,4 +1,4 @@
-"""The verdict on a log alone. It passes only on evidence that vLLM came up and stayed well."""
+"""The verdict on log files alone. It passes only on evidence that vLLM came up and stayed well."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -29,13 +29,11 @@ _OF_A_PEER = (Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.HANG)  # whose part
 _OF_THE_SERVERS_DEATH = ("killed", "bad-exit", "crash-exit")  # a restart does not undo it
 _BAD_EXIT = re.compile(r"exit code: (?!0|-15|None)")
 
-
 _ALL_OF_IT = "If the log was cut, give all of it, with stderr."
 _IF_STUCK = "If it hangs, take `py-spy dump --native --pid PID` of every rank, and compare them."
 _ADD_A_RULE = "If that line is harmless, or a failure, say so in a rule of your own (--rules)."
 
 Doubt = tuple[str, list[str]]  # the reason, and what to do about it
-
 
 # Worth an answer even where the excerpt never says that it is vLLM's.
 _OF_GPUS = {
@@ -54,250 +52,13 @@ _CHECKS: dict[Phase, Check] = {
 }
 
 
-#: Which errors in a pasted log are failures. With no exit codes, what follows them must tell.
-
-
-def triage(
-    findings: Sequence[Finding], timeline: Timeline, is_strict: bool = False
-) -> tuple[list[Problem], list[Problem]]:
-    """The problems, and the remarks that fail nothing by themselves."""
-    problems: list[Problem] = []
-    remarks: list[Problem] = []
-    broken: set[ServerStart] = set()  # a stop that follows a failure was not asked for
-    past = (_habit(f) for f in findings if _is_anothers(f, timeline) and _is_minor(f, timeline))
-    # Ray drops the lines that another actor has just printed, so either half may be missing.
-    habits = {pair for n, at in filter(None, past) for pair in ((n, at), (n, ""), ("", at))}
-    habits.discard(("", ""))
-    errors_500 = [f for f in findings if f.matched.startswith('" 500 ')]
-    for finding in findings:
-        # A trainer's log can end on an error of its own that it has got past before.
-        is_habit = _is_anothers(finding, timeline) and _habit(finding) in habits
-        is_minor = _is_minor(finding, timeline) and not _was_no_refusal(finding, errors_500)
-        if is_habit or is_minor or _belongs_to_stop(finding, broken):
-            is_plain = finding.is_plain_error and not _is_anothers(finding, timeline)
-            problem = (Problem.of_plain_error if is_plain else Problem.of)(finding)
-            (problems if is_plain and is_strict else remarks).append(problem)
-            continue
-        problem = Problem.of(finding)
-        problem.is_fatal = finding.role is not RuleRole.SYMPTOM
-        if finding.moment.stage in _STARTING and _went_on(finding, timeline):
-            problem.is_fatal = finding.ends_process
-        elif not _is_a_wait(problem):  # vLLM does not stop itself over one
-            broken.add(finding.moment.life)
-        problem.is_second_hand |= finding.form is FindingForm.BARE
-        problem.is_consequence |= finding.form is FindingForm.CUT_OFF
-        problems.append(problem)
-    _trust_first_relay(problems)
-    return _in_order(_with_abandoned_hang(problems, timeline)), remarks
-
-
-def _was_no_refusal(finding: Finding, errors_500: Sequence[Finding]) -> bool:
-    """A bad request gets a 4xx. The access log's line comes right before or after the traceback."""
-    if finding.rule is None or finding.rule.name != "bad-request":
-        return False
-    return any(
-        answer.line - finding.line == 1 or finding.moment.order - answer.moment.order in (1, 2)
-        for answer in errors_500
-    )
-
-
-def _habit(finding: Finding) -> tuple[str, str] | None:
-    """The class and the place of an exception that was caught, and that no rule knows."""
-    if (
-        finding.rule
-        or finding.ends_process
-        or finding.is_handled
-        or finding.form is FindingForm.PLAIN
-    ):
-        return None
-    name = "" if finding.form is FindingForm.CUT_OFF else finding.message.partition(":")[0]
-    return name, "".join(finding.frames[-1:])
-
-
-def _is_a_wait(problem: Problem) -> bool:
-    rule = problem.rule
-    return rule is not None and rule.role is RuleRole.SYMPTOM and rule.kind is Kind.HANG
-
-
-def _with_abandoned_hang(problems: list[Problem], timeline: Timeline) -> list[Problem]:
-    """If vLLM stood still until somebody stopped it, what went wrong in the stop comes second."""
-    life = timeline.life
-    moments = ((p, p.finding.moment) for p in problems if p.finding)
-    before = [p for p, at in moments if at.life is life and at.stage is not Stage.STOPPING]
-    if timeline.stage is not Stage.STOPPING or any(p.is_fatal for p in before):
-        return problems
-    if wait := next(filter(_is_a_wait, before), None):
-        wait.is_consequence = False
-    elif life.was_interrupted and (silence := life.given_up):
-        after = silence.after
-        message = f"it was interrupted after {duration(round(silence.seconds))} without progress"
-        excerpt = [(after.number, shorten(after.text, LONGEST_LINE))]
-        process = Process(after.node, 0, is_unsigned=True)
-        return [*problems, Problem(Kind.HANG, after.time, message, process, after.number, excerpt)]
-    return problems
-
-
-def _trust_first_relay(problems: Sequence[Problem]) -> None:
-    """An engine's word for its worker's error beats the errors of peers that then miss it."""
-    causes = [problem for problem in problems if not problem.is_consequence]
-    own = [problem for problem in causes if not problem.is_second_hand]
-    first = causes[0].finding if causes else None
-    is_telling = first and first.is_relayed and first.is_fatal and first.kind not in _OF_A_PEER
-    if is_telling and own and all(problem.kind in _OF_A_PEER for problem in own):
-        causes[0].is_second_hand = False
-
-
-def _in_order(problems: Sequence[Problem]) -> list[Problem]:
-    """Stamps have whole seconds. Within one, a rank's error comes before what others make of it."""
-    failed = {(p.time, _engine(p)) for p in problems if p.is_on_a_rank and not p.is_consequence}
-
-    def key(problem: Problem) -> tuple[float, bool]:
-        is_stamped = bool(problem.finding and problem.finding.is_logged)
-        engine = _engine(problem)
-        # Under DP, an engine's error is its own unless one of its own ranks has failed.
-        is_own = engine is not None and not failed & {(problem.time, e) for e in (engine, None)}
-        is_first = problem.is_on_a_rank or problem.is_consequence or is_own
-        return problem.time, is_stamped and not is_first
-
-    return sorted(problems, key=key)
-
-
-def _engine(problem: Problem) -> int | None:
-    names = (process.name for process in problem.process.lineage()) if problem.process else ()
-    return next((name.dp for name in names if name and name.dp is not None), None)
-
-
-def _is_minor(finding: Finding, timeline: Timeline) -> bool:
-    order, stage, life = finding.moment
-    if finding.is_excused or finding.kind in (Kind.FORCED_KILL, Kind.LOGGED_ERROR):
-        return True
-    if finding.rule and finding.rule.name == "no-tokens":
-        return not _is_stuck(finding, timeline)
-    if finding.role is RuleRole.SYMPTOM:
-        # Compilation makes the others wait for minutes, so a slow start proves no hang.
-        is_slow_start = finding.kind is Kind.HANG and stage is Stage.STARTUP
-        is_slow_start &= not life.was_interrupted  # whoever watched it gave up
-        # A headless node loses its head in a normal stop too.
-        return is_slow_start or timeline.is_headless or life.last_progress > order
-    if finding.is_fatal or (finding.rule and finding.rule.is_own):
-        return False
-    if finding.is_handled or (finding.is_ignored and finding.kind not in OF_A_FAULT):
-        return True
-    if finding.is_uncaught and finding.passes_through_vllm:
-        return False
-    if _is_anothers(finding, timeline):
-        return timeline.last_progress > order
-    # Triton catches its compiler's abort, and a lost connection can be a client's.
-    is_compilers = finding.form is FindingForm.LINE and finding.kind is Kind.COMPILE_ERROR
-    is_cut_out = (
-        finding.form is FindingForm.CUT_OFF and not finding.frames
-    )  # by whoever pasted the log
-    is_slight = finding.is_plain_error or finding.is_consequence or is_compilers or is_cut_out
-    return is_slight and not finding.is_broken_collective and _went_on(finding, timeline)
-
-
-def _went_on(finding: Finding, timeline: Timeline) -> bool:
-    # vLLM logs what it cannot import before it prints its banner.
-    order, _, life = finding.moment
-    is_own_life = finding.passes_through_vllm and not finding.is_logged
-    is_own_life |= finding.rule is not None and finding.rule.name in _OF_THE_SERVERS_DEATH
-    return (life if is_own_life else timeline).last_progress > order
-
-
-def _is_anothers(finding: Finding, timeline: Timeline) -> bool:
-    """Of a trainer's own Ray actor, of another container, or of what ran before vLLM."""
-    process = finding.process
-    if finding.passes_through_vllm or process.name or process.torch_rank is not None:
-        return False
-    if not timeline.first_word or finding.moment.order < timeline.first_word:
-        return not finding.is_logged
-    if process.pid:
-        return not process.uses_vllms_logger
-    return not timeline.is_vllms(process.node)
-
-
-def _is_stuck(finding: Finding, timeline: Timeline) -> bool:
-    """Other engines' tokens excuse nothing. Answers without any tokens leave it open."""
-    order, _, life = finding.moment
-    return any(
-        stall.order <= order
-        and timeline.latest - stall.line.time >= LONGEST_PREFILL
-        and not life.last_tokens < stall.order < life.last_answer
-        for stall in life.stalls.values()
-    )
-
-
-def _belongs_to_stop(finding: Finding, broken: set[ServerStart]) -> bool:
-    _, stage, life = finding.moment
-    if life in broken or finding.kind is Kind.NATIVE_CRASH:
-        return False
-    if stage is Stage.STOPPING:
-        is_torn = (
-            finding.form in (FindingForm.CUT_OFF, FindingForm.BARE)
-            and finding.kind not in OF_A_FAULT
-        )
-        return finding.is_consequence or is_torn
-    # A script that has finished lets its engine go without a word.
-    is_let_go = finding.rule and finding.rule.name in ("process-gone", "worker-died", "store-lost")
-    return (
-        stage is Stage.BATCH_DONE
-        and bool(is_let_go and finding.form is FindingForm.LINE)
-        and not _BAD_EXIT.search(finding.message)
-    )
-
-
-#: Why a log without a failure may still not be called healthy.
-
-
-def doubts(timeline: Timeline, logs: LogSet, remarks: Sequence[Problem]) -> Iterator[Doubt]:
-    """The weightiest first."""
-
-    def place(line: Line) -> str:
-        file = f" of {logs.source_of(line.node).name}" if len(logs.sources) > 1 else ""
-        return f"line {line.number}{file}"
-
-    life, unfinished = timeline.life, [_ALL_OF_IT, _IF_STUCK]
-    if timeline.last_step is None:
-        yield "the log shows neither an error nor a step of vLLM's start or work", [_ALL_OF_IT]
-    if timeline.is_headless:
-        yield "a headless node does not see whether the server works", ["Add node 0's log."]
-    if not (life.has_started or (life.was_let_go and not life.was_interrupted)):
-        how = "was stopped" if timeline.stage is Stage.STOPPING else "just stops"
-        yield f"the log {how} during startup, with no error", unfinished
-    for launch in timeline.unopened.values():
-        yield f"the server launched at {place(launch)} never finishes its startup", unfinished
-    if life.open_batches:
-        is_training = all(step == TRAINING for _, step in life.open_batches)
-        work = "its first training step is" if is_training else "its prompts are"
-        yield f"the log stops before {work} done, with no error", unfinished
-    if timeline.last_error:
-        line, words = timeline.last_error
-        reason = f"the log ends on an unknown error, at {place(line)}: {shorten(words, 200)}"
-        yield reason, [_ALL_OF_IT, _ADD_A_RULE]
-    for stall in life.stalls.values():
-        # A stream's 200 comes before its tokens, so further answers or time leave it open.
-        if stall.unanswered or timeline.latest - stall.line.time >= LONGEST_PREFILL:
-            yield f"requests get no token from {place(stall.line)} on", unfinished
-    for remark in filter(_keeps_coming_back, remarks):
-        yield f"line {remark.line} keeps coming back: {shorten(remark.message, 200)}", unfinished
-
-
-def _keeps_coming_back(remark: Problem) -> bool:
-    """A stream's status is logged before its first token, so a 200 in between proves little."""
-    finding = remark.finding
-    if finding is None or finding.role is not RuleRole.SYMPTOM or finding.count < 2:
-        return False
-    order, stage, life = finding.moment
-    is_unanswered = finding.kind is Kind.HANG and life.last_tokens < order
-    return stage is Stage.SERVING and (is_unanswered or finding.kind is Kind.REQUEST_FAILED)
-
-
 def judge_logs(
     sources: Sequence[Source],
     rules: RuleBook,
     splitter: Splitter | None = None,
     is_strict: bool = False,
 ) -> tuple[Verdict, LogOnlyRoster]:
+    """Returns the verdict on log files, and the processes and ranks that they show."""
     run = LogOnlyRun(sources, rules, splitter, is_strict)
     problems, remarks = run.problems, run.remarks
     if not run.is_vllm:
@@ -317,11 +78,13 @@ def judge_logs(
     if not causes and (prose := run.error_in_prose):
         hint = f"An error is named at line {prose.number}, outside the code blocks: add its log."
         verdict.next_steps.insert(0, hint)
-    verdict.checks = _checks(verdict, run)
+    verdict.checks = _statuses(verdict, run)
     return verdict, run.roster
 
 
 class LogOnlyRun:
+    """A run as far as its log files show it. It is their counterpart of `RecordedRun`."""
+
     def __init__(
         self, sources: Sequence[Source], rules: RuleBook, splitter: Splitter | None, is_strict: bool
     ):
@@ -351,6 +114,7 @@ class LogOnlyRun:
 
     @property
     def is_vllm(self) -> bool:
+        """Whether the log is vLLM's, or at least shows a failure of a GPU or a rank."""
         if self.timeline.is_vllm or any(process.name for process in self.roster.processes):
             return True
         if self._mentions_vllm:
@@ -367,17 +131,19 @@ class LogOnlyRun:
     def phase_of(self, problem: Problem) -> Phase | None:
         finding = problem.finding
         if finding is None:  # a silence
-            return "serving" if self.timeline.life.has_started else "startup"
-        order, stage, life = finding.moment
-        if stage is Stage.STOPPING and life.has_started and not self._failed_before_stop(finding):
+            return "serving" if self.timeline.server.has_started else "startup"
+        order, stage, server = finding.moment
+        if stage is Stage.STOPPING and server.has_started and not self._failed_before_stop(finding):
             return "shutdown"
         if phase := _phase_by_stack(finding):
             # Starting a model can be part of serving one, as with an adapter.
-            return "serving" if stage is Stage.SERVING and life.is_server else phase
-        if life.has_started:
-            return "startup" if stage is Stage.STARTUP and order < life.came_up else "serving"
+            return "serving" if stage is Stage.SERVING and server.is_server else phase
+        if server.has_started:
+            return "startup" if stage is Stage.STARTUP and order < server.came_up else "serving"
         # The log may lack the lines that showed the server up. Later stacks then tell.
-        others = (p.finding for p in self.problems if p.finding and p.finding.moment.life is life)
+        others = (
+            p.finding for p in self.problems if p.finding and p.finding.moment.server is server
+        )
         others = (found for found in others if stage is not Stage.STARTUP or not _is_in_stop(found))
         by_others = next(filter(None, map(_phase_by_stack, others)), None)
         is_starting = stage is Stage.STARTUP and not self.timeline.is_headless
@@ -385,6 +151,7 @@ class LogOnlyRun:
         return by_others or ("startup" if is_starting else by_kind)
 
     def doubt(self) -> Doubt | None:
+        """Returns the main reason not to call the log healthy, if there is one."""
         if self._logs.is_blank:
             return "the log is empty", []
         if not self.is_vllm:
@@ -393,7 +160,9 @@ class LogOnlyRun:
 
     def _failed_before_stop(self, finding: Finding) -> bool:
         moments = (problem.finding.moment for problem in self.problems if problem.finding)
-        return any(m.life is finding.moment.life and m.stage is not Stage.STOPPING for m in moments)
+        return any(
+            m.server is finding.moment.server and m.stage is not Stage.STOPPING for m in moments
+        )
 
 
 def _is_in_stop(finding: Finding) -> bool:
@@ -408,16 +177,16 @@ def _phase_by_stack(finding: Finding) -> Phase | None:
     return "serving" if markers.SERVING.search(finding.stack) else None
 
 
-def _checks(verdict: Verdict, run: LogOnlyRun) -> dict[Check, Status]:
-    """No log shows that a stop left nothing behind, so that check never passes here."""
+def _statuses(verdict: Verdict, run: LogOnlyRun) -> dict[Check, Status]:
+    """Returns the four statuses. Shutdown never passes, since no log shows what was left."""
     checks = dict.fromkeys(Check, Status.NOT_RUN)
-    cause, life = verdict.root_cause, run.timeline.life
+    cause, server = verdict.root_cause, run.timeline.server
     if verdict.outcome is Outcome.UNKNOWN:
         return checks
     phase = cause.phase if cause else "shutdown"
     if phase in ("serving", "shutdown"):
         checks[Check.STARTUP] = Status.PASSED
-    if phase == "shutdown" and life.has_served:
+    if phase == "shutdown" and server.has_served:
         checks[Check.LOAD] = Status.PASSED
     if not verdict.cause_is_missing:
         checks[Check.ILLEGAL_MEMORY_ACCESS] = Status.PASSED
@@ -428,3 +197,258 @@ def _checks(verdict: Verdict, run: LogOnlyRun) -> dict[Check, Status]:
     if any(problem.kind is Kind.ILLEGAL_MEMORY_ACCESS for problem in run.problems):
         checks[Check.ILLEGAL_MEMORY_ACCESS] = Status.FAILED
     return checks
+
+
+def triage(
+    findings: Sequence[Finding], timeline: Timeline, is_strict: bool = False
+) -> tuple[list[Problem], list[Problem]]:
+    """Sorts a log's errors into problems, and remarks that fail nothing by themselves.
+
+    With no exit codes, only what follows an error tells which it is.
+    """
+    problems: list[Problem] = []
+    remarks: list[Problem] = []
+    broken: set[ServerStart] = set()  # a stop that follows a failure was not asked for
+    past = (
+        _caught_exception(f)
+        for f in findings
+        if _is_from_another_program(f, timeline) and _is_minor(f, timeline)
+    )
+    # Ray drops the lines that another actor has just printed, so either half may be missing.
+    survived = {pair for n, at in filter(None, past) for pair in ((n, at), (n, ""), ("", at))}
+    survived.discard(("", ""))
+    errors_500 = [f for f in findings if f.matched.startswith('" 500 ')]
+    for finding in findings:
+        # A trainer's log can end on an error of its own that it has got past before.
+        was_survived_before = (
+            _is_from_another_program(finding, timeline) and _caught_exception(finding) in survived
+        )
+        is_minor = _is_minor(finding, timeline) and not _was_no_refusal(finding, errors_500)
+        if was_survived_before or is_minor or _belongs_to_stop(finding, broken):
+            is_plain = finding.is_plain_error and not _is_from_another_program(finding, timeline)
+            problem = (Problem.of_plain_error if is_plain else Problem.of)(finding)
+            (problems if is_plain and is_strict else remarks).append(problem)
+            continue
+        problem = Problem.of(finding)
+        problem.is_fatal = finding.role is not RuleRole.SYMPTOM
+        if finding.moment.stage in _STARTING and _went_on(finding, timeline):
+            problem.is_fatal = finding.ends_process
+        elif not _is_a_wait(problem):  # vLLM does not stop itself over one
+            broken.add(finding.moment.server)
+        problem.is_second_hand |= finding.form is FindingForm.BARE
+        problem.is_consequence |= finding.form is FindingForm.CUT_OFF
+        problems.append(problem)
+    _trust_first_relay(problems)
+    return _in_order(_with_abandoned_hang(problems, timeline)), remarks
+
+
+def _was_no_refusal(finding: Finding, errors_500: Sequence[Finding]) -> bool:
+    """Whether what looks like a bad request got HTTP 500, and not a 4xx.
+
+    The access log's line comes right before or after the traceback.
+    """
+    if finding.rule is None or finding.rule.name != "bad-request":
+        return False
+    return any(
+        answer.line - finding.line == 1 or finding.moment.order - answer.moment.order in (1, 2)
+        for answer in errors_500
+    )
+
+
+def _caught_exception(finding: Finding) -> tuple[str, str] | None:
+    """Returns the class and the place of an exception that was caught, and that no rule knows."""
+    if (
+        finding.rule
+        or finding.ends_process
+        or finding.is_handled
+        or finding.form is FindingForm.PLAIN
+    ):
+        return None
+    name = "" if finding.form is FindingForm.CUT_OFF else finding.message.partition(":")[0]
+    return name, "".join(finding.frames[-1:])
+
+
+def _is_a_wait(problem: Problem) -> bool:
+    rule = problem.rule
+    return rule is not None and rule.role is RuleRole.SYMPTOM and rule.kind is Kind.HANG
+
+
+def _with_abandoned_hang(problems: list[Problem], timeline: Timeline) -> list[Problem]:
+    """Makes a hang the cause if vLLM stood still until somebody stopped it.
+
+    What went wrong in the shutdown then comes second.
+    """
+    server = timeline.server
+    moments = ((p, p.finding.moment) for p in problems if p.finding)
+    before = [p for p, at in moments if at.server is server and at.stage is not Stage.STOPPING]
+    if timeline.stage is not Stage.STOPPING or any(p.is_fatal for p in before):
+        return problems
+    if wait := next(filter(_is_a_wait, before), None):
+        wait.is_consequence = False
+    elif server.was_interrupted and (silence := server.given_up):
+        after = silence.after
+        message = f"it was interrupted after {duration(round(silence.seconds))} without progress"
+        excerpt = [(after.number, shorten(after.text, LONGEST_LINE))]
+        process = Process(after.node, 0, is_unsigned=True)
+        return [*problems, Problem(Kind.HANG, after.time, message, process, after.number, excerpt)]
+    return problems
+
+
+def _trust_first_relay(problems: Sequence[Problem]) -> None:
+    """Prefers a worker's error, as its engine repeats it, to those of peers that then miss it."""
+    causes = [problem for problem in problems if not problem.is_consequence]
+    own = [problem for problem in causes if not problem.is_second_hand]
+    first = causes[0].finding if causes else None
+    is_telling = first and first.is_relayed and first.is_fatal and first.kind not in _OF_A_PEER
+    if is_telling and own and all(problem.kind in _OF_A_PEER for problem in own):
+        causes[0].is_second_hand = False
+
+
+def _in_order(problems: Sequence[Problem]) -> list[Problem]:
+    """Sorts by time. Within a stamp's whole second, a rank's error precedes reports of it."""
+    failed = {(p.time, _engine(p)) for p in problems if p.is_on_a_rank and not p.is_consequence}
+
+    def key(problem: Problem) -> tuple[float, bool]:
+        is_stamped = bool(problem.finding and problem.finding.is_logged)
+        engine = _engine(problem)
+        # Under DP, an engine's error is its own unless one of its own ranks has failed.
+        is_own = engine is not None and not failed & {(problem.time, e) for e in (engine, None)}
+        is_first = problem.is_on_a_rank or problem.is_consequence or is_own
+        return problem.time, is_stamped and not is_first
+
+    return sorted(problems, key=key)
+
+
+def _engine(problem: Problem) -> int | None:
+    names = (process.name for process in problem.process.lineage()) if problem.process else ()
+    return next((name.dp for name in names if name and name.dp is not None), None)
+
+
+def _is_minor(finding: Finding, timeline: Timeline) -> bool:
+    """Whether an error is excused, or vLLM is seen to have survived it."""
+    order, stage, server = finding.moment
+    if finding.is_excused or finding.kind in (Kind.FORCED_KILL, Kind.LOGGED_ERROR):
+        return True
+    if finding.rule and finding.rule.name == "no-tokens":
+        return not _is_stuck(finding, timeline)
+    if finding.role is RuleRole.SYMPTOM:
+        # Compilation makes the others wait for minutes, so a slow start proves no hang.
+        is_slow_start = finding.kind is Kind.HANG and stage is Stage.STARTUP
+        is_slow_start &= not server.was_interrupted  # whoever watched it gave up
+        # A headless node loses its head in a normal stop too.
+        return is_slow_start or timeline.is_headless or server.last_progress > order
+    if finding.is_fatal or (finding.rule and finding.rule.is_own):
+        return False
+    if finding.is_handled or (finding.is_ignored and finding.kind not in OF_A_FAULT):
+        return True
+    if finding.is_uncaught and finding.passes_through_vllm:
+        return False
+    if _is_from_another_program(finding, timeline):
+        return timeline.last_progress > order
+    # Triton catches its compiler's abort, and a lost connection can be a client's.
+    is_compilers = finding.form is FindingForm.LINE and finding.kind is Kind.COMPILE_ERROR
+    # Whoever copied the log may have left a traceback's frames out.
+    is_cut_out = finding.form is FindingForm.CUT_OFF and not finding.frames
+    is_slight = finding.is_plain_error or finding.is_consequence or is_compilers or is_cut_out
+    return is_slight and not finding.is_broken_collective and _went_on(finding, timeline)
+
+
+def _went_on(finding: Finding, timeline: Timeline) -> bool:
+    """Whether vLLM made progress after the error."""
+    # vLLM logs what it cannot import before it prints its banner.
+    order, _, server = finding.moment
+    needs_same_server = finding.passes_through_vllm and not finding.is_logged
+    needs_same_server |= finding.rule is not None and finding.rule.name in _OF_THE_SERVERS_DEATH
+    return (server if needs_same_server else timeline).last_progress > order
+
+
+def _is_from_another_program(finding: Finding, timeline: Timeline) -> bool:
+    """Whether it is from a trainer's own Ray actor, another container, or what ran before."""
+    process = finding.process
+    if finding.passes_through_vllm or process.name or process.torch_rank is not None:
+        return False
+    if not timeline.first_vllm_line or finding.moment.order < timeline.first_vllm_line:
+        return not finding.is_logged
+    if process.pid:
+        return not process.uses_vllms_logger
+    return not timeline.is_vllms(process.node)
+
+
+def _is_stuck(finding: Finding, timeline: Timeline) -> bool:
+    """Whether an engine has had requests but no tokens for longer than a prefill takes.
+
+    Other engines' tokens excuse nothing. Answers without any tokens leave it open.
+    """
+    order, _, server = finding.moment
+    return any(
+        stall.order <= order
+        and timeline.latest - stall.line.time >= LONGEST_PREFILL
+        and not server.last_tokens < stall.order < server.last_answer
+        for stall in server.stalls.values()
+    )
+
+
+def _belongs_to_stop(finding: Finding, broken: set[ServerStart]) -> bool:
+    """Whether the error is part of the normal shutdown of a server that had not failed."""
+    _, stage, server = finding.moment
+    if server in broken or finding.kind is Kind.NATIVE_CRASH:
+        return False
+    if stage is Stage.STOPPING:
+        is_torn = (
+            finding.form in (FindingForm.CUT_OFF, FindingForm.BARE)
+            and finding.kind not in OF_A_FAULT
+        )
+        return finding.is_consequence or is_torn
+    # A script that has finished lets its engine go without a word.
+    is_let_go = finding.rule and finding.rule.name in ("process-gone", "worker-died", "store-lost")
+    return (
+        stage is Stage.BATCH_DONE
+        and bool(is_let_go and finding.form is FindingForm.LINE)
+        and not _BAD_EXIT.search(finding.message)
+    )
+
+
+def doubts(timeline: Timeline, logs: LogSet, remarks: Sequence[Problem]) -> Iterator[Doubt]:
+    """Yields the reasons not to call a log without a failure healthy, the weightiest first."""
+
+    def place(line: Line) -> str:
+        file = f" of {logs.source_of(line.node).name}" if len(logs.sources) > 1 else ""
+        return f"line {line.number}{file}"
+
+    server, unfinished = timeline.server, [_ALL_OF_IT, _IF_STUCK]
+    if timeline.last_step is None:
+        yield "the log shows neither an error nor a step of vLLM's start or work", [_ALL_OF_IT]
+    if timeline.is_headless:
+        yield "a headless node does not see whether the server works", ["Add node 0's log."]
+    if not (server.has_started or (server.was_let_go and not server.was_interrupted)):
+        how = "was stopped" if timeline.stage is Stage.STOPPING else "just stops"
+        yield f"the log {how} during startup, with no error", unfinished
+    for launch in timeline.unopened.values():
+        yield f"the server launched at {place(launch)} never finishes its startup", unfinished
+    if server.open_batches:
+        is_training = all(step == TRAINING for _, step in server.open_batches)
+        work = "its first training step is" if is_training else "its prompts are"
+        yield f"the log stops before {work} done, with no error", unfinished
+    if timeline.last_error:
+        line, words = timeline.last_error
+        reason = f"the log ends on an unknown error, at {place(line)}: {shorten(words, 200)}"
+        yield reason, [_ALL_OF_IT, _ADD_A_RULE]
+    for stall in server.stalls.values():
+        # A stream's 200 comes before its tokens, so further answers or time leave it open.
+        if stall.unanswered or timeline.latest - stall.line.time >= LONGEST_PREFILL:
+            yield f"requests get no token from {place(stall.line)} on", unfinished
+    for remark in filter(_keeps_coming_back, remarks):
+        yield f"line {remark.line} keeps coming back: {shorten(remark.message, 200)}", unfinished
+
+
+def _keeps_coming_back(remark: Problem) -> bool:
+    """Whether a symptom recurs while serving.
+
+    A stream's status is logged before its first token, so a 200 in between proves little.
+    """
+    finding = remark.finding
+    if finding is None or finding.role is not RuleRole.SYMPTOM or finding.count < 2:
+        return False
+    order, stage, server = finding.moment
+    is_unanswered = finding.kind is Kind.HANG and server.last_tokens < order
+    return stage is Stage.SERVING and (is_unanswered or finding.kind is Kind.REQUEST_FAILED)

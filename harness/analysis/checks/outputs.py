@@ -1,4 +1,4 @@
-"""Outputs: sound log-probabilities, and the reference's greedy tokens, but for near-ties."""
+"""The checks of outputs: sound log-probabilities, and the same tokens as the reference's."""
 
 import math
 import re
@@ -33,6 +33,7 @@ class Step(TypedDict):
 
 
 def answers_in(recording: Recording) -> list[RequestEvent]:
+    """Returns the answers to the scenario's `outputs` prompts, by prompt and engine."""
     requests = recording.all(EventKind.REQUEST)
     answers = [r for r in requests if r.fields["stage"] == "outputs" and not r.fields["error"]]
     return sorted(
@@ -41,6 +42,7 @@ def answers_in(recording: Recording) -> list[RequestEvent]:
 
 
 def logprob_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds missing outputs, and log-probabilities or token ids that no model can give."""
     answers = answers_in(run.recording)
     outputs = run.scenario_keys.get("outputs")
     if outputs and run.load_done < math.inf:
@@ -72,7 +74,7 @@ def _has_negative_ids(answer: RequestEvent) -> bool:
 
 
 def _has_a_sampler(run: RecordedRun) -> bool:
-    """That of simulated GPUs computes nothing."""
+    """Whether tokens were really sampled. On simulated GPUs the sampler computes nothing."""
     return not any("simulated GPUs" in stand_in for stand_in in run.manifest["stand_ins"])
 
 
@@ -99,7 +101,10 @@ def _impossible_numbers(run: RecordedRun, answers: Sequence[RequestEvent]) -> It
 
 
 def _impossibility(step: Step, are_logits: bool) -> str | None:
-    """What no weights can give, not even dummy ones. Other tokens may well be ruled out."""
+    """Returns why no weights, not even dummy ones, can give these numbers.
+
+    Tokens other than the chosen one may well be ruled out.
+    """
     listed = [*{**step["top"], step["chosen"]: step["logprob"]}.values()]
     if min(step["logprob"], step["top"].get(step["chosen"], 0)) <= IMPOSSIBLE:
         return "the chosen token's log-probability is minus infinity"
@@ -115,6 +120,7 @@ def _impossibility(step: Step, are_logits: bool) -> str | None:
 
 
 def reference_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds outputs that differ from those of the reference, if the run has one."""
     if run.reference and (problem := compare(run, run.reference).problem):
         yield problem
 
@@ -128,11 +134,14 @@ def output_figures(run: RecordedRun) -> OutputFigures | None:
 
 @dataclass
 class OutputComparison:
+    """The result of comparing a run's outputs with a reference's."""
+
     figures: OutputFigures
     problem: Problem | None
 
 
 def compare(run: RecordedRun, reference: Recording) -> OutputComparison:
+    """Compares greedy tokens and log-probabilities with the reference's, up to a near-tie."""
     keys = run.scenario_keys["outputs"]
     tolerance, figures = keys["tolerance"], OutputFigures(keys["reference"])
     expected = {answer.fields["prompt"]: answer for answer in reversed(answers_in(reference))}
@@ -167,6 +176,7 @@ def compare(run: RecordedRun, reference: Recording) -> OutputComparison:
 
 
 def _other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool) -> str | None:
+    """Returns how the texts of two answers with the same tokens differ, if they do."""
     mine, other = ours.fields.get("text"), theirs.fields.get("text")
     if mine is None or other is None or len(steps_of(ours)) != len(steps_of(theirs)):
         return None
@@ -180,7 +190,7 @@ def _other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool) ->
 
 
 def largest_difference(one: RequestEvent, other: RequestEvent) -> float:
-    """Between two answers, for as long as they continue one text."""
+    """Returns the largest gap in log-probability, up to where two answers' tokens differ."""
     largest = 0.0
     for ours, theirs in zip(steps_of(one), steps_of(other), strict=False):
         largest = max(largest, _difference(ours, theirs))
@@ -190,7 +200,10 @@ def largest_difference(one: RequestEvent, other: RequestEvent) -> float:
 
 
 def _difference(ours: Step, theirs: Step) -> float:
-    """Where the tokens differ, each side must have found the other's almost as likely."""
+    """Returns the gap in log-probability between two steps.
+
+    Where the tokens differ, each side must have found the other's almost as likely.
+    """
     return float(
         max(
             abs(ours["logprob"] - theirs["logprob"]),
@@ -201,12 +214,13 @@ def _difference(ours: Step, theirs: Step) -> float:
 
 
 def _at_most(step: Step, token: str) -> float:
-    """A token that is not listed is no likelier than the last that is."""
+    """Returns a bound on a token's log-probability: if unlisted, that of the last one listed."""
     listed = {**step["top"], step["chosen"]: step["logprob"]}
     return float(listed.get(token, min(listed.values())))
 
 
 def _lead(step: Step) -> float:
+    """Returns by how much the chosen token is likelier than the next."""
     others = [logprob for token, logprob in step["top"].items() if token != step["chosen"]]
     return float(step["logprob"] - max(others, default=step["logprob"]))
 

@@ -1,4 +1,8 @@
-"""Machine or vLLM? What the recording of a plain all-reduce says about a failure."""
+"""Telling the machine's fault from vLLM's, by the recording of a plain all-reduce.
+
+An all-reduce that fails says nothing yet, since torch and NCCL are the target's. It takes a fault
+that shows without them, or a known-good target that fails too.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -29,16 +33,12 @@ _STEPS = {
 _SHM_FOR_A_RANK = 32 << 20
 _FABRIC_NOT_READY = 802
 
-
 _OF_THE_SET_UP = (Kind.NCCL_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.CUDA_ERROR, Kind.SHM_EXHAUSTED)
-
-
-#: A recording of the plain all-reduce: how far it came, and the machine's faults that it shows.
 
 
 @dataclass(frozen=True)
 class MachineFault:
-    """Of the machine."""
+    """Something that is wrong with the machine, and how to fix it."""
 
     cause: str
     fix: str
@@ -47,7 +47,7 @@ class MachineFault:
 
 
 class Collective:
-    """One recording of the plain all-reduce."""
+    """One recording of the plain all-reduce: how far it came, and what it saw of the machine."""
 
     def __init__(self, recording: Recording) -> None:
         self.recording, self.manifest = recording, recording.manifest
@@ -59,9 +59,8 @@ class Collective:
                 self._facts[event.fields["node"]] = event.fields["facts"]
                 continue
             self._ranks.setdefault(event.fields["rank"], {}).update(event.fields)
-            failed += (
-                [event.fields["rank"]] if "error" in event.fields or "code" in event.fields else []
-            )
+            if "error" in event.fields or "code" in event.fields:
+                failed.append(event.fields["rank"])
         self.size: int = self.manifest["topology"]["tp"]
         behind = [n for n in range(self.size) if self._ranks.get(n, {}).get("step") != "done"]
         self.rank = next((n for n in (*failed, *behind) if n in behind), None)
@@ -71,7 +70,7 @@ class Collective:
 
     @property
     def failed_on_the_machine(self) -> bool:
-        """It came as far as using it."""
+        """Whether it failed after importing torch, and so while using the network or the GPUs."""
         return not self.obstacle and self.step not in (None, "import")
 
     @property
@@ -88,7 +87,7 @@ class Collective:
         return f"{what} fails on rank {self.rank} in {step}: {own.get('error', ending)}"
 
     def faults(self) -> list[MachineFault]:
-        """All that show without torch, whether or not they did harm."""
+        """Returns the faults that show without torch, whether or not they did harm."""
         steps = tuple(_STEPS)[1:]
         found = [
             MachineFault(message, "Take that GPU out of service.", steps)
@@ -132,6 +131,7 @@ class Collective:
 
 
 def _obstacle(recording: Recording) -> str | None:
+    """Returns what kept the all-reduce from running at all."""
     if error := recording.first(EventKind.MACHINE_ERROR):
         return error.fields["message"] or "an error without a message"
     cut = recording.first(EventKind.INTERRUPTED) or recording.first(EventKind.SKIPPED)
@@ -156,7 +156,10 @@ def _of_interfaces(env: Mapping[str, str], up: list[str]) -> list[MachineFault]:
 
 
 def _nccl_takes(setting: str, interface: str) -> bool:
-    """`^` excludes, `=` asks for whole names, and otherwise they are prefixes."""
+    """Whether NCCL_SOCKET_IFNAME admits an interface.
+
+    `^` excludes, `=` asks for whole names, and otherwise they are prefixes.
+    """
     listed = setting.removeprefix("^")
     names = tuple(name.partition(":")[0] for name in listed.removeprefix("=").split(","))
     is_named = interface in names if listed.startswith("=") else interface.startswith(names)
@@ -167,11 +170,8 @@ def _driver_cuda(facts: NodeFactsFields) -> str | None:
     return cuda_of_number(facts["driver_cuda"]) if facts.get("driver_cuda") else None
 
 
-#: Machine or vLLM? A plain all-reduce that fails says nothing yet, since torch and NCCL are the
-#: target's. It takes a fault that shows without them, or a known-good target that fails too.
-
-
 def failed_in_set_up(verdict: Verdict) -> bool:
+    """Whether startup failed in setting up CUDA or collectives, as a bad machine would cause."""
     root = verdict.root_cause
     if not (root and verdict.is_unexpected_failure and root.phase == "startup") or verdict.part:
         return False
@@ -183,7 +183,11 @@ def failed_in_set_up(verdict: Verdict) -> bool:
 
 
 def assess(own: Collective, good: Collective | None, env: Mapping[str, str] | None) -> Preflight:
-    """`env` is that of the case that failed, if there is one."""
+    """Says whether the machine is at fault, in which case the result has a `fix`.
+
+    `own` ran with the target and `good` with the known-good one. `env` is that of the case that
+    failed, if there is one.
+    """
     if own.passed or not own.failed_on_the_machine:
         return Preflight(own.passed, own.summary)
     plain = own.manifest["nodes"][0]["env"]
@@ -200,7 +204,7 @@ def assess(own: Collective, good: Collective | None, env: Mapping[str, str] | No
     if not good.failed_on_the_machine:
         return Preflight(False, f"{own.summary}; with {spec}, {good.summary}")
     fix = "Turn off ACS or the IOMMU, or set NCCL_P2P_DISABLE=1." if good.step == "peers" else None
-    fix = fix or f"Mend what the first error in {KNOWN_GOOD}/ranks/ names, or use another machine."
+    fix = fix or f"Fix what the first error in {KNOWN_GOOD}/ranks/ names, or use another machine."
     return Preflight(False, f"also with the known-good {spec}, {good.summary}", fix)
 
 
@@ -210,6 +214,7 @@ def assess_folder(recording: Recording, env: Mapping[str, str] | None) -> Prefli
 
 
 def with_preflight(verdict: Verdict, recording: Recording) -> Verdict:
+    """Turns a failed startup into an error of the machine, if the preflight shows it is one."""
     if not failed_in_set_up(verdict):
         return verdict
     found = verdict.preflight = assess_folder(recording, recording.manifest["nodes"][0]["env"])

@@ -1,4 +1,4 @@
-"""One thing that went wrong, whether a log line, an exit code or a timeout shows it."""
+"""The result of a check."""
 
 from dataclasses import dataclass, field
 
@@ -12,6 +12,13 @@ from harness.core.verdict import Check
 
 @dataclass(eq=False)
 class Problem:
+    """One thing that went wrong, whether a log line, an exit code or a timeout shows it.
+
+    `time` is on the recording's clock, like an event's. `line` and `excerpt` refer to the log. Any
+    problem that a check returns keeps the case from passing, and `is_machine` makes it an error of
+    the machine instead of a failure of vLLM.
+    """
+
     kind: Kind
     time: float
     message: str
@@ -19,13 +26,13 @@ class Problem:
     line: int | None = None
     excerpt: list[tuple[int, str]] = field(default_factory=list)
     finding: Finding | None = None
-    is_consequence: bool = False
-    is_second_hand: bool = False  # it names a cause, but the error's own lines would say more
+    is_consequence: bool = False  # another problem explains it
+    is_second_hand: bool = False  # it repeats an error whose own lines would say more
     is_fatal: bool = False  # the server cannot have survived it
     is_machine: bool = False
     follows_a_death: bool = False  # of a peer, whose memory it may have touched
-    last_words: "Problem | None" = None  # of a death: an error just before, which may be its cause
-    check: Check | None = None  # by default, that of the stage in which it happened
+    last_error: "Problem | None" = None  # of a death: an error just before, which may be its cause
+    check: Check | None = None  # the status it counts towards; by default, as judge.CHECKS says
 
     @classmethod
     def of(cls, finding: Finding) -> "Problem":
@@ -45,7 +52,7 @@ class Problem:
 
     @classmethod
     def of_plain_error(cls, finding: Finding) -> "Problem":
-        """An exception that vLLM survived, and printed no stack for, is a line like any other."""
+        """Makes a logged error of a finding that vLLM survived and printed no stack for."""
         place = (finding.process, finding.line, finding.excerpt)
         return cls(Kind.LOGGED_ERROR, finding.time, finding.message, *place, finding)
 
@@ -59,6 +66,7 @@ class Problem:
 
     @property
     def is_on_a_rank(self) -> bool:
+        """Whether it happened in a process or in code that runs the model."""
         if finding := self.finding:
             is_torchs = finding.form is FindingForm.LINE and finding.torch_rank is not None
             if is_torchs or markers.RUNS_MODEL.search(finding.stack):
@@ -66,4 +74,5 @@ class Problem:
         return bool(self.process and self.process.holds_rank)
 
     def mentions(self) -> str:
+        """Returns the message and the excerpt as one text to search."""
         return "\n".join([self.message, *(text for _, text in self.excerpt)])

@@ -1,4 +1,4 @@
-"""A recording, replayed: what it holds, when its stages began, and what it fails to show."""
+"""What a check is given to look at."""
 
 import math
 from dataclasses import replace
@@ -25,10 +25,15 @@ from harness.core.topology import Topology
 from harness.core.verdict import Check
 from harness.scenario.load import Load
 
-#: A recording, replayed: what it holds, and when its stages began.
-
 
 class RecordedRun:
+    """One launch's recording, replayed through the detector.
+
+    `recording` has the events and lines, `detector` the errors in the log and the exits, and
+    `roster` the processes and their ranks. `listening`, `ready`, `load_done`, `signalled` and
+    `clean_up` are the times at which the run got that far, and are infinite if it never did.
+    """
+
     def __init__(
         self, recording: Recording, rules: RuleBook, reference: Recording | None = None
     ) -> None:
@@ -40,7 +45,6 @@ class RecordedRun:
         self.scenario_keys: dict[str, Any] = self.manifest["scenario"]
         self.entrypoint: str = self.scenario_keys["entrypoint"]
         self.version: str = self.manifest.get("target", {}).get("version", "")
-        # Each is infinite if it never came.
         self.listening = self._time_of(EventKind.LISTENING)
         self.ready = self._time_of(EventKind.READY)
         self.load_done = self._time_of(EventKind.LOAD_DONE)
@@ -67,10 +71,12 @@ class RecordedRun:
 
     @property
     def has_fault(self) -> bool:
+        """Whether the harness sent a rank the signal of the scenario's `fault`."""
         return self.fault is not None
 
     @property
     def was_evicted(self) -> bool:
+        """Whether the cluster ended the job."""
         return any(e.fields.get("evicted") for e in self.recording.all(EventKind.MACHINE_ERROR))
 
     @property
@@ -80,27 +86,26 @@ class RecordedRun:
 
     @property
     def was_stopped_starting(self) -> bool:
-        """On purpose."""
+        """Whether the scenario had the server stopped during its startup."""
         return self.stopped_when == "startup"
 
     @property
     def has_finished_well(self) -> bool:
-        """Offline work came to its end, and its top process agrees."""
+        """Whether offline work came to its end, and its top process exited with 0."""
         codes = [exit.code for exit in self.detector.exits if exit.process.is_top]
         return self.end is not None and self.end.kind == EventKind.FINISHED and codes == [0]
 
     @property
     def is_stop_judged(self) -> bool:
-        """A failed start gets no time for a proper stop, so what it leaves shows nothing."""
+        """Whether leftovers count. A failed startup gets no time for a proper shutdown."""
         return self.listening < math.inf or self.was_stopped_starting
 
     @cached_property
     def loads(self) -> list[Load]:
+        """The scenario's load patterns, without those for which the run had no time."""
         given = [] if self.entrypoint == "script" else self.scenario_keys["load"]
-        listed, cut = (
-            given if type(given) is list else [given],
-            self.recording.first(EventKind.LOAD_CUT),
-        )
+        listed = given if type(given) is list else [given]
+        cut = self.recording.first(EventKind.LOAD_CUT)
         return [
             Load.model_validate(keys) for keys in listed[: cut.fields["patterns"] if cut else None]
         ]
@@ -115,7 +120,7 @@ class RecordedRun:
 
     @cached_property
     def was_broken_before_stop(self) -> bool:
-        """It had crashed or hung, so an unclean stop is no news."""
+        """Whether vLLM had crashed or hung, so that an unclean shutdown is to be expected."""
         if self.entrypoint == "script" and self.has_finished_well:
             return False  # it stops its engines before it exits
         times = [exit.time for exit in self.detector.exits]
@@ -124,7 +129,7 @@ class RecordedRun:
         return any(time < self.signalled for time in times)
 
     def phase_of(self, problem: Problem) -> Phase | None:
-        """By what the server was doing: it is serving from the moment that it answers."""
+        """Returns what the server was doing. It is serving from the moment that it answers."""
         if problem.kind in (Kind.MACHINE, Kind.INTERRUPTED) and not problem.finding:
             return None
         is_of_the_start = (
@@ -157,11 +162,12 @@ class RecordedRun:
         return event.time if event else math.inf
 
 
-#: Evidence that was not shown. It never passes, but is vLLM's fault only in a checked release.
-
-
 def not_shown(run: RecordedRun, failure: Problem, subject: str, looked_for: str) -> Problem:
-    """`failure` is what the silence means where vLLM's wording is known."""
+    """Returns the problem for evidence that was looked for and not found.
+
+    That never passes. It is `failure` for a release whose wording was checked, and for a newer one
+    it is `unproven`, which is not vLLM's fault.
+    """
     if is_checked(run.version):
         return failure
     message = (

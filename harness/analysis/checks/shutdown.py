@@ -1,4 +1,4 @@
-"""Shutdown: what was left when every process should have gone, and how long the end took."""
+"""The check of shutdown: what was left when every process should have gone."""
 
 import signal
 from collections.abc import Iterator
@@ -22,23 +22,24 @@ _SINCE: dict[str, str] = {
 }
 
 
-#: Shutdown: what was still there when every process should have gone.
-
-
 def leftover_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds processes, files in /dev/shm, ports and GPU memory that outlasted the shutdown."""
     left = run.recording.first(EventKind.LEFTOVERS)
     if left is None or not run.is_stop_judged:
         return
     lingering = list(_processes(run, left))
     yield from lingering
-    for message, is_held in _resources(run, left):
-        # What a crashed or a surviving process holds is no news.
-        is_explained = run.was_broken_before_stop or (is_held and bool(lingering))
+    for message, may_be_in_use in _resources(run, left):
+        # What a crashed or a surviving process holds is only a consequence.
+        is_explained = run.was_broken_before_stop or (may_be_in_use and bool(lingering))
         yield Problem(Kind.RESOURCE_LEAK, left.time, message, is_consequence=is_explained)
 
 
 def ended_early(leak: Problem, run: RecordedRun) -> list[Exit]:
-    """vLLM gives its workers a few seconds to go, which a busy machine can make too few."""
+    """Returns the ranks that SIGTERM may have ended before they removed a leaked file.
+
+    vLLM gives its workers a few seconds to exit, which a busy machine can make too few.
+    """
     return [
         exit
         for exit in run.detector.exits
@@ -81,20 +82,20 @@ def _processes(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[Probl
 
 
 def _serves_any(helper: Process, vital: list[Process]) -> bool:
+    """Whether a helper process is only there because one of `vital` still is."""
     if any("multiprocessing.resource_tracker" in title for title in helper.titles):
         return bool(vital)
     return any(ancestor in vital for ancestor in helper.lineage())
 
 
 def _resources(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tuple[str, bool]]:
-    """Each leak, and whether a survivor could be what keeps it."""
-    for file in (
-        [] if run.has_fault else left.fields["shm"]
-    ):  # a rank that is killed cannot clean up
+    """Yields each leak, and whether a surviving process could be what keeps it."""
+    files = [] if run.has_fault else left.fields["shm"]  # a rank that is killed cannot clean up
+    for file in files:
         owner = "" if file["ours"] else "; it appeared during the run, with no owner in sight"
         size = counted(file["bytes"], "byte")
-        is_held = file["in_use"] or file["name"].startswith(_TRACKED_SHM)
-        yield f"/dev/shm/{file['name']} was left behind ({size}){owner}", is_held
+        may_be_in_use = file["in_use"] or file["name"].startswith(_TRACKED_SHM)
+        yield f"/dev/shm/{file['name']} was left behind ({size}){owner}", may_be_in_use
     for port in left.fields["ports"]:
         yield f"port {port} is still open", True
     memory = {
@@ -106,10 +107,8 @@ def _resources(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tuple
             yield f"{grown >> 20} MiB more memory than before is in use on {uuid}", True
 
 
-#: How a server that was put under stress came to its end, in figures.
-
-
 def ending_figures(run: RecordedRun) -> Ending | None:
+    """Returns how requests and processes ended after a fault, or a stop in startup or load."""
     end, left = run.end, run.recording.first(EventKind.LEFTOVERS)
     if not (end and left):
         return None

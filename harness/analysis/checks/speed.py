@@ -13,11 +13,12 @@ from harness.core.verdict import LoadFigures
 
 
 def load_figures(run: RecordedRun) -> dict[int, LoadFigures]:
-    """For the patterns that ran to their end, by their place in the load."""
+    """Returns the figures of each pattern that ran to its end, by its index in the load."""
     return {done.fields["pattern"]: _figures(run, done) for done in _finished(run)}
 
 
 def limit_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds latencies and throughputs outside the scenario's `limits`."""
     for done in _finished(run):
         figures, limits = _figures(run, done), run.loads[done.fields["pattern"]].limits
         for message in (

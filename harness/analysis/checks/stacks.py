@@ -36,6 +36,7 @@ def state_in_words(process: ProcessStateFields) -> str:
 
 
 def add_hang(verdict: Verdict, run: RecordedRun) -> None:
+    """Adds the grouped stacks to the verdict, and blames the odd rank if none is named yet."""
     root, taken = verdict.root_cause, run.recording.first(EventKind.STACKS)
     if not (root and taken):
         return
@@ -60,7 +61,7 @@ def add_hang(verdict: Verdict, run: RecordedRun) -> None:
 
 
 def only_waiting(run: RecordedRun) -> set[tuple[int, int]]:
-    """The nodes and pids of those that the stacks show waiting, which some do by spinning."""
+    """Returns the node and pid of each process whose stack shows it waiting, even by spinning."""
     taken = run.recording.first(EventKind.STACKS)
     return {
         (found["node"], found["pid"])
@@ -79,7 +80,10 @@ def compile_notes(run: RecordedRun) -> list[str]:
 
 
 def odd_group(groups: Sequence[StackGroup]) -> StackGroup | None:
-    """Whoever waits for a peer is not the cause. Of the rest, it is the one in the minority."""
+    """Returns the ranks that most likely cause the hang.
+
+    Whoever waits for a peer is not the cause. Of the rest, it is the group in the minority.
+    """
     if frozen := [group for group in groups if group.doing == FROZEN]:
         return frozen[0] if len(frozen) == 1 else None
     if len(groups) < 2 or any(group.doing == UNKNOWN for group in groups):
@@ -116,7 +120,10 @@ def _groups(processes: Sequence[StackFields], run: RecordedRun) -> list[StackGro
 
 
 def _doing(process: StackFields) -> tuple[str, Sequence[Frame]]:
-    """And its frames from the wait outwards, since a process that polls is caught anywhere."""
+    """Returns what a process is doing, and its frames from the wait outwards.
+
+    The inner frames are left out, since a process that polls is caught anywhere.
+    """
     frames = process["frames"]
     if process["state"] == "T":
         return FROZEN, frames
@@ -131,6 +138,7 @@ def _doing(process: StackFields) -> tuple[str, Sequence[Frame]]:
 
 
 def _collectives_apart(by_rank: Mapping[str, Sequence[LastCollectiveFields]]) -> Iterator[str]:
+    """Describes each process group whose ranks are within or at different collectives."""
     by_group: dict[str, dict[str, list[str]]] = {}
     for rank in sorted(by_rank, key=lambda rank: (len(rank), rank)):
         for last in by_rank[rank]:
@@ -147,4 +155,5 @@ def _why_no_stack(trouble: str) -> str:
     if "does not run" in trouble:
         return f"No stacks: {trouble}. `pip install py-spy` beside the harness brings it"
     is_refused = "permi" in trouble.lower() or "EPERM" in trouble
-    return f"No stack of a process: {trouble.rstrip('.')}{_MAY_NOT_TRACE * is_refused}"
+    advice = _MAY_NOT_TRACE if is_refused else ""
+    return f"No stack of a process: {trouble.rstrip('.')}{advice}"

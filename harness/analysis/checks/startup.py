@@ -1,11 +1,11 @@
-"""Startup: it came in time, every engine generated, and what ran is what was asked for."""
+"""The checks of startup: it came in time, and what ran is what the scenario asks for."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from harness.analysis.checks.crashes import has_crashed
-from harness.analysis.checks.gpus import crowding_problems
+from harness.analysis.checks.gpus import shared_gpu_problems
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
 from harness.core.compat import options
@@ -19,10 +19,26 @@ from harness.core.text import counted, shorten
 _CONFIG_LINE = "`Initializing a V1 LLM engine ... with config` line"
 
 
-#: Whether what ran is what was asked for: vLLM shows it, contradicts it, or does not say.
+def timeout_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds a startup that the run gave up waiting for."""
+    for event in run.recording.all(EventKind.GAVE_UP):
+        if event.fields["stage"] == "startup":
+            state = "answers, but gave no tokens" if run.listening < math.inf else "was not ready"
+            who = "the server" if run.entrypoint == "serve" else "vLLM"
+            problem = Problem(
+                Kind.HANG, event.time, f"{who} {state} in {event.fields['seconds']:g} s"
+            )
+            problem.is_consequence = has_crashed(run)
+            if last := run.last_line_before_stop:
+                problem.excerpt = [(last.number, shorten(last.text, 1000))]
+            yield problem
 
 
 def topology_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Compares the engines, ranks, back ends and CUDA graphs that ran with the scenario's.
+
+    vLLM shows each of them, contradicts it, or does not say. Only the first passes.
+    """
     yield from _engines(run)
     if run.ready == math.inf:
         if run.was_stopped_starting and run.detector.evidence.configs:
@@ -33,7 +49,7 @@ def topology_problems(run: RecordedRun) -> Iterator[Problem]:
         return
     for check in (_settings, _ranks, _experts, _all2all, _executor, _dp_backend, _graphs):
         yield from check(run)
-    yield from crowding_problems(run)
+    yield from shared_gpu_problems(run)
 
 
 def _contradicted(run: RecordedRun, message: str) -> Problem:
@@ -51,10 +67,12 @@ def _flags(run: RecordedRun) -> dict[str, Any]:
 
 
 def _is_mode_open(run: RecordedRun) -> bool:
+    """Whether a script is free to choose between eager mode and CUDA graphs."""
     return run.entrypoint == "script" and run.scenario_keys["mode"] is None
 
 
 def _engines(run: RecordedRun) -> Iterator[Problem]:
+    """Checks that every DP engine generated tokens."""
     proof = run.recording.first(EventKind.ENGINES)
     if proof and (
         idle := [engine for engine, tokens in enumerate(proof.fields["tokens"]) if not tokens]
@@ -71,6 +89,7 @@ def _engines(run: RecordedRun) -> Iterator[Problem]:
 
 
 def _settings(run: RecordedRun) -> Iterator[Problem]:
+    """Checks the configuration that each engine logs."""
     evidence, topology = run.detector.evidence, run.topology
     if not evidence.configs:
         message = "vLLM did not log its engine's configuration, so the topology is unproven"
@@ -98,24 +117,28 @@ def _settings(run: RecordedRun) -> Iterator[Problem]:
 
 
 def _ranks(run: RecordedRun) -> Iterator[Problem]:
+    """Checks that each rank of the world ran exactly once."""
     holders = run.roster.holders
     ranks = [rank for process in holders if (rank := run.roster.rank(process)) is not None]
-    wanted = run.topology.world_size
-    if run.entrypoint == "script" and len(holders) >= wanted:
+    world_size = run.topology.world_size
+    if run.entrypoint == "script" and len(holders) >= world_size:
         return  # it may start one engine after another
-    message = f"the scenario needs {counted(wanted, 'rank')}, but {len(holders)} ran"
-    if len(holders) < wanted:  # a rank whose name and lines are new looks like any other process
-        missing = counted(wanted - len(holders), "rank")
+    message = f"the scenario needs {counted(world_size, 'rank')}, but {len(holders)} ran"
+    if (
+        len(holders) < world_size
+    ):  # a rank whose name and lines are new looks like any other process
+        missing = counted(world_size - len(holders), "rank")
         looked_for = f"worker's name or `world_size=N rank=R` line for {missing}"
-        yield _not_shown(run, message, f"a world size of {wanted}", looked_for)
-    elif len(holders) > wanted:
+        yield _not_shown(run, message, f"a world size of {world_size}", looked_for)
+    elif len(holders) > world_size:
         yield _contradicted(run, message)
-    elif len(set(ranks)) != len(ranks) or any(rank >= wanted for rank in ranks):
-        message = f"the scenario needs ranks 0 to {wanted - 1}, but these ran: {sorted(ranks)}"
+    elif len(set(ranks)) != len(ranks) or any(rank >= world_size for rank in ranks):
+        message = f"the scenario needs ranks 0 to {world_size - 1}, but these ran: {sorted(ranks)}"
         yield _contradicted(run, message)
 
 
 def _experts(run: RecordedRun) -> Iterator[Problem]:
+    """Checks that expert parallelism is on or off as asked, and over the right number of ranks."""
     evidence, topology = run.detector.evidence, run.topology
     size = topology.dp * topology.tp
     message = f"the scenario needs experts shared over {size} ranks, but vLLM shared"
@@ -136,7 +159,7 @@ def _experts(run: RecordedRun) -> Iterator[Problem]:
 
 
 def _all2all(run: RecordedRun) -> Iterator[Problem]:
-    """vLLM falls back to another back end with no more than a warning."""
+    """Checks the all-to-all back end, since vLLM falls back to another with only a warning."""
     backend = options.backend_in(_flags(run), run.scenario_keys["env"])
     if not backend or run.manifest["device"] == "cpu":  # which has only one
         return
@@ -178,6 +201,7 @@ def _dp_backend(run: RecordedRun) -> Iterator[Problem]:
 
 
 def _graphs(run: RecordedRun) -> Iterator[Problem]:
+    """Checks that CUDA graphs were captured, or not, as the mode asks."""
     if _is_mode_open(run):
         return
     evidence, mode = run.detector.evidence, run.manifest["mode"]
@@ -204,10 +228,11 @@ def _graphs(run: RecordedRun) -> Iterator[Problem]:
 def _graph_kinds(
     run: RecordedRun, mode: str, modes: set[str], kinds: set[str]
 ) -> Iterator[Problem]:
-    """`modes` are those that vLLM states, and `kinds` those of its progress bars.
+    """Checks that the graphs are full or piecewise, as the mode asks.
 
-    A worker can give up the full graphs of its configuration, but never adds any. Full graphs for
-    decoding alone still count.
+    `modes` are those that vLLM states, and `kinds` those of its progress bars. A worker can give up
+    the full graphs of its configuration, but never adds any. Full graphs for decoding alone still
+    count.
     """
     message = f"the scenario needs {mode} mode, but vLLM"
     if mode == "piecewise" and any("FULL" in name for name in kinds | modes):
@@ -222,17 +247,3 @@ def _graph_kinds(
         message = f"{message} captured no full CUDA graphs" if kinds else unlogged
         looked_for = f"progress bar `Capturing CUDA graphs ({GRAPH_MODES[mode]})`"
         yield _not_shown(run, message, f"{mode} mode", looked_for)
-
-
-def timeout_problems(run: RecordedRun) -> Iterator[Problem]:
-    for event in run.recording.all(EventKind.GAVE_UP):
-        if event.fields["stage"] == "startup":
-            state = "answers, but gave no tokens" if run.listening < math.inf else "was not ready"
-            who = "the server" if run.entrypoint == "serve" else "vLLM"
-            problem = Problem(
-                Kind.HANG, event.time, f"{who} {state} in {event.fields['seconds']:g} s"
-            )
-            problem.is_consequence = has_crashed(run)
-            if last := run.last_line_before_stop:
-                problem.excerpt = [(last.number, shorten(last.text, 1000))]
-            yield problem

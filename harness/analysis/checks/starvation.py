@@ -19,6 +19,8 @@ _LAST_PART = 0.1
 
 
 class _Sample(NamedTuple):
+    """One interval of a node's CPU use."""
+
     end: float
     seconds: float
     waited: float  # by the thread that waited longest
@@ -27,14 +29,17 @@ class _Sample(NamedTuple):
 
 
 def blame_starvation(causes: list[Problem], run: RecordedRun) -> list[Problem]:
-    """Whatever else failed stays vLLM's, and so comes first."""
+    """Makes timeouts under CPU starvation the machine's errors, and lists them last.
+
+    Whatever else failed stays vLLM's, and so comes first.
+    """
     starved = []
     for cause in (cause for cause in causes if _is_timeout(cause) or ended_early(cause, run)):
         if figures := _starvation(cause, run):
             cause.message = f"other programs starved the case: {figures}. Then {cause.message}"
             cause.kind, cause.is_machine = Kind.MACHINE, True
             starved.append(cause)
-    starved += [cause for cause in causes if cause.last_words in starved]
+    starved += [cause for cause in causes if cause.last_error in starved]
     return [cause for cause in causes if cause not in starved] + starved
 
 
@@ -45,17 +50,18 @@ def _is_timeout(problem: Problem) -> bool:
 
 
 def _starvation(timeout: Problem, run: RecordedRun) -> str | None:
+    """Describes how other programs took the CPUs before a timeout, or returns None."""
     reports = run.recording.all(EventKind.CPU_WAIT)
     if not reports or _has_frozen_process(run, timeout.time):
         return None
     began, end = _span(timeout, run)
-    bystanders = only_waiting(run)
+    waiting = only_waiting(run)
     least = _STARVED_COORDINATOR if COORDINATOR_TIMED_OUT in timeout.message else _STARVED
 
     def counts(node: int, pid: int) -> bool:
         if timeout.kind is Kind.FORCED_KILL and not timeout.finding:  # only it was too slow
             return any(one is timeout.process for one in run.roster.get(node, pid).lineage())
-        return (node, pid) not in bystanders
+        return (node, pid) not in waiting
 
     by_node = {report.fields["node"]: _samples(report, counts) for report in reports}
     hosts = [node.get("host") for node in run.manifest["nodes"]]
@@ -87,7 +93,7 @@ def _has_frozen_process(run: RecordedRun, time: float) -> bool:
 
 
 def _span(timeout: Problem, run: RecordedRun) -> tuple[float, float]:
-    """From when the clock started to when it ran out."""
+    """Returns when the timeout's clock started and when it ran out."""
     ours = [e for e in run.recording.all(EventKind.GAVE_UP) if e.time <= timeout.time]
     if timeout.kind is Kind.FORCED_KILL:
         end, seconds = timeout.time, float(DEFAULT_WORKER_GRACE)
@@ -101,7 +107,7 @@ def _span(timeout: Problem, run: RecordedRun) -> tuple[float, float]:
 
 
 def _shares(samples: list[_Sample], own: list[_Sample], cores: int) -> tuple[float, float]:
-    """Of the time for which the case waited, and of the cores that others used."""
+    """Returns the share of the time that the case waited, and of the cores that others used."""
     start, end = samples[0].end - samples[0].seconds, samples[-1].end
     overlaps = (min(s.end, end) - max(s.end - s.seconds, start) for s in own)
     used = sum(s.own * max(part, 0) / s.seconds for s, part in zip(own, overlaps, strict=True))

@@ -31,12 +31,8 @@ _SAMPLE_BYTES = 1 << 18
 _SECTION = re.compile(r"==> (.{1,300}) <==$")  # as head and tail join files
 _EXCEPTION = re.compile(r"\w(?:Error|Exception)(?::|`)")
 
-
 _HEADER = struct.Struct("II")  # the process, and the length of its line
 _MOST_OPEN_FILES = 200
-
-
-#: From files to the lines that vLLM wrote, in the order in which it wrote them.
 
 
 @dataclass(slots=True)
@@ -48,6 +44,11 @@ class LogLine:
 
 
 class LogSet:
+    """The log files of one run, read as one sequence of lines.
+
+    Each file, and each container or task within a file, counts as a node with pids of its own.
+    """
+
     def __init__(self, sources: Sequence[Source], rules: RuleBook) -> None:
         self.sources = sources
         self.is_blank = True
@@ -67,6 +68,7 @@ class LogSet:
         return (f"task {label}" if label.isdigit() else label) or section or None
 
     def entries(self, skim: bool) -> Iterator[LogLine]:
+        """Yields the lines of all files in the order of time. `skim` skips most of a large file."""
         files = [self._read(index, skim) for index in range(len(self.sources))]
         return heapq.merge(*files, key=lambda entry: entry.line.time)
 
@@ -106,7 +108,7 @@ class LogSet:
         return bool((match and match.rule.fatal) or _EXCEPTION.search(prose))
 
     def _rows(self, blocks: Iterable[bytes], skim: bool) -> Iterator[tuple[int, bytes]]:
-        """Numbered lines with their line ends."""
+        """Yields numbered lines with their line ends."""
         number, size, skimmer = 1, 0, None
         for block in filter(None, blocks):
             if skim and size >= READ_IN_FULL and skimmer is None:
@@ -129,16 +131,16 @@ def _every_line(block: bytes) -> Iterator[tuple[int, int]]:
         start = end
 
 
-#: Writing a log's lines to one file for each rank.
-
-
 def require_empty(folder: Path) -> None:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UsageError(f"--split: {folder} exists and is no empty folder; name a new one")
 
 
 class Splitter:
-    """Lines wait in a spool, since a process can say late in the log which rank it is."""
+    """Writes a log's lines to one file for each rank.
+
+    Lines wait in a spool, since a process can say late in the log which rank it is.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -24,12 +24,9 @@ _PARENTS = {Role.WORKER: Role.ENGINE, Role.ENGINE: Role.API_SERVER}
 _UNPREFIXED = 0
 
 
-#: The parallel sizes of a run that nobody described, as far as its log proves them.
-
-
 @dataclass(frozen=True)
 class Layout:
-    """None stands for a size that the log does not decide."""
+    """The parallel sizes of a run, as far as its log proves them. None stands for unknown."""
 
     tp: int | None
     pp: int | None
@@ -53,13 +50,14 @@ class Layout:
 
     @property
     def topology(self) -> Topology | None:
-        """Good for naming positions, for which it does not matter how many engines there are."""
+        """A topology for naming positions, where it does not matter how many engines there are."""
         if not (self.tp and self.pp):
             return None
         return Topology(self.dp or (2 if self.has_dp else 1), self.tp, self.pp)
 
 
 def infer_layout(declared: Mapping[str, int], processes: Sequence[Process]) -> Layout:
+    """Completes the sizes that the log states from the names and ranks of its processes."""
     tp, pp, dp = (declared.get(key) for key in ("tensor", "pipeline", "data"))
     names = [process.name for process in processes if process.name]
     for name in names:
@@ -86,13 +84,11 @@ def infer_layout(declared: Mapping[str, int], processes: Sequence[Process]) -> L
     return Layout(tp, pp, dp if (dp or 0) >= engines else None, has_dp, is_dense, world)
 
 
-#: Who wrote a line, and which rank that is, where only the text can tell. It never guesses.
-
-
 class LogOnlyRoster(Roster):
-    """Ask for ranks only once the whole log is read.
+    """A roster for log files, where only the text tells who wrote a line. It never guesses.
 
-    Lines that have only torch's `[rankN]:` belong to a made-up process with the pid -1 - N.
+    Ask for ranks only once the whole log is read. Lines that have only torch's `[rankN]:` belong to
+    a made-up process with the pid -1 - N.
     """
 
     def __init__(self) -> None:
@@ -102,7 +98,7 @@ class LogOnlyRoster(Roster):
         self.is_settled = False  # the sizes of a later start must not replace a failed one's
         self._declared: dict[str, int] = {}
         self._owed: deque[Process] = deque(maxlen=16)  # a prefix whose text has yet to come
-        self._torch_speaker: Process | None = None
+        self._torch_writer: Process | None = None
 
     @cached_property
     def layout(self) -> Layout:
@@ -197,6 +193,7 @@ class LogOnlyRoster(Roster):
         return sorted(workers, key=lambda worker: worker.pid)
 
     def _compose(self, engine: int | None, within: int | None) -> int | None:
+        """Returns the global rank for a DP engine and a rank within it."""
         size = self.layout.ranks_per_engine
         if engine is None or within is None or (engine and not size):
             return None
@@ -224,7 +221,7 @@ class LogOnlyRoster(Roster):
         return 1 if size == 2 and has_driver and name.is_ray_worker else None
 
     def _writer(self, node: int, parsed: ParsedLine) -> Process:
-        speaker, self._torch_speaker = self._torch_speaker, None
+        torch_writer, self._torch_writer = self._torch_writer, None
         # The prefix of a Ray actor that is none of vLLM's covers all that vLLM prints in it.
         known = self._by_pid.get((node, parsed.pid or _UNPREFIXED))
         if parsed.pid and ((known and known.name) or parse_name(parsed.name or "")):
@@ -233,15 +230,15 @@ class LogOnlyRoster(Roster):
                 self._place_outer(self._named(node, parsed.outer[1], parsed.outer[0]), process)
             return process
         if parsed.torch_rank is not None:
-            self._torch_speaker = self.get(node, -1 - parsed.torch_rank)
-            return self._torch_speaker
+            self._torch_writer = self.get(node, -1 - parsed.torch_rank)
+            return self._torch_writer
         if self._owed and parsed.message.strip():
             owed = self._owed.pop()
             if owed.node == node:
                 return owed
-        if speaker and speaker.node == node and _BELOW_TORCH_LINE.match(parsed.message):
-            self._torch_speaker = speaker
-            return speaker
+        if torch_writer and torch_writer.node == node and _BELOW_TORCH_LINE.match(parsed.message):
+            self._torch_writer = torch_writer
+            return torch_writer
         nccl = _NCCL_LINE.match(parsed.message) if "NCCL " in parsed.message else None
         if nccl and (writer := self._by_pid.get((node, int(nccl["pid"])))):
             return writer
@@ -256,7 +253,7 @@ class LogOnlyRoster(Roster):
         return process
 
     def _place_outer(self, outer: Process, inner: Process) -> None:
-        """Two prefixes are a parent's and its child's, or two writes that collided."""
+        """Handles a line with two prefixes: a parent's and its child's, or writes that collided."""
         if inner.role and outer.role is _PARENTS.get(inner.role):
             if inner.parent is None and inner not in outer.lineage():
                 inner.parent = outer
@@ -264,8 +261,8 @@ class LogOnlyRoster(Roster):
             self._owed.append(outer)
 
     def _learn_settings(self, message: str) -> None:
-        is_wanted = not (self.is_settled and self.version)
-        if is_wanted and (found := markers.VERSION.search(message, 0, 140)):
+        needs_version = not (self.is_settled and self.version)
+        if needs_version and (found := markers.VERSION.search(message, 0, 140)):
             self.version = found[1]
         if "_parallel_size" in message and markers.SETTINGS_DUMP.search(message, 0, 80):
             # Nested settings, such as a draft model's, repeat some names further on.

@@ -26,7 +26,6 @@ _OUTER_STAMP = re.compile(rf"\d{{4}}[-/](\d\d)[-/](\d\d)[T ]{_TIME}")
 ANY_STAMP = re.compile(rf"(\d\d)[-/](\d\d)[T ]{_TIME}".encode())
 _FARTHEST_STAMP = 400
 
-
 _STACK_WORDS = ("traceback (most", '", line ', "--> ")
 _ERROR_WORDS = (
     *("exception: ", "exception in thread", "exception ignored", "critical", "fatal"),
@@ -40,9 +39,6 @@ _PARTIAL = re.compile(rb'\S+ std(?:out|err) P |\{"log":".*(?<!\\n)","stream"')
 _DOCKER_LINE = 16000
 
 
-#: When a line was written, by its own stamp. vLLM's has no year and no zone.
-
-
 @lru_cache(maxsize=256)
 def seconds_into_year(fields: tuple[str | bytes, ...]) -> int | None:
     month, day, hour, minute, second = map(int, fields)
@@ -52,6 +48,8 @@ def seconds_into_year(fields: tuple[str | bytes, ...]) -> int | None:
 
 
 class Clock:
+    """Reads when each line was written from its own stamp. vLLM's has no year and no zone."""
+
     def __init__(self, sample: Sequence[str]) -> None:
         self._stamp = _INNER_STAMP if any(map(_INNER_STAMP.search, sample)) else _OUTER_STAMP
         # Lines before the first stamp count as written at its time; without any, all are at 0.
@@ -59,7 +57,7 @@ class Clock:
         self._latest = (first and seconds_into_year(first.groups())) or 0
 
     def time_of(self, text: str) -> float:
-        """A line without a stamp is as late as the latest before it."""
+        """Returns a line's time. One without a stamp is as late as the latest before it."""
         found = self._stamp.search(text, 0, _FARTHEST_STAMP)
         if found is None or (time := seconds_into_year(found.groups())) is None:
             return self._latest
@@ -69,35 +67,38 @@ class Clock:
         return time
 
 
-#: Picking the lines that can matter out of a large log, without looking at each in Python.
-
-
 class _Need(IntEnum):
+    """How much has to be read where a word occurs."""
+
     ENDS_OF_RUN = 0  # of a thousand answered requests, the first and the last tell it all
     LINE = 1
     LINES_AFTER = 2
 
 
 class Skimmer:
+    """Picks the lines that can matter out of a large log, without looking at each in Python."""
+
     def __init__(self, rules: RuleBook) -> None:
-        wanted = [
+        word_sets = [
             (_Need.LINES_AFTER, set(_STACK_WORDS)),
             (_Need.LINE, set(_ERROR_WORDS)),
             (_Need.LINE, required_words(markers.FATAL_ANNOUNCEMENT.pattern)),
         ]
         for rule, words in rules.line_words():
             has_stack = rule.kind is Kind.NATIVE_CRASH
-            wanted.append((_Need.LINES_AFTER if has_stack else _Need.LINE, words))
+            word_sets.append((_Need.LINES_AFTER if has_stack else _Need.LINE, words))
         for step, words in zip(STEPS, step_index().words, strict=True):
-            wanted.append((_Need.ENDS_OF_RUN if step.is_routine else _Need.LINE, words))
+            word_sets.append((_Need.ENDS_OF_RUN if step.is_routine else _Need.LINE, words))
         # A user's pattern without any literal word can match any line.
-        self.is_possible = all(words for _, words in wanted)
-        needs = {w: need for need, words in sorted(wanted, key=lambda p: p[0]) for w in words or ()}
+        self.is_possible = all(words for _, words in word_sets)
+        needs = {
+            w: need for need, words in sorted(word_sets, key=lambda p: p[0]) for w in words or ()
+        }
         self._finder, self._needs = word_finder(needs), list(needs.values())
         self._owed = REACH  # lines still to be read after the last block's
 
     def pick(self, block: bytes) -> Iterator[tuple[int, int]]:
-        """The start and the end of each line to read, in order."""
+        """Yields the start and the end of each line to read, in order."""
         last = _line_start(block, len(block) - 1)
         needs = dict.fromkeys([0, *self._ticks(block, 0, last), last], _Need.LINE)
         for start, need in self._hits(block):
@@ -135,7 +136,7 @@ class Skimmer:
         yield from ((_line_start(block, at), _Need.LINE) for at in routine.values())
 
     def _ticks(self, block: bytes, low: int, high: int) -> Iterator[int]:
-        """Enough lines between two others that only a real silence looks like one."""
+        """Yields enough lines between two others that only a real silence looks like one."""
         first = ANY_STAMP.search(block, low, high)
         if first is None:
             return
@@ -162,7 +163,10 @@ def _is_partial(block: bytes, start: int, end: int) -> bool:
 
 
 def _start_of_whole(block: bytes, start: int, earliest: int) -> int:
-    """The rest of a prompt must not be read without the start that shows it to be one."""
+    """Returns where a line starts that a container runtime stored in pieces.
+
+    The rest of a prompt must not be read without the start that shows it to be one.
+    """
     while start > earliest and _is_partial(block, before := _line_start(block, start - 1), start):
         start = before
     return start

@@ -46,24 +46,19 @@ _JSON_STACK_KEYS = ("exc_info", "exception")
 _LONGEST_MARGIN = 160
 _MOST_LAYERS = 6
 
-
 _CARRIED = 300  # from one piece of an overlong line to the next: its prefix, and half a phrase
 _NARROWEST_TERMINAL, _WIDEST_TERMINAL = 60, 400
 _MOST_BREAKS = 500
 _PADDING = " " * 16  # some terminals fill every line up to their edge
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
-
 _FENCE = re.compile(r"( *)```+[^`]*$")
 _HEADING = re.compile(r"#{1,6} \S")
 _BUG_TEMPLATE = re.compile(r"#+ .{0,5}(?:Your current environment|Describe the bug)")
 
 
-#: Taking off what Docker, Kubernetes, journald, Slurm, CI and terminals put around each line.
-
-
 def from_container_file(text: str) -> tuple[str, bool]:
-    """The text of a line that a container runtime stored, and whether the next continues it."""
+    """Returns a line as a container runtime stored it, and whether the next continues it."""
     if text.startswith('{"log":') and (record := _json_object(text)):
         if isinstance(piece := record["log"], str):
             return piece.rstrip("\r\n"), "stream" in record and not piece.endswith("\n")
@@ -73,13 +68,15 @@ def from_container_file(text: str) -> tuple[str, bool]:
 
 
 def log_starts_at(text: str) -> int | None:
-    """Where a line starts to look like vLLM's output, if it does."""
+    """Returns where a line starts to look like vLLM's output, if it does."""
     start = glued_head(text)
     frame = _STACK_LINE.search(text, 0, len(text) if start is None else start)
     return frame.start() if frame and not is_quoted(text, frame.start()) else start
 
 
 class Unwrapper:
+    """Takes off what Docker, Kubernetes, journald, Slurm and CI put around each line."""
+
     def __init__(self, sample: Sequence[str]) -> None:
         """Learns from the first lines of a log which wrappers it has."""
         self._layers = [re.compile("|".join(_UNMISTAKABLE))]
@@ -92,7 +89,7 @@ class Unwrapper:
             self._layers.append(layer)
 
     def unwrap(self, text: str) -> tuple[str, str]:
-        """The text, and the container or task that wrote it, which has pids of its own."""
+        """Returns the text, and the container or task that wrote it."""
         writer = ""
         for _ in range(_MOST_LAYERS):
             for layer in self._layers:
@@ -120,7 +117,7 @@ class Unwrapper:
 
 
 def _repeated_margin(lines: list[str]) -> re.Pattern[str] | None:
-    """Whatever else stands before vLLM's words again and again, such as a parent's logger."""
+    """Finds other text that keeps preceding vLLM's, such as the header of a parent's logger."""
     shapes: Counter[str] = Counter()
     for line in lines:
         margin = line[: log_starts_at(line) or 0].strip()
@@ -132,6 +129,7 @@ def _repeated_margin(lines: list[str]) -> re.Pattern[str] | None:
 
 
 def _shape(margin: str) -> str:
+    """Returns a pattern for a margin with any numbers and any log level."""
     shape, position = "", 0
     for found in _VARYING.finditer(margin):
         shape += re.escape(margin[position : found.start()])
@@ -152,7 +150,7 @@ def without_markup(text: str) -> str:
 
 
 def _json_message(text: str) -> str | None:
-    """From a line of `journalctl -o json`, or of a JSON log formatter."""
+    """Returns the message in a line of `journalctl -o json`, or of a JSON log formatter."""
     record = _json_object(text)
     texts = [[record.get(key) for key in keys] for keys in (_JSON_TEXT_KEYS, _JSON_STACK_KEYS)]
     messages, stacks = ([value for value in some if isinstance(value, str)] for some in texts)
@@ -171,17 +169,19 @@ def _json_object(text: str) -> dict[str, Any]:
     return record
 
 
-#: Making whole again the lines that a container runtime, a terminal or our own limit has cut.
-
-
 class RawLine(NamedTuple):
+    """A line of a file, as its bytes and as text."""
+
     number: int
     raw: bytes
     text: str
 
 
 def whole_rows(raws: Iterable[tuple[int, bytes]]) -> Iterator[RawLine]:
-    """A line beyond the limit comes in overlapping pieces, which all start as it does."""
+    """Joins the lines that a container runtime or our own reading has cut.
+
+    A line beyond the limit comes in overlapping pieces, which all start as it does.
+    """
     pieces: list[RawLine] = []
     size, is_cut = 0, False
     for number, raw in raws:
@@ -205,7 +205,7 @@ def whole_rows(raws: Iterable[tuple[int, bytes]]) -> Iterator[RawLine]:
 
 
 def terminal_width(sample: Sequence[str]) -> int | None:
-    """The width at which lines were broken: many have it, and next to none is longer."""
+    """Returns the width at which lines were broken: many have it, and next to none is longer."""
     lengths = Counter(len(line) for line in sample if len(line) >= _NARROWEST_TERMINAL)
     if not lengths:
         return None
@@ -226,6 +226,7 @@ def terminal_width(sample: Sequence[str]) -> int | None:
 
 
 def unbroken_rows(rows: Iterable[RawLine], width: int | None) -> Iterator[RawLine]:
+    """Joins the lines that a terminal of that width has broken."""
     if width is None:
         yield from rows
         return
@@ -251,11 +252,8 @@ def _joined(pieces: Sequence[RawLine]) -> RawLine:
     return RawLine(numbers[0], b"".join(raws), "".join(texts))
 
 
-#: Telling a log from the bug report around it.
-
-
 class MarkdownFilter:
-    """In an issue's text, only code blocks and what looks like a log are read."""
+    """Tells a log from the bug report around it: only code blocks and log lines are read."""
 
     def __init__(self, sample: Sequence[str]) -> None:
         first_log = next((n for n, line in enumerate(sample) if _is_log(line)), None)
@@ -267,7 +265,7 @@ class MarkdownFilter:
         self._indent = ""  # of a code block in a list
 
     def log_text(self, text: str) -> str | None:
-        """None for prose."""
+        """Returns the line as part of the log, or None for prose."""
         if not self.is_active:
             return text
         if fence := _FENCE.match(text):

@@ -1,4 +1,4 @@
-"""The one reader of lines and process events. A run feeds it live; the judge replays into it."""
+"""The one reader of a run's lines and process events."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,12 +12,82 @@ from harness.core.compat import gpu_faults, markers
 from harness.core.compat.prefixes import ParsedLine, parse_line
 from harness.core.recording.format import AnyEvent, EventKind, Line
 
-#: What vLLM's log says about the topology and the mode that it really runs.
+
+@dataclass(frozen=True)
+class Exit:
+    """The end of a process that vLLM cannot do without."""
+
+    process: Process
+    time: float
+    code: int | None  # negative for a signal; None where the kernel did not tell
+    is_oom: bool = False  # the kernel's OOM killer took it
+
+
+class Detector:
+    """Collects errors, exits, ranks and progress from lines and events.
+
+    A run feeds it live to decide when to stop, and the judge replays the recording into it.
+    """
+
+    def __init__(self, roster: Roster, rules: RuleBook, timeline: Timeline | None = None) -> None:
+        self.roster = roster
+        self.evidence = TopologyEvidence()
+        self.timeline = timeline or Timeline()
+        self.exits: list[Exit] = []  # of the processes that vLLM cannot do without
+        self.has_crashed = False  # meaningful only until the server is asked to stop
+        self.has_fatal_error = False  # in the log
+        self.rules = rules
+        self._findings = FindingList()
+        self._readers: dict[Process, FindingReader] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self._findings.all()
+
+    def feed_line(self, line: Line) -> Process:
+        """Returns the process that the line belongs to."""
+        for part in parse_line(line.text):
+            process = self.roster.see_line(line, part)
+            self.evidence.feed(part, process)
+            reader = self._readers.get(process)
+            if reader is None:
+                reader = FindingReader(process, self.rules, self._findings, self.timeline)
+                self._readers[process] = reader
+            self.timeline.feed(line, part)
+            reader.feed(line, part)
+            self.has_fatal_error |= reader.has_fatal
+            self.has_crashed |= reader.has_fatal
+        return process
+
+    def feed_event(self, event: AnyEvent) -> None:
+        if EventKind.SPAWNED.matches(event):
+            self.roster.get(event.fields["node"], event.fields["pid"]).is_top = True
+        elif EventKind.PROCESS.matches(event):
+            self.roster.see_process(
+                event.fields["node"],
+                event.fields["pid"],
+                event.fields["ppid"],
+                event.fields["title"],
+            )
+        elif EventKind.DRIVER.matches(event):
+            self.roster.get(event.fields["node"], event.fields["pid"]).drives = event.fields[
+                "engine"
+            ]
+        elif EventKind.EXIT.matches(event):
+            process = self.roster.get(event.fields["node"], event.fields["pid"])
+            process.has_exited = True
+            if process.is_vital:
+                self.exits.append(
+                    Exit(process, event.time, event.fields["code"], "oom" in event.fields)
+                )
+                self.has_crashed = True
+        elif EventKind.GPU_EVENT.matches(event):
+            self.has_crashed |= gpu_faults.is_of_hardware(event.fields)
 
 
 @dataclass
 class CapturedGraphs:
-    """One process's CUDA graphs, without those that it has since discarded."""
+    """The CUDA graphs of one process, without those that it has since discarded."""
 
     is_finished: bool = False
     kinds: set[str] = field(default_factory=set)
@@ -27,6 +97,8 @@ class CapturedGraphs:
 
 @dataclass
 class TopologyEvidence:
+    """What vLLM's log says about the topology and the mode that it really runs."""
+
     configs: list[dict[str, str]] = field(default_factory=list)
     has_ep_argument: bool = False
     ep_sizes: set[int] = field(default_factory=set)
@@ -82,68 +154,3 @@ class TopologyEvidence:
             self.captures[process].is_finished = True
             if not self.has_profiled_memory:  # before 0.9.1 only the KV cache's size tells
                 self.captures[process].is_after_profiling |= self._has_kv_cache
-
-
-@dataclass(frozen=True)
-class Exit:
-    process: Process
-    time: float
-    code: int | None  # negative for a signal; None where the kernel did not tell
-    is_oom: bool = False  # the kernel's OOM killer took it
-
-
-class Detector:
-    def __init__(self, roster: Roster, rules: RuleBook, timeline: Timeline | None = None) -> None:
-        self.roster = roster
-        self.evidence = TopologyEvidence()
-        self.timeline = timeline or Timeline()
-        self.exits: list[Exit] = []  # of the processes that vLLM cannot do without
-        self.has_crashed = False  # meaningful only until the server is asked to stop
-        self.has_fatal_error = False  # in the log
-        self.rules = rules
-        self._findings = FindingList()
-        self._readers: dict[Process, FindingReader] = {}
-
-    @property
-    def findings(self) -> list[Finding]:
-        return self._findings.all()
-
-    def feed_line(self, line: Line) -> Process:
-        """Returns the process that the line belongs to."""
-        for part in parse_line(line.text):
-            process = self.roster.see_line(line, part)
-            self.evidence.feed(part, process)
-            reader = self._readers.get(process)
-            if reader is None:
-                reader = FindingReader(process, self.rules, self._findings, self.timeline)
-                self._readers[process] = reader
-            self.timeline.feed(line, part)
-            reader.feed(line, part)
-            self.has_fatal_error |= reader.has_fatal
-            self.has_crashed |= reader.has_fatal
-        return process
-
-    def feed_event(self, event: AnyEvent) -> None:
-        if EventKind.SPAWNED.matches(event):
-            self.roster.get(event.fields["node"], event.fields["pid"]).is_top = True
-        elif EventKind.PROCESS.matches(event):
-            self.roster.see_process(
-                event.fields["node"],
-                event.fields["pid"],
-                event.fields["ppid"],
-                event.fields["title"],
-            )
-        elif EventKind.DRIVER.matches(event):
-            self.roster.get(event.fields["node"], event.fields["pid"]).drives = event.fields[
-                "engine"
-            ]
-        elif EventKind.EXIT.matches(event):
-            process = self.roster.get(event.fields["node"], event.fields["pid"])
-            process.has_exited = True
-            if process.is_vital:
-                self.exits.append(
-                    Exit(process, event.time, event.fields["code"], "oom" in event.fields)
-                )
-                self.has_crashed = True
-        elif EventKind.GPU_EVENT.matches(event):
-            self.has_crashed |= gpu_faults.is_of_hardware(event.fields)

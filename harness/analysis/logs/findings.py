@@ -23,6 +23,8 @@ _IN_VLLM = re.compile(r"(?:^|/)vllm\w*/", re.MULTILINE)
 
 
 class FindingForm(Enum):
+    """How an error was printed."""
+
     LINE = auto()  # a line that a rule knows
     TRACEBACK = auto()
     CUT_OFF = auto()  # a traceback, or its announcement, without the exception
@@ -32,6 +34,8 @@ class FindingForm(Enum):
 
 @dataclass(eq=False)
 class Finding:
+    """One error in the log. Whether it fails the case is for the checks to decide."""
+
     process: Process
     time: float
     line: int
@@ -69,7 +73,7 @@ class Finding:
 
     @property
     def is_excused(self) -> bool:
-        """A rule says that it does no harm, and vLLM does not say otherwise."""
+        """Whether a rule says that it does no harm, and vLLM does not say otherwise."""
         if self.rule is None or self.role is not RuleRole.NOTE:
             return self.role is RuleRole.HARMLESS
         is_at_work = self.moment.stage in (Stage.SERVING, Stage.BATCH)
@@ -86,7 +90,7 @@ class Finding:
 
     @property
     def is_plain_error(self) -> bool:
-        """Without a traceback, and no fault of a GPU, a collective or a transfer."""
+        """Whether it has no traceback, and is no fault of a GPU, a collective or a transfer."""
         is_fault = self.is_fatal or self.kind in OF_A_FAULT or self.is_broken_collective
         is_bare = self.form is FindingForm.BARE and not is_fault
         is_ruled = self.rule is not None and self.rule.is_own
@@ -96,7 +100,7 @@ class Finding:
 
     @property
     def is_broken_collective(self) -> bool:
-        """A connection that NCCL or gloo has lost is another rank's, and never a client's."""
+        """Whether NCCL or gloo lost a connection, which is to a rank and never to a client."""
         is_lost = self.rule is not None and self.rule.name == "peer-lost"
         return is_lost and _OF_A_COLLECTIVE.search(self.message) is not None
 
@@ -114,7 +118,7 @@ class Finding:
 
     @property
     def function(self) -> str | None:
-        """The innermost one of vLLM's own, since other packages' insides change more often."""
+        """The innermost function, if possible vLLM's own, since other packages' change more."""
         telling = [frame for frame in self.frames if not _PLUMBING.search(frame)]
         chosen = [frame for frame in telling if _IN_VLLM.search(frame)] or telling
         return chosen[-1].partition(":")[2] if chosen else None
@@ -126,6 +130,7 @@ class Finding:
         return above[-1] if above and above[-1].startswith("assert ") else None
 
     def classify(self, match: Match) -> None:
+        """Applies the rule that has matched."""
         rule = self.rule = match.rule
         self.matched = match.found[0]
         groups = match.found.groupdict().items()
@@ -142,7 +147,10 @@ class Finding:
 
 
 class FindingList:
-    """Of each error it keeps the first and the latest, which shows whether vLLM recovered."""
+    """The findings of a log, bounded so that no flood can fill it.
+
+    Of each error it keeps the first and the latest, which shows whether vLLM recovered.
+    """
 
     def __init__(self) -> None:
         self._open: dict[Finding, None] = {}
@@ -154,7 +162,7 @@ class FindingList:
         return sorted(found, key=lambda finding: (finding.time, finding.moment.order))
 
     def open(self, finding: Finding) -> None:
-        """A finding is listed at once, and filled in until it is closed."""
+        """Lists a finding at once, although it is filled in until it is closed."""
         self._open[finding] = None
 
     def discard(self, finding: Finding) -> None:

@@ -22,13 +22,13 @@ _WINDOW, _OVERLAP = 2000, 500
 
 @cache
 def compiled(pattern: str) -> re.Pattern[str]:
-    """Compiling every rule would take as long as judging a small log, so each waits for its use."""
+    """Compiles a pattern on first use. All rules would take as long as judging a small log."""
     return re.compile(pattern, re.MULTILINE)
 
 
 @cache
 def required_words(pattern: str) -> set[str] | None:
-    """Lower-case words of which every match holds at least one; None if there are none."""
+    """Returns lower-case words of which every match holds one, or None if there are none."""
     words = _best_words(_parser.parse(pattern))
     return words if _shortest(words) >= _SHORTEST_WORD else None
 
@@ -38,6 +38,8 @@ def word_finder(words: Iterable[str]) -> BytesAhoCorasick:
 
 
 class PatternIndex:
+    """A list of patterns, of which only those are tried whose literal words are in the text."""
+
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns
         self.words = [required_words(pattern) for pattern in patterns]
@@ -95,7 +97,7 @@ def _best_words(items: Iterable[tuple[Any, Any]]) -> set[str]:
 
 
 def _spellings(items: Iterable[tuple[Any, Any]]) -> set[str] | None:
-    """Every text that the items match, if those are few."""
+    """Returns every text that the items match, if those are few."""
     spellings = {""}
     for operation, argument in items:
         if operation is _parser.LITERAL:

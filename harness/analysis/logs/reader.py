@@ -19,10 +19,12 @@ _UNLOGGED_WARNING = re.compile(r"NCCL (?:WARN|INFO)|Warning: |\bWARN(?:ING)?\b")
 _MAY_BE_ERROR = re.compile(r"ERROR|CRITICAL|FATAL|rror[:\]]|atal[:\]]|ritical\]")
 _ONE_RECORD = 1.0  # seconds, between two lines of one logging call
 _NATIVE_LINES, _NATIVE_FRAMES = 7, 40
-_MOST_VOICES = 64
+_MOST_TRACEBACK_READERS = 64
 
 
 class FindingReader:
+    """Turns the lines of one process into findings."""
+
     def __init__(
         self, process: Process, rules: RuleBook, findings: FindingList, timeline: Timeline
     ) -> None:
@@ -32,7 +34,7 @@ class FindingReader:
         self._findings = findings
         self._timeline = timeline
         self._reach = LinePosition()
-        self._voices: dict[tuple[str | None, str | None], TracebackReader] = {}
+        self._traceback_readers: dict[tuple[str | None, str | None], TracebackReader] = {}
         self._announced: Finding | None = None
         self._preamble: re.Match[str] | None = None
         self._native: Finding | None = None
@@ -47,30 +49,32 @@ class FindingReader:
         self._line, self._parsed = line, parsed
         self._reach.advance(line)
         text = parsed.message.rstrip()
-        voice = self._voices.get((parsed.level, parsed.site))
+        traceback = self._traceback_readers.get((parsed.level, parsed.site))
         previous, self._previous = self._previous, (parsed.level, parsed.site, line.time)
         self._continues = previous is not None and previous[:2] == self._previous[:2]
         self._continues &= previous is not None and line.time - previous[2] <= _ONE_RECORD
         if not self._continues:
             self._has_heading = text[:1].isalpha() and not text.startswith('File "')
-            if voice and parsed.site:
-                voice.end_message()
-        if voice and voice.is_group and (margin := tracebacks.GROUP_MARGIN.match(text)):
+            if traceback and parsed.site:
+                traceback.end_message()
+        if traceback and traceback.is_group and (margin := tracebacks.GROUP_MARGIN.match(text)):
             text = text[margin.end() :]
         if self._plain and text:
             self._settle_plain(self._plain, text)
         match = self._rules.for_line(text)
         if self._native and self._read_native(self._native, text, match):
             return
-        if self._read_python(voice, text, match):
+        if self._read_python(traceback, text, match):
             return
         if match and (match.rule.scope == "line" or (match := self._as_error(text, match))):
             self._begin_by_rule(text, match)
-        elif text and not (voice and voice.is_in_stack and text[0].isspace()):
+        elif text and not (traceback and traceback.is_in_stack and text[0].isspace()):
             self._read_plain(text)
 
-    def _read_python(self, voice: TracebackReader | None, text: str, match: Match | None) -> bool:
-        """Whether the line is spent."""
+    def _read_python(
+        self, traceback: TracebackReader | None, text: str, match: Match | None
+    ) -> bool:
+        """Reads the line as part of a Python traceback, and returns whether that settles it."""
         number = self._line.number
         decides = match is not None and match.rule.scope == "line"
         if markers.FATAL_ANNOUNCEMENT.match(text):
@@ -79,46 +83,51 @@ class FindingReader:
         if "Traceback (most" in text and (header := tracebacks.HEADER.search(text)):
             # An exception that only quotes another traceback leads on to that one's exception.
             is_nested = (
-                voice and voice.is_in_stack and tracebacks.PLAIN_EXCEPTION.match(text.lstrip())
+                traceback
+                and traceback.is_in_stack
+                and tracebacks.PLAIN_EXCEPTION.match(text.lstrip())
             )
             if not (is_nested or is_quoted(text, header.start())):
                 self._begin_traceback(text)
             return match is None
         if frame := tracebacks.parse_frame(text):
             is_logged_error = self._parsed.site and self._parsed.level not in _BELOW_ERROR
-            if voice is None and is_logged_error and not self._has_heading:
-                self._begin_traceback(text)  # it was pasted without its start
-            self._voice().read_frame(frame, number, text)
+            if traceback is None and is_logged_error and not self._has_heading:
+                self._begin_traceback(text)  # the log lacks its start
+            self._traceback_reader().read_frame(frame, number, text)
             return not decides
         if preamble := tracebacks.PREAMBLE.match(text):
             self._preamble = preamble
             return not decides
-        if voice:
+        if traceback:
             if tracebacks.CHAIN.match(text):
-                voice.chain(is_from="direct cause" in text)
+                traceback.chain(is_from="direct cause" in text)
                 return True
-            if voice.read_exception(number, text, self._begin):
-                return self._note_exception(voice)
+            if traceback.read_exception(number, text, self._begin):
+                return self._note_exception(traceback)
             # A fault is no part of a harmless exception's message, and source is indented.
-            is_apart = match and (voice.is_excused or (voice.is_in_stack and not text[0].isspace()))
-            if not (decides or is_apart) and voice.read_other(number, text):
-                return self._note_exception(voice)
+            is_apart = match and (
+                traceback.is_excused or (traceback.is_in_stack and not text[0].isspace())
+            )
+            if not (decides or is_apart) and traceback.read_other(number, text):
+                return self._note_exception(traceback)
         if decides or not tracebacks.PLAIN_EXCEPTION.match(text):
             return False
-        return self._voice().read_bare_exception(number, text, self._begin)
+        return self._traceback_reader().read_bare_exception(number, text, self._begin)
 
     def _as_error(self, text: str, match: Match) -> Match | None:
-        """Words like "CUDA error" count where they are neither information nor code."""
+        """Returns the match if words like "CUDA error" are neither information nor code here."""
         if level_of(self._parsed) in ("DEBUG", "INFO") or tracebacks.CUDA_HINT.match(text):
             return None
-        voice = self._voices.get((self._parsed.level, self._parsed.site))
-        if voice and voice.is_in_stack and text[0].isspace():
+        traceback = self._traceback_readers.get((self._parsed.level, self._parsed.site))
+        if traceback and traceback.is_in_stack and text[0].isspace():
             return None
         # An exception with these words could be of a more exact kind, and so could this.
         exact = self._rules.for_exception(text, "")
         return exact if exact and exact.rule.role is not RuleRole.NOTE else match
 
     def _read_plain(self, text: str) -> None:
+        """Begins a finding for an ERROR line that no rule knows."""
         parsed = self._parsed
         if parsed.level in _BELOW_ERROR or not (parsed.level or _MAY_BE_ERROR.search(text, 0, 200)):
             return
@@ -134,20 +143,21 @@ class FindingReader:
         (self._findings.discard if is_heading else self._findings.close)(plain)
         self._plain = None
 
-    def _note_exception(self, voice: TracebackReader) -> bool:
-        latest = voice.latest
+    def _note_exception(self, traceback: TracebackReader) -> bool:
+        latest = traceback.latest
         self.has_fatal |= bool(latest and latest.is_fatal and latest.form is FindingForm.TRACEBACK)
         return True
 
-    def _voice(self) -> TracebackReader:
+    def _traceback_reader(self) -> TracebackReader:
         key = (self._parsed.level, self._parsed.site)
-        if key not in self._voices:
-            if len(self._voices) == _MOST_VOICES:
-                self._voices.pop(next(iter(self._voices))).close()
-            self._voices[key] = TracebackReader(self._rules, self._findings, self._reach)
-        return self._voices[key]
+        if key not in self._traceback_readers:
+            if len(self._traceback_readers) == _MOST_TRACEBACK_READERS:
+                self._traceback_readers.pop(next(iter(self._traceback_readers))).close()
+            self._traceback_readers[key] = TracebackReader(self._rules, self._findings, self._reach)
+        return self._traceback_readers[key]
 
     def _announce(self, text: str) -> None:
+        """Notes vLLM's line about a fatal error, which the traceback after it replaces."""
         if self._announced:
             self._findings.close(self._announced)
             self._announced = None
@@ -155,16 +165,16 @@ class FindingReader:
         self._announced.is_fatal = not self._announced.is_handled
 
     def _begin_traceback(self, text: str) -> None:
-        voice, preamble = self._voice(), self._preamble
+        traceback, preamble = self._traceback_reader(), self._preamble
         finding = self._begin("a traceback that breaks off", FindingForm.TRACEBACK)
         finding.form = FindingForm.CUT_OFF
-        voice.is_group |= "Exception Group" in text
-        voice.begin(finding)
+        traceback.is_group |= "Exception Group" in text
+        traceback.begin(finding)
         if preamble and not finding.is_logged:
             finding.is_ignored = bool(preamble["ignored"])
             finding.is_uncaught = not finding.is_ignored
             finding.is_in_thread = bool(preamble["thread"])
-            if not voice.is_interleaved:
+            if not traceback.is_interleaved:
                 finding.process_name = preamble["process"]
             self._preamble = None
 
@@ -206,7 +216,7 @@ class FindingReader:
         self._is_own_thread = not text.lstrip().startswith("Fatal Python error")
 
     def _read_native(self, finding: Finding, text: str, match: Match | None) -> bool:
-        """Whether the line is more of a native crash: its `what():`, or its stack."""
+        """Reads a native crash's `what():` or stack, and returns whether the line was that."""
         number = self._line.number
         is_near = self._reach.is_near(self._native_place)
         is_abort = finding.message.startswith("terminate called")

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Process:
+    """One process of a run, with all that its titles and lines have shown about it."""
+
     node: int
     pid: int
     parent: "Process | None" = None
@@ -44,7 +46,7 @@ class Process:
         return self.is_top or self.holds_rank or (self.name, self.drives) != (None, None)
 
     def learn_name(self, name: ProcessName | None) -> None:
-        """A worker's name grows as its groups form, and a title can lag behind a prefix."""
+        """Merges in a name: a worker's grows as its groups form, and a title can lag behind."""
         known = self.name
         if name is None or name is known:
             return
@@ -56,6 +58,7 @@ class Process:
         self.name = name
 
     def lineage(self) -> Iterator["Process"]:
+        """Yields the process and then its ancestors."""
         process: Process | None = self
         while process:
             yield process
@@ -63,6 +66,8 @@ class Process:
 
 
 class Roster:
+    """The processes of a run, and which rank each of them is."""
+
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         self.processes: list[Process] = []
@@ -82,7 +87,7 @@ class Roster:
             process.learn_name(parse_title(title))
 
     def see_line(self, line: Line, parsed: ParsedLine) -> Process:
-        """The process that a line belongs to."""
+        """Learns from a line, and returns the process that it belongs to."""
         process = self.get(line.node, line.pid)
         # A forked child prints under its parent's prefix. Any other prefix outranks the writer,
         # since Ray's driver prints on behalf of its workers.
@@ -95,6 +100,7 @@ class Roster:
 
     @property
     def holders(self) -> list[Process]:
+        """The processes that run a rank."""
         return [process for process in self.processes if process.holds_rank]
 
     @property
@@ -116,12 +122,12 @@ class Roster:
 
     def blamed_rank(self, finding: "Finding") -> int | None:
         """The rank that a line names."""
-        speaker, blamed = finding.process, finding.blamed
+        writer, blamed = finding.process, finding.blamed
         if "pid" in blamed:
-            named = self._by_pid.get((speaker.node, blamed["pid"]))
+            named = self._by_pid.get((writer.node, blamed["pid"]))
             rank = self.rank(named) if named else None
         elif "worker" in blamed:
-            rank = self.worker_rank(speaker, blamed["worker"])
+            rank = self.worker_rank(writer, blamed["worker"])
         else:
             rank = blamed.get("rank")
         return rank if rank is not None and rank < (self.world_size or rank + 1) else None
@@ -134,6 +140,7 @@ class Roster:
         return self.topology.position(rank)
 
     def engine(self, process: Process) -> int | None:
+        """Returns the index of the DP engine that a process belongs to."""
         if self.topology.dp == 1:
             return 0
         for ancestor in process.lineage():

@@ -17,7 +17,6 @@ from harness.core.text import did_you_mean, read_text
 
 _LONGEST_REMEMBERED = 2000
 
-
 RULES_FORMAT = 1
 _MOST_MIB = 1
 _BUILT_IN = Path(__file__).parents[2] / "core" / "compat" / "rules.toml"
@@ -39,10 +38,9 @@ _OF_THE_MACHINE = (Kind.GPU_HARDWARE, Kind.SHM_EXHAUSTED, Kind.DISK_FULL)
 _ORDINARY_LINES = ("Starting to load model m...", "ValueError: 1")
 
 
-#: Failure rules, and the first of them that matches a line or an exception.
-
-
 class RuleRole(StrEnum):
+    """What a line that matches a rule means for the verdict."""
+
     CAUSE = "cause"
     CONSEQUENCE = "consequence"
     HARMLESS = "harmless"
@@ -52,7 +50,10 @@ class RuleRole(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """dialect/rules.toml and docs/rules.md explain the fields."""
+    """A pattern, and what a line or an exception that matches it means.
+
+    core/compat/rules.toml and docs/rules.md explain the fields.
+    """
 
     name: str
     pattern: str
@@ -73,11 +74,15 @@ class Rule:
 
 
 class Match(NamedTuple):
+    """A rule, and where it matched."""
+
     rule: Rule
     found: re.Match[str]
 
 
 class RuleBook:
+    """The rules in their order, of which the first that matches decides."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
         self._index = PatternIndex([rule.pattern for rule in rules])
@@ -89,10 +94,11 @@ class RuleBook:
         self._remembered = lru_cache(maxsize=256)(self._match_exception)
 
     def line_words(self) -> list[tuple[Rule, set[str] | None]]:
+        """Returns each rule for lines, with the words of which a match must have one."""
         return list(zip(self._line_rules, self._line_index.words, strict=True))
 
     def for_line(self, text: str) -> Match | None:
-        """What the line says outside of the text that it quotes."""
+        """Matches what the line says outside of the text that it quotes."""
         if not self._line_index.matches(text):
             return None
         echo = self.echo(text)
@@ -111,7 +117,7 @@ class RuleBook:
         return first
 
     def echo(self, text: str) -> Rule | None:
-        """The rule by which a line only repeats a prompt, settings or source."""
+        """Returns the rule by which a line only repeats a prompt, settings or source."""
         return next((rule for rule in self._quotes if compiled(rule.pattern).search(text)), None)
 
     def for_exception(self, message: str, stack: str) -> Match | None:
@@ -133,8 +139,6 @@ def _overlap(one: Match, other: Match) -> bool:
     return one.found.start() < other.found.end() and other.found.start() < one.found.end()
 
 
-#: Reading the built-in rules, and checking a user's own.
-
 _CHOICES: dict[str, set[str]] = {
     "role": {RuleRole.CAUSE, RuleRole.CONSEQUENCE, RuleRole.HARMLESS},
     # The others say what a run saw, and no line can.
@@ -149,7 +153,7 @@ def built_in_rules() -> RuleBook:
 
 
 def load_rules(own_file: Path | None) -> RuleBook:
-    """The user's rules come first, so that they can overrule ours."""
+    """Returns the user's rules and then the built-in ones, so that the user's overrule ours."""
     if own_file is None:
         return built_in_rules()
     text = read_text(own_file, "rules", _MOST_MIB)
@@ -215,8 +219,8 @@ def _check_keys(entry: dict[str, Any]) -> None:
     for key, value in entry.items():
         if key not in _OWN_KEYS:
             raise UsageError(f"unknown key '{key}'; {did_you_mean(key, _OWN_KEYS)}")
-        wanted, description = _OWN_KEYS[key]
-        if not isinstance(value, wanted):
+        expected_type, description = _OWN_KEYS[key]
+        if not isinstance(value, expected_type):
             raise UsageError(f"{key} must be {description}")
         if key in _CHOICES and value not in _CHOICES[key]:
             choices = map(str, _CHOICES[key])

@@ -7,6 +7,8 @@ from harness.core.recording.writer import append
 
 
 class RankLogs:
+    """The files in a recording's ranks/ folder, which are written while the case runs."""
+
     def __init__(self, folder: Path, roster: Roster) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
@@ -15,7 +17,7 @@ class RankLogs:
         self._unwritten: dict[Process, list[bytes]] = {}
 
     def write(self, process: Process, raw_line: bytes) -> None:
-        """The line has its end. It is held until `flush`."""
+        """Buffers a line, with its line end, until `flush`."""
         self._unwritten.setdefault(process, []).append(raw_line)
 
     def flush(self) -> None:
@@ -24,7 +26,7 @@ class RankLogs:
             append(self._file_of(process), b"".join(lines))
 
     def settle_names(self) -> None:
-        """A title or a parent can name a process that prints nothing more, or nothing at all."""
+        """Gives each file its final name. A title or a parent can name even a silent process."""
         # Twice, since a name can be free only once its earlier holder has moved on.
         for process in self._roster.processes * 2:
             if process in self._files or process.name or process.holds_rank:

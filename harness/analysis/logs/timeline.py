@@ -28,6 +28,8 @@ _BEFORE_THE_PORT = (
 
 
 class Stage(Enum):
+    """What vLLM is doing, as far as its log has said. A batch is offline work."""
+
     UNSEEN = auto()
     STARTUP = auto()
     SERVING = auto()
@@ -37,7 +39,7 @@ class Stage(Enum):
 
 
 class Stall(NamedTuple):
-    """Where an engine first reported requests and no tokens."""
+    """The line at which an engine first reported requests and no tokens."""
 
     order: int
     line: Line
@@ -68,13 +70,17 @@ class ServerStart:
 
 
 class Moment(NamedTuple):
+    """Where in the log something happened: the line's position, the stage and the server."""
+
     order: int
     stage: Stage
-    life: ServerStart
+    server: ServerStart
 
 
 @dataclass(order=True)
 class Silence:
+    """A long time without a line, and the last step before it."""
+
     seconds: float
     after: Line = field(compare=False)
     step: str | None = field(compare=False)
@@ -86,16 +92,18 @@ def step_index() -> PatternIndex:
 
 
 class Timeline:
+    """Follows vLLM's startup, work and shutdown through its log."""
+
     def __init__(self, label_of: Callable[[int], str] = lambda _: "") -> None:
         """Where containers or tasks share a log, a node's label says which one it is."""
         self.stage = Stage.UNSEEN
-        self.life = ServerStart()
+        self.server = ServerStart()
         self.order = self.last_progress = 0
         self.last_step: tuple[str, Line] | None = None
-        self.last_error: tuple[Line, str] | None = None  # no finding, and no life after it
+        self.last_error: tuple[Line, str] | None = None  # no finding, and no progress after it
         self.unopened: dict[int, Line] = {}  # by node, a launch that has not got to its port
         self.latest = 0.0
-        self.first_word = 0  # the position of the first line that is surely vLLM's
+        self.first_vllm_line = 0  # the position of the first line that is surely vLLM's
         self.is_rocm = False
         self._label_of = label_of
         self._vllms_labels = {""}
@@ -108,19 +116,19 @@ class Timeline:
         self._is_waiting = False
         self._last_logged: Line | None = None
         self._cut_short: Line | None = None  # the last before a stop that has no stamp yet
-        self._last_word: Line | None = None
+        self._last_line: Line | None = None
 
     @property
     def now(self) -> Moment:
-        return Moment(self.order, self.stage, self.life)
+        return Moment(self.order, self.stage, self.server)
 
     @property
     def is_vllm(self) -> bool:
-        return self.first_word > 0
+        return self.first_vllm_line > 0
 
     @property
     def is_headless(self) -> bool:
-        return self._has_headless_node and not (self._has_launched or self.life.has_started)
+        return self._has_headless_node and not (self._has_launched or self.server.has_started)
 
     def is_vllms(self, node: int) -> bool:
         """False for a container or a task that only shares vLLM's log."""
@@ -129,8 +137,8 @@ class Timeline:
     def feed(self, line: Line, parsed: ParsedLine) -> None:
         self.order += 1
         step = _step_in(parsed)
-        if not self.first_word and (parsed.site or (step and step.is_vllms_own)):
-            self.first_word = self.order
+        if not self.first_vllm_line and (parsed.site or (step and step.is_vllms_own)):
+            self.first_vllm_line = self.order
         self.latest = max(self.latest, line.time)
         if parsed.site or parsed.name or (step and step.is_vllms_own):
             self._vllms_labels.add(self._label_of(line.node))
@@ -144,7 +152,7 @@ class Timeline:
         if step and step.sign is StepKind.WAITING:
             self._is_waiting = True
         else:
-            self._hear(line, step)
+            self._note_silence(line, step)
             self._last_logged = (
                 line if parsed.level or (step and step.is_routine) else self._last_logged
             )
@@ -154,13 +162,14 @@ class Timeline:
                 self.last_error = (line, parsed.message)
         elif step and step.sign is not StepKind.WAITING:
             self._advance(step, self._sign_of(step, line, parsed), line)
-            self.life.has_server_lines |= step.sign in (
+            self.server.has_server_lines |= step.sign in (
                 StepKind.LAUNCH,
                 StepKind.HEADLESS,
                 StepKind.OPENING,
             )
 
     def note_finding(self, line: Line, parsed: ParsedLine) -> None:
+        """Takes note of an error, which explains an ERROR line or a silence just before it."""
         if parsed.site and parsed.level in ("ERROR", "CRITICAL"):
             self.last_error, self._explained_site = None, parsed.site
         elif self.last_error and line.number - self.last_error[0].number <= 1:
@@ -171,8 +180,8 @@ class Timeline:
 
     def silences(self) -> list[Silence]:
         silences = list(self._silences)
-        if self._last_word and (seconds := self.latest - self._last_word.time) >= LONG_SILENCE:
-            silences.append(Silence(seconds, self._last_word, self._label))
+        if self._last_line and (seconds := self.latest - self._last_line.time) >= LONG_SILENCE:
+            silences.append(Silence(seconds, self._last_line, self._label))
         return sorted(heapq.nlargest(_SILENCES_KEPT, silences), key=lambda gap: gap.after.time)
 
     @property
@@ -181,55 +190,58 @@ class Timeline:
 
     @property
     def _is_idle(self) -> bool:
-        """An engine that has nothing to do is silent for hours."""
-        life = self.life
+        """Whether the engine has nothing to do, so that it may be silent for hours."""
+        server = self.server
         if self._is_waiting or self.stage is Stage.UNSEEN:
             return False
         if self.stage is Stage.STARTUP:
-            return life.engine_up is not None and not life.has_server_lines
-        return not (life.busy_engines or any(step != TRAINING for _, step in life.open_batches))
+            return server.engine_up is not None and not server.has_server_lines
+        return not (server.busy_engines or any(step != TRAINING for _, step in server.open_batches))
 
-    def _hear(self, line: Line, step: StepMarker | None) -> None:
-        last = self._last_word
+    def _note_silence(self, line: Line, step: StepMarker | None) -> None:
+        """Notes the silence that a line ends, if there was one."""
+        last = self._last_line
         if last and line.time < last.time:  # Ray, for one, prints some lines late
             return
         if self._cut_short and line.time > self._cut_short.time:
             # Ctrl-C has no stamp, so the next line that has one tells when it came.
             if (seconds := line.time - self._cut_short.time) >= LONG_SILENCE:
-                self.life.given_up = Silence(seconds, self._cut_short, self._label)
+                self.server.given_up = Silence(seconds, self._cut_short, self._label)
             self._cut_short = None
         is_long = last and last.time and line.time - last.time >= LONG_SILENCE
         if last and is_long and not (self._is_idle or (step and step.sign is StepKind.LAUNCH)):
             self._ended = Silence(line.time - last.time, last, self._label)
             if self.stage is Stage.STARTUP:
                 self._keep(self._ended)
-            else:  # news only if an error ends it
+            else:  # reported only if an error ends it
                 self._unexplained = self._ended
         if last is None or line.time > last.time:
             self._is_waiting = False
-        self._last_word = line
+        self._last_line = line
 
     def _keep(self, silence: Silence) -> None:
         self._silences = heapq.nlargest(_SILENCES_KEPT, [*self._silences, silence])
 
     def _sign_of(self, step: StepMarker, line: Line, parsed: ParsedLine) -> StepKind:
-        """Notes on the way what a step says of its own node or engine."""
+        """Returns what a step means here, and notes what it says of its own node or engine."""
         self._has_headless_node |= step.sign is StepKind.HEADLESS
         if step.sign is StepKind.LAUNCH:
             self.unopened[line.node], self._has_launched = line, True
         elif step.sign not in _BEFORE_THE_PORT:
             self.unopened.pop(line.node, None)
-        life = self.life
-        life.has_server_lines |= (parsed.name or "").lower().startswith("apiserver")
-        life.was_interrupted |= step.sign is StepKind.STOP and "KeyboardInterrupt" in parsed.message
+        server = self.server
+        server.has_server_lines |= (parsed.name or "").lower().startswith("apiserver")
+        server.was_interrupted |= (
+            step.sign is StepKind.STOP and "KeyboardInterrupt" in parsed.message
+        )
         if step.sign is StepKind.ENGINE_UP:
-            life.engine_up = line
+            server.engine_up = line
         if step.sign is StepKind.ANSWER:
-            for engine, stall in life.stalls.items():
-                life.stalls[engine] = stall._replace(unanswered=stall.unanswered - 1)
+            for engine, stall in server.stalls.items():
+                server.stalls[engine] = stall._replace(unanswered=stall.unanswered - 1)
         # A trainer first sends its engine to sleep before it has asked anything of it.
         is_unused = (
-            step.sign is StepKind.BATCH_DONE and step.label == ROLLOUT and not life.has_started
+            step.sign is StepKind.BATCH_DONE and step.label == ROLLOUT and not server.has_started
         )
         if is_unused or step.sign in (StepKind.HEADLESS, StepKind.OPENING, StepKind.ENGINE_UP):
             return StepKind.STARTING
@@ -237,33 +249,34 @@ class Timeline:
             return step.sign
         has_tokens = bool((rates["prompt"] + rates["generated"]).strip("0."))
         running = int(rates["running"][:9])
-        (life.busy_engines.add if running else life.busy_engines.discard)(rates["engine"])
+        (server.busy_engines.add if running else server.busy_engines.discard)(rates["engine"])
         # Requests that only wait, as for blocks that never arrive, are as stuck as running ones.
         running = running or int((rates["waiting"] or "0")[:9])
         if has_tokens or not running:
-            life.stalls.pop(rates["engine"], None)
+            server.stalls.pop(rates["engine"], None)
         else:
-            life.stalls.setdefault(rates["engine"], Stall(self.order, line, running))
+            server.stalls.setdefault(rates["engine"], Stall(self.order, line, running))
         if has_tokens:
-            life.last_tokens = self.order
+            server.last_tokens = self.order
         return StepKind.ANSWER if has_tokens else StepKind.REQUEST
 
     def _advance(self, step: StepMarker, sign: StepKind, line: Line) -> None:
+        """Moves to the stage that a step shows."""
         is_starting = self.stage in (Stage.UNSEEN, Stage.STARTUP)
         if sign is StepKind.LET_GO:
-            life, up = self.life, self.life.engine_up
+            server, up = self.server, self.server.engine_up
             is_prompt = up is not None and line.time - up.time < LONG_SILENCE
-            life.was_let_go |= is_prompt and not life.has_server_lines
+            server.was_let_go |= is_prompt and not server.has_server_lines
             return
         if sign is StepKind.STOP:
             if self.stage not in (Stage.UNSEEN, Stage.STOPPING) and not self._is_idle:
-                self.life.given_up = self._ended
+                self.server.given_up = self._ended
                 self._cut_short = None if self._ended else self._last_logged
             self._stopped_at = min(self._stopped_at, line.time)
             self.stage = Stage.STOPPING
             return
         if sign is StepKind.LAUNCH or (sign is StepKind.ENGINE and not is_starting):
-            self.life, self._stopped_at, self._cut_short = ServerStart(), math.inf, None
+            self.server, self._stopped_at, self._cut_short = ServerStart(), math.inf, None
         elif sign is StepKind.STARTING and not is_starting:
             return
         elif self.stage is Stage.STOPPING:
@@ -271,32 +284,32 @@ class Timeline:
                 return
             self._stopped_at = math.inf
 
-        life = self.life
+        server = self.server
         if sign in (StepKind.LAUNCH, StepKind.ENGINE, StepKind.STARTING):
             self.stage = Stage.STARTUP
         elif sign in (StepKind.SCRIPT_READY, StepKind.BATCH, StepKind.BATCH_DONE):
-            if life.is_server:  # a client that shares the server's log
+            if server.is_server:  # a client that shares the server's log
                 return
             batch = (line.node, "generating" if sign is StepKind.SCRIPT_READY else step.label)
-            (life.open_batches.add if sign is StepKind.BATCH else life.open_batches.discard)(batch)
-            if (sign, step.label) == (
-                StepKind.BATCH_DONE,
-                TRAINING,
-            ):  # it may leave its engine awake
-                life.open_batches -= {(node, ROLLOUT) for node, _ in life.open_batches}
-            self.stage = Stage.BATCH if life.open_batches else Stage.BATCH_DONE
+            (server.open_batches.add if sign is StepKind.BATCH else server.open_batches.discard)(
+                batch
+            )
+            # A trainer may leave its engine awake.
+            if (sign, step.label) == (StepKind.BATCH_DONE, TRAINING):
+                server.open_batches -= {(node, ROLLOUT) for node, _ in server.open_batches}
+            self.stage = Stage.BATCH if server.open_batches else Stage.BATCH_DONE
         else:
             # Offline runs log their throughput too.
-            life.is_server |= not step.is_vllms_own
-            if self.stage is not Stage.BATCH_DONE or life.is_server:
-                self.stage = Stage.BATCH if life.open_batches else Stage.SERVING
-        life.has_started |= self.stage is not Stage.STARTUP
+            server.is_server |= not step.is_vllms_own
+            if self.stage is not Stage.BATCH_DONE or server.is_server:
+                self.stage = Stage.BATCH if server.open_batches else Stage.SERVING
+        server.has_started |= self.stage is not Stage.STARTUP
         if sign in (StepKind.ANSWER, StepKind.BATCH_DONE):
-            life.last_answer, life.has_served = self.order, True
+            server.last_answer, server.has_served = self.order, True
         if sign in (StepKind.READY, StepKind.SCRIPT_READY):
-            life.came_up = life.came_up or self.order
+            server.came_up = server.came_up or self.order
         if sign is not StepKind.REQUEST or is_starting:
-            life.last_progress = self.last_progress = self.order
+            server.last_progress = self.last_progress = self.order
             self.last_error = self._ended = None
         self.last_step = (step.label, line)
 

@@ -17,7 +17,6 @@ REACH = 40
 # A process can pause this long within an error, as when it looks up a stack's symbols.
 _PAUSE_SECONDS = 10
 
-
 HEADER = re.compile(r"Traceback \(most recent call last\):?[\s─╮]*$")
 CHAIN = re.compile(r"\s*(?:During handling of the above exception|The above exception was the dir)")
 # What Python says about the traceback that comes next.
@@ -59,7 +58,6 @@ CUDA_HINT = re.compile(
     r"CUDA kernel errors might|For debugging consider|Compile with |Search for `"
 )
 
-
 LONGEST_LINE = 1000
 _STACK_LINES = 6
 _MESSAGE_LINES = 6
@@ -71,11 +69,11 @@ _CONTINUED = re.compile(r"(?::|raised:|validation errors? for \w+)$")
 Begin = Callable[[str, FindingForm], Finding]
 
 
-#: Whether two lines of one process are close enough to be parts of one error.
-
-
 class LinePosition:
-    """The place of a process's latest line, on a scale that other ranks' output cannot stretch."""
+    """Tells whether two lines of one process are close enough to be parts of one error.
+
+    It counts lines on a scale that other ranks' output cannot stretch.
+    """
 
     def __init__(self) -> None:
         self.place = 0
@@ -86,7 +84,7 @@ class LinePosition:
         if previous is None:
             return
         gap = line.number - previous.number
-        # A pasted log has neither writers nor exact times, so there every line counts.
+        # A log file has neither writers nor exact times, so there every line counts.
         is_one_burst = line.pid != 0 and line.time - previous.time <= _PAUSE_SECONDS
         self.place += min(gap, 1) if is_one_burst else gap
 
@@ -94,12 +92,9 @@ class LinePosition:
         return self.place - place <= REACH
 
 
-#: How Python, IPython, pytest, rich and native code print a stack.
-
-
 @remembering
 def parse_frame(text: str) -> str | None:
-    """A frame as `path:function`, without the folder in which its package is installed."""
+    """Returns a frame as `path:function`, without the folder that its package is installed in."""
     found = _FRAME.match(text)
     if found is None:
         return None
@@ -110,19 +105,18 @@ def parse_frame(text: str) -> str | None:
     return f"{path}:{function}"
 
 
-#: Putting Python tracebacks back together, from the lines of one voice.
-
-
 class _Reading(Enum):
+    """The part of a traceback that is being read."""
+
     NOTHING = auto()
     STACK = auto()
     MESSAGE = auto()
 
 
 class TracebackReader:
-    """A voice is one process's raw output, or one of its logging calls.
+    """Reads the tracebacks in a process's raw output, or in that of one of its logging calls.
 
-    Processes without a prefix share a voice, so several tracebacks can be open at once.
+    Processes without a prefix share a reader, so several tracebacks can be open at once.
     """
 
     def __init__(self, rules: RuleBook, findings: FindingList, reach: LinePosition) -> None:
@@ -166,7 +160,7 @@ class TracebackReader:
         self._last_place = self._reach.place
 
     def chain(self, is_from: bool) -> None:
-        """`is_from` if the next exception was raised `from` the last, and so only rewords it."""
+        """Links the next exception to the last. With `is_from`, it only rewords that one."""
         if self.latest and not self._waiting:
             self._is_from = is_from
             self._earlier_link, self._reading = self.latest, _Reading.NOTHING
@@ -279,7 +273,7 @@ class TracebackReader:
             finding.classify(match)
 
     def _fold_chain(self, earlier: Finding, later: Finding) -> None:
-        """A chain is one error: its last link, unless an earlier one says more."""
+        """Makes one finding of a chain: its last link, unless an earlier one says more."""
         is_own_error = not self._is_from and earlier.passes_through_vllm and not earlier.is_excused
         if is_own_error and later.is_excused:
             keeps_earlier = True
@@ -318,6 +312,7 @@ class TracebackReader:
 
 
 def _weight(link: Finding) -> int:
+    """Ranks the links of a chain: the higher the number, the more one says about the cause."""
     rule = link.rule
     if rule is None:
         return 2

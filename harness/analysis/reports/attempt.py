@@ -14,9 +14,6 @@ from harness.core.verdict import Outcome, Verdict, machine_verdict
 _Z = 1.96  # for 95%
 
 
-#: One run of one case, as the reporters see it.
-
-
 if TYPE_CHECKING:
     from harness.core.recording.format import Manifest
 else:  # pydantic carries attempts between processes, and has to leave the manifest as it is
@@ -25,6 +22,8 @@ else:  # pydantic carries attempts between processes, and has to leave the manif
 
 @dataclass
 class Attempt:
+    """One run of one case, as the reporters see it."""
+
     case: str
     manifest: Manifest
     verdict: Verdict = field(default_factory=lambda: machine_verdict("it was never judged"))
@@ -41,7 +40,7 @@ class Attempt:
 
     @property
     def properties(self) -> dict[str, str]:
-        """What a machine that reads JUnit XML wants to know."""
+        """The properties of its test case in JUnit XML."""
         manifest, cause = self.manifest, self.verdict.root_cause
         target = manifest.get("target", {})
         known = {
@@ -73,11 +72,10 @@ class Attempt:
         return {name: str(value) for name, value in known.items() if value is not None}
 
 
-#: How often a case that was repeated failed.
-
-
 @dataclass(frozen=True)
 class Rate:
+    """How often a case that was repeated failed, with a 95% interval."""
+
     case: str
     runs: int  # that passed or failed; an error says nothing about vLLM
     failures: int
@@ -111,7 +109,7 @@ def _rate(case: str, outcomes: list[Outcome]) -> Rate:
 
 
 def wilson_interval(failures: int, runs: int) -> tuple[float, float]:
-    """It stays honest at no failures and at few runs."""
+    """Returns the 95% Wilson interval, which holds even with no failures or few runs."""
     centre, scale = failures + _Z**2 / 2, runs + _Z**2
     reach = _Z * math.sqrt(failures * (runs - failures) / runs + _Z**2 / 4)
     return abs(round((centre - reach) / scale, 4)), round((centre + reach) / scale, 4)

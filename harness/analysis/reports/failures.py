@@ -14,7 +14,6 @@ _OTHERS_SHOWN = 4
 _SOURCE_PLACE = re.compile(r"^.*?(?=NCCL WARN )|^/\S+:\d+: |^(?:\w+\.)+(?=\w+Error)")
 _SITE_PACKAGES = re.compile(r'(?<=File ")[^"]*/(?:site|dist)-packages/')
 
-
 _WORD, _HEX, _NUMBER = r"\w+", "[0-9a-f-]+", r"\d+"
 # What differs between two runs with the same failure, each with the pattern that replaces it.
 # None keeps a number that says which failure it is.
@@ -34,16 +33,12 @@ _VARYING = re.compile("|".join(f"({found})" for found, _ in _PARTS))
 # Whether a leaked file's owner was seen is a matter of timing.
 _SIZE_AND_OWNER = re.compile(r"(?<= was left behind) \(\d+ bytes?\).*")
 
-
 _RULES_SHOWN = 4
 _LONGEST_PATTERN = 300
 
 
-#: What went wrong, in words. A run's report and a log's share this.
-
-
 def summary(failure: Failure) -> str:
-    """One line: what failed, where and when."""
+    """Says in one line what failed, where and when."""
     text, comma = str(failure.kind), "," if failure.phase else ""
     if failure.container:
         text += f" in {failure.container}"
@@ -64,6 +59,7 @@ def summary(failure: Failure) -> str:
 
 
 def brief(failure: Failure) -> str:
+    """Returns a failure's message and place, for a list of consequences or notes."""
     where = [place(failure.line, failure.file)] if failure.line else []
     where += [failure.container] if failure.container else []
     where += [ranks(failure.ranks)] if failure.ranks else []
@@ -78,7 +74,7 @@ def deciding_lines(failure: Failure) -> list[tuple[int, str]]:
 
 
 def evidence(verdict: Verdict) -> Iterator[str]:
-    """The deciding lines, and all that is folded beside them."""
+    """Yields the root cause's lines, and then the other failures, consequences and silences."""
     if cause := verdict.root_cause:
         if cause.file:
             yield row("file", cause.file)
@@ -123,11 +119,11 @@ def row(label: str, text: str) -> str:
     return f"{label and label + ':':<9} {text}"
 
 
-#: A regular expression for one error, in this run and the next.
-
-
 def pattern_for(text: str) -> str:
-    """It matches the whole text, with any numbers, ids, random names and secrets."""
+    """Returns a regular expression for one error, in this run and the next.
+
+    It matches the whole text, with any numbers, ids, random names and secrets.
+    """
     text, has_more = _SIZE_AND_OWNER.subn("", text)
     parts, position = [], 0
     for found in _VARYING.finditer(text):
@@ -138,11 +134,8 @@ def pattern_for(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """`re.escape` would also escape every space and hyphen."""
+    """Escapes like `re.escape`, but leaves spaces and hyphens readable."""
     return re.sub(r"[\\.^$*+?()[\]{}|]", r"\\\g<0>", text)
-
-
-#: What failed nothing, and the rules that would excuse the ERROR lines that no rule knows.
 
 
 def notes(verdict: Verdict) -> Iterator[str]:
@@ -150,7 +143,10 @@ def notes(verdict: Verdict) -> Iterator[str]:
 
 
 def excusing_rules(verdict: Verdict) -> Iterator[str]:
-    """Lines that end a report. The TOML is not indented, so that it can be pasted as it is."""
+    """Yields rules that would excuse the ERROR lines that no rule knows.
+
+    The TOML is not indented, so that it can be pasted as it is.
+    """
     # Beside a crash, an ERROR line is evidence, and nobody wants to excuse it.
     if (
         any(cause.kind is not Kind.LOGGED_ERROR for cause in verdict.causes)
@@ -193,10 +189,8 @@ def _toml(text: str) -> str:
     return '"' + "".join(c if c.isalnum() else f"\\U{ord(c):08x}" for c in text) + '"'
 
 
-#: The verdict on a pasted log, in words.
-
-
 def describe_log(verdict: Verdict) -> str:
+    """Returns the full report on log files."""
     lines = [f"{verdict.outcome.upper()}: {_headline(verdict)}"]
     lines += (f"  {line}" for line in _details(verdict))
     lines += excusing_rules(verdict)

@@ -13,6 +13,7 @@ from harness.core.verdict import Outcome
 
 
 def junit_xml(attempts: Sequence[Attempt], unfinished: Sequence[str] = ()) -> str:
+    """Returns a run's XML, in which each case that is `unfinished` is an error."""
     cases = []
     numbers: Counter[str] = Counter()
     for attempt in attempts:
@@ -39,6 +40,7 @@ def as_xml(cases: Iterable[TestCase]) -> str:
 
 
 def bare_case(case_id: str, number: int, seconds: float, values: Mapping[str, str]) -> TestCase:
+    """Returns a test case without a result. `number` counts the repeats of a case."""
     name = printable(case_id)
     repeat = f" #{number}" if number > 1 else ""
     case = TestCase(name + repeat, name.partition("[")[0], round(seconds, 3))

@@ -8,7 +8,7 @@ from harness.core.text import printable
 
 def code(text: str) -> str:
     text = " ".join(printable(text).split())
-    ticks, padding = _longer_than_any_in(text, 1), " " * ("`" in text)
+    ticks, padding = _longer_than_any_in(text, 1), " " if "`" in text else ""
     return f"{ticks}{padding}{text}{padding}{ticks}" if text else ""
 
 
@@ -19,7 +19,7 @@ def block(lines: Iterable[str], language: str = "text") -> str:
 
 
 def table(heading: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The cells are Markdown already."""
+    """Returns a table of cells that are Markdown already."""
 
     def lines() -> Iterator[Iterable[str]]:
         yield (titles := list(heading))

@@ -1,4 +1,4 @@
-"""One figure of a case's speed, with its name and its unit."""
+"""The names and units of speed figures."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ OF_A_LOAD = {
 
 
 class Metric(NamedTuple):
+    """One figure of a case's speed, such as its startup time or a load's throughput."""
+
     name: str
     load: int | None = None  # the pattern's place in the scenario's load
 

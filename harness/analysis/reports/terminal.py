@@ -39,96 +39,6 @@ _ODD_FRAMES_SHOWN = 4
 _GIB = 1 << 30
 
 
-#: A verdict's kernel, stacks, preflight and GPUs in words, for the terminal and the page.
-
-
-def facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
-    """Each with its label. A GPU of which there is nothing to say is left out."""
-    if kernel := verdict.kernel:
-        yield "kernel", kernel_in_words(kernel)
-        yield from [("dump", kernel.dump)] if kernel.dump else []
-    if verdict.hang:
-        yield from _of_a_hang(verdict.hang, verdict.gpus)
-    if verdict.preflight and not verdict.preflight.fix:
-        yield "preflight", verdict.preflight.summary
-    for gpu in verdict.gpus:
-        if gpu.events or verdict.is_unexpected_failure:
-            yield "gpu", _gpu(gpu)
-    yield from (("evidence", note) for note in verdict.evidence_notes)
-
-
-def kernel_in_words(kernel: Kernel) -> str:
-    what = shorten(kernel.name, 300) if kernel.name else f"launched in {kernel.launched_in or '?'}"
-    words = [what + (f" ({kernel.source})" if kernel.source else ""), kernel.exception]
-    words += [None if kernel.rank is None else f"rank {kernel.rank}"]
-    words += [None if kernel.device is None else f"its device {kernel.device}"]
-    how = "a rerun's core dump" if kernel.part and kernel.name else f"a {kernel.found_by}"
-    return f"{', '.join(filter(None, words))}; by {how}"
-
-
-def group_in_words(group: StackGroup) -> str:
-    who = ranks(group.ranks) if group.ranks else ", ".join(group.processes)
-    where = f" in {group.place}" if group.place else ""
-    return f"{who}: {group.doing}{where}; {group.state}"
-
-
-def _of_a_hang(hang: Hang, gpus: list[GpuUse]) -> Iterator[tuple[str, str]]:
-    groups = [group for group in hang.groups if group.ranks] or hang.groups
-    for group in groups[:_GROUPS_SHOWN]:
-        is_odd = bool(group.ranks) and group.ranks == hang.odd_ranks
-        yield "odd one" if is_odd else "stack", group_in_words(group)
-        if is_odd and group.place in group.frames:
-            callers = group.frames[group.frames.index(group.place) + 1 :]
-            python = [frame for frame in callers if ".py:" in frame]
-            yield from (("", f"  from {frame}") for frame in python[:_ODD_FRAMES_SHOWN])
-    yield from (("torch", text) for text in hang.collectives)
-    busy = hang.gpu_utilisation
-    if known := [f"GPU {gpu.index} {busy[gpu.uuid]}%" for gpu in gpus if gpu.uuid in busy]:
-        yield "busy", ", ".join(known)
-
-
-def _gpu(gpu: GpuUse) -> str:
-    moments = (("before", gpu.before), ("at most", gpu.peak), ("after", gpu.after))
-    memory = [f"{used / _GIB:.1f} {when}" for when, used in moments if used is not None]
-    who = f"{gpu.index} ({ranks(gpu.ranks)})" if gpu.ranks else str(gpu.index)
-    return "; ".join([f"{who}: GiB in use {', '.join(memory)}", *gpu.events])
-
-
-#: The `known_failure` that acknowledges a case's failed stop, and nothing wider.
-
-
-def acknowledgement(attempt: Attempt) -> Iterator[str]:
-    """Lines that end a report. The YAML is not indented, so that it can be pasted as it is."""
-    if not attempt.verdict.shutdown_failures:
-        return
-    manifest = attempt.manifest
-    scope = {"device": manifest["device"], "versions": _versions(manifest["target"]["version"])}
-    reason = f"Seen in the stop of {attempt.case}."
-    entries: list[dict[str, Any]] = list(manifest["scenario"]["known_failure"])
-    for failure in attempt.verdict.shutdown_failures:
-        entry = scope | {"kind": str(failure.kind), "message": pattern_for(failure.text)}
-        if (entry := entry | {"reason": reason}) not in entries:
-            entries.append(entry)
-    how = "replace the scenario's own with" if manifest["scenario"]["known_failure"] else "add"
-    yield "  " + row("known", f"only the stop failed. To acknowledge exactly that, {how} this:")
-    entries = [{key: value for key, value in entry.items() if value} for entry in entries]
-    yield from as_yaml({"known_failure": entries}).splitlines()
-
-
-def _versions(version: str) -> str | None:
-    """None for a build that does not say which version it is."""
-    with suppress(InvalidVersion):
-        parsed = Version(version)
-        release = parsed.base_version
-        # Tomorrow's nightly has another number, but leads to the same release.
-        versions = f"=={release}.*,!={release}" if parsed.is_prerelease else f"=={release}"
-        return versions if in_range(version, versions) else None
-    return None
-
-
-#: A run's verdicts in words.
-
-
 def status_word(verdict: Verdict) -> str:
     if verdict.expected:
         return "XFAIL"
@@ -136,13 +46,14 @@ def status_word(verdict: Verdict) -> str:
 
 
 def headline(attempt: Attempt) -> str:
-    """One line: what failed first, where and when; or why the case did not run."""
+    """Says in one line what failed first, where and when, or why the case did not run."""
     cause = attempt.verdict.root_cause
     part = f"in the {attempt.verdict.part}: " if attempt.verdict.part else ""
     return printable(part + summary(cause) if cause else attempt.verdict.reason or "")
 
 
 def describe(attempt: Attempt) -> str:
+    """Returns the full report on one attempt."""
     verdict = attempt.verdict
     title = f"{status_word(verdict)} {attempt.case}"
     if verdict.outcome is Outcome.SKIPPED:
@@ -156,6 +67,7 @@ def describe(attempt: Attempt) -> str:
 
 
 def tally(attempts: Sequence[Attempt]) -> str:
+    """Counts the attempts by outcome, in one line."""
     words = {"XFAIL": "known to fail", "XPASS": "passed unexpectedly"}
     counts = Counter(status_word(attempt.verdict) for attempt in attempts)
     return ", ".join(f"{count} {words.get(word, word.lower())}" for word, count in counts.items())
@@ -230,3 +142,87 @@ def _logs(folder: Path, cause: Failure | None) -> Iterator[str]:
     yield row("logs", str(shown / COMBINED_LOG))
     if (folder / STACKS).exists():
         yield row("stacks", str(shown / STACKS))
+
+
+def facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
+    """Yields labelled lines on the kernel, stacks, preflight and GPUs, for terminal and page."""
+    if kernel := verdict.kernel:
+        yield "kernel", kernel_in_words(kernel)
+        yield from [("dump", kernel.dump)] if kernel.dump else []
+    if verdict.hang:
+        yield from _of_a_hang(verdict.hang, verdict.gpus)
+    if verdict.preflight and not verdict.preflight.fix:
+        yield "preflight", verdict.preflight.summary
+    for gpu in verdict.gpus:
+        if gpu.events or verdict.is_unexpected_failure:
+            yield "gpu", _gpu(gpu)
+    yield from (("evidence", note) for note in verdict.evidence_notes)
+
+
+def kernel_in_words(kernel: Kernel) -> str:
+    what = shorten(kernel.name, 300) if kernel.name else f"launched in {kernel.launched_in or '?'}"
+    words = [what + (f" ({kernel.source})" if kernel.source else ""), kernel.exception]
+    words += [None if kernel.rank is None else f"rank {kernel.rank}"]
+    words += [None if kernel.device is None else f"its device {kernel.device}"]
+    how = "a rerun's core dump" if kernel.part and kernel.name else f"a {kernel.found_by}"
+    return f"{', '.join(filter(None, words))}; by {how}"
+
+
+def group_in_words(group: StackGroup) -> str:
+    who = ranks(group.ranks) if group.ranks else ", ".join(group.processes)
+    where = f" in {group.place}" if group.place else ""
+    return f"{who}: {group.doing}{where}; {group.state}"
+
+
+def _of_a_hang(hang: Hang, gpus: list[GpuUse]) -> Iterator[tuple[str, str]]:
+    groups = [group for group in hang.groups if group.ranks] or hang.groups
+    for group in groups[:_GROUPS_SHOWN]:
+        is_odd = bool(group.ranks) and group.ranks == hang.odd_ranks
+        yield "odd one" if is_odd else "stack", group_in_words(group)
+        if is_odd and group.place in group.frames:
+            callers = group.frames[group.frames.index(group.place) + 1 :]
+            python = [frame for frame in callers if ".py:" in frame]
+            yield from (("", f"  from {frame}") for frame in python[:_ODD_FRAMES_SHOWN])
+    yield from (("torch", text) for text in hang.collectives)
+    busy = hang.gpu_utilisation
+    if known := [f"GPU {gpu.index} {busy[gpu.uuid]}%" for gpu in gpus if gpu.uuid in busy]:
+        yield "busy", ", ".join(known)
+
+
+def _gpu(gpu: GpuUse) -> str:
+    moments = (("before", gpu.before), ("at most", gpu.peak), ("after", gpu.after))
+    memory = [f"{used / _GIB:.1f} {when}" for when, used in moments if used is not None]
+    who = f"{gpu.index} ({ranks(gpu.ranks)})" if gpu.ranks else str(gpu.index)
+    return "; ".join([f"{who}: GiB in use {', '.join(memory)}", *gpu.events])
+
+
+def acknowledgement(attempt: Attempt) -> Iterator[str]:
+    """Yields the `known_failure` that covers a case's failed shutdown, and nothing wider.
+
+    The YAML is not indented, so that it can be pasted as it is.
+    """
+    if not attempt.verdict.shutdown_failures:
+        return
+    manifest = attempt.manifest
+    scope = {"device": manifest["device"], "versions": _versions(manifest["target"]["version"])}
+    reason = f"Seen in the stop of {attempt.case}."
+    entries: list[dict[str, Any]] = list(manifest["scenario"]["known_failure"])
+    for failure in attempt.verdict.shutdown_failures:
+        entry = scope | {"kind": str(failure.kind), "message": pattern_for(failure.text)}
+        if (entry := entry | {"reason": reason}) not in entries:
+            entries.append(entry)
+    how = "replace the scenario's own with" if manifest["scenario"]["known_failure"] else "add"
+    yield "  " + row("known", f"only the stop failed. To acknowledge exactly that, {how} this:")
+    entries = [{key: value for key, value in entry.items() if value} for entry in entries]
+    yield from as_yaml({"known_failure": entries}).splitlines()
+
+
+def _versions(version: str) -> str | None:
+    """Returns the range of just this version, or None for a build that does not state one."""
+    with suppress(InvalidVersion):
+        parsed = Version(version)
+        release = parsed.base_version
+        # Tomorrow's nightly has another number, but leads to the same release.
+        versions = f"=={release}.*,!={release}" if parsed.is_prerelease else f"=={release}"
+        return versions if in_range(version, versions) else None
+    return None
