@@ -1,4 +1,4 @@
-"""Outputs: sound log-probabilities, and the reference's greedy tokens, but for near-ties."""
+"""The checks of outputs: sound log-probabilities, and the same tokens as the reference's."""
 
 import math
 import re
@@ -33,6 +33,7 @@ class Step(TypedDict):
 
 
 def answers_in(recording: Recording) -> list[RequestEvent]:
+    """Returns the answers to the scenario's `outputs` prompts, by prompt and engine."""
     requests = recording.all(EventKind.REQUEST)
     answers = [r for r in requests if r.fields["stage"] == "outputs" and not r.fields["error"]]
     return sorted(
@@ -40,15 +41,16 @@ def answers_in(recording: Recording) -> list[RequestEvent]:
     )
 
 
-def number_problems(story: RecordedRun) -> Iterator[Problem]:
-    answers = answers_in(story.recording)
-    outputs = story.scenario_keys.get("outputs")
-    if outputs and story.load_done < math.inf:
-        due = len(outputs["prompts"]) * story.topology.dp
-        asked = sum(r.fields["stage"] == "outputs" for r in story.recording.all(EventKind.REQUEST))
+def logprob_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds missing outputs, and log-probabilities or token ids that no model can give."""
+    answers = answers_in(run.recording)
+    outputs = run.scenario_keys.get("outputs")
+    if outputs and run.load_done < math.inf:
+        due = len(outputs["prompts"]) * run.topology.dp
+        asked = sum(r.fields["stage"] == "outputs" for r in run.recording.all(EventKind.REQUEST))
         if asked != due:
             message = f"only {asked} of {due} outputs are on record"
-            yield Problem(Kind.REQUEST_FAILED, story.load_done, message)
+            yield Problem(Kind.REQUEST_FAILED, run.load_done, message)
     if broken := [answer for answer in answers if has_nan(answer)]:
         message = f"log-probabilities are NaN; in {_some_of(broken, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
@@ -57,11 +59,11 @@ def number_problems(story: RecordedRun) -> Iterator[Problem]:
     ]:
         message = f"log-probabilities are missing; in {_some_of(short, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, short[0].time, message)
-    controls = [r for r in story.recording.all(EventKind.REQUEST) if r.fields["stage"] == "control"]
+    controls = [r for r in run.recording.all(EventKind.REQUEST) if r.fields["stage"] == "control"]
     for some in (answers, controls):
-        yield from _impossible_numbers(story, [answer for answer in some if not has_nan(answer)])
-    negative = [r for r in story.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
-    if negative and _has_a_sampler(story):
+        yield from _impossible_numbers(run, [answer for answer in some if not has_nan(answer)])
+    negative = [r for r in run.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
+    if negative and _has_a_sampler(run):
         message = f"token ids are negative (such answers: {len(negative)})"
         yield Problem(Kind.WRONG_OUTPUT, negative[0].time, message)
 
@@ -71,15 +73,15 @@ def _has_negative_ids(answer: RequestEvent) -> bool:
     return is_listed or bool(answer.fields.get("negative_ids"))
 
 
-def _has_a_sampler(story: RecordedRun) -> bool:
-    """That of simulated GPUs computes nothing."""
-    return not any("simulated GPUs" in stand_in for stand_in in story.manifest["stand_ins"])
+def _has_a_sampler(run: RecordedRun) -> bool:
+    """Whether tokens were really sampled. On simulated GPUs the sampler computes nothing."""
+    return not any("simulated GPUs" in stand_in for stand_in in run.manifest["stand_ins"])
 
 
-def _impossible_numbers(story: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
-    if not _has_a_sampler(story):
+def _impossible_numbers(run: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
+    if not _has_a_sampler(run):
         return
-    flags = {canonical_flag(name): value for name, value in story.scenario_keys["args"].items()}
+    flags = {canonical_flag(name): value for name, value in run.scenario_keys["args"].items()}
     are_logits = str(flags.get("logprobs-mode")).endswith("logits")
     flaws = {
         place: flaw
@@ -99,7 +101,10 @@ def _impossible_numbers(story: RecordedRun, answers: Sequence[RequestEvent]) -> 
 
 
 def _impossibility(step: Step, are_logits: bool) -> str | None:
-    """What no weights can give, not even dummy ones. Other tokens may well be ruled out."""
+    """Returns why no weights, not even dummy ones, can give these numbers.
+
+    Tokens other than the chosen one may well be ruled out.
+    """
     listed = [*{**step["top"], step["chosen"]: step["logprob"]}.values()]
     if min(step["logprob"], step["top"].get(step["chosen"], 0)) <= IMPOSSIBLE:
         return "the chosen token's log-probability is minus infinity"
@@ -114,22 +119,33 @@ def _impossibility(step: Step, are_logits: bool) -> str | None:
     return None
 
 
-def figures_without_reference(story: RecordedRun) -> OutputFigures | None:
-    tokens = sum(len(steps_of(answer)) for answer in answers_in(story.recording))
+def reference_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds outputs that differ from those of the reference, if the run has one."""
+    if run.reference and (problem := compare(run, run.reference).problem):
+        yield problem
+
+
+def output_figures(run: RecordedRun) -> OutputFigures | None:
+    if run.reference:
+        return compare(run, run.reference).figures
+    tokens = sum(len(steps_of(answer)) for answer in answers_in(run.recording))
     return OutputFigures(None, tokens) if tokens else None
 
 
 @dataclass
 class OutputComparison:
+    """The result of comparing a run's outputs with a reference's."""
+
     figures: OutputFigures
     problem: Problem | None
 
 
-def compare(story: RecordedRun, reference: Recording) -> OutputComparison:
-    keys = story.scenario_keys["outputs"]
+def compare(run: RecordedRun, reference: Recording) -> OutputComparison:
+    """Compares greedy tokens and log-probabilities with the reference's, up to a near-tie."""
+    keys = run.scenario_keys["outputs"]
     tolerance, figures = keys["tolerance"], OutputFigures(keys["reference"])
     expected = {answer.fields["prompt"]: answer for answer in reversed(answers_in(reference))}
-    answers, flaws, is_telling = answers_in(story.recording), [], False
+    answers, flaws, is_telling = answers_in(run.recording), [], False
     for answer in (answer for answer in answers if not has_nan(answer)):
         pairs = zip(steps_of(answer), steps_of(expected[answer.fields["prompt"]]), strict=False)
         for position, (ours, theirs) in enumerate(pairs, 1):
@@ -150,7 +166,7 @@ def compare(story: RecordedRun, reference: Recording) -> OutputComparison:
     # Without a token to compare, every answer has failed already.
     if figures.tokens and not (flaws or is_telling):  # its second choice would never be refused
         message = "the reference is sure of no token, so nothing could fail; lower the tolerance"
-        problem = Problem(Kind.MACHINE, story.load_done, message, is_machine=True, check=Check.LOAD)
+        problem = Problem(Kind.MACHINE, run.load_done, message, is_machine=True, check=Check.LOAD)
         return OutputComparison(figures, problem)
     if not flaws:
         return OutputComparison(figures, None)
@@ -160,6 +176,7 @@ def compare(story: RecordedRun, reference: Recording) -> OutputComparison:
 
 
 def _other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool) -> str | None:
+    """Returns how the texts of two answers with the same tokens differ, if they do."""
     mine, other = ours.fields.get("text"), theirs.fields.get("text")
     if mine is None or other is None or len(steps_of(ours)) != len(steps_of(theirs)):
         return None
@@ -173,7 +190,7 @@ def _other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool) ->
 
 
 def largest_difference(one: RequestEvent, other: RequestEvent) -> float:
-    """Between two answers, for as long as they continue one text."""
+    """Returns the largest gap in log-probability, up to where two answers' tokens differ."""
     largest = 0.0
     for ours, theirs in zip(steps_of(one), steps_of(other), strict=False):
         largest = max(largest, _difference(ours, theirs))
@@ -183,7 +200,10 @@ def largest_difference(one: RequestEvent, other: RequestEvent) -> float:
 
 
 def _difference(ours: Step, theirs: Step) -> float:
-    """Where the tokens differ, each side must have found the other's almost as likely."""
+    """Returns the gap in log-probability between two steps.
+
+    Where the tokens differ, each side must have found the other's almost as likely.
+    """
     return float(
         max(
             abs(ours["logprob"] - theirs["logprob"]),
@@ -194,12 +214,13 @@ def _difference(ours: Step, theirs: Step) -> float:
 
 
 def _at_most(step: Step, token: str) -> float:
-    """A token that is not listed is no likelier than the last that is."""
+    """Returns a bound on a token's log-probability: if unlisted, that of the last one listed."""
     listed = {**step["top"], step["chosen"]: step["logprob"]}
     return float(listed.get(token, min(listed.values())))
 
 
 def _lead(step: Step) -> float:
+    """Returns by how much the chosen token is likelier than the next."""
     others = [logprob for token, logprob in step["top"].items() if token != step["chosen"]]
     return float(step["logprob"] - max(others, default=step["logprob"]))
 
