@@ -35,11 +35,12 @@ def state_in_words(process: ProcessStateFields) -> str:
     return state + where + cpu
 
 
-def add_hang(verdict: Verdict, story: RecordedRun) -> None:
-    root, taken = verdict.root_cause, story.recording.first(EventKind.STACKS)
+def add_hang(verdict: Verdict, run: RecordedRun) -> None:
+    """Adds the grouped stacks to the verdict, and blames the odd rank if none is named yet."""
+    root, taken = verdict.root_cause, run.recording.first(EventKind.STACKS)
     if not (root and taken):
         return
-    groups = _groups(taken.fields["processes"], story)
+    groups = _groups(taken.fields["processes"], run)
     odd = odd_group([group for group in groups if group.ranks])
     groups.sort(key=lambda group: (group is not odd, not group.ranks, group.ranks))
     apart = list(_collectives_apart(taken.fields["collectives"]))
@@ -56,12 +57,12 @@ def add_hang(verdict: Verdict, story: RecordedRun) -> None:
         verdict.next_steps = ["Attach the folder stacks/ to a report: it has every thread."]
     if odd and len(odd.ranks) == 1 and root.rank is None:
         root.rank, root.ranks = odd.ranks[0], odd.ranks
-        root.position = story.roster.position(root.rank) or None
+        root.position = run.roster.position(root.rank) or None
 
 
-def only_waiting(story: RecordedRun) -> set[tuple[int, int]]:
-    """The nodes and pids of those that the stacks show waiting, which some do by spinning."""
-    taken = story.recording.first(EventKind.STACKS)
+def only_waiting(run: RecordedRun) -> set[tuple[int, int]]:
+    """Returns the node and pid of each process whose stack shows it waiting, even by spinning."""
+    taken = run.recording.first(EventKind.STACKS)
     return {
         (found["node"], found["pid"])
         for found in (taken.fields["processes"] if taken else ())
@@ -69,8 +70,8 @@ def only_waiting(story: RecordedRun) -> set[tuple[int, int]]:
     }
 
 
-def compile_notes(story: RecordedRun) -> list[str]:
-    waits_past_stall = story.recording.all(EventKind.COMPILING)
+def compile_notes(run: RecordedRun) -> list[str]:
+    waits_past_stall = run.recording.all(EventKind.COMPILING)
     return [
         f"vLLM was silent for over {event.fields['seconds']:g} s (timeouts.stall) "
         f"while it compiled: {event.fields['sign']}"
@@ -79,7 +80,10 @@ def compile_notes(story: RecordedRun) -> list[str]:
 
 
 def odd_group(groups: Sequence[StackGroup]) -> StackGroup | None:
-    """Whoever waits for a peer is not the cause. Of the rest, it is the one in the minority."""
+    """Returns the ranks that most likely cause the hang.
+
+    Whoever waits for a peer is not the cause. Of the rest, it is the group in the minority.
+    """
     if frozen := [group for group in groups if group.doing == FROZEN]:
         return frozen[0] if len(frozen) == 1 else None
     if len(groups) < 2 or any(group.doing == UNKNOWN for group in groups):
@@ -96,11 +100,11 @@ def _suspicion(group: StackGroup) -> tuple[int, bool]:
     return len(group.ranks), group.doing == IDLE
 
 
-def _groups(processes: Sequence[StackFields], story: RecordedRun) -> list[StackGroup]:
+def _groups(processes: Sequence[StackFields], run: RecordedRun) -> list[StackGroup]:
     groups: dict[object, StackGroup] = {}
     for found in processes:
-        process = story.roster.get(found["node"], found["pid"])
-        rank, (doing, settled) = story.roster.rank(process), _doing(found)
+        process = run.roster.get(found["node"], found["pid"])
+        rank, (doing, settled) = run.roster.rank(process), _doing(found)
         python = [frame for frame in settled if frame[2] is not None]
         place = frame_in_words(python[0]) if python else None
         frames = list(map(frame_in_words, found["frames"]))
@@ -110,13 +114,16 @@ def _groups(processes: Sequence[StackFields], story: RecordedRun) -> list[StackG
             (rank is None, doing, path),
             StackGroup([], [], doing, state_in_words(found), place, frames),
         )
-        group.processes.append(story.roster.label(process))
+        group.processes.append(run.roster.label(process))
         group.ranks = sorted([*group.ranks, *([] if rank is None else [rank])])
     return list(groups.values())
 
 
 def _doing(process: StackFields) -> tuple[str, Sequence[Frame]]:
-    """And its frames from the wait outwards, since a process that polls is caught anywhere."""
+    """Returns what a process is doing, and its frames from the wait outwards.
+
+    The inner frames are left out, since a process that polls is caught anywhere.
+    """
     frames = process["frames"]
     if process["state"] == "T":
         return FROZEN, frames
@@ -131,6 +138,7 @@ def _doing(process: StackFields) -> tuple[str, Sequence[Frame]]:
 
 
 def _collectives_apart(by_rank: Mapping[str, Sequence[LastCollectiveFields]]) -> Iterator[str]:
+    """Describes each process group whose ranks are within or at different collectives."""
     by_group: dict[str, dict[str, list[str]]] = {}
     for rank in sorted(by_rank, key=lambda rank: (len(rank), rank)):
         for last in by_rank[rank]:
@@ -147,4 +155,5 @@ def _why_no_stack(trouble: str) -> str:
     if "does not run" in trouble:
         return f"No stacks: {trouble}. `pip install py-spy` beside the harness brings it"
     is_refused = "permi" in trouble.lower() or "EPERM" in trouble
-    return f"No stack of a process: {trouble.rstrip('.')}{_MAY_NOT_TRACE * is_refused}"
+    advice = _MAY_NOT_TRACE if is_refused else ""
+    return f"No stack of a process: {trouble.rstrip('.')}{advice}"
