@@ -1,11 +1,14 @@
-"""The process that runs cases for a program, and the program's end of the line to it.
+"""The child process that runs cases for the Python API, and the caller's connection to it.
 
-Apart from the program, a case keeps its own signals and its own time: it is watched also while
-the program stands in a debugger, and it ends when the program does.
+In a process of its own, a case has its own signal handlers. It is watched even while the caller
+is stopped in a debugger, and it ends when the caller does.
 """
 
+import json
+import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,8 +22,12 @@ from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.terminal import describe
 from harness.api.result import Result, result_of
 from harness.core.errors import MachineError, UsageError
+from harness.core.text import logger, shorten
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
+
+_LONGEST_MESSAGE = 10_000  # characters, which fit a packet however JSON escapes them
+_PACKET_BYTES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -32,16 +39,24 @@ class RunRequest:
 
 
 class RunnerProcess:
+    """The caller's handle on the child process."""
+
     def __init__(self, order: RunRequest) -> None:
         self._line, theirs = Pipe()
-        with theirs:
+        # In packets, so that the records of cases that run at once cannot mix.
+        log, their_log = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, their_log:
+            descriptors = (theirs.fileno(), their_log.fileno())
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"import {__name__} as m; m.main({theirs.fileno()})"],
+                [sys.executable, "-P", "-c", f"import {__name__} as m; m.main{descriptors}"],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the program's to pass on
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C is the caller's to pass on
             )
-        self._line.send(order)
+        log.setblocking(True)  # whatever default timeout the caller has set
+        self._log_reader = threading.Thread(target=_receive_log, args=[log], daemon=True)
+        self._log_reader.start()
+        self._line.send((order, logger.getEffectiveLevel(), bool(logger.handlers)))
 
     def __enter__(self) -> Self:
         return self
@@ -52,6 +67,7 @@ class RunnerProcess:
             self._process.terminate()
         self._process.wait()
         self._line.close()
+        self._log_reader.join(timeout=5)
 
     def hear(self) -> Any:
         try:
@@ -69,10 +85,34 @@ class RunnerProcess:
             self._line.send(None)
 
 
-def main(descriptor: int) -> None:
+class _LogSender(logging.Handler):
+    """Sends the child's log records to the caller, whose logger has handlers for them."""
+
+    def __init__(self, log: socket.socket) -> None:
+        super().__init__()
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = shorten(record.getMessage(), _LONGEST_MESSAGE)
+        with suppress(OSError):  # the caller has gone, and the clean-up must go on
+            self._log.send(json.dumps([record.levelno, message]).encode())
+
+
+def _receive_log(log: socket.socket) -> None:
+    with log:
+        while packet := log.recv(_PACKET_BYTES):
+            logger.log(*json.loads(packet))
+
+
+def main(descriptor: int, log_descriptor: int) -> None:
+    """Runs one request in the child, and sends back its results or its error."""
     line, has_left = Connection(descriptor), threading.Event()
     os.set_inheritable(descriptor, False)
-    order = line.recv()
+    os.set_inheritable(log_descriptor, False)
+    order, log_level, has_handlers = line.recv()
+    logger.setLevel(log_level)
+    if has_handlers:
+        logger.addHandler(_LogSender(socket.socket(fileno=log_descriptor)))
 
     def listen() -> None:
         with suppress(EOFError, OSError):

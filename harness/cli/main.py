@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -25,13 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         sys.stdout.flush()
     except UsageError as error:
-        progress(str(error))
+        progress(str(error), logging.ERROR)
         return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (MachineError, OSError) as error:
-        progress(f"error: {error}")
+        progress(f"error: {error}", logging.ERROR)
         return 3
     except KeyboardInterrupt as interrupt:
         return 128 + int(getattr(interrupt, "number", signal.SIGINT))

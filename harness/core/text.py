@@ -1,12 +1,14 @@
-"""Helpers for text: reading what people wrote, and writing what they read."""
+"""Decoding files, formatting messages, and the `harness` logger."""
 
+import codecs
 import json
+import logging
 import math
 import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
@@ -18,11 +20,10 @@ ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
-_label = ""
-
-
 _Result = TypeVar("_Result")
 _LONGEST_REMEMBERED = 1000
+_label = ""
+logger = logging.getLogger("harness")
 
 
 #: Small helpers for text that people read.
@@ -33,15 +34,32 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], ANSI_ESCAPE.sub("", text))
 
 
+def _print_unless_handled(record: logging.LogRecord) -> bool:
+    """Prints a record to stderr and drops it, unless a program has given the logger a handler.
+
+    With a handler of our own, each line would show twice: records also reach the root logger's
+    handlers, and pytest adds its handlers even to a logger that does not propagate.
+    """
+    if logger.handlers:
+        return True
+    print(printable(record.getMessage()) + "\n", end="", file=sys.stderr, flush=True)
+    return False
+
+
+logger.addFilter(_print_unless_handled)
+logger.setLevel(logger.level or logging.INFO)  # a program may have set it before this import
+
+
 def label_progress(label: str) -> None:
-    """Where several cases run at once, an indented line has to say whose it is."""
+    """Puts a case's name before this process's indented lines, for when several run at once."""
     global _label
     _label = f"  {label}:"
 
 
-def progress(message: str) -> None:
+def progress(message: str, level: int = logging.INFO) -> None:
+    """Logs a message for the user, with its control characters escaped."""
     message = _label + message[1:] if _label and message.startswith("  ") else message
-    print(printable(message) + "\n", end="", file=sys.stderr, flush=True)
+    logger.log(level, printable(message), stacklevel=2)
 
 
 def shorten(text: str, limit: int) -> str:
@@ -99,7 +117,7 @@ def require_file(file: Path) -> None:
 
 
 def read_text(file: Path, what: str, most_mib: int) -> str:
-    """From UTF-8, UTF-16 or UTF-32, with a plain line feed for each kind of line end."""
+    """Returns a small file's text with LF line ends, or raises a UsageError that says why not."""
     require_file(file)
     try:
         if file.stat().st_size > most_mib << 20:
@@ -109,10 +127,29 @@ def read_text(file: Path, what: str, most_mib: int) -> str:
         cause = getattr(error, "strerror", error)
         raise UsageError(f"{file}: cannot read the {what}: {cause}") from error
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = content.decode(_encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UsageError(
             f"{file}:{line}: this line is not UTF-8; save the file as UTF-8"
         ) from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Converts a stream to UTF-8 without a byte-order mark. UTF-8 passes as it is, valid or not."""
+    rest, start = iter(chunks), b""
+    while len(start) < 4 and (chunk := next(rest, b"")):
+        start += chunk
+    encoding = _encoding_of(start)
+    if not encoding.startswith("utf-8"):
+        decode = codecs.getincrementaldecoder(encoding)(errors="replace").decode
+        start, rest = decode(start).encode(), (decode(chunk).encode() for chunk in rest)
+    yield start.removeprefix(codecs.BOM_UTF8)
+    yield from rest
+
+
+def _encoding_of(start: bytes) -> str:
+    """Tells UTF-8, UTF-16 and UTF-32 apart by a file's first four bytes."""
+    # A log that was rotated while open starts with zeros, and is no UTF-32.
+    return json.detect_encoding(start) if start[:4].strip(b"\0") else "utf-8"

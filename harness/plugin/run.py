@@ -168,7 +168,7 @@ class CaseRunner(_Owner):
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> bool | None:
-        """The scheduler sends each case twice, and says why."""
+        """Runs a case once, though it arrives twice. `CaseScheduler` says why it does."""
         if not (self._shared and isinstance(item, CaseItem)):
             return None
         if nextitem is item:

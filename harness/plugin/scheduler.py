@@ -13,10 +13,12 @@ _Node = Any  # xdist's WorkerController
 
 
 class CaseScheduler:
-    """Ordinary tests go first, each file or xdist_group to one worker.
+    """Sends ordinary tests first, each file or xdist_group to one worker, and then the cases.
 
-    A worker starts an item only once it knows the next one. So every case is sent twice, and
-    the worker passes over the second.
+    Every case is sent twice, and the worker skips the second. An xdist worker starts an item only
+    once it has the next one or is told to shut down, and no hook or option changes that. Sending
+    the next case early would tie it to a busy worker while its GPUs are free, and a worker that
+    was shut down takes no further case.
     """
 
     def __init__(self, session: Session, usual: Any, collected: Path) -> None:

@@ -1,5 +1,6 @@
 """Finding scenarios by name, in the user's project and in the bundled catalogue."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,7 +19,9 @@ def select_cases(project: Project, names: Sequence[str]) -> list[Case]:
     bundled = _files_in([bundled_folder()])
     if not names:
         for file in sorted({*candidates} - {*own}):
-            progress(f"{file}: passed over, since it does not look like a scenario")
+            progress(
+                f"{file}: passed over, since it does not look like a scenario", logging.WARNING
+            )
         names = [str(file) for file in own or bundled]
     cases: dict[str, Case] = {}
     problems = []

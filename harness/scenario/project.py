@@ -100,7 +100,11 @@ def searchable_yaml(file: Path | str, limit: int = 1 << 20) -> bytes:
 
 
 def searchable_text(file: Path | str, limit: int = 1 << 20) -> bytes:
-    """In lower case, with a line end before every line, and with UTF-16's ASCII as plain ASCII."""
+    """Returns a file's bytes for a search for keys: in lower case, with LF before every line.
+
+    Nothing is decoded. Without its zeros, a key is found even in a file of mixed encodings, which
+    is then refused with a cause instead of being passed over.
+    """
     with open(file, "rb", buffering=0) as stream:
         content = stream.read(limit)
     return b"\n" + content.lstrip(b"\xef\xbb\xbf\xfe\xff").replace(b"\0", b"").lower()

@@ -1,6 +1,5 @@
 """A diff, or a clone's own changes, that has been read and found fit to lay over a build."""
 
-import codecs
 import hashlib
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from harness.core import cache
 from harness.core.errors import MachineError, UsageError
+from harness.core.text import as_utf8
 
 PACKAGE = "vllm"
 _NOT_SHIPPED = ("tests", "docs", "examples", "benchmarks", "tools", ".github", ".buildkite")
@@ -227,9 +227,7 @@ def some_of(paths: list[str]) -> str:
 
 def _as_git_wrote_it(content: bytes) -> bytes:
     """Undoes what editors, terminals and Windows do to a diff."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", errors="replace").encode()
-    content = content.removeprefix(codecs.BOM_UTF8)
+    content = b"".join(as_utf8([content]))
     if re.search(rb"^\x1b\[[0-9;]*m(@@|diff) ", content, re.MULTILINE):
         content = _COLOUR.sub(b"", content)
     # In the diff of a file that has CRLF itself, the headers have none.

@@ -2,10 +2,12 @@
 
 import inspect
 import json
+import logging
 import signal
 import subprocess
 import sys
 import urllib.request
+from logging.handlers import BufferingHandler
 
 import pytest
 from junitparser import JUnitXml
@@ -187,3 +189,20 @@ class TestFixture:
         assert (done.returncode, events(recording, "load-done")) == (2, [])
         assert harness.diagnose(recording).root_cause.kind == "interrupted"
         assert JUnitXml.fromfile("own.xml").errors == 1
+
+
+def test_the_callers_logger_controls_the_progress_of_a_run(bench, options, capfd, monkeypatch):
+    bench.scenario()
+    assert harness.run_scenario("case", **options)
+    assert capfd.readouterr().err.count("Starting case") == 1
+
+    logger, handler = logging.getLogger("harness"), BufferingHandler(1000)
+    logger.setLevel(logging.WARNING)
+    try:
+        assert harness.run_scenario("case", **options)
+    finally:
+        logger.setLevel(logging.INFO)
+    monkeypatch.setattr(logger, "handlers", [handler])
+    assert harness.run_scenario("case", **options)
+    assert capfd.readouterr().err == ""
+    assert sum("Starting case" in record.getMessage() for record in handler.buffer) == 1

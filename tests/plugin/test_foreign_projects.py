@@ -98,6 +98,7 @@ def test_a_pyproject_that_is_broken_for_others_is_their_business(tmp_path, conte
         "[tool.vllm_harness]\n",
         "[[tool.vllm-harness]]\n",
         "[tool.vllm-harness]\n".encode("utf-16"),
+        b"[tool.x]\n" + "[tool.vllm-harness]\n".encode("utf-16-le"),  # PowerShell's >>
     ],
 )
 def test_a_table_of_ours_that_cannot_be_read_is_never_ignored(tmp_path, content):

@@ -1,14 +1,13 @@
 """A log's bytes, unpacked and in UTF-8, in blocks of whole lines."""
 
-import codecs
 import gzip
 import io
-import json
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
 from harness.core.errors import UsageError
+from harness.core.text import as_utf8
 
 READ_SIZE = 1 << 18
 LONGEST_PIECE = 1 << 20
@@ -29,28 +28,13 @@ class Source:
     def blocks(self) -> Iterator[bytes]:
         """Each ends with a line, but for the pieces of an overlong line and the file's last."""
         rest = b""
-        for chunk in self._recoded():
+        for chunk in as_utf8(self._unpacked()):
             rest += chunk
             if cut := rest.rfind(b"\n") + 1 or (len(rest) if len(rest) >= LONGEST_PIECE else 0):
                 yield rest[:cut]
                 rest = rest[cut:]
         if rest:
             yield rest
-
-    def _recoded(self) -> Iterator[bytes]:
-        chunks = self._unpacked()
-        start = b""
-        while len(start) < 4 and (chunk := next(chunks, b"")):
-            start += chunk
-        # A log that was rotated while open starts with zeros, and is no UTF-32.
-        encoding = json.detect_encoding(start) if start[:4].strip(b"\0") else "utf-8"
-        if encoding.startswith("utf-8"):
-            yield start.removeprefix(codecs.BOM_UTF8)
-            yield from chunks
-            return
-        decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-        yield decoder.decode(start).encode()
-        yield from (decoder.decode(chunk).encode() for chunk in chunks)
 
     def _unpacked(self) -> Iterator[bytes]:
         start = self._stream.read(16)
