@@ -32,21 +32,23 @@ _PACKET_BYTES = 1 << 17
 
 @dataclass(frozen=True)
 class RunRequest:
+    """The cases that the child process is to run, and their settings."""
+
     cases: list[Case]
     settings: Settings
-    is_for_a_guest: bool = False
+    is_for_external_client: bool = False
     shares_taken: int = 0  # by the program's other servers
 
 
 class RunnerProcess:
     """The caller's handle on the child process."""
 
-    def __init__(self, order: RunRequest) -> None:
-        self._line, theirs = Pipe()
+    def __init__(self, request: RunRequest) -> None:
+        self._connection, child_end = Pipe()
         # In packets, so that the records of cases that run at once cannot mix.
-        log, their_log = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, their_log:
-            descriptors = (theirs.fileno(), their_log.fileno())
+        log, child_log = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with child_end, child_log:
+            descriptors = (child_end.fileno(), child_log.fileno())
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as m; m.main{descriptors}"],
                 stdin=subprocess.DEVNULL,
@@ -56,22 +58,23 @@ class RunnerProcess:
         log.setblocking(True)  # whatever default timeout the caller has set
         self._log_reader = threading.Thread(target=_receive_log, args=[log], daemon=True)
         self._log_reader.start()
-        self._line.send((order, logger.getEffectiveLevel(), bool(logger.handlers)))
+        self._connection.send((request, logger.getEffectiveLevel(), bool(logger.handlers)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        """When this returns, nothing is left running."""
+        """Waits for the child, so that nothing is left running."""
         if kind:
             self._process.terminate()
         self._process.wait()
-        self._line.close()
+        self._connection.close()
         self._log_reader.join(timeout=5)
 
-    def hear(self) -> Any:
+    def receive(self) -> Any:
+        """Returns the child's next message, or raises the error that it sent."""
         try:
-            message = self._line.recv()
+            message = self._connection.recv()
         except (EOFError, OSError):
             raise MachineError(
                 f"the harness's process ended with code {self._process.wait()}, and no verdict"
@@ -80,9 +83,10 @@ class RunnerProcess:
             raise message
         return message
 
-    def let_go(self) -> None:
+    def release_server(self) -> None:
+        """Tells the child that the caller has finished with the server."""
         with suppress(OSError):  # after a crash, the verdict is already waiting
-            self._line.send(None)
+            self._connection.send(None)
 
 
 class _LogSender(logging.Handler):
@@ -106,10 +110,10 @@ def _receive_log(log: socket.socket) -> None:
 
 def main(descriptor: int, log_descriptor: int) -> None:
     """Runs one request in the child, and sends back its results or its error."""
-    line, has_left = Connection(descriptor), threading.Event()
+    connection, is_released = Connection(descriptor), threading.Event()
     os.set_inheritable(descriptor, False)
     os.set_inheritable(log_descriptor, False)
-    order, log_level, has_handlers = line.recv()
+    request, log_level, has_handlers = connection.recv()
     logger.setLevel(log_level)
     if has_handlers:
         logger.addHandler(_LogSender(socket.socket(fileno=log_descriptor)))
@@ -117,41 +121,46 @@ def main(descriptor: int, log_descriptor: int) -> None:
     def listen() -> None:
         with suppress(EOFError, OSError):
             while True:
-                line.recv()
-                has_left.set()
+                connection.recv()
+                is_released.set()
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     threading.Thread(target=listen, daemon=True).start()
     with suppress(KeyboardInterrupt, BrokenPipeError):
         try:
-            line.send([_result(attempt) for attempt in _carry_out(order, line, has_left)])
+            connection.send(
+                [_result(attempt) for attempt in _run(request, connection, is_released)]
+            )
         except UsageError as error:
-            line.send(UsageError(str(error)))
+            connection.send(UsageError(str(error)))
         except (MachineError, OSError) as error:
-            line.send(MachineError(str(error)))
+            connection.send(MachineError(str(error)))
 
 
-def _carry_out(order: RunRequest, line: Connection, has_left: threading.Event) -> list[Attempt]:
+def _run(
+    request: RunRequest, connection: Connection, is_released: threading.Event
+) -> list[Attempt]:
     from harness.run.pool import run_all
     from harness.run.session import Session
     from harness.run.stages import ExternalClient
 
-    session = Session(order.settings)
-    if order.is_for_a_guest:
-        queue = session.queue(order.cases)
+    session = Session(request.settings)
+    if request.is_for_external_client:
+        queue = session.queue(request.cases)
         share = queue.waiting[0].share
-        if order.shares_taken and order.shares_taken + share > queue.capacity:
+        if request.shares_taken and request.shares_taken + share > queue.capacity:
             raise UsageError(
-                f"{order.cases[0].id} would wait for ever for the devices of this program's "
+                f"{request.cases[0].id} would wait for ever for the devices of this program's "
                 "other servers; end those first"
             )
-        session.begin(order.cases)
+        session.begin(request.cases)
         session.run(
-            order.cases[0], ExternalClient(lambda at: line.send((at, share)), has_left.is_set)
+            request.cases[0],
+            ExternalClient(lambda at: connection.send((at, share)), is_released.is_set),
         )
     else:
-        session.begin(order.cases)
-        run_all(session, order.cases, None, lambda _: None)
+        session.begin(request.cases)
+        run_all(session, request.cases, None, lambda _: None)
     session.results.end()
     return session.results.in_order
 

@@ -11,6 +11,8 @@ from harness.core.verdict import Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class RootCause:
+    """The first failure of a run: its kind, its rank and its line in the log."""
+
     kind: str
     rank: int | None
     phase: Literal["startup", "serving", "shutdown"] | None
@@ -21,6 +23,8 @@ class RootCause:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The verdict on one attempt at a case, or on a log."""
+
     case: str | None  # None in a diagnosis
     outcome: Literal["passed", "failed", "error", "skipped", "unknown"]
     expected: bool  # it failed, and only as its scenario's known_failure says
@@ -35,13 +39,15 @@ class Result:
         return self.outcome == "passed"
 
     def __bool__(self) -> bool:
-        """So that `assert result` cannot hide a failure."""
+        """Is true only for a pass, so that `assert result` cannot hide a failure."""
         return self.passed
 
 
 class Results(list[Result]):
+    """The results of all attempts of a run."""
+
     def __bool__(self) -> bool:
-        """As the command's exit code, so that `assert run_scenario(...)` cannot hide a failure."""
+        """Follows the command's exit code, so that an `assert` cannot hide a failure."""
         ran = [result for result in self if result.outcome != "skipped"]
         return bool(ran) and all(result.passed or result.expected for result in ran)
 

@@ -20,15 +20,11 @@ from harness.scenario.settings import Settings, load_settings
 
 StrPath = str | os.PathLike[str]
 
-
 _shares_taken: list[int] = []
 
 
-#: Keyword arguments as a run's settings, and names as its cases.
-
-
 class Options(TypedDict, total=False):
-    """Each is the command's option of that name. The defaults come from pyproject.toml."""
+    """The command's options that the API takes. Their defaults come from pyproject.toml."""
 
     vllm: str
     runtime: Literal["docker", "local", "slurm"]
@@ -41,7 +37,45 @@ class Options(TypedDict, total=False):
     results: StrPath
 
 
+@dataclass(kw_only=True)
+class Server:
+    """A running vLLM server that the caller can send requests to."""
+
+    url: str  # such as http://127.0.0.1:20016, without /v1
+    model: str  # the name to ask for
+    api_key: str | None = field(repr=False)
+    recording: Path
+    result: Result | None = None  # once it has been stopped and judged
+
+
+def run_scenario(scenario: StrPath, **options: Unpack[Options]) -> list[Result]:
+    """Run a scenario, one case, a file or a folder. A failure is a result, and is not raised."""
+    with RunnerProcess(RunRequest(*choose(scenario, options))) as runner:
+        return Results(runner.receive())
+
+
+def serve(case: StrPath, **options: Unpack[Options]) -> AbstractContextManager[Server]:
+    """Start one case's server for a `with` block, after which it gets its load and is stopped.
+
+    Raises NotPassed, at the start or at the end of the block, unless the case passes.
+    """
+    cases, settings = choose(case, options)
+    if len(cases) > 1:
+        raise UsageError(f"name one case to serve: {', '.join(case.id for case in cases)}")
+    return serving(cases[0], settings)
+
+
+def diagnose(
+    log: StrPath, *more: StrPath, rules: StrPath | None = None, strict: bool = False
+) -> Result:
+    """Name the root cause in the logs of one run, or in a recording."""
+    names = [os.fspath(name) for name in (log, *more)]
+    verdict, report = diagnosis_of(names, Path(rules) if rules else None, is_strict=strict)
+    return result_of(verdict, report, None, find_recording(names))
+
+
 def choose(scenario: StrPath, options: Options) -> tuple[list[Case], Settings]:
+    """Returns the cases that a name selects, and the settings that the options give."""
     known = {option.attribute: option for option in OPTIONS if option.in_api}
     for name, value in options.items():
         if name not in known:
@@ -60,66 +94,26 @@ def _check_type(option: Option, value: object) -> None:
             raise UsageError(f"{name} cannot be '{value}'; {fix}")
         return
     if option.metavar is None:
-        fits, wanted = isinstance(value, bool), "True or False"
+        fits, expected = isinstance(value, bool), "True or False"
     elif option.is_path:
-        fits, wanted = isinstance(value, str | os.PathLike), "a path"
+        fits, expected = isinstance(value, str | os.PathLike), "a path"
     else:  # as a number, the version 0.30 would be 0.3
-        fits, wanted = isinstance(value, str), "text"
+        fits, expected = isinstance(value, str), "text"
     if not fits:
-        raise UsageError(f"{name} takes {wanted}, not {value!r}")
-
-
-#: Judging logs or a recording.
-
-
-def diagnose(
-    log: StrPath, *more: StrPath, rules: StrPath | None = None, strict: bool = False
-) -> Result:
-    """Name the root cause in the logs of one run, or in a recording."""
-    names = [os.fspath(name) for name in (log, *more)]
-    verdict, report = diagnosis_of(names, Path(rules) if rules else None, is_strict=strict)
-    return result_of(verdict, report, None, find_recording(names))
-
-
-#: Running a scenario, and serving one of its cases to the caller's own requests.
-
-
-@dataclass(kw_only=True)
-class Server:
-    url: str  # such as http://127.0.0.1:20016, without /v1
-    model: str  # the name to ask for
-    api_key: str | None = field(repr=False)
-    recording: Path
-    result: Result | None = None  # once it has been stopped and judged
-
-
-def run_scenario(scenario: StrPath, **options: Unpack[Options]) -> list[Result]:
-    """Run a scenario, one case, a file or a folder. A failure is a result, and is not raised."""
-    with RunnerProcess(RunRequest(*choose(scenario, options))) as host:
-        return Results(host.hear())
-
-
-def serve(case: StrPath, **options: Unpack[Options]) -> AbstractContextManager[Server]:
-    """Start one case's server for a `with` block, after which it gets its load and is stopped.
-
-    Raises NotPassed, at the start or at the end of the block, unless the case passes.
-    """
-    cases, settings = choose(case, options)
-    if len(cases) > 1:
-        raise UsageError(f"name one case to serve: {', '.join(case.id for case in cases)}")
-    return serving(cases[0], settings)
+        raise UsageError(f"{name} takes {expected}, not {value!r}")
 
 
 @contextmanager
 def serving(case: Case, settings: Settings) -> Iterator[Server]:
+    """Starts a case's server for a `with` block, and judges the case when the block ends."""
     if case.scenario.entrypoint != "serve" or case.scenario.shutdown.when == "startup":
         raise UsageError(f"{case.id} never has a running server")
-    # Apart from the other runs, since with a guest's requests it is no part of their history.
+    # Apart from the other runs, since with the caller's requests it is no part of their history.
     settings = settings.model_copy(update={"results": settings.results / "served"})
-    with RunnerProcess(RunRequest([case], settings, True, sum(_shares_taken))) as host:
-        if isinstance(heard := host.hear(), list):
-            raise NotPassed(heard[0])
-        address, share = heard
+    with RunnerProcess(RunRequest([case], settings, True, sum(_shares_taken))) as runner:
+        if isinstance(message := runner.receive(), list):
+            raise NotPassed(message[0])
+        address, share = message
         server = Server(**address._asdict())
         _shares_taken.append(share)
         try:
@@ -127,16 +121,16 @@ def serving(case: Case, settings: Settings) -> Iterator[Server]:
         except (KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
         except BaseException:  # a crash of the server may be what explains it
-            _judge(server, host)
+            _judge(server, runner)
             raise
         else:
-            _judge(server, host)
+            _judge(server, runner)
         finally:
             _shares_taken.remove(share)
 
 
-def _judge(server: Server, host: RunnerProcess) -> None:
-    host.let_go()
-    (server.result,) = (result,) = host.hear()
+def _judge(server: Server, runner: RunnerProcess) -> None:
+    runner.release_server()
+    (server.result,) = (result,) = runner.receive()
     if not result.passed:
         raise NotPassed(result)

@@ -4,14 +4,9 @@ from argparse import ArgumentParser
 
 _END = "a release, community-cpu:RELEASE, a date, or with --repo a commit"
 
-
 _FILES = "summary.md, report.html and junit.xml"
 
-
 TRUST = "run someone else's recording or bundle without being asked"
-
-
-#: The arguments of `bisect`, apart from its code, which is slow to import.
 
 
 def add_bisect(parser: ArgumentParser) -> None:
@@ -30,7 +25,7 @@ def add_bisect(parser: ArgumentParser) -> None:
     add("--versions", metavar="A,B,C", help="these targets, oldest first, in place of releases")
     add("--repo", metavar="DIR", help="a clone of vLLM, to go on from releases to commits")
     add("--image-template", metavar="REF", help="your own images, such as 'team/vllm:{version}'")
-    add("--find-fix", action="store_true", help="--bad is the older end; find what mended it")
+    add("--find-fix", action="store_true", help="--bad is the older end; find what fixed it")
     add("--sample", type=int, metavar="N", help="if both ends pass, try N commits between them")
 
     add = parser.add_argument_group("when to stop").add_argument
@@ -46,9 +41,6 @@ def add_bisect(parser: ArgumentParser) -> None:
     )
     add("--fresh", action="store_true", help="set an earlier search's journal aside")
     add("--estimate", action="store_true", help="show the candidates and the cost, and run nothing")
-
-
-#: The arguments of `report` and `compare`, apart from their code, which is slow to import.
 
 
 def add_report_and_compare(report: ArgumentParser, compare: ArgumentParser) -> None:
@@ -69,9 +61,6 @@ def add_report_and_compare(report: ArgumentParser, compare: ArgumentParser) -> N
     compare.add_argument("earlier", metavar="A", help="a run's folder, or one that holds shards")
     compare.add_argument("later", metavar="B", help="the run that is judged beside it")
     compare.add_argument("--out", metavar="DIR", help=f"write {_FILES} there")
-
-
-#: The arguments of `import`, `shrink`, `explore` and `bundle`, apart from their slow code.
 
 
 def add_import(parser: ArgumentParser) -> None:

@@ -26,6 +26,7 @@ def settings(options: Namespace) -> Settings:
 
 
 def refuse(mistakes: Mapping[str, object]) -> None:
+    """Raises a UsageError with each message whose condition is true."""
     if found := [message for message, applies in mistakes.items() if applies]:
         raise UsageError("\n".join(found))
 
@@ -35,6 +36,7 @@ def print_json(value: object) -> None:
 
 
 def run_json(results: "ResultsFolder") -> dict[str, object]:
+    """Returns what `run --json` prints: the run's summary with every verdict."""
     summary = results.summary()
     attempts = [
         entry | {"verdict": attempt.verdict.as_json()}

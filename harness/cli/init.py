@@ -39,76 +39,14 @@ _FILES = {
     "setup.cfg": "tool:pytest",
 }
 
-
 _STARTER = "my_model.yaml"
 _SCHEMA = "scenario.schema.json"
 
 
-#: What a project's pytest settings need, for plain `pytest` to collect a folder.
-#:
-#: They are read and not tried, since to collect is to run the project's own code.
-
-
-def changes_to_reach(folder: Path, start: Path) -> Iterator[str]:
-    """`start` is where pytest is run, at or above `folder`."""
-    try:
-        file, settings = next(_settings_above(start), (start / "pytest.ini", {}))
-        paths, options = _words(settings, "testpaths"), _words(settings, "addopts")
-        not_entered = _words(settings, "norecursedirs")
-    except (configparser.Error, ValueError) as error:
-        yield f"Mend pytest's settings, which cannot be read: {error}"
-        return
-    shown, relative = os.path.relpath(file), os.path.relpath(folder, file.parent)
-    tops = [start]
-    if paths and start == file.parent:
-        tops = [start / top for p in paths for top in glob.glob(p, root_dir=start, recursive=True)]
-        tops = tops or [start]  # as pytest does where none of them exists
-    if not any(_is_entered(folder, top.resolve(), not_entered) for top in tops):
-        paths = [*(paths or ["."]), relative]
-        value = json.dumps(paths) if file.suffix == ".toml" else shlex.join(paths)
-        yield f"In {shown}, among pytest's settings, write: testpaths = {value}"
-    for previous, word in zip(["", *options], options, strict=False):
-        option, _, value = word.partition("=") if word.startswith("--") else (previous, "", word)
-        is_ignored = (
-            option.startswith("--ignore")
-            and value
-            and any(fnmatch(str(place), str(start / value)) for place in (folder, *folder.parents))
-        )
-        if is_ignored or word.endswith("no:vllm-harness"):
-            yield f"In {shown}, take `{f'{option} {value}'.strip()}` out of addopts"
-
-
-def _is_entered(folder: Path, top: Path, not_entered: list[str]) -> bool:
-    return folder == top or (top in folder.parents and not is_kept_from_pytest(folder, not_entered))
-
-
-def _settings_above(start: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    for file in (folder / name for folder in (start, *start.parents) for name in _FILES):
-        if file.is_file():
-            settings = _section(file, _FILES[file.name])
-            if settings or "pytest" in file.name:  # pytest's own files count even when empty
-                yield file, settings
-
-
-def _section(file: Path, name: str) -> dict[str, Any]:
-    text = file.read_text("utf-8-sig")
-    if file.suffix != ".toml":
-        parser = configparser.ConfigParser(interpolation=None, strict=False)
-        parser.read_string(text, file.name)
-        return dict(parser[name]) if name in parser else {}
-    table = tomllib.loads(text)
-    for key in name.split("."):
-        table = table.get(key, {})
-    return dict(table.get("ini_options", table))
-
-
-def _words(settings: dict[str, Any], key: str) -> list[str]:
-    value = settings.get(key, [])
-    return value if isinstance(value, list) else shlex.split(str(value))
-
-
 @dataclass
 class _Outcome:
+    """What `init` has done and what is left for the user, as `--json` prints it."""
+
     folder: str
     created: list[str] = field(default_factory=list)
     appended: list[str] = field(default_factory=list)
@@ -175,7 +113,10 @@ def init(options: Namespace) -> int:
 
 
 def _place(name: str | None) -> tuple[Project, Path]:
-    """A folder that is a project's root, or outside this project, gets `scenarios/` inside it."""
+    """Returns the project and the folder for its scenarios.
+
+    A folder that is a project's root, or outside this project, gets `scenarios/` inside it.
+    """
     here, folder = Path.cwd(), Path(name or ".").resolve()
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{name} is a file; name a folder")
@@ -209,7 +150,7 @@ def _add_schema(outcome: _Outcome, file: Path) -> None:
 
 
 def _folder_names(project: Project, new: Path) -> list[str]:
-    """With those that hold scenarios already, which must not drop out of the tests."""
+    """Lists the new folder and those that hold scenarios already, which must stay in the tests."""
     kept = [
         top
         for top in project.listed_folders
@@ -221,7 +162,7 @@ def _folder_names(project: Project, new: Path) -> list[str]:
 
 
 def _add_table(outcome: _Outcome, project: Project, folder: Path, results: Path) -> Path:
-    """Returns the folder for results, which is never one that the project has for its own."""
+    """Adds the table to pyproject.toml. Returns a results folder that has no other use."""
     names = json.dumps(_folder_names(project, folder), ensure_ascii=False)
     table = f"[tool.vllm-harness]\nscenarios = {names}\n"
     if any(results.glob("*")) and not any(results.glob("*/index.json")):
@@ -238,12 +179,75 @@ def _add_table(outcome: _Outcome, project: Project, folder: Path, results: Path)
 
 
 def _ignore(outcome: _Outcome, root: Path, results: Path) -> None:
+    """Adds the results folder to .gitignore."""
     if root not in results.parents:
         return
     file, name = root / ".gitignore", str(results.relative_to(root))
     lines = file.read_text("utf-8-sig", errors="replace").splitlines() if file.is_file() else []
     if name not in (line.strip().removesuffix("/*").strip("/") for line in lines):
         outcome.append(file, f"# Recordings of vllm-harness\n/{name}/\n")
+
+
+def changes_to_reach(folder: Path, start: Path) -> Iterator[str]:
+    """Yields the changes to pytest's settings without which it would not collect the folder.
+
+    `start` is where pytest is run, at or above `folder`. The settings are read and not tried,
+    since collecting runs the project's own code.
+    """
+    try:
+        file, settings = next(_settings_above(start), (start / "pytest.ini", {}))
+        paths, options = _words(settings, "testpaths"), _words(settings, "addopts")
+        not_entered = _words(settings, "norecursedirs")
+    except (configparser.Error, ValueError) as error:
+        yield f"Fix pytest's settings, which cannot be read: {error}"
+        return
+    shown, relative = os.path.relpath(file), os.path.relpath(folder, file.parent)
+    tops = [start]
+    if paths and start == file.parent:
+        tops = [start / top for p in paths for top in glob.glob(p, root_dir=start, recursive=True)]
+        tops = tops or [start]  # as pytest does where none of them exists
+    if not any(_is_entered(folder, top.resolve(), not_entered) for top in tops):
+        paths = [*(paths or ["."]), relative]
+        value = json.dumps(paths) if file.suffix == ".toml" else shlex.join(paths)
+        yield f"In {shown}, among pytest's settings, write: testpaths = {value}"
+    for previous, word in zip(["", *options], options, strict=False):
+        option, _, value = word.partition("=") if word.startswith("--") else (previous, "", word)
+        is_ignored = (
+            option.startswith("--ignore")
+            and value
+            and any(fnmatch(str(place), str(start / value)) for place in (folder, *folder.parents))
+        )
+        if is_ignored or word.endswith("no:vllm-harness"):
+            yield f"In {shown}, take `{f'{option} {value}'.strip()}` out of addopts"
+
+
+def _is_entered(folder: Path, top: Path, not_entered: list[str]) -> bool:
+    return folder == top or (top in folder.parents and not is_kept_from_pytest(folder, not_entered))
+
+
+def _settings_above(start: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for file in (folder / name for folder in (start, *start.parents) for name in _FILES):
+        if file.is_file():
+            settings = _section(file, _FILES[file.name])
+            if settings or "pytest" in file.name:  # pytest's own files count even when empty
+                yield file, settings
+
+
+def _section(file: Path, name: str) -> dict[str, Any]:
+    text = file.read_text("utf-8-sig")
+    if file.suffix != ".toml":
+        parser = configparser.ConfigParser(interpolation=None, strict=False)
+        parser.read_string(text, file.name)
+        return dict(parser[name]) if name in parser else {}
+    table = tomllib.loads(text)
+    for key in name.split("."):
+        table = table.get(key, {})
+    return dict(table.get("ini_options", table))
+
+
+def _words(settings: dict[str, Any], key: str) -> list[str]:
+    value = settings.get(key, [])
+    return value if isinstance(value, list) else shlex.split(str(value))
 
 
 def _described(outcome: _Outcome) -> str:

@@ -20,9 +20,6 @@ _NEEDED_FOR_TRIALS = ("device", "docker", "slurm", "leases", "target", "results"
 _GPU_TEST_SECONDS = 9 * 60  # which leaves a minute for the last stop and the archive
 
 
-#: vllm-harness clean
-
-
 def clean(options: Namespace) -> int:
     try:
         client = engine.connect()
@@ -41,9 +38,6 @@ def clean(options: Namespace) -> int:
         done += [f"removed {name}" for name in containers + folders]
         print(printable("\n".join(done) or "nothing to remove"))
     return 0
-
-
-#: vllm-harness doctor
 
 
 def doctor(options: Namespace) -> int:
@@ -73,6 +67,7 @@ def _findings(options: Namespace, settings: Settings) -> Iterator[DoctorLine]:
 
 
 def _gpu_test(options: Namespace, settings: Settings, file: Path) -> list[DoctorLine]:
+    """Runs all tests that need a real GPU, and packs their recordings into `file`."""
     common.refuse(
         {
             f"{file} exists already; name another file": os.path.lexists(file),
@@ -96,7 +91,7 @@ def _gpu_test(options: Namespace, settings: Settings, file: Path) -> list[Doctor
 
 
 def _shown(findings: Iterable[DoctorLine], options: Namespace) -> list[DoctorLine]:
-    """Prints each as it comes."""
+    """Prints each finding as it comes, and returns them all."""
     shown = []
     for finding in findings:
         shown.append(finding)
@@ -111,5 +106,6 @@ def _as_json(findings: list[DoctorLine]) -> dict[str, object]:
 
 
 def _obstacle(seen: list[DoctorLine]) -> str | None:
+    """Says which earlier error rules out the tests that launch something, if any does."""
     broken = [one.name for one in seen if one.status == "error" and one.name in _NEEDED_FOR_TRIALS]
     return f"not tried, for the error of {broken[0]}" if broken else None

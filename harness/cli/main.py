@@ -18,6 +18,7 @@ _SCENARIOS = "a scenario's name, one case such as 'dp2_ep[eager]', a file or a f
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a subcommand, and turns its errors into a message and an exit code."""
     options = _parser().parse_args(argv)
     module, function = options.handler
     try:
@@ -129,6 +130,8 @@ def _add_comparing(run: argparse.ArgumentParser) -> None:
 
 
 class _Version(argparse.Action):
+    """The `--version` flag. It looks the version up only when it is given, which is slow."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib import metadata
 

@@ -17,7 +17,10 @@ from harness.scenario.writing import as_yaml, keys_of
 
 
 def open_replay(names: Sequence[str], options: Namespace) -> tuple[Replay, Settings] | None:
-    """None where the names are scenarios. The command line's options win over those recorded."""
+    """Opens a recording or a bundle, or returns None if the names are scenarios.
+
+    The command line's options win over the recorded ones.
+    """
     if not any(map(is_replayable, names)):
         return None
     if len(names) > 1:
@@ -38,12 +41,13 @@ def open_replay(names: Sequence[str], options: Namespace) -> tuple[Replay, Setti
 
 
 def _is_foreign(replay: Replay, results: Path) -> bool:
-    """Names alone can be forged, and a download can be put among one's results."""
+    """Whether it may be someone else's. Both its place and its author must say otherwise."""
     is_among_own = replay.folder.resolve().is_relative_to(results.resolve())
     return replay.is_bundle or not is_among_own or replay.manifest.get("made_by") != made_by()
 
 
 def _require_trust(replay: Replay, settings: Settings, found: list[str], is_trusted: bool) -> None:
+    """Shows what will run, and asks first if it can run code or read the user's files."""
     text = as_yaml(keys_of(replay.case.scenario))
     progress(f"This may be someone else's. On vLLM {settings.vllm}, it will run:")
     progress("".join(f"\n    {line}" for line in text.splitlines()) + "\n")

@@ -22,9 +22,6 @@ from harness.scenario.writing import as_yaml
 _KEYS = {"topology": "parallel"}
 
 
-#: vllm-harness import
-
-
 def import_(options: Namespace) -> int:
     folder = Path.cwd() if options.file == "-" else Path(options.file).parent
     with ExitStack() as files:
@@ -71,9 +68,6 @@ def _heading(report: BugReport, draft: Draft) -> Iterator[str]:
     yield from (f"Left out: {text}" for text in draft.left_out)
 
 
-#: vllm-harness bundle
-
-
 def bundle(options: Namespace) -> int:
     if options.recording.lower().endswith(".zip"):
         raise UsageError("name a recording's folder; a zip file is a bundle already")
@@ -100,11 +94,11 @@ def bundle(options: Namespace) -> int:
         fields = {"title": packed.title, "files": [*packed.files], "redacted": packed.redacted}
         common.print_json({"bundle": str(out), "issue": str(issue), **fields})
         return 0
-    counts = ", ".join(f"{kind} ({count})" for kind, count in packed.redacted.items())
+    counts = "".join(f", {kind} ({count})" for kind, count in packed.redacted.items())
     lines = [f"Title:    {packed.title}", f"Text:     {issue}", f"Attach:   {out}"]
     lines += [f"Yours:    {name}" for name in packed.own_files]
     lines += [f"The script does not {gap}." for gap in packed.script_gaps]
-    lines += [f"Redacted: tokens of known forms and names{', ' * bool(counts)}{counts}"]
+    lines += [f"Redacted: tokens of known forms and names{counts}"]
     lines += ["Patterns can miss, so read both files before you post them."]
     print(printable("\n".join(lines)))
     return 0

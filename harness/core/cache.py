@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 
 from harness.core.text import progress
 
-_held: dict[Path, int] = {}  # the descriptors of this process's locks
+_in_use: dict[Path, int] = {}  # the descriptors of this process's locks
 
 
 def cache_folder() -> Path:
-    """Where environments, tiny models and shared compile caches are kept."""
+    """Returns the folder for environments, tiny models and shared compile caches."""
     chosen = os.environ.get("VLLM_HARNESS_CACHE")
     return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("vllm-harness")
 
@@ -58,17 +58,17 @@ def entries(kind: str) -> list[Path]:
 
 
 def hold(entry: Path) -> None:
-    """No process evicts the entry until this one releases it or ends."""
+    """Keeps every process from evicting the entry, until this one releases it or ends."""
     with suppress(OSError):  # in a cache that cannot be written, nothing is evicted
-        if entry not in _held:
-            _held[entry] = _open_use(entry)
-            fcntl.flock(_held[entry], fcntl.LOCK_SH)
-        os.utime(_held[entry])
+        if entry not in _in_use:
+            _in_use[entry] = _open_use(entry)
+            fcntl.flock(_in_use[entry], fcntl.LOCK_SH)
+        os.utime(_in_use[entry])
 
 
 def release_all() -> None:
-    while _held:
-        os.close(_held.popitem()[1])
+    while _in_use:
+        os.close(_in_use.popitem()[1])
 
 
 def last_use(entry: Path) -> float:
@@ -76,7 +76,10 @@ def last_use(entry: Path) -> float:
 
 
 def evict(entry: Path, remove_rest: Callable[[Path], bool]) -> bool:
-    """Unless it is held. `remove_rest` is for what lies outside the cache, and may refuse."""
+    """Removes an entry unless it is in use, and returns whether it is gone.
+
+    `remove_rest` removes what belongs to it outside the cache, and may refuse.
+    """
     use = _open_use(entry)
     try:
         fcntl.flock(use, fcntl.LOCK_EX | fcntl.LOCK_NB)

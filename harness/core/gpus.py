@@ -9,6 +9,8 @@ _GPU_MEMORY_NOISE = 128 << 20  # less than any process that still holds a CUDA c
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as NVML describes it."""
+
     index: int  # in PCI order
     uuid: str
     name: str
@@ -26,5 +28,6 @@ def is_busy(used: int, total: int) -> bool:
 
 
 def leaked_gpu_memory(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:
+    """Returns the bytes by which each GPU's memory in use has grown beyond the noise."""
     growth = {uuid: after[uuid] - used for uuid, used in before.items()}
     return {uuid: grown for uuid, grown in growth.items() if grown > _GPU_MEMORY_NOISE}

@@ -7,6 +7,8 @@ Phase = Literal["startup", "serving", "shutdown"]
 
 
 class Kind(StrEnum):
+    """The kind of a failure, as verdicts, rules and `known_failure` name it."""
+
     ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
     DEVICE_ASSERT = "device-assert"
     CUDA_ERROR = "cuda-error"

@@ -8,5 +8,5 @@ _prctl = ctypes.CDLL(None).prctl  # now, since a forked child should do little
 
 
 def end_with_parent(number: int = signal.SIGKILL) -> None:
-    """To be called in the child. The parent is the thread that has started it."""
+    """Has the kernel signal the calling process when the thread that started it ends."""
     _prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(number))

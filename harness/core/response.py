@@ -45,12 +45,12 @@ class Response:
 
     @property
     def fields(self) -> AnswerFields:
-        """For its event."""
+        """The fields of the request's event."""
         kept = {k: v for k, v in vars(self).items() if k not in _ON_REQUEST or v is not None}
         return cast(AnswerFields, kept)
 
     def add_chunk(self, choice: Any) -> None:
-        """A token may have no text, and several may come as one chunk."""
+        """Counts a chunk of a stream. A token may have no text, and a chunk several tokens."""
         text = len(_text(choice).encode(errors="replace"))
         logprobs = choice.get("logprobs") or {}
         listed = len(
@@ -65,6 +65,7 @@ class Response:
         self.chunks += 1
 
     def add_finish(self, choice: Any) -> None:
+        """Takes a chunk's finish reason, and notes a stream that goes on after one."""
         reason, earlier = choice.get("finish_reason"), self.finish_reason
         if earlier and reason not in (None, earlier):
             self.note_flaw(f"a stream's finish reason {earlier} was followed by {reason}")
@@ -87,7 +88,7 @@ class Response:
             self.logprobs.append({"chosen": token, "logprob": _number(logprob), "top": others})
 
     def add_answer(self, choice: Any) -> None:
-        """A whole answer, or the next piece of it."""
+        """Adds the text and the tool calls of a whole answer, or of its next chunk."""
         message = choice.get("delta") or choice.get("message") or {}
         self.text = (self.text or "") + (message.get("content") or choice.get("text") or "")
         for place, call in enumerate(message.get("tool_calls") or ()):
@@ -109,13 +110,13 @@ def lacks_tokens(answer: AnswerFields) -> bool:
 
 
 def may_have_text(answer: AnswerFields) -> bool:
-    """What the chunks held is not kept for every answer."""
+    """Whether any text came. Where only chunks were counted, any chunk may have had some."""
     received = answer.get("received")
     return bool(received["text"] if received else answer["chunks"])
 
 
 def has_tokens_without_text(answer: AnswerFields) -> bool:
-    """As special tokens are, or halves of a character, or ids that the tokenizer lacks."""
+    """Whether some tokens had no text, as special tokens and ids unknown to the tokenizer do."""
     received, tokens = answer.get("received"), answer["tokens"] or 0
     return bool(received and received["text"] < tokens <= received["listed"])
 
@@ -139,7 +140,7 @@ def _rows(given: Any) -> Iterable[tuple[str, float | None, dict[str, float] | No
 
 
 def _number(logprob: float | None) -> float | None:
-    """None for NaN, which JSON cannot hold."""
+    """Rounds a log-probability. NaN, which JSON cannot hold, becomes None."""
     if logprob is None or math.isnan(logprob) or logprob == math.inf:
         return None
     return round(max(logprob, IMPOSSIBLE), 5)

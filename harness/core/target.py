@@ -9,6 +9,8 @@ from harness.core.compat.options import Vocabulary
 
 @dataclass(frozen=True)
 class AppliedPatch:
+    """A diff that has been applied to a target."""
+
     source: str  # for --patch, or pr:N
     origin: str  # in words, with the commits where there are any
     digest: str  # of the diff
@@ -19,6 +21,8 @@ class AppliedPatch:
 
 @dataclass(frozen=True)
 class Target:
+    """An installed vLLM: its version, its packages and how to start it."""
+
     spec: str  # as for --vllm, with `latest` pinned
     version: str
     python: str
@@ -37,6 +41,7 @@ class Target:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
 
     def is_same_as(self, other: "Target") -> bool:
+        """Whether both are one installation, whatever they were named by."""
         commands = {os.path.realpath(target.executable) for target in (self, other)}
         return self.image_id == other.image_id and len(commands) == 1
 
@@ -46,7 +51,7 @@ class Target:
 
     @property
     def is_cuda_environment(self) -> bool:
-        """Unlike an image, it has only the kernels and compilers that were put beside it."""
+        """Whether it is a CUDA wheel, which lacks the kernels and compilers of an image."""
         return bool(self.cuda) and (self.image_id is None or bool(self.mounts))
 
     @property

@@ -13,6 +13,8 @@ from harness.core.text import did_you_mean
 
 
 class SpecForm(StrEnum):
+    """The ways in which `--vllm` can name a vLLM."""
+
     RELEASE = "release"
     LATEST = "latest"
     NIGHTLY = "nightly"
@@ -25,6 +27,8 @@ class SpecForm(StrEnum):
 
 @dataclass(frozen=True)
 class Spec:
+    """A parsed value of `--vllm`."""
+
     form: SpecForm
     value: str = ""
 

@@ -26,9 +26,6 @@ _label = ""
 logger = logging.getLogger("harness")
 
 
-#: Small helpers for text that people read.
-
-
 def printable(text: str) -> str:
     """Make text from a log or a file inert in a terminal and legal in XML."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], ANSI_ESCAPE.sub("", text))
@@ -78,7 +75,7 @@ def duration(seconds: float) -> str:
 
 
 def percent_sure(chance: float) -> float:
-    """Rounded down, and never certain."""
+    """Returns a probability in percent, rounded down and never 100."""
     return min(999, math.floor(chance * 1000 + 1e-9)) / 10
 
 
@@ -90,7 +87,7 @@ def signal_name(number: int) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """The likely fix for a word that is not among the choices."""
+    """Suggests the closest choice for a mistyped word, or else lists the choices."""
     import difflib  # slow to import, and needed only after a mistake
 
     ordered = sorted(choices)
@@ -99,19 +96,14 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"choose from: {', '.join(ordered)}"
 
 
-#: Floods repeat their lines, so what is worked out for a line is worth keeping for a while.
-
-
 def remembering(function: Callable[[str], _Result]) -> Callable[[str], _Result]:
+    """Caches a function's results for short lines, since a flood of output repeats its lines."""
     remembered = lru_cache(maxsize=2048)(function)
     return lambda text: (remembered if len(text) <= _LONGEST_REMEMBERED else function)(text)
 
 
-#: Reading a file that a person wrote: a scenario, requests to replay, or rules.
-
-
 def require_file(file: Path) -> None:
-    """A pipe could block for ever, and a device need not end."""
+    """Refuses anything but a regular file: a pipe could block, and a device need not end."""
     if os.path.exists(file) and not os.path.isfile(file):
         raise UsageError(f"cannot read {file}: it is a folder, a pipe or a device, and no file")
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Topology:
+    """The data-, tensor- and pipeline-parallel sizes, and whether experts are parallel."""
+
     dp: int = 1
     tp: int = 1
     pp: int = 1
@@ -19,7 +21,7 @@ class Topology:
         return self.dp * self.ranks_per_engine
 
     def position(self, rank: int) -> str:
-        """For example "DP1 TP0"; only the sizes above one are named."""
+        """Describes a rank, as in "DP1 TP0". Only the sizes above one are named."""
         engine, within = divmod(rank, self.ranks_per_engine)
         stage, shard = divmod(within, self.tp)
         parts = (("DP", engine, self.dp), ("PP", stage, self.pp), ("TP", shard, self.tp))

@@ -8,14 +8,18 @@ from harness.core.kinds import Kind, Phase
 
 
 class Outcome(StrEnum):
+    """How a case ended."""
+
     PASSED = "passed"
     FAILED = "failed"  # vLLM is at fault
     ERROR = "error"  # the machine or the harness is
     SKIPPED = "skipped"
-    UNKNOWN = "unknown"  # a pasted log that decides nothing
+    UNKNOWN = "unknown"  # a log file that decides nothing
 
 
 class Check(StrEnum):
+    """The four things that every case is checked for."""
+
     STARTUP = "startup"
     LOAD = "load"
     SHUTDOWN = "shutdown"
@@ -26,6 +30,8 @@ STAGES = (Check.STARTUP, Check.LOAD, Check.SHUTDOWN)  # in the order of a run
 
 
 class Status(StrEnum):
+    """The result of one check."""
+
     PASSED = "passed"
     FAILED = "failed"
     ERROR = "error"
@@ -57,6 +63,8 @@ class Failure:
 
 @dataclass
 class KnownFinding:
+    """A known flaw of vLLM that showed in this run, with the reason why it is excused."""
+
     name: str
     reason: str
     message: str
@@ -72,6 +80,8 @@ class ShutdownFailure:
 
 @dataclass
 class Gap:
+    """A long silence in the log."""
+
     seconds: int
     line: int  # the last before it
     step: str | None
@@ -80,6 +90,8 @@ class Gap:
 
 @dataclass
 class LastStep:
+    """The last step that a log shows vLLM to have reached."""
+
     step: str
     line: int
     file: str | None
@@ -87,7 +99,7 @@ class LastStep:
 
 @dataclass
 class LoadFigures:
-    """Of one pattern. Times are in seconds; what its requests cannot show is None."""
+    """The speed under one load pattern. Times are in seconds, and None if not measured."""
 
     pattern: str
     requests: int
@@ -101,6 +113,8 @@ class LoadFigures:
 
 @dataclass
 class Ending:
+    """How the server ended after a fault, or after a signal under stress."""
+
     signal: str
     to: str  # "server", "group" or such as "rank 1"
     completed: int  # requests, after the signal
@@ -110,6 +124,8 @@ class Ending:
 
 @dataclass
 class OutputFigures:
+    """How close the outputs were to those of the reference."""
+
     reference: str | None
     tokens: int = 0  # that were compared, or without a reference looked at
     near_ties: int = 0
@@ -130,6 +146,8 @@ class StackGroup:
 
 @dataclass
 class Hang:
+    """What each process was doing during a hang, and which ranks differ from the rest."""
+
     odd_ranks: list[int]
     groups: list[StackGroup]  # the odd one first, then other ranks, then what holds no rank
     gpu_utilisation: dict[str, int]  # per cent, by UUID
@@ -138,6 +156,8 @@ class Hang:
 
 @dataclass(kw_only=True)
 class Kernel:
+    """The GPU kernel that faulted, and how it was found."""
+
     found_by: str  # "core dump" or "blocking rerun"
     part: str | None  # the rerun's folder
     rank: int | None
@@ -151,7 +171,7 @@ class Kernel:
 
 @dataclass
 class GpuUse:
-    """Memory is in bytes, and the whole device's."""
+    """One GPU's ranks, events and memory in use. Memory is in bytes, for the whole device."""
 
     uuid: str
     index: int
@@ -164,6 +184,8 @@ class GpuUse:
 
 @dataclass
 class Preflight:
+    """The result of a plain all-reduce, which tells a broken machine from a bug in vLLM."""
+
     passed: bool
     summary: str
     fix: str | None = None  # set if the machine is to blame
@@ -171,6 +193,8 @@ class Preflight:
 
 @dataclass(kw_only=True)
 class Verdict:
+    """The judge's conclusion on one recording or log."""
+
     format: int = 1
     outcome: Outcome
     expected: bool = False  # it failed, and only as its scenario's known_failure says
@@ -206,7 +230,7 @@ class Verdict:
         return asdict(self)
 
     def stage_failed_by(self, failure: Failure) -> Check | None:
-        """The first that failed. Only the root cause of the case's own launch has one."""
+        """Returns the first stage that failed, if this is the root cause of the main launch."""
         if failure is not self.root_cause or self.part:
             return None
         return next((stage for stage in STAGES if self.checks.get(stage) is Status.FAILED), None)
@@ -234,4 +258,5 @@ class Verdict:
 
 
 def machine_verdict(message: str, kind: Kind = Kind.MACHINE) -> Verdict:
+    """Returns the verdict for an error that is not vLLM's fault."""
     return Verdict(outcome=Outcome.ERROR, root_cause=Failure(kind=kind, message=message))

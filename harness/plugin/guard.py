@@ -10,8 +10,7 @@ from harness.scenario.options import OPTIONS
 FIXTURE, MARK = "vllm_server", "vllm_scenario"
 CANNOT_RUN = "vllm-harness cannot run this here"
 # In the stash while pytest is asked what it ignores, so that the plugin does not overrule it.
-WANTS_OWN_ANSWER: pytest.StashKey[bool] = pytest.StashKey()
-
+IS_ASKING_PYTEST: pytest.StashKey[bool] = pytest.StashKey()
 
 # False from the first server's start on. A fixture sees no exception of its test's, nor Ctrl-C.
 IS_INTERRUPTED: pytest.StashKey[bool] = pytest.StashKey()
@@ -20,11 +19,11 @@ _ONLY_FOR_SCENARIOS = ("repeat", "retries", "shard")
 
 
 class ServerFault(pytest.fail.Exception):  # type: ignore[name-defined, misc]
-    pass
+    """A failure of the fixture's server or of its set-up, which no `xfail` mark excuses."""
 
 
 def fail_the_run(session: pytest.Session, reason: str) -> None:
-    """As an error of its own, since `--junitxml` knows nothing of the exit code."""
+    """Sets the exit code, and reports an error, since `--junitxml` knows no exit code."""
     if session.exitstatus == pytest.ExitCode.OK:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
     if not session.testsfailed:
@@ -35,6 +34,8 @@ def fail_the_run(session: pytest.Session, reason: str) -> None:
 
 
 class Guard:
+    """Hooks that fail a run whose servers were all skipped, interrupted or hidden by `xfail`."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._has_served = self._has_skipped = self._has_scenarios = self._has_others = False
@@ -47,7 +48,7 @@ class Guard:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """An `xfail` mark speaks for the test. Only a `known_failure` excuses its server."""
+        """Keeps an `xfail` mark from excusing a test's server. Only a `known_failure` does."""
         report = yield
         if call.excinfo and hasattr(report, "wasxfail") and _holds_a_fault(call.excinfo.value):
             del report.wasxfail

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.errors import UsageError
-from harness.plugin.guard import WANTS_OWN_ANSWER
+from harness.plugin.guard import IS_ASKING_PYTEST
 from harness.scenario.options import OPTIONS
 from harness.scenario.project import DEFAULT_FOLDER, SCENARIO_SUFFIXES, Project, may_have_table
 
@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _project_with_scenarios(config: pytest.Config) -> Project | None:
-    """If the arguments can select any. xdist has to know before anything is collected."""
+    """Returns the project if the arguments can select scenarios. xdist asks before collection."""
     paths = (config.invocation_params.dir / name.partition("::")[0] for name in config.args)
     try:
         return next(filter(None, map(_scope(config).project_selected_by, paths)), None)
@@ -59,9 +59,9 @@ def _project_with_scenarios(config: pytest.Config) -> Project | None:
 def pytest_ignore_collect(
     collection_path: Path, config: pytest.Config
 ) -> Generator[None, bool | None, bool | None]:
-    """pytest leaves out folders such as `dist` and `build`, whose scenarios the command runs."""
+    """Keeps the scenarios in folders that pytest leaves out, such as `dist` and `build`."""
     is_ignored, path = (yield), collection_path
-    if not is_ignored or WANTS_OWN_ANSWER in config.stash:
+    if not is_ignored or IS_ASKING_PYTEST in config.stash:
         return is_ignored
     if not (DEFAULT_FOLDER in path.parts or any(map(_may_have_table, path.parents))):
         return True
@@ -110,6 +110,6 @@ def _scope(config: pytest.Config) -> "Scope":
     if _SCOPE not in config.stash:
         from harness.plugin.scope import Scope
 
-        is_asked_for = any(config.getoption(f"vllm_harness_{o.attribute}") for o in OPTIONS)
+        is_asked_for = any(config.getoption(o.pytest_dest) for o in OPTIONS)
         config.stash[_SCOPE] = Scope(config.rootpath, is_asked_for)
     return config.stash[_SCOPE]

@@ -19,12 +19,14 @@ _RESERVED_MARKS = {"skip", "skipif", "xfail", "parametrize", "usefixtures", "fil
 
 
 def progress_shown(config: pytest.Config) -> AbstractContextManager[object]:
-    """Pulls and installs take minutes, so their progress goes straight to the terminal."""
+    """Suspends pytest's capture, since pulls and installs take minutes."""
     capture = config.pluginmanager.get_plugin("capturemanager")
     return capture.global_and_fixture_disabled() if capture else nullcontext()
 
 
 class ScenarioFile(pytest.File):
+    """A scenario file, which is collected as one item for each case."""
+
     def collect(self) -> Iterator[pytest.Item]:
         try:
             cases = load_cases(self.path)
@@ -37,6 +39,8 @@ class ScenarioFile(pytest.File):
 
 
 class CaseItem(pytest.Item):
+    """One case as a test. It reports the worst of the case's attempts."""
+
     def __init__(self, *, case: Case, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.case = case
@@ -50,7 +54,7 @@ class CaseItem(pytest.Item):
         assert runner
         with progress_shown(self.config):
             attempts: list[Attempt] = runner.run(self.case)
-        self.attempt = attempt = max(attempts, key=_gravity)
+        self.attempt = attempt = max(attempts, key=_severity)
         self.user_properties += [("failure_rate", rate.rate) for rate in failure_rates(attempts)]
         self.user_properties += [(k, printable(v)) for k, v in attempt.properties.items()]
         verdict = attempt.verdict
@@ -65,6 +69,6 @@ class CaseItem(pytest.Item):
         return self.path, 0, self.name
 
 
-def _gravity(attempt: Attempt) -> tuple[bool, bool, bool]:
+def _severity(attempt: Attempt) -> tuple[bool, bool, bool]:
     verdict = attempt.verdict
     return verdict.is_unexpected_failure, verdict.outcome is Outcome.ERROR, verdict.expected

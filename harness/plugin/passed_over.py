@@ -7,11 +7,14 @@ from typing import Any
 
 import pytest
 
-from harness.plugin.guard import WANTS_OWN_ANSWER
+from harness.plugin.guard import IS_ASKING_PYTEST
 
 
 class PassedOverFolder(pytest.Collector):
-    """No `pytest.Directory`, so that its tests and its conftest.py stay unread."""
+    """A folder of which only the scenarios are collected.
+
+    It is no `pytest.Directory`, so that its tests and its conftest.py stay unread.
+    """
 
     def __init__(self, *, files: list[Path], **keywords: Any) -> None:
         super().__init__(**keywords)
@@ -19,12 +22,12 @@ class PassedOverFolder(pytest.Collector):
 
     def collect(self) -> Iterator[pytest.Collector]:
         with _whatever_the_name(self.config):
-            wanted = [file for file in self._files if not self._is_ignored(file)]
-        for file in wanted:
+            selected = [file for file in self._files if not self._is_ignored(file)]
+        for file in selected:
             yield from self.ihook.pytest_collect_file(file_path=file, parent=self)
 
     def _is_ignored(self, file: Path) -> bool:
-        """On purpose, as by `--ignore` or `collect_ignore`."""
+        """Whether the user has left a file out, as with `--ignore` or `collect_ignore`."""
         return any(
             self.ihook.pytest_ignore_collect(collection_path=place, config=self.config)
             for place in (file, *file.parents)
@@ -34,13 +37,13 @@ class PassedOverFolder(pytest.Collector):
 
 @contextmanager
 def _whatever_the_name(config: pytest.Config) -> Iterator[None]:
-    """pytest does not say why it ignores a path, so it is asked without these two reasons."""
+    """Stops pytest from ignoring a path for `norecursedirs`, or for being in an environment."""
     patterns = config.getini("norecursedirs")
     before = [*patterns], config.option.collect_in_virtualenv
     patterns[:], config.option.collect_in_virtualenv = [], True
-    config.stash[WANTS_OWN_ANSWER] = True
+    config.stash[IS_ASKING_PYTEST] = True
     try:
         yield
     finally:
         patterns[:], config.option.collect_in_virtualenv = before
-        del config.stash[WANTS_OWN_ANSWER]
+        del config.stash[IS_ASKING_PYTEST]

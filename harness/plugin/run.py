@@ -31,6 +31,7 @@ _FOR_WORKERS = "vllm_harness"
 
 
 def scenario_file(parent: pytest.Collector, path: Path, project: Project) -> pytest.Collector:
+    """Returns a file's collector. The first call registers the hooks that run cases."""
     plugins = parent.config.pluginmanager
     if not plugins.has_plugin(RUNNER):
         plugins.register(CaseRunner(parent.config, project), RUNNER)
@@ -48,6 +49,7 @@ def settings_of(config: pytest.Config, project: Project) -> Settings:
 
 
 def new_session(config: pytest.Config, project: Project, joining: Path | None = None) -> "Session":
+    """Starts a session, or with `joining` takes part in the one that has this results folder."""
     from harness.run.results import ResultsFolder
     from harness.run.session import Session
 
@@ -60,7 +62,7 @@ def new_session(config: pytest.Config, project: Project, joining: Path | None = 
 
 
 class _Owner:
-    """Of the run's results folder, and of its exit code."""
+    """The hooks of the process that owns the results folder and decides the exit code."""
 
     session: "Session | None" = None
 
@@ -93,6 +95,8 @@ class _Owner:
 
 
 class Controller(_Owner):
+    """The hooks of xdist's controller, which schedules the cases and runs none."""
+
     session: "Session"
 
     def __init__(self, config: pytest.Config, project: Project) -> None:
@@ -116,6 +120,8 @@ class Controller(_Owner):
 
 
 class CaseRunner(_Owner):
+    """The hooks of a process that runs cases: pytest without xdist, or one of xdist's workers."""
+
     def __init__(self, config: pytest.Config, project: Project) -> None:
         self._config, self._project = config, project
         self._is_worker = hasattr(config, "workerinput")
@@ -136,7 +142,7 @@ class CaseRunner(_Owner):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
-        """After `-k` and `-m`, so that the shards split what those select."""
+        """Keeps this shard's cases. It comes after `-k` and `-m`, so shards split their choice."""
         yield
         cases = [item.case for item in items if isinstance(item, CaseItem)]
         self._in_all_shards = [case.id for case in cases]

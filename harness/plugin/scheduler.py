@@ -99,14 +99,14 @@ class CaseScheduler:
         self.schedule()
 
     def mark_test_pending(self, item: str) -> None:
-        """A plugin that reruns a crashed test gets its way, but not with a case."""
+        """Queues a crashed test again for a plugin that reruns it. A case is never rerun."""
         if not self._queue:
             self._usual.mark_test_pending(item)
         elif (index := self._ids.index(item)) not in self._cases:
             self._ordinary.append(index)
 
     def remove_node(self, node: _Node) -> str | None:
-        """The id of the test that it died in."""
+        """Forgets a worker, and returns the id of the test in which it died, if it did."""
         pending = self._pending.pop(node, [])
         if not self._queue:
             return self._usual.remove_node(node)  # type: ignore[no-any-return]
@@ -124,7 +124,7 @@ class CaseScheduler:
         return None if crashed is None else self._ids[crashed]
 
     def _begin(self) -> bool:
-        """False if no case is selected, which leaves all to the usual scheduler."""
+        """Queues the selected cases. If there are none, the usual scheduler does all the work."""
         if not self._collected.exists():
             return False
         origins, in_all_shards = json.loads(self._collected.read_text())

@@ -22,8 +22,10 @@ from harness.scenario.recognition import is_surely_scenario
 
 
 class Scope:
+    """Decides which files of one pytest run are scenarios."""
+
     def __init__(self, rootdir: Path, is_asked_for: bool) -> None:
-        """`is_asked_for` if the command line has one of our options."""
+        """`is_asked_for` says that the command line has one of the harness's options."""
         self._main, self._is_asked_for = find_project(rootdir), is_asked_for
         self._claimed: Project | None = None
         self._folders_by_root: dict[Path, list[Path]] = {}
@@ -32,7 +34,7 @@ class Scope:
         self._has_sure_scenario = cache(_has_sure_scenario)
 
     def claim(self, file: Path, is_named: bool) -> Project | None:
-        """The project of a file that is a scenario."""
+        """Returns a file's project if the file is a scenario. All must be of one project."""
         if project := self._project_of(file, is_named):
             self._claimed = first = self._claimed or project
             if first.root != project.root:
@@ -41,6 +43,7 @@ class Scope:
         return project
 
     def project_selected_by(self, argument: Path) -> Project | None:
+        """Returns the project whose scenarios a path on pytest's command line selects."""
         path = argument.resolve()
         if path.is_file():
             is_yaml = path.suffix.lower() in SCENARIO_SUFFIXES
@@ -55,7 +58,7 @@ class Scope:
         return None
 
     def scenarios_under(self, folder: Path, norecursedirs: list[str]) -> list[Path]:
-        """Only the scenario folders are searched, however large this one is."""
+        """Lists the scenarios below a folder. Only the scenario folders in it are searched."""
         real, found = folder.resolve(), set[Path]()
         for project in (self._main, self._nearest(str(folder.parent))):
             for top in self._folders(project):
@@ -66,7 +69,7 @@ class Scope:
         return sorted(file for file in found if self._project_of(file, is_named=False))
 
     def has_passed_over_some(self) -> bool:
-        """Files that `vllm-harness run` would take for scenarios."""
+        """Whether files were left out that `vllm-harness run` would take for scenarios."""
         files = (Path(file) for top in self._folders(self._main) for file in _yaml_files(top))
         with suppress(OSError):
             return not self._is_in_use(self._main) and any(map(self._main.owns, files))
@@ -93,7 +96,7 @@ class Scope:
         return None
 
     def _find_nearest(self, folder: str) -> Project:
-        """pytest's root can lie above a project that has the table, as in a monorepo."""
+        """Returns the nearest project with the table. In a monorepo it is below pytest's root."""
         if os.path.isfile(f"{folder}/pyproject.toml"):
             project = project_at(Path(folder))
             if project.table is not None:
@@ -107,7 +110,7 @@ class Scope:
         return self._folders_by_root[project.root]
 
     def _is_in_use(self, project: Project) -> bool:
-        """Without the table, `scenarios/` can be another tool's, even with `model:` in it."""
+        """Whether a project uses the harness. Its `scenarios/` can be another tool's."""
         is_declared = project.table is not None or self._is_asked_for
         return is_declared or any(map(self._has_sure_scenario, self._folders(project)))
 

@@ -20,7 +20,7 @@ _SCOPES = ("function", "class", "module")  # a session's server would keep other
 
 
 def parametrize(metafunc: pytest.Metafunc, mark: pytest.Mark) -> None:
-    """The test runs once for each case. A file is named from the test's own folder."""
+    """Makes a test run once for each case. A file is named from the test's own folder."""
     if FIXTURE not in metafunc.fixturenames:
         return
     scope, folder = mark.kwargs.get("scope", "function"), metafunc.definition.path.parent
@@ -49,6 +49,7 @@ def serve_for(request: pytest.FixtureRequest) -> Iterator[Server]:
 
 @contextmanager
 def _as_outcome() -> Iterator[None]:
+    """Turns the API's exceptions into pytest's failures, skips and expected failures."""
     try:
         yield
     except (UsageError, MachineError, pytest.UsageError) as error:

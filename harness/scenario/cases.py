@@ -34,7 +34,6 @@ _EXPECTED = {
     "byte_size_unit": "a size, such as 16GiB",
 }
 
-
 # What `Case.marks` can hold besides the scenario's tags.
 MARKS = {
     "vllm": "every vllm-harness case",
@@ -52,10 +51,70 @@ _LONGEST_LABELS = 200
 _NAME_APART = "a name keeps only letters, digits and dots, so make one a variant of another name"
 
 
-#: Turning pydantic's errors into a line, a cause and the likely fix.
+@dataclass(frozen=True)
+class Case:
+    """One combination of a scenario file's modes, matrix and variants. It is what a run runs."""
+
+    id: str
+    file: Path
+    scenario: Scenario
+    # For `explore`, which draws more patterns than it has time for: none begins after this.
+    load_seconds: float | None = None
+
+    @property
+    def marks(self) -> list[str]:
+        topology = self.scenario.parallel.topology
+        applies = {
+            "vllm": True,
+            "eager": self.scenario.mode == "eager",
+            "graph": self.scenario.mode not in ("eager", None),
+            "dp": topology.dp > 1,
+            "tp": topology.tp > 1,
+            "pp": topology.pp > 1,
+            "ep": topology.ep,
+            "offline": self.scenario.entrypoint != "serve",
+            "multi_gpu": topology.world_size > 1,
+        }
+        return [mark for mark in MARKS if applies[mark]] + self.scenario.tags
+
+
+def load_cases(file: Path) -> list[Case]:
+    """Returns a file's cases, or raises ScenarioError with every mistake that can be found."""
+    file = file.absolute()
+    cases: dict[str, Case] = {}
+    mistakes: list[Mistake] = []
+    read_once = functools.cache(read_replay)
+    for labels, document in expand(read_extended(file)):
+        if len(mistakes) >= _MOST_MISTAKES:
+            break
+        try:
+            scenario = Scenario.model_validate(document.data)
+        except ValidationError as error:
+            mistakes += islice(explain(error, document), _MOST_MISTAKES)
+            continue
+        found = conflicts(scenario, file.parent, read_once)
+        mistakes += [document.mistake(path, cause) for path, cause in found]
+        case_id = f"{file.stem}[{_bounded('-'.join(labels))}]" if labels else file.stem
+        if duplicate := cases.get(case_id):
+            keys = (key for key in ("matrix", "variants") if (key,) in document.lines)
+            fix = "drop the repeat" if duplicate.scenario == scenario else _NAME_APART
+            cause = f"two cases are called {case_id}; {fix}"
+            mistakes.append(document.mistake((next(keys, "mode"),), cause))
+        cases[case_id] = Case(case_id, file, scenario)
+    if mistakes:
+        raise ScenarioError(mistakes)
+    return list(cases.values())
+
+
+def _bounded(labels: str) -> str:
+    """Shortens a case's labels, since its name goes into variables and command lines."""
+    if len(labels) <= _LONGEST_LABELS:
+        return labels
+    return f"{labels[:_LONGEST_LABELS]}_{digest(labels)}"
 
 
 def explain(error: ValidationError, document: Document) -> Iterator[Mistake]:
+    """Turns each of pydantic's errors into a line, a cause and the likely fix."""
     missing = [str(d["loc"][-1]) for d in error.errors() if d["type"] == "missing"]
     for details in error.errors():
         path = tuple(part for part in details["loc"] if part != "[key]")
@@ -103,66 +162,3 @@ def _fix_for_unknown_key(path: KeyPath) -> str:
         if key in keys_at((name,)):
             return f"it belongs under '{name}'"
     return did_you_mean(key, keys_at(()))
-
-
-#: Loading a scenario file as the cases that it describes.
-
-
-@dataclass(frozen=True)
-class Case:
-    id: str
-    file: Path
-    scenario: Scenario
-    # For `explore`, which draws more patterns than it has time for: none begins after this.
-    load_seconds: float | None = None
-
-    @property
-    def marks(self) -> list[str]:
-        topology = self.scenario.parallel.topology
-        applies = {
-            "vllm": True,
-            "eager": self.scenario.mode == "eager",
-            "graph": self.scenario.mode not in ("eager", None),
-            "dp": topology.dp > 1,
-            "tp": topology.tp > 1,
-            "pp": topology.pp > 1,
-            "ep": topology.ep,
-            "offline": self.scenario.entrypoint != "serve",
-            "multi_gpu": topology.world_size > 1,
-        }
-        return [mark for mark in MARKS if applies[mark]] + self.scenario.tags
-
-
-def load_cases(file: Path) -> list[Case]:
-    """Raises ScenarioError, with every mistake that can be found, if the file has any."""
-    file = file.absolute()
-    cases: dict[str, Case] = {}
-    mistakes: list[Mistake] = []
-    read_once = functools.cache(read_replay)
-    for labels, document in expand(read_extended(file)):
-        if len(mistakes) >= _MOST_MISTAKES:
-            break
-        try:
-            scenario = Scenario.model_validate(document.data)
-        except ValidationError as error:
-            mistakes += islice(explain(error, document), _MOST_MISTAKES)
-            continue
-        found = conflicts(scenario, file.parent, read_once)
-        mistakes += [document.mistake(path, cause) for path, cause in found]
-        case_id = f"{file.stem}[{_bounded('-'.join(labels))}]" if labels else file.stem
-        if twin := cases.get(case_id):
-            keys = (key for key in ("matrix", "variants") if (key,) in document.lines)
-            fix = "drop the repeat" if twin.scenario == scenario else _NAME_APART
-            cause = f"two cases are called {case_id}; {fix}"
-            mistakes.append(document.mistake((next(keys, "mode"),), cause))
-        cases[case_id] = Case(case_id, file, scenario)
-    if mistakes:
-        raise ScenarioError(mistakes)
-    return list(cases.values())
-
-
-def _bounded(labels: str) -> str:
-    """A case's name goes into variables and command lines, which have limits."""
-    if len(labels) <= _LONGEST_LABELS:
-        return labels
-    return f"{labels[:_LONGEST_LABELS]}_{digest(labels)}"

@@ -13,7 +13,7 @@ from harness.scenario.project import SCENARIO_SUFFIXES, Project, has_scenarios_n
 
 
 def select_cases(project: Project, names: Sequence[str]) -> list[Case]:
-    """Each name is a scenario, one case of it, a file or a folder. No names means all."""
+    """Returns the cases of the named scenarios, cases, files and folders. No names means all."""
     candidates = _files_in(project.scenario_folders)
     own = [file for file in candidates if project.owns(file)]
     bundled = _files_in([bundled_folder()])

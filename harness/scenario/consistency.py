@@ -33,16 +33,40 @@ _UNFIT = {
     "script": ("args", "load", "outputs", "shutdown", "fault", "placeholder_prompt"),
 }
 
-
 _Conflict = tuple[KeyPath, str]
-
 _Reader = Callable[[Path], object]
 
 
-#: What a scenario without a server cannot have.
+def conflicts(
+    scenario: Scenario, folder: Path, replay_reader: _Reader = read_replay
+) -> Iterator[_Conflict]:
+    """Yields the key and the cause of each conflict. Paths start at `folder`."""
+    yield from _expert_parallelism(scenario)
+    yield from _args(scenario)
+    yield from _env(scenario)
+    yield from _loads(scenario, folder, replay_reader)
+    yield from _ending(scenario)
+    yield from _outputs(scenario)
+    yield from _entrypoint(scenario, folder)
+    yield from _nodes(scenario)
+    yield from _deployment(scenario, folder)
+    if (gpus := scenario.requires.gpus) and gpus < scenario.parallel.topology.world_size:
+        yield ("requires", "gpus"), "requires.gpus is less than the number of ranks; remove it"
+    for key, model in (("model", scenario.model), ("stand_in", scenario.stand_in)):
+        if model and (cause := _model(model, scenario, folder)):
+            yield (key,), f"{key}: {cause}"
 
 
-def entrypoint_conflicts(scenario: Scenario, folder: Path) -> Iterator[tuple[KeyPath, str]]:
+def model_folder(model: Model, scenario_folder: Path) -> Path | None:
+    """The folder that a model names, or None for a hub id or a tiny model."""
+    if model.is_tiny:
+        return None
+    folder = scenario_folder / os.path.expanduser(model.name)
+    is_folder = model.name.startswith(("/", ".", "~")) or os.path.isdir(folder)
+    return Path(os.path.realpath(folder)) if is_folder else None
+
+
+def _entrypoint(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
     entrypoint = scenario.entrypoint
     for key in _UNFIT[entrypoint]:
         if getattr(scenario, key) != Scenario.model_fields[key].default:
@@ -62,10 +86,7 @@ def entrypoint_conflicts(scenario: Scenario, folder: Path) -> Iterator[tuple[Key
             yield ("load", index, "limits"), "load.limits: only throughput can be seen offline"
 
 
-#: What a scenario with several nodes cannot have.
-
-
-def node_conflicts(scenario: Scenario) -> Iterator[tuple[KeyPath, str]]:
+def _nodes(scenario: Scenario) -> Iterator[_Conflict]:
     nodes, topology = scenario.nodes, scenario.parallel.topology
     if nodes == 1:
         return
@@ -87,10 +108,7 @@ def node_conflicts(scenario: Scenario) -> Iterator[tuple[KeyPath, str]]:
         yield ("env", "VLLM_HOST_IP"), "env.VLLM_HOST_IP differs from node to node; remove it"
 
 
-#: Mistakes among the keys that describe production.
-
-
-def production_conflicts(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+def _deployment(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
     yield from _variables(scenario)
     yield from _mounts(scenario, folder)
     yield from _container(scenario)
@@ -169,34 +187,6 @@ def _mixes(scenario: Scenario, folder: Path, adapters: list[str]) -> Iterator[_C
                     yield (*path, number, "image"), f"load.mix.image: {error}"
 
 
-def conflicts(
-    scenario: Scenario, folder: Path, replay_reader: _Reader = read_replay
-) -> Iterator[_Conflict]:
-    yield from _expert_parallelism(scenario)
-    yield from _args(scenario)
-    yield from _env(scenario)
-    yield from _loads(scenario, folder, replay_reader)
-    yield from _ending(scenario)
-    yield from _outputs(scenario)
-    yield from entrypoint_conflicts(scenario, folder)
-    yield from node_conflicts(scenario)
-    yield from production_conflicts(scenario, folder)
-    if (gpus := scenario.requires.gpus) and gpus < scenario.parallel.topology.world_size:
-        yield ("requires", "gpus"), "requires.gpus is less than the number of ranks; remove it"
-    for key, model in (("model", scenario.model), ("stand_in", scenario.stand_in)):
-        if model and (cause := _model(model, scenario, folder)):
-            yield (key,), f"{key}: {cause}"
-
-
-def model_folder(model: Model, scenario_folder: Path) -> Path | None:
-    """The folder that a model names, or None for a hub id or a tiny model."""
-    if model.is_tiny:
-        return None
-    folder = scenario_folder / os.path.expanduser(model.name)
-    is_folder = model.name.startswith(("/", ".", "~")) or os.path.isdir(folder)
-    return Path(os.path.realpath(folder)) if is_folder else None
-
-
 def _model(model: Model, scenario: Scenario, scenario_folder: Path) -> str | None:
     if model.name == "tiny-dense" and scenario.parallel.ep:
         return "tiny-dense has no experts to share; use tiny-moe, or turn parallel.ep off"
@@ -235,6 +225,7 @@ def _args(scenario: Scenario) -> Iterator[_Conflict]:
 
 
 def _flag(flag: str, value: JsonValue, scenario: Scenario) -> str | None:
+    """Says how a flag contradicts the scenario's other keys, if it does."""
     if "\0" in json.dumps(value).replace("\\u0000", "\0"):
         return "holds a NUL character, which no command line can; remove it"
     if flag.startswith("no-") and isinstance(value, bool):
@@ -296,7 +287,7 @@ def _ending(scenario: Scenario) -> Iterator[_Conflict]:
 
 
 def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
-    """A comparison that cannot fail, or cannot pass, is refused."""
+    """Refuses a comparison that cannot fail, or cannot pass."""
     reference = scenario.outputs and scenario.outputs.reference
     path = ("outputs", "reference")
     if scenario.outputs and not reference and scenario.outputs.tolerance != Outputs().tolerance:

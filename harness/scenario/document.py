@@ -15,6 +15,8 @@ KeyPath = tuple[str | int, ...]
 
 @dataclass(frozen=True, order=True)
 class Mistake:
+    """Something wrong in a scenario file, and its line."""
+
     file: Path
     line: int
     cause: str
@@ -26,23 +28,27 @@ class Mistake:
 
 
 class ScenarioError(UsageError):
+    """All mistakes that were found in a scenario file."""
+
     def __init__(self, mistakes: Sequence[Mistake]) -> None:
         super().__init__("\n".join(map(str, sorted(set(mistakes)))))
 
 
 @dataclass
 class Document:
+    """A scenario file's keys as plain data, with the file and line of each."""
+
     file: Path
     data: dict[str, Any]
     lines: dict[KeyPath, tuple[Path, int]] = field(default_factory=dict)
 
     @cached_property
     def masker(self) -> Masker:
-        """A mistake's message may quote any value."""
+        """Masks the file's secrets, since a mistake's message may quote any value."""
         return Masker(written_secrets(self.data))
 
     def mistake(self, path: KeyPath, cause: str) -> Mistake:
-        """At the line of a key, or else of the nearest key above it that a file has."""
+        """Returns a mistake at the line of a key, or else of the nearest key above it."""
         if path in self.lines:
             return Mistake(*self.lines[path], self.masker.text(cause))
         # `known_failure` takes one mapping in place of a list of them.
@@ -55,13 +61,15 @@ class Document:
     def error(self, path: KeyPath, cause: str) -> ScenarioError:
         return ScenarioError([self.mistake(path, cause)])
 
-    def extended_by(self, heir: "Document") -> "Document":
+    def extended_by(self, child: "Document") -> "Document":
+        """Returns this document with the keys of one that extends it merged in."""
+
         def is_replaced(path: KeyPath) -> bool:
             """A list is replaced as a whole, and the lines of its items go with it."""
-            return any(path[:n] in heir.lines for n, part in enumerate(path) if type(part) is int)
+            return any(path[:n] in child.lines for n, part in enumerate(path) if type(part) is int)
 
         lines = {path: line for path, line in self.lines.items() if not is_replaced(path)}
-        return Document(heir.file, _merged(self.data, heir.data), lines | heir.lines)
+        return Document(child.file, _merged(self.data, child.data), lines | child.lines)
 
     def overlaid(self, target: KeyPath, value: Any, source: KeyPath) -> "Document":
         """A copy in which `value`, which the file has at `source`, is merged in at `target`."""

@@ -26,7 +26,7 @@ _Choice = tuple[KeyPath, Any, KeyPath]  # the key to set, its value, and where t
 
 
 def expand(document: Document) -> list[tuple[list[str], Document]]:
-    """Each case's document, with the labels that tell it from its siblings."""
+    """Returns each case's document, with the labels that tell it from the file's other cases."""
     variants = _section(document, "variants", "names, each with the keys that differ")
     _refuse_too_many(len(variants), document, ("variants",))
     base = without(document, "variants")
@@ -43,6 +43,8 @@ def expand(document: Document) -> list[tuple[list[str], Document]]:
 
 
 def without_axes_set_by(changes: dict[str, Any], document: Document) -> Document:
+    """Drops the matrix axes that a variant or an extending file sets, and their exclusions."""
+
     def is_set(axis: str) -> bool:
         key, _, inner = axis.partition(".")
         value = changes.get(key)
@@ -57,6 +59,7 @@ def without_axes_set_by(changes: dict[str, Any], document: Document) -> Document
 
 
 def _crossed(document: Document) -> Iterator[tuple[list[str], Document]]:
+    """Yields the labels and the document of each combination that is not excluded."""
     exclusions, combinations = _exclusions(document), _combinations(document)
     axes = {source: (target, value) for one in combinations for target, value, source in one}
     labels = {source: _label(*choice, int(source[-1]) + 1) for source, choice in axes.items()}
@@ -77,7 +80,7 @@ def _exclusions(document: Document) -> list[dict[str, Any]]:
 
 
 def _check_exclusions(document: Document) -> None:
-    """One that is misspelt would cost GPU time, and one that is too wide would test nothing."""
+    """Refuses an exclusion that matches no case, which wastes GPU time, or leaves none."""
     remaining = combinations = _combinations(document)
     for index, exclusion in enumerate(_exclusions(document)):
         if not any(_is_excluded(choices, exclusion) for choices in combinations):
@@ -123,7 +126,7 @@ def _combinations(document: Document) -> list[tuple[_Choice, ...]]:
 
 
 def _refuse_overlap(axes: list[list[_Choice]], document: Document) -> None:
-    """The later axis would win, in a case that is named after both."""
+    """Refuses two axes that set one key: the later would win in a case named after both."""
     setters: dict[KeyPath, KeyPath] = {}
     for target, value, source in itertools.chain(*axes):
         for key in [(*target, inner) for inner in value] if isinstance(value, dict) else [target]:
@@ -141,7 +144,7 @@ def _axis(document: Document, target: KeyPath, values: Any, source: KeyPath) -> 
 
 
 def _label(target: KeyPath, value: Any, number: int) -> str:
-    """A value with a secret goes by its number on the axis, since a name is shown everywhere."""
+    """Returns a value's part of a case's name. A secret goes by its number on the axis."""
     key = str(target[-1])
     if isinstance(value, dict):
         parts = (_label((*target, name), item, number) for name, item in value.items())
@@ -163,7 +166,7 @@ def _label(target: KeyPath, value: Any, number: int) -> str:
 
 
 def _slug(text: str) -> str:
-    """Only what `pytest -k` can spell and a folder's name can hold."""
+    """Keeps only what `pytest -k` can spell and a folder's name can hold."""
     return re.sub(r"[^A-Za-z0-9.]+", "_", text).strip("_") or "_"
 
 

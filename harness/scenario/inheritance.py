@@ -11,17 +11,18 @@ from harness.scenario.reading import read_document
 _MOST_BASES = 20
 
 
-def read_extended(file: Path, heirs: tuple[Path, ...] = ()) -> Document:
+def read_extended(file: Path, children: tuple[Path, ...] = ()) -> Document:
+    """Reads a file and all that it extends. `children` are the files that led to this one."""
     document = read_document(file)
     if document.data.get("extends") is None:
         return without(document, "extends")
     base_file = _base_of(document)
-    if any(map(base_file.samefile, (file, *heirs))):
+    if any(map(base_file.samefile, (file, *children))):
         raise document.error(("extends",), f"extends: {base_file.name} ends up extending itself")
-    if len(heirs) == _MOST_BASES:
+    if len(children) == _MOST_BASES:
         cause = f"extends: this chain is longer than the limit of {_MOST_BASES} files"
         raise document.error(("extends",), cause)
-    base, own = read_extended(base_file, (file, *heirs)), without(document, "extends")
+    base, own = read_extended(base_file, (file, *children)), without(document, "extends")
     load = base.data.get("load")
     if base_file.is_relative_to(bundled_folder()) and isinstance(load, dict) and "file" in load:
         load["file"] = str(base_file.parent / load["file"])  # it stays with the catalogue
@@ -31,6 +32,7 @@ def read_extended(file: Path, heirs: tuple[Path, ...] = ()) -> Document:
 
 
 def bundled_folder() -> Path:
+    """Returns the folder of the bundled scenarios, in a wheel or in a checkout."""
     package = Path(__file__).parents[1]
     in_wheel = package / "catalogue"
     return in_wheel if in_wheel.is_dir() else package.parent / "scenarios"

@@ -1,4 +1,7 @@
-"""The JSON Schema of scenario files, with the text that an editor shows for each key."""
+"""The JSON Schema of scenario files, for editors.
+
+`python -m harness.scenario.json_schema > scenarios/scenario.schema.json` renews the file.
+"""
 
 import json
 from collections.abc import Callable
@@ -150,15 +153,9 @@ DESCRIPTIONS = {
     },
 }
 
-
 _Schema = dict[str, Any]
 _TEXT = {"type": "string"}
 _NULL = {"type": "null"}
-
-
-#: The JSON Schema of scenario files, for editors.
-#:
-#: `python -m harness.scenario.json_schema > scenarios/scenario.schema.json` renews the file.
 
 
 def _either(*forms: _Schema) -> _Schema:
@@ -201,6 +198,8 @@ _SHORT_FORMS: dict[tuple[str, str], Callable[[_Schema], _Schema]] = {
 
 
 class _Generator(GenerateJsonSchema):
+    """pydantic's generator without titles, and without null, which `_keys` adds to every key."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
@@ -213,6 +212,7 @@ def json_schema() -> _Schema:
         ref_template="#/definitions/{model}", schema_generator=_Generator
     )
     generated = {"Scenario": root} | root.pop("$defs")
+    del generated["Kind"]["description"]  # its docstring, which is not written for editors
     # No key is required, since the file that this one extends may have it.
     definitions = {
         name: _closed(_keys(name, one["properties"])) if "properties" in one else one
@@ -246,6 +246,7 @@ def _keys(section: str, properties: _Schema) -> _Schema:
 
 
 def _axes(scenario: _Schema, definitions: _Schema) -> _Schema:
+    """Returns the schema of `matrix`, in which each key of a scenario can be an axis."""
     axes = {}
     for key, form in scenario.items():
         axes[key] = _axis(f"#/properties/{key}", DESCRIPTIONS["Scenario"][key])

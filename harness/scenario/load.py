@@ -1,4 +1,4 @@
-"""The keys of a scenario's `load`. docs/scenarios.md is their manual."""
+"""The keys of a scenario's `load`. docs/load.md is their manual."""
 
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
@@ -31,7 +31,6 @@ from harness.scenario.values import (
 ANY_TOOL = ("required", "auto")
 _STRUCTURED_TOKENS = (256, 256)
 
-
 _MOST_AT_ONCE = 10_000
 _CHAT_TEMPLATE_TOKENS = 64
 _OPEN_ENDED_CONTEXT = 4096
@@ -61,16 +60,13 @@ _OURS_TO_SET = {
     *("max_completion_tokens", "n", "best_of", "stop", "stop_token_ids", "use_beam_search"),
 }
 
-
 _Count = Annotated[int, Field(strict=True, ge=1, le=_MOST_AT_ONCE)]
+_Text = Annotated[str, Field(min_length=1)]
 _Rate = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 _Pattern = Literal[
     "burst", "concurrency", "poisson", "ramp", "soak", "waves", "one_rank", "sweep",
     "long_prompts", "shared_prefix", "disconnect", "replay", "command",
 ]  # fmt: skip
-
-
-#: The keys of one kind of request in a load's `mix`. docs/load.md is their manual.
 
 
 def _usable_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -119,6 +115,8 @@ def _texts(value: Any) -> Any:
 
 
 class Tool(Section):
+    """A function that a request offers the model."""
+
     name: Annotated[str, matching(r"[\w.-]+", "a tool's name")]
     description: str | None = None
     parameters: Annotated[dict[str, JsonValue], AfterValidator(_usable_schema)] = {"type": "object"}
@@ -131,10 +129,9 @@ class Tool(Section):
         return keys["function"] if is_wrapped else keys
 
 
-_Text = Annotated[str, Field(min_length=1)]
-
-
 class RequestKind(Section):
+    """One kind of request in a load's `mix`."""
+
     weight: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)] = 1.0
     prompt: Annotated[list[_Text], BeforeValidator(_texts), Field(min_length=1)] | None = None
     output_tokens: Span | None = None
@@ -180,21 +177,22 @@ class RequestKind(Section):
         return self.output_tokens or (_STRUCTURED_TOKENS if self.is_structured else of_load)
 
     def tokens_at_least(self, prompt_of_load: int, answer_of_load: tuple[int, int]) -> int:
-        """Of its longest request. Only a tokenizer knows the length of a prompt of its own."""
+        """Returns a lower bound for its longest request. A prompt of its own counts as 1 token."""
         has_own_prompt = self.prompt or self.image or self.is_structured
         return (1 if has_own_prompt else prompt_of_load) + self.answer_tokens(answer_of_load)[1]
 
 
-#: The keys of a scenario's `load`. docs/load.md is their manual.
-
-
 class Limits(Section):
+    """The slowest that a server may be under one load."""
+
     ttft: Duration | None = None
     itl: Duration | None = None
     throughput: _Rate | None = None
 
 
 class Load(Section):
+    """One pattern of requests. `KEYS_BY_PATTERN` says which keys each pattern takes."""
+
     pattern: _Pattern = "burst"
     requests: Annotated[int, Field(strict=True, ge=1, le=MOST_REQUESTS)] = 8
     prompt_tokens: Span = (64, 64)
@@ -272,7 +270,7 @@ class Load(Section):
 
     @property
     def tokens_per_request(self) -> int:
-        """The most that one takes, as far as the keys decide it."""
+        """The most tokens that one request takes, as far as the keys decide it."""
         if self.pattern == "long_prompts":
             return self.output_tokens[1] + 1
         if self.mix:
@@ -282,8 +280,8 @@ class Load(Section):
         )
 
     @property
-    def context_wanted(self) -> int:
-        """Of a generated model."""
+    def context_needed(self) -> int:
+        """The context length that a generated model needs for this load."""
         if self.mix or "prompt_tokens" not in KEYS_BY_PATTERN[self.pattern]:
             return max(_OPEN_ENDED_CONTEXT - 1, 2 * self.tokens_per_request)
         return self.tokens_per_request + (_CHAT_TEMPLATE_TOKENS if self.api == "chat" else 0)

@@ -16,7 +16,7 @@ _ABOUT_A_PICTURE = ["Describe this picture.", "Which colours does this picture h
 
 
 class Mixer:
-    """Deals the kinds out in proportion to their weights, beginning with one of each."""
+    """Gives requests their kinds in proportion to the weights, beginning with one of each."""
 
     def __init__(self, load: Load, folder: Path, chance: random.Random) -> None:
         self._load, self._chance = load, chance
@@ -53,7 +53,7 @@ class Control:
     tolerance: float
 
     def requests(self, folder: Path) -> Iterator[tuple[Request, int, bool]]:
-        """Each with its prompt's number, and whether it has the input under test."""
+        """Yields each request, its prompt's number, and whether it has the input under test."""
         own = (self.adapter, _picture(self.image, folder))
         other = (None, own[1]) if self.varies == "adapter" else (own[0], disc_url(*GREEN_ON_BLACK))
         for number, prompt in enumerate(self.prompts):
@@ -69,7 +69,7 @@ class Control:
 
 
 def controls_of(loads: Sequence[Load]) -> list[Control]:
-    """Each once, however often its kind recurs."""
+    """Returns the controls that the loads' mixes need, each once."""
     controls = (control for load in loads for kind in load.mix for control in _controls(kind, load))
     return list(dict.fromkeys(controls))
 

@@ -23,12 +23,14 @@ _OUR_TABLE = rb"""\n[ \t\[]*(?:tool *\. *)?["']?vllm.harness["']? *[].=](?!=)"""
 
 
 class Project(NamedTuple):
+    """The user's project. Its table is None if pyproject.toml has no `[tool.vllm-harness]`."""
+
     root: Path
     table: dict[str, Any] | None
 
     @property
     def listed_folders(self) -> list[Path]:
-        """Whether they exist or not."""
+        """The scenario folders that the settings name, whether they exist or not."""
         names = (self.table or {}).get("scenarios", [DEFAULT_FOLDER])
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise self.mistake('scenarios must be a list of folders, such as ["scenarios"]')
@@ -66,12 +68,12 @@ class Project(NamedTuple):
 
 
 def has_scenarios_name(file: Path) -> bool:
-    """A name that starts with `_` marks settings that scenarios only extend."""
+    """Whether it is a YAML file. A leading `_` marks one that scenarios only extend."""
     return file.suffix.lower() in SCENARIO_SUFFIXES and not file.name.startswith("_")
 
 
 def is_kept_from_pytest(scenario_folder: Path, norecursedirs: Iterable[str]) -> bool:
-    """Only a pattern of the project's own, which names the folder itself, is meant to."""
+    """Whether a pattern that the project added to `norecursedirs` names this very folder."""
     return any(scenario_folder.match(p) for p in norecursedirs if p and p not in _PYTESTS_OWN)
 
 
@@ -87,7 +89,7 @@ def looks_like_scenario(file: Path) -> bool:
 
 
 def searchable_yaml(file: Path | str, limit: int = 1 << 20) -> bytes:
-    """With each top-level key at the start of a line, even in an indented file or in JSON."""
+    """Returns `searchable_text` with each top-level key at a line's start, also for JSON."""
     text = searchable_text(file, limit)
     first = re.search(rb"\n(?:--- +)?( *)([^\s#%-])", text)
     if first is None or first[2] != b"{":
@@ -119,7 +121,7 @@ def find_project(start: Path) -> Project:
 
 
 def project_at(root: Path) -> Project:
-    """What is wrong with a pyproject.toml that has no table of ours is none of our business."""
+    """Reads a folder's pyproject.toml. A broken one is an error only if it has our table."""
     file, plain = root / "pyproject.toml", Project(root, None)
     try:
         text = searchable_text(file)

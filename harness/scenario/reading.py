@@ -23,7 +23,6 @@ MAX_DEPTH = 40
 _TAB_WIDTHS = (2, 4, 8)
 _INDENTATION = re.compile(r"^[ \t]+", re.MULTILINE)
 
-
 _FOR_ANCHORS = "x-"
 _INSTEAD_OF_NOTHING = {
     "args": "write `true` for a switch",
@@ -32,11 +31,19 @@ _INSTEAD_OF_NOTHING = {
 }
 
 
-#: A scenario's text as YAML nodes, within limits that no alias can get around.
+def read_document(file: Path) -> Document:
+    """Reads one file, without what it extends, and gives its keys their usual spelling."""
+    reader = _Reader()
+    try:
+        data = reader.read(compose(read_text(file, "scenario", MAX_MIB)))
+    except Refused as refusal:
+        line, cause = refusal.args
+        raise ScenarioError([Mistake(file, line, without_tokens(cause))]) from None
+    return Document(file, data, {path: (file, line) for path, line in reader.lines.items()})
 
 
 class Refused(Exception):
-    """Its arguments are a line and a cause."""
+    """The file cannot be read any further. The arguments are a line and a cause."""
 
 
 def line_of(node: Node) -> int:
@@ -44,6 +51,7 @@ def line_of(node: Node) -> int:
 
 
 def compose(text: str) -> MappingNode:
+    """Parses a scenario's text into YAML nodes."""
     try:
         root = _composed(text)
     except MarkedYAMLError as error:
@@ -69,12 +77,14 @@ def _composed(text: str) -> Node | None:
 
 
 class _Size(NamedTuple):
+    """How much a YAML node holds, with its aliases written out."""
+
     values: int
     characters: int
 
 
 class _BoundedComposer(Composer):
-    """Counts an alias as all that it stands for, without writing that out."""
+    """A YAML composer that enforces the limits. An alias counts as all that it stands for."""
 
     def __init__(self, loader: Any = None) -> None:
         super().__init__(loader)
@@ -115,7 +125,7 @@ class _BoundedComposer(Composer):
 
 
 def _without_tabs(text: str) -> Node | None:
-    """YAML forbids most tabs. They are read if their width makes no difference."""
+    """Parses text with tabs, which YAML forbids, if their width makes no difference."""
     spaced = {_spaced(text, *widths) for widths in product(_TAB_WIDTHS, (1, 2))}
     readings = {}
     for one in spaced - {text}:
@@ -154,20 +164,9 @@ def _syntax_error(error: MarkedYAMLError, text: str) -> Refused:
     return Refused(line, f"not valid YAML: {error.problem}; {fix}")
 
 
-#: From a scenario's file to its document, in the usual spelling.
-
-
-def read_document(file: Path) -> Document:
-    reader = _Reader()
-    try:
-        data = reader.read(compose(read_text(file, "scenario", MAX_MIB)))
-    except Refused as refusal:
-        line, cause = refusal.args
-        raise ScenarioError([Mistake(file, line, without_tokens(cause))]) from None
-    return Document(file, data, {path: (file, line) for path, line in reader.lines.items()})
-
-
 class _Reader:
+    """Turns YAML nodes into plain data, and notes the line of each key."""
+
     def __init__(self) -> None:
         self.lines: dict[KeyPath, int] = {}
         self._empty_sections: list[KeyPath] = []
@@ -199,7 +198,7 @@ class _Reader:
             raise Refused(line_of(node), f"{_name(path)}: {error}") from error
 
     def _check_empty(self, path: KeyPath) -> None:
-        """A section's entries may be commented out. But `dp:` is hardly meant to be 1."""
+        """Allows an empty section, whose entries may be commented out, and refuses `dp:`."""
         setting = setting_at(path)
         types = types_at(setting)
         is_entry = len(setting) == 2 and setting[0] in _INSTEAD_OF_NOTHING
@@ -239,7 +238,7 @@ class _Reader:
 
 
 def _check_spaces(key: ScalarNode, value: Node) -> None:
-    """YAML takes both mistakes for part of the key, and so moves or empties the entry."""
+    """Refuses an odd space before a key or none after its colon, which YAML would misread."""
     if key.style:
         return
     if key.value[:1].isspace():
@@ -250,7 +249,7 @@ def _check_spaces(key: ScalarNode, value: Node) -> None:
 
 
 def _text(node: ScalarNode) -> str:
-    """JSON writes an emoji as two escapes, which YAML leaves apart."""
+    """Returns a scalar's text. It joins the two escapes that JSON writes for an emoji."""
     try:
         return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
     except UnicodeError as error:

@@ -20,7 +20,7 @@ _BASE = re.compile(rb"""\n["']?extends["']? *: *["']?([\w./-]+)""")
 
 
 def is_surely_scenario(file: Path | str) -> bool:
-    """Even one with a mistake in it. `model:` alone does not say so."""
+    """Whether a file is clearly a scenario, even a faulty one. `model:` alone is not enough."""
     try:
         text = searchable_yaml(file, _HEAD)
     except OSError:

@@ -23,7 +23,6 @@ _Colour = tuple[int, int, int]
 RED_ON_WHITE = ((220, 20, 20), (255, 255, 255))
 GREEN_ON_BLACK = ((20, 200, 20), (0, 0, 0))
 
-
 _MOST_MIB = 256
 _DEFAULT_OUTPUT_TOKENS = 256
 _UNSET_IF_NULL = ("prompt", "messages", "max_tokens", "max_completion_tokens")
@@ -31,11 +30,10 @@ _UNSET_IF_NULL = ("prompt", "messages", "max_tokens", "max_completion_tokens")
 _ROW = re.compile(r"[^\s\ufeff].*")
 
 
-#: One request, and requests that go out together.
-
-
 @dataclass(frozen=True)
 class Request:
+    """One request that the harness sends to a server."""
+
     body: dict[str, Any]  # without the model's name, and without how to stream
     stream: bool = True
     engine: int | None = None  # the DP engine that must serve it
@@ -58,17 +56,15 @@ class Request:
 
 @dataclass(frozen=True)
 class Batch:
-    """It starts once the batch before it has been answered."""
+    """Requests that go out together, once the batch before them has been answered."""
 
     requests: Iterable[Request]
     concurrency: int | None = None
     duration: float | None = None  # after which no more are started
 
 
-#: Pictures for requests, as data URLs, so that the server needs no network and no mount.
-
-
 def picture_url(file: Path) -> str:
+    """Returns a picture as a data URL, so that the server needs no network and no mount."""
     try:
         with file.open("rb") as stream:
             content = stream.read(_MOST_BYTES + 1)
@@ -84,6 +80,8 @@ def picture_url(file: Path) -> str:
 
 @cache
 def disc_url(disc: _Colour, ground: _Colour) -> str:
+    """Draws a disc on a plain ground, and returns the PNG as a data URL."""
+
     def pixel(x: int, y: int) -> bytes:
         return bytes(disc if abs(complex(x, y) - complex(_SIDE, _SIDE) / 2) < _SIDE / 3 else ground)
 
@@ -98,11 +96,8 @@ def _url(name: str, content: bytes) -> str:
     return f"data:image/{name};base64,{base64.b64encode(content).decode()}"
 
 
-#: Requests from a JSONL file.
-
-
 def read_replay(file: Path) -> list[Request]:
-    """In the order of their times, and else in that of the file."""
+    """Reads a JSONL file's requests, in the order of their times and else of their lines."""
     text = read_text(file, "requests", _MOST_MIB)
     rows = list(islice(_ROW.finditer(text), MOST_REQUESTS + 1))
     if not rows:
@@ -146,7 +141,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """In vLLM's spelling, since it passes over a `maxTokens` or a `Temperature`."""
+    """Respells an object's keys as vLLM has them, since it ignores `maxTokens` or `Temperature`."""
     pairs = value.items() if isinstance(value, dict) else ()
     return _without_repeats(
         [(re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", key).lower(), item) for key, item in pairs]

@@ -94,6 +94,8 @@ _Tag = Annotated[
 
 
 class Parallel(Section):
+    """The `parallel` section: how many ranks there are of each kind."""
+
     dp: Size = 1
     tp: Size = 1
     pp: Size = 1
@@ -105,6 +107,8 @@ class Parallel(Section):
 
 
 class Timeouts(Section):
+    """The `timeouts` section: how long to wait for the start, for a token and for the stop."""
+
     startup: Duration = 900.0
     stall: Duration = 60.0
     shutdown: Duration = 60.0
@@ -153,7 +157,7 @@ class Scenario(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[["Scenario"], dict[str, Any]]) -> Any:
-        """So that 0.1.0, which refuses unknown keys, can replay a case that lacks this one."""
+        """Leaves out an empty `plugin_flags`, so that 0.1.0 can still replay the case."""
         return {k: v for k, v in serialize(self).items() if v or k != "plugin_flags"}
 
     @property

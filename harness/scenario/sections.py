@@ -31,12 +31,9 @@ _NO_MODELS = {
     "[\u2018\u201c\u201e]": "is in curly quotes; use straight ones, or none",
 }
 
-
 _NEEDED_INSIDE = ("/", "/tmp", "/proc", "/sys", "/dev", "/dev/shm", "/.vllm-harness")
 
-
 _Rank = Annotated[int, Field(strict=True, ge=0)]
-
 
 ONE_RANK, EAGER = "one_rank", "eager"
 _PROMPTS = [
@@ -50,7 +47,6 @@ _PROMPTS = [
     "She unlocked the door, switched on the light and",
 ]
 
-
 _OF_THE_MACHINE = (
     Kind.MACHINE,
     Kind.INTERRUPTED,
@@ -61,11 +57,8 @@ _OF_THE_MACHINE = (
 _UNRELATED_TEXTS = ("Xy: zj", "Qw: vk")  # only a pattern that says nothing matches both
 
 
-#: The keys of a scenario's `model` and `stand_in`.
-
-
 def _not_mistaken(name: str) -> str:
-    """These would otherwise fail only when the model is fetched."""
+    """Refuses names that would otherwise fail only when the model is fetched."""
     for start, cause in _NO_MODELS.items():
         if re.match(start, name):
             raise ValueError(f"'{name}' {cause}")
@@ -73,6 +66,8 @@ def _not_mistaken(name: str) -> str:
 
 
 class Model(Section):
+    """The `model` or `stand_in` section: a hub id, a folder or a tiny model."""
+
     name: Annotated[
         str,
         AfterValidator(without_variables),
@@ -106,9 +101,6 @@ class Model(Section):
         return self.is_tiny or self.weights == "dummy"
 
 
-#: The keys `container` and `mounts`. docs/deployments.md is their manual.
-
-
 def _user(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
@@ -140,6 +132,8 @@ _User = Annotated[
 
 
 class Container(Section):
+    """The `container` section: the image that vLLM runs in, and how it is started there."""
+
     image: _Image | None = None
     entrypoint: Annotated[list[Text], BeforeValidator(words), Field(min_length=1)] | None = None
     user: _User | None = None
@@ -162,10 +156,9 @@ def mounted_from(path: str, sources: dict[str, str]) -> Path | None:
     return Path(sources[place], PurePath(path).relative_to(place)) if place else None
 
 
-#: The keys of `shutdown` and `fault`: how a case's server comes to its end.
-
-
 class Shutdown(Section):
+    """The `shutdown` section: how and when the server is stopped."""
+
     signal: Literal["SIGTERM", "SIGINT"] | None = None
     to: Literal["server", "group"] = "server"
     when: Literal["idle", "load", "startup"] = "idle"
@@ -173,6 +166,8 @@ class Shutdown(Section):
 
 
 class Fault(Section):
+    """The `fault` section: a rank that the harness kills or freezes on purpose."""
+
     kill: _Rank | None = None
     freeze: _Rank | None = None
 
@@ -191,9 +186,6 @@ class Fault(Section):
         return "freeze" if self.kill is None else "kill"
 
 
-#: The keys of a scenario's `outputs`. docs/outputs.md is their manual.
-
-
 def _reference(value: Any) -> Any:
     choices = f"write {ONE_RANK}, {EAGER}, or another vLLM, as for --vllm"
     if not isinstance(value, str):
@@ -208,6 +200,8 @@ def _reference(value: Any) -> Any:
 
 
 class Outputs(Section):
+    """The `outputs` section: prompts whose answers are checked, and what to compare them with."""
+
     reference: Annotated[Text, BeforeValidator(_reference)] | None = None
     tolerance: Annotated[float, Field(strict=True, gt=0, le=5)] = 0.5
     prompts: Annotated[
@@ -228,12 +222,9 @@ class Outputs(Section):
         return self
 
     @property
-    def context_wanted(self) -> int:
-        """Of a generated model, whose tokenizer has a token for each word."""
+    def context_needed(self) -> int:
+        """The context length that a generated model needs. It has a token for each word."""
         return self.padding + max(len(prompt.split()) for prompt in self.prompts) + self.tokens
-
-
-#: Where a scenario can run, and what is known of how it fails.
 
 
 def _regex(pattern: str) -> str:
@@ -277,6 +268,8 @@ Pattern = Annotated[str, AfterValidator(_regex)]
 
 
 class Requires(Section):
+    """The `requires` section: what a case needs of the machine and of vLLM."""
+
     device: Device | None = None
     gpus: Size | None = None
     gpu_memory: Annotated[ByteSize, AfterValidator(_memory)] | None = None
@@ -289,11 +282,15 @@ class Requires(Section):
 
 
 class Affected(Section):
+    """The `affected` section: the bug report behind a scenario, and the versions with the bug."""
+
     versions: VersionRange | None = None
     link: Annotated[str, Field(min_length=1)]
 
 
 class KnownFailure(Section):
+    """An entry of `known_failure`: a failure that is expected on some devices or versions."""
+
     device: Device | None = None
     versions: VersionRange | None = None
     kind: Kind

@@ -20,6 +20,8 @@ from harness.scenario.values import Duration, seconds
 
 
 class _Table(BaseModel):
+    """A table of pyproject.toml, whose keys have dashes and must all be known."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, alias_generator=lambda name: name.replace("_", "-")
     )
@@ -96,7 +98,7 @@ class Settings(_Table):
 
 
 def load_settings(project: Project, options: Mapping[str, Any]) -> Settings:
-    """`options` holds the command line's values by attribute name; None means not given."""
+    """Lays options over the project's table. They go by attribute name; None means not given."""
     try:
         settings = Settings.model_validate(project.table or {})
     except ValidationError as error:

@@ -1,4 +1,8 @@
-"""What each place of a scenario file expects, and the many ways to write it."""
+"""What each place of a scenario file expects, and the many ways to write it.
+
+YAML alone would make 0.1 of the version 0.10, and 123 of the revision 0123. So a word's place
+decides its type. This happens before files are merged and cases are named.
+"""
 
 import math
 import re
@@ -30,9 +34,6 @@ _NUMERIC_SWITCHES = ("VLLM_", "NCCL_", "CUDA_")
 _TYPESET = re.compile("^[\u2018\u201c\u201e\xa0\u200b\ufeff]|[\xa0\u200b\ufeff]$")
 
 
-#: What the models expect at each place of a scenario file.
-
-
 def setting_at(path: KeyPath) -> KeyPath:
     """The key that a place sets, as a file without `variants` and `matrix` would have it."""
     match path:
@@ -46,17 +47,18 @@ def setting_at(path: KeyPath) -> KeyPath:
 
 
 def types_at(setting: KeyPath) -> list[Any]:
-    """Each container, class and keyword that it may have. An unknown key has none."""
+    """Lists the containers, classes and keywords that a key may have. An unknown key has none."""
     return _types_at(tuple(part for part in setting if isinstance(part, str)))
 
 
 def section_at(setting: KeyPath) -> type[BaseModel] | None:
+    """Returns the model of the section at a key, if there is one."""
     classes = (one for one in types_at(setting) if isinstance(one, type))
     return next((one for one in classes if issubclass(one, BaseModel)), None)
 
 
 def keys_at(setting: KeyPath) -> dict[str, Any]:
-    """With their annotations. Where the keys are the user's own, there are none."""
+    """Returns a section's keys with their annotations, or none where the user chooses the keys."""
     section = section_at(setting)
     return _keys_of(section) if section else {}
 
@@ -87,13 +89,8 @@ def _flattened(annotation: Any) -> list[Any]:
     return [origin, *(one for argument in arguments for one in _flattened(argument))]
 
 
-#: One meaning for the many ways to write a key or a value.
-#:
-#: YAML alone would make 0.1 of the version 0.10, and 123 of the revision 0123. So it is the place
-#: that decides what a word is. This happens before files are merged and cases are named.
-
-
 def key_meant(parent: KeyPath, text: str) -> str:
+    """Returns a key in its usual spelling."""
     match setting := setting_at(parent):
         case ("matrix",) if _folded(text) == "exclude":
             return "exclude"
@@ -110,7 +107,7 @@ def key_meant(parent: KeyPath, text: str) -> str:
 
 
 def value_meant(path: KeyPath, text: str, is_quoted: bool) -> Any:
-    """Raises ValueError where vLLM would get what nobody meant."""
+    """Returns a scalar as its key's type, or raises ValueError if it is clearly a slip."""
     if not is_quoted and text in ("null", "Null", "NULL", "~"):
         return None
     match setting := setting_at(path):
@@ -177,7 +174,7 @@ def _json_value(setting: KeyPath, text: str) -> Any:
 
 
 def _number(text: str) -> int | float | None:
-    """None for 010, which is 8 to some readers of YAML and 10 to others."""
+    """Parses a number. 010 gives None, since it is 8 to some readers of YAML and 10 to others."""
     if len(text) > _LONGEST_NUMBER or not text.isascii():
         return None
     with suppress(ValueError):

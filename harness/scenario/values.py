@@ -26,7 +26,6 @@ MOST_PROMPT_TOKENS = 50_000_000
 MOST_REQUESTS = 100_000
 MOST_HOURS = 1000
 
-
 _REFERENCE = re.compile(r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
 _SHELLS_OWN = re.compile(
     r"(?<!\$)\$\{(?:\{ *(?:secrets|env|vars)\.)? *(?P<name>[A-Za-z_]\w*+)[^{}]*\}\}?"  # or GitHub's
@@ -34,27 +33,26 @@ _SHELLS_OWN = re.compile(
 )
 
 
-#: Kinds of value that several sections of a scenario share.
-
-
 def seconds(value: Any) -> float:
+    """Parses a duration such as 90, 15m or 1h30m."""
     if type(value) is float and 0 < value < math.inf:  # Python may print it with an exponent
         return value
     text = str(value).strip().lower()
-    terms = re.findall(rf"({_NUMBER})\s*({_UNIT}|)", text) if _DURATION.fullmatch(text) else []
-    total = sum(float(number) * _SECONDS[unit] for number, unit in terms)
+    parts = re.findall(rf"({_NUMBER})\s*({_UNIT}|)", text) if _DURATION.fullmatch(text) else []
+    total = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     if not 0 < total < math.inf:
         raise ValueError(f"{value!r} is not a positive duration; write it like 90s, 15m or 1h30m")
     return total
 
 
-def _bearable(duration: float) -> float:
+def _within_limit(duration: float) -> float:
     if duration > MOST_HOURS * _SECONDS["h"]:
         raise ValueError(f"it is longer than the limit of {MOST_HOURS}h")
     return duration
 
 
 def words(value: Any) -> Any:
+    """Checks that a command is a list of words, and not a line for a shell."""
     if isinstance(value, str):
         raise ValueError("no shell runs it, so write a list of words, such as [python, client.py]")
     if isinstance(value, list) and any("\0" in word for word in value if isinstance(word, str)):
@@ -72,6 +70,8 @@ def _span(value: Any) -> tuple[int, int]:
 
 
 def matching(pattern: str, what: str) -> AfterValidator:
+    """Returns a validator for text that must match a pattern. `what` names it in the error."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(f"{text!r} is not {what}")
@@ -81,7 +81,7 @@ def matching(pattern: str, what: str) -> AfterValidator:
 
 
 def written_as(*forms: str | dict[str, Any]) -> WithJsonSchema:
-    """For the JSON Schema: the types, or the schemas, that a file may have for a value."""
+    """Tells the JSON Schema which types, or schemas, a file may have for a value."""
     return WithJsonSchema({"anyOf": [{"type": f} if isinstance(f, str) else f for f in forms]})
 
 
@@ -89,7 +89,7 @@ _LENGTH = {"type": "integer", "minimum": 1, "maximum": MOST_TOKENS}
 Duration = Annotated[
     float,
     BeforeValidator(seconds),
-    AfterValidator(_bearable),
+    AfterValidator(_within_limit),
     written_as(
         {"type": "number", "exclusiveMinimum": 0},
         {"type": "string", "pattern": f"^{_DURATION.pattern}$"},
@@ -108,6 +108,8 @@ Switch = Annotated[bool, Field(strict=True)]
 
 
 class Section(BaseModel):
+    """A part of a scenario file. Unknown keys are refused, and a null key gets its default."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
@@ -116,9 +118,6 @@ class Section(BaseModel):
         if not isinstance(keys, dict):
             return keys
         return {k: v for k, v in keys.items() if v is not None or k not in cls.model_fields}
-
-
-#: `${NAME}` in `args` and `env`. A scenario keeps the name; only a plan gets the value.
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -139,11 +138,14 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def names_in(value: Any) -> list[str]:
+    """Lists the variables that JSON-like data refers to as `${NAME}`."""
     found = (one for text in texts_in(value) for one in _REFERENCE.finditer(text))
     return sorted({one["name"] for one in found if not one["escape"]})
 
 
 def with_values(value: Any, variables: Mapping[str, str]) -> Any:
+    """Fills in each `${NAME}`. A scenario keeps the name, and only a plan gets the value."""
+
     def fill(found: re.Match[str]) -> str:
         return found[0][1:] if found["escape"] else variables[found["name"]]
 
@@ -151,13 +153,13 @@ def with_values(value: Any, variables: Mapping[str, str]) -> Any:
 
 
 def written_secrets(keys: Mapping[str, Any]) -> set[str]:
-    """Those that a scenario's keys hold themselves, wherever they stand."""
+    """Returns the secrets that are written out in a scenario's keys, at any depth."""
     written = {secret for secret in secrets_in(keys) if not names_in(secret)}
     return written | {with_values(secret, {}) for secret in written}
 
 
 def misspelling_in(value: Any) -> str | None:
-    """What a shell would fill in, and vLLM would get as it stands."""
+    """Explains a variable that only a shell would fill in, such as `$NAME`, if there is one."""
     for text in texts_in(value):
         if found := _SHELLS_OWN.search(_REFERENCE.sub("x", text)):
             return f"{found[0]} is not filled in; write ${{{found['name'] or found['bare']}}}"

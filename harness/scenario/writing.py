@@ -35,11 +35,8 @@ _ANY_KEY_WILL_DO = ("api-key", "VLLM_API_KEY")
 _FOUND_BY_THE_HARNESS = ("hf-token", "HF_TOKEN")
 
 
-#: From a scenario back to the keys and the text of a file.
-
-
 def keys_of(scenario: Scenario) -> Keys:
-    """Only those that differ from their defaults. `load` is always a list."""
+    """Returns the keys that differ from their defaults. `load` is always a list."""
     keys = _differing(scenario)
     if not scenario.script:
         keys["load"] = [_differing(load) for load in scenario.load]
@@ -62,6 +59,7 @@ def _differing(section: BaseModel) -> Keys:
 
 
 def valid_scenario(keys: Keys, folder: Path) -> Scenario | None:
+    """Returns the scenario that the keys make, or None if they have any mistake."""
     try:
         scenario = Scenario.model_validate(keys)
     except ValidationError:
@@ -70,7 +68,7 @@ def valid_scenario(keys: Keys, folder: Path) -> Scenario | None:
 
 
 def with_absolute_paths(keys: Keys, folder: Path) -> Keys:
-    """So that the file can be kept in any folder."""
+    """Makes the keys' paths absolute, so that the file can be kept in any folder."""
 
     def placed(word: str) -> str:
         return os.path.abspath(folder / word) if os.path.isfile(folder / word) else word
@@ -105,7 +103,7 @@ def with_files(keys: Keys, change: Callable[[str], str]) -> Keys:
 
 
 def without_masks(keys: Keys) -> Keys:
-    """A masked secret becomes `${NAME}`, unless the case can do without its value."""
+    """Turns each masked secret into `${NAME}`, unless the case can do without its value."""
     keys = dict(keys)
     for section in keys.keys() & _ONE_ENTRY_A_LINE:
         entries = {}
@@ -120,7 +118,7 @@ def without_masks(keys: Keys) -> Keys:
 
 
 def as_yaml(keys: Keys, heading: Sequence[str] = (), above: Mapping[str, str] | None = None) -> str:
-    """`heading` and `above`, which is by key, become comments."""
+    """Returns a scenario file's text. `heading` and `above`, which is by key, become comments."""
     text = "".join(map(_comment, heading))
     for key in Scenario.model_fields:
         if remark := (above or {}).get(key):
@@ -136,6 +134,8 @@ def as_yaml(keys: Keys, heading: Sequence[str] = (), above: Mapping[str, str] | 
 
 
 class _Representer(SafeRepresenter):
+    """Writes YAML without aliases, and quotes text that would be read back as something else."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -159,11 +159,8 @@ def _comment(text: str) -> str:
     return f"# {' '.join(printable(text).split())}".rstrip() + "\n"
 
 
-#: Changes to a scenario's keys that take along whatever depends on them.
-
-
 def as_it_runs(scenario: Scenario, has_stand_in: bool, device: str) -> Keys:
-    """With the model and the mode that are tried, so that it is the same case on any machine."""
+    """Returns the keys with the model and mode that really run, to be the same case anywhere."""
     keys = {key: value for key, value in keys_of(scenario).items() if key not in COMMENTARY}
     if has_stand_in:
         keys = with_stand_in(keys, keys.pop("stand_in"))
@@ -174,13 +171,16 @@ def as_it_runs(scenario: Scenario, has_stand_in: bool, device: str) -> Keys:
 
 
 def with_topology(keys: Keys, topology: Topology) -> Keys:
+    """Changes the parallel sizes, and drops the keys and flags that no longer fit them."""
     if topology == Parallel(**keys.get("parallel", {})).topology:
         return keys
     sizes = {name: size for name, size in asdict(topology).items() if size is True or size > 1}
     keys = with_key(with_key(keys, ("parallel",), sizes or None), ("requires", "gpus"), None)
     if topology.world_size % keys.get("nodes", 1):
         keys = with_key(keys, ("nodes",), None)
-    unfit = (*PARALLEL_FLAGS, *MULTI_RANK_FLAGS * (topology.world_size == 1))
+    unfit = [*PARALLEL_FLAGS]
+    if topology.world_size == 1:
+        unfit += MULTI_RANK_FLAGS
     for flag in keys.get("args", {}):
         if canonical_flag(flag).partition(".")[0] in unfit:
             keys = with_key(keys, ("args", flag), None)
@@ -188,7 +188,7 @@ def with_topology(keys: Keys, topology: Topology) -> Keys:
 
 
 def with_stand_in(keys: Keys, stand_in: Keys) -> Keys:
-    """And without all that a stand-in never gets."""
+    """Replaces the model, and drops the flags and requirements that describe the real one."""
     flags = {
         k: v for k, v in keys.get("args", {}).items() if not is_model_specific(canonical_flag(k))
     }
@@ -196,7 +196,7 @@ def with_stand_in(keys: Keys, stand_in: Keys) -> Keys:
 
 
 def with_key(keys: Keys, path: KeyPath, value: Any) -> Keys:
-    """A copy. None removes the key, and a section that this leaves empty."""
+    """Returns a copy with one key set. None removes it, and a section that this leaves empty."""
     changed: Keys = _with_entry(keys, path, value)
     return changed
 

@@ -220,6 +220,6 @@ def _local_folder(model: Model, case: Case) -> Path | None:
 def context_for(case: Case) -> int:
     asked = case.scenario.flags.get("max-model-len")
     users = (*case.scenario.load, case.scenario.outputs)
-    longest = max(user.context_wanted for user in users if user)
+    longest = max(user.context_needed for user in users if user)
     needed = max(longest + 1, _SHORTEST_CONTEXT)
     return max(1 << (needed - 1).bit_length(), asked if isinstance(asked, int) else 0)

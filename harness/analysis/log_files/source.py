@@ -20,13 +20,15 @@ _OTHER_ARCHIVES = {
 
 
 class Source:
+    """One log, from a file or a pipe, which is read once and never held in memory whole."""
+
     def __init__(self, name: str, stream: IO[bytes]) -> None:
         self.name = name
         self.damage: str | None = None  # why the end could not be read
         self._stream = stream
 
     def blocks(self) -> Iterator[bytes]:
-        """Each ends with a line, but for the pieces of an overlong line and the file's last."""
+        """Yields blocks that end with a line, but for pieces of an overlong line and the last."""
         rest = b""
         for chunk in as_utf8(self._unpacked()):
             rest += chunk
@@ -53,7 +55,7 @@ class Source:
 
 
 class _Rewound(io.RawIOBase):
-    """A pipe cannot seek back over the bytes that told its format."""
+    """A stream with its first bytes put back, since a pipe cannot seek back over them."""
 
     def __init__(self, start: bytes, stream: IO[bytes]) -> None:
         self._start, self._stream = io.BytesIO(start), stream

@@ -11,17 +11,13 @@ CUDA_12_VARIANT, LAST_WITH_CUDA_12 = "cu129", "0.32.0"
 COMPATIBILITY_VARIABLE = "VLLM_ENABLE_CUDA_COMPATIBILITY"
 _FIRST_DRIVER = {"11": 450, "12": 525, "13": 580}
 
-
 CUBIN, JIT_CACHE = "flashinfer-cubin", "flashinfer-jit-cache"
 _WITH_PRECOMPILED = ">=0.11.1"
 _WITH_SEPARATE_DEEP_GEMM = ">=0.10.2,<0.20"  # later wheels contain it
 
 
-#: Which CUDA each of vLLM's builds is for, and which drivers run it.
-
-
 def default_cuda(version: str) -> str:
-    """The major version, for the wheel on PyPI and the image without a suffix."""
+    """Returns the major CUDA version of the wheel on PyPI and of the image without a suffix."""
     is_unnumbered = version.startswith("1.0.0.dev")  # as commits' wheels were, up to 0.11
     return "12" if is_unnumbered or in_range(version, "<0.20") else NEWEST_CUDA
 
@@ -31,7 +27,7 @@ def has_cuda_12_variant(release: str) -> bool:
 
 
 def cuda_in(name: str) -> str | None:
-    """12.9 for `cu129`, also at the end of a version. A default build's version names none."""
+    """Returns 12.9 for `cu129`, also at the end of a version. A default build names none."""
     found = re.search(r"(?:^|[+.])cu(\d\d)(\d)$", name)
     return f"{found[1]}.{found[2]}" if found else None
 
@@ -46,7 +42,7 @@ def cuda_of_number(number: int) -> str:
 
 
 def cuda_of_driver(version: str) -> str | None:
-    """The major version, and None for a driver that may run more than is known here."""
+    """Returns the major CUDA version that a driver runs, or None if it may run newer ones."""
     branch = int(found[0]) if (found := re.match(r"\d+", version)) else 0
     if not branch or branch >= _FIRST_DRIVER[NEWEST_CUDA]:
         return None
@@ -58,12 +54,12 @@ def major(cuda: str) -> int:
 
 
 def runs(offered: str, built: str) -> bool:
-    """A driver runs every CUDA of its major version, and all older ones."""
+    """Whether a driver runs a build. It runs every CUDA up to the end of its major version."""
     return major(offered) >= major(built)
 
 
 def mismatch(offered: str, built: str, name: str = "the target") -> tuple[str, str]:
-    """The cause and the fix, for a build that the driver does not run."""
+    """Returns the cause and the fix for a build that the driver does not run."""
     first = _FIRST_DRIVER.get(str(major(built)))
     upgrade = f"Upgrade the driver to {first} or later" if first else "Upgrade the driver"
     other = f"take a build for CUDA {major(offered)}"
@@ -75,18 +71,15 @@ def mismatch(offered: str, built: str, name: str = "the target") -> tuple[str, s
     )
 
 
-#: The kernels and compilers that vLLM's image has, and that its wheel does not bring.
-
-
 def flashinfer_version(packages: Mapping[str, str]) -> str:
     return packages.get("flashinfer-python", "").partition("+")[0]
 
 
 def missing_precompiled(version: str, packages: Mapping[str, str]) -> list[str]:
-    """Those of another version count as missing, since FlashInfer does not use them."""
-    wanted = flashinfer_version(packages)
-    names = (CUBIN, JIT_CACHE) if wanted and in_range(version, _WITH_PRECOMPILED) else ()
-    return [name for name in names if packages.get(name, "").partition("+")[0] != wanted]
+    """Lists the missing packages of FlashInfer's kernels. It ignores those of other versions."""
+    required = flashinfer_version(packages)
+    names = (CUBIN, JIT_CACHE) if required and in_range(version, _WITH_PRECOMPILED) else ()
+    return [name for name in names if packages.get(name, "").partition("+")[0] != required]
 
 
 def kernel_notes(version: str, packages: Mapping[str, str], tools: Collection[str]) -> list[str]:
@@ -105,7 +98,7 @@ def kernel_notes(version: str, packages: Mapping[str, str], tools: Collection[st
 
 
 def compiler_notes(tools: Collection[str]) -> list[str]:
-    """`tools` are the missing ones."""
+    """Says which kernels cannot be built without the missing `tools`."""
     notes = []
     if for_triton := [tool for tool in tools if tool != "nvcc"]:
         notes.append(f"compiler: no {' and no '.join(for_triton)}, so Triton can build no kernel")

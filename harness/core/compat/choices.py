@@ -11,7 +11,6 @@ _TOKEN = re.compile(
     r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|<[^<>]*>|[()\[\]{},=:]|[^'"<()\[\]{},=:]+|."""
 )
 
-
 _NAME = r"(?:AttentionBackendEnum\.|_Backend\.)?'?([\w/+-]+(?: [\w/+-]+)??)'?"
 # Each pattern's groups, joined, are the value.
 BACK_ENDS = {
@@ -47,15 +46,13 @@ _OTHER_NAMES = {"flashattention": "flashattn", "triton": "tritonattn"}
 _LONGEST_LINE, _DEEPEST = 50_000, 6
 
 
-#: The way vLLM prints settings: `a=1, b=B(c=2), d={'e': <E.F: 3>}`, neither Python nor JSON.
-
-
 def tokens_of(text: str) -> list[str]:
+    """Splits settings as vLLM prints them, `a=1, b=B(c=2), d={'e': <E.F: 3>}`, into tokens."""
     return _TOKEN.findall(text)
 
 
 def entries_of(tokens: list[str]) -> Iterator[list[str]]:
-    """Up to a bracket that closes the whole list, which is then an entry of its own."""
+    """Groups tokens at top-level commas. A bracket that closes the list is the last entry."""
     entry: list[str] = []
     depth = 0
     for token in filter(None, map(str.strip, tokens)):
@@ -71,11 +68,10 @@ def entries_of(tokens: list[str]) -> Iterator[list[str]]:
     yield entry
 
 
-#: The lines in which vLLM says what it chose: back ends, defaults and its KV cache's size.
-
-
 @dataclass
 class Choices:
+    """The settings and back ends that vLLM says it chose, and the size of its KV cache."""
+
     settings: dict[str, str] = field(default_factory=dict)
     kv_tokens: int | None = None  # of the engine that has the fewest
 
@@ -103,7 +99,7 @@ def choices_in(lines: Iterable[str]) -> Choices:
 
 
 def plain(value: str) -> str:
-    """Versions spell one choice in several ways."""
+    """Normalises a value, since versions spell one choice in several ways."""
     word = re.sub(r"[\s_'\"]", "", value.lower()).replace("true", "1").replace("false", "0")
     return _OTHER_NAMES.get(word, word)
 
@@ -113,7 +109,7 @@ def _number(text: str) -> int:
 
 
 def _settings(tokens: list[str], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Of `a=1, b=B(c=2), d={'e': 3}`, which is neither Python nor JSON, as `a`, `b.c`, `d.e`."""
+    """Flattens `a=1, b=B(c=2), d={'e': 3}` into the names `a`, `b.c` and `d.e` with values."""
     for entry in entries_of(tokens):
         if len(entry) < 3 or entry[1] not in "=:":
             continue

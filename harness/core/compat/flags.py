@@ -125,7 +125,7 @@ COMPILE_CACHES = {
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
 
-
+# The values that flags have when they are not given.
 USUAL: dict[str, Any] = {
     **{flag: ["*"] for flag in JSON_LISTS},
     **dict.fromkeys(("max-loras", "max-prompt-adapters", "num-scheduler-steps"), 1),
@@ -168,7 +168,6 @@ BY_VERSION: tuple[tuple[str, Any, str], ...] = (
 # A flag without a value of its own is on or off as the engine decides, so `false` says something.
 _DECIDED_LATER = ("enable-prefix-caching", "enable-chunked-prefill", "async-scheduling")
 
-
 ADAPTER, DRAFT, TOKENIZER = "adapter", "draft model", "tokenizer"
 # Each flag that names one by itself, and the flag of its revision.
 _PLAIN = {
@@ -179,7 +178,7 @@ _PLAIN = {
 
 
 def canonical_flag(name: str) -> str:
-    """`-tp`, `tensor_parallel_size` and `--tensor-parallel-size` are one flag."""
+    """Returns a flag's long name, such as tensor-parallel-size for `-tp`."""
     flag, dot, field = name.lstrip("-").partition(".")
     flag = SHORT_FLAGS.get(flag, flag.replace("_", "-"))
     # vLLM accepts abbreviations, and they must not slip past the checks on these flags.
@@ -189,6 +188,7 @@ def canonical_flag(name: str) -> str:
 
 
 def render_flags(flags: Mapping[str, JsonValue]) -> list[str]:
+    """Returns flags as the words of a command line."""
     words = []
     for name, value in flags.items():
         if isinstance(value, bool) and "." not in name:
@@ -213,7 +213,7 @@ def sets_graph_mode(flag: str, value: JsonValue, mode: str = r"\w+") -> bool:
 
 
 def with_graph_mode(flags: Mapping[str, JsonValue], mode: str) -> dict[str, JsonValue]:
-    """In the spelling that the scenario has, since vLLM lets one replace the other."""
+    """Adds the graph mode in the scenario's spelling, since in vLLM one replaces the other."""
     given = flags.get("compilation-config")
     if isinstance(given, str) and given.startswith("{"):
         with suppress(ValueError):
@@ -234,11 +234,8 @@ def why_variable_is_reserved(name: str, value: str) -> str | None:
     return "the checks need vLLM's INFO lines" if silences_log else None
 
 
-#: The values that vLLM's flags have when they are not given.
-
-
 def is_default(flag: str, value: Any, version: str | None) -> bool:
-    """Without a version, only what is the default in nearly every one."""
+    """Whether a flag has its default. Without a version, it must be that of nearly every one."""
     if value == "auto":
         return flag != "max-model-len"
     dated = (v for name, v, versions in BY_VERSION if name == flag and _is_in(version, versions))
@@ -248,7 +245,7 @@ def is_default(flag: str, value: Any, version: str | None) -> bool:
 
 
 def is_unset(flag: str, value: Any, version: str | None) -> bool:
-    """In a dump of all arguments, where nothing tells a given one from the others."""
+    """Whether a value in vLLM's dump of all arguments means that the flag was not given."""
     if value is False:
         is_on = is_default(flag, True, version)
         return not (is_on or (flag in _DECIDED_LATER and _is_in(version, ">=0.6.5")))
@@ -259,10 +256,9 @@ def _is_in(version: str | None, versions: str) -> bool:
     return version is not None and in_range(version, versions)
 
 
-#: What flags make vLLM load beside its model: adapters, a draft model, a tokenizer.
-
-
 class Companion(NamedTuple):
+    """Something that flags make vLLM load beside its model: an adapter, a draft or a tokenizer."""
+
     role: str
     source: str  # a path or a hub id
     revision: str | None = None
@@ -305,7 +301,7 @@ def with_sources(flags: Mapping[str, Any], locate: Callable[[Companion], str]) -
 
 
 def _is_source(value: Any, role: str) -> bool:
-    """A draft's `model` may also be a method, such as ngram, or a class."""
+    """Whether a value is a path or a hub id. A draft's may also be a method, such as ngram."""
     return isinstance(value, str) and (role != DRAFT or "/" in value)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from harness.core.recording.format import GpuEventFields
 
+# The driver's Xid numbers, and what they point at.
 BAD_ACCESS = 31
 FAULTS_OF_A_PROGRAM = {
     8: "a kernel timed out",
@@ -34,7 +35,6 @@ OF_HARDWARE = {
     140: "an unrecovered ECC error",
 }
 
-
 _EXCEPTION = re.compile(r"^CUDA Exception: (.+)", re.MULTILINE)
 # A warp runs on after its fault, so this line is exact where the backtrace is not.
 _TRIGGER = re.compile(r"^The exception was triggered at PC 0x[0-9a-f]+(.*)", re.MULTILINE)
@@ -46,10 +46,8 @@ _DEVICE = re.compile(r"(?:focus .*, |triggered in )device (\d+)")
 DEVICE_IN_LOG = re.compile(r"coredump: +- Device: (\d+)")
 
 
-#: What the driver's Xid numbers, and NVML's other events, point at.
-
-
 def is_of_hardware(event: GpuEventFields) -> bool:
+    """Whether an Xid or another NVML event points at the GPU itself, and not at a program."""
     return event.get("xid") in OF_HARDWARE or event.get("ecc") == "uncorrected" or "lost" in event
 
 
@@ -60,10 +58,9 @@ def in_words(event: GpuEventFields) -> str:
     return f"{event['ecc']} ECC errors" if "ecc" in event else "no answer to the driver"
 
 
-#: What cuda-gdb prints when it opens a GPU's core dump.
-
-
 class CoreDumpReport(NamedTuple):
+    """What cuda-gdb says about a GPU's core dump."""
+
     kernel: str | None
     exception: str | None
     source: str | None
@@ -71,6 +68,8 @@ class CoreDumpReport(NamedTuple):
 
 
 def read(output: str) -> CoreDumpReport:
+    """Parses what cuda-gdb prints when it opens a core dump."""
+
     def first(pattern: re.Pattern[str], text: str = output) -> str | None:
         found = pattern.search(text)
         return found[1].strip() if found else None

@@ -11,6 +11,7 @@ from pydantic import JsonValue
 from harness.core.compat.versions import in_range
 from harness.core.errors import CannotRunHere, UsageError
 
+# The all-to-all back ends carry tokens between the experts of DP ranks.
 VARIABLE = "VLLM_ALL2ALL_BACKEND"  # what became --all2all-backend
 # vLLM only warns of these, and runs another back end.
 REMOVED = {"pplx": ">=0.17", "naive": ">=0.19"}
@@ -39,7 +40,6 @@ MANAGERS = {
     ),
 }
 
-
 # Each variable became the flag.
 FORMER_VARIABLES = {
     "all2all-backend": VARIABLE,
@@ -52,22 +52,13 @@ RENAMED = (
 OPPOSITES = ("disable-log-requests", "enable-log-requests")
 
 
-#: The all-to-all back ends, which carry tokens between the experts of DP ranks.
-
-
-def backend_in(flags: Mapping[str, JsonValue], env: Mapping[str, str]) -> str:
-    """The back end that a scenario asks for, or nothing if it leaves the choice to vLLM."""
-    backend = str(flags.get("all2all-backend", env.get(VARIABLE, "")))
-    return "" if backend == "auto" else backend
-
-
 class UnknownFlag(UsageError):
-    """Neither this vLLM nor a known release has it. As a skip, it would go unnoticed for ever."""
+    """A flag that no known vLLM has. It is an error, since a skip would go unnoticed for ever."""
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What a vLLM's source names. Empty where it is not laid out as expected."""
+    """The flags and variables in one vLLM's source. They are empty if it could not be read."""
 
     engine_flags: frozenset[str] = frozenset()
     server_flags: frozenset[str] = frozenset()
@@ -76,21 +67,29 @@ class Vocabulary:
 
 @dataclass
 class FittedOptions:
+    """A scenario's flags and variables as one vLLM takes them, with a note for each change."""
+
     flags: dict[str, JsonValue]
     env: dict[str, str]
     notes: list[str] = field(default_factory=list)
 
 
+def backend_in(flags: Mapping[str, JsonValue], env: Mapping[str, str]) -> str:
+    """Returns the all-to-all back end that a scenario asks for, or "" if vLLM is to choose."""
+    backend = str(flags.get("all2all-backend", env.get(VARIABLE, "")))
+    return "" if backend == "auto" else backend
+
+
 @cache
 def known_flags() -> frozenset[str]:
-    """Of all checked releases. `python -m ci.check_versions` compares them with the sources."""
+    """Returns the flags of all checked releases. `ci.check_versions` keeps them complete."""
     return frozenset(Path(__file__).with_name("known_flags.txt").read_text().split())
 
 
 def unknown_flags(
     flags: Iterable[str], plugin_flags: Collection[str], own: frozenset[str] = frozenset()
 ) -> list[str]:
-    """A sentence for each one that no known release has, nor the vLLM whose flags are `own`."""
+    """Returns a message for each flag that is neither in a known release nor among `own`."""
     return [
         _why_unknown(flag.partition(".")[0], own)
         for flag in flags
@@ -107,7 +106,10 @@ def fit_options(
     is_offline: bool,
     plugin_flags: Collection[str] = (),
 ) -> FittedOptions:
-    """Raises CannotRunHere for a flag that only other releases have, and else UnknownFlag."""
+    """Translates flags and variables into those of one vLLM.
+
+    Raises CannotRunHere for a flag that only other releases have, and UnknownFlag if none has it.
+    """
     options = FittedOptions(dict(flags), dict(env))
     is_readable = bool(vocabulary.engine_flags and vocabulary.server_flags)
     own = vocabulary.engine_flags | vocabulary.server_flags
@@ -141,7 +143,7 @@ def fit_options(
 
 
 def _is_among(flag: str, known: frozenset[str]) -> bool:
-    """vLLM takes abbreviations, and `no-` before a switch."""
+    """Whether vLLM would take the flag, also as an abbreviation or with `no-` before a switch."""
     name = _bare(flag)
     if name in known or flag in known:
         return True
@@ -181,6 +183,7 @@ def _why_unknown(flag: str, own: frozenset[str]) -> str:
 def _translate(
     flag: str, options: FittedOptions, known: frozenset[str], vocabulary: Vocabulary
 ) -> bool:
+    """Replaces a flag with this vLLM's name for it, and returns whether there is one."""
     value = options.flags[flag]
     others = [other for pair in (*RENAMED, OPPOSITES) if flag in pair for other in pair]
     if (variable := FORMER_VARIABLES.get(flag)) and variable in vocabulary.variables:

@@ -22,7 +22,6 @@ _JSON_RECORD = re.compile(r'\{.*?(?<!\\)"(?:level(?:name)?|severity)": ?[{"]')
 _ANY_STRING = re.compile(rf"(?<![a-z]{{2}}){_STRING}")
 _TOKEN = re.compile(rf"""(?P<string>{_STRING})|(?P<open>[\[{{(])|(?P<close>[\]}})])|['"]""")
 
-
 # Ray gives its actors' output a prefix of the same form, whatever they are called.
 _PREFIX = r"\((?:(?P<name>[A-Za-z_][\w .:=#-]{0,80}?) )?pid=(?P<pid>\d{1,9})(?:, ip=[^)\s]+)?\) ?"
 _RECORD = (
@@ -57,7 +56,39 @@ _OTHER_LEVEL = re.compile(
 _OTHER_LEVELS = {"WARN": "WARNING", "FATAL": "CRITICAL"}
 
 
-#: Where a line quotes a prompt or an answer, which can hold any words.
+class Role(StrEnum):
+    """What one of vLLM's processes is for."""
+
+    API_SERVER = "api-server"
+    COORDINATOR = "coordinator"
+    ENGINE = "engine"
+    WORKER = "worker"
+
+
+class ParsedLine(NamedTuple):
+    """A log line, split into what its prefixes say and its message."""
+
+    name: str | None
+    pid: int | None
+    torch_rank: int | None
+    level: str | None
+    message: str
+    site: str | None = None  # the file and line that logged it, if vLLM's logger did
+    outer: tuple[str, int] | None = None  # the name and pid of a prefix before the writer's own
+
+
+@dataclass(frozen=True)
+class ProcessName:
+    """The role and ranks in the name that a vLLM process has in log prefixes and in its title."""
+
+    role: Role
+    index: int | None = None  # of an API server, or of a worker within its engine
+    dp: int | None = None
+    pp: int | None = None
+    tp: int | None = None
+    ep: int | None = None
+    is_v0_worker: bool = False
+    is_ray_worker: bool = False
 
 
 def is_quoted(text: str, position: int) -> bool:
@@ -85,7 +116,10 @@ def _is_json(text: str) -> bool:
 
 
 def _quoted(text: str) -> Iterator[tuple[int, int]]:
-    """A quote that is never closed quotes nothing: any other output may have run into it."""
+    """Yields the spans of quoted prompts and answers, which can hold any words.
+
+    A quote that is never closed does not count, since other output may have run into it.
+    """
     position = 0
     while key := _KEY.search(text, position):
         position, depth = key.end(), 0
@@ -100,38 +134,6 @@ def _quoted(text: str) -> Iterator[tuple[int, int]]:
             depth += bool(token["open"]) - bool(token["close"])
             if depth <= 0:
                 break
-
-
-#: How vLLM's processes name themselves, in log prefixes and in titles, since 0.6.
-
-
-class Role(StrEnum):
-    API_SERVER = "api-server"
-    COORDINATOR = "coordinator"
-    ENGINE = "engine"
-    WORKER = "worker"
-
-
-class ParsedLine(NamedTuple):
-    name: str | None
-    pid: int | None
-    torch_rank: int | None
-    level: str | None
-    message: str
-    site: str | None = None  # the file and line that logged it, if vLLM's logger did
-    outer: tuple[str, int] | None = None  # the name and pid of a prefix before the writer's own
-
-
-@dataclass(frozen=True)
-class ProcessName:
-    role: Role
-    index: int | None = None  # of an API server, or of a worker within its engine
-    dp: int | None = None
-    pp: int | None = None
-    tp: int | None = None
-    ep: int | None = None
-    is_v0_worker: bool = False
-    is_ray_worker: bool = False
 
 
 _NAMES = (
@@ -150,7 +152,7 @@ _NAMES = (
 
 @remembering
 def parse_line(text: str) -> Sequence[ParsedLine]:
-    """A line's parts: a progress bar redraws itself with \\r, and a record can be glued to it."""
+    """Parses each part of a line: a progress bar redraws with \\r, and a record can follow it."""
     if "\x1b" in text:
         text = ANSI_ESCAPE.sub("", text)
     if "[repeated " in text:
@@ -193,7 +195,7 @@ def head_of_json_record(record: Mapping[str, object]) -> str:
 
 
 def level_of(parsed: ParsedLine) -> str | None:
-    """Also of FlashInfer's, uvicorn's, Ray's and other loggers, whose headers stay in the text."""
+    """Returns a line's level, also from FlashInfer's, uvicorn's, Ray's and other loggers."""
     if parsed.level or not (found := _OTHER_LEVEL.match(parsed.message)):
         return parsed.level
     word = (found["word"] or found["bracketed"] or found["plain"]).upper()
@@ -201,7 +203,7 @@ def level_of(parsed: ParsedLine) -> str | None:
 
 
 def _without_prefixes(text: str) -> ParsedLine:
-    """Where prefixes nest, the last one names the writer."""
+    """Parses a line's prefixes. Where they nest, the last one names the writer."""
     name = pid = torch_rank = level = site = outer = None
     position = 0
     while found := _ANY_HEAD.match(text, position):
@@ -234,6 +236,6 @@ def parse_name(name: str) -> ProcessName | None:
 
 
 def parse_title(title: str) -> ProcessName | None:
-    """`VLLM::Worker_TP1`; the part before the colons can be configured."""
+    """Parses a title such as `VLLM::Worker_TP1`. The part before the colons can be configured."""
     found = re.fullmatch(r"[\w-]+::([\w =-]+)", title)
     return parse_name(found[1]) if found else None

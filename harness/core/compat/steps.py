@@ -7,6 +7,8 @@ from harness.core.compat.markers import THROUGHPUT
 
 
 class StepKind(Enum):
+    """What a log line shows about how far vLLM has got."""
+
     LAUNCH = auto()  # a new server begins
     HEADLESS = auto()  # a node begins that serves another node's API server
     ENGINE = auto()  # a new engine does, which in a script can be the second
@@ -30,6 +32,8 @@ TRAINING, ROLLOUT = "training", "a rollout"  # the labels of a trainer's batches
 
 
 class StepMarker(NamedTuple):
+    """A pattern for the log line of one step."""
+
     sign: StepKind
     label: str
     pattern: str

@@ -25,6 +25,8 @@ Use = Literal["always", "coordinator", "gloo", "nccl", "ray"]
 
 @dataclass(frozen=True)
 class InnerTimeout:
+    """One of vLLM's own timeouts, which must not run out before the scenario's."""
+
     name: str  # a variable, or a flag with its dashes
     default: int  # seconds
     versions: str
@@ -37,7 +39,7 @@ class InnerTimeout:
         return self.name[2:] if self.name.startswith("--") else None
 
     def raised_for(self, startup: float, stall: float) -> int | None:
-        """None if the default is long enough."""
+        """Returns the value that it needs, or None if the default is long enough."""
         needed = math.ceil(startup if self.is_of_startup else max(startup, stall)) + _MARGIN
         if needed <= self.default:
             return None

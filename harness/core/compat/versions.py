@@ -6,7 +6,7 @@ from enum import Enum
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-# The releases against whose source `python -m ci.check_versions` has checked the dialect.
+# The releases against whose source `python -m ci.check_versions` has checked this package.
 OLDEST_CHECKED, NEWEST_CHECKED = "0.6.0", "0.36.0"
 CPU_RELEASE = "0.19.1"  # the default on the CPU, where its MoE runs with data parallelism
 _NEWEST = Version("9999")
@@ -16,7 +16,7 @@ USUAL_SUSPECTS = re.compile(r"torch|.*nccl.*|transformers|triton|flashinfer-pyth
 
 
 class Feature(Enum):
-    """Each value is the first release that has the feature, and its name for people."""
+    """Something that only later releases have. Its value is the first of them, and a label."""
 
     EXPERT_PARALLEL = "0.8.0", "--enable-expert-parallel"
     DATA_PARALLEL = "0.8.3", "--data-parallel-size"
@@ -51,12 +51,12 @@ def has(version: str, feature: Feature) -> bool:
 
 
 def is_checked(version: str) -> bool:
-    """False for a newer vLLM, whose log and metrics may be worded in ways unknown here."""
+    """Whether a vLLM is no newer than those whose log and metrics have been checked."""
     return _comparable(version) <= Version(NEWEST_CHECKED)
 
 
 def in_range(version: str, versions: str) -> bool:
-    """A post-release counts as its release, unless the range tells them apart."""
+    """Whether a version is in a range. A post-release counts as its release unless one is named."""
     comparable = _comparable(version, keeps_post="post" in versions)
     return SpecifierSet(versions).contains(comparable, prereleases=True)
 
@@ -67,7 +67,7 @@ def reuses_address(version: str) -> bool:
 
 
 def sigterm_drops_timeout(version: str, api_servers: int) -> bool:
-    """With several API servers, these honour --shutdown-timeout only after SIGINT.
+    """Whether it honours --shutdown-timeout only after SIGINT, as some with several API servers do.
 
     A handler meant for startup replaces their SIGTERM handler, so engines get 5 s and SIGKILL.
     """
@@ -96,5 +96,5 @@ def _comparable(version: str, keeps_post: bool = False) -> Version:
     # A checkout without tags calls itself 0.1.devN, and is most likely a recent main.
     if parsed.is_devrelease and parsed < Version("0.2"):
         return _NEWEST
-    # Post-releases and local builds (+cpu, +cu129) speak the dialect of their release.
+    # Post-releases and local builds (+cpu, +cu129) behave as their release does.
     return Version(parsed.public if parsed.is_prerelease or keeps_post else parsed.base_version)

@@ -244,7 +244,7 @@ class ExitFields(PidFields):
 
 
 class GpuMemoryFields(TypedDict):
-    when: Literal["before", "peak", "after"]  # relative to vLLM's life
+    when: Literal["before", "peak", "after"]  # relative to vLLM's run
     bytes: dict[str, int]  # in use, by UUID
 
 
@@ -458,7 +458,7 @@ class NodeFactsFields(TypedDict):
 
 
 class CollectiveFields(TypedDict, total=False):
-    """Either a node's `facts`, or news of one `rank`."""
+    """Either a node's `facts`, or the progress of one `rank`."""
 
     node: int  # its place in the manifest's `nodes`
     facts: NodeFactsFields  # once for each node
@@ -573,6 +573,8 @@ class EventKind:
 
 @dataclass(frozen=True, slots=True)
 class Line:
+    """One line of a log, with its time and the process that wrote it."""
+
     number: int
     time: float
     node: int

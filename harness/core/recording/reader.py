@@ -11,8 +11,10 @@ from harness.core.recording.format import AnyEvent, Event, EventKind, Fields, Li
 
 
 class Recording:
+    """A recording's folder, opened for reading."""
+
     def __init__(self, folder: Path, is_strict: bool = False) -> None:
-        """It can be read as if its run had had --strict."""
+        """With `is_strict`, it reads as if the run had been given --strict."""
         self.folder, self._is_strict = folder, is_strict
         self.manifest = files.read_manifest(folder)
         if is_strict:
@@ -22,7 +24,7 @@ class Recording:
 
     @property
     def seconds(self) -> float:
-        """For which it held its devices."""
+        """Seconds from getting the devices to releasing them, with a restart or a reference."""
         parts = filter(None, map(self.part, (files.RESTART, files.REFERENCE)))
         began = placed.time if (placed := self.first(EventKind.PLACED)) else 0
         return (self.events[-1].time - began if self.events else 0) + sum(
@@ -30,6 +32,7 @@ class Recording:
         )
 
     def part(self, name: str) -> "Recording | None":
+        """Returns the recording of a further launch, such as the restart, if there was one."""
         has_begun = (self.folder / name / files.MANIFEST).exists()
         return Recording(self.folder / name, self._is_strict) if has_begun else None
 
@@ -49,7 +52,7 @@ class Recording:
             yield line_from(number, row, raw)
 
     def replay(self) -> Iterator[Line | AnyEvent]:
-        """Lines and events in the order in which they happened."""
+        """Yields lines and events in the order in which they happened."""
         streams: list[Iterator[Line | AnyEvent]] = [self.lines(), iter(self.events)]
         return heapq.merge(*streams, key=lambda item: item.time)
 

@@ -44,7 +44,10 @@ _LONG_NAME = 5  # a shorter one may begin a flag, as `max` does
 
 
 class Redactor:
-    """Each thing keeps one number in all files, so that two hosts can still be told apart."""
+    """Replaces private names with placeholders such as `[host-1]`.
+
+    Each name keeps one number in all files, so that two hosts can still be told apart.
+    """
 
     def __init__(self, masker: Masker, texts: Iterable[str], versions: Iterable[str]) -> None:
         """`texts` are taken out in any letter case. `versions` only look like addresses."""
@@ -55,13 +58,14 @@ class Redactor:
         self._numbers: dict[str, dict[str, int]] = defaultdict(dict)
 
     def know(self, kind: str, name: str) -> None:
+        """Adds a name to take out, unless it is generic or public."""
         name = name.rstrip(".").lower()
         if name in self._kinds or _GENERIC.fullmatch(name) or _PUBLIC.fullmatch(name):
             return
         self._kinds[name], self._pattern = kind, None
 
     def learn(self, text: str) -> None:
-        """A name that one line gives away is taken out of all others too."""
+        """Finds the names that a text gives away, to take them out of all other texts too."""
         for kind, pattern in _NAMES:
             for name in dict.fromkeys(pattern.findall(text)):
                 self.know(kind, name)

@@ -73,7 +73,6 @@ TOKEN = re.compile(
 )
 _LONGEST_NAME = 80
 
-
 MASK = "[masked]"
 _CREDENTIALS = re.compile(
     r"(?<=Bearer )[\w.~+/=-]{6,}|(?<=://)[^/:@\s]{0,200}+:[^/@\s]{1,200}+(?=@)"
@@ -88,11 +87,13 @@ DISTINCTIVE_LENGTH = 8
 _TELLING_START = 4
 
 
-#: Telling a secret by its name or its form, in settings, in commands and within a text.
+def secrets_in(settings: Mapping[str, Any]) -> set[str]:
+    """The secrets among variables, flags or a scenario's keys, going by names and forms."""
+    return set(secrets_within(settings))
 
 
 def secrets_within(value: Any, name: str = "") -> Iterator[str]:
-    """Of JSON-like data at any depth. A list may be a command's words."""
+    """Yields the secrets in JSON-like data, at any depth. A list may be a command's words."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from secrets_within(item, str(key))
@@ -105,7 +106,7 @@ def secrets_within(value: Any, name: str = "") -> Iterator[str]:
 
 
 def secret_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where a text has a secret, as a shell's line, a header, a URL or a connection string does."""
+    """Yields the spans of secrets in a shell line, a header, a URL or a connection string."""
     spans = [found.span(1) for form in (*_FORMS, TOKEN) for found in form.finditer(text)]
     place = 0
     while named := _NAMED.search(text, place):
@@ -156,6 +157,7 @@ def _without_scheme(value: str) -> str:
 
 
 def _named_value(text: str, named: re.Match[str]) -> tuple[int, int] | None:
+    """Returns the span of the value after a secret's name, unless it is code or prose."""
     end, sign = named.start("sign"), named["sign"]
     whole = _NAME.search(text, max(0, end - _LONGEST_NAME), end)
     assert whole
@@ -189,16 +191,8 @@ def _named_value(text: str, named: re.Match[str]) -> tuple[int, int] | None:
     return stop - len(_without_scheme(secret)), stop
 
 
-#: Keeping secrets out of every file and message.
-
-
-def secrets_in(settings: Mapping[str, Any]) -> set[str]:
-    """The secrets among variables, flags or a scenario's keys, going by names and forms."""
-    return set(secrets_within(settings))
-
-
 def without_tokens(text: str) -> str:
-    """For text from elsewhere, whose secrets can be told only by their form or their name."""
+    """Masks text from elsewhere, whose secrets can be told only by their form or their name."""
     pieces, done = [], 0
     for start, end in sorted(secret_spans(text)):
         if start >= done and not text.startswith("${", start):
@@ -211,8 +205,10 @@ def without_tokens(text: str) -> str:
 
 
 class Masker:
+    """Replaces known secrets, in any of their spellings, in bytes, text and JSON-like data."""
+
     def __init__(self, secrets: Iterable[str], named: Mapping[str, str] | None = None) -> None:
-        """A secret in `named` gives way to `${NAME}`, and any other to the mask."""
+        """A secret in `named` is replaced with `${NAME}`, and any other with the mask."""
         masks = dict.fromkeys(secrets, MASK)
         self._cut_ends: dict[str, str] = {}
         for name, secret in (named or {}).items():
@@ -230,7 +226,7 @@ class Masker:
         self._ends = tuple(sorted(self._cut_ends, key=len, reverse=True))
 
     def may_change(self, data: bytes) -> bool:
-        """A hundred times faster than the pattern, which a flood of output cannot wait for."""
+        """Whether any secret occurs. For a flood, this is a hundred times faster than masking."""
         return any(spelling in data for spelling in self._masks)
 
     def bytes(self, data: bytes) -> bytes:
@@ -258,7 +254,7 @@ class Masker:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it stands in a URL, a shell's quotes, JSON or Python's repr, and in one within another."""
+    """Returns a secret as a URL, a shell, JSON or Python's repr would write it, also nested."""
 
     def escaped(text: str) -> set[str]:
         in_json = (json.dumps(text, ensure_ascii=is_ascii)[1:-1] for is_ascii in (True, False))
@@ -269,7 +265,7 @@ def _spellings(secret: str) -> set[str]:
 
 
 def _cut_short(secret: str) -> Iterable[str]:
-    """How a shortened message can end, and a process's title, which is cut between words."""
+    """Yields the ways in which a shortened message or process title can end within a secret."""
     for length in range(_TELLING_START, len(secret)):
         yield f"{secret[:length]}…"
         if secret[length] == " ":

@@ -37,6 +37,8 @@ class Block(NamedTuple):
 
 
 class Recorder:
+    """Writes one recording's manifest, events and log, with secrets masked."""
+
     def __init__(self, folder: Path, masker: Masker) -> None:
         self.folder = folder
         self.masker = masker
@@ -75,6 +77,7 @@ class Recorder:
         return [line for block in self.writes(node, [(pid, data)]) for line in block.lines()]
 
     def unfinished_lines(self) -> list[tuple[Line, bytes]]:
+        """Records what was left without a line end, and returns it line by line."""
         return [line for block in self.finish_lines() for line in block.lines()]
 
     def writes(self, node: int, writes: Iterable[tuple[int, bytes]]) -> list[Block]:
