@@ -68,6 +68,8 @@ _ParallelSize = Annotated[int, Validation(is_strict=True, least=1, most=1024)]
 
 
 class TopologyFields(TypedDict):
+    """The parallel sizes of a case."""
+
     dp: _ParallelSize  # the data-parallel size
     tp: _ParallelSize  # the tensor-parallel size
     pp: _ParallelSize  # the pipeline-parallel size
@@ -75,17 +77,23 @@ class TopologyFields(TypedDict):
 
 
 class MadeByFields(TypedDict):
+    """Who made the recording, and on which machine."""
+
     user: str  # the login name, or else the uid
     host: str  # the name of the machine that ran the harness
 
 
 class HostFields(TypedDict):
+    """The machine that ran the harness."""
+
     kernel: str  # Linux's release
     architecture: str  # such as x86_64
     cores: int  # how many the harness or the job may use
 
 
 class PatchFields(TypedDict):
+    """A patch that was applied to the target."""
+
     source: _Validated[str]  # as for --patch, or pr:N
     origin: str  # in words, with the commits where there are any
     digest: _Validated[str]  # of the diff
@@ -95,6 +103,8 @@ class PatchFields(TypedDict):
 
 
 class TargetFields(TypedDict):
+    """The vLLM that ran."""
+
     spec: _Validated[str]  # as for --vllm, with `latest` pinned
     version: _Validated[str]  # as vLLM reports it
     python: str  # the path of its interpreter
@@ -113,6 +123,8 @@ class TargetFields(TypedDict):
 
 
 class ModelFields(TypedDict):
+    """The model that was served."""
+
     name: str  # of the model that ran
     folder: str  # the path that vLLM was given
     dummy_weights: bool  # whether its weights were random
@@ -127,6 +139,8 @@ class ModelFields(TypedDict):
 
 
 class GpuFields(TypedDict):
+    """One of the case's GPUs."""
+
     index: int  # in PCI order
     uuid: str  # by which events name it
     name: str  # the product's
@@ -136,6 +150,8 @@ class GpuFields(TypedDict):
 
 
 class GpuLinkFields(TypedDict):
+    """How two GPUs are connected."""
+
     gpus: list[str]  # the pair's UUIDs
     pcie: NotRequired[str]  # the path between them
     nvlink: NotRequired[bool]  # whether NVLink joins them
@@ -149,6 +165,8 @@ class OfflineNodeFields(TypedDict, total=False):
 
 
 class NodeFields(OfflineNodeFields):
+    """How one node was started."""
+
     command: list[str]  # of its top process
     env: dict[str, str]  # the variables that were set; `<scratch>` is its temporary folder
     private_folders: NotRequired[list[str]]  # the variables that got a fresh folder
@@ -207,48 +225,66 @@ class Manifest(OptionFields, GpuWatchFields):
 
 
 class NoFields(TypedDict):
-    pass
+    """An event that has only its time and its kind."""
 
 
 class ReasonFields(TypedDict):
+    """Why a case was skipped or interrupted."""
+
     reason: str  # in words
 
 
 class MachineErrorFields(TypedDict):
+    """An error of the machine or the harness."""
+
     message: str  # what went wrong
     traceback: NotRequired[str]  # if the harness itself failed
     evicted: NotRequired[bool]  # Slurm took the job back
 
 
 class PidFields(TypedDict):
+    """Which process an event is about."""
+
     node: int  # its place in the manifest's `nodes`
     pid: int  # as that node sees it
 
 
 class ProcessFields(PidFields):
+    """A process that has started, or has changed its title."""
+
     ppid: int  # its parent's pid
     title: str  # its command line, or the title that it gave itself
 
 
 class FrozenFields(PidFields):
+    """A process that a signal has stopped, or has let continue."""
+
     is_frozen: bool  # false once it continues
 
 
 class DriverFields(PidFields):
+    """The process that has one DP rank's `LLM` in an offline case."""
+
     engine: int  # its DP rank
 
 
 class ExitFields(PidFields):
+    """How a process ended."""
+
     code: int | None  # negative for a signal; None if it could not be learnt
     oom: NotRequired[bool]  # the OOM killer ended it
 
 
 class GpuMemoryFields(TypedDict):
+    """The memory in use on each GPU at one moment."""
+
     when: Literal["before", "peak", "after"]  # relative to vLLM's run
     bytes: dict[str, int]  # in use, by UUID
 
 
 class GpuEventFields(TypedDict):
+    """An Xid, new ECC errors or the loss of a GPU, as NVML reports it."""
+
     gpu: str  # its UUID
     xid: NotRequired[int]  # the driver's number for the error
     ecc: NotRequired[str]  # corrected or uncorrected
@@ -259,6 +295,8 @@ class GpuEventFields(TypedDict):
 
 
 class GpuProcessFields(TypedDict):
+    """One process on one GPU."""
+
     gpu: str  # its UUID
     bytes: int | None  # of GPU memory that the process holds
     node: NotRequired[int]  # if it is known to be one of vLLM's ranks
@@ -266,14 +304,20 @@ class GpuProcessFields(TypedDict):
 
 
 class GpuProcessesFields(TypedDict):
+    """The processes on the GPUs once the server is ready."""
+
     processes: list[GpuProcessFields]  # one for each process on each GPU
 
 
 class ListeningFields(TypedDict):
+    """Where the server has begun to answer."""
+
     port: NotRequired[int]  # absent offline
 
 
 class EnginesFields(TypedDict):
+    """The counts that show each DP engine to be generating."""
+
     tokens: list[int]  # generated so far, by DP engine
 
 
@@ -287,12 +331,16 @@ class ReceivedFields(TypedDict):
 
 
 class LogprobFields(TypedDict):
+    """The log-probabilities at one position of an answer."""
+
     chosen: str  # the token that was generated
     logprob: float | None  # its log-probability; None for NaN
     top: dict[str, float | None]  # those of the likeliest tokens
 
 
 class ToolCallFields(TypedDict):
+    """One tool call in an answer."""
+
     name: str  # of the function
     arguments: str  # JSON, as the model wrote it
 
@@ -341,6 +389,8 @@ class RequestLabels(TypedDict, total=False):
 
 
 class RequestFields(RequestLabels, AnswerFields):
+    """A request that has ended, with its answer."""
+
     engine: int | None  # the DP engine that it was pinned to
     drafted: NotRequired[int | None]  # for speculation, tokens drafted; None without the metric
     accepted: NotRequired[int | None]  # for speculation, tokens accepted; likewise
@@ -362,15 +412,21 @@ class PatternCounts(TypedDict, total=False):
 
 
 class PatternDoneFields(PatternCounts):
+    """The end of one pattern of the load."""
+
     pattern: int  # its place in the scenario's `load`
     seconds: float  # that it took
 
 
 class LoadCutFields(TypedDict):
+    """How far the load had got when an exploration's time ran out."""
+
     patterns: int  # how many had run
 
 
 class LoadDoneFields(TypedDict):
+    """The end of the load and its checks."""
+
     corrupted: NotRequired[int]  # requests with NaN in their logits, by vLLM's count
 
 
@@ -378,17 +434,23 @@ WaitStage = Literal["startup", "load", "shutdown", "collective"]
 
 
 class GaveUpFields(TypedDict):
+    """A timeout that ran out."""
+
     stage: WaitStage  # whose timeout ran out
     seconds: float  # that timeout
     unfinished: NotRequired[int]  # in a load, the requests that were open
 
 
 class CompilingFields(TypedDict):
+    """A stall that was excused because vLLM was compiling."""
+
     seconds: float  # the stall timeout
     sign: str | None  # what showed that vLLM was compiling
 
 
 class CpuSampleFields(TypedDict):
+    """One interval in which the wait for a CPU was measured."""
+
     age: float  # seconds from its end to the event
     seconds: float  # its length
     own: float  # CPU seconds that the node's processes used
@@ -397,6 +459,8 @@ class CpuSampleFields(TypedDict):
 
 
 class CpuWaitFields(TypedDict):
+    """How long a node's processes waited for a CPU."""
+
     node: int  # its place in the manifest's `nodes`
     cores: int  # how many it may use
     seconds: float | None  # of waiting in all; None if the kernel does not tell
@@ -407,6 +471,8 @@ Frame = Sequence[Any]  # function, file, and for Python the line
 
 
 class ProcessStateFields(TypedDict):
+    """A process's state, as the kernel reports it."""
+
     pid: int  # as its node sees it
     state: str  # the letter in /proc/PID/stat
     wchan: str | None  # the kernel function in which it sleeps
@@ -415,6 +481,8 @@ class ProcessStateFields(TypedDict):
 
 
 class StackFields(ProcessStateFields):
+    """One process's state and stack during a hang."""
+
     node: int  # its place in the manifest's `nodes`
     frames: list[Frame]  # of its main thread, innermost first
 
@@ -430,6 +498,8 @@ class LastCollectiveFields(TypedDict):
 
 
 class StacksFields(TypedDict):
+    """All that was gathered during a hang."""
+
     processes: list[StackFields]  # vLLM's own, without their helpers
     gpu_utilisation: dict[str, int]  # in percent, by UUID
     collectives: dict[str, list[LastCollectiveFields]]  # by rank
@@ -437,12 +507,16 @@ class StacksFields(TypedDict):
 
 
 class DumpFields(PidFields):
+    """One CUDA core dump."""
+
     bytes: int  # its size
     file: NotRequired[str]  # its path in the recording, if it was kept
     output: NotRequired[str | None]  # what cuda-gdb said
 
 
 class CoreDumpsFields(TypedDict):
+    """The core dumps that were looked for after a kernel's fault."""
+
     is_on: bool  # whether the driver was asked for dumps
     has_debugger: bool  # whether cuda-gdb is at hand
     dumps: list[DumpFields]  # in the order in which their processes faulted
@@ -472,25 +546,35 @@ class CollectiveFields(TypedDict, total=False):
 
 
 class SignalFields(TypedDict):
+    """The signal that asked the server to stop."""
+
     signal: str  # its name
     to: Literal["server", "group"]  # each node's top process, or that one's process group
     when: str  # the scenario's `shutdown.when`, or `failure`
 
 
 class FaultFields(PidFields):
+    """The signal with which the harness killed or froze a rank on purpose."""
+
     signal: str  # its name
     rank: int  # that the process holds
 
 
 class FinishedFields(TypedDict):
+    """The end of an offline case's work."""
+
     code: NotRequired[int | None]  # a script's exit code
 
 
 class StressDoneFields(TypedDict):
+    """What became of the streams that were open during a stop."""
+
     unfinished: int  # streams that had neither ended nor failed
 
 
 class ShmFileFields(TypedDict):
+    """A file that was left in /dev/shm."""
+
     node: int  # its place in the manifest's `nodes`
     name: str  # in /dev/shm
     bytes: int  # its size
@@ -499,6 +583,8 @@ class ShmFileFields(TypedDict):
 
 
 class LeftoversFields(TypedDict):
+    """What was still there when everything should have gone."""
+
     processes: list[PidFields]  # that were still running
     shm: list[ShmFileFields]  # files that appeared in /dev/shm and stayed
     ports: list[int]  # that were still open
