@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ _SCENARIOS = "a scenario's name, one case such as 'dp2_ep[eager]', a file or a f
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a subcommand, and turns its errors into a message and an exit code."""
     options = _parser().parse_args(argv)
     module, function = options.handler
     try:
@@ -25,13 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         sys.stdout.flush()
     except UsageError as error:
-        progress(str(error))
+        progress(str(error), logging.ERROR)
         return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (MachineError, OSError) as error:
-        progress(f"error: {error}")
+        progress(f"error: {error}", logging.ERROR)
         return 3
     except KeyboardInterrupt as interrupt:
         return 128 + int(getattr(interrupt, "number", signal.SIGINT))
@@ -128,6 +130,8 @@ def _add_comparing(run: argparse.ArgumentParser) -> None:
 
 
 class _Version(argparse.Action):
+    """The `--version` flag. It looks the version up only when it is given, which is slow."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib import metadata
 
