@@ -10,6 +10,7 @@ import pytest
 
 from fixtures.bundles import make_environment
 from fixtures.stored import SEARCHES, VERSIONS, WRITTEN_IN, unpack
+from harness.run.session import Session
 from harness.search.shrink import shrinking
 from harness.search.subjects import CaseSubject, CommandSubject
 from harness.search.trial import Bug, Trial, TrialResult
@@ -114,7 +115,7 @@ def test_a_bisection_resumes(resume, ask, monkeypatch, results, name):
 def test_a_shrink_resumes(resume, ask, monkeypatch):
     # The environment's path is part of the journal's name.
     spec = f"python:{WRITTEN_IN}/envs/0.32.0/bin/python"
-    prepare, tried = shrinking.Session.prepare, []
+    prepare, tried = Session.prepare, []
 
     def prepare_as_stored(session, case):
         prepared = prepare(session, case)
@@ -125,7 +126,7 @@ def test_a_shrink_resumes(resume, ask, monkeypatch):
         has_bug = step.keys.get("parallel", {}).get("dp", 1) > 1
         return lambda: lambda _wanted: trial(name, has_bug)
 
-    monkeypatch.setattr(shrinking.Session, "prepare", prepare_as_stored)
+    monkeypatch.setattr(Session, "prepare", prepare_as_stored)
     monkeypatch.setattr(shrinking.Shrinking, "_prepare", prepare_trial)
     found = resume("shrink", "shrink/exception")
     assert (found.outcome, found.runs) == ("smallest", 3 + len(tried))

@@ -13,7 +13,6 @@ from harness.core.text import counted, duration, shorten
 from harness.run.environment import masker_for
 from harness.run.placement import choose_device
 from harness.run.requirements import mode_on, require_setting
-from harness.run.session import Session as Session  # test_stored.py patches it by this name
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
