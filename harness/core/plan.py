@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from harness.core.gpus import Gpu
 from harness.core.recording.format import OfflineNodeFields
@@ -72,21 +73,43 @@ class NodePlan:
     arguments: OfflineNodeFields = field(default_factory=OfflineNodeFields)
 
 
+class Readiness(Enum):
+    """How a service shows that it has started."""
+
+    HTTP = auto()  # `/v1/models` on its port lists the name of this launch
+    OUTPUT = auto()  # a line that it prints says so
+
+
+@dataclass(frozen=True)
+class Service:
+    """One program on one or several nodes, such as `vllm serve` with its headless followers."""
+
+    nodes: list[NodePlan]  # the head first
+    port: int  # on the head
+    readiness: Readiness
+    stop_signal: signal.Signals
+    signals_group: bool  # else only each node's top process gets the signal
+
+
 @dataclass(frozen=True)
 class Plan:
-    nodes: list[NodePlan]
+    """The services of one launch, and what a client has to know about them."""
+
+    services: list[Service]  # the load goes to the first
     mode: str
-    port: int
     served_name: str  # of this launch alone
     model_names: list[str]  # that clients ask for: the model's first, and then any others
     model_folder: str
     api_key: str | None
     can_pin_engine: bool
     checks_drafts: bool
-    stop_signal: signal.Signals
-    signals_group: bool
     overrides: list[str]  # what differs from the scenario, for people
     stand_ins: list[str]  # of the nodes' layout
+
+    @property
+    def nodes(self) -> list[NodePlan]:
+        """The nodes of all services. A recording numbers them in this order."""
+        return [node for service in self.services for node in service.nodes]
 
     @property
     def report_mark(self) -> str:

@@ -17,7 +17,7 @@ from harness.backends.node import Message, Node, Tunnel, writes_in
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
 from harness.core.kinds import Kind
-from harness.core.plan import Plan
+from harness.core.plan import Plan, Service
 from harness.core.recording.format import (
     EventKind,
     ExitFields,
@@ -32,10 +32,41 @@ from harness.run.live_analysis import Analysis
 from harness.run.load.sender import cancel
 
 
+class RunningService:
+    """A service's nodes while they run, and the way to its port from this host."""
+
+    def __init__(self, plan: Service) -> None:
+        self.plan = plan
+        self.nodes: list[Node] = []
+        self.local_port = plan.port  # at which this host reaches it
+        self.tunnel: Tunnel | None = None  # to a head on another host
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.plan.nodes[0].needs.host)
+
+    async def open_tunnel(self) -> None:
+        self.tunnel = Tunnel(self.nodes[0], self.plan.port)
+        self.local_port = await self.tunnel.open()
+
+    async def is_listening(self) -> bool:
+        if not self.tunnel:
+            return loopback.is_listening(self.plan.port)
+        return bool((await self.nodes[0].ask("listening", port=self.plan.port))["is_listening"])
+
+    async def require_own_listener(self) -> None:
+        """Raises MachineError if another program listens on the port.
+
+        A vLLM whose port is taken between its bind and its listen says nothing, and stays.
+        """
+        if (await self.nodes[0].ask("taken", port=self.plan.port))["is_taken"]:
+            raise _port_is_taken(self.plan.port)
+
+
 class Deployment:
     def __init__(self, plan: Plan, detector: Detector, runtime: Runtime, recorder: Recorder):
         self.plan = plan
-        self.port = plan.port  # at which this host reaches the server
+        self.services = [RunningService(service) for service in plan.services]
         self.crashed = asyncio.Event()
         self.emptied = asyncio.Event()  # every process of every node is gone
         self.broken = asyncio.Event()  # the machine has failed us; `close` raises the cause
@@ -53,8 +84,7 @@ class Deployment:
         self.recorder = recorder
         self._detector = detector
         self._tops: set[tuple[int, int]] = set()
-        self._nodes: list[Node] = []
-        self._tunnel: Tunnel | None = None  # to a head on another host
+        self._nodes: list[Node] = []  # of all services, in the order of `plan.nodes`
         self._empty_nodes: set[int] = set()
         self._faults: list[Exception] = []
 
@@ -65,6 +95,11 @@ class Deployment:
 
     def now(self) -> float:
         return self.recorder.now()
+
+    @property
+    def frontend(self) -> RunningService:
+        """The service that the load goes to."""
+        return self.services[0]
 
     @property
     def has_fatal_error(self) -> bool:
@@ -79,13 +114,16 @@ class Deployment:
         return [p for p in self.roster.processes if p.is_vital and not p.has_exited]
 
     async def reach_nodes(self) -> None:
-        for index, node in enumerate(self.plan.nodes):
-            channel = await self._runtime.start(node.needs)
-            self._nodes.append(Node(channel, partial(self._on_message, index)))
-        if self.plan.nodes[0].needs.host:
-            await self.inspect()  # the wait for the cluster is no part of vLLM's startup
-            self._tunnel = Tunnel(self._nodes[0], self.plan.port)
-            self.port = await self._tunnel.open()
+        for service in self.services:
+            for node in service.plan.nodes:
+                channel = await self._runtime.start(node.needs)
+                running = Node(channel, partial(self._on_message, service, len(self._nodes)))
+                self._nodes.append(running)
+                service.nodes.append(running)
+        for service in self.services:
+            if service.is_remote:
+                await self.inspect()  # the wait for the cluster is no part of vLLM's startup
+                await service.open_tunnel()
 
     async def ends_within(self, seconds: float) -> bool:
         """Whether its last process goes, or it breaks, in that time."""
@@ -111,11 +149,12 @@ class Deployment:
         """Each node's top process, as a service manager does, or its group, as Ctrl-C does."""
         # Whatever has died by now must be on record as having died before the signal.
         await self.inspect()
-        number, to_group = self.plan.stop_signal, self.plan.signals_group
-        to: Literal["group", "server"] = "group" if to_group else "server"
-        self.record(EventKind.SIGNAL, signal=number.name, to=to, when=when)
-        for node in self._nodes:
-            node.request("signal", signal=number, to_group=to_group)
+        for service in self.services:
+            number, to_group = service.plan.stop_signal, service.plan.signals_group
+            to: Literal["group", "server"] = "group" if to_group else "server"
+            self.record(EventKind.SIGNAL, signal=number.name, to=to, when=when)
+            for node in service.nodes:
+                node.request("signal", signal=number, to_group=to_group)
 
     async def inject(self, victim: Process, number: signal.Signals, rank: int) -> None:
         await self.inspect()
@@ -130,19 +169,9 @@ class Deployment:
     async def ask(self, node: int, kind: str, extra_seconds: float = 0, **fields: Any) -> Message:
         return await self._nodes[node].ask(kind, extra_seconds, **fields)
 
-    async def is_listening(self) -> bool:
-        if not self._tunnel:
-            return loopback.is_listening(self.plan.port)
-        return bool((await self._nodes[0].ask("listening", port=self.plan.port))["is_listening"])
-
-    async def require_no_stranger(self) -> None:
-        """A vLLM whose port is taken between its bind and its listen says nothing, and stays."""
-        if (await self._nodes[0].ask("taken", port=self.plan.port))["is_taken"]:
-            raise _port_is_taken(self.plan.port)
-
     async def gpu_memory(self, used: list[Gpu]) -> dict[str, int]:
         """Bytes in use, by UUID."""
-        if not (used and self._tunnel):
+        if not (used and self.frontend.is_remote):
             return gpus.memory_used(used)
         answers = await asyncio.gather(*(node.ask("gpus") for node in self._nodes))
         seen = {gpu["uuid"]: gpu["used_bytes"] for answer in answers for gpu in answer["gpus"]}
@@ -155,8 +184,9 @@ class Deployment:
         try:
             self.record(EventKind.CLEAN_UP)
         finally:
-            if self._tunnel:
-                self._tunnel.close()
+            for service in self.services:
+                if service.tunnel:
+                    service.tunnel.close()
             closing = (node.close() for node in self._nodes)
             results = await asyncio.gather(*closing, return_exceptions=True)
         self._keep(self.recorder.finish_lines())
@@ -167,22 +197,23 @@ class Deployment:
         for fault in (*self._faults, *results):
             if isinstance(fault, BaseException):
                 raise fault
-        if self._nodes and not self.plan.nodes[0].needs.host:
-            self._require_own_ports()
+        for service in self.services:
+            if service.nodes and not service.is_remote:
+                self._require_free_ports(service.plan.port)
 
-    def _require_own_ports(self) -> None:
+    def _require_free_ports(self, first: int) -> None:
         """Our processes are gone, so whoever still listens is a stranger.
 
         vLLM shares its port with any other that asks to, and would not even notice one.
         """
         could_not_bind = any(finding.kind is Kind.PORT_IN_USE for finding in self.findings)
-        for port in ports.block_from(self.plan.port) if could_not_bind else [self.plan.port]:
+        for port in ports.block_from(first) if could_not_bind else [first]:
             if loopback.is_listening(port):
                 raise _port_is_taken(port)
 
-    def _on_message(self, node: int, message: Message) -> None:
+    def _on_message(self, service: RunningService, node: int, message: Message) -> None:
         try:
-            self._handle(node, message)
+            self._handle(service, node, message)
         except Exception as fault:  # such as a full disk; the node must still be heard out
             self._break(fault)
 
@@ -191,7 +222,7 @@ class Deployment:
             self._faults.append(fault)
         self.broken.set()
 
-    def _handle(self, node: int, message: Message) -> None:
+    def _handle(self, service: RunningService, node: int, message: Message) -> None:
         match message.pop("kind"):
             case "output" if self._logged <= self.log_limit:
                 self._keep(self.recorder.writes(node, writes_in(message)))
@@ -221,8 +252,8 @@ class Deployment:
                 self._empty_nodes.add(node)
                 if len(self._empty_nodes) == len(self.plan.nodes):
                     self.emptied.set()
-            case "tunnel" if self._tunnel:
-                self._tunnel.hear(message)
+            case "tunnel" if service.tunnel:
+                service.tunnel.hear(message)
             case "failure":
                 raise MachineError(message["message"])
             case "lost":

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 DEADLINE = signal.SIGUSR2  # not SIGALRM, which pytest-timeout uses
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, DEADLINE)
@@ -22,11 +22,51 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
+def suppress_deadline() -> Iterator[None]:
+    """Lets the run's deadline end the block quietly. Any other interrupt goes on."""
+    try:
+        yield
+    except Interrupted as interrupt:
+        if interrupt.number != DEADLINE:
+            raise
+
+
+class DeferredInterrupt:
+    """A block that runs to its end after an interrupt in one of its steps, and then raises it.
+
+    The deadline is not raised, since the remaining cases still have to be listed.
+    """
+
+    def __init__(self) -> None:
+        self._caught: KeyboardInterrupt | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._caught and not error:
+            with suppress_deadline():
+                raise self._caught
+
+    @property
+    def is_pending(self) -> bool:
+        return self._caught is not None
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """An interrupt ends this step, and the code after it still runs."""
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            self._caught = interrupt
+
+
+@contextmanager
 def _handling(handler: Callable[[int], None]) -> Iterator[None]:
     numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
     # Under nohup SIGHUP is ignored, and stays so.
-    wanted = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-    previous = {n: signal.signal(n, lambda number, _: handler(number)) for n in wanted}
+    handled = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {n: signal.signal(n, lambda number, _: handler(number)) for n in handled}
     try:
         yield
     finally:

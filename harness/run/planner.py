@@ -19,7 +19,7 @@ from harness.core.compat.versions import (
     in_range,
     sigterm_drops_timeout,
 )
-from harness.core.plan import Allocation, NodePlan, Plan
+from harness.core.plan import Allocation, NodePlan, Plan, Readiness, Service
 from harness.core.target import Target
 from harness.core.topology import Topology
 from harness.run import commands, layout, node_checks
@@ -221,18 +221,23 @@ def make_plan(
         needed = f"a server, real weights and vLLM {Feature.DRAFT_COUNTERS.since}"
         stand_ins.append(f"speculation: not checked, which takes {needed}")
     stand_ins += _unchecked_all2all(scenario, model, allocation.device)
-    return Plan(
+    is_server = scenario.entrypoint == "serve"
+    service = Service(
         nodes=nodes,
-        mode=mode,
         port=allocation.ports[0],
+        readiness=Readiness.HTTP if is_server else Readiness.OUTPUT,
+        stop_signal=stop_signal(scenario, target, flags, overrides),
+        signals_group=scenario.shutdown.to == "group" or not is_server,
+    )
+    return Plan(
+        services=[service],
+        mode=mode,
         served_name=allocation.served_name,
         model_names=[*(names or [allocation.served_name]), *adapters],
         model_folder=model.folder,
         api_key=api_key_for(scenario, host_variables),
         can_pin_engine=topology.dp > 1 and has(target.version, Feature.DP_RANK_HEADER),
         checks_drafts=model.must_accept_drafts,
-        stop_signal=stop_signal(scenario, target, flags, overrides),
-        signals_group=scenario.shutdown.to == "group" or scenario.entrypoint != "serve",
         overrides=overrides,
         stand_ins=stand_ins,
     )

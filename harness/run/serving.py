@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Self
 from harness.analysis.checks.requests import request_failure
 from harness.core.compat.markers import GENERATED_TOKENS_METRIC
 from harness.core.errors import MachineError
+from harness.core.plan import Readiness
 from harness.core.recording.format import EventKind, LoadDoneFields
 from harness.core.text import progress
-from harness.run.deployment import Deployment
+from harness.run.deployment import Deployment, RunningService
 from harness.run.load import patterns
 from harness.run.load.sender import cancel
 from harness.run.stages import POLL, ServerAddress, Stages
@@ -115,13 +116,13 @@ class ServingStages(Stages):
         await asyncio.to_thread(importlib.import_module, "harness.run.load.client")
         from harness.run.load.client import Client
 
-        client = Client(deployment.port, plan.served_name, plan.api_key)
+        client = Client(deployment.frontend.local_port, plan.served_name, plan.api_key)
         traffic = Traffic(deployment, await self._open.enter_async_context(client), self._case)
         if not await self._start(self._prove_ready(client, traffic)):
             return None
         self._note_ready()
         await deployment.analysis.catch_up()  # so that it takes no time from the load's client
-        load = self._guest_and_load(traffic)
+        load = self._send_load(traffic)
         if not await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight):
             return None
         counted: LoadDoneFields = {"corrupted": traffic.corrupted} if traffic.corrupted else {}
@@ -140,13 +141,13 @@ class ServingStages(Stages):
             self._stress.send_no_more()
         return scenario.timeouts.shutdown
 
-    async def _guest_and_load(self, traffic: Traffic) -> bool:
-        """In this order, so that the load proves that the server has survived its guest."""
-        if guest := self.guest:
+    async def _send_load(self, traffic: Traffic) -> bool:
+        """An external client goes first, so that the load shows that the server survived it."""
+        if client := self.external_client:
             plan, recording = self._deployment.plan, self._deployment.recorder.folder
             self._deployment.record(EventKind.GUEST)
-            guest.invite(ServerAddress(traffic.url, plan.model_names[0], plan.api_key, recording))
-            await traffic.watch_others(self._until(guest.has_left))
+            client.start(ServerAddress(traffic.url, plan.model_names[0], plan.api_key, recording))
+            await traffic.watch_others(self._until(client.is_done))
         return await traffic.send_load()
 
     async def _stop_during_startup(self) -> float | None:
@@ -155,7 +156,7 @@ class ServingStages(Stages):
         has_ranks = self._until(lambda: len(deployment.roster.holders) >= ranks)
         if not await self._start(has_ranks, lambda: deployment.analysis.lag):
             return None
-        if await deployment.is_listening():
+        if await deployment.frontend.is_listening():
             raise MachineError("the server was up before it could be stopped during its startup")
         await deployment.ask_to_stop("startup")
         return self._scenario.timeouts.shutdown
@@ -176,18 +177,29 @@ class ServingStages(Stages):
         if self._stress:
             await self._stress.wind_up()
 
-    async def _prove_ready(self, client: Client, traffic: Traffic) -> bool:
-        deployment, plan = self._deployment, self._deployment.plan
-        served = None
-        while served is None:
-            await asyncio.sleep(POLL)
-            # A bare connection costs far less than a request, and vLLM wants the cores.
-            if await deployment.is_listening():
-                await deployment.require_no_stranger()
-                served = await client.served_models()
+    async def _wait_for_http(self, service: RunningService) -> None:
+        """Waits until the service lists its models, and makes sure that it is this launch's."""
+        from harness.run.load.client import Client
+
+        plan, served = self._deployment.plan, None
+        async with Client(service.local_port, plan.served_name, plan.api_key) as client:
+            while served is None:
+                await asyncio.sleep(POLL)
+                # A bare connection costs far less than a request, and vLLM needs the cores.
+                if await service.is_listening():
+                    await service.require_own_listener()
+                    served = await client.served_models()
         if plan.served_name not in served:
-            raise MachineError(f"another server answers on port {plan.port}; it serves {served}")
-        deployment.record(EventKind.LISTENING, port=plan.port)
+            port = service.plan.port
+            raise MachineError(f"another server answers on port {port}; it serves {served}")
+
+    async def _prove_ready(self, client: Client, traffic: Traffic) -> bool:
+        """Whether the services come up, and every DP engine then generates tokens."""
+        deployment, plan = self._deployment, self._deployment.plan
+        for service in deployment.services:
+            if service.plan.readiness is Readiness.HTTP:
+                await self._wait_for_http(service)
+        deployment.record(EventKind.LISTENING, port=deployment.frontend.plan.port)
         self._has_answered = True
 
         count, pins, deadline = self._scenario.parallel.dp, traffic.pins, None

@@ -43,8 +43,8 @@ class ServerAddress(NamedTuple):
 
 
 class ExternalClient(NamedTuple):
-    invite: Callable[[ServerAddress], None]
-    has_left: Callable[[], bool]
+    start: Callable[[ServerAddress], None]
+    is_done: Callable[[], bool]
 
 
 #: What every entry point's run has in common. It records, and decides only when to stop waiting.
@@ -59,7 +59,7 @@ class Stages(ABC):
         self._monitor = GpuMonitor(deployment, used)
         self._has_answered = self._has_hung = self._has_stacks = False
         self.dump_limit = 0
-        self.guest: ExternalClient | None = None
+        self.external_client: ExternalClient | None = None
 
     @abstractmethod
     async def _work(self) -> float | None:
@@ -213,8 +213,9 @@ class Stages(ABC):
         deployment = self._deployment
         nodes = await deployment.inspect()
         ports = {port for node in nodes for port in node["ports"]}
-        if await deployment.is_listening():
-            ports.add(deployment.plan.port)
+        for service in deployment.services:
+            if await service.is_listening():
+                ports.add(service.plan.port)
         deployment.record(
             EventKind.LEFTOVERS,
             processes=[{"node": i, "pid": p} for i, node in enumerate(nodes) for p in node["pids"]],

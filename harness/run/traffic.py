@@ -115,7 +115,7 @@ class Traffic:
 
     @property
     def url(self) -> str:
-        return f"http://{LOOPBACK}:{self._deployment.port}"
+        return f"http://{LOOPBACK}:{self._deployment.frontend.local_port}"
 
     def waiting_since(self) -> float:
         """A pause that the pattern makes, or a client that is not sending, is no stall."""
@@ -295,7 +295,7 @@ class Traffic:
 
     async def _run_command(self, index: int, load: Load) -> bool:
         plan, recorder = self._deployment.plan, self._deployment.recorder
-        port, url = self._deployment.port, self.url
+        port, url = self._deployment.frontend.local_port, self.url
         values = {"url": url, "host": LOOPBACK, "port": str(port)}
         values |= {"model": plan.model_names[0], "tokenizer": plan.model_folder}
         # The user's own key for OpenAI is none of this server's business.

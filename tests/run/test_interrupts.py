@@ -4,11 +4,13 @@ import json
 import signal
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
 
+from harness.run.interrupts import DEADLINE, DeferredInterrupt, Interrupted
 from tests.support import events, judge_again, wait_until
 
 # Nothing here stops by itself.
@@ -77,3 +79,14 @@ def test_a_killed_supervisor_is_an_error_and_its_family_is_still_ended(bench):
     assert "supervisor was lost" in output
     assert not scratch.exists()
     wait_until(lambda: not bench.processes())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, DEADLINE])
+def test_a_deferred_interrupt_lets_the_block_finish_and_only_a_signal_is_raised(number):
+    reached = []
+    outcome = nullcontext() if number == DEADLINE else pytest.raises(Interrupted, match="SIGTERM")
+    with outcome, DeferredInterrupt() as interrupt:
+        with interrupt.step():
+            raise Interrupted(number)
+        reached.append(interrupt.is_pending)
+    assert reached == [True]

@@ -66,7 +66,7 @@ def test_vllm_gets_time_to_stop_where_it_can_take_it(version, has_timeout, grace
 )
 def test_the_stop_signal_is_one_after_which_the_timeout_counts(version, args, name):
     planned = plan(version, parallel={"dp": 2}, args=args)
-    assert planned.stop_signal.name == name
+    assert planned.services[0].stop_signal.name == name
     assert bool(planned.overrides) == (name == "SIGINT")
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.gpus import Gpu
-from harness.core.plan import Allocation, Plan
+from harness.core.plan import Allocation, Plan, Readiness
 from harness.core.recording.format import EventKind, Line
 from harness.run.deployment import Deployment
 from harness.run.evidence.gpu_monitor import GpuMonitor
@@ -37,7 +37,8 @@ def plan_collective(plan: Plan, allocation: Allocation, ranks: int) -> Plan:
                 arguments={},
             )
         )
-    return replace(plan, nodes=nodes, overrides=[])
+    service = replace(plan.services[0], nodes=nodes, readiness=Readiness.OUTPUT)
+    return replace(plan, services=[service], overrides=[])
 
 
 async def run_collective(deployment: Deployment, used: list[Gpu]) -> None:

@@ -47,7 +47,11 @@ def py_spy() -> str:
 
 
 def instrumented(plan: Plan, topology: Topology, wants_dumps: bool) -> Plan:
-    return replace(plan, nodes=[_node(node, topology, wants_dumps) for node in plan.nodes])
+    services = [
+        replace(service, nodes=[_node(node, topology, wants_dumps) for node in service.nodes])
+        for service in plan.services
+    ]
+    return replace(plan, services=services)
 
 
 def has_dumps(node: NodePlan) -> bool:
