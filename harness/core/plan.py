@@ -1,4 +1,4 @@
-"""What a launch is to do, as pure data."""
+"""A plan says what one launch starts and where. It is pure data."""
 
 import signal
 from collections.abc import Mapping
@@ -11,16 +11,16 @@ from harness.core.recording.format import OfflineNodeFields
 
 @dataclass(frozen=True)
 class NodeNeeds:
-    """What a node's surroundings must offer. Only a container has to be told most of it."""
+    """What a node needs from its runtime. Most of it matters only for a container."""
 
     name: str
     python: str
     image: str | None = None
     gpu_uuids: tuple[str, ...] = ()
-    cores: tuple[int, ...] = ()  # to keep to; none means all
+    cores: tuple[int, ...] = ()  # to which it is pinned; none means all
     shm_bytes: int = 1 << 26
     read_only: tuple[str, ...] = ()  # host paths, visible under the same names
-    placed: Mapping[str, str] = field(default_factory=dict)  # more, by their paths inside
+    placed: Mapping[str, str] = field(default_factory=dict)  # host paths by path inside
     user: str | None = None  # by default, the image's
     has_host_ipc: bool = False
     volumes: Mapping[str, str] = field(default_factory=dict)  # by name, the path inside
@@ -42,6 +42,8 @@ class Host:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The devices, ports and hosts that a case has been given."""
+
     device: str
     gpus: list[Gpu]  # node after node
     cores: list[int]
@@ -64,6 +66,8 @@ class Allocation:
 
 @dataclass(frozen=True)
 class NodePlan:
+    """The command that one node's supervisor starts, with its environment."""
+
     needs: NodeNeeds
     command: list[str]
     env: dict[str, str]
@@ -104,7 +108,7 @@ class Plan:
     can_pin_engine: bool
     checks_drafts: bool
     overrides: list[str]  # what differs from the scenario, for people
-    stand_ins: list[str]  # of the nodes' layout
+    stand_ins: list[str]  # what only imitates the scenario, such as a shared GPU
 
     @property
     def nodes(self) -> list[NodePlan]:
@@ -117,4 +121,5 @@ class Plan:
 
 
 def report_mark(served_name: str) -> str:
+    """Gives the prefix by which our own scripts' reports are found in a launch's output."""
     return f"[{served_name}] "

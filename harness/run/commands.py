@@ -1,4 +1,4 @@
-"""The command of each node, for each entry point."""
+"""Builds the command of each node, for each entry point."""
 
 import json
 from dataclasses import replace
@@ -21,7 +21,7 @@ DRIVER = Path(__file__).parents[1] / "backends" / "agent" / "driver" / "offline.
 
 
 def server(scenario: Scenario, target: Target, model: ReadyModel) -> list[str]:
-    """Up to its flags."""
+    """Gives the server's command without its flags."""
     words = node_checks.container_for(scenario, target).entrypoint
     if not words:
         return [target.executable, "serve", model.folder]
@@ -41,6 +41,7 @@ def serving(
     topology: Topology,
     allocation: Allocation,
 ) -> list[NodePlan]:
+    """Gives each node its `vllm serve` command. Only the head has an API server."""
     planned = []
     for index, node in enumerate(nodes):
         own = flags | layout.node_flags(index, len(nodes), topology, allocation)
@@ -61,6 +62,7 @@ def running_driver(
     flags: dict[str, Any],
     overrides: list[str],
 ) -> NodePlan:
+    """Makes the node run our offline driver, and adds any departure to `overrides`."""
     topology = case.scenario.parallel.topology
     if topology.dp == 1:
         envs: list[dict[str, str]] = [{}]
@@ -80,6 +82,7 @@ def running_driver(
 
 
 def running_script(node: NodePlan, case: Case, words: list[str], model: ReadyModel) -> NodePlan:
+    """Makes the node run the user's script, in the scenario's folder."""
     folder, topology = case.file.parent.resolve(), case.scenario.parallel.topology
     script = (folder / words[0]).resolve()
     values = {"model": model.folder} | {k: str(getattr(topology, k)) for k in ("dp", "tp", "pp")}

@@ -64,17 +64,19 @@ class RunningService:
 
 
 class Deployment:
+    """A running plan. It talks to each node's supervisor and records all that they report."""
+
     def __init__(self, plan: Plan, detector: Detector, runtime: Runtime, recorder: Recorder):
         self.plan = plan
         self.services = [RunningService(service) for service in plan.services]
         self.crashed = asyncio.Event()
         self.emptied = asyncio.Event()  # every process of every node is gone
-        self.broken = asyncio.Event()  # the machine has failed us; `close` raises the cause
+        self.broken = asyncio.Event()  # the machine has failed; `close` raises the cause
         self.started = self.last_output_time = recorder.now()
         # All that comes from the detector trails a flood, until `analysis.catch_up`.
         self.analysis = Analysis(recorder, detector, self.crashed.set, self._break)
         self.roster, self.exits = detector.roster, detector.exits
-        # At once, for each line with one of the words, whatever their case.
+        # Called at once for each line that has one of the awaited words, in any case.
         self.on_line: Callable[[Line], None] | None = None
         self.awaited_words = {plan.report_mark}
         self.on_top_exit: Callable[[int | None], None] = lambda _: None
@@ -91,6 +93,7 @@ class Deployment:
     def record(
         self, kind: TypedKind[Keywords, Fields], /, *_: Keywords.args, **fields: Keywords.kwargs
     ) -> None:
+        """Writes an event to the recording, and passes it to the detector."""
         self.analysis.add(self.recorder.event(kind, *_, **fields))
 
     def now(self) -> float:
@@ -114,6 +117,7 @@ class Deployment:
         return [p for p in self.roster.processes if p.is_vital and not p.has_exited]
 
     async def reach_nodes(self) -> None:
+        """Starts every node's supervisor, which runs nothing until `spawn`."""
         for service in self.services:
             for node in service.plan.nodes:
                 channel = await self._runtime.start(node.needs)
@@ -126,7 +130,7 @@ class Deployment:
                 await service.open_tunnel()
 
     async def ends_within(self, seconds: float) -> bool:
-        """Whether its last process goes, or it breaks, in that time."""
+        """Whether the last process exits, or the machine fails, within that time."""
         ends = [asyncio.create_task(end.wait()) for end in (self.emptied, self.broken)]
         try:
             done, _ = await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
@@ -146,7 +150,7 @@ class Deployment:
             )
 
     async def ask_to_stop(self, when: str) -> None:
-        """Each node's top process, as a service manager does, or its group, as Ctrl-C does."""
+        """Signals each node's top process, as systemd does, or its group, as Ctrl-C does."""
         # Whatever has died by now must be on record as having died before the signal.
         await self.inspect()
         for service in self.services:
@@ -157,6 +161,7 @@ class Deployment:
                 node.request("signal", signal=number, to_group=to_group)
 
     async def inject(self, victim: Process, number: signal.Signals, rank: int) -> None:
+        """Sends a fault's signal to the process of one rank."""
         await self.inspect()
         self.record(
             EventKind.FAULT, signal=number.name, rank=rank, node=victim.node, pid=victim.pid
@@ -164,13 +169,14 @@ class Deployment:
         self._nodes[victim.node].request("signal", signal=number, pid=victim.pid)
 
     async def inspect(self) -> list[Message]:
+        """Asks each node which processes, ports and files in /dev/shm it has now."""
         return list(await asyncio.gather(*(node.inspect() for node in self._nodes)))
 
     async def ask(self, node: int, kind: str, extra_seconds: float = 0, **fields: Any) -> Message:
         return await self._nodes[node].ask(kind, extra_seconds, **fields)
 
     async def gpu_memory(self, used: list[Gpu]) -> dict[str, int]:
-        """Bytes in use, by UUID."""
+        """Gives the bytes in use on each GPU, by UUID."""
         if not (used and self.frontend.is_remote):
             return gpus.memory_used(used)
         answers = await asyncio.gather(*(node.ask("gpus") for node in self._nodes))
@@ -202,9 +208,9 @@ class Deployment:
                 self._require_free_ports(service.plan.port)
 
     def _require_free_ports(self, first: int) -> None:
-        """Our processes are gone, so whoever still listens is a stranger.
+        """Raises MachineError if anything still listens, now that our processes are gone.
 
-        vLLM shares its port with any other that asks to, and would not even notice one.
+        vLLM shares its port with any other program that asks to, and would not notice one.
         """
         could_not_bind = any(finding.kind is Kind.PORT_IN_USE for finding in self.findings)
         for port in ports.block_from(first) if could_not_bind else [first]:
@@ -214,7 +220,7 @@ class Deployment:
     def _on_message(self, service: RunningService, node: int, message: Message) -> None:
         try:
             self._handle(service, node, message)
-        except Exception as fault:  # such as a full disk; the node must still be heard out
+        except Exception as fault:  # such as a full disk; the node's later messages still count
             self._break(fault)
 
     def _break(self, fault: Exception) -> None:
@@ -260,6 +266,7 @@ class Deployment:
                 self.broken.set()
 
     def _keep(self, blocks: Iterable[Block]) -> None:
+        """Passes newly recorded output to the detector, and awaited lines to `on_line`."""
         self.analysis.wake()
         if not self.on_line:
             return

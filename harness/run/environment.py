@@ -40,6 +40,7 @@ def forwarded_variables(host: Mapping[str, str]) -> dict[str, str]:
 
 
 def masker_for(scenario: Scenario | None = None, also: Iterable[str] = ()) -> Masker:
+    """Makes the masker for the secrets of the scenario and of this process's environment."""
     found = written_secrets(scenario.model_dump(mode="json")) if scenario else set()
     found |= secrets_in(os.environ) | secrets_in(forwarded_variables(os.environ))
     named = {name: os.environ.get(name, "") for name in scenario.secret_names} if scenario else {}
@@ -47,7 +48,7 @@ def masker_for(scenario: Scenario | None = None, also: Iterable[str] = ()) -> Ma
 
 
 def secrets_for(scenario: Scenario) -> dict[str, str]:
-    """The value of each `${NAME}`."""
+    """Gives the value of each `${NAME}` in the scenario."""
     values = {name: os.environ.get(name, "") for name in scenario.secret_names}
     if unset := [name for name, value in values.items() if not value]:
         raise MachineError(f"the scenario needs {' and '.join(unset)} set in the environment")
@@ -61,7 +62,7 @@ def secrets_for(scenario: Scenario) -> dict[str, str]:
 
 
 def api_key_for(scenario: Scenario, host_variables: Mapping[str, str]) -> str | None:
-    """The one that the client sends."""
+    """Gives the API key that the client has to send, if the server has one."""
     given = scenario.flags.get("api-key") or scenario.env.get("VLLM_API_KEY")
     key = with_values(given, secrets_for(scenario))
     key = host_variables.get("VLLM_API_KEY") if key is None else key
@@ -73,6 +74,7 @@ def api_key_for(scenario: Scenario, host_variables: Mapping[str, str]) -> str | 
 
 
 def hub_token_for(scenario: Scenario) -> str | None:
+    """Gives the scenario's Hugging Face token, or else the user's."""
     flag = scenario.flags.get("hf-token")
     given = flag if isinstance(flag, str) else scenario.env.get("HF_TOKEN")
     token: str | None = with_values(given, secrets_for(scenario))

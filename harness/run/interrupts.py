@@ -13,7 +13,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, DEADLINE)
 
 
 class Interrupted(KeyboardInterrupt):
-    """A KeyboardInterrupt, so that pytest ends its session in its usual way."""
+    """A signal or the deadline. It is a KeyboardInterrupt, so pytest ends its session as usual."""
 
     def __init__(self, number: int) -> None:
         cause = "the run's deadline" if number == DEADLINE else signal.Signals(number).name
@@ -76,6 +76,8 @@ def _handling(handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def signals_interrupt(deadline: float | None = None) -> Iterator[None]:
+    """Raises Interrupted within the block on a signal, or at the deadline (a Unix time)."""
+
     def interrupt(number: int) -> None:
         raise Interrupted(number)
 

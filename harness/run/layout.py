@@ -14,31 +14,17 @@ _SHARED_GPU_SHARE = 0.8
 _SHARED_GPU_KV_BYTES = 1 << 30
 
 
-#: Running every rank as its own vLLM node, so that all of them fit on one GPU.
-
-
-def sharing_flags(target: Target, topology: Topology) -> dict[str, Any]:
-    share = round(_SHARED_GPU_SHARE / topology.world_size, 3)
-    flags: dict[str, Any] = {"gpu-memory-utilization": share}
-    if has(target.version, Feature.KV_CACHE_BYTES):
-        # Profiling would take the other ranks' allocations for its own.
-        flags["kv-cache-memory-bytes"] = _SHARED_GPU_KV_BYTES
-    return flags
-
-
-#: vLLM's own multi-node mode: which ranks and devices each node gets, and how it finds the head.
-
-
 def node_count(scenario: Scenario, node_per_rank: bool) -> int:
     return scenario.parallel.topology.world_size if node_per_rank else scenario.nodes
 
 
 def engines_span_nodes(topology: Topology, count: int) -> bool:
+    """Whether one DP engine's ranks lie on more than one node."""
     return count > topology.dp
 
 
 def part_of(allocation: Allocation, index: int, count: int) -> Allocation:
-    """One node's."""
+    """Gives one node's share of the allocation."""
     if not allocation.node_per_rank:
         each = len(allocation.gpus) // count
         allocation = replace(allocation, gpus=allocation.gpus[index * each : (index + 1) * each])
@@ -51,7 +37,7 @@ def part_of(allocation: Allocation, index: int, count: int) -> Allocation:
 def common_settings(
     target: Target, topology: Topology, count: int, allocation: Allocation
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The flags and variables that every one of several nodes needs."""
+    """Gives the flags and variables that every one of several nodes needs."""
     flags: dict[str, Any] = {}
     if engines_span_nodes(topology, count):
         flags["distributed-executor-backend"] = "mp"
@@ -68,7 +54,18 @@ def common_settings(
     return flags, env | ({"NCCL_SOCKET_IFNAME": "lo"} if is_loopback else {})
 
 
+def sharing_flags(target: Target, topology: Topology) -> dict[str, Any]:
+    """Gives the flags with which all ranks, each as its own node, fit on one GPU."""
+    share = round(_SHARED_GPU_SHARE / topology.world_size, 3)
+    flags: dict[str, Any] = {"gpu-memory-utilization": share}
+    if has(target.version, Feature.KV_CACHE_BYTES):
+        # Profiling would take the other ranks' allocations for its own.
+        flags["kv-cache-memory-bytes"] = _SHARED_GPU_KV_BYTES
+    return flags
+
+
 def node_env(index: int, count: int, allocation: Allocation) -> dict[str, str]:
+    """Gives the variables that tell one node its address and network interface."""
     env: dict[str, str] = {}
     if count == 1:
         return env
@@ -85,6 +82,7 @@ def node_env(index: int, count: int, allocation: Allocation) -> dict[str, str]:
 def node_flags(
     index: int, count: int, topology: Topology, allocation: Allocation
 ) -> dict[str, Any]:
+    """Gives the flags that tell one node its ranks and where the head is."""
     if count == 1:
         return {}
     _, handshake_port, master_port = allocation.ports
@@ -109,6 +107,7 @@ def node_flags(
 
 
 def stand_ins(scenario: Scenario, count: int, allocation: Allocation) -> list[str]:
+    """Lists the ways in which this layout only imitates the one that the scenario asks for."""
     notes = []
     if allocation.is_simulated:
         notes.append("device: simulated GPUs, without the model's kernels, FlashInfer or real NCCL")

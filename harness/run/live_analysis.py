@@ -21,19 +21,18 @@ _FLOOD = 2000  # lines that wait
 _BLOCK = 1 << 15
 _LONGEST_PREFIXES = 300
 _MOST_PREFIXES = 4096
-
-
-# It shares a thread with capture and with the load's client, and delays either by one turn.
+# Analysis shares a thread with capture and the load's client, and delays either by one turn.
 _TURN, _PAUSE = 0.0005, 0.001
 _TURN_WHEN_AWAITED = 0.002
 
 
-#: The lines that are recorded and not yet analysed. They wait on disk, and a flood is skimmed.
-#:
-#: Skimming can only put off the end of a run: the judge reads every line.
-
-
 class Backlog:
+    """The lines that are recorded but not yet analysed. They wait on disk.
+
+    A flood of output is only skimmed. That can delay the end of a run but never changes a verdict,
+    since the judge reads every line.
+    """
+
     def __init__(self, recorder: Recorder, detector: Detector) -> None:
         self.lines_read = 0
         self.time_reached = 0.0
@@ -47,7 +46,7 @@ class Backlog:
         return self._recorder.line_count - self.lines_read
 
     def read_line(self) -> None:
-        """Into the detector, and into the log of the process that it belongs to."""
+        """Passes the next line to the detector, and to the log of the process that wrote it."""
         self.lines_read += 1
         if not self._block:
             self._read_block()
@@ -96,7 +95,7 @@ class Backlog:
 
 
 class Analysis:
-    """The detector gets lines and events in the order of their recording, however late."""
+    """Feeds the detector lines and events in the order of their recording, however late."""
 
     def __init__(
         self,
@@ -115,7 +114,7 @@ class Analysis:
 
     @property
     def lag(self) -> float:
-        """The seconds by which the detector is behind."""
+        """The seconds by which the detector is behind the recording."""
         reached = max(self._woken, self._backlog.time_reached)
         return self._recorder.now() - reached if self._is_behind else 0
 
@@ -124,7 +123,7 @@ class Analysis:
         return bool(self._due or self._backlog)
 
     def wake(self) -> None:
-        """There are new lines."""
+        """Starts to work on new lines, unless that is under way."""
         if self._is_behind and (self._task is None or self._task.done()):
             self._woken = self._recorder.now()
             self._task = asyncio.create_task(self._work())
@@ -133,7 +132,7 @@ class Analysis:
         self.when_caught_up(partial(self._detector.feed_event, event))
 
     def when_caught_up(self, action: Callable[[], None]) -> None:
-        """With what is recorded by now, since a flood may have no end."""
+        """Runs the action after the lines recorded so far, since a flood may have no end."""
         self._due.append((self._recorder.line_count, action))
         self.wake()
 

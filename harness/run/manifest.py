@@ -28,7 +28,7 @@ from harness.targets.models import ReadyModel
 
 
 def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
-    """The part that is known even of a case that never starts."""
+    """Gives the part of the manifest that is known even of a case that never starts."""
     described: Manifest = {
         "harness": metadata.version("vllm-harness"),
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -55,7 +55,7 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
 
 
 def made_by() -> MadeByFields:
-    """So that a bundle can leave these names out, wherever it is packed."""
+    """Names the user and the host, so that a bundle can redact them wherever it is packed."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -71,7 +71,7 @@ def describe_launch(
     allocation: Allocation,
     plan: Plan,
 ) -> Manifest:
-    """The case's manifest, with what is known once it has its devices."""
+    """Adds to the case's manifest what is known once it has its devices."""
     if allocation.hosts:  # the machine that only submitted the job says nothing about the result
         target, head = replace(target, missing_tools=allocation.missing_tools), allocation.hosts[0]
         described = described | {

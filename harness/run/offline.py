@@ -22,7 +22,10 @@ _SCRIPTS_OWN_END = 20.0  # seconds; a script that is about to exit also reports 
 
 
 class OfflineStages(Stages):
-    """Events are recorded as their lines arrive, so that they stand before the exits."""
+    """The stages of our offline driver, which reports its progress in marked lines.
+
+    Events are recorded as those lines arrive, so that they come before the exits.
+    """
 
     def __init__(self, deployment: Deployment, case: Case, used: list[Gpu]) -> None:
         super().__init__(deployment, case, used)
@@ -33,7 +36,7 @@ class OfflineStages(Stages):
         self._last_progress = 0.0
         self._pattern_began: float | None = None
         self._is_finished = False
-        deployment.on_line = self._hear
+        deployment.on_line = self._on_line
 
     async def _work(self) -> float | None:
         if await self._start(self._until(lambda: self._has_answered)) or self._has_answered:
@@ -44,7 +47,7 @@ class OfflineStages(Stages):
     def _waiting_since(self) -> float:
         return self._last_progress
 
-    def _hear(self, line: Line) -> None:
+    def _on_line(self, line: Line) -> None:
         _, mark, text = line.text.partition(self._deployment.plan.report_mark)
         if not mark:
             return
@@ -110,13 +113,13 @@ class OfflineStages(Stages):
 
 
 class ScriptStages(Stages):
-    """Only its log says how far a script has come, and only its exit that it is done."""
+    """The stages of a user's script. Its log shows its progress, and its exit that it is done."""
 
     def __init__(self, deployment: Deployment, case: Case, used: list[Gpu]) -> None:
         super().__init__(deployment, case, used)
         self._is_finished = False
         self._crashed_at: float | None = None
-        deployment.on_line, deployment.on_top_exit = self._hear, self._finish
+        deployment.on_line, deployment.on_top_exit = self._on_line, self._finish
         deployment.awaited_words = required_words(ENGINE_UP.pattern) or {""}
 
     async def _work(self) -> float | None:
@@ -136,7 +139,7 @@ class ScriptStages(Stages):
             self._crashed_at = now
         return self._is_finished or now - (self._crashed_at or now) > _SCRIPTS_OWN_END
 
-    def _hear(self, line: Line) -> None:
+    def _on_line(self, line: Line) -> None:
         evidence = TopologyEvidence()  # the detector's may come only after the script's exit
         for part in parse_line(line.text):
             evidence.feed(part, Process(line.node, line.pid))

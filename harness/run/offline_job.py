@@ -27,6 +27,7 @@ class Round:
 
 
 def rounds_of(case: Case) -> list[Round]:
+    """Deals each batch of the case's load out to the DP ranks."""
     scenario, engines = case.scenario, range(case.scenario.parallel.dp)
     rounds = []
     for pattern, requests in _batches(case):
@@ -44,6 +45,7 @@ def rounds_of(case: Case) -> list[Round]:
 def job_of(
     case: Case, model: str, flags: list[str], mark: str, envs: list[dict[str, str]]
 ) -> dict[str, Any]:
+    """Gives all that the driver has to do, as JSON values."""
     rounds = rounds_of(case)
     return {
         "model": model,
@@ -59,12 +61,14 @@ def job_of(
 
 
 def joined_engines(topology: Topology, port: int) -> list[dict[str, str]]:
+    """Gives each DP rank the variables with which it joins the others."""
     shared = {"SIZE": str(topology.dp), "MASTER_IP": LOOPBACK, "MASTER_PORT": str(port)}
     own = ({"RANK": str(n), "RANK_LOCAL": str(n), **shared} for n in range(topology.dp))
     return [{f"VLLM_DP_{name}": value for name, value in env.items()} for env in own]
 
 
 def separate_engines(topology: Topology, devices: str) -> list[dict[str, str]]:
+    """Gives each DP rank its own GPUs, to run as an independent engine."""
     size, names = topology.ranks_per_engine, devices.split(",")
     shares = (names[n * size : (n + 1) * size] for n in range(topology.dp))
     return [{"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
@@ -73,8 +77,8 @@ def separate_engines(topology: Topology, devices: str) -> list[dict[str, str]]:
 def _batches(case: Case) -> Iterator[tuple[int | None, list[Labelled]]]:
     scenario = case.scenario
     for index, load in enumerate(scenario.load):
-        setting, sent = patterns.setting_of(case, index, can_pin_engine=True), 0
-        for batch in patterns.batches(load, setting):
+        context, sent = patterns.setting_of(case, index, can_pin_engine=True), 0
+        for batch in patterns.batches(load, context):
             numbered = list(enumerate(batch.requests, sent))
             sent += len(numbered)
             labels: RequestLabels = {"stage": "load", "pattern": index}

@@ -14,11 +14,14 @@ from harness.scenario.sections import EAGER, ONE_RANK, Requires, Shutdown
 
 
 class Part(NamedTuple):
+    """A further launch of a case, as a changed copy of it."""
+
     case: Case
     vllm: str | None = None  # where it is not the run's own
 
 
 def parts_of(case: Case) -> dict[str, Part]:
+    """Gives the restart and the reference that the scenario asks for, by folder name."""
     scenario, parts = case.scenario, {}
     if scenario.shutdown.restart:
         parts[RESTART] = Part(_with_plain_end(case, RESTART))
@@ -28,7 +31,10 @@ def parts_of(case: Case) -> dict[str, Part]:
 
 
 def rerun_of(case: Case, name: str) -> Case:
-    """It ends as the case does, since the fault may come with the stop."""
+    """Gives the case with core dumps or blocking launches, to name a faulting kernel.
+
+    It ends as the original does, since the fault may come with the stop.
+    """
     scenario = case.scenario
     changes: dict[str, Any] = {"env": scenario.env | {DUMPS_ON: "1"}}
     if name == BLOCKING:  # a graph is launched as a whole, so only eager mode shows the kernel
@@ -48,6 +54,7 @@ def _eager(case: Case) -> dict[str, Any]:
 
 
 def _reference(case: Case, reference: str) -> Part:
+    """Gives the launch whose outputs the case's are compared with."""
     scenario, vllm = case.scenario, None
     requires = scenario.requires.model_dump(exclude_none=True, exclude={"versions", "gpus"})
     changes: dict[str, Any] = {"requires": Requires(**requires), "known_failure": []}
@@ -66,6 +73,7 @@ def _reference(case: Case, reference: str) -> Part:
 
 
 def _with_plain_end(case: Case, name: str, **changes: Any) -> Case:
+    """Gives the case with the default shutdown, no fault and no further parts."""
     scenario = case.scenario
     outputs = scenario.outputs and scenario.outputs.model_copy(update={"reference": None})
     changes |= {"shutdown": Shutdown(), "fault": None, "outputs": outputs}

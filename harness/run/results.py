@@ -44,6 +44,8 @@ def folder_name(text: str) -> str:
 
 
 class ResultsFolder:
+    """The folder of one run. Nothing is written until it has begun or gets an attempt."""
+
     def __init__(self, root: Path) -> None:
         if root.exists() and not root.is_dir():
             raise UsageError(f"the results option needs a folder, and {root} is a file")
@@ -55,6 +57,7 @@ class ResultsFolder:
 
     @classmethod
     def join(cls, folder: Path) -> Self:
+        """Opens a run that another process has begun."""
         results = cls(folder.parent)
         results.folder, results.shared = folder, folder / ".running"
         index = json.loads((folder / INDEX).read_text())
@@ -66,11 +69,11 @@ class ResultsFolder:
         return datetime.fromisoformat(self._run["started"]).timestamp()
 
     def note_all_shards(self, cases: list[str]) -> None:
-        """So that a report sees a case that shards of different checkouts left to each other."""
+        """Records every shard's cases, so that a report notices one that no shard ran."""
         self._run["in_all_shards"] = cases
 
     def begin(self, selected: list[str], shard: tuple[int, int] | None, night: str | None) -> None:
-        """So that even a run that is killed says what it left out."""
+        """Writes the index with the selected cases, so that a killed run says what it left out."""
         self._run |= {"selected": selected, "night": night}
         self._run["shard"] = shard and {"index": shard[0], "count": shard[1]}
         (self.folder / ".running").mkdir(parents=True)
@@ -86,7 +89,7 @@ class ResultsFolder:
         self.shared = None
 
     def new_folder(self, case_id: str, fill: Callable[[Path], None] | None = None) -> Path:
-        """It gets its name only once `fill` has put the first files there."""
+        """Makes an attempt's folder, which gets its name only once `fill` has written to it."""
         name, draft = folder_name(case_id), self.folder / f".draft-{secrets.token_hex(4)}"
         draft.mkdir(parents=True)
         try:
@@ -106,7 +109,7 @@ class ResultsFolder:
             shutil.rmtree(draft, ignore_errors=True)
 
     def unlisted(self, case_id: str) -> Path | None:
-        """The recording that a dead process left."""
+        """Finds the recording of a case whose process died before it was added."""
         listed = {attempt.folder for attempt in self.refresh()}
         for file in self.folder.glob(f"{folder_name(case_id)}*/{MANIFEST}"):
             if file.parent not in listed and json.loads(file.read_text())["case"] == case_id:
@@ -114,7 +117,7 @@ class ResultsFolder:
         return None
 
     def add(self, attempt: Attempt) -> None:
-        """The index and the XML are whole after every case, in case the run is killed."""
+        """Adds an attempt and rewrites the index and the XML, in case the run is killed."""
         self.attempts.append(attempt)
         attempt.write_verdict()
         if not self.shared:
@@ -128,7 +131,7 @@ class ResultsFolder:
             self._write()
 
     def refresh(self) -> list[Attempt]:
-        """All attempts, with those of the other processes, in the order in which we saw them."""
+        """Reads the attempts that other processes have added, and returns all attempts."""
         for file in sorted(self.shared.glob("attempt-*.json")) if self.shared else ():
             if file.name not in self._read:
                 self.attempts.append(_attempts().validate_python(json.loads(file.read_text())))
@@ -137,7 +140,7 @@ class ResultsFolder:
 
     @property
     def in_order(self) -> list[Attempt]:
-        """That of the selection, however they were scheduled."""
+        """The attempts in the order of the selection, however they were scheduled."""
         places = {case: place for place, case in enumerate(self._run["selected"])}
         return sorted(self.attempts, key=lambda attempt: places.get(attempt.case, 0))
 
@@ -159,7 +162,7 @@ class ResultsFolder:
 
     @property
     def _unfinished(self) -> list[str]:
-        """So that what a killed run leaves is red, also between two repeats of a case."""
+        """The entries that keep a killed run's XML red, also between two repeats of a case."""
         is_under_way = self.shared and not self._run["ended"]
         return self._missing or (["the run is complete"] if is_under_way else [])
 

@@ -30,77 +30,12 @@ if TYPE_CHECKING:
 
 _STREAMS = 8
 _LAST_BYTES = 1.0  # seconds for a client to notice that its server has gone
-
-
 _FAULT_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
-#: Streams that are open on every engine at the moment of a signal or a fault.
-
-
-class Stress:
-    def __init__(self, deployment: Deployment, client: Client, scenario: Scenario) -> None:
-        self._deployment, self._client, self._scenario = deployment, client, scenario
-        self._streams: list[asyncio.Task[None]] = []
-        self._is_flowing = asyncio.Event()
-        self._is_ending = False
-        self._known_failures = 0
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await cancel(self._streams)
-
-    def unfinished(self) -> int:
-        return sum(not stream.done() for stream in self._streams)
-
-    async def build_up(self) -> bool:
-        """Whether tokens came, and nothing has failed that is not known to."""
-        engines, context = self._scenario.parallel.dp, await self._client.longest_context()
-        pins = patterns.pins(engines, self._deployment.plan.can_pin_engine)
-        for engine in islice(cycle(pins), max(_STREAMS, 2 * engines)):
-            name = self._deployment.plan.model_names[0]
-            request = patterns.long_stream(engine, context)
-            # A server that has stopped cannot be asked whether its tokens had no text.
-            body = request.body | {"skip_special_tokens": False}
-            request = replace(request, model=name, body=body)
-            self._streams.append(asyncio.create_task(self._keep_asking(request)))
-        await self._is_flowing.wait()
-        return 0 < self.unfinished() == len(self._streams) - self._known_failures
-
-    def send_no_more(self) -> None:
-        self._is_ending = True
-
-    async def wind_up(self) -> None:
-        if self._streams:
-            done, _ = await asyncio.wait(self._streams, timeout=_LAST_BYTES)
-            for stream in done:
-                stream.result()
-        self._deployment.record(EventKind.STRESS_DONE, unfinished=self.unfinished())
-        await cancel(self._streams)
-
-    async def _keep_asking(self, request: Request) -> None:
-        """Until a request fails, which after a fault every one has to."""
-        is_known = False
-        try:
-            while not self._is_ending:
-                result = await self._client.complete(request, self._is_flowing.set)
-                fields = result.fields
-                self._deployment.record(
-                    EventKind.REQUEST, stage="stress", engine=request.engine, **fields
-                )
-                if result.error or result.finish_reason != "length":
-                    folder = self._deployment.recorder.folder
-                    is_known = is_known_failure(request_failure(fields), self._scenario, folder)
-                    self._known_failures += is_known
-                    return
-        finally:
-            if not is_known or self.unfinished() == 1:  # else another may yet bring a token
-                self._is_flowing.set()
-
-
 class ServingStages(Stages):
+    """The stages of a server: startup, load, and then a stop or a fault."""
+
     _stress: Stress | None = None
 
     async def run(self) -> None:
@@ -151,7 +86,7 @@ class ServingStages(Stages):
         return await traffic.send_load()
 
     async def _stop_during_startup(self) -> float | None:
-        """Once every rank has a process, since that leaves the most to clean up."""
+        """Stops vLLM once every rank has a process, since that leaves the most to clean up."""
         deployment, ranks = self._deployment, self._scenario.parallel.topology.world_size
         has_ranks = self._until(lambda: len(deployment.roster.holders) >= ranks)
         if not await self._start(has_ranks, lambda: deployment.analysis.lag):
@@ -162,6 +97,7 @@ class ServingStages(Stages):
         return self._scenario.timeouts.shutdown
 
     async def _inject(self, fault: Fault) -> float:
+        """Kills or freezes a rank, and gives the seconds that vLLM then has to exit."""
         deployment, timeouts = self._deployment, self._scenario.timeouts
         victims = [p for p in deployment.roster.holders if deployment.roster.rank(p) == fault.rank]
         if len(victims) != 1:
@@ -220,3 +156,68 @@ class ServingStages(Stages):
             if not plan.can_pin_engine:  # only a queue makes the balancer turn to another engine
                 pins = [None] * (4 * count)
             await asyncio.sleep(POLL)
+
+
+class Stress:
+    """Keeps streams open on every engine, so that a signal or a fault meets a busy server."""
+
+    def __init__(self, deployment: Deployment, client: Client, scenario: Scenario) -> None:
+        self._deployment, self._client, self._scenario = deployment, client, scenario
+        self._streams: list[asyncio.Task[None]] = []
+        self._is_flowing = asyncio.Event()
+        self._is_ending = False
+        self._known_failures = 0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel(self._streams)
+
+    def unfinished(self) -> int:
+        return sum(not stream.done() for stream in self._streams)
+
+    async def build_up(self) -> bool:
+        """Opens the streams, and says whether tokens came without an unexpected failure."""
+        engines, context = self._scenario.parallel.dp, await self._client.longest_context()
+        pins = patterns.pins(engines, self._deployment.plan.can_pin_engine)
+        for engine in islice(cycle(pins), max(_STREAMS, 2 * engines)):
+            name = self._deployment.plan.model_names[0]
+            request = patterns.long_stream(engine, context)
+            # A server that has stopped cannot be asked whether its tokens had no text.
+            body = request.body | {"skip_special_tokens": False}
+            request = replace(request, model=name, body=body)
+            self._streams.append(asyncio.create_task(self._keep_asking(request)))
+        await self._is_flowing.wait()
+        return 0 < self.unfinished() == len(self._streams) - self._known_failures
+
+    def send_no_more(self) -> None:
+        self._is_ending = True
+
+    async def wind_up(self) -> None:
+        """Records how many streams outlived the server, and closes them."""
+        if self._streams:
+            done, _ = await asyncio.wait(self._streams, timeout=_LAST_BYTES)
+            for stream in done:
+                stream.result()
+        self._deployment.record(EventKind.STRESS_DONE, unfinished=self.unfinished())
+        await cancel(self._streams)
+
+    async def _keep_asking(self, request: Request) -> None:
+        """Repeats the request until it fails, as every one has to after a fault."""
+        is_known = False
+        try:
+            while not self._is_ending:
+                result = await self._client.complete(request, self._is_flowing.set)
+                fields = result.fields
+                self._deployment.record(
+                    EventKind.REQUEST, stage="stress", engine=request.engine, **fields
+                )
+                if result.error or result.finish_reason != "length":
+                    folder = self._deployment.recorder.folder
+                    is_known = is_known_failure(request_failure(fields), self._scenario, folder)
+                    self._known_failures += is_known
+                    return
+        finally:
+            if not is_known or self.unfinished() == 1:  # else another may yet bring a token
+                self._is_flowing.set()

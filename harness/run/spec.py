@@ -33,7 +33,7 @@ class RunSpec:
 
     @classmethod
     def from_manifest(cls, manifest: Manifest, vllm: str) -> Self:
-        """Of a case that was launched. `vllm` names its build again, since a tag moves."""
+        """Describes a case that was launched. `vllm` names its build again, since a tag moves."""
         target, model = manifest["target"], manifest["model"]
         sources = (patch["source"] for patch in target.get("patches") or ())
         recorded = cls(manifest).manifest_fields()
@@ -53,7 +53,7 @@ class RunSpec:
         )
 
     def manifest_fields(self) -> dict[str, Any]:
-        """The options that a manifest has as they were given."""
+        """Gives the options that a manifest stores just as they were given."""
         return {name: self.options[name] for name in _RECORDED if name in self.options}
 
     def replace(self, **options: Any) -> Self:
@@ -63,7 +63,7 @@ class RunSpec:
         return type(self)({k: v for k, v in self.options.items() if k not in names})
 
     def without_missing_rules(self) -> Self:
-        """A recording has only the path of its rules, which may not be on this machine."""
+        """Drops the rules if their file, which a recording only names, is not on this machine."""
         rules = self.options.get("rules")
         return self if rules and Path(rules).is_file() else self.without("rules")
 
@@ -71,7 +71,7 @@ class RunSpec:
         return settings.model_copy(update=parse_options(self.options))
 
     def flags(self) -> list[str]:
-        """The options that are not at their defaults, as words of a command line."""
+        """Gives the options that are not at their defaults, as words of a command line."""
         words = []
         for name, value in self.options.items():
             flag = BY_ATTRIBUTE[name].flag
@@ -83,7 +83,7 @@ class RunSpec:
         return words
 
     def command(self, *arguments: str) -> str:
-        """For a shell. `arguments` are the subcommand and what it takes besides."""
+        """Gives a shell command. `arguments` are the subcommand and what else it takes."""
         return shlex.join(["vllm-harness", *arguments, *self.flags()])
 
 

@@ -15,8 +15,8 @@ from harness.run.deployment import Deployment
 from harness.run.evidence.gpu_monitor import GpuMonitor
 from harness.run.evidence.hangs import (
     CompileWatch,
-    keep_glances_of_the_killed,
-    keep_glancing,
+    keep_sampling_stacks,
+    record_stacks_of_the_killed,
     take_stacks,
 )
 from harness.run.evidence.instruments import collect_dumps, let_dumps_finish
@@ -25,17 +25,16 @@ from harness.scenario.cases import Case
 
 POLL = 0.05
 _HEARTBEAT = 30.0
-_QUIET_AFTER_CRASH = 1.0  # lets the other ranks have their say before they are signalled
+_QUIET_AFTER_CRASH = 1.0  # lets the other ranks log their errors before they are signalled
 _LONGEST_SETTLING = 3.0
-_SHUTDOWN_AFTER_FAILURE = 20.0  # the verdict is red anyway, and the GPUs are wanted
-_SHUTDOWN_AFTER_FAILED_START = 3.0  # not judged; only for last words
+_SHUTDOWN_AFTER_FAILURE = 20.0  # the verdict is red anyway, and other cases need the GPUs
+_SHUTDOWN_AFTER_FAILED_START = 3.0  # not judged; only for its last log lines
 _GPU_MEMORY_PATIENCE = 10.0  # the driver frees memory a moment after its owner has gone
 
 
-#: A program that sends its own requests, between a server's startup and its load.
-
-
 class ServerAddress(NamedTuple):
+    """What a program needs in order to send requests to a running server."""
+
     url: str
     model: str
     api_key: str | None
@@ -43,14 +42,18 @@ class ServerAddress(NamedTuple):
 
 
 class ExternalClient(NamedTuple):
+    """A program that sends its own requests, between a server's startup and its load."""
+
     start: Callable[[ServerAddress], None]
     is_done: Callable[[], bool]
 
 
-#: What every entry point's run has in common. It records, and decides only when to stop waiting.
-
-
 class Stages(ABC):
+    """Takes a deployment from its start to its end. Each entry point supplies `_work`.
+
+    It only records, and decides when to stop waiting. The verdict is the judge's.
+    """
+
     def __init__(self, deployment: Deployment, case: Case, used: list[Gpu]) -> None:
         self._deployment = deployment
         self._case = case
@@ -63,7 +66,7 @@ class Stages(ABC):
 
     @abstractmethod
     async def _work(self) -> float | None:
-        """Up to where everything should end: the seconds for that, or None after a failure."""
+        """Runs until vLLM should exit. Gives the seconds it has for that, or None on failure."""
 
     async def run(self) -> None:
         deployment = self._deployment
@@ -87,12 +90,12 @@ class Stages(ABC):
             if self._has_hung and (self._has_answered or not deployment.crashed.is_set()):
                 await self._take_stacks()
             if not self._has_stacks:
-                await keep_glances_of_the_killed(deployment)
+                await record_stacks_of_the_killed(deployment)
         if self._gpus:
             await collect_dumps(deployment, self._monitor.has_bad_access, self.dump_limit)
 
     async def _start(self, proof: Awaitable[bool], lag: Callable[[], float] = lambda: 0) -> bool:
-        """`lag` is how late the proof can be, through no fault of vLLM's."""
+        """Waits for proof of startup. `lag` is how late our own analysis can make that proof."""
         began, limit = self._deployment.now(), self._scenario.timeouts.startup
         heartbeat = asyncio.create_task(self._show_waiting(began))
         try:
@@ -112,6 +115,10 @@ class Stages(ABC):
     async def _unless_stalled(
         self, work: Awaitable[bool], since: Callable[[], float], unfinished: Callable[[], int]
     ) -> bool:
+        """Gives the result of `work`, or False on a crash or when progress has stopped.
+
+        `since` gives the time of the last progress. A vLLM that is compiling gets longer.
+        """
         deployment, timeouts, open_requests = self._deployment, self._scenario.timeouts, 0
         compiling, patience = CompileWatch(deployment, timeouts), timeouts.stall
         excused_since: float | None = None
@@ -138,7 +145,7 @@ class Stages(ABC):
             await cancel([looking])
 
     async def _unless_crashed(self, work: Awaitable[bool], deadline: Callable[[], float]) -> bool:
-        """The result of `work`, or False on a crash. The deadline may move while it runs."""
+        """Gives the result of `work`, or False on a crash. The deadline may move meanwhile."""
         deployment = self._deployment
         task = asyncio.ensure_future(work)
         alarms = [asyncio.create_task(alarm.wait()) for alarm in self._alarms()]
@@ -171,6 +178,7 @@ class Stages(ABC):
             progress(f"  still starting after {self._deployment.now() - began:.0f} s")
 
     async def _stop_after_failure(self) -> float:
+        """Gathers evidence, signals vLLM, and gives the seconds that it has to exit."""
         deployment, limit = self._deployment, self._scenario.timeouts.shutdown
         await deployment.analysis.catch_up()
         # Where vLLM has noticed the hang, it is about to end the ranks itself.
@@ -201,11 +209,11 @@ class Stages(ABC):
 
     async def _wait_for_end(self, limit: float) -> None:
         deployment = self._deployment
-        glancing = asyncio.create_task(keep_glancing(deployment))
+        sampling = asyncio.create_task(keep_sampling_stacks(deployment))
         try:
             has_ended = await deployment.ends_within(limit)
         finally:
-            await cancel([glancing])
+            await cancel([sampling])
         if not has_ended:
             self._give_up(stage="shutdown", seconds=limit)
 

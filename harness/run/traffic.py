@@ -61,47 +61,12 @@ _MOST_RECOUNTS = 8
 _FEW_TOKENS = 16  # fewer can all lack text by chance
 
 
-#: How long an answer may be, whatever its request asks for.
-
-
-def answer_room(context: int, prompt_tokens: int, model: Path, args: dict[str, Any]) -> int | None:
-    """None if the scenario gives the server a limit of its own."""
-    for name, value in args.items():
-        flag = canonical_flag(name)
-        has_own_file = flag == "generation-config" and value not in ("auto", "vllm")
-        if has_own_file or "max_new_tokens" in f"{name} {value}".replace("-", "_"):
-            return None
-    room = context - prompt_tokens
-    try:  # some releases take the model's default for a limit
-        return min(room, int(_generation_config(model)["max_new_tokens"]))
-    except (OSError, ValueError, LookupError, TypeError):
-        return room
-
-
-def _generation_config(model: Path) -> Any:
-    return json.loads((model / "generation_config.json").read_bytes())
-
-
-#: Failed requests that a `known_failure` expects. The run goes on, so that they hide nothing.
-
-
-def is_known_failure(message: str | None, scenario: Scenario, recording: Path) -> bool:
-    """The message is the one that the judge will give this failure."""
-    return message is not None and any(
-        known.kind is Kind.REQUEST_FAILED
-        and re.search(known.message, message)
-        and known.applies_to(*_device_and_version(recording))
-        for known in scenario.known_failure
-    )
-
-
-@lru_cache(maxsize=1)
-def _device_and_version(recording: Path) -> tuple[str, str]:
-    manifest: Manifest = json.loads((recording / MANIFEST).read_bytes())
-    return manifest["device"], manifest["target"]["version"]
-
-
 class Traffic:
+    """Sends a case's requests to its server, and records each answer.
+
+    A method that returns a boolean says whether the run may go on.
+    """
+
     def __init__(self, deployment: Deployment, client: Client, case: Case) -> None:
         self._deployment, self._client, self._case = deployment, client, case
         self.in_flight = self._sent = self._tokens = self._most_running = 0
@@ -118,23 +83,23 @@ class Traffic:
         return f"http://{LOOPBACK}:{self._deployment.frontend.local_port}"
 
     def waiting_since(self) -> float:
-        """A pause that the pattern makes, or a client that is not sending, is no stall."""
+        """Gives the time from which a stall counts. With no request open, there is none."""
         return self._last_progress if self.in_flight else self._deployment.now()
 
     def counter_deadline(self) -> float:
-        """Engines' counters trail their tokens."""
+        """Gives the time until which to wait for the metrics, which trail the tokens."""
         return self._deployment.now() + _COUNTER_PATIENCE
 
     async def send_probes(self, probes: Sequence[Request]) -> bool:
-        """After a known failure the others are still heard, but the server is not ready."""
+        """Sends the startup requests. After a known failure all are sent, but it is not ready."""
         batch = Batch(probes)
         return (
             await send_batch(batch, lambda p: self._send(p, stage="startup")) and not self._failed
         )
 
     async def watch_others(self, work: Awaitable[bool]) -> None:
-        """While requests that are not ours may come."""
-        await self._watched(work, is_foreign=True)
+        """Follows the server's progress by its metrics while another program sends requests."""
+        await self._watched(work, is_external=True)
         self.in_flight = 0
 
     async def send_load(self) -> bool:
@@ -148,7 +113,7 @@ class Traffic:
                 progress(f"  load {index + 1} of {len(loads)}: {load.pattern}")
             work = (self._run_command if load.command else self._send_pattern)(index, load)
             if load.command or not load.stream:
-                work = self._watched(work, is_foreign=bool(load.command))
+                work = self._watched(work, is_external=bool(load.command))
             if not await work:
                 return False
             self.in_flight = 0
@@ -195,6 +160,7 @@ class Traffic:
         return await self._send_all(for_outputs(outputs, self.pins) if outputs else [])
 
     async def _control(self) -> bool:
+        """Sends the control requests, which show that each feature in the mix takes effect."""
         for number, control in enumerate(controls_of(self._case.scenario.load)):
             own: RequestLabels = {"stage": "control", "control": number}
             asked = [
@@ -210,6 +176,7 @@ class Traffic:
         return True
 
     async def _speculate(self) -> bool:
+        """Sends each engine a predictable request, and records its drafted and accepted tokens."""
         for engine in self.pins if self._deployment.plan.checks_drafts else ():
             result, read = await self._complete(predictable(engine)), self._counters.read
             accepted = await read(ACCEPTED_TOKENS_METRIC, engine, expected=0 if result.error else 1)
@@ -227,19 +194,19 @@ class Traffic:
         return True
 
     async def _send_all(self, asked: Sequence[tuple[Request, RequestLabels]]) -> bool:
-        """At once, each with the fields that its event gets."""
+        """Sends the requests at once, each with the labels that its event gets."""
         labels, self._sent = {id(request): own for request, own in asked}, 0
         batch = Batch([request for request, _ in asked])
         return await send_batch(batch, lambda request: self._send(request, **labels[id(request)]))
 
     async def _send_pattern(self, index: int, load: Load) -> bool:
-        setting = await self._setting(index, load)
+        context = await self._context(index, load)
         engine = load.dp_rank if load.pattern == "one_rank" else None
         before = 0 if engine is None else await self._counters.generated(engine)
         of_engines = await self._tokens_of_engines() if engine is None else {}
         errors = await self._counters.errors()
         began, self._sent, self._tokens = self._deployment.now(), 0, 0
-        for batch in batches(load, setting):
+        for batch in batches(load, context):
             if not await send_batch(batch, lambda r: self._send(r, stage="load", pattern=index)):
                 return False
         seconds, tokens = self._deployment.now() - began, self._tokens
@@ -252,7 +219,7 @@ class Traffic:
         self._done(index, seconds, {"sent": self._sent, **counted})
         return True
 
-    async def _setting(self, index: int, load: Load) -> PatternContext:
+    async def _context(self, index: int, load: Load) -> PatternContext:
         context = await self._client.longest_context() if load.pattern == "long_prompts" else 0
         if context is None:
             raise MachineError("long_prompts needs the max_model_len that /v1/models did not give")
@@ -321,12 +288,12 @@ class Traffic:
         return await self._client.by_engine(GENERATED_TOKENS_METRIC) if has_several else {}
 
     async def _shares(self, before: dict[int, int], tokens: int) -> PatternCounts:
-        """The fields of an event, for what each DP engine has generated since `before`."""
+        """Gives the event's fields for what each DP engine has generated since `before`."""
         gains = await self._counters.gains(before, tokens) if before else []
         return {"by_engine": gains} if gains else {}
 
     async def _gain(self, engine: int | None, before: int, expected: int) -> PatternCounts:
-        """The fields of an event, for the tokens that the server has counted since `before`."""
+        """Gives the event's fields for the tokens that the server has counted since `before`."""
         after = await self._counters.read(GENERATED_TOKENS_METRIC, engine, before + expected)
         if after is None:
             return {"tokens": 0, "lacks_counter": True}
@@ -336,21 +303,21 @@ class Traffic:
         seconds = round(seconds, 6)
         self._deployment.record(EventKind.PATTERN_DONE, pattern=index, seconds=seconds, **counts)
 
-    async def _watched(self, work: Awaitable[bool], is_foreign: bool = False) -> bool:
-        """Without streams of our own, only the server's counters show progress."""
-        watcher = asyncio.create_task(self._watch_counters(is_foreign))
+    async def _watched(self, work: Awaitable[bool], is_external: bool = False) -> bool:
+        """Runs `work` and takes progress from the metrics, for lack of streams of our own."""
+        watcher = asyncio.create_task(self._watch_counters(is_external))
         try:
             return await work
         finally:
             await cancel([watcher])
 
-    async def _watch_counters(self, is_foreign: bool) -> None:
+    async def _watch_counters(self, is_external: bool) -> None:
         most = 0
         while True:
             if (total := await self._counters.generated(None)) > most:
                 most = total
                 self._note_progress()
-            if is_foreign:
+            if is_external:
                 running = await self._client.by_engine(RUNNING_REQUESTS_METRIC)
                 if not self.in_flight:
                     self._note_progress()
@@ -361,3 +328,43 @@ class Traffic:
 
     def _note_progress(self) -> None:
         self._last_progress = self._deployment.now()
+
+
+def answer_room(context: int, prompt_tokens: int, model: Path, args: dict[str, Any]) -> int | None:
+    """Gives the most tokens that an answer can have, whatever its request asks for.
+
+    It is None if the scenario gives the server a limit of its own.
+    """
+    for name, value in args.items():
+        flag = canonical_flag(name)
+        has_own_file = flag == "generation-config" and value not in ("auto", "vllm")
+        if has_own_file or "max_new_tokens" in f"{name} {value}".replace("-", "_"):
+            return None
+    room = context - prompt_tokens
+    try:  # some releases take the model's default for a limit
+        return min(room, int(_generation_config(model)["max_new_tokens"]))
+    except (OSError, ValueError, LookupError, TypeError):
+        return room
+
+
+def _generation_config(model: Path) -> Any:
+    return json.loads((model / "generation_config.json").read_bytes())
+
+
+def is_known_failure(message: str | None, scenario: Scenario, recording: Path) -> bool:
+    """Whether a `known_failure` expects a failed request, by the judge's message for it.
+
+    The run then goes on, so that a known failure hides no other.
+    """
+    return message is not None and any(
+        known.kind is Kind.REQUEST_FAILED
+        and re.search(known.message, message)
+        and known.applies_to(*_device_and_version(recording))
+        for known in scenario.known_failure
+    )
+
+
+@lru_cache(maxsize=1)
+def _device_and_version(recording: Path) -> tuple[str, str]:
+    manifest: Manifest = json.loads((recording / MANIFEST).read_bytes())
+    return manifest["device"], manifest["target"]["version"]

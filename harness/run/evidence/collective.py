@@ -16,6 +16,7 @@ _IN_ALL = 150.0
 
 
 def plan_collective(plan: Plan, allocation: Allocation, ranks: int) -> Plan:
+    """Changes a case's plan so that its nodes run the all-reduce script."""
     each, nodes = ranks // len(plan.nodes), []
     for index, node in enumerate(plan.nodes):
         job = {
@@ -42,11 +43,11 @@ def plan_collective(plan: Plan, allocation: Allocation, ranks: int) -> Plan:
 
 
 async def run_collective(deployment: Deployment, used: list[Gpu]) -> None:
-    def hear(line: Line) -> None:
+    def on_line(line: Line) -> None:
         if text := line.text.partition(deployment.plan.report_mark)[2]:
             deployment.record(EventKind.COLLECTIVE, node=line.node, **json.loads(text))
 
-    deployment.on_line = hear
+    deployment.on_line = on_line
     await deployment.reach_nodes()
     async with GpuMonitor(deployment, used):
         deployment.spawn()

@@ -30,10 +30,9 @@ _MOST_OF_ONE_EVENT = 5
 _BEHIND_A_TOOL = 200.0  # seconds; a supervisor answers nothing while cuda-gdb runs
 
 
-#: A case's GPUs while it runs: memory, utilisation, who uses them, and the driver's events.
-
-
 class GpuMonitor:
+    """Polls NVML for a deployment's GPUs, on this host or through its supervisors."""
+
     def __init__(self, deployment: Deployment, used: list[Gpu]) -> None:
         self._deployment, self._uuids = deployment, [gpu.uuid for gpu in used]
         self._polls: list[Callable[[], Awaitable[dict[str, Any]]]] = []
@@ -47,7 +46,7 @@ class GpuMonitor:
         self._peak: dict[str, int] = {}
         self._ready = asyncio.Event()
         self._knows_processes = False
-        self._strangers: dict[str, set[int]] = {}  # by GPU: the pids that were there before vLLM
+        self._other_pids: dict[str, set[int]] = {}  # by GPU: the pids that were there before vLLM
         self._ranks_in_containers: set[int] = set()  # by the host's pids
 
     async def __aenter__(self) -> Self:
@@ -61,7 +60,7 @@ class GpuMonitor:
                 }
             )
             await self.poll()
-            self._strangers = {uuid: self._pids_on(uuid) for uuid in self._latest}
+            self._other_pids = {uuid: self._pids_on(uuid) for uuid in self._latest}
             self._tasks.append(asyncio.create_task(self._keep_polling()))
             if self._own:
                 self._tasks.append(asyncio.create_task(self._keep_reading_xids(self._own)))
@@ -138,7 +137,7 @@ class GpuMonitor:
                 self._record_events()
 
     def _poll(self, own: GpuWatch) -> dict[str, Any]:
-        """NVML gives an event once, so it is kept even if nobody waits for it any more."""
+        """Polls NVML and queues its events, since it gives each only once."""
         answer = own.poll()
         self._unrecorded.extend(answer.pop("events"))
         return answer
@@ -152,14 +151,17 @@ class GpuMonitor:
                 self._deployment.record(EventKind.GPU_EVENT, **fields)
 
     def _with_circumstances(self, event: GpuEventFields) -> GpuEventFields:
-        """A killed rank can take seconds to let go of its GPU, and only then is seen to exit."""
+        """Notes whether an Xid came during a kill, or on a GPU that another program uses.
+
+        A killed rank can take seconds to let go of its GPU, and only then is seen to exit.
+        """
         needs, pids = self._deployment.plan.nodes[0].needs, self._ranks_in_containers
         if not (needs.image or needs.host):
             pids = {rank.pid for rank in self._deployment.roster.holders if not rank.has_exited}
         fields, uuid = event.copy(), event["gpu"]
         if any(map(is_being_killed, pids)):
             fields["during_kill"] = True
-        if self._strangers.get(uuid, set()) & self._pids_on(uuid):
+        if self._other_pids.get(uuid, set()) & self._pids_on(uuid):
             fields["shared"] = True
         return fields
 
@@ -167,7 +169,7 @@ class GpuMonitor:
         return {pid for pid, _ in self._latest.get(uuid, {}).get("processes", [])}
 
     def _processes(self) -> list[GpuProcessFields]:
-        """NVML gives the host's pids. A process that cannot be told has no `node` and `pid`."""
+        """Lists the processes on each GPU. One that is not known as a rank has no `pid`."""
         nodes, found = self._deployment.plan.nodes, list[GpuProcessFields]()
         holders, needs = self._deployment.roster.holders, nodes[0].needs
         for uuid, state in self._latest.items():
@@ -186,7 +188,7 @@ class GpuMonitor:
 
 
 def is_being_killed(pid: int) -> bool:
-    """SIGKILL stays pending until the process has been collected."""
+    """Whether the process has a SIGKILL pending, as it does until it is reaped."""
     with suppress(OSError):
         status = Path(f"/proc/{pid}/status").read_text(errors="replace")
         if found := re.search(r"^ShdPnd:\s+([0-9a-f]+)$", status, re.MULTILINE):
@@ -195,6 +197,7 @@ def is_being_killed(pid: int) -> bool:
 
 
 def _innermost_pid(pid: int) -> int | None:
+    """Gives the pid that a process of this host has inside its container."""
     with suppress(OSError):
         status = Path(f"/proc/{pid}/status").read_text(errors="replace")
         if found := re.search(r"^NSpid:.*\d\s+(\d+)$", status, re.MULTILINE):
@@ -202,11 +205,11 @@ def _innermost_pid(pid: int) -> int | None:
     return None
 
 
-#: From a case's recording to the run's quarantine.
-
-
 def set_aside_failed_gpus(folder: Path, quarantine: Quarantine) -> None:
-    """An event that names no GPU takes all of the case's."""
+    """Quarantines each GPU that the recording shows to have failed.
+
+    An event that names no GPU counts for all of the case's.
+    """
     for launch in (Recording(file.parent) for file in folder.glob(f"**/{MANIFEST}")):
         for event, reason in hardware_events(launch):
             uuids = [gpu["uuid"] for gpu in launch.manifest["gpus"]]

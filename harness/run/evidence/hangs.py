@@ -19,8 +19,6 @@ from harness.run.evidence.instruments import py_spy
 from harness.scenario.schema import Timeouts
 
 _FIRST_GLANCE = 3.0  # seconds; older releases kill a worker after 4
-
-
 _LOOKS_IN_A_STALL = 6
 _LONGEST_PAUSE = 10.0
 _BUSY = 5  # ticks a second, of 100
@@ -28,11 +26,8 @@ _BUSY = 5  # ticks a second, of 100
 _STALLS_WHILE_ASLEEP = 5
 
 
-#: Every process's stacks, into the recording, before anything kills it.
-
-
 async def take_stacks(deployment: Deployment, busy: dict[str, int]) -> None:
-    """`busy` is each GPU's utilisation."""
+    """Records every process's stacks, before anything kills it. `busy` is GPU utilisation."""
     progress("  it hangs; taking stacks")
     stacks = await ask_all(deployment, "stacks", deployment.vital_processes)
     flights = await ask_all(deployment, "flight", [])
@@ -40,8 +35,8 @@ async def take_stacks(deployment: Deployment, busy: dict[str, int]) -> None:
     _record(deployment, stacks, busy, collectives)
 
 
-async def keep_glancing(deployment: Deployment) -> None:
-    """vLLM kills a process that hangs in its stop before any timeout of ours runs out."""
+async def keep_sampling_stacks(deployment: Deployment) -> None:
+    """Samples stacks during a stop, since vLLM kills a hung process before our timeout."""
     pause = _FIRST_GLANCE
     with suppress(MachineError):  # the deployment meets the same, and reports it
         while True:
@@ -50,7 +45,8 @@ async def keep_glancing(deployment: Deployment) -> None:
             pause *= 1.5
 
 
-async def keep_glances_of_the_killed(deployment: Deployment) -> None:
+async def record_stacks_of_the_killed(deployment: Deployment) -> None:
+    """Records the last sampled stacks of the processes that ended by SIGKILL."""
     killed = [exit.process for exit in deployment.exits if exit.code == -signal.SIGKILL]
     stacks = await ask_all(deployment, "glances", killed) if killed else []
     if any(answer.get("processes") for answer in stacks):
@@ -91,17 +87,17 @@ def _in_full(label: str, process: dict[str, Any]) -> str:
     state = state_in_words(cast(ProcessStateFields, process))
     lines = [f"{label}, pid {process['pid']}: {state}"]
     if process["trouble"]:
-        lines.append(f"No {'native ' * bool(process['threads'])}stack: {process['trouble']}")
+        missing = "native stack" if process["threads"] else "stack"
+        lines.append(f"No {missing}: {process['trouble']}")
     for thread in process["threads"]:
         lines += ["", f"Thread {thread['name']}"]
         lines += [f"    {frame_in_words(frame)}" for frame in thread["frames"]]
     return "\n".join(lines) + "\n"
 
 
-#: Whether vLLM is compiling while no token comes. The first request of a new kind can do that.
-
-
 class CompileWatch:
+    """Finds out whether a silent vLLM is compiling, as it may for a new kind of request."""
+
     def __init__(self, deployment: Deployment, timeouts: Timeouts) -> None:
         self.sign = ""  # the latest, in words
         self._deployment, self._stall = deployment, timeouts.stall
@@ -111,7 +107,7 @@ class CompileWatch:
         self._ticks: dict[tuple[int, int], int] = {}
 
     def patience(self, silent_since: float) -> float:
-        """The seconds that this silence may last, by what has been seen in it so far."""
+        """Gives the seconds that this silence may last, by what has been seen in it so far."""
         return min(self._stall + math.ceil(max(self._seen - silent_since, 0)), self._longest)
 
     async def keep_looking(self, silent_since: Callable[[], float]) -> None:
@@ -142,6 +138,7 @@ class CompileWatch:
 
 
 def sign_of_compiling(process: Message, is_busy: bool, may_sleep: bool) -> str | None:
+    """Says in words what shows that the process is compiling, if anything does."""
     if process["state"] == "T":
         return None
     if is_busy and (compiler := waits.COMPILER.match(process["program"])):

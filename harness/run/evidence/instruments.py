@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import cast
 
 from harness.backends.agent.supervisor import flight, tools
-from harness.backends.agent.supervisor import tools as dumps
 from harness.backends.agent.supervisor.evidence import SCRATCH
 from harness.core.kinds import OF_A_KERNEL
 from harness.core.plan import NodePlan, Plan
@@ -28,25 +27,21 @@ _LIGHT = (
     "skip_nonrelocated_elf_images,skip_global_memory,skip_shared_memory,skip_local_memory,"
     "skip_constbank_memory"
 )
-
-
 _WRITING_PATIENCE = 60.0
 _MOST_READ = 2  # when all ranks fault, they do so in one kernel
 _KEPT_FREE = 1 << 30
 
 
-#: What a plan needs beyond its scenario, so that there is evidence when something goes wrong.
-
-
 @cache
 def py_spy() -> str:
-    """A static program, so it also runs in an image."""
+    """Finds py-spy. It is a static program, so it also runs in an image."""
     schemes = (sysconfig.get_default_scheme(), "posix_user")
     beside_us = ":".join(sysconfig.get_path("scripts", scheme) for scheme in schemes)
     return shutil.which("py-spy", path=beside_us) or shutil.which("py-spy") or "py-spy"
 
 
 def instrumented(plan: Plan, topology: Topology, wants_dumps: bool) -> Plan:
+    """Adds the tools and variables with which a failure leaves stacks, traces and dumps."""
     services = [
         replace(service, nodes=[_node(node, topology, wants_dumps) for node in service.nodes])
         for service in plan.services
@@ -59,8 +54,8 @@ def has_dumps(node: NodePlan) -> bool:
 
 
 def _node(node: NodePlan, topology: Topology, wants_dumps: bool) -> NodePlan:
-    tools = {str(DRIVERS), py_spy()} - {"py-spy"}
-    needs = replace(node.needs, read_only=tuple(sorted({*node.needs.read_only, *tools})))
+    paths = {str(DRIVERS), py_spy()} - {"py-spy"}
+    needs = replace(node.needs, read_only=tuple(sorted({*node.needs.read_only, *paths})))
     node = replace(node, needs=needs)
     if not needs.gpu_uuids:
         return node
@@ -69,7 +64,7 @@ def _node(node: NodePlan, topology: Topology, wants_dumps: bool) -> NodePlan:
     if not has_dumps(node):
         return node
     # With dumps on, the driver's progress lines are all that the log shows of a fault.
-    ours = {"CUDA_COREDUMP_SHOW_PROGRESS": "1", "CUDA_COREDUMP_FILE": f"{SCRATCH}{dumps.FOLDER}/%p"}
+    ours = {"CUDA_COREDUMP_SHOW_PROGRESS": "1", "CUDA_COREDUMP_FILE": f"{SCRATCH}{tools.FOLDER}/%p"}
     return replace(node, env={"CUDA_COREDUMP_GENERATION_FLAGS": _LIGHT} | node.env | ours)
 
 
@@ -85,11 +80,8 @@ def _flight_recorder(topology: Topology) -> dict[str, str]:
     }
 
 
-#: After a kernel's fault: the dumps into the recording, with cuda-gdb's reading of them.
-
-
 async def let_dumps_finish(deployment: Deployment) -> None:
-    """The driver reports the fault before it writes the dump, and ends the process afterwards."""
+    """Waits for faulted processes to exit, since the driver writes a dump after its report."""
     deadline = deployment.now() + _WRITING_PATIENCE
     while deployment.now() < deadline and not deployment.broken.is_set():
         faulted = (f.process for f in deployment.findings if "Detected an exception" in f.matched)
@@ -99,6 +91,7 @@ async def let_dumps_finish(deployment: Deployment) -> None:
 
 
 async def collect_dumps(deployment: Deployment, has_xid: bool, limit: int) -> None:
+    """Copies core dumps of up to `limit` bytes into the recording, with cuda-gdb's reading."""
     nodes = deployment.plan.nodes
     faulted = [found.process for found in deployment.findings if found.kind in OF_A_KERNEL]
     is_on = any(map(has_dumps, nodes))
@@ -136,7 +129,7 @@ async def collect_dumps(deployment: Deployment, has_xid: bool, limit: int) -> No
 
 
 async def _fetch(deployment: Deployment, dump: DumpFields, file: Path) -> bool:
-    """Never the last of the disk, which the verdict needs."""
+    """Copies a dump from its node, unless that would leave no room for the verdict."""
     offset = 0
     with suppress(OSError):
         file.parent.mkdir(exist_ok=True)
@@ -151,7 +144,7 @@ async def _fetch(deployment: Deployment, dump: DumpFields, file: Path) -> bool:
 
 
 def _is_whole(file: Path, size: int) -> bool:
-    """Else it is removed."""
+    """Whether the file has its full size. A partial file is removed."""
     if file.exists() and file.stat().st_size != size:
         file.unlink()
     return file.exists()

@@ -27,6 +27,8 @@ _NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 
 
 class Client:
+    """An HTTP client for one server on loopback."""
+
     def __init__(self, port: int, model: str, api_key: str | None) -> None:
         self._model, self._has_key = model, bool(api_key)
         # A burst takes a socket for each request, and the usual soft limit is 1024.
@@ -49,10 +51,10 @@ class Client:
         await self._session.close()
 
     async def served_models(self) -> list[str] | None:
-        """None while nothing answers."""
+        """Lists the server's models, or gives None while nothing answers."""
         try:
             async with self._session.get("/v1/models", timeout=_QUICK) as response:
-                if response.status in (401, 403):  # waiting would not mend it
+                if response.status in (401, 403):  # waiting would not help
                     cause = "refuses the API key" if self._has_key else "wants an API key"
                     raise MachineError(f"the server {cause}; give it as `api-key` under `args`")
                 if response.status != 200:
@@ -69,7 +71,7 @@ class Client:
             return None
 
     async def by_engine(self, metric: str) -> dict[int, int]:
-        """Samples that name no engine are under -1."""
+        """Sums a metric for each DP engine. Samples that name no engine are under -1."""
         values: dict[int, int] = {}
         try:
             for sample in await self.samples(metric) or ():
@@ -80,17 +82,18 @@ class Client:
         return values
 
     async def samples(self, *metrics: str) -> list[Sample] | None:
-        """None if /metrics does not answer."""
+        """Reads the samples of these metrics, or gives None if /metrics does not answer."""
         try:
             async with self._session.get("/metrics", timeout=_QUICK) as response:
                 response.raise_for_status()
                 rows = (await response.text()).splitlines()
-            wanted = "".join(f"{row}\n" for row in rows if row.startswith(metrics))
-            return [s for family in text_string_to_metric_families(wanted) for s in family.samples]
+            text = "".join(f"{row}\n" for row in rows if row.startswith(metrics))
+            return [s for family in text_string_to_metric_families(text) for s in family.samples]
         except (*_NETWORK_ERRORS, ValueError):
             return None
 
     async def complete(self, request: Request, on_progress: Callable[[], None]) -> Response:
+        """Sends one request. Whatever the server does wrong is in the response, not raised."""
         result = Response(asked=request.output_tokens, may_stop_early=not request.ignores_eos)
         result.prompt_ids = _prompt_ids(request)
         began = time.monotonic()
@@ -138,7 +141,7 @@ class Client:
         return result
 
     async def _chunks(self, request: Request) -> AsyncGenerator[Any, None]:
-        """An answer that is not streamed is one chunk."""
+        """Yields the chunks of an answer. One that is not streamed is a single chunk."""
         path = "/v1/chat/completions" if "messages" in request.body else "/v1/completions"
         body = {**request.body, "model": request.model or self._model, "stream": request.stream}
         if request.stream:
@@ -164,7 +167,7 @@ class Client:
 
 
 class _Refused(Exception):
-    pass
+    """The server has answered with an error, or has broken the protocol."""
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:
@@ -177,20 +180,21 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, Non
 
 
 def _defies_a_recount(request: Request, result: Response) -> bool:
-    """It hides its reasoning, or went on past its end by a chance that would not come again."""
+    """Whether asking again would prove nothing, since reasoning is hidden or tokens are sampled."""
     is_sampled = request.ignores_eos and request.body.get("temperature") != 0
     has_text = bool(result.received and result.received["text"])
     return request.body.get("include_reasoning") is False or (is_sampled and has_text)
 
 
 def _prompt_ids(request: Request) -> int | None:
+    """Gives the prompt's length, if it is made of token ids that the server takes unchanged."""
     prompt = request.body.get("prompt")
     is_changed = any(request.body.get(key) for key in ("truncate_prompt_tokens", "prompt_embeds"))
     return len(prompt) if isinstance(prompt, list) and not is_changed else None
 
 
 def _check_owner(chunk: Any, owner: dict[str, object], result: Response) -> None:
-    """Every chunk belongs to the request and the choice that the first one named."""
+    """Notes a flaw if a chunk names another request or choice than the first chunk did."""
     index = chunk["choices"][0].get("index") if chunk.get("choices") else None
     for name, value in (("request id", chunk.get("id")), ("choice index", index)):
         if value is not None and owner.setdefault(name, value) != value:
@@ -198,7 +202,7 @@ def _check_owner(chunk: Any, owner: dict[str, object], result: Response) -> None
 
 
 def _absorb(chunk: Any, result: Response) -> bool:
-    """Returns whether the chunk carried output."""
+    """Adds a chunk to the response, and says whether it carried output."""
     # An error in mid-stream comes under HTTP 200, as one more event.
     if "error" in chunk or chunk.get("object") == "error":
         raise _Refused(f"error in mid-stream: {json.dumps(chunk.get('error', chunk))}")

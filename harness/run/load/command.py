@@ -24,17 +24,20 @@ _LONGEST_LINE = 1 << 20
 
 
 def require_programs(case: Case) -> None:
-    """Before any GPU is taken."""
+    """Checks that the load's commands exist, before any GPU is taken."""
     for load in case.scenario.load:
         if load.command and not _program(load, case.file.parent):
             raise MachineError(f"the load's command needs '{load.command[0]}', which is not here")
 
 
 def filled_in(words: list[str], values: Mapping[str, str]) -> list[str]:
+    """Replaces each `{name}` that has a value, and leaves other braces alone."""
     return [_PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word) for word in words]
 
 
 class ClientCommand:
+    """One run of a load's `command`, with its output masked and kept."""
+
     def __init__(self, load: Load, folder: Path, values: Mapping[str, str]) -> None:
         self.last_line = ""
         self._load, self._folder = load, folder
@@ -42,10 +45,10 @@ class ClientCommand:
         self._unfinished = b""
 
     async def run(self, env: Mapping[str, str], log: Path, masker: Masker) -> int | None:
-        """Its exit code, or None if its time ran out. All that it has started is ended."""
+        """Gives the exit code, or None after a timeout. All that the command started is ended."""
         words = [_program(self._load, self._folder) or self._words[0], *self._words[1:]]
-        hear = partial(self._hear, log, masker)
-        task = Task(LocalRuntime(shares_shm=True), NodeNeeds("the load", sys.executable), hear)
+        on_output = partial(self._on_output, log, masker)
+        task = Task(LocalRuntime(shares_shm=True), NodeNeeds("the load", sys.executable), on_output)
         try:
             async with asyncio.timeout(self._load.timeout):
                 unbuffered = {**os.environ, "PYTHONUNBUFFERED": "1", **env}
@@ -56,7 +59,7 @@ class ClientCommand:
             await task.close()
             self._keep(masker.bytes(self._unfinished), log)
 
-    def _hear(self, log: Path, masker: Masker, data: bytes) -> None:
+    def _on_output(self, log: Path, masker: Masker, data: bytes) -> None:
         """Only whole lines are masked, since a secret can lie across two reads."""
         rest = self._unfinished + data
         cut = rest.rfind(b"\n") + 1 or (len(rest) if len(rest) > _LONGEST_LINE else 0)

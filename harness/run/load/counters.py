@@ -20,11 +20,13 @@ _POLL = 0.05
 
 
 class Counters:
+    """Reads the server's metrics, and waits up to `patience` seconds for them to catch up."""
+
     def __init__(self, client: Client, patience: float) -> None:
         self._client, self._patience = client, patience
 
     async def read(self, metric: str, engine: int | None, expected: int = 0) -> int | None:
-        """Of one engine or of all, after a wait for what is expected. None if there is none."""
+        """Reads one engine's count or the total, once it reaches `expected`. None if absent."""
         deadline = time.monotonic() + self._patience
         while True:
             counts = await self._client.by_engine(metric)
@@ -37,7 +39,7 @@ class Counters:
         return await self.read(GENERATED_TOKENS_METRIC, engine, expected) or 0
 
     async def gains(self, before: dict[int, int], expected: int) -> list[int]:
-        """The tokens that each engine has generated since. Empty if that cannot be told."""
+        """Gives the tokens that each engine has generated since, or nothing if unknown."""
         deadline = time.monotonic() + self._patience
         while True:
             now = await self._client.by_engine(GENERATED_TOKENS_METRIC)
@@ -49,7 +51,7 @@ class Counters:
             await asyncio.sleep(_POLL)
 
     async def responses(self) -> Counter[str] | None:
-        """By their class, such as `5xx`. An `error` can also end a stream that began with 200."""
+        """Counts responses by class, such as `5xx`, and under `error` the streams that failed."""
         await asyncio.sleep(_POLL)  # a response is counted after it has been sent
         samples = await self._client.samples(HTTP_RESPONSES, FINISHED_REQUESTS_METRIC)
         counts: Counter[str] = Counter()
@@ -64,13 +66,13 @@ class Counters:
         return None if samples is None else counts
 
     async def errors(self) -> int | None:
-        """How many requests have ended with that finish reason."""
+        """Counts the requests that have ended with the finish reason `error`."""
         samples = await self._client.samples(FINISHED_REQUESTS_METRIC)
         failed = (s for s in samples or () if s.labels.get("finished_reason") == "error")
         return None if samples is None else sum(int(sample.value) for sample in failed)
 
     async def settled_total(self) -> int:
-        """So that the tokens of earlier requests are not taken for a command's."""
+        """Waits until the token count is steady, so that a command gets no earlier tokens."""
         earlier = None
         while (total := await self.generated(None, expected=1)) != earlier:
             earlier = total

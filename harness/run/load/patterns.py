@@ -44,7 +44,7 @@ class PatternContext:
 
 
 def setting_of(case: Case, index: int, can_pin_engine: bool, context: int = 0) -> PatternContext:
-    """The same with and without a server, so that both get the same requests."""
+    """Gives a pattern's context, which is the same with and without a server."""
     own = case.scenario.load[index].seed
     seed = f"{case.scenario.seed}/{index}" if own is None else str(own)
     return PatternContext(
@@ -53,30 +53,31 @@ def setting_of(case: Case, index: int, can_pin_engine: bool, context: int = 0) -
 
 
 def probe(loads: Sequence[Load], engine: int | None) -> Request:
-    """A request that proves startup. It is never longer than the load's, so it always fits."""
+    """Makes a request that proves startup. It is never longer than the load's, so it fits."""
     prompt = list(_TOKEN_IDS[: min(loads[0].prompt_tokens[1], _PROBE_PROMPT_TOKENS)])
     body = _body(prompt, min(loads[0].output_tokens[1], _PROBE_OUTPUT_TOKENS))
     return Request(body, engine=engine)
 
 
 def pins(engines: int, can_pin: bool) -> list[int | None]:
-    """For one request to each engine."""
+    """Gives the DP rank to name in one request to each engine, or None where that cannot be."""
     return [engine if can_pin else None for engine in range(engines)]
 
 
 def long_stream(engine: int | None, context: int | None) -> Request:
+    """Makes a request that is still streaming when a signal or a fault comes."""
     room = context or _STREAM_PROMPT_TOKENS + _STREAM_TOKENS
     prompt = list(_TOKEN_IDS[: min(_STREAM_PROMPT_TOKENS, room // 2)])
     return Request(_body(prompt, min(_STREAM_TOKENS, room - len(prompt))), engine=engine)
 
 
 def predictable(engine: int | None) -> Request:
-    """One whose answer any draft can guess, even one that only looks the prompt up."""
+    """Makes a request whose answer any draft can guess, even by looking the prompt up."""
     return Request(_body(_REFRAIN, _REFRAIN_TOKENS), engine=engine)
 
 
 def recounts(request: Request) -> list[Request]:
-    """The same request with its tokens listed: by their ids or, before vLLM 0.10.2, logprobs."""
+    """Gives the request with its tokens listed: by their ids or, before 0.10.2, by logprobs."""
     logprobs = {"logprobs": True, "top_logprobs": 1} if "messages" in request.body else {}
     return [
         replace(request, body=request.body | keys, stream=False, hang_up_after=None)
@@ -87,7 +88,7 @@ def recounts(request: Request) -> list[Request]:
 def for_outputs(
     outputs: Outputs, engines: Sequence[int | None]
 ) -> list[tuple[Request, RequestLabels]]:
-    """Every prompt for every engine, each with the fields that its event gets."""
+    """Makes a request for every prompt and engine, each with the labels that its event gets."""
     padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))
     return [
         (
@@ -100,9 +101,10 @@ def for_outputs(
     ]
 
 
-def batches(load: Load, setting: PatternContext) -> Iterator[Batch]:
-    chance = random.Random(setting.seed)
-    mixer = Mixer(load, setting.folder, chance) if load.mix else None
+def batches(load: Load, context: PatternContext) -> Iterator[Batch]:
+    """Yields a pattern's batches. Each is sent when the one before it has been answered."""
+    chance = random.Random(context.seed)
+    mixer = Mixer(load, context.folder, chance) if load.mix else None
     new, numbers = _Maker(load, chance, mixer).request, range(load.requests)
     match load.pattern:
         case "burst":
@@ -124,11 +126,11 @@ def batches(load: Load, setting: PatternContext) -> Iterator[Batch]:
         case "one_rank":
             yield Batch([replace(new(), engine=load.dp_rank) for _ in numbers])
         case "sweep":
-            engines = pins(setting.engines, setting.can_pin_engine)
+            engines = pins(context.engines, context.can_pin_engine)
             for size in load.sizes:
                 yield Batch([replace(new(), engine=pin) for _ in range(size) for pin in engines])
         case "long_prompts":
-            longest = max(1, setting.longest_context - load.output_tokens[1])
+            longest = max(1, context.longest_context - load.output_tokens[1])
             lengths = (longest - longest * n // (2 * load.requests) for n in numbers)
             yield Batch([new(length=length) for length in lengths])
         case "shared_prefix":
@@ -144,7 +146,7 @@ def batches(load: Load, setting: PatternContext) -> Iterator[Batch]:
             yield Batch(requests)
             yield Batch([new()])  # the server has to outlive the last of those that left
         case "replay":
-            replayed = read_replay(setting.folder / load.file)
+            replayed = read_replay(context.folder / load.file)
             is_timed = any(request.at for request in replayed)
             requests = [replace(request, stream=load.stream) for request in replayed]
             yield Batch(requests, None if is_timed else load.concurrency)
@@ -152,6 +154,8 @@ def batches(load: Load, setting: PatternContext) -> Iterator[Batch]:
 
 @dataclass(frozen=True)
 class _Maker:
+    """Draws the requests of one load."""
+
     load: Load
     chance: random.Random
     mixer: Mixer | None

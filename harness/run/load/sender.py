@@ -9,11 +9,11 @@ from harness.scenario.requests import Batch, Request
 
 
 class _Failed(Exception):
-    pass
+    """A request has failed, which cancels the others of its batch."""
 
 
 async def send_batch(batch: Batch, send: Callable[[Request], Awaitable[bool]]) -> bool:
-    """Whether all went well. The first request that does not ends the wait for the rest."""
+    """Sends the batch and says whether all went well. The first failure ends the rest."""
     began = time.monotonic()
     slots = asyncio.Semaphore(batch.concurrency) if batch.concurrency else None
 
@@ -42,6 +42,7 @@ async def send_batch(batch: Batch, send: Callable[[Request], Awaitable[bool]]) -
 
 
 async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Cancels the tasks and waits until they have ended."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
