@@ -14,7 +14,7 @@ from harness.core.errors import UsageError
 from harness.core.text import did_you_mean
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
-from harness.scenario.options import OPTIONS, Option
+from harness.scenario.options import OPTIONS, BackendName, Option
 from harness.scenario.project import find_project
 from harness.scenario.settings import Settings, load_settings
 
@@ -31,7 +31,7 @@ class Options(TypedDict, total=False):
     """Each is the command's option of that name. The defaults come from pyproject.toml."""
 
     vllm: str
-    runtime: Literal["docker", "local", "slurm"]
+    runtime: BackendName
     device: Literal["cuda", "cpu"]
     tiny: bool
     share_gpu: bool

@@ -14,9 +14,10 @@ from harness.core.errors import MachineError
 from harness.core.text import printable, progress
 from harness.doctor.machine import DoctorLine, examine
 from harness.doctor.self_test import TargetTests, write_archive
+from harness.scenario.options import BACKENDS
 from harness.scenario.settings import Settings
 
-_NEEDED_FOR_TRIALS = ("device", "docker", "slurm", "leases", "target", "results", "all-reduce")
+_NEEDED_FOR_TRIALS = ("device", *BACKENDS, "leases", "target", "results", "all-reduce")
 _GPU_TEST_SECONDS = 9 * 60  # which leaves a minute for the last stop and the archive
 
 

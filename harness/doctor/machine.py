@@ -11,6 +11,10 @@ from typing import Literal
 
 from harness.analysis.checks.gpus import NO_DEBUGGER
 from harness.backends.agent.supervisor import procfs, tools
+from harness.backends.backend import (
+    ContainerUse,
+    find_backend,
+)
 from harness.backends.docker import engine
 from harness.backends.docker.host_access import find_job, prove
 from harness.backends.docker.job_container import own_container_id
@@ -18,8 +22,6 @@ from harness.backends.host import gpus
 from harness.backends.host.lease_folder import lease_folder, lease_folder_on_host
 from harness.backends.host.leases import Registry
 from harness.backends.local import LocalRuntime
-from harness.backends.slurm import cluster as client
-from harness.backends.slurm import cluster as options
 from harness.core.cache import cache_folder
 from harness.core.compat.builds import (
     NEWEST_CUDA,
@@ -36,10 +38,8 @@ from harness.core.text import counted
 from harness.run.evidence.instruments import py_spy
 from harness.run.placement import choose_device
 from harness.run.preparer import driver_for
-from harness.run.slurm_placer import SlurmPlacer
 from harness.scenario.catalogue import select_cases
 from harness.scenario.project import Project
-from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
 from harness.targets.nvidia_driver import Driver, variants_for
 from harness.targets.probe import missing_tools, probe
@@ -47,9 +47,6 @@ from harness.targets.resolve import Resolver
 
 Status = Literal["ok", "warning", "error"]
 Answer = tuple[Status, str]
-
-
-_COMMANDS = ("sinfo", "sbatch", "srun", "scontrol", "scancel")
 
 
 _GIB = 1 << 30
@@ -71,40 +68,11 @@ class DoctorLine:
     detail: str
 
 
-#: What `doctor` says of the cluster. It submits no job.
-
-
-def examine_cluster(
-    settings: Settings, device: str
-) -> tuple[Literal["ok", "warning", "error"], str]:
-    if missing := [command for command in _COMMANDS if not shutil.which(command)]:
-        return "error", f"Slurm's commands are not here: {', '.join(missing)}"
-    try:
-        placer = SlurmPlacer(settings, device)
-        cluster, shape = placer.cluster, placer.shape(Scenario.model_validate({"model": "any"}))
-        size = counted(len(cluster.machines), "node")
-        detail = (
-            f"{client.run('sinfo', '--version').strip()}; {size}, {counted(cluster.gpus, 'GPU')}"
-        )
-        words = options.sbatch_words("doctor", shape, settings.slurm_options)
-        client.run("sbatch", "--test-only", *words, "--wrap=true")
-    except (MachineError, UsageError) as error:
-        return "error", str(error)
-    if down := [machine.name for machine in cluster.machines if not machine.is_up]:
-        return (
-            "warning",
-            f"{detail}; {counted(len(down), 'node')} out of service, such as {down[0]}",
-        )
-    return "ok", f"{detail}; it would take a job with these options"
-
-
-#: What `doctor` sees without pulling or installing anything.
-
-
 def examine(project: Project, settings: Settings) -> Iterator[DoctorLine]:
-    device = choose_device(settings)
+    """Yields a line for each thing that a run with these settings relies on."""
+    backend, device = find_backend(settings.runtime), choose_device(settings)
     spec = Resolver(settings, device).spec
-    needs_engine = settings.runtime == "docker" or spec.form is SpecForm.IMAGE
+    needs_engine = backend.containers is ContainerUse.ALWAYS or spec.form is SpecForm.IMAGE
     questions: dict[str, Callable[[], Answer]] = {
         "device": lambda: _device(device),
         "docker": lambda: _docker(device, needs_engine),
@@ -119,10 +87,10 @@ def examine(project: Project, settings: Settings) -> Iterator[DoctorLine]:
     }
     if device != "cuda":
         del questions["kernels"]
-    if settings.runtime == "slurm":  # nothing runs on this host
+    if not backend.is_this_host:
         of_the_host = ("device", "docker", "leases", "tools", "shm")
         questions = {name: ask for name, ask in questions.items() if name not in of_the_host}
-        questions = {"slurm": lambda: examine_cluster(settings, device)} | questions
+        questions = {str(settings.runtime): lambda: backend(settings, device).examine()} | questions
     for name, ask in questions.items():
         try:
             yield DoctorLine(name, *ask())
@@ -201,7 +169,8 @@ def _fit(built: str | None, name: str, driver: Driver, in_image: bool) -> Answer
 
 
 def _takes_image(spec: Spec, settings: Settings) -> bool:
-    if spec.form is SpecForm.PYTHON or settings.runtime in ("local", "slurm"):
+    containers = find_backend(settings.runtime).containers
+    if spec.form is SpecForm.PYTHON or containers is ContainerUse.NEVER:
         return False
     return spec.form is SpecForm.IMAGE or _docker("cpu", is_needed=False)[0] == "ok"
 
@@ -213,7 +182,7 @@ def _kernels(spec: Spec, settings: Settings) -> Answer:
         return "ok", "the image brings its kernels and compilers"
     # A wheel's environment is made from this Python, and gets FlashInfer's kernels with it.
     needs = NodeNeeds(str(spec), spec.value if spec.form is SpecForm.PYTHON else sys.executable)
-    is_here = settings.runtime != "slurm" and not settings.base_image
+    is_here = find_backend(settings.runtime).is_this_host and not settings.base_image
     missing = missing_tools(LocalRuntime(), needs, {}) if is_here else ()
     notes = compiler_notes(missing)
     if spec.form is SpecForm.PYTHON:

@@ -18,8 +18,7 @@ from harness.doctor.machine import Answer, DoctorLine
 from harness.run.environment import masker_for
 from harness.run.evidence.instruments import DRIVERS
 from harness.run.manifest import made_by
-from harness.run.placement import choose_device
-from harness.run.preparer import placer_for
+from harness.run.placement import backend_for, choose_device
 from harness.run.results import ResultsFolder
 from harness.run.runner import Runner
 from harness.scenario.cases import Case, load_cases
@@ -58,8 +57,9 @@ class TargetTests:
         """Their recordings are kept apart, so that no planted fault enters the history."""
         self._settings, self._device = settings, choose_device(settings)
         self._results = ResultsFolder(settings.results / "doctor")
-        is_whole_host = self._device == "cuda" and settings.runtime != "slurm"
-        self._gpus = placer_for(settings, self._device).capacity() if is_whole_host else None
+        backend = backend_for(settings, self._device)
+        is_whole_host = self._device == "cuda" and backend.is_this_host
+        self._gpus = backend.capacity() if is_whole_host else None
 
     def all_reduce(self) -> DoctorLine:
         ranks = 2 if self._gpus is None or self._settings.share_gpu else self._gpus
@@ -111,7 +111,7 @@ class TargetTests:
         return DoctorLine(name, status, f"{detail}. See {attempt.folder}")
 
     def _runner(self, settings: Settings) -> Runner:
-        return Runner(settings, self._device, self._results, placer_for(settings, self._device))
+        return Runner(settings, self._device, self._results, backend_for(settings, self._device))
 
 
 def planted_case(name: str, fault: str, mode: str, device: str) -> Case:

@@ -9,6 +9,9 @@ from pathlib import Path
 from harness.analysis.logs.detector import Detector
 from harness.analysis.logs.roster import Roster
 from harness.analysis.logs.rules import RuleBook
+from harness.backends.backend import (
+    Backend,
+)
 from harness.backends.base import Runtime
 from harness.backends.host.ports import outwait_closed_connections
 from harness.core import cache
@@ -25,7 +28,7 @@ from harness.run.evidence.collective import plan_collective, run_collective
 from harness.run.evidence.instruments import instrumented
 from harness.run.interrupts import run_then_clean_up
 from harness.run.offline import OfflineStages, ScriptStages
-from harness.run.placement import Placer, PreparedCase
+from harness.run.placement import PreparedCase
 from harness.run.planner import make_plan
 from harness.run.serving import ServingStages
 from harness.run.stages import ExternalClient, Stages
@@ -39,8 +42,8 @@ _STAGES: dict[str, type[Stages]] = {
 
 
 class Launcher:
-    def __init__(self, settings: Settings, placer: Placer, rules: RuleBook) -> None:
-        self._settings, self._placer, self._rules = settings, placer, rules
+    def __init__(self, settings: Settings, backend: Backend, rules: RuleBook) -> None:
+        self._settings, self._backend, self._rules = settings, backend, rules
 
     def deploy(
         self,
@@ -106,7 +109,7 @@ class Launcher:
         compiled = cache.entry_path("compile", cache.digest(build))
         allocation = replace(
             allocation,
-            gpus=allocation.gpus[: self._placer.share(case)],
+            gpus=allocation.gpus[: self._backend.share(case)],
             # A name of its own, so that an earlier server on this port cannot answer for it.
             served_name=f"harness-{secrets.token_hex(6)}",
             shared_compile_cache=str(compiled) if self._settings.share_compile_cache else None,

@@ -17,7 +17,7 @@ from harness.scenario.sections import Container, sources_by_place
 from harness.scenario.values import with_texts
 from harness.targets.models import ReadyModel
 
-_CHECK = Path(__file__).with_name("surroundings_script.py")
+_CHECK = Path(__file__).with_name("node_checks_script.py")
 
 
 def container_for(scenario: Scenario, target: Target) -> Container:

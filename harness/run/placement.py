@@ -1,17 +1,19 @@
-"""Where a case gets its devices: by a lease on this host, or from a cluster."""
+"""Choosing a run's back end and device, and asking the back end for a case's devices."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
 
+from harness.backends.backend import (
+    Backend,
+    CaseNeeds,
+    find_backend,
+)
 from harness.backends.base import Runtime
-from harness.backends.host import gpus
-from harness.backends.host.gpus import Quarantine
-from harness.core.plan import Allocation
 from harness.core.target import Target
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
 from harness.targets.models import ReadyModel
+from harness.targets.nvidia_driver import may_replace_libcuda
+from harness.targets.probe import search_paths
 
 
 @dataclass(frozen=True)
@@ -23,20 +25,23 @@ class PreparedCase:
     runtime: Runtime
     model: ReadyModel
 
+    def needs(self, exclusive: bool = False) -> CaseNeeds:
+        """Returns the argument for `Backend.reserve`."""
+        scenario = self.case.scenario
+        return CaseNeeds(
+            case=self.case,
+            target=self.target,
+            runtime=self.runtime,
+            model_folder=self.model.folder,
+            search_paths=search_paths(scenario.env),
+            may_replace_libcuda=may_replace_libcuda(scenario),
+            exclusive=exclusive,
+        )
 
-class Placer(Protocol):
-    quarantine: Quarantine
 
-    def capacity(self) -> int:
-        """How much can run at once, in the unit of `share`."""
-
-    def share(self, case: Case) -> int:
-        """How much of the capacity the case takes. Raises CannotRunHere if it can never fit."""
-
-    def place(self, prepared: PreparedCase) -> AbstractContextManager[tuple[Allocation, Runtime]]:
-        """Waits for the devices, and holds them for the case's launch and for its parts."""
+def backend_for(settings: Settings, device: str) -> Backend:
+    return find_backend(settings.runtime)(settings, device)
 
 
 def choose_device(settings: Settings) -> str:
-    is_login_node = settings.runtime == "slurm"  # whose own hardware says nothing
-    return settings.device or ("cuda" if is_login_node or gpus.has_nvidia_hardware() else "cpu")
+    return settings.device or find_backend(settings.runtime).default_device()

@@ -10,6 +10,11 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import TypeAdapter
 
+from harness.backends.backend import (
+    Backend,
+    ContainerUse,
+    find_backend,
+)
 from harness.backends.base import Runtime
 from harness.backends.host import gpus
 from harness.backends.local import LocalRuntime
@@ -23,10 +28,9 @@ from harness.core.target_spec import SpecForm
 from harness.core.text import progress
 from harness.run import node_checks, requirements
 from harness.run.environment import api_key_for, forwarded_variables, hub_token_for
-from harness.run.host import HostPlacer
 from harness.run.load.command import require_programs
 from harness.run.parts import Part
-from harness.run.placement import Placer, PreparedCase
+from harness.run.placement import PreparedCase
 from harness.run.results import ResultsFolder
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
@@ -79,7 +83,7 @@ def driver_for(settings: Settings, device: str, scenario: Scenario | None = None
     if device != "cuda":
         return Driver()
     is_replaced = may_replace_libcuda(scenario)
-    if settings.runtime == "slurm":  # the submitting host's own says nothing
+    if not find_backend(settings.runtime).is_this_host:  # the submitting host's own says nothing
         cuda = cuda_of_driver(os.environ.get("UV_CUDA_DRIVER_VERSION", ""))
         return Driver(cuda, is_replaced=is_replaced)
     with suppress(MachineError):  # whoever needs a GPU reports that
@@ -90,33 +94,25 @@ def driver_for(settings: Settings, device: str, scenario: Scenario | None = None
     return Driver()
 
 
-def placer_for(settings: Settings, device: str) -> Placer:
-    if settings.runtime == "slurm":
-        from harness.run.slurm_placer import SlurmPlacer
-
-        return SlurmPlacer(settings, device)
-    return HostPlacer(settings, device)
-
-
 class Preparer:
     def __init__(
-        self, settings: Settings, device: str, results: ResultsFolder, placer: Placer
+        self, settings: Settings, device: str, results: ResultsFolder, backend: Backend
     ) -> None:
         self._results = results
         self._settings, self._device = settings, device
-        self.placer = placer
+        self.backend = backend
         self._resolvers = {settings.vllm: Resolver(settings, device)}
         self._resolved: dict[str | None, tuple[Target, Runtime] | MachineError] = {}
         self._refused: dict[tuple[str | None, Driver], DriverError] = {}
         self._warned: set[str] = set()
 
     def share(self, case: Case) -> int:
-        """Of the placer's capacity. Raises the reasons to skip that need nothing fetched."""
+        """Of the backend's capacity. Raises the reasons to skip that need nothing fetched."""
         settings, device = self._settings, self._device
         chosen = choose_model(case, device, settings.tiny)
         requirements.require_setting(case.scenario, chosen, device, settings.share_gpu)
         require_programs(case)
-        return self.placer.share(case)
+        return self.backend.share(case)
 
     def target_for(self, case: Case, vllm: str | None) -> tuple[Target, Runtime]:
         if vllm and self._settings.patch:  # a reference with the patch would share its faults
@@ -162,7 +158,8 @@ class Preparer:
 
     def _with_tools(self, target: Target, runtime: Runtime, case: Case) -> Target:
         """A missing compiler is no reason to refuse, since a case may build no kernel."""
-        is_here = self._settings.runtime != "slurm"  # a job's nodes speak for themselves
+        # Other machines report their own compilers once they are reserved.
+        is_here = find_backend(self._settings.runtime).is_this_host
         if not (self._device == "cuda" and target.is_cuda_environment and is_here):
             return target
         needs = NodeNeeds(target.spec, target.python, target.image_id, read_only=target.mounts)
@@ -178,7 +175,7 @@ class Preparer:
         settings, image = self._settings, case.scenario.container.image
         if settings.vllm or not image:
             return settings.vllm
-        if settings.runtime in ("local", "slurm"):
+        if find_backend(settings.runtime).containers is ContainerUse.NEVER:
             cause = f"its image cannot use the {settings.runtime} runtime"
             raise UsageError(f"{cause}; name a vLLM with --vllm, or use the docker runtime")
         return f"{SpecForm.IMAGE}:{image}"
@@ -192,7 +189,7 @@ class Preparer:
     @cached_property
     def _unpatched(self) -> "Preparer":
         settings = self._settings.model_copy(update={"patch": None})
-        return Preparer(settings, self._device, self._results, self.placer)
+        return Preparer(settings, self._device, self._results, self.backend)
 
     def _resolve(self, vllm: str | None, driver: Driver) -> tuple[Target, Runtime]:
         """Once for the whole run: `nightly` must not move, nor a failed pull be repeated."""

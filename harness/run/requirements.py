@@ -1,21 +1,15 @@
 """Every reason to skip a case. All are known before anything is started."""
 
-from collections.abc import Sequence
-
 from harness.core.compat import options as all2all
 from harness.core.compat.flags import GRAPH_MODES, is_model_specific
 from harness.core.compat.options import FittedOptions, fit_options
 from harness.core.compat.versions import Feature, has, in_range
 from harness.core.errors import CannotRunHere
-from harness.core.gpus import Gpu
 from harness.core.target import Target
-from harness.core.text import counted
 from harness.run.layout import engines_span_nodes, node_count
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import EAGER, Model
-from harness.scenario.settings import Settings
 
-_NOMINAL_SHARE = 0.9  # a GPU that is sold as having 24 GB reports less
 _PACKAGES = {"ray": "ray", "deepep": "deep-ep", "pplx": "pplx-kernels"}  # by back end
 
 
@@ -57,35 +51,6 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere(f"{model.name} has dummy weights, so its mix cannot be checked")
     if model != scenario.model and (own := sorted(features - {"json_schema"})):
         raise CannotRunHere(f"`{own[0]}` in its mix needs the real model, not a stand-in")
-
-
-def gpu_count(scenario: Scenario, share_gpu: bool) -> int:
-    return 1 if share_gpu else scenario.requires.gpus or scenario.parallel.topology.world_size
-
-
-def fitting_gpus(
-    scenario: Scenario, visible: Sequence[Gpu], settings: Settings
-) -> tuple[list[Gpu], int]:
-    """The GPUs that would do, and how many of them the case takes."""
-    requires = scenario.requires
-    count = gpu_count(scenario, settings.share_gpu)
-    if len(visible) < count:
-        raise CannotRunHere(
-            f"needs {count} GPUs, and this machine shows {len(visible)}; "
-            "the share-gpu option runs all ranks on one"
-        )
-    fitting, wanted = list(visible), []
-    if (memory := requires.gpu_memory) and not (settings.tiny and scenario.stand_in):
-        needed = memory * (scenario.parallel.topology.world_size if settings.share_gpu else 1)
-        fitting = [gpu for gpu in fitting if gpu.memory_bytes >= needed * _NOMINAL_SHARE]
-        wanted.append(f"{needed / 1e9:.0f} GB")
-    if lowest := requires.compute_capability:
-        fitting = [gpu for gpu in fitting if float(gpu.compute_capability) >= float(lowest)]
-        wanted.append(f"compute capability {lowest}")
-    if len(fitting) < count:
-        asked = f"{counted(count, 'GPU')} of at least {' and '.join(wanted)}"
-        raise CannotRunHere(f"requires {asked}, and this machine shows {len(fitting)}")
-    return fitting, count
 
 
 def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:

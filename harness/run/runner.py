@@ -11,6 +11,10 @@ from harness.analysis.checks.judge import judge, parts_owed
 from harness.analysis.logs.rules import load_rules
 from harness.analysis.reports.attempt import Attempt
 from harness.backends import local
+from harness.backends.backend import (
+    Backend,
+    Reservation,
+)
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.kinds import Kind
 from harness.core.recording.format import (
@@ -31,11 +35,10 @@ from harness.run import manifest
 from harness.run.environment import masker_for
 from harness.run.evidence.gpu_monitor import set_aside_failed_gpus
 from harness.run.follow_ups import FollowUps, Held, Launch
-from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, signals_interrupt
 from harness.run.launcher import Launcher
 from harness.run.parts import parts_of
-from harness.run.placement import Placer, PreparedCase
+from harness.run.placement import PreparedCase
 from harness.run.preparer import Preparer
 from harness.run.results import ResultsFolder
 from harness.run.stages import ExternalClient
@@ -57,14 +60,16 @@ def may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool:
 
 class Runner:
     def __init__(
-        self, settings: Settings, device: str, results: ResultsFolder, placer: Placer
+        self, settings: Settings, device: str, results: ResultsFolder, backend: Backend
     ) -> None:
         self._settings, self._device, self.results = settings, device, results
         self._rules = load_rules(settings.rules)
-        self.preparer = Preparer(settings, device, results, placer)
-        self._launcher = Launcher(settings, placer, self._rules)
+        self.preparer = Preparer(settings, device, results, backend)
+        self._launcher = Launcher(settings, backend, self._rules)
         self._follow_ups = FollowUps(settings, self.preparer, self._launcher, self._record)
-        placer.quarantine.share_through(lambda: results.shared)
+        backend.quarantine.share_through(lambda: results.shared)
+        self._exclusive = False
+        self._reservation: Reservation | None = None  # of the latest attempt
 
     @property
     def deadline(self) -> float | None:
@@ -77,15 +82,14 @@ class Runner:
     def run(self, case: Case, guest: ExternalClient | None = None) -> Attempt:
         """Always gives a verdict. After a signal, it keeps one and raises Interrupted."""
         attempt, interrupt = self._attempt(case, guest)
-        placer = self.preparer.placer
         is_repeatable = not (interrupt or guest)
-        if isinstance(placer, HostPlacer) and is_repeatable and self._is_in_doubt(attempt, placer):
+        if is_repeatable and self._is_in_doubt(attempt):
             progress(f"A file left in /dev/shm may be a neighbour's, so {case.id} runs again alone")
             with suppress(OSError):  # the next attempt meets it again, and reports it
                 attempt.write_verdict()
-            placer.wants_solitude = True
+            self._exclusive = True
             attempt, interrupt = self._attempt(case, None, crowded=attempt.folder)
-            placer.wants_solitude = False
+            self._exclusive = False
         self._add(attempt)
         if interrupt and getattr(interrupt, "number", None) != DEADLINE:
             raise interrupt
@@ -141,7 +145,7 @@ class Runner:
                 launch = partial(self._launch, case, guest, parts, held, devices)
                 interrupt = self._record(case, folder, launch)
                 # Before the lease ends, so that no other case is given a GPU that has failed.
-                devices.callback(set_aside_failed_gpus, folder, self.preparer.placer.quarantine)
+                devices.callback(set_aside_failed_gpus, folder, self.preparer.backend.quarantine)
                 for name in parts_owed(Recording(folder), self._rules) if parts else ():
                     interrupt = interrupt or self._run_part(held[0], parts[name], folder / name)
                 self._judge(attempt, Recording(folder))
@@ -172,8 +176,9 @@ class Runner:
         attempt.seconds = recording.seconds
         attempt.manifest, attempt.verdict = recording.manifest, judge(recording, self._rules)
 
-    def _is_in_doubt(self, attempt: Attempt, placer: HostPlacer) -> bool:
-        if not (attempt.folder and attempt.verdict.is_unexpected_failure and placer.had_neighbours):
+    def _is_in_doubt(self, attempt: Attempt) -> bool:
+        had_neighbours = self._reservation and self._reservation.had_neighbours
+        if not (attempt.folder and attempt.verdict.is_unexpected_failure and had_neighbours):
             return False
         return may_blame_a_neighbours_file(Recording(attempt.folder), attempt.verdict)
 
@@ -205,7 +210,9 @@ class Runner:
         held.append(self._hold(self.preparer.prepare(case), devices))
 
     def _hold(self, own: PreparedCase, devices: ExitStack) -> Held:
-        return Held(own, *devices.enter_context(self.preparer.placer.place(own)))
+        reserving = self.preparer.backend.reserve(own.needs(self._exclusive))
+        self._reservation = devices.enter_context(reserving)
+        return Held(own, self._reservation.allocation, self._reservation.runtime)
 
     def _record(
         self, case: Case, folder: Path, launch: Launch, until: float | None = None

@@ -6,12 +6,10 @@ from contextlib import suppress
 from harness.analysis.reports.attempt import Attempt
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.verdict import Outcome
-from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
 from harness.run.order import Queue, QueuedCase, expected_seconds
 from harness.run.parts import parts_of
-from harness.run.placement import PreparedCase, choose_device
-from harness.run.preparer import placer_for
+from harness.run.placement import PreparedCase, backend_for, choose_device
 from harness.run.results import ResultsFolder
 from harness.run.runner import Runner
 from harness.scenario.cases import Case
@@ -24,7 +22,7 @@ class Session:
         self._settings = settings
         self.results = results or ResultsFolder(settings.results)
         device = choose_device(settings)
-        self._runner = Runner(settings, device, self.results, placer_for(settings, device))
+        self._runner = Runner(settings, device, self.results, backend_for(settings, device))
         self._preparer = self._runner.preparer
         self.run, self.give_up = self._runner.run, self._runner.give_up
 
@@ -43,16 +41,15 @@ class Session:
         return self._runner.is_past_deadline
 
     def most_at_once(self) -> int:
-        placer = self._preparer.placer
         with suppress(MachineError):
-            return placer.most_at_once() if isinstance(placer, HostPlacer) else placer.capacity()
+            return self._preparer.backend.most_at_once()
         return 1
 
     def queue(self, cases: Sequence[Case]) -> Queue:
         """A case that cannot start at all takes no share, and is told why when its turn comes."""
         capacity, jobs = 1, []
         with suppress(MachineError):
-            capacity = self._preparer.placer.capacity()
+            capacity = self._preparer.backend.capacity()
         for number, seconds in enumerate(expected_seconds(cases, self._settings.results)):
             share = 0
             with suppress(CannotRunHere, MachineError, UsageError):

@@ -5,7 +5,19 @@ pytest imports this module in every project that has the plugin, so it has to st
 """
 
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+# The places to run, by their names for --runtime. Each is imported only when it is used.
+BACKENDS = {
+    "docker": "harness.backends.host.backend:DockerBackend",
+    "local": "harness.backends.host.backend:LocalBackend",
+    "slurm": "harness.backends.slurm.backend:SlurmBackend",
+}
+DEFAULT_BACKEND = "harness.backends.host.backend:HostBackend"
+if TYPE_CHECKING:
+    BackendName = str
+else:
+    BackendName = Literal[tuple(BACKENDS)]
 
 
 class Affects(Enum):
@@ -95,8 +107,8 @@ OPTIONS = (
     Option(
         "runtime",
         "where to run (default: docker for an image, else local)",
-        "docker|local|slurm",
-        ("docker", "local", "slurm"),
+        "|".join(BACKENDS),
+        tuple(BACKENDS),
         affects=Affects.TARGET,
         in_api=True,
     ),

@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, Va
 from harness.core.compat.versions import CPU_RELEASE
 from harness.core.errors import UsageError
 from harness.core.text import did_you_mean
-from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, Option
+from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, BackendName, Option
 from harness.scenario.project import DEFAULT_FOLDER, Project
 from harness.scenario.values import Duration, seconds
 
@@ -68,7 +68,7 @@ class Settings(_Table):
     additions: Annotated[list[str], Field(alias="with")] = []
     patch: Path | None = None
     dependencies_as_of: date | None = None
-    runtime: Literal["docker", "local", "slurm"] | None = None
+    runtime: BackendName | None = None
     device: Literal["cuda", "cpu"] | None = None
     tiny: bool = False
     share_gpu: bool = False

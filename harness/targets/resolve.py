@@ -6,6 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from harness.backends.backend import (
+    ContainerUse,
+    find_backend,
+)
 from harness.backends.base import Runtime
 from harness.backends.local import LocalRuntime
 from harness.core.compat.builds import NEWEST_CUDA, cuda_in, default_cuda
@@ -39,15 +43,16 @@ class Resolver:
     def __init__(self, settings: Settings, device: str) -> None:
         self._settings = settings
         self._device = device
+        self._container_use = find_backend(settings.runtime).containers
         self._is_cpu_default = settings.vllm is None and device == "cpu"
         default = CPU_RELEASE if device == "cpu" else "latest"
         self.spec = parse_spec(default if settings.vllm is None else settings.vllm)
-        if self.spec.form is SpecForm.IMAGE and settings.runtime in ("local", "slurm"):
+        if self.spec.form is SpecForm.IMAGE and self._container_use is ContainerUse.NEVER:
             cause = f"is an image, so it cannot use the {settings.runtime} runtime"
             raise UsageError(f"{self.spec} {cause}")
         if self.spec.form is SpecForm.COMMUNITY_CPU and device == "cuda":
             raise UsageError(f"{self.spec} runs only on the CPU; choose the cpu device")
-        if settings.base_image and settings.runtime != "docker":
+        if settings.base_image and self._container_use is not ContainerUse.ALWAYS:
             raise UsageError("the base-image option needs the docker runtime")
         self._patches = [read_patch(settings.patch)] if settings.patch else []
 
@@ -62,7 +67,7 @@ class Resolver:
             spec, patches = request.base, [request.patch, *patches]
         found = self._find(spec, driver)
         target, runtime, environment = _patched(found, patches) if patches else found
-        if environment and self._settings.runtime == "docker":
+        if environment and self._container_use is ContainerUse.ALWAYS:
             target, runtime = self._containers.contain(target, environment.folders)
         if environment or spec.form is SpecForm.IMAGE:  # vLLM's own image has been checked
             require_runs(target, runtime, driver)
@@ -75,7 +80,7 @@ class Resolver:
         return replace(target, additions=tuple(self._settings.additions)), runtime
 
     def _find(self, spec: Spec, driver: Driver) -> _Found:
-        if self._settings.runtime == "docker":
+        if self._container_use is ContainerUse.ALWAYS:
             self._containers  # noqa: B018 - no engine is an error before a long install
         if spec.form is SpecForm.IMAGE:
             return _Found(*self._containers.image_target(spec, spec.value))
@@ -95,7 +100,7 @@ class Resolver:
         return Containers(self._settings)
 
     def _official_target(self, spec: Spec, driver: Driver) -> _Found:
-        if self._settings.runtime in (None, "docker") and self._has_engine():
+        if self._container_use is not ContainerUse.NEVER and self._has_engine():
             try:
                 return self._first_variant(spec, driver, in_image=True, get=self._official_image)
             except MachineError as error:

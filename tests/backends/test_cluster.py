@@ -7,17 +7,13 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from harness.backends.slurm import cluster as client
-from harness.backends.slurm import cluster as options
+from harness.backends.slurm import backend, cluster
+from harness.backends.slurm.backend import allocation_from
 from harness.backends.slurm.cluster import parse_cluster
 from harness.backends.slurm.job import Job, disturbance
 from harness.core.errors import MachineError, UsageError
-from harness.doctor.machine import examine_cluster
-from harness.run import slurm_placer
-from harness.run.placement import choose_device
-from harness.run.preparer import placer_for
+from harness.run.placement import backend_for, choose_device
 from harness.run.session import Session
-from harness.run.slurm_placer import allocation_from
 from harness.scenario.cases import load_cases
 from harness.scenario.document import ScenarioError
 from tests.support import events
@@ -58,16 +54,16 @@ def test_what_two_nodes_cannot_have(bench, keys, words):
     ("partitions", "gpus", "minutes"), [([], 12, 2160), (["debug"], 8, 30), (["cpu"], 0, None)]
 )
 def test_the_cluster_is_that_of_the_partition(partitions, gpus, minutes):
-    cluster = parse_cluster(LISTING, partitions)
-    assert (cluster.gpus, cluster.longest_minutes) == (gpus, minutes)
+    found = parse_cluster(LISTING, partitions)
+    assert (found.gpus, found.longest_minutes) == (gpus, minutes)
 
 
 def test_a_job_asks_for_its_part_of_a_node_and_the_site_has_the_last_word(bench, monkeypatch):
-    monkeypatch.setattr(slurm_placer, "read_cluster", lambda named: parse_cluster(LISTING, named))
-    slurm = placer_for(bench.settings(runtime="slurm", slurm_options=["-pgpu"]), "cuda")
+    monkeypatch.setattr(backend, "read_cluster", lambda named: parse_cluster(LISTING, named))
+    slurm = backend_for(bench.settings(runtime="slurm", slurm_options=["-pgpu"]), "cuda")
     (case,) = load_cases(bench.scenario(nodes=2, parallel={"dp": 4}))
     assert (slurm.capacity(), slurm.share(case)) == (12, 4)
-    assert options.sbatch_words("a b%[c]", slurm.shape(case.scenario), ["--time=5"]) == [
+    assert cluster.sbatch_words("a b%[c]", slurm.shape(case.scenario), ["--time=5"]) == [
         *("--job-name=vllm-harness:a_b_[c]", "--time=33", "--cpus-per-task=4"),
         *("--output=/dev/null", "--chdir=/", "--time=5", "--no-requeue"),
         *("--nodes=2", "--ntasks-per-node=1", "--gres=gpu:2"),
@@ -75,14 +71,14 @@ def test_a_job_asks_for_its_part_of_a_node_and_the_site_has_the_last_word(bench,
 
 
 def test_torch_for_the_cpu_takes_no_job(bench, monkeypatch):
-    monkeypatch.setattr(slurm_placer, "read_cluster", lambda named: parse_cluster(LISTING, named))
+    monkeypatch.setattr(backend, "read_cluster", lambda named: parse_cluster(LISTING, named))
     monkeypatch.setenv("PATH", "")
     (case,) = load_cases(bench.scenario())
     preparer = Session(bench.settings(runtime="slurm", device="cuda"))._preparer
     prepared = preparer.prepare(case)
     target = replace(prepared.target, packages={"torch": "2.8.0+cpu"})
     with pytest.raises(MachineError, match="UV_CUDA_DRIVER_VERSION"):
-        preparer.placer.place(replace(prepared, target=target)).__enter__()
+        preparer.backend.reserve(replace(prepared, target=target).needs()).__enter__()
 
 
 @pytest.mark.parametrize("words", [["--gres=gpu:1"], ["-N2"], ["--array", "1-3"], ["-p gpu"]])
@@ -96,14 +92,14 @@ def test_nor_do_they_come_in_as_variables(monkeypatch):
     kept = {"SBATCH_ACCOUNT", "SBATCH_GRES_FLAGS"}
     for name in refused | kept:
         monkeypatch.setenv(name, "1")
-    assert client.environment().keys() & (refused | kept) == kept
+    assert cluster.environment().keys() & (refused | kept) == kept
 
 
 @pytest.mark.parametrize("reason", ["MaxMemPerLimit", "ReservationDeleted"])
 def test_a_job_that_cannot_start_is_not_waited_for(monkeypatch, tmp_path, reason):
     waiting = {"JobState": "PENDING", "Partition": "gpu"}
     records = iter([[waiting | {"Reason": "QOSMaxGRESPerUser"}], [waiting | {"Reason": reason}]])
-    monkeypatch.setattr(client, "show", lambda *_: next(records))
+    monkeypatch.setattr(cluster, "show", lambda *_: next(records))
     with pytest.raises(MachineError, match=f"never start job 7: {reason}"):
         Job("7", tmp_path).wait("case")
 
@@ -112,7 +108,7 @@ def test_without_slurm_a_case_is_an_error_and_doctor_says_why(bench, monkeypatch
     monkeypatch.setenv("PATH", "")
     verdict = bench.run(options={"runtime": "slurm"}).verdict
     assert (verdict.outcome, "needs sinfo" in verdict.root_cause.message) == ("error", True)
-    assert examine_cluster(bench.settings(), "cpu")[0] == "error"
+    assert backend_for(bench.settings(runtime="slurm"), "cpu").examine()[0] == "error"
 
 
 def test_a_login_nodes_lack_of_gpus_does_not_choose_the_cpu(bench):

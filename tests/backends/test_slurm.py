@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from fixtures.slurm import private_slurm
+from harness.backends.slurm import backend
 from harness.doctor.machine import examine_cluster
-from harness.run import slurm_placer
 from tests.support import ALL_PASSED, cause, events, judge_again, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
@@ -188,9 +188,7 @@ def test_a_job_ends_itself_when_the_whole_submitting_host_is_lost(bench, slurm):
 
 
 def test_a_folder_that_the_nodes_do_not_share_is_named(bench, slurm, monkeypatch):
-    monkeypatch.setattr(
-        slurm_placer, "SUPERVISOR_FOLDER", own := slurm_placer.SUPERVISOR_FOLDER / "none"
-    )
+    monkeypatch.setattr(backend, "SUPERVISOR_FOLDER", own := backend.SUPERVISOR_FOLDER / "none")
     verdict = bench.run(options=CPU).verdict
     assert verdict.outcome == "error"
     assert f"n1 does not see {own}, and the nodes must share" in verdict.root_cause.message

@@ -16,11 +16,11 @@ from fixtures.bundles import make_environment, publish_wheel
 from fixtures.witness import Witness
 from harness.backends import local
 from harness.backends.host import leases
+from harness.backends.host.backend import HostBackend
 from harness.backends.host.lease_folder import lease_folder
 from harness.backends.host.leases import Claim
 from harness.cli.main import main
 from harness.core.recording.writer import Recorder
-from harness.run.host import HostPlacer
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
 from tests.support import REPOSITORY, events, wait_until
@@ -100,7 +100,7 @@ def test_a_cases_clocks_start_only_once_it_has_its_gpus(bench, simulate_gpus):
 
 def test_on_the_cpu_a_case_keeps_to_its_cores(bench, monkeypatch):
     cores = sorted(os.sched_getaffinity(0))
-    monkeypatch.setattr(HostPlacer, "share", lambda *_: 1)
+    monkeypatch.setattr(HostBackend, "share", lambda *_: 1)
     (bench.folder / "scenarios").mkdir()
     Path("scenarios/cores.py").write_text("import os; print('cores', *os.sched_getaffinity(0))")
     file = bench.folder / "scenarios/case.yaml"

@@ -3,7 +3,8 @@
 import pytest
 
 from fixtures.nights import BOOM, Try
-from harness.run.preparer import Preparer, placer_for
+from harness.run.placement import backend_for
+from harness.run.preparer import Preparer
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
 
@@ -39,7 +40,7 @@ def test_a_reference_and_a_base_in_the_same_run_have_no_patch(bench):
     plain, patched = bench.settings(), bench.settings(patch=write_patch(bench, "x = 1"))
     results = Session(plain).results
     results.shared = bench.folder
-    one, other = (Preparer(s, "cpu", results, placer_for(s, "cpu")) for s in (patched, plain))
+    one, other = (Preparer(s, "cpu", results, backend_for(s, "cpu")) for s in (patched, plain))
     asked = ((one, None), (one, plain.vllm), (other, None))
     assert [len(p.target_for(case, vllm)[0].patches) for p, vllm in asked] == [1, 0, 0]
 

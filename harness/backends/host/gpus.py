@@ -1,17 +1,15 @@
-"""This machine's GPUs as NVML reports them, and those that have failed in this run."""
+"""This machine's GPUs as NVML reports them."""
 
-import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pynvml
 
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
-from harness.core.recording.format import write_json
 
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -139,33 +137,3 @@ def nvml_errors() -> Iterator[None]:
             f"no working GPU: NVML says '{error}'. Mend the NVIDIA driver, "
             "or choose the cpu device to run without one"
         ) from error
-
-
-#: The GPUs that have failed in this run, for all of its processes.
-
-
-class FailedGpu(NamedTuple):
-    reason: str
-    host: str | None  # of a cluster
-
-
-class Quarantine:
-    def __init__(self) -> None:
-        self._shared: Callable[[], Path | None] = lambda: None
-        self._failed: dict[str, FailedGpu] = {}
-
-    def share_through(self, shared: Callable[[], Path | None]) -> None:
-        """`shared` gives the folder that the run's processes have in common, once there is one."""
-        self._shared = shared
-
-    def add(self, uuid: str, failed: FailedGpu) -> None:
-        self._failed[uuid] = failed
-        if folder := self._shared():
-            write_json(folder / f"failed-{uuid}.json", [uuid, *failed])
-
-    @property
-    def gpus(self) -> dict[str, FailedGpu]:
-        for file in folder.glob("failed-*.json") if (folder := self._shared()) else ():
-            uuid, *failed = json.loads(file.read_text())
-            self._failed[uuid] = FailedGpu(*failed)
-        return self._failed

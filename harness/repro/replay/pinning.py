@@ -8,6 +8,10 @@ from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
 
+from harness.backends.backend import (
+    ContainerUse,
+    find_backend,
+)
 from harness.core import cache
 from harness.core.errors import UsageError
 from harness.core.recording.format import write_atomically
@@ -18,7 +22,7 @@ from harness.repro.replay import source
 from harness.repro.replay.source import Replay
 from harness.run.spec import RunSpec
 from harness.scenario.consistency import conflicts
-from harness.scenario.options import OPTIONS, Affects
+from harness.scenario.options import BACKENDS, OPTIONS, Affects
 from harness.scenario.schema import Scenario
 
 _AS_API_KEY = re.compile(rf"""(?i)(?:api[_-]key[ =]|Bearer )["']?{re.escape(MASK)}""")
@@ -37,9 +41,13 @@ def replay_spec(replay: Replay, given: Mapping[str, object], scratch: Path) -> R
     spec = spec.replace(
         vllm=_target(replay), patch=_patch(replay, scratch), dependencies_as_of=_day(replay)
     )
-    if spec.options["runtime"] not in ("docker", "local"):
+    recorded = spec.options["runtime"]
+    if not (recorded in BACKENDS and find_backend(recorded).is_this_host):
         spec = spec.without("runtime")
-    if given.get("runtime", "docker") != "docker":
+    if (
+        "runtime" in given
+        and find_backend(str(given["runtime"])).containers is not ContainerUse.ALWAYS
+    ):
         spec = spec.without("base_image")
     return spec.without(*given)
 

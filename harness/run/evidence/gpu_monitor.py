@@ -14,8 +14,8 @@ from typing import Any, Self, cast
 
 from harness.analysis.checks.gpus import hardware_events
 from harness.backends.agent.supervisor.gpu_watch import GpuWatch
+from harness.backends.backend import FailedGpu, Quarantine
 from harness.backends.host import gpus
-from harness.backends.host.gpus import FailedGpu, Quarantine
 from harness.core.compat import gpu_faults
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu

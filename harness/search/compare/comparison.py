@@ -10,6 +10,11 @@ from typing import Any
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.terminal import headline, status_word
 from harness.backends import local
+from harness.backends.backend import (
+    Backend,
+    CaseNeeds,
+    Reservation,
+)
 from harness.backends.base import Runtime
 from harness.backends.host import gpus
 from harness.backends.slurm.cluster import minutes_for
@@ -19,11 +24,9 @@ from harness.core.plan import Allocation
 from harness.core.recording.format import INDEX, write_json
 from harness.core.target import Target
 from harness.core.text import progress
-from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
 from harness.run.parts import parts_of
-from harness.run.placement import Placer, PreparedCase, choose_device
-from harness.run.preparer import placer_for
+from harness.run.placement import backend_for, choose_device
 from harness.run.results import ResultsFolder
 from harness.run.runner import Runner
 from harness.scenario.cases import Case
@@ -37,19 +40,20 @@ _MEMORY_PATIENCE = 60.0
 #: One allocation for all the launches of a case, on both sides.
 
 
-class HeldPlacer:
-    def __init__(self, placer: Placer, launches: int) -> None:
-        self._placer, self._launches = placer, launches
-        self.quarantine = placer.quarantine
+class HoldingBackend(Backend):
+    def __init__(self, backend: Backend, launches: int) -> None:
+        super().__init__(backend.settings, backend.device)
+        self._backend, self._launches = backend, launches
+        self.quarantine = backend.quarantine
         self._stack = ExitStack()
         self._held: tuple[Allocation, Runtime | None] | None = None
         self._memory: dict[str, int] = {}
 
     def capacity(self) -> int:
-        return self._placer.capacity()
+        return self._backend.capacity()
 
     def share(self, case: Case) -> int:
-        return self._placer.share(case)
+        return self._backend.share(case)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -61,22 +65,23 @@ class HeldPlacer:
             self._held = None
 
     @contextmanager
-    def place(self, prepared: PreparedCase) -> Iterator[tuple[Allocation, Runtime]]:
+    def reserve(self, needs: CaseNeeds) -> Iterator[Reservation]:
         if self._held is None:
-            self._held = self._take(prepared)
+            self._held = self._take(needs)
         allocation, clusters_own = self._held
         self._wait_for_memory(allocation)
-        yield allocation, clusters_own or prepared.runtime
+        yield Reservation(allocation, clusters_own or needs.runtime)
 
-    def _take(self, prepared: PreparedCase) -> tuple[Allocation, Runtime | None]:
-        if isinstance(self._placer, HostPlacer):  # a neighbour's file must not pass for a leak
-            is_local = prepared.runtime.name == "local"
-            self._placer.wants_solitude = is_local and not local.has_private_shm()
-        placing = self._placer.place(replace(prepared, case=self._as_long_as_all(prepared.case)))
-        allocation, runtime = self._stack.enter_context(placing)
+    def _take(self, needs: CaseNeeds) -> tuple[Allocation, Runtime | None]:
+        # Another case's file in /dev/shm must not pass for a leak.
+        is_local = self._backend.is_this_host and needs.runtime.name == "local"
+        exclusive = is_local and not local.has_private_shm()
+        needs = replace(needs, case=self._as_long_as_all(needs.case), exclusive=exclusive)
+        reservation = self._stack.enter_context(self._backend.reserve(needs))
+        allocation, runtime = reservation.allocation, reservation.runtime
         is_here = allocation.gpus and not allocation.hosts
         self._memory = gpus.memory_used(allocation.gpus) if is_here else {}
-        return allocation, None if runtime is prepared.runtime else runtime
+        return allocation, None if runtime is needs.runtime else runtime
 
     def _as_long_as_all(self, case: Case) -> Case:
         """A cluster takes a job's time limit from the case's timeouts."""
@@ -144,9 +149,9 @@ class Comparison:
         self.sides, self.terms, self.device = sides, terms, choose_device(sides.new)
         self.results = BothResults(sides.new.results)
         self.cases = [ComparedCase(case, Pair(terms)) for case in cases]
-        self._placer = HeldPlacer(placer_for(sides.new, self.device), 2 * terms.most)
+        self._backend = HoldingBackend(backend_for(sides.new, self.device), 2 * terms.most)
         self._runners = {
-            side: Runner(settings, self.device, self.results, self._placer)
+            side: Runner(settings, self.device, self.results, self._backend)
             for side, settings in ((Side.OLD, sides.old), (Side.NEW, sides.new))
         }
 
@@ -161,7 +166,7 @@ class Comparison:
         if self.sides.is_patch and len(versions) > 1:  # `nightly` can move between two fetches
             listed = " and ".join(sorted(versions))
             raise MachineError(f"base and patch got different builds, {listed}; run it again")
-        with self._placer.holding():
+        with self._backend.holding():
             for side in broken:  # the runner records why, and takes no device
                 self._launch(one, plan, side)
             while turn := one.pair.next_side():

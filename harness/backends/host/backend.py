@@ -1,4 +1,4 @@
-"""Placing cases on this host, under leases."""
+"""The back ends that run cases on this host."""
 
 import os
 from collections.abc import Iterator
@@ -8,16 +8,19 @@ from pathlib import Path
 
 import psutil
 
-from harness.backends.base import Runtime
+from harness.backends.backend import (
+    Backend,
+    CaseNeeds,
+    ContainerUse,
+    Reservation,
+    fitting_gpus,
+)
 from harness.backends.host import gpus
-from harness.backends.host.gpus import Quarantine
 from harness.backends.host.lease_folder import lease_folder
 from harness.backends.host.leases import Claim, Lease, Memory, Usage
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
 from harness.core.plan import Allocation
-from harness.run import requirements
-from harness.run.placement import PreparedCase
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
 
@@ -26,36 +29,42 @@ _BYTES_FOR_A_RANK = 3 << 30  # its processes and its KV cache, without the weigh
 _USABLE_MEMORY = 0.9
 
 
-class HostPlacer:
+class HostBackend(Backend):
+    """This host's GPUs or cores, under leases that every harness on the host respects."""
+
+    containers = ContainerUse.FOR_IMAGES
+    is_this_host = True
+
     def __init__(self, settings: Settings, device: str) -> None:
-        self._settings, self._device = settings, device
+        super().__init__(settings, device)
         self._cores = sorted(os.sched_getaffinity(0))
-        self.quarantine = Quarantine()
-        self.wants_solitude = False
-        self.had_neighbours = False  # the last case that was placed
+
+    @classmethod
+    def default_device(cls) -> str:
+        return "cuda" if gpus.has_nvidia_hardware() else "cpu"
 
     def capacity(self) -> int:
-        return len(self._gpus) if self._device == "cuda" else len(self._cores)
+        return len(self._gpus) if self.device == "cuda" else len(self._cores)
 
     def most_at_once(self) -> int:
-        return self.capacity() // (1 if self._device == "cuda" else _CORES_FOR_A_RANK) or 1
+        return self.capacity() // (1 if self.device == "cuda" else _CORES_FOR_A_RANK) or 1
 
     def share(self, case: Case) -> int:
-        if self._device == "cuda":
+        if self.device == "cuda":
             return self._fitting(case)[1]
         return min(len(self._cores), _CORES_FOR_A_RANK * case.scenario.parallel.topology.world_size)
 
     @contextmanager
-    def place(self, prepared: PreparedCase) -> Iterator[tuple[Allocation, Runtime]]:
-        is_cpu, cores = self._device == "cpu", {f"core-{core}": core for core in self._cores}
+    def reserve(self, needs: CaseNeeds) -> Iterator[Reservation]:
+        is_cpu, cores = self.device == "cpu", {f"core-{core}": core for core in self._cores}
         while True:
-            fitting = [] if is_cpu else self._sound_gpus(prepared.case)
+            fitting = [] if is_cpu else self._healthy_gpus(needs.case)
             claim = Claim(
-                who=prepared.case.id,
+                who=needs.case.id,
                 choices=list(cores) if is_cpu else [gpu.uuid for gpu in fitting],
-                count=self.share(prepared.case),
-                memory=_memory_for(prepared) if is_cpu else 0,
-                is_alone=self.wants_solitude,
+                count=self.share(needs.case),
+                memory=_memory_for(needs) if is_cpu else 0,
+                is_alone=needs.exclusive,
             )
             memory = int(psutil.virtual_memory().total * _USABLE_MEMORY)
             with Lease(lease_folder(), claim, partial(_usage, fitting), memory) as lease:
@@ -63,31 +72,44 @@ class HostPlacer:
                     continue  # it failed while this case waited
                 assert claim.port
                 allocation = Allocation(
-                    device=self._device,
+                    device=self.device,
                     gpus=[gpu for gpu in fitting if gpu.uuid in claim.held],
                     cores=[cores[name] for name in claim.held] if is_cpu else self._cores,
                     ports=[claim.port, claim.port + 1, claim.port + 2],
                     served_name="",
-                    node_per_rank=self._settings.share_gpu,
+                    node_per_rank=self.settings.share_gpu,
                 )
-                yield allocation, prepared.runtime
-                self.had_neighbours = lease.had_neighbours
+                reservation = Reservation(allocation, needs.runtime)
+                yield reservation
+                reservation.had_neighbours = lease.had_neighbours
                 return
 
-    def _sound_gpus(self, case: Case) -> list[Gpu]:
+    def _healthy_gpus(self, case: Case) -> list[Gpu]:
         (fitting, count), failed = self._fitting(case), self.quarantine.gpus
-        sound = [gpu for gpu in fitting if gpu.uuid not in failed]
-        if len(sound) < count:
+        healthy = [gpu for gpu in fitting if gpu.uuid not in failed]
+        if len(healthy) < count:
             reasons = "; ".join(failed[gpu.uuid].reason for gpu in fitting if gpu.uuid in failed)
             raise MachineError(f"too few GPUs are left in this run, since earlier {reasons}")
-        return sound
+        return healthy
 
     @cached_property
     def _gpus(self) -> list[Gpu]:
         return gpus.visible_gpus()
 
     def _fitting(self, case: Case) -> tuple[list[Gpu], int]:
-        return requirements.fitting_gpus(case.scenario, self._gpus, self._settings)
+        return fitting_gpus(case.scenario, self._gpus, self.settings)
+
+
+class LocalBackend(HostBackend):
+    """This host, with vLLM's processes outside any container."""
+
+    containers = ContainerUse.NEVER
+
+
+class DockerBackend(HostBackend):
+    """This host, with every node in a Docker container."""
+
+    containers = ContainerUse.ALWAYS
 
 
 def _usage(fitting: list[Gpu]) -> Usage:
@@ -95,7 +117,8 @@ def _usage(fitting: list[Gpu]) -> Usage:
     return {g.uuid: Memory(used[g.uuid], g.memory_bytes, f"GPU {g.index}") for g in fitting}
 
 
-def _memory_for(prepared: PreparedCase) -> int:
-    topology = prepared.case.scenario.parallel.topology
-    weights = sum(file.stat().st_size for file in Path(prepared.model.folder).glob("*.safetensors"))
+def _memory_for(needs: CaseNeeds) -> int:
+    """Estimates the bytes of host memory that a case takes on the CPU."""
+    topology = needs.case.scenario.parallel.topology
+    weights = sum(file.stat().st_size for file in Path(needs.model_folder).glob("*.safetensors"))
     return topology.world_size * _BYTES_FOR_A_RANK + topology.dp * weights
