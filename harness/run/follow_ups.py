@@ -38,7 +38,8 @@ class FollowUps:
 
     def run(self, reserved: ReservedCase, folder: Path, verdict: Verdict) -> None:
         """Launches whatever the verdict calls for, which is usually nothing."""
-        if verdict.is_unexpected_failure and kernel_fault(verdict) and reserved.allocation.gpus:
+        gpus = reserved.reservation.allocation.gpus
+        if verdict.is_unexpected_failure and kernel_fault(verdict) and gpus:
             self._name_the_kernel(reserved, folder, verdict)
         elif failed_in_set_up(verdict):
             self.preflight(reserved, folder, Recording(folder).manifest["nodes"][0]["env"])

@@ -16,6 +16,7 @@ from pathlib import Path
 from harness.analysis.logs.detector import Detector
 from harness.analysis.logs.roster import Roster
 from harness.analysis.logs.rules import RuleBook
+from harness.backends.backend import Reservation
 from harness.backends.base import Runtime
 from harness.backends.host.ports import outwait_closed_connections
 from harness.core import cache
@@ -54,12 +55,12 @@ class ReservedCase:
     """A prepared case with the devices on which all of its launches run."""
 
     prepared: PreparedCase
-    allocation: Allocation
-    runtime: Runtime
+    reservation: Reservation
 
     def runtime_for(self, other: PreparedCase) -> Runtime:
         # On this host, a target in an image needs Docker whatever the case itself runs in.
-        return other.runtime if self.runtime is self.prepared.runtime else self.runtime
+        runtime = self.reservation.runtime
+        return other.runtime if runtime is self.prepared.runtime else runtime
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Launcher:
         """Starts vLLM, takes it through its entry point's stages, and leaves nothing running."""
         case, target, recorder = prepared.case, prepared.target, launch.recorder
         runtime = reserved.runtime_for(prepared)
-        allocation, plan = self._plan(prepared, reserved.allocation)
+        allocation, plan = self._plan(prepared, reserved.reservation.allocation)
         described = manifest.describe_launch(
             launch.manifest, target, runtime.name, prepared.model, allocation, plan
         )
@@ -147,7 +148,7 @@ class Launcher:
         """Runs the plain all-reduce in place of vLLM, on the nodes that the case would have."""
         target, recorder, runtime = prepared.target, launch.recorder, reserved.runtime_for(prepared)
         topology = Topology(tp=prepared.case.scenario.parallel.topology.world_size)
-        allocation, plan = self._plan(prepared, reserved.allocation)
+        allocation, plan = self._plan(prepared, reserved.reservation.allocation)
         plan = plan_collective(plan, allocation, topology.tp)
         described = manifest.describe_launch(
             launch.manifest, target, runtime.name, prepared.model, allocation, plan
@@ -179,7 +180,7 @@ class Launcher:
         compiled = cache.entry_path("compile", cache.digest(build))
         allocation = replace(
             allocation,
-            gpus=allocation.gpus[: self._preparer.placer.share(case)],
+            gpus=allocation.gpus[: self._preparer.backend.share(case)],
             # A name of its own, so that an earlier server on this port cannot answer for it.
             served_name=f"harness-{secrets.token_hex(6)}",
             shared_compile_cache=str(compiled) if self._settings.share_compile_cache else None,

@@ -8,6 +8,7 @@ from harness.analysis.checks.judge import judge, parts_owed
 from harness.analysis.logs.rules import load_rules
 from harness.analysis.reports.attempt import Attempt
 from harness.backends import local
+from harness.backends.backend import Backend
 from harness.core.kinds import Kind
 from harness.core.recording.format import (
     CROWDED,
@@ -25,11 +26,10 @@ from harness.run import manifest
 from harness.run.environment import masker_for
 from harness.run.evidence.gpu_monitor import set_aside_failed_gpus
 from harness.run.follow_ups import FollowUps
-from harness.run.host import HostPlacer
 from harness.run.interrupts import DeferredInterrupt, suppress_deadline
 from harness.run.launcher import Launcher, ReservedCase, describe_error
 from harness.run.parts import parts_of
-from harness.run.placement import Placer, PreparedCase
+from harness.run.placement import PreparedCase
 from harness.run.preparer import Preparer
 from harness.run.results import ResultsFolder
 from harness.run.stages import ExternalClient
@@ -41,15 +41,16 @@ class Runner:
     """Runs cases one at a time, and adds each attempt to a results folder."""
 
     def __init__(
-        self, settings: Settings, device: str, results: ResultsFolder, placer: Placer
+        self, settings: Settings, device: str, results: ResultsFolder, backend: Backend
     ) -> None:
         self._settings, self._device, self.results = settings, device, results
         self._rules = load_rules(settings.rules)
         self.deadline = settings.deadline and results.started + settings.deadline
-        self.preparer = Preparer(settings, device, results, placer)
+        self.preparer = Preparer(settings, device, results, backend)
         self._launcher = Launcher(settings, device, self.preparer, self._rules, self.deadline)
         self._follow_ups = FollowUps(settings, self.preparer, self._launcher, self._rules)
-        placer.quarantine.share_through(lambda: results.shared)
+        self._quarantine = backend.quarantine
+        self._quarantine.share_through(lambda: results.shared)
 
     @property
     def is_past_deadline(self) -> bool:
@@ -71,11 +72,11 @@ class Runner:
                     with interrupt.step(), launcher.record(case, folder) as launch, launch.limit:
                         prepared = self.preparer.prepare(case)
                         parts = self._prepare_parts(prepared)
-                        reserved = self._reserve(prepared, devices)
+                        reserved = self._reserve(prepared, devices, alone=bool(first_try))
                         launch.recorder.event(EventKind.PLACED)
                         launcher.deploy(prepared, reserved, launch, client)
                     # Before the release, so that no other case is given a GPU that has failed.
-                    devices.callback(self._set_aside_failed_gpus, folder)
+                    devices.callback(set_aside_failed_gpus, folder, self._quarantine)
                     if reserved and parts and not interrupt.is_pending:
                         with interrupt.step():
                             self._run_parts(parts, reserved, folder)
@@ -89,7 +90,8 @@ class Runner:
                 attempt.verdict = _not_recorded(
                     masker_for(case.scenario).text(describe_error(error))
                 )
-            if not (interrupt.is_pending or client or first_try) and self._must_run_alone(attempt):
+            may_repeat = not (interrupt.is_pending or client or first_try)
+            if reserved and may_repeat and _must_run_alone(attempt, reserved):
                 return self._run_alone(case, attempt)
             self._add_to_results(attempt)
         return attempt
@@ -158,33 +160,26 @@ class Runner:
         except OSError as error:
             attempt.verdict = _not_recorded(describe_error(error))
 
-    def _reserve(self, prepared: PreparedCase, devices: ExitStack) -> ReservedCase:
+    def _reserve(
+        self, prepared: PreparedCase, devices: ExitStack, alone: bool = False
+    ) -> ReservedCase:
         """Waits for the case's devices, which stay reserved until `devices` is closed."""
-        return ReservedCase(prepared, *devices.enter_context(self.preparer.placer.place(prepared)))
-
-    def _set_aside_failed_gpus(self, folder: Path) -> None:
-        set_aside_failed_gpus(folder, self.preparer.placer.quarantine)
-
-    def _must_run_alone(self, attempt: Attempt) -> bool:
-        """Whether the attempt may have failed only because another case ran beside it."""
-        placer = self.preparer.placer
-        if not (isinstance(placer, HostPlacer) and placer.had_neighbours):
-            return False
-        if not (attempt.folder and attempt.verdict.is_unexpected_failure):
-            return False
-        return _may_blame_a_neighbours_file(Recording(attempt.folder), attempt.verdict)
+        reservation = devices.enter_context(self.preparer.backend.reserve(prepared.needs(alone)))
+        return ReservedCase(prepared, reservation)
 
     def _run_alone(self, case: Case, first: Attempt) -> Attempt:
         progress(f"A file left in /dev/shm may be a neighbour's, so {case.id} runs again alone")
         with suppress(OSError):  # the next attempt meets it again, and reports it
             first.write_verdict()
-        placer = self.preparer.placer
-        assert isinstance(placer, HostPlacer)
-        placer.wants_solitude = True
-        try:
-            return self.run(case, first_try=first.folder)
-        finally:
-            placer.wants_solitude = False
+        return self.run(case, first_try=first.folder)
+
+
+def _must_run_alone(attempt: Attempt, reserved: ReservedCase) -> bool:
+    """Whether the attempt may have failed only because another case ran beside it."""
+    had_neighbours = reserved.reservation.had_neighbours
+    if not (attempt.folder and attempt.verdict.is_unexpected_failure and had_neighbours):
+        return False
+    return _may_blame_a_neighbours_file(Recording(attempt.folder), attempt.verdict)
 
 
 def _may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool:
