@@ -1,4 +1,4 @@
-"""What every runtime offers."""
+"""The interface of a runtime, which starts a node's supervisor with or without a container."""
 
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -34,7 +34,9 @@ class Channel(Protocol):
 
 
 class Runtime(Protocol):
-    name: str
+    """Starts processes on devices that are already reserved, with or without a container."""
+
+    name: str  # recorded in the manifest, and given as --runtime to repeat the run
 
     async def start(self, needs: NodeNeeds) -> Channel:
         """Start a supervisor."""
@@ -44,6 +46,7 @@ class Runtime(Protocol):
 
 
 def supervisor_command(python: str, parent_folder: str, module: str = "main") -> list[str]:
+    """Returns the command that runs a module of the supervisor, isolated from site packages."""
     bootstrap = (
         f"import sys; sys.path.append(sys.argv[1]); from supervisor.{module} import main; main()"
     )

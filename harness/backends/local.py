@@ -30,11 +30,8 @@ _BUFFER = 1 << 20
 _IN_PRIVATE_SHM = (sys.executable, "-I", "-S", str(SUPERVISOR_FOLDER.with_name("private_shm.py")))
 
 
-#: What is left on this host when a supervisor itself is killed: its family and its folder.
-
-
 def abandoned_folders(owner: int | None = None) -> list[Path]:
-    """Only this user's, since anyone can put a list of pids into /tmp."""
+    """Lists dead supervisors' folders: only this user's, since anyone can write to /tmp."""
     pattern, found = f"{scratch.PREFIX}{owner or '*'}-*", []
     for folder in (path for parent in scratch.parents() for path in Path(parent).glob(pattern)):
         with suppress(OSError, ValueError):
@@ -52,7 +49,7 @@ def remove(folder: Path) -> list[int]:
 
 
 def kill_with_descendants(roots: Iterable[psutil.Process]) -> list[int]:
-    """psutil checks each one's start time, so a pid that was reused is safe."""
+    """Kills process trees and returns their pids. psutil sees through a reused pid."""
     found: set[psutil.Process] = set()
     for root in roots:
         with suppress(psutil.Error):
@@ -82,17 +79,16 @@ def _listed_in(folder: Path) -> list[psutil.Process]:
     return alive
 
 
-#: Nodes as process trees on this machine.
-
-
 @cache
 def has_private_shm() -> bool:
-    """It takes root, or a system that lets users have namespaces."""
+    """Returns whether a node can have its own /dev/shm, which takes root or user namespaces."""
     trial = subprocess.run([*_IN_PRIVATE_SHM, sys.executable, "-V"], capture_output=True)
     return trial.returncode == 0
 
 
 class LocalRuntime:
+    """Runs each node as a process tree on this host, without a container."""
+
     name = "local"
 
     def __init__(self, shares_shm: bool = False) -> None:
@@ -139,6 +135,8 @@ def _environment() -> dict[str, str]:
 
 
 class _LocalChannel:
+    """The pipes of a supervisor that is a child of this process."""
+
     def __init__(self, process: asyncio.subprocess.Process, node_id: str) -> None:
         assert process.stdin and process.stdout and process.stderr
         self._process, self._node_id = process, node_id

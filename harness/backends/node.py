@@ -17,15 +17,11 @@ Message = dict[str, Any]
 
 _ANSWER_PATIENCE = 60.0  # also covers the 30 s for which a supervisor tries to kill
 
-
 _PIECE = 1 << 15
 
 
-#: The harness's end of the conversation with one supervisor.
-
-
 def writes_in(output: Message) -> Iterator[tuple[int, bytes]]:
-    """Who wrote what, in the order of writing."""
+    """Splits an `output` message into (pid, bytes), in the order of writing."""
     data, start = output["data"], 0
     for pid, size in zip(output["pids"], output["sizes"], strict=True):
         yield pid, data[start : start + size]
@@ -33,14 +29,17 @@ def writes_in(output: Message) -> Iterator[tuple[int, bytes]]:
 
 
 class Node:
-    """Passes the supervisor's messages on, and a last one of kind `lost` if it breaks off."""
+    """The harness's handle on one supervisor.
+
+    It passes the supervisor's messages on, and a last one of kind `lost` when they end.
+    """
 
     def __init__(self, channel: Channel, on_message: Callable[[Message], None]) -> None:
         self._channel = channel
         self._on_message = on_message
         self._questions: dict[int, asyncio.Future[Message | None]] = {}
         self._numbers = itertools.count()
-        self._farewell: Message | None = None
+        self._last_message: Message | None = None
         self._listener = asyncio.create_task(self._listen())
 
     def request(self, kind: str, **fields: Any) -> None:
@@ -77,12 +76,12 @@ class Node:
         errors = (await self._channel.destroy()).strip()
         if not self._listener.cancelled():
             self._listener.result()
-        if self._farewell is None:
+        if self._last_message is None:
             raise MachineError(f"a node's supervisor was lost: {errors[-1000:] or 'no message'}")
-        if (name := self._farewell["signal"]) or has_left_unasked:
+        if (name := self._last_message["signal"]) or has_left_unasked:
             cause = name or "the loss of its input"
             raise MachineError(f"a node's supervisor was ended from outside, by {cause}")
-        if pids := self._farewell["unkillable"]:
+        if pids := self._last_message["unkillable"]:
             raise MachineError(f"processes {pids} survive SIGKILL; the GPU driver may be stuck")
 
     async def _listen(self) -> None:
@@ -102,7 +101,7 @@ class Node:
         if message["kind"] == "answer":
             self._settle(message["question"], message)
         elif message["kind"] == "finished":
-            self._farewell = message
+            self._last_message = message
         else:
             if message["kind"] == "process":
                 self._channel.saw_process(message["pid"])
@@ -130,11 +129,8 @@ async def _messages(stream: AsyncIterator[bytes]) -> AsyncIterator[Message]:
             message = None
 
 
-#: A loopback port of this host that leads to one of a node's, through its supervisor's streams.
-
-
 class Tunnel:
-    """supervisor/relay.py is its other end."""
+    """A loopback port of this host that leads to a node's port, through supervisor/relay.py."""
 
     def __init__(self, node: Node, port: int) -> None:
         self._node, self._port = node, port
@@ -143,7 +139,7 @@ class Tunnel:
         self._server: asyncio.Server | None = None
 
     async def open(self) -> int:
-        """The port on this host."""
+        """Starts listening, and returns the port on this host."""
         loop = asyncio.get_running_loop()
         self._server = await loop.create_server(self._accept, LOOPBACK, 0, backlog=socket.SOMAXCONN)
         return int(self._server.sockets[0].getsockname()[1])
@@ -168,6 +164,8 @@ class Tunnel:
 
 
 class _TunnelConnection(asyncio.Protocol):
+    """One client of a tunnel, whose bytes become requests to the supervisor."""
+
     def __init__(
         self, number: int, clients: dict[int, asyncio.Transport], tell: Callable[..., None]
     ) -> None:

@@ -13,6 +13,8 @@ _SCRIPT = Path(__file__).parent / "agent" / "driver" / "piped.py"
 
 
 class Task:
+    """One command of the user's, run under a supervisor."""
+
     def __init__(self, runtime: Runtime, needs: NodeNeeds, on_output: Callable[[bytes], None]):
         self._runtime, self._needs, self._on_output = runtime, needs, on_output
         self._node: Node | None = None
@@ -22,7 +24,7 @@ class Task:
         self._trouble = "its supervisor was lost"
 
     async def run(self, words: Sequence[str], env: Mapping[str, str], folder: Path) -> int:
-        """Its exit code. `close` has to follow, however this ends."""
+        """Returns the command's exit code. `close` has to follow, however this ends."""
         self._node = Node(await self._runtime.start(self._needs), self._on_message)
         self._node.request(
             "spawn",

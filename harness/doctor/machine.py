@@ -48,7 +48,6 @@ from harness.targets.resolve import Resolver
 Status = Literal["ok", "warning", "error"]
 Answer = tuple[Status, str]
 
-
 _GIB = 1 << 30
 _FIXES = {
     "C compiler": "gcc",
@@ -58,11 +57,10 @@ _FIXES = {
 }
 
 
-#: One line of `doctor`.
-
-
 @dataclass(frozen=True)
 class DoctorLine:
+    """One thing that `doctor` checked, and what it found."""
+
     name: str
     status: Status
     detail: str
@@ -135,7 +133,7 @@ def _leases(device: str) -> Answer:
     proofs = prove(found[0], on_host, here, [f for f in folders if f != f.parent], uuids)
     if failed := [name for name, holds in proofs.items() if not holds]:
         return "error", f"a container beside this job's does not share its {', '.join(failed)}"
-    shared = "paths, loopback" + ", GPUs" * bool(uuids)
+    shared = "paths, loopback, GPUs" if uuids else "paths, loopback"
     return "ok", f"a container beside this job's shares its {shared} and the host's {on_host}"
 
 
@@ -161,6 +159,7 @@ def _target(spec: Spec, driver: Driver, settings: Settings) -> Answer:
 
 
 def _fit(built: str | None, name: str, driver: Driver, in_image: bool) -> Answer:
+    """Returns whether the driver runs a build for CUDA `built`, with a remark if only maybe."""
     if not (built and driver.cuda) or driver.runs(built):
         return "ok", ""
     driver.require(built, name, in_image)
@@ -176,7 +175,7 @@ def _takes_image(spec: Spec, settings: Settings) -> bool:
 
 
 def _kernels(spec: Spec, settings: Settings) -> Answer:
-    """Only a warning, since a case may need none of what is missing."""
+    """Looks for compilers and kernels. It only warns, since a case may need none of them."""
     # Few commits have an image, so most come as wheels.
     if spec.form not in (SpecForm.COMMIT, SpecForm.PULL_REQUEST) and _takes_image(spec, settings):
         return "ok", "the image brings its kernels and compilers"
@@ -209,7 +208,7 @@ def _tools(device: str) -> Answer:
     return "ok", "py-spy and cuda-gdb" if device == "cuda" else "py-spy"
 
 
-def _space(folder: Path, wanted_gib: int, purpose: str) -> Answer:
+def _space(folder: Path, advised_gib: int, purpose: str) -> Answer:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     try:
         with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
@@ -217,6 +216,6 @@ def _space(folder: Path, wanted_gib: int, purpose: str) -> Answer:
     except OSError as error:
         return "error", f"cannot write to {folder}: {error.strerror}"
     free = shutil.disk_usage(existing).free / _GIB
-    if free < wanted_gib:
-        return "warning", f"{folder} has {free:.1f} GiB free; {wanted_gib} GiB is wise {purpose}"
+    if free < advised_gib:
+        return "warning", f"{folder} has {free:.1f} GiB free; {advised_gib} GiB is wise {purpose}"
     return "ok", f"{folder} has {free:.0f} GiB free"

@@ -45,16 +45,16 @@ _OF_THE_GPU_TEST = (
     "offline",
 )
 
-
 CHECKS = "doctor.json"
 
 
-#: What `doctor` tries in the target: a plain all-reduce, and faults that it plants.
-
-
 class TargetTests:
+    """What `doctor` runs in the target: a plain all-reduce, and faults that it plants.
+
+    Their recordings are kept apart, so that no planted fault enters the history.
+    """
+
     def __init__(self, settings: Settings) -> None:
-        """Their recordings are kept apart, so that no planted fault enters the history."""
         self._settings, self._device = settings, choose_device(settings)
         self._results = ResultsFolder(settings.results / "doctor")
         backend = backend_for(settings, self._device)
@@ -86,7 +86,7 @@ class TargetTests:
             yield self._plant(name, runner)
 
     def gpu_test(self) -> Iterator[DoctorLine]:
-        """What only a real GPU can show. What matters most comes first, since time may run out."""
+        """Runs what only a real GPU can show, the most important first since time may run out."""
         runner = self._runner(self._settings)
         # The other planted kernel gets its dump from a rerun, which takes a second start.
         with_dumps = self._runner(self._settings.model_copy(update={"core_dumps": True}))
@@ -170,11 +170,8 @@ def _how_it_was_caught(verdict: Verdict, kind: Kind) -> Answer:
     return "warning", f"caught on rank 1, but not traced to its place: {why}"
 
 
-#: The recordings of `doctor --gpu-test` as one zip file, which is fit to be made public.
-
-
 def write_archive(file: Path, results: Path | None, checks: object) -> None:
-    """`results` is the run's folder, if anything ran."""
+    """Zips the checks and the run's folder `results`, redacted so that they can be published."""
     texts = {CHECKS: json.dumps(checks, indent=2)} | (_texts_in(results) if results else {})
     manifests: list[Manifest] = [
         json.loads(text) for name, text in texts.items() if Path(name).name == MANIFEST
@@ -194,7 +191,7 @@ def write_archive(file: Path, results: Path | None, checks: object) -> None:
 
 
 def _texts_in(results: Path) -> dict[str, str]:
-    """Core dumps are large and cannot be redacted, so only cuda-gdb's reading of them is taken."""
+    """Reads a run's files. Core dumps cannot be redacted, so only cuda-gdb's output is taken."""
     files = (file for file in sorted(results.rglob("*")) if file.is_file())
     return {
         str(file.relative_to(results)): file.read_bytes().decode(errors="replace")

@@ -21,6 +21,7 @@ _CHECK = Path(__file__).with_name("node_checks_script.py")
 
 
 def container_for(scenario: Scenario, target: Target) -> Container:
+    """Returns the part of a scenario's `container` that applies to this target."""
     container = scenario.container
     if not target.image_id:
         return Container()
@@ -31,6 +32,7 @@ def container_for(scenario: Scenario, target: Target) -> Container:
 
 
 def stand_ins(scenario: Scenario, target: Target) -> list[str]:
+    """Returns notes on how the real container differs from the scenario's."""
     asked, given, notes = scenario.container, container_for(scenario, target), []
     if asked.image and target.spec != f"{SpecForm.IMAGE}:{asked.image}":
         notes.append(f"image: {target.spec}, not {asked.image}")
@@ -41,7 +43,7 @@ def stand_ins(scenario: Scenario, target: Target) -> list[str]:
 
 
 def needs_of(name: str, case: Case, target: Target, model: ReadyModel) -> NodeNeeds:
-    """Without devices."""
+    """Returns a node's image, mounts and user, but no devices."""
     container = container_for(case.scenario, target)
     return NodeNeeds(
         name=name,
@@ -72,7 +74,7 @@ def require_mounts(case: Case) -> None:
 
 
 def check_container(case: Case, target: Target, model: ReadyModel, runtime: Runtime) -> None:
-    """Starts one without devices, to see that its user can read and run what vLLM will need."""
+    """Starts a container without devices, to see that its user can read and run what vLLM needs."""
     scenario = case.scenario
     if not target.image_id or not (
         scenario.container != Container() or scenario.mounts or model.companions

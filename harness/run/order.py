@@ -14,19 +14,21 @@ _RUNS_READ = 30
 
 @dataclass(frozen=True)
 class QueuedCase:
+    """A case by its index, with its share of the capacity and its expected duration."""
+
     number: int
     share: int
     seconds: float
 
 
 class Queue:
-    """It only keeps the devices in demand. The leases keep the cases apart."""
+    """Chooses the next case so that the devices stay busy. The back end keeps cases apart."""
 
     def __init__(self, jobs: Iterable[QueuedCase], capacity: int) -> None:
         self.waiting, self.capacity, self._committed = list(jobs), capacity, 0
 
     def take(self) -> QueuedCase | None:
-        """The first that fits; else one more, which fetches its model and stands in line."""
+        """Returns the best case that fits, or else one more, which fetches its model and waits."""
         if not self.waiting or self._committed > self.capacity:
             return None
         rest = sum(job.share * job.seconds for job in self.waiting) / self.capacity
@@ -48,7 +50,7 @@ class Queue:
 
 
 def expected_seconds(cases: Sequence[Case], results: Path) -> list[float]:
-    """From the latest runs, and for a case that has none from its scenario."""
+    """Estimates each case's duration from the latest runs, or else from its scenario."""
     recorded: dict[str, list[float]] = {}
     for index in sorted(results.glob("*/index.json"))[-_RUNS_READ:]:
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -70,7 +72,7 @@ def guessed_seconds(case: Case) -> float:
 
 
 def shard_of(cases: Sequence[Case], shard: tuple[int, int] | None) -> list[Case]:
-    """By the scenarios alone: machines with different histories must agree on the split."""
+    """Returns a shard's cases. It ignores past runs, so that all machines agree on the split."""
     if shard is None:
         return list(cases)
 
@@ -81,5 +83,6 @@ def shard_of(cases: Sequence[Case], shard: tuple[int, int] | None) -> list[Case]
     for case in sorted(cases, key=lambda case: (-cost(case), case.id)):
         lightest = loads.index(min(loads))
         loads[lightest] += cost(case)
-        own |= {case.id} if lightest == shard[0] - 1 else set()
+        if lightest == shard[0] - 1:
+            own.add(case.id)
     return [case for case in cases if case.id in own]

@@ -20,6 +20,7 @@ from harness.scenario.cases import Case
 def run_all(
     session: Session, cases: Sequence[Case], most: int | None, show: Callable[[Attempt], None]
 ) -> None:
+    """Runs the cases, at most `most` at once, and shows each attempt as it ends."""
     queue, shown = session.queue(cases), 0
     running: dict[BaseProcess, QueuedCase] = {}
     is_serial = most == 1 or sum(job.share > 0 for job in queue.waiting) < 2

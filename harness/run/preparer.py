@@ -43,15 +43,14 @@ from harness.targets.resolve import Resolver
 Resolved = tuple[Target, Runtime]
 _PIN: TypeAdapter[Target | str] = TypeAdapter(Target | str)  # a text is why there is none
 
-
 _CONSUMER_GPUS = ("GeForce", "TITAN")
 
 
-#: A run's targets, resolved once for all of its processes: `nightly` must not move under it.
-
-
 def resolve_once(folder: Path, name: object, resolve: Callable[[], Resolved]) -> Resolved:
-    """`name` is JSON that tells this target from the run's others."""
+    """Resolves a target once for all of a run's processes, so that `nightly` cannot move.
+
+    `name` is JSON that tells this target from the run's others.
+    """
     file = folder / f"target-{cache.digest(name)}.json"
     with FileLock(file.with_suffix(".lock")):
         if not file.exists():
@@ -68,18 +67,13 @@ def resolve_once(folder: Path, name: object, resolve: Callable[[], Resolved]) ->
         raise MachineError(target)
     if not target.image_id:
         return target, LocalRuntime()
-    from harness.backends.docker import (
-        containers,
-        engine,  # the SDK is slow to import
-    )
+    from harness.backends.docker import containers, engine  # the SDK is slow to import
 
     return target, containers.DockerRuntime(engine.connect())
 
 
-#: The NVIDIA driver that a run's cases will get, as far as is known before anything is fetched.
-
-
 def driver_for(settings: Settings, device: str, scenario: Scenario | None = None) -> Driver:
+    """Returns what is known of the NVIDIA driver for the cases, before anything is fetched."""
     if device != "cuda":
         return Driver()
     is_replaced = may_replace_libcuda(scenario)
@@ -95,6 +89,8 @@ def driver_for(settings: Settings, device: str, scenario: Scenario | None = None
 
 
 class Preparer:
+    """Checks that a case can run, and fetches its target and its model."""
+
     def __init__(
         self, settings: Settings, device: str, results: ResultsFolder, backend: Backend
     ) -> None:
@@ -107,7 +103,7 @@ class Preparer:
         self._warned: set[str] = set()
 
     def share(self, case: Case) -> int:
-        """Of the backend's capacity. Raises the reasons to skip that need nothing fetched."""
+        """Returns the case's share of the capacity, or skips it without fetching anything."""
         settings, device = self._settings, self._device
         chosen = choose_model(case, device, settings.tiny)
         requirements.require_setting(case.scenario, chosen, device, settings.share_gpu)
@@ -115,6 +111,7 @@ class Preparer:
         return self.backend.share(case)
 
     def target_for(self, case: Case, vllm: str | None) -> tuple[Target, Runtime]:
+        """Resolves `vllm`, or the case's own target if that is None."""
         if vllm and self._settings.patch:  # a reference with the patch would share its faults
             return self._unpatched.target_for(case, vllm)
         settings, scenario = self._settings, case.scenario
@@ -126,7 +123,7 @@ class Preparer:
         return self._resolve(vllm, driver_for(settings, self._device, scenario))
 
     def prepare(self, case: Case, vllm: str | None = None) -> PreparedCase:
-        """The reasons to skip come first, so that nothing is fetched for a case that cannot run."""
+        """Fetches what the case needs, unless there is a reason to skip it."""
         settings, scenario, device = self._settings, case.scenario, self._device
         self.share(case)
         api_key_for(scenario, forwarded_variables(os.environ))  # every secret has to be usable
@@ -157,7 +154,7 @@ class Preparer:
         return prepared
 
     def _with_tools(self, target: Target, runtime: Runtime, case: Case) -> Target:
-        """A missing compiler is no reason to refuse, since a case may build no kernel."""
+        """Warns of missing compilers. That is no error, since a case may build no kernel."""
         # Other machines report their own compilers once they are reserved.
         is_here = find_backend(self._settings.runtime).is_this_host
         if not (self._device == "cuda" and target.is_cuda_environment and is_here):
@@ -171,7 +168,7 @@ class Preparer:
         return replace(target, missing_tools=missing)
 
     def _vllm_for(self, case: Case) -> str | None:
-        """A vLLM that the run names wins, since comparing and bisecting vary it."""
+        """Prefers the run's vLLM to the scenario's image, since comparing and bisecting vary it."""
         settings, image = self._settings, case.scenario.container.image
         if settings.vllm or not image:
             return settings.vllm
@@ -192,7 +189,7 @@ class Preparer:
         return Preparer(settings, self._device, self._results, self.backend)
 
     def _resolve(self, vllm: str | None, driver: Driver) -> tuple[Target, Runtime]:
-        """Once for the whole run: `nightly` must not move, nor a failed pull be repeated."""
+        """Resolves once per run: `nightly` must not move, nor a failed pull be repeated."""
         if refusal := self._refused.get((vllm, driver)):
             raise refusal
         if vllm not in self._resolved:

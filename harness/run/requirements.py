@@ -1,8 +1,7 @@
 """Every reason to skip a case. All are known before anything is started."""
 
-from harness.core.compat import options as all2all
 from harness.core.compat.flags import GRAPH_MODES, is_model_specific
-from harness.core.compat.options import FittedOptions, fit_options
+from harness.core.compat.options import WITHOUT_GRAPHS, FittedOptions, backend_in, fit_options
 from harness.core.compat.versions import Feature, has, in_range
 from harness.core.errors import CannotRunHere
 from harness.core.target import Target
@@ -14,6 +13,7 @@ _PACKAGES = {"ray": "ray", "deepep": "deep-ep", "pplx": "pplx-kernels"}  # by ba
 
 
 def mode_on(device: str, scenario: Scenario) -> str:
+    """Returns the mode, such as eager or graph, in which the scenario runs on this device."""
     if scenario.mode not in (None, "eager") and device == "cpu":
         raise CannotRunHere(f"{scenario.mode} mode needs CUDA graphs, which the CPU does not have")
     has_graphs = device == "cuda" and not backend_without_graphs(scenario)
@@ -22,11 +22,12 @@ def mode_on(device: str, scenario: Scenario) -> str:
 
 def backend_without_graphs(scenario: Scenario) -> str | None:
     """The scenario's all-to-all back end, if vLLM turns CUDA graphs off for it."""
-    backend = all2all.backend_in(scenario.flags, scenario.env)
-    return backend if backend in all2all.WITHOUT_GRAPHS and scenario.parallel.dp > 1 else None
+    backend = backend_in(scenario.flags, scenario.env)
+    return backend if backend in WITHOUT_GRAPHS and scenario.parallel.dp > 1 else None
 
 
 def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bool) -> None:
+    """Skips a scenario that cannot run on this device, with this model or on a shared GPU."""
     requires, mode = scenario.requires, mode_on(device, scenario)
     is_split = share_gpu and scenario.parallel.topology.world_size > 1
     reference = scenario.outputs and scenario.outputs.reference
@@ -54,10 +55,11 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
 
 
 def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:
+    """Skips a scenario that needs something which this version of vLLM lacks."""
     if (versions := scenario.requires.versions) and not in_range(version, versions):
         raise CannotRunHere(f"requires vLLM {versions}, not {version}")
     backend = backend_without_graphs(scenario)
-    if backend and mode != "eager" and in_range(version, all2all.WITHOUT_GRAPHS[backend]):
+    if backend and mode != "eager" and in_range(version, WITHOUT_GRAPHS[backend]):
         raise CannotRunHere(f"vLLM {version} has no CUDA graphs with {backend}; use `mode: eager`")
     topology, is_served = scenario.parallel.topology, scenario.entrypoint == "serve"
     nodes = node_count(scenario, node_per_rank)
@@ -76,13 +78,15 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
 
 
 def require_packages(target: Target, scenario: Scenario) -> None:
-    family = all2all.backend_in(scenario.flags, scenario.env).partition("_")[0]
-    for backend in ("ray" * scenario.uses_ray, family):
+    family = backend_in(scenario.flags, scenario.env).partition("_")[0]
+    backends = ["ray", family] if scenario.uses_ray else [family]
+    for backend in backends:
         if (package := _PACKAGES.get(backend)) and package not in target.packages:
             raise CannotRunHere(f"{target.spec} lacks the package {package}")
 
 
 def options_for(target: Target, scenario: Scenario, has_stand_in: bool) -> FittedOptions:
+    """Returns the scenario's flags and variables as this version of vLLM takes them."""
     flags, is_offline = scenario.flags, scenario.entrypoint != "serve"
     dropped = {
         flag: flags.pop(flag) for flag in [*flags] if has_stand_in and is_model_specific(flag)

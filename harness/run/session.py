@@ -17,6 +17,8 @@ from harness.scenario.settings import Settings
 
 
 class Session:
+    """One run of the harness, which its fronts use to queue and run cases."""
+
     def __init__(self, settings: Settings, results: ResultsFolder | None = None) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
         self._settings = settings
@@ -27,7 +29,7 @@ class Session:
         self.run, self.give_up = self._runner.run, self._runner.give_up
 
     def for_another_process(self) -> "Session":
-        """With no connection of this one's."""
+        """Returns a session of the same run that shares no connection with this one."""
         return Session(self._settings, self.results)
 
     def begin(self, cases: Sequence[Case], in_all_shards: Sequence[str] = ()) -> None:
@@ -46,7 +48,7 @@ class Session:
         return 1
 
     def queue(self, cases: Sequence[Case]) -> Queue:
-        """A case that cannot start at all takes no share, and is told why when its turn comes."""
+        """Queues the cases. One that cannot start takes no share, and says why when it is run."""
         capacity, jobs = 1, []
         with suppress(MachineError):
             capacity = self._preparer.backend.capacity()
@@ -58,7 +60,7 @@ class Session:
         return Queue(jobs, capacity)
 
     def pin(self, case: Case) -> None:
-        """Resolves the case's targets for the process that will run it, which meets any error."""
+        """Resolves a case's targets before a child runs it. The child reports any error."""
         met_again = suppress(CannotRunHere, MachineError, UsageError, OSError)
         try:
             with met_again, signals_interrupt(self._runner.deadline):
@@ -73,7 +75,7 @@ class Session:
         return self._preparer.prepare(case)
 
     def repeat(self, case: Case) -> Iterator[Attempt]:
-        """As often as the settings say. A skip would only be the same again."""
+        """Runs a case as often as --repeat and --retries say, but only once if it is skipped."""
         attempts = []
         for _ in range(self._settings.repeat):
             attempts.append(self.run(case))

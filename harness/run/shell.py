@@ -12,11 +12,13 @@ from harness.run.interrupts import run_then_clean_up
 
 
 class ShellRun:
+    """Runs a shell command in a target, and records and shows its output."""
+
     def __init__(self, recorder: Recorder, on_line: Callable[[str], None]) -> None:
         self._recorder, self._on_line = recorder, on_line
 
     def run(self, command: str, runtime: Runtime, needs: NodeNeeds, env: dict[str, str]) -> int:
-        """Its exit code. It runs in the working folder."""
+        """Runs the command in the working folder, and returns its exit code."""
         task = Task(runtime, needs, lambda data: self._show(self._recorder.output(0, 0, data)))
         codes = []
 

@@ -32,13 +32,15 @@ if TYPE_CHECKING:
 
 
 class _Found(NamedTuple):
+    """An installed target, with the runtime that starts it on this host."""
+
     target: Target
     runtime: Runtime
     environment: EnvironmentInfo | None = None  # unless it is an image
 
 
 class Resolver:
-    """Checks the settings when it is made. Only `resolve` pulls or installs."""
+    """Turns the settings into a target. Making one checks them, and only `resolve` fetches."""
 
     def __init__(self, settings: Settings, device: str) -> None:
         self._settings = settings
@@ -100,6 +102,7 @@ class Resolver:
         return Containers(self._settings)
 
     def _official_target(self, spec: Spec, driver: Driver) -> _Found:
+        """Returns vLLM's own image where Docker may be used and has one, else its wheel."""
         if self._container_use is not ContainerUse.NEVER and self._has_engine():
             try:
                 return self._first_variant(spec, driver, in_image=True, get=self._official_image)
@@ -121,6 +124,7 @@ class Resolver:
         in_image: bool,
         get: Callable[[Spec, Driver, str | None], _Found],
     ) -> _Found:
+        """Returns the first CUDA build that exists and that the driver may run."""
         *earlier, last = variants_for(spec, driver, in_image)
         for variant in earlier:
             try:

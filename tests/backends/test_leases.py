@@ -22,9 +22,9 @@ class Host:
     def __init__(self, folder):
         self.folder, self.used = folder, dict.fromkeys("abcd", 0)
 
-    def ask(self, count, choices="abcd", **keys):
+    def ask(self, count, choices="abcd", who="case", **keys):
         """The lease, which a thread waits for."""
-        claim = Claim(who="case", choices=list(choices), count=count, **keys)
+        claim = Claim(who=who, choices=list(choices), count=count, **keys)
         lease = Lease(self.folder, claim, lambda: self.usage(choices), host_memory=10)
         threading.Thread(target=lease.__enter__, daemon=True).start()
         return self.settled(lease)
@@ -47,6 +47,23 @@ class Host:
 def host(tmp_path, monkeypatch):
     monkeypatch.setattr(leases, "_USAGE_AGE", 0)
     return Host(tmp_path / "leases")
+
+
+def test_a_waiting_case_says_what_it_waits_for_and_who_holds_it(host, monkeypatch):
+    said = []
+    monkeypatch.setattr(leases, "progress", said.append)
+    holder, _ = host.ask(1, "a", who="tp1"), host.ask(1, "d", who="elsewhere")
+    first = host.ask(2, "ab", who="tp2")
+    wait_until(lambda: said)
+    second = host.ask(1, "ab", who="small")
+    wait_until(lambda: len(said) == 2)
+    assert said == [
+        "tp2 is waiting for 2 GPUs, held by tp1",
+        "small is waiting for 1 GPU, held by tp1, behind tp2 in the queue",
+    ]
+    for lease in (holder, first, second):
+        wait_until(lambda lease=lease: lease.claim.held)
+        lease.__exit__()
 
 
 def test_gpus_and_ports_are_exclusive_and_only_the_visible_ones_are_taken(host):

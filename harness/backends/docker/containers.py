@@ -41,6 +41,8 @@ _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class DockerRuntime:
+    """Runs each node in a Docker container of its own."""
+
     name = "docker"
 
     def __init__(self, client: docker.DockerClient, binds: list[str] | None = None) -> None:
@@ -72,6 +74,7 @@ class DockerRuntime:
         return printed.decode(errors="replace")
 
     def _launch(self, needs: NodeNeeds, command: list[str]) -> tuple[str, socket.socket]:
+        """Starts a container, and returns its id and a socket with its standard streams."""
         api = self._client.api
         with engine_errors(f"start a container for {needs.name}"):
             image = api.inspect_image(needs.image or "").get("Config") or {}
@@ -98,15 +101,32 @@ class DockerRuntime:
                 # The engine creates it even if a signal interrupts us, so wait for its answer.
                 with ThreadPoolExecutor(1) as thread:
                     container = thread.submit(create).result()["Id"]
-                streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-                attached: Any = api.attach_socket(container, params=streams)
-                connection = socket.socket(fileno=socket.dup(attached.fileno()))
-                attached._response.close()
+                connection = _attach(api, container)
                 api.start(container)
             except BaseException:
                 remove_container(self._client, name)
                 raise
         return container, connection
+
+
+def _attach(api: docker.APIClient, container: str) -> socket.socket:
+    """Returns the only socket on a container's standard streams, so closing it ends the input."""
+    # The SDK does not hand out the HTTP response that owns the connection, but requests' hook does.
+    responses: list[Any] = []
+
+    def keep(response: Any, **_: object) -> None:
+        if f"/{container}/attach" in response.url:
+            responses.append(response)
+
+    api.hooks["response"].append(keep)
+    try:
+        streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+        attached: Any = api.attach_socket(container, params=streams)
+        return socket.socket(fileno=socket.dup(attached.fileno()))
+    finally:
+        api.hooks["response"].remove(keep)
+        for response in responses:
+            response.close()
 
 
 def _environment(needs: NodeNeeds, of_image: list[str]) -> dict[str, str]:
@@ -120,7 +140,7 @@ def _environment(needs: NodeNeeds, of_image: list[str]) -> dict[str, str]:
 
 
 def read_only_mounts(paths: dict[str, str], job: JobContainer | None) -> list[Mount]:
-    """`paths` has this process's paths, by where the container is to see them."""
+    """Returns bind mounts for `paths`, which maps a path in the container to one of ours."""
     sources = {
         place + inner.removeprefix(path): source
         for place, path in paths.items()
@@ -130,6 +150,7 @@ def read_only_mounts(paths: dict[str, str], job: JobContainer | None) -> list[Mo
 
 
 def host_config(needs: NodeNeeds, job: JobContainer | None = None) -> dict[str, Any]:
+    """Returns the mounts, devices and limits of a node's container, as the SDK takes them."""
     paths = {f"{_INSIDE}/supervisor": str(SUPERVISOR_FOLDER)} | {p: p for p in needs.read_only}
     paths |= needs.placed
     mounts = read_only_mounts(paths, job)
@@ -161,6 +182,8 @@ def host_config(needs: NodeNeeds, job: JobContainer | None = None) -> dict[str, 
 
 
 class _ContainerChannel:
+    """The standard streams of a container, which the engine multiplexes over one socket."""
+
     def __init__(
         self,
         client: docker.DockerClient,

@@ -36,6 +36,7 @@ def connect() -> docker.DockerClient:
 
 @contextmanager
 def engine_errors(doing: str) -> Iterator[None]:
+    """Turns the SDK's errors into a MachineError that says what was being done."""
     try:
         yield
     except (DockerException, OSError, HTTPError) as error:
@@ -70,7 +71,7 @@ def remove_container(client: docker.DockerClient, container: str) -> None:
 
 
 def remove_when_reachable(client: docker.DockerClient, container: str) -> None:
-    """While an engine restarts, its containers can live on, and the next case could not start."""
+    """Waits out an engine's restart, since a container that survives it blocks the next case."""
     deadline = time.monotonic() + _RESTART_PATIENCE
     while True:
         try:

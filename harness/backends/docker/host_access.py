@@ -54,6 +54,7 @@ print(json.dumps({{
 
 
 def find_job() -> tuple[docker.DockerClient, JobContainer] | None:
+    """Returns the engine and our own container, if the harness runs in one of its containers."""
     try:
         client = engine.connect()
     except MachineError:
@@ -64,7 +65,7 @@ def find_job() -> tuple[docker.DockerClient, JobContainer] | None:
 
 
 def open_on_host(folder: Path) -> Path | None:
-    """A path by which this process reaches the host's folder of that name."""
+    """Returns a path by which this process reaches the host's folder of that name."""
     if not (found := find_job()):
         return None
     client, job = found
@@ -111,7 +112,7 @@ def _run_beside(
     folders: tuple[str, ...] = (),
     uuids: tuple[str, ...] = (),
 ) -> str:
-    """With this job's own Python, so that nothing is pulled."""
+    """Runs a script in a sibling container, with our own Python so that nothing is pulled."""
     image = images.host_system_image(client)
     own = () if sys.base_prefix.startswith("/usr") else (sys.base_prefix,)
     needs = NodeNeeds(

@@ -32,6 +32,8 @@ _SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs")
 
 @dataclass(frozen=True)
 class Image:
+    """An image that the engine has, with the host's folders that it needs mounted."""
+
     name: str
     id: str
     digest: str  # the registry's where there is one; an image that was built here has only its id
@@ -69,7 +71,7 @@ def ensure_image(client: docker.DockerClient, name: str, *, refresh: bool = Fals
 
 
 def host_system_image(client: docker.DockerClient) -> Image:
-    """A host's environment is built against the host's libraries, so it runs best with them."""
+    """Returns a nearly empty image that mounts the libraries a host's environment is built for."""
     links = {path: os.readlink(path) for path in _SYSTEM_FOLDERS if os.path.islink(path)}
     folders = ["/usr", *(path for path in _SYSTEM_FOLDERS if path not in links), *_SYSTEM_SETTINGS]
     repository, tag = f"{LABEL}-host", cache.digest(links)
@@ -82,11 +84,12 @@ def host_system_image(client: docker.DockerClient) -> Image:
 
 
 def hold(name: str) -> None:
+    """Keeps the cache from evicting the image while this process runs."""
     cache.hold(_entry(name))
 
 
 def remember(client: docker.DockerClient, name: str, shared_with: Image | None = None) -> None:
-    """Only an image that the harness itself brought here counts towards its cache."""
+    """Counts an image that the harness itself pulled or built towards the cache's limit."""
     details = client.api.inspect_image(name)
     shared = client.api.inspect_image(shared_with.id)["Size"] if shared_with else 0
     record = {"name": name, "id": details["Id"], "bytes": max(0, details["Size"] - shared)}
@@ -96,7 +99,7 @@ def remember(client: docker.DockerClient, name: str, shared_with: Image | None =
 
 
 def remove(name: str, image_id: str) -> bool:
-    """False if it has to stay. A name that has since moved to another image is not ours."""
+    """Removes an image unless its name has moved to another. Returns false if it has to stay."""
     try:
         client = connect()
         with engine_errors(f"remove the image {name}"):

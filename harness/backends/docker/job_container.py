@@ -25,6 +25,8 @@ def own_container_id() -> str | None:
 
 @dataclass(frozen=True)
 class JobContainer:
+    """The container in which the harness itself runs, as in a CI job."""
+
     id: str
     network: str  # for a container that shares our loopback
     sources: dict[str, str | None]  # of each of our mounts on the host; a tmpfs has none
@@ -45,7 +47,7 @@ class JobContainer:
 
 
 def job_container(client: "docker.DockerClient") -> JobContainer | None:
-    """None also if the engine runs in this same container, where all is as on a host."""
+    """Describes our own container. Returns None on a host, or if the engine runs inside it."""
     from docker.errors import NotFound
 
     if not (own := own_container_id()):

@@ -15,11 +15,8 @@ _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
 
 
-#: The machine's GPUs, as NVML reports them.
-
-
 def has_nvidia_hardware() -> bool:
-    """True also where the driver is broken: that is an error, not a reason to use the CPU."""
+    """Is true also if the driver is broken: that is an error, not a reason to use the CPU."""
     if Path("/dev/nvidiactl").exists() or any(
         (device / "vendor").read_text().startswith(_NVIDIA_VENDOR)
         and (device / "class").read_text().startswith(_DISPLAY_CLASS)
@@ -34,6 +31,7 @@ def has_nvidia_hardware() -> bool:
 
 
 def visible_gpus() -> list[Gpu]:
+    """Returns the whole GPUs that CUDA_VISIBLE_DEVICES allows, and raises if there are none."""
     with _nvml():
         driver = pynvml.nvmlSystemGetDriverVersion()
         gpus, split = [], []
@@ -134,6 +132,6 @@ def nvml_errors() -> Iterator[None]:
         yield
     except pynvml.NVMLError as error:
         raise MachineError(
-            f"no working GPU: NVML says '{error}'. Mend the NVIDIA driver, "
+            f"no working GPU: NVML says '{error}'. Fix the NVIDIA driver, "
             "or choose the cpu device to run without one"
         ) from error

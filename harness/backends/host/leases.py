@@ -16,12 +16,13 @@ from harness.core.errors import MachineError
 from harness.core.gpus import is_busy, leaked_gpu_memory
 from harness.core.text import counted, progress
 
-#: The host's record of who holds and who waits: one file each, locked by its living owner.
-#:
-#: Other users and other versions of the harness read these files, so their fields stay as they are.
-
 
 class Claim(BaseModel):
+    """One case's request for devices, and once it is granted, what the case holds.
+
+    Other users and other versions of the harness read it, so its fields stay as they are.
+    """
+
     format: int = 1
     who: str
     choices: list[str]  # the UUIDs of GPUs, or names of cores
@@ -39,6 +40,8 @@ class Claim(BaseModel):
 
 
 class Registry:
+    """The host's record of who holds and who waits: one file each, locked by its live owner."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._name = f"{secrets.token_hex(8)}.json"
@@ -74,7 +77,7 @@ class Registry:
         return None if self._descriptor is None else _read(self._descriptor)
 
     def withdraw(self, leaving: Claim | None) -> None:
-        """`leaving` stays on record, for the next owner of its GPUs."""
+        """Gives up our claim. `leaving` stays on record, for the next owner of its GPUs."""
         if self._descriptor is not None:
             try:
                 self.publish(leaving) if leaving else self.remove(self._name)
@@ -83,7 +86,7 @@ class Registry:
                 self._descriptor = None
 
     def others(self, grace: float) -> dict[str, Claim]:
-        """A holder that is found dead is free from `grace` later, when its servers have gone."""
+        """Returns the others' claims. A dead holder's devices are free `grace` seconds later."""
         claims = {}
         for name in set(os.listdir(self._folder)) - {self._name}:
             with self._opened(name) as descriptor:
@@ -142,11 +145,9 @@ def _write(descriptor: int, claim: Claim) -> None:
     os.pwrite(descriptor, claim.model_dump_json().encode().ljust(os.fstat(descriptor).st_size), 0)
 
 
-#: Exclusive leases on GPUs or cores and on ports, for every harness on the host. First come,
-#: first served, so that a large case is never overtaken by small ones for ever.
-
-
 class Memory(NamedTuple):
+    """The used and total bytes of one GPU, and its name for messages."""
+
     used: int
     total: int
     label: str
@@ -162,7 +163,10 @@ _USAGE_AGE = 1.0
 
 
 class Lease:
-    """Entering waits for it."""
+    """A context manager that waits for a claim's devices and holds them.
+
+    It is first come, first served, so that small cases never starve a large one.
+    """
 
     def __init__(
         self, folder: Path, claim: Claim, read_usage: Callable[[], Usage], host_memory: int
@@ -183,7 +187,7 @@ class Lease:
                 if obstacle is None:
                     return self
                 if not is_told and time.time() > self.claim.since + 1:
-                    progress(f"{self.claim.who} waits: {obstacle}")
+                    progress(f"{self.claim.who} {obstacle}")
                     is_told = True
                 time.sleep(_POLL)
         except BaseException:
@@ -216,13 +220,13 @@ class Lease:
         claim.is_blocked = len(claim.choices) - len(busy) < claim.count
         self._blocked_since = (self._blocked_since or now) if claim.is_blocked else None
         if self._blocked_since:
-            held = ", ".join(
+            in_use = ", ".join(
                 f"{m.used >> 20} MiB of {m.label}" for m in map(self._usage.__getitem__, busy)
             )
-            obstacle = f"needs {counted(claim.count, 'idle GPU')}, but other processes hold {held}"
+            gpus = counted(claim.count, "idle GPU")
             if now > self._blocked_since + _PATIENCE:
-                raise MachineError(obstacle)
-            return obstacle
+                raise MachineError(f"needs {gpus}, but other processes hold {in_use}")
+            return f"is waiting for {gpus}, since other processes hold {in_use}"
 
         ahead = sorted(
             (c for c in others.values() if not (c.held or c.is_blocked) and c.since < claim.since),
@@ -232,11 +236,22 @@ class Lease:
         taken = leased | set(busy)
         for waiter in ahead:
             taken |= set(_first_free(waiter, taken))
-        chosen, rivals = _first_free(claim, taken), [*holders.values(), *ahead]
-        is_alone = any(c.is_alone for c in (claim, *rivals))
-        is_full = claim.memory and sum(c.memory for c in (claim, *rivals)) > self._memory
-        if len(chosen) < claim.count or (rivals and (is_alone or is_full)):
-            return f"its turn comes after {_names(rivals)}"
+        chosen, competing = _first_free(claim, taken), [*holders.values(), *ahead]
+        is_alone = any(c.is_alone for c in (claim, *competing))
+        is_full = claim.memory and sum(c.memory for c in (claim, *competing)) > self._memory
+        if len(chosen) < claim.count:
+            choices = set(claim.choices)
+            return _waiting_for(
+                counted(claim.count, "GPU" if self._usage else "core"),
+                [holder for holder in holders.values() if choices & set(holder.held)],
+                [waiter for waiter in ahead if choices & set(waiter.choices)],
+            )
+        if competing and is_alone:
+            what = "the whole host" if claim.is_alone else "the host"
+            return _waiting_for(what, [*holders.values()], ahead)
+        if competing and is_full:
+            memory = f"{claim.memory / (1 << 30):.1f} GiB of host memory"
+            return _waiting_for(memory, [*holders.values()], ahead)
         self._grant(chosen, holders)
         return None
 
@@ -251,7 +266,7 @@ class Lease:
                 self._registry.amend(name, holder)
 
     def _has_gone(self, name: str, holder: Claim, now: float) -> bool:
-        """It has let go, and its GPUs have their memory back, as far as we can see them."""
+        """Returns whether a holder has let go, and the GPUs that we see have their memory back."""
         if holder.free_from is None or now < holder.free_from:
             return False
         seen = {gpu: used for gpu, used in holder.baseline.items() if gpu in self._usage}
@@ -262,7 +277,7 @@ class Lease:
         return is_old or is_back
 
     def _refresh_usage(self, now: float, claims: frozenset[str]) -> None:
-        """NVML is slow, and everyone waits while we ask."""
+        """Reads the GPUs' memory only now and then, since NVML is slow and we hold the lock."""
         read_at, then = self._usage_read
         if claims != then or now > read_at + _USAGE_AGE:
             self._usage, self._usage_read = self._read_usage(), (now, claims)
@@ -270,6 +285,15 @@ class Lease:
 
 def _first_free(claim: Claim, taken: set[str]) -> list[str]:
     return [name for name in claim.choices if name not in taken][: claim.count]
+
+
+def _waiting_for(what: str, holders: list[Claim], ahead: list[Claim]) -> str:
+    words = f"is waiting for {what}"
+    if holders:
+        words += f", held by {_names(holders)}"
+    if ahead:
+        words += f", behind {_names(ahead)} in the queue"
+    return words
 
 
 def _names(claims: Iterable[Claim]) -> str:

@@ -19,7 +19,7 @@ _TIME_WAIT = 65.0  # Linux keeps a closed connection for a minute
 
 
 def free_block(leased: Container[int | None] = ()) -> int:
-    """The first of several ports in a row."""
+    """Returns the first of several free ports in a row."""
     allowed = os.environ.get("VLLM_HARNESS_PORTS") or _USUAL_PORTS
     firsts = _blocks(allowed)
     unleased = [first for first in firsts if first not in leased]
@@ -53,7 +53,7 @@ def block_from(first: int) -> range:
 
 
 def outwait_closed_connections(first: int, reuses_address: bool) -> None:
-    """They keep a port from a new server, unless both it and the last one set SO_REUSEADDR."""
+    """Waits out TIME_WAIT, which blocks a port unless both servers set SO_REUSEADDR."""
     deadline = time.monotonic() + _TIME_WAIT
     while time.monotonic() < deadline:
         refused = {port for port in block_from(first) if not _can_bind(port, reuses_address)}

@@ -68,6 +68,7 @@ class SlurmBackend(Backend):
         return share
 
     def shape(self, scenario: Scenario) -> JobShape:
+        """Returns the nodes, GPUs, cores and time that a scenario's job asks for."""
         share_gpu = self.settings.share_gpu
         nodes = 1 if share_gpu else scenario.nodes
         gpus = gpu_count(scenario, share_gpu) // nodes if self.device == "cuda" else 0
@@ -125,7 +126,7 @@ class SlurmBackend(Backend):
         return fitting
 
     def _require_fitting_gpus(self, scenario: Scenario, allocation: Allocation) -> None:
-        """Slurm knows neither a GPU's memory nor its generation."""
+        """Skips a case whose GPUs are too small or too old, which Slurm cannot know beforehand."""
         try:
             fitting_gpus(scenario, allocation.gpus, self.settings)
         except CannotRunHere as reason:
@@ -208,7 +209,10 @@ def require_drivers(reports: list[Report], needs: CaseNeeds) -> None:
 
 
 def _granted(report: Report, count: int) -> list[Gpu]:
-    """Where Slurm confines a job to its GPUs, both it and nvidia-smi number them from 0."""
+    """Returns the idle GPUs that Slurm gave the job on one node.
+
+    Where Slurm confines a job to its GPUs, both it and nvidia-smi number them from 0.
+    """
     node, named, shown = report["name"], report["granted"], report["gpus"]
     if named is None and len(shown) != count:
         raise MachineError(f"node {node}: Slurm set no CUDA_VISIBLE_DEVICES, to say which GPUs")

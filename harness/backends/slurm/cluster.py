@@ -20,7 +20,6 @@ _NOT_INHERITED = (
 )
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_JWT")
 
-
 _LAYOUT = "the scenario decides a job's nodes and GPUs; choose their type with --constraint"
 _ONE_JOB = "the harness submits and follows one job for each case, on this cluster"
 _RESERVED = {
@@ -30,9 +29,6 @@ _RESERVED = {
     **dict.fromkeys(("--requeue", "--test-only", "--no-kill", "-k"), _ONE_JOB),
 }
 _LOAD_ALLOWANCE = 1800.0  # seconds; how long requests take is not known in advance
-
-
-#: Slurm's own commands, and the records that they print.
 
 
 def environment() -> dict[str, str]:
@@ -64,7 +60,7 @@ def run(*command: str, patience: float = _PATIENCE) -> str:
 
 
 def show(kind: str, name: str) -> list[dict[str, str]]:
-    """The first of each key counts, since free text such as a comment comes later."""
+    """Parses `scontrol show`. A key's first value counts, since free text comes later."""
     rows = run("scontrol", "--oneliner", "show", kind, name).splitlines()
     records = [dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", row))) for row in rows]
     if not any(records):
@@ -73,14 +69,14 @@ def show(kind: str, name: str) -> list[dict[str, str]]:
 
 
 def last_words(output: str) -> str:
+    """Returns the end of a command's output as one line, for an error message."""
     return "; ".join(dict.fromkeys(output.strip().splitlines()))[-1000:] or "no message"
-
-
-#: The nodes that a job could get, whether or not they are free now.
 
 
 @dataclass(frozen=True)
 class Machine:
+    """One node as sinfo lists it."""
+
     name: str
     gpus: int
     cores: int
@@ -89,6 +85,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The nodes that a job could get, whether or not they are free now."""
+
     machines: list[Machine]
     longest_minutes: int | None  # that a job may ask for
 
@@ -130,11 +128,10 @@ def _minutes(limit: str) -> int | None:
     return (days * 24 + hours) * 60 + minutes
 
 
-#: The words for sbatch: what a case needs, and the site's own.
-
-
 @dataclass(frozen=True)
 class JobShape:
+    """What a case's job asks Slurm for."""
+
     nodes: int
     gpus_per_node: int
     cores_per_node: int
@@ -142,6 +139,7 @@ class JobShape:
 
 
 def check(options: Sequence[str]) -> None:
+    """Refuses slurm-options that would contradict the harness's own."""
     for name, reason in _RESERVED.items():
         if value_of(options, name) is not None:
             raise UsageError(f"slurm-options cannot hold {name}: {reason}")
@@ -151,7 +149,7 @@ def check(options: Sequence[str]) -> None:
 
 
 def value_of(options: Sequence[str], *names: str) -> str | None:
-    """Of the last option with one of these names."""
+    """Returns the value of the last option with one of these names."""
     value = None
     for word, following in zip(options, [*options[1:], ""], strict=False):
         for name in names:
@@ -164,6 +162,7 @@ def value_of(options: Sequence[str], *names: str) -> str | None:
 
 
 def excluding(nodes: set[str], options: Sequence[str]) -> list[str]:
+    """Returns the options with these nodes added to any --exclude of the user's."""
     theirs = value_of(options, "--exclude", "-x")
     word = "--exclude=" + ",".join(filter(None, [theirs, *sorted(nodes)]))
     return [*options, word] if nodes else list(options)
@@ -175,7 +174,7 @@ def partitions(options: Sequence[str]) -> list[str]:
 
 
 def minutes_for(scenario: Scenario) -> int:
-    """So long that the case's own timeouts come first."""
+    """Returns a time limit so long that the case's own timeouts come first."""
     timeouts = scenario.timeouts
     loads = sum(load.timeout if load.command else load.duration or 0 for load in scenario.load)
     launch = timeouts.startup + timeouts.stall + timeouts.shutdown + loads + _LOAD_ALLOWANCE
@@ -184,11 +183,13 @@ def minutes_for(scenario: Scenario) -> int:
 
 
 def sbatch_words(name: str, shape: JobShape, options: Sequence[str]) -> list[str]:
-    """Of two words for one thing, sbatch takes the later."""
+    """Returns sbatch's options. The user's come after those that they may override."""
     safe_name = re.sub(r"[^\w.\[\]-]", "_", name)[:100]
     words = [f"--job-name=vllm-harness:{safe_name}", f"--time={shape.minutes}"]
     if value_of(options, "--cpus-per-gpu") is None:
         words.append(f"--cpus-per-task={shape.cores_per_node}")
     words += ["--output=/dev/null", "--chdir=/", *options, "--no-requeue"]
     words += [f"--nodes={shape.nodes}", "--ntasks-per-node=1"]
-    return words + [f"--gres=gpu:{shape.gpus_per_node}"] * bool(shape.gpus_per_node)
+    if shape.gpus_per_node:
+        words.append(f"--gres=gpu:{shape.gpus_per_node}")
+    return words

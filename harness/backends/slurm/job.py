@@ -46,11 +46,9 @@ _ENDS = {
     "COMPLETED": "it saw no sign of the harness in the cache folder, which its nodes must share",
 }
 
-
 _HELLO = b'{"kind": "hello"}\n'
 _EXIT_PATIENCE = 5.0
 _OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory")
-
 
 _IF_SHARED = """
 while [ "$1" != -- ]; do
@@ -72,16 +70,15 @@ _INTO_PIPE = _PIPE + 'exec cat >"$1"'
 _FROM_PIPE = _PIPE + 'exec <"$1"; rm "$1"; shift; exec "$@"'
 
 
-#: One case's job. Its batch script only holds the nodes; the work is done in steps.
-
-
 @dataclass(frozen=True)
 class Job:
+    """A submitted job. Its batch script only holds the nodes, and the work is done in steps."""
+
     id: str
     pulse: Path  # in a folder that the nodes share
 
     def wait(self, case: str) -> dict[str, str]:
-        """Until it runs. The address of each node, by name."""
+        """Waits until the job runs, and returns the address of each node by name."""
         began, shown = time.monotonic(), "None"
         while (record := self._record())["JobState"] in _WAITING:
             # Of several partitions, the reason may be that of only one.
@@ -113,6 +110,7 @@ class Job:
 
 
 def disturbance(record: dict[str, str]) -> str | None:
+    """Returns why Slurm ended or interrupted a job, or None if it has run all along."""
     state = record["JobState"]
     # A job that is pre-empted with a grace time, or was suspended for a while, says it is running.
     if record.get("PreemptTime", "None") != "None":
@@ -127,6 +125,7 @@ def disturbance(record: dict[str, str]) -> str | None:
 
 @contextmanager
 def submitted(words: Sequence[str]) -> Iterator[Job]:
+    """Submits a job, which is cancelled when the block ends or the harness dies."""
     pulse = cache_folder() / "slurm" / secrets.token_hex(8) / "pulse"
     hold = (
         f'last=none; while now=$(cat {shlex.quote(str(pulse))}); [ "$now" != "$last" ]; '
@@ -155,10 +154,9 @@ def submitted(words: Sequence[str]) -> Iterator[Job]:
             keeper.wait(_CANCEL_PATIENCE)
 
 
-#: The standard streams of a supervisor on a job's node, as srun carries them.
-
-
 class StepChannel:
+    """The standard streams of a supervisor on a job's node, as srun carries them."""
+
     def __init__(self, job: Job, listener: Process, speaker: Process, errors: IO[bytes]) -> None:
         assert listener.stdin and speaker.stdout
         self._job, self._steps, self._errors = job, (listener, speaker), errors
@@ -219,11 +217,8 @@ async def _end(srun: Process) -> None:
             return
 
 
-#: Commands on a job's nodes, and the runtime whose supervisors are such commands.
-
-
 def step(job: Job, hosts: Sequence[str], paths: Sequence[str], command: Sequence[str]) -> list[str]:
-    """Runs once on each host, with all that the job has there, if the host sees the paths."""
+    """Returns an srun command that runs once on each host, if the host sees the paths."""
     return [
         *("srun", f"--jobid={job.id}", f"--nodelist={','.join(hosts)}", "--job-name=vllm-harness"),
         *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"),
@@ -233,11 +228,13 @@ def step(job: Job, hosts: Sequence[str], paths: Sequence[str], command: Sequence
 
 
 def in_private_shm(python: str) -> list[str]:
-    """Other jobs of the same user run on a node too, and their files are no leak of this one's."""
+    """Returns the prefix that gives a command its own /dev/shm, apart from other jobs' files."""
     return [python, "-I", "-S", str(SUPERVISOR_FOLDER.with_name("private_shm.py"))]
 
 
 class SlurmRuntime:
+    """Runs each node as a step of a Slurm job, without a container."""
+
     name = "slurm"
 
     def __init__(self, job: Job, head: str, with_private_shm: Collection[str]) -> None:

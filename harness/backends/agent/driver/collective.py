@@ -87,9 +87,9 @@ def _connect(dist: Any, rank: int) -> None:
 def _reduce(torch: Any, dist: Any, rank: int, device: str, group: Any) -> None:
     values = torch.full((_ELEMENTS,), float(rank + 1), device=device)
     dist.all_reduce(values, group=group)
-    wanted, got = sum(range(1, JOB["size"] + 1)), (values.min().item(), values.max().item())
-    if got != (wanted, wanted):
-        raise ValueError(f"the sum on {device} is from {got[0]} to {got[1]}, not {wanted}")
+    expected, got = sum(range(1, JOB["size"] + 1)), (values.min().item(), values.max().item())
+    if got != (expected, expected):
+        raise ValueError(f"the sum on {device} is from {got[0]} to {got[1]}, not {expected}")
 
 
 def _peers(torch: Any, own: int) -> list[int]:

@@ -35,6 +35,8 @@ def main() -> None:
 
 
 class _Driver:
+    """One DP rank's process, which loads the model, generates and reports its steps."""
+
     def __init__(self, job: dict[str, Any], engine: int, folder: Path) -> None:
         self._job, self._engine, self._folder = job, engine, folder
 

@@ -14,6 +14,8 @@ _ROOM = 1 << 18  # the kernel doubles it
 
 
 class OutputCapture:
+    """The socket that a process tree writes its output to, which tells who wrote each byte."""
+
     def __init__(self) -> None:
         self.reader, self.writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_STREAM)
         self.reader.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -21,7 +23,7 @@ class OutputCapture:
         self.writer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ROOM)
 
     def read(self) -> list[tuple[int, bytes]]:
-        """What is waiting, as (pid, bytes); the pid is 0 where the kernel gives none."""
+        """Returns the waiting output as (pid, bytes). The pid is 0 where the kernel gives none."""
         chunks: list[tuple[int, bytes]] = []
         # More than the socket can hold, yet bounded, so that a flood cannot starve the rest.
         budget = 1 << 20

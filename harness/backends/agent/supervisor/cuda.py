@@ -10,10 +10,7 @@ import sysconfig
 
 
 def driver() -> dict[str, int]:
-    """From the libcuda that loads here, which can be a forward-compatibility library.
-
-    It creates no context, so it needs no lease.
-    """
+    """Describes the libcuda that loads here, which can be a forward-compatibility library."""
     try:
         library, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
         if library.cuDriverGetVersion(ctypes.byref(version)) != 0:
@@ -24,7 +21,7 @@ def driver() -> dict[str, int]:
 
 
 def missing_tools(own: dict[str, str]) -> list[str]:
-    """It looks where Triton and FlashInfer do. `own` are the scenario's variables."""
+    """Names the compilers that Triton and FlashInfer would miss under the variables `own`."""
     path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     env = {**os.environ, "PATH": path, **own}
 

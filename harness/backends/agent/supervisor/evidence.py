@@ -20,15 +20,13 @@ _LEAST_KEPT = 0.05  # of an interval, for a process's wait
 _OWN_COST = 0.02  # of a core; a large vLLM has thousands of threads
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 
-
 SCRATCH = "<scratch>/"  # at the start of a variable's value, it stands for the node's own folder
 _LONGEST_COMMAND = 1000
 
 
-#: How long the family waited for a CPU, and who used its cores meanwhile.
-
-
 class CpuWaits:
+    """Samples how long vLLM's processes waited for a CPU, and who used their cores meanwhile."""
+
     def __init__(self) -> None:
         self._samples: deque[tuple[float, dict[str, Any]]] = deque(maxlen=_MOST_KEPT)
         self._waits: dict[int, dict[str, float]] = {}
@@ -66,7 +64,7 @@ class CpuWaits:
         }
 
     def _longest_waits(self, family: list[int]) -> list[tuple[int, float]]:
-        """Of one thread in each process: the short waits of a hundred idle ones mean nothing."""
+        """Returns each process's longest wait of one thread, since idle threads' waits add up."""
         before, self._waits = self._waits, {pid: procfs.cpu_waits(pid) for pid in family}
         return [
             (pid, max(wait - before.get(pid, {}).get(name, 0) for name, wait in threads.items()))
@@ -76,6 +74,8 @@ class CpuWaits:
 
 
 class EvidenceCollector:
+    """Answers the harness's requests for stacks, core dumps and the state of the GPUs."""
+
     def __init__(self, family: Family) -> None:
         self._family, self._scratch = family, ""
         self.glances = tools.StackSampler()  # during a stop
@@ -84,7 +84,7 @@ class EvidenceCollector:
         self._watch: GpuWatch | None = None
 
     def settle_in(self, scratch: str, env: dict[str, str]) -> dict[str, str]:
-        """Returns the variables with their paths filled in."""
+        """Makes the evidence folders, and returns the variables with their paths filled in."""
         self._scratch = scratch
         for folder in (tools.FOLDER, flight.FOLDER):
             os.mkdir(os.path.join(scratch, folder))
@@ -94,7 +94,7 @@ class EvidenceCollector:
         }
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        """That evidence cannot be had is `trouble`, and must not cost the case its verdict."""
+        """Reports a failure as `trouble`, since lost evidence must not cost the verdict."""
         try:
             return self._answer(request)
         except Exception as error:
@@ -131,7 +131,7 @@ class EvidenceCollector:
         return self._watch.poll()
 
     def _peek(self, py_spy: str, pids: list[int]) -> list[dict[str, Any]]:
-        """Every process, with the stacks that the last peek asked for, so that nothing waits."""
+        """Lists every process with the stacks that the last call asked for, so nothing blocks."""
         family, peeks = self._family.pids, self.peeks
         threads = {found["pid"]: found["threads"] for found in peeks.latest(family)}
         if peeks.are_done:

@@ -16,16 +16,14 @@ from . import procfs
 _LONGEST_DEATH = 30.0  # a process takes seconds to give back much memory
 _COUNT = re.compile(r"^oom_kill (\d+)", re.MULTILINE)
 
-
 _PR_SET_CHILD_SUBREAPER = 36
 _TITLE_LENGTH = 200
 _ORDERLY_CODES = (0, -signal.SIGTERM, None)
 
 
-#: Whether a SIGKILL came from the kernel's OOM killer, by its counter, which anyone may read.
-
-
 class OomKills:
+    """Tells from the kernel's counter whether a SIGKILL came from the OOM killer."""
+
     def __init__(self, counter: str | None = None) -> None:
         self._counter = counter or _narrowest_counter()
         self._count = self._read()
@@ -38,7 +36,7 @@ class OomKills:
         self._count = count
 
     def claim(self) -> bool:
-        """For a process that has just died of SIGKILL."""
+        """Returns whether a recent OOM kill explains a death by SIGKILL. Each explains only one."""
         self.look()
         return bool(self._unclaimed and self._unclaimed.pop(0))
 
@@ -60,14 +58,10 @@ def _narrowest_counter() -> str:
     return next(counters, "/proc/vmstat")
 
 
-#: Every descendant of the supervisor, from its birth to its exit code.
-#:
-#: vLLM before 0.23 kills its workers without a word, so their exit codes are the only evidence.
-#: A grandchild's code is read while it exits or is a zombie, or afterwards from its pidfd.
-
-
 @dataclass
 class _Member:
+    """What is known about one descendant."""
+
     ppid: int
     started: int
     pidfd: int | None
@@ -77,12 +71,18 @@ class _Member:
 
 
 def become_subreaper() -> None:
-    """Orphans then become our children, so not even a daemon can leave the family."""
+    """Adopts orphans, so that not even a daemon can leave the process tree."""
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
 class Family:
+    """Tracks every descendant of the supervisor, from its start to its exit code.
+
+    vLLM before 0.23 kills its workers without a word, so their exit codes are the only evidence. A
+    grandchild's code is read while it exits or is a zombie, or afterwards from its pidfd.
+    """
+
     def __init__(self) -> None:
         self._members: dict[int, _Member] = {}
         self._seen = procfs.pids()
@@ -101,7 +101,7 @@ class Family:
         return pid in self._seen
 
     def disown(self, tools: list[int]) -> None:
-        """Children of ours that are no part of vLLM, and were started since the last look."""
+        """Ignores children that are no part of vLLM, and were started since the last look."""
         self._seen.update(tools)
 
     def births(self) -> list[dict[str, Any]]:
@@ -189,5 +189,5 @@ class Family:
 
 
 def _shortened(title: str) -> str:
-    """Whole words only, since half a secret could not be masked."""
+    """Cuts a title between words, since half a secret could not be masked."""
     return title if len(title) <= _TITLE_LENGTH else title[:_TITLE_LENGTH].rpartition(" ")[0]

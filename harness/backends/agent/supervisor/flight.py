@@ -15,12 +15,14 @@ _PATIENCE = 4.0  # torch looks at its pipe once a second
 
 
 class _PlainData(pickle.Unpickler):
+    """An unpickler that loads no class, and so runs no code."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
 def collect(folder: str) -> dict[str, list[dict[str, Any]]]:
-    """By rank, the last collective of each of its groups."""
+    """Returns, for each rank, the last collective of each of its process groups."""
     asked, deadline = _ask(folder), time.monotonic() + _PATIENCE
     while True:
         found = {}

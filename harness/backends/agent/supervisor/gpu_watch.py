@@ -13,6 +13,8 @@ _PATHS = {0: "board", 10: "switch", 20: "switches", 30: "host bridge", 40: "NUMA
 
 
 class GpuWatch:
+    """Reads the state of a case's GPUs, and their Xid errors, through NVML."""
+
     def __init__(self, nvml: Any, uuids: list[str]) -> None:
         nvml.nvmlInit()
         self._nvml = nvml
@@ -75,7 +77,7 @@ class GpuWatch:
             self._nvml.nvmlShutdown()
 
     def xids(self) -> list[dict[str, Any]]:
-        """Those since the last call or poll. This costs far less than a poll."""
+        """Returns the Xid errors since the last call or poll, at far less cost than a poll."""
         nvml, events = self._nvml, []
         with contextlib.suppress(nvml.NVMLError):  # that the queue is empty comes as a timeout
             for _ in range(_MOST_EVENTS if self._watched else 0):

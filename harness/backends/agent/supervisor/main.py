@@ -36,6 +36,8 @@ _GATHERING, _WORTH_A_MESSAGE = 0.001, 1 << 15
 
 
 class Supervisor:
+    """Starts a node's command, reports its output and processes, and ends all that it leaves."""
+
     def __init__(self) -> None:
         self._family = Family()
         self._capture = OutputCapture()

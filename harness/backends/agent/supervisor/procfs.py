@@ -18,6 +18,8 @@ _TCP_OPEN = ("01", _TCP_LISTEN)
 
 
 class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that the supervisor uses."""
+
     state: str
     ppid: int
     threads: int
@@ -47,7 +49,7 @@ def stat(pid: int) -> Stat | None:
 
 
 def cpu_waits(pid: int) -> dict[str, float]:
-    """By thread, the seconds for which it could have run but had no CPU. Not every kernel tells."""
+    """Returns the seconds that each thread has waited for a CPU, if the kernel tells."""
     waits = {}
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -57,7 +59,7 @@ def cpu_waits(pid: int) -> dict[str, float]:
 
 
 def busy_ticks(cores: set[int]) -> int:
-    """Whoever used them, also outside this container, or outside this virtual machine."""
+    """Returns the ticks for which the cores were busy, also outside this container or VM."""
     names = {f"cpu{core}" for core in cores}
     rows = (row.split() for row in read("/proc/stat").splitlines() if row.startswith("cpu"))
     return sum(int(ticks) for row in rows if row[0] in names for ticks in row[1:4] + row[6:9])
@@ -74,7 +76,7 @@ def waiting_in(pid: int) -> str | None:
 
 
 def open_pidfd(pid: int) -> int | None:
-    """Not by `os.pidfd_open`, which Python 3.8 and conda's builds lack."""
+    """Does what `os.pidfd_open` does, which Python 3.8 and conda's builds lack."""
     pidfd: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
     return pidfd if pidfd >= 0 else None
 
@@ -91,7 +93,7 @@ def status_after_reaping(pidfd: int) -> int | None:
 
 
 def exit_code(wait_status: int) -> int:
-    """As in subprocess: the negated signal for a process that a signal ended."""
+    """Returns the code as subprocess would: negative if a signal ended the process."""
     if os.WIFSIGNALED(wait_status):
         return -os.WTERMSIG(wait_status)
     return os.WEXITSTATUS(wait_status)
@@ -103,7 +105,7 @@ def listeners() -> dict[str, int]:
 
 
 def ports_with_only_closed_connections() -> set[int]:
-    """Those in TIME_WAIT, or on their way there. They belong to no process."""
+    """Returns the ports whose sockets are all in TIME_WAIT, or on their way there."""
     sockets = _tcp()
     held = {port for port, state, inode in sockets if inode != "0" or state in _TCP_OPEN}
     return {port for port, _, _ in sockets} - held
@@ -122,7 +124,7 @@ def listening_ports(owners: list[int]) -> list[int]:
 
 
 def shows_its_files(pid: int) -> bool:
-    """Another user's process does not, nor one that has made itself undumpable."""
+    """Returns false for another user's process, and for one that is undumpable."""
     return bool(_open_files(pid))
 
 

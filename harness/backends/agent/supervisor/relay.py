@@ -17,6 +17,8 @@ from .loopback import LOOPBACK
 
 
 class _Connection:
+    """One connection to a local port, with the bytes that it has yet to send."""
+
     def __init__(self) -> None:
         self.socket = socket.socket()
         self.socket.setblocking(False)
@@ -51,6 +53,8 @@ class _Connection:
 
 
 class Relay:
+    """The node's end of a tunnel, which connects to local ports for the harness."""
+
     def __init__(self) -> None:
         self._connections: dict[int, _Connection] = {}
 

@@ -38,7 +38,7 @@ def own_identity() -> str:
 
 
 def has_ended(identity: str) -> bool | None:
-    """None for a process of another boot or another container, whose pids are not ours."""
+    """Returns whether a process is gone, or None if it is of another boot or container."""
     words = identity.split()
     if len(words) != 3 or words[0] != _pid_space() or not words[1].isdecimal():
         return None
@@ -46,7 +46,7 @@ def has_ended(identity: str) -> bool | None:
 
 
 def start_of(pid: int) -> str | None:
-    """Of a living process. It tells that process from a later one with the same pid."""
+    """Returns a live process's start time, which tells it from a later one with its pid."""
     stat = procfs.stat(pid)
     return str(stat.started) if stat and not stat.is_dead else None
 

@@ -12,11 +12,15 @@ _LOOKS = 3  # a file is created a moment before it is mapped
 
 
 class _File(NamedTuple):
+    """One file in /dev/shm. A new file with the same name is another one."""
+
     name: str
     inode: tuple[int, int]  # its device and its number
 
 
 class SharedMemory:
+    """Tracks which files in /dev/shm belong to this node's processes."""
+
     def __init__(self, folder: str = "/dev/shm") -> None:
         self._folder = folder
         self._foreign = set(self._files())

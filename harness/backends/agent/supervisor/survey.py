@@ -66,7 +66,7 @@ def _succeeds(command: list[str]) -> bool:
 
 
 def _address_towards(peer: str) -> str:
-    """By the routes, since a machine's own name often resolves to loopback. Nothing is sent."""
+    """Finds our address from the routes, since a host's own name often resolves to loopback."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((peer, _PORTS.start))
         return str(probe.getsockname()[0])

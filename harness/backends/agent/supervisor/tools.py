@@ -19,7 +19,6 @@ from . import procfs
 _POLL_MS = 10
 _LONGEST_OUTPUT = 1 << 22
 
-
 FOLDER = "dumps"  # each is named after its process's pid
 PATIENCE = 180.0
 _CHUNK = 1 << 19
@@ -33,10 +32,9 @@ _IN_PASSING = "this is from shortly before vLLM killed it, taken without a pause
 _CANNOT_PAUSE = {"T": "it is stopped", "t": "it is being traced", "D": "it is inside the kernel"}
 
 
-#: Running tools on the node. The supervisor waits for them, so they never join its family.
-
-
 class ToolResult(NamedTuple):
+    """What a tool wrote to its standard output and error."""
+
     output: str
     errors: str
 
@@ -44,7 +42,10 @@ class ToolResult(NamedTuple):
 def run_all(
     commands: list[list[str]], patience: float, requests: int | None = 0
 ) -> list[ToolResult]:
-    """All at once. They are ended when the time is up, or when `requests` is closed."""
+    """Runs the commands at once, until they end, the time is up or `requests` is closed.
+
+    The supervisor waits for them here, so it never takes them for processes of vLLM.
+    """
     deadline, closing = time.monotonic() + patience, select.poll()
     if requests is not None:
         closing.register(requests, select.POLLRDHUP)
@@ -82,9 +83,6 @@ def _text(file: IO[bytes]) -> str:
     return file.read(_LONGEST_OUTPUT).decode(errors="replace")
 
 
-#: CUDA core dumps, and cuda-gdb, which reads them.
-
-
 def find_debugger() -> str | None:
     homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
     homes += ["/usr/local/cuda", *sorted(glob.glob("/usr/local/cuda-*"), reverse=True)]
@@ -93,7 +91,7 @@ def find_debugger() -> str | None:
 
 
 def debug(debugger: str, path: str, requests: int | None = 0) -> str:
-    """Whatever its exit code: cuda-gdb 13.0 names the kernel, and then crashes."""
+    """Returns cuda-gdb's output whatever its exit code: 13.0 names the kernel, then crashes."""
     command = [debugger, "-nx", "-batch"]
     for step in ("set width 0", f"target cudacore {path}", "backtrace"):
         command += ["-ex", step]
@@ -102,7 +100,7 @@ def debug(debugger: str, path: str, requests: int | None = 0) -> str:
 
 
 def listing(folder: str) -> list[dict[str, Any]]:
-    """The one that was finished first comes first."""
+    """Lists the core dumps in the order in which they were finished."""
     found = {int(e.name): e.stat() for e in os.scandir(folder) if e.name.isdigit()}
     by_age = sorted(found, key=lambda pid: found[pid].st_mtime)
     return [{"pid": pid, "bytes": found[pid].st_size} for pid in by_age]
@@ -114,10 +112,8 @@ def chunk(path: str, offset: int) -> str:
         return base64.b64encode(file.read(_CHUNK)).decode()
 
 
-#: Where each process stands: its stacks by py-spy, and its state by the kernel.
-
-
 def take(py_spy: str, pids: list[int]) -> list[dict[str, Any]]:
+    """Returns each process's stacks from py-spy, and its state from the kernel."""
     before, began = {pid: procfs.stat(pid) for pid in pids}, time.monotonic()
     time.sleep(_CPU_WINDOW)
     ticks, found = (time.monotonic() - began) * os.sysconf("SC_CLK_TCK"), []
@@ -131,14 +127,14 @@ def take(py_spy: str, pids: list[int]) -> list[dict[str, Any]]:
 
 
 class StackSampler:
-    """Python stacks while all may still go well, so nothing is paused or waited for."""
+    """Takes Python stacks without pausing anything, for a vLLM that may still be healthy."""
 
     def __init__(self, *options: str) -> None:
         self._options = ["--json", "--nonblocking", *options]
         self._taken: list[tuple[dict[str, Any], IO[bytes], subprocess.Popen[bytes]]] = []
 
     def take(self, py_spy: str, pids: list[int]) -> list[int]:
-        """Returns py-spy's own pids."""
+        """Starts py-spy on each process, and returns py-spy's own pids."""
         earlier = len(self._taken)
         for pid in pids:
             if now := procfs.stat(pid):

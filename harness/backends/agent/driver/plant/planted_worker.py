@@ -17,6 +17,8 @@ else:
 
 
 class Worker(Original):  # type: ignore[misc]
+    """vLLM's worker, which commits the planted fault on rank 1."""
+
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         if self.rank == 1 and scheduler_output.total_num_scheduled_tokens == TRIGGER:
             if FAULT == "kernel":
