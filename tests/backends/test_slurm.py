@@ -12,7 +12,8 @@ import pytest
 
 from fixtures.slurm import private_slurm
 from harness.backends.slurm import backend
-from harness.doctor.machine import examine_cluster
+from harness.doctor.machine import examine
+from harness.scenario.project import find_project
 from tests.support import ALL_PASSED, cause, events, judge_again, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
@@ -42,6 +43,13 @@ def slurm(cluster, bench, monkeypatch):
     left = cluster.live_jobs()
     cluster.clear()
     assert left == []
+
+
+def doctors_line(bench, settings, device):
+    settings = settings.model_copy(update={"runtime": "slurm", "device": device})
+    line = next(examine(find_project(bench.folder), settings))
+    assert line.name == "slurm"
+    return line.status, line.detail
 
 
 def disturbed(bench, slurm, disturb, **keys):
@@ -137,7 +145,7 @@ def test_a_node_failure_is_an_error(bench, slurm):
     down = ("scontrol", "update", "nodename=n2", "state=down", "reason=test")
     try:
         assert "a node failed" in disturbed(bench, slurm, lambda _: slurm(*down))
-        assert examine_cluster(bench.settings(), "cuda")[0] == "warning"
+        assert doctors_line(bench, bench.settings(), "cuda")[0] == "warning"
     finally:
         slurm("scontrol", "update", "nodename=n2", "state=resume")
 
@@ -212,7 +220,7 @@ def test_what_the_cluster_cannot_give(bench, slurm, site, keys, outcome, words):
 
 
 def test_doctor_tries_the_sites_options(bench, slurm):
-    status, detail = examine_cluster(bench.settings(), "cuda")
+    status, detail = doctors_line(bench, bench.settings(), "cuda")
     assert (status, "2 nodes, 4 GPUs" in detail) == ("ok", True)
-    status, detail = examine_cluster(bench.settings(slurm_options=["--no-such"]), "cuda")
+    status, detail = doctors_line(bench, bench.settings(slurm_options=["--no-such"]), "cuda")
     assert (status, "--no-such" in detail) == ("error", True)
