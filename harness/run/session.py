@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from harness.analysis.reports.attempt import Attempt
+from harness.backends.backend import Backend
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.verdict import Outcome
 from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
@@ -19,12 +20,19 @@ from harness.scenario.settings import Settings
 class Session:
     """One run of the harness, which its fronts use to queue and run cases."""
 
-    def __init__(self, settings: Settings, results: ResultsFolder | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        results: ResultsFolder | None = None,
+        backend: Backend | None = None,
+    ) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
         self._settings = settings
         self.results = results or ResultsFolder(settings.results)
         device = choose_device(settings)
-        self._runner = Runner(settings, device, self.results, backend_for(settings, device))
+        self._runner = Runner(
+            settings, device, self.results, backend or backend_for(settings, device)
+        )
         self._preparer = self._runner.preparer
         self.run, self.give_up = self._runner.run, self._runner.give_up
 
@@ -37,6 +45,10 @@ class Session:
         if settings.shard:
             self.results.note_all_shards([*in_all_shards])
         self.results.begin([case.id for case in cases], settings.shard, settings.night)
+
+    @property
+    def deadline(self) -> float | None:
+        return self._runner.deadline
 
     @property
     def is_past_deadline(self) -> bool:
@@ -73,6 +85,11 @@ class Session:
     def prepare(self, case: Case) -> PreparedCase:
         """Fetches ahead of `run`, and raises what would make that a skip or an error."""
         return self._preparer.prepare(case)
+
+    def prepare_parts(self, prepared: PreparedCase) -> None:
+        """Fetches what the case's further launches need, and raises as `prepare` does."""
+        for part in parts_of(prepared.case).values():
+            self._preparer.prepare_part(part, prepared)
 
     def repeat(self, case: Case) -> Iterator[Attempt]:
         """Runs a case as often as --repeat and --retries say, but only once if it is skipped."""

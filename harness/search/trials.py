@@ -1,4 +1,4 @@
-"""Carrying out trials, and the journal that has each on disk before the next begins."""
+"""The trials of a search, and the journal from which it resumes."""
 
 import json
 import os
@@ -14,16 +14,19 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
+from harness.core import cache
 from harness.core.compat.options import UnknownFlag
 from harness.core.errors import CannotRunHere, MachineError, UnavailableError, UsageError
 from harness.core.recording.format import require_readable, write_atomically
 from harness.core.recording.secrets import Masker, secrets_in
-from harness.core.text import progress
+from harness.core.text import counted, progress
 from harness.run.environment import forwarded_variables
 from harness.run.placement import choose_device
+from harness.run.results import folder_name
 from harness.scenario.options import OF_A_WHOLE_RUN
 from harness.scenario.settings import Settings
 from harness.search.belief import TRIES
+from harness.search.runner import Budget
 from harness.search.strategy import SearchOutcome
 from harness.search.subjects import BugFilter
 from harness.search.trial import Bug, Trial, TrialResult
@@ -33,15 +36,18 @@ _FILE = "journal.jsonl"
 _TRIAL = TypeAdapter(Trial)
 
 
+# Fetches what a trial needs, and returns the function that runs it.
 Prepare = Callable[[], Callable[[BugFilter], Trial]]
 _PAUSES = (1.0, 10.0)  # before the second and the third try, for a passing fault to pass
 _NO_BEARING = {"vllm", "results", "scenarios", "cache-limit", "rules", "device", *OF_A_WHOLE_RUN}
 
 
-#: A search's memory: one line for each step, on disk before the next begins.
-
-
 class Journal:
+    """A search's file of JSON lines: a header, each trial, and the answer.
+
+    Each line is on disk before the next trial begins.
+    """
+
     def __init__(self, folder: Path, masker: Masker) -> None:
         self.folder, self.file = folder, folder / _FILE
         self.header: dict[str, Any] | None = None
@@ -52,6 +58,11 @@ class Journal:
     def begin(self, **header: Any) -> None:
         self.header = {"kind": "search", "format": JOURNAL_FORMAT, **header}
         self._append(self.header)
+
+    def announce(self) -> None:
+        progress(f"Journal: {self.file}")
+        if self.trials:
+            progress(f"Resuming after {counted(len(self.trials), 'run')}")
 
     def add(self, trial: Trial) -> None:
         fields = self._masked(_TRIAL.dump_python(trial, mode="json", exclude_none=True))
@@ -65,13 +76,14 @@ class Journal:
         self.has_answer = True
 
     def set_aside(self) -> None:
+        """Renames the file, so that the search starts anew and nothing is lost."""
         if self.file.exists():
             kept = self.folder / f"journal-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.jsonl"
             progress(f"Starting anew. The earlier journal is now {self.file.rename(kept)}")
         self.header, self.trials, self.has_answer = None, [], False
 
     def read(self) -> None:
-        """What never ran is forgotten: the machine or the index may have been mended since."""
+        """Loads the file, without the trials that never ran: their cause may be fixed by now."""
         *lines, torn = self.file.read_bytes().split(b"\n") if self.file.exists() else [b""]
         for number, line in enumerate(lines, 1):
             try:
@@ -94,13 +106,12 @@ class Journal:
             self.trials += [trial] if trial.is_run else []
         elif entry["kind"] == "answer":
             self.has_answer = True
-            if (
-                entry["outcome"] == SearchOutcome.BAD_END_UNTESTABLE
-            ):  # asking again means it was mended
+            # Whoever runs the search again after this answer has fixed its cause.
+            if entry["outcome"] == SearchOutcome.BAD_END_UNTESTABLE:
                 self.trials = [t for t in self.trials if t.result is not TrialResult.UNTESTABLE]
 
     def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """The name is the key by which a trial is found again, so it is never masked."""
+        """Masks secrets, except in the candidate's name, by which a trial is found again."""
         return {**self._masker.value(fields), "candidate": fields["candidate"]}
 
     def _append(self, entry: dict[str, Any]) -> None:
@@ -111,8 +122,17 @@ class Journal:
             os.fsync(stream.fileno())
 
 
+def journal_folder(settings: Settings, command: str, title: str, identity: list[object]) -> Path:
+    """Returns the folder of a search, named by a digest of all that bears on its trials.
+
+    The budget is no part of it, so a search can be resumed with a larger one.
+    """
+    digest = cache.digest([*identity, circumstances(settings)])
+    return settings.results / command / f"{folder_name(title)[:40]}-{digest}"
+
+
 def move_journal(old: Path, new: Path) -> None:
-    """With its recordings, whose paths it holds."""
+    """Moves a journal's folder, and updates the paths of the recordings in it."""
     with _lock(old):
         old.rename(new)
         if (file := new / _FILE).exists():
@@ -121,6 +141,7 @@ def move_journal(old: Path, new: Path) -> None:
 
 @contextmanager
 def open_journal(folder: Path, masker: Masker, is_fresh: bool = False) -> Iterator[Journal]:
+    """Reads the journal in `folder`, and locks it against a second search."""
     folder.mkdir(parents=True, exist_ok=True)
     with _lock(folder):
         journal = Journal(folder, masker)
@@ -137,11 +158,8 @@ def _lock(folder: Path) -> AbstractContextManager[object]:
         raise MachineError(f"the same search is running already, in {folder}") from None
 
 
-#: Carrying out trials: running, journalling, and knowing when no more can be had.
-
-
 def circumstances(settings: Settings) -> list[object]:
-    """All that bears on a trial, beside its subject and its vLLM."""
+    """Returns all that bears on a trial, beside its subject and its vLLM."""
     return [
         {k: v for k, v in forwarded_variables(os.environ).items() if not secrets_in({k: v})},
         _settings_for_journal(settings),
@@ -163,12 +181,10 @@ def _settings_for_journal(settings: Settings) -> dict[str, object]:
 
 
 class Trials:
-    def __init__(
-        self, wanted: BugFilter, journal: Journal, max_runs: int, max_seconds: float | None
-    ) -> None:
-        self._wanted, self._journal = wanted, journal
-        self._max_runs, self._max_seconds = max_runs, max_seconds
-        self._began = time.monotonic()
+    """The trials of one search. It carries each out, journals it, and says when to stop."""
+
+    def __init__(self, bug_filter: BugFilter, journal: Journal, budget: Budget) -> None:
+        self._bug_filter, self._journal, self._budget = bug_filter, journal, budget
         self._errors_in_a_row = 0
 
     @property
@@ -181,7 +197,8 @@ class Trials:
 
     @property
     def bug(self) -> Bug | None:
-        return self._wanted.bug or next((trial.bug for trial in self.so_far if trial.bug), None)
+        """The bug that the search was given, or else the first that a trial showed."""
+        return self._bug_filter.bug or next((trial.bug for trial in self.so_far if trial.bug), None)
 
     @property
     def typical_seconds(self) -> float:
@@ -191,18 +208,19 @@ class Trials:
         # One candidate can be at fault itself. When the next fails too, it is the machine.
         if self._errors_in_a_row >= 2 * TRIES:
             return SearchOutcome.ERROR
-        next_end = time.monotonic() - self._began + self.typical_seconds
-        is_late = self._max_seconds is not None and next_end > self._max_seconds
-        return SearchOutcome.OUT_OF_BUDGET if is_late or len(self.runs) >= self._max_runs else None
+        if not self._budget.allows_another(len(self.runs), self.typical_seconds):
+            return SearchOutcome.OUT_OF_BUDGET
+        return None
 
     def carry_out(self, name: str, may_learn: bool, prepare: Prepare) -> Trial:
+        """Prepares and runs one trial. A skip or an error of the machine is journalled too."""
         if tries := self._errors_in_a_row % TRIES:
             time.sleep(_PAUSES[tries - 1])
         began, fetched = time.monotonic(), None
         try:
             run = prepare()
             fetched = time.monotonic()
-            trial = run(replace(self._wanted, bug=self.bug, may_learn=may_learn))
+            trial = run(replace(self._bug_filter, bug=self.bug, may_learn=may_learn))
         # A flag may be newer than the harness. A misspelt one leaves the bad end untestable too.
         except (CannotRunHere, UnavailableError, UnknownFlag) as error:
             trial = Trial(name, TrialResult.UNTESTABLE, str(error), has_run=False)

@@ -13,17 +13,17 @@ from pathlib import Path
 
 from harness.core.text import progress
 from harness.run.interrupts import signals_interrupt
-from harness.run.placement import choose_device
-from harness.run.preparer import driver_for
 from harness.scenario.settings import Settings
+from harness.search.runner import resolve_target
 from harness.targets.eviction import keep_under
-from harness.targets.resolve import Resolver
 
-_PATIENCE = 20.0
+_STOP_TIMEOUT = 20.0
 _NICE = 10  # not the lowest, since the search may come to wait for it
 
 
 class Prefetcher:
+    """Fetches one candidate at a time in a background process."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._name: str | None = None
@@ -46,6 +46,7 @@ class Prefetcher:
             self._process.stdin.flush()
 
     def make_way_for(self, name: str) -> None:
+        """Waits for the fetch if it is of `name`, and cancels any other."""
         if self._process and name == self._name and self._process.poll() is None:
             progress(f"Waiting for {name}, which is being fetched")
             self._process.wait()
@@ -54,7 +55,7 @@ class Prefetcher:
     def stop(self) -> None:
         if process := self._process:
             try:
-                process.communicate(timeout=_PATIENCE)
+                process.communicate(timeout=_STOP_TIMEOUT)
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
@@ -62,6 +63,7 @@ class Prefetcher:
 
 
 def _fetch() -> None:
+    """Runs in the background process, and fetches the vLLM of the settings on its stdin."""
     settings = Settings.model_validate_json(sys.stdin.readline())
     os.nice(_NICE)
     with suppress(OSError):  # where the kernel shares the cores by session, that has a nice too
@@ -73,8 +75,7 @@ def _fetch() -> None:
 
     with suppress(KeyboardInterrupt), signals_interrupt():
         threading.Thread(target=end_with_input, daemon=True).start()
-        device = choose_device(settings)
-        Resolver(settings, device).resolve(driver_for(settings, device))
+        resolve_target(settings)
         keep_under(settings.cache_limit)
 
 

@@ -24,23 +24,21 @@ from harness.core.plan import Allocation
 from harness.core.recording.format import INDEX, write_json
 from harness.core.target import Target
 from harness.core.text import progress
-from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
-from harness.run.parts import parts_of
+from harness.run.interrupts import DEADLINE, Interrupted
 from harness.run.placement import backend_for, choose_device
 from harness.run.results import ResultsFolder
-from harness.run.runner import Runner
 from harness.scenario.cases import Case
 from harness.search.compare.launch import MeasuredCase, measured, read_launch, translations
 from harness.search.compare.options import ComparisonOptions, Sides
 from harness.search.compare.pair import Pair, Side
+from harness.search.runner import TrialRunner
 
 _MEMORY_PATIENCE = 60.0
 
 
-#: One allocation for all the launches of a case, on both sides.
-
-
 class HoldingBackend(Backend):
+    """Keeps one reservation for all the launches of a case, on both sides."""
+
     def __init__(self, backend: Backend, launches: int) -> None:
         super().__init__(backend.settings, backend.device)
         self._backend, self._launches = backend, launches
@@ -99,11 +97,11 @@ class HoldingBackend(Backend):
             time.sleep(0.2)
 
 
-#: One results folder for both sides.
-
-
 class BothResults(ResultsFolder):
-    """The comparison writes junit.xml, since a failure of OLD is none of this run's."""
+    """One results folder for both sides.
+
+    It leaves junit.xml to the comparison, since a failure of OLD does not fail this run.
+    """
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
@@ -132,11 +130,10 @@ class BothResults(ResultsFolder):
         write_json(self.folder / INDEX, self._head() | {"comparison": True} | self.summary())
 
 
-#: Carrying a comparison out: case after case, launch after launch.
-
-
 @dataclass
 class ComparedCase:
+    """A case in a comparison, with its launches and the target of each side."""
+
     case: Case
     pair: Pair
     is_done: bool = False
@@ -144,14 +141,18 @@ class ComparedCase:
 
 
 class Comparison:
-    def __init__(self, cases: Sequence[Case], sides: Sides, terms: ComparisonOptions) -> None:
+    """Runs each case on OLD and on NEW in turns, until its launches give an answer."""
+
+    def __init__(self, cases: Sequence[Case], sides: Sides, options: ComparisonOptions) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
-        self.sides, self.terms, self.device = sides, terms, choose_device(sides.new)
+        self.sides, self.options, self.device = sides, options, choose_device(sides.new)
         self.results = BothResults(sides.new.results)
-        self.cases = [ComparedCase(case, Pair(terms)) for case in cases]
-        self._backend = HoldingBackend(backend_for(sides.new, self.device), 2 * terms.most)
+        self.cases = [ComparedCase(case, Pair(options)) for case in cases]
+        self._backend = HoldingBackend(
+            backend_for(sides.new, self.device), 2 * options.max_launches
+        )
         self._runners = {
-            side: Runner(settings, self.device, self.results, self._backend)
+            side: TrialRunner(settings, self.results, self._backend)
             for side, settings in ((Side.OLD, sides.old), (Side.NEW, sides.new))
         }
 
@@ -174,14 +175,13 @@ class Comparison:
         one.is_done = True
 
     def _fetch(self, one: ComparedCase, plan: MeasuredCase, side: Side) -> bool:
-        """All of it before any device is taken. False if the machine stands in the way."""
+        """Fetches all that one side needs before any device is taken. Returns False on an error."""
         runner = self._runners[side]
         try:
-            with suppress(CannotRunHere), signals_interrupt(runner.deadline):
-                own = runner.preparer.prepare(plan.case)
+            with suppress(CannotRunHere), runner.until_deadline():
+                own = runner.prepare(plan.case)
                 one.targets[side], one.pair.translated[side] = own.target, translations(own)
-                for part in parts_of(plan.case).values():
-                    runner.preparer.prepare_part(part, own)
+                runner.prepare_parts(own)
         except (MachineError, OSError):
             return False
         except UsageError:
