@@ -14,7 +14,7 @@ from harness.core.errors import UsageError
 from harness.core.text import did_you_mean
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
-from harness.scenario.options import OPTIONS, Option
+from harness.scenario.options import OPTIONS, BackendName, Option
 from harness.scenario.project import find_project
 from harness.scenario.settings import Settings, load_settings
 
@@ -27,7 +27,7 @@ class Options(TypedDict, total=False):
     """The command's options that the API takes. Their defaults come from pyproject.toml."""
 
     vllm: str
-    runtime: Literal["docker", "local", "slurm"]
+    runtime: BackendName
     device: Literal["cuda", "cpu"]
     tiny: bool
     share_gpu: bool

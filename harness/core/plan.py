@@ -1,8 +1,9 @@
-"""What a launch is to do, as pure data."""
+"""A plan says what one launch starts and where. It is pure data."""
 
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from harness.core.gpus import Gpu
 from harness.core.recording.format import OfflineNodeFields
@@ -10,16 +11,16 @@ from harness.core.recording.format import OfflineNodeFields
 
 @dataclass(frozen=True)
 class NodeNeeds:
-    """What a node's surroundings must offer. Only a container has to be told most of it."""
+    """What a node needs from its runtime. Most of it matters only for a container."""
 
     name: str
     python: str
     image: str | None = None
     gpu_uuids: tuple[str, ...] = ()
-    cores: tuple[int, ...] = ()  # to keep to; none means all
+    cores: tuple[int, ...] = ()  # to which it is pinned; none means all
     shm_bytes: int = 1 << 26
     read_only: tuple[str, ...] = ()  # host paths, visible under the same names
-    placed: Mapping[str, str] = field(default_factory=dict)  # more, by their paths inside
+    placed: Mapping[str, str] = field(default_factory=dict)  # host paths by path inside
     user: str | None = None  # by default, the image's
     has_host_ipc: bool = False
     volumes: Mapping[str, str] = field(default_factory=dict)  # by name, the path inside
@@ -41,6 +42,8 @@ class Host:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The devices, ports and hosts that a case has been given."""
+
     device: str
     gpus: list[Gpu]  # node after node
     cores: list[int]
@@ -63,6 +66,8 @@ class Allocation:
 
 @dataclass(frozen=True)
 class NodePlan:
+    """The command that one node's supervisor starts, with its environment."""
+
     needs: NodeNeeds
     command: list[str]
     env: dict[str, str]
@@ -72,21 +77,43 @@ class NodePlan:
     arguments: OfflineNodeFields = field(default_factory=OfflineNodeFields)
 
 
+class Readiness(Enum):
+    """How a service shows that it has started."""
+
+    HTTP = auto()  # `/v1/models` on its port lists the name of this launch
+    OUTPUT = auto()  # a line that it prints says so
+
+
+@dataclass(frozen=True)
+class Service:
+    """One program on one or several nodes, such as `vllm serve` with its headless followers."""
+
+    nodes: list[NodePlan]  # the head first
+    port: int  # on the head
+    readiness: Readiness
+    stop_signal: signal.Signals
+    signals_group: bool  # else only each node's top process gets the signal
+
+
 @dataclass(frozen=True)
 class Plan:
-    nodes: list[NodePlan]
+    """The services of one launch, and what a client has to know about them."""
+
+    services: list[Service]  # the load goes to the first
     mode: str
-    port: int
     served_name: str  # of this launch alone
     model_names: list[str]  # that clients ask for: the model's first, and then any others
     model_folder: str
     api_key: str | None
     can_pin_engine: bool
     checks_drafts: bool
-    stop_signal: signal.Signals
-    signals_group: bool
     overrides: list[str]  # what differs from the scenario, for people
-    stand_ins: list[str]  # of the nodes' layout
+    stand_ins: list[str]  # what only imitates the scenario, such as a shared GPU
+
+    @property
+    def nodes(self) -> list[NodePlan]:
+        """The nodes of all services. A recording numbers them in this order."""
+        return [node for service in self.services for node in service.nodes]
 
     @property
     def report_mark(self) -> str:
@@ -94,4 +121,5 @@ class Plan:
 
 
 def report_mark(served_name: str) -> str:
+    """Gives the prefix by which our own scripts' reports are found in a launch's output."""
     return f"[{served_name}] "

@@ -8,10 +8,9 @@ from typing import Any
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core import cache
 from harness.core.compat import flags as vllm_flags
-from harness.core.compat import options as all2all
 from harness.core.compat import timeouts
 from harness.core.compat.flags import companions_in, speculates, with_sources
-from harness.core.compat.options import FittedOptions
+from harness.core.compat.options import FittedOptions, backend_in
 from harness.core.compat.versions import (
     Feature,
     cpu_threads_binding,
@@ -19,7 +18,7 @@ from harness.core.compat.versions import (
     in_range,
     sigterm_drops_timeout,
 )
-from harness.core.plan import Allocation, NodePlan, Plan
+from harness.core.plan import Allocation, NodePlan, Plan, Readiness, Service
 from harness.core.target import Target
 from harness.core.topology import Topology
 from harness.run import commands, layout, node_checks
@@ -33,12 +32,95 @@ from harness.targets.models import ReadyModel
 _CACHE_IN_CONTAINER = "/.vllm-harness-cache"
 
 
-#: The flags, variables and signal that a case gets where its scenario says nothing.
+def make_plan(
+    case: Case,
+    target: Target,
+    model: ReadyModel,
+    allocation: Allocation,
+    host_variables: Mapping[str, str],
+) -> Plan:
+    """Turns a case into the commands and environments of its nodes. It starts nothing."""
+    scenario, topology = case.scenario, case.scenario.parallel.topology
+    mode = mode_on(allocation.device, scenario)
+    count = layout.node_count(scenario, allocation.node_per_rank)
+
+    options = options_for(target, scenario, has_stand_in=bool(model.stands_in_for))
+    overrides = options.notes
+    if scenario.mode is None and (backend := backend_without_graphs(scenario)):
+        overrides.append(f"eager mode, since vLLM has no CUDA graphs with {backend}")
+    own_flags, own_env = _filled_in(options, case, target, model)
+    flags = default_flags(scenario, target, allocation, mode) | own_flags
+    names = _listed(own_flags.get("served-model-name"))
+    if names and scenario.entrypoint == "serve":
+        # Last, since vLLM puts the first into its answers and metrics.
+        flags["served-model-name"] = [*names, allocation.served_name]
+    if mode in vllm_flags.GRAPH_MODES:
+        flags = vllm_flags.with_graph_mode(flags, mode)
+    env = {**host_variables, **own_env}
+    if model.dtype:
+        _override(flags, {"dtype": model.dtype}, model.name, scenario, overrides)
+    if model.dummy_weights:
+        flags["load-format"] = "dummy"
+    if allocation.device == "cpu":
+        _override(flags, {"gpu-memory-utilization": None}, "the CPU", scenario, overrides)
+    if count > 1:
+        common_flags, common_env = layout.common_settings(target, topology, count, allocation)
+        cause = "one node for each rank" if allocation.node_per_rank else f"{count} nodes"
+        _override(flags, common_flags, cause, scenario, overrides)
+        _override(env, common_env, cause, scenario, overrides)
+
+    nodes = []
+    for index in range(count):
+        own = layout.part_of(allocation, index, count)
+        base = default_env(scenario, target, own, count)
+        node_env = base | layout.node_env(index, count, allocation) | env
+        nodes.append(_node(index, case, target, model, own, node_env))
+    if scenario.script:
+        words = [
+            scenario.script[0],
+            *node_checks.with_real_paths(scenario.script[1:], case, target),
+        ]
+        nodes = [commands.running_script(nodes[0], case, words, model)]
+    elif scenario.entrypoint == "offline":
+        nodes = [
+            commands.running_driver(nodes[0], case, target, model, allocation, flags, overrides)
+        ]
+    else:
+        command = commands.server(scenario, target, model)
+        nodes = commands.serving(nodes, command, flags, topology, allocation)
+    adapters = [one.name for one in companions_in(options.flags) if one.name]
+    stand_ins = layout.stand_ins(scenario, count, allocation)
+    stand_ins += node_checks.stand_ins(scenario, target)
+    if speculates(flags) and not model.must_accept_drafts:
+        needed = f"a server, real weights and vLLM {Feature.DRAFT_COUNTERS.since}"
+        stand_ins.append(f"speculation: not checked, which takes {needed}")
+    stand_ins += _unchecked_all2all(scenario, model, allocation.device)
+    is_server = scenario.entrypoint == "serve"
+    service = Service(
+        nodes=nodes,
+        port=allocation.ports[0],
+        readiness=Readiness.HTTP if is_server else Readiness.OUTPUT,
+        stop_signal=stop_signal(scenario, target, flags, overrides),
+        signals_group=scenario.shutdown.to == "group" or not is_server,
+    )
+    return Plan(
+        services=[service],
+        mode=mode,
+        served_name=allocation.served_name,
+        model_names=[*(names or [allocation.served_name]), *adapters],
+        model_folder=model.folder,
+        api_key=api_key_for(scenario, host_variables),
+        can_pin_engine=topology.dp > 1 and has(target.version, Feature.DP_RANK_HEADER),
+        checks_drafts=model.must_accept_drafts,
+        overrides=overrides,
+        stand_ins=stand_ins,
+    )
 
 
 def stop_signal(
     scenario: Scenario, target: Target, flags: dict[str, Any], overrides: list[str]
 ) -> signal.Signals:
+    """Chooses the signal that stops vLLM, and notes an unusual choice in `overrides`."""
     if scenario.shutdown.signal:
         return signal.Signals[scenario.shutdown.signal]
     api_servers = str(flags.get("api-server-count", scenario.parallel.dp))
@@ -52,6 +134,7 @@ def stop_signal(
 def default_flags(
     scenario: Scenario, target: Target, allocation: Allocation, mode: str
 ) -> dict[str, Any]:
+    """Gives the flags that a case gets unless its scenario sets them."""
     topology = scenario.parallel.topology
     flags: dict[str, Any] = {"served-model-name": allocation.served_name, "seed": scenario.seed}
     for flag, key in vllm_flags.PARALLEL_FLAGS.items():
@@ -74,6 +157,7 @@ def default_flags(
 def default_env(
     scenario: Scenario, target: Target, allocation: Allocation, node_count: int
 ) -> dict[str, str]:
+    """Gives the variables that a node gets unless the scenario or the user's shell sets them."""
     env = {
         "PYTHONUNBUFFERED": "1",
         "VLLM_CONFIGURE_LOGGING": "1",
@@ -138,7 +222,7 @@ def _network_env(scenario: Scenario, device: str) -> dict[str, str]:
 def _raised_timeouts(
     scenario: Scenario, target: Target, device: str
 ) -> Iterator[tuple[timeouts.InnerTimeout, int]]:
-    """Each that would run out before the scenario's own, with the seconds that it needs."""
+    """Yields each timeout of vLLM that would run out before the scenario's, with its new value."""
     topology, limits = scenario.parallel.topology, scenario.timeouts
     is_used: dict[timeouts.Use, bool] = {
         "always": True,
@@ -156,90 +240,8 @@ def _raised_timeouts(
             yield timeout, seconds
 
 
-#: From a case, a target and an allocation to a plan.
-
-
-def make_plan(
-    case: Case,
-    target: Target,
-    model: ReadyModel,
-    allocation: Allocation,
-    host_variables: Mapping[str, str],
-) -> Plan:
-    scenario, topology = case.scenario, case.scenario.parallel.topology
-    mode = mode_on(allocation.device, scenario)
-    count = layout.node_count(scenario, allocation.node_per_rank)
-
-    options = options_for(target, scenario, has_stand_in=bool(model.stands_in_for))
-    overrides = options.notes
-    if scenario.mode is None and (backend := backend_without_graphs(scenario)):
-        overrides.append(f"eager mode, since vLLM has no CUDA graphs with {backend}")
-    own_flags, own_env = _filled_in(options, case, target, model)
-    flags = default_flags(scenario, target, allocation, mode) | own_flags
-    names = _listed(own_flags.get("served-model-name"))
-    if names and scenario.entrypoint == "serve":
-        # Last, since vLLM puts the first into its answers and metrics.
-        flags["served-model-name"] = [*names, allocation.served_name]
-    if mode in vllm_flags.GRAPH_MODES:
-        flags = vllm_flags.with_graph_mode(flags, mode)
-    env = {**host_variables, **own_env}
-    if model.dtype:
-        _override(flags, {"dtype": model.dtype}, model.name, scenario, overrides)
-    if model.dummy_weights:
-        flags["load-format"] = "dummy"
-    if allocation.device == "cpu":
-        _override(flags, {"gpu-memory-utilization": None}, "the CPU", scenario, overrides)
-    if count > 1:
-        common_flags, common_env = layout.common_settings(target, topology, count, allocation)
-        cause = "one node for each rank" if allocation.node_per_rank else f"{count} nodes"
-        _override(flags, common_flags, cause, scenario, overrides)
-        _override(env, common_env, cause, scenario, overrides)
-
-    nodes = []
-    for index in range(count):
-        own = layout.part_of(allocation, index, count)
-        base = default_env(scenario, target, own, count)
-        node_env = base | layout.node_env(index, count, allocation) | env
-        nodes.append(_node(index, case, target, model, own, node_env))
-    if scenario.script:
-        words = [
-            scenario.script[0],
-            *node_checks.with_real_paths(scenario.script[1:], case, target),
-        ]
-        nodes = [commands.running_script(nodes[0], case, words, model)]
-    elif scenario.entrypoint == "offline":
-        nodes = [
-            commands.running_driver(nodes[0], case, target, model, allocation, flags, overrides)
-        ]
-    else:
-        command = commands.server(scenario, target, model)
-        nodes = commands.serving(nodes, command, flags, topology, allocation)
-    adapters = [one.name for one in companions_in(options.flags) if one.name]
-    stand_ins = layout.stand_ins(scenario, count, allocation)
-    stand_ins += node_checks.stand_ins(scenario, target)
-    if speculates(flags) and not model.must_accept_drafts:
-        needed = f"a server, real weights and vLLM {Feature.DRAFT_COUNTERS.since}"
-        stand_ins.append(f"speculation: not checked, which takes {needed}")
-    stand_ins += _unchecked_all2all(scenario, model, allocation.device)
-    return Plan(
-        nodes=nodes,
-        mode=mode,
-        port=allocation.ports[0],
-        served_name=allocation.served_name,
-        model_names=[*(names or [allocation.served_name]), *adapters],
-        model_folder=model.folder,
-        api_key=api_key_for(scenario, host_variables),
-        can_pin_engine=topology.dp > 1 and has(target.version, Feature.DP_RANK_HEADER),
-        checks_drafts=model.must_accept_drafts,
-        stop_signal=stop_signal(scenario, target, flags, overrides),
-        signals_group=scenario.shutdown.to == "group" or scenario.entrypoint != "serve",
-        overrides=overrides,
-        stand_ins=stand_ins,
-    )
-
-
 def _unchecked_all2all(scenario: Scenario, model: ReadyModel, device: str) -> list[str]:
-    backend, parallel = all2all.backend_in(scenario.flags, scenario.env), scenario.parallel
+    backend, parallel = backend_in(scenario.flags, scenario.env), scenario.parallel
     if not backend or (device == "cuda" and model.has_experts and parallel.ep and parallel.dp > 1):
         return []
     return [f"all-to-all: {backend} is not checked, which takes an MoE with DP and EP on GPUs"]
@@ -248,7 +250,7 @@ def _unchecked_all2all(scenario: Scenario, model: ReadyModel, device: str) -> li
 def _filled_in(
     options: FittedOptions, case: Case, target: Target, model: ReadyModel
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """With the paths that vLLM will see, and the values of secrets."""
+    """Gives the scenario's flags and variables with real paths and the values of secrets."""
     flags, env = node_checks.with_real_paths([options.flags, options.env], case, target)
     located = with_sources(options.flags, lambda one: model.companions.get(one.key, one.source))
     flags |= {name: value for name, value in located.items() if value != options.flags[name]}
@@ -270,7 +272,7 @@ def _node(
     allocation: Allocation,
     env: dict[str, str],
 ) -> NodePlan:
-    """Without its command."""
+    """Plans all of a node but its command."""
     needs = node_checks.needs_of(f"{case.id} node {index}", case, target, model)
     private = {"TMPDIR": "tmp"}
     if needs.user and target.python.startswith(target.mounts):
@@ -301,7 +303,7 @@ def _override(
     scenario: Scenario,
     shown: list[str],
 ) -> None:
-    """Apply changes, in which None removes a setting, and list each one that changes anything."""
+    """Applies changes, in which None removes a setting, and lists each real one in `shown`."""
     for name, value in changes.items():
         if settings.get(name) == value:
             continue

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Self
 from harness.analysis.checks.requests import request_failure
 from harness.core.compat.markers import GENERATED_TOKENS_METRIC
 from harness.core.errors import MachineError
+from harness.core.plan import Readiness
 from harness.core.recording.format import EventKind, LoadDoneFields
 from harness.core.text import progress
-from harness.run.deployment import Deployment
+from harness.run.deployment import Deployment, RunningService
 from harness.run.load import patterns
 from harness.run.load.sender import cancel
 from harness.run.stages import POLL, ServerAddress, Stages
@@ -29,77 +30,12 @@ if TYPE_CHECKING:
 
 _STREAMS = 8
 _LAST_BYTES = 1.0  # seconds for a client to notice that its server has gone
-
-
 _FAULT_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
-#: Streams that are open on every engine at the moment of a signal or a fault.
-
-
-class Stress:
-    def __init__(self, deployment: Deployment, client: Client, scenario: Scenario) -> None:
-        self._deployment, self._client, self._scenario = deployment, client, scenario
-        self._streams: list[asyncio.Task[None]] = []
-        self._is_flowing = asyncio.Event()
-        self._is_ending = False
-        self._known_failures = 0
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await cancel(self._streams)
-
-    def unfinished(self) -> int:
-        return sum(not stream.done() for stream in self._streams)
-
-    async def build_up(self) -> bool:
-        """Whether tokens came, and nothing has failed that is not known to."""
-        engines, context = self._scenario.parallel.dp, await self._client.longest_context()
-        pins = patterns.pins(engines, self._deployment.plan.can_pin_engine)
-        for engine in islice(cycle(pins), max(_STREAMS, 2 * engines)):
-            name = self._deployment.plan.model_names[0]
-            request = patterns.long_stream(engine, context)
-            # A server that has stopped cannot be asked whether its tokens had no text.
-            body = request.body | {"skip_special_tokens": False}
-            request = replace(request, model=name, body=body)
-            self._streams.append(asyncio.create_task(self._keep_asking(request)))
-        await self._is_flowing.wait()
-        return 0 < self.unfinished() == len(self._streams) - self._known_failures
-
-    def send_no_more(self) -> None:
-        self._is_ending = True
-
-    async def wind_up(self) -> None:
-        if self._streams:
-            done, _ = await asyncio.wait(self._streams, timeout=_LAST_BYTES)
-            for stream in done:
-                stream.result()
-        self._deployment.record(EventKind.STRESS_DONE, unfinished=self.unfinished())
-        await cancel(self._streams)
-
-    async def _keep_asking(self, request: Request) -> None:
-        """Until a request fails, which after a fault every one has to."""
-        is_known = False
-        try:
-            while not self._is_ending:
-                result = await self._client.complete(request, self._is_flowing.set)
-                fields = result.fields
-                self._deployment.record(
-                    EventKind.REQUEST, stage="stress", engine=request.engine, **fields
-                )
-                if result.error or result.finish_reason != "length":
-                    folder = self._deployment.recorder.folder
-                    is_known = is_known_failure(request_failure(fields), self._scenario, folder)
-                    self._known_failures += is_known
-                    return
-        finally:
-            if not is_known or self.unfinished() == 1:  # else another may yet bring a token
-                self._is_flowing.set()
-
-
 class ServingStages(Stages):
+    """The stages of a server: startup, load, and then a stop or a fault."""
+
     _stress: Stress | None = None
 
     async def run(self) -> None:
@@ -115,13 +51,13 @@ class ServingStages(Stages):
         await asyncio.to_thread(importlib.import_module, "harness.run.load.client")
         from harness.run.load.client import Client
 
-        client = Client(deployment.port, plan.served_name, plan.api_key)
+        client = Client(deployment.frontend.local_port, plan.served_name, plan.api_key)
         traffic = Traffic(deployment, await self._open.enter_async_context(client), self._case)
         if not await self._start(self._prove_ready(client, traffic)):
             return None
         self._note_ready()
         await deployment.analysis.catch_up()  # so that it takes no time from the load's client
-        load = self._guest_and_load(traffic)
+        load = self._send_load(traffic)
         if not await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight):
             return None
         counted: LoadDoneFields = {"corrupted": traffic.corrupted} if traffic.corrupted else {}
@@ -140,27 +76,28 @@ class ServingStages(Stages):
             self._stress.send_no_more()
         return scenario.timeouts.shutdown
 
-    async def _guest_and_load(self, traffic: Traffic) -> bool:
-        """In this order, so that the load proves that the server has survived its guest."""
-        if guest := self.guest:
+    async def _send_load(self, traffic: Traffic) -> bool:
+        """An external client goes first, so that the load shows that the server survived it."""
+        if client := self.external_client:
             plan, recording = self._deployment.plan, self._deployment.recorder.folder
             self._deployment.record(EventKind.GUEST)
-            guest.invite(ServerAddress(traffic.url, plan.model_names[0], plan.api_key, recording))
-            await traffic.watch_others(self._until(guest.has_left))
+            client.start(ServerAddress(traffic.url, plan.model_names[0], plan.api_key, recording))
+            await traffic.watch_others(self._until(client.is_done))
         return await traffic.send_load()
 
     async def _stop_during_startup(self) -> float | None:
-        """Once every rank has a process, since that leaves the most to clean up."""
+        """Stops vLLM once every rank has a process, since that leaves the most to clean up."""
         deployment, ranks = self._deployment, self._scenario.parallel.topology.world_size
         has_ranks = self._until(lambda: len(deployment.roster.holders) >= ranks)
         if not await self._start(has_ranks, lambda: deployment.analysis.lag):
             return None
-        if await deployment.is_listening():
+        if await deployment.frontend.is_listening():
             raise MachineError("the server was up before it could be stopped during its startup")
         await deployment.ask_to_stop("startup")
         return self._scenario.timeouts.shutdown
 
     async def _inject(self, fault: Fault) -> float:
+        """Kills or freezes a rank, and gives the seconds that vLLM then has to exit."""
         deployment, timeouts = self._deployment, self._scenario.timeouts
         victims = [p for p in deployment.roster.holders if deployment.roster.rank(p) == fault.rank]
         if len(victims) != 1:
@@ -176,18 +113,29 @@ class ServingStages(Stages):
         if self._stress:
             await self._stress.wind_up()
 
-    async def _prove_ready(self, client: Client, traffic: Traffic) -> bool:
-        deployment, plan = self._deployment, self._deployment.plan
-        served = None
-        while served is None:
-            await asyncio.sleep(POLL)
-            # A bare connection costs far less than a request, and vLLM wants the cores.
-            if await deployment.is_listening():
-                await deployment.require_no_stranger()
-                served = await client.served_models()
+    async def _wait_for_http(self, service: RunningService) -> None:
+        """Waits until the service lists its models, and makes sure that it is this launch's."""
+        from harness.run.load.client import Client
+
+        plan, served = self._deployment.plan, None
+        async with Client(service.local_port, plan.served_name, plan.api_key) as client:
+            while served is None:
+                await asyncio.sleep(POLL)
+                # A bare connection costs far less than a request, and vLLM needs the cores.
+                if await service.is_listening():
+                    await service.require_own_listener()
+                    served = await client.served_models()
         if plan.served_name not in served:
-            raise MachineError(f"another server answers on port {plan.port}; it serves {served}")
-        deployment.record(EventKind.LISTENING, port=plan.port)
+            port = service.plan.port
+            raise MachineError(f"another server answers on port {port}; it serves {served}")
+
+    async def _prove_ready(self, client: Client, traffic: Traffic) -> bool:
+        """Whether the services come up, and every DP engine then generates tokens."""
+        deployment, plan = self._deployment, self._deployment.plan
+        for service in deployment.services:
+            if service.plan.readiness is Readiness.HTTP:
+                await self._wait_for_http(service)
+        deployment.record(EventKind.LISTENING, port=deployment.frontend.plan.port)
         self._has_answered = True
 
         count, pins, deadline = self._scenario.parallel.dp, traffic.pins, None
@@ -208,3 +156,68 @@ class ServingStages(Stages):
             if not plan.can_pin_engine:  # only a queue makes the balancer turn to another engine
                 pins = [None] * (4 * count)
             await asyncio.sleep(POLL)
+
+
+class Stress:
+    """Keeps streams open on every engine, so that a signal or a fault meets a busy server."""
+
+    def __init__(self, deployment: Deployment, client: Client, scenario: Scenario) -> None:
+        self._deployment, self._client, self._scenario = deployment, client, scenario
+        self._streams: list[asyncio.Task[None]] = []
+        self._is_flowing = asyncio.Event()
+        self._is_ending = False
+        self._known_failures = 0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel(self._streams)
+
+    def unfinished(self) -> int:
+        return sum(not stream.done() for stream in self._streams)
+
+    async def build_up(self) -> bool:
+        """Opens the streams, and says whether tokens came without an unexpected failure."""
+        engines, context = self._scenario.parallel.dp, await self._client.longest_context()
+        pins = patterns.pins(engines, self._deployment.plan.can_pin_engine)
+        for engine in islice(cycle(pins), max(_STREAMS, 2 * engines)):
+            name = self._deployment.plan.model_names[0]
+            request = patterns.long_stream(engine, context)
+            # A server that has stopped cannot be asked whether its tokens had no text.
+            body = request.body | {"skip_special_tokens": False}
+            request = replace(request, model=name, body=body)
+            self._streams.append(asyncio.create_task(self._keep_asking(request)))
+        await self._is_flowing.wait()
+        return 0 < self.unfinished() == len(self._streams) - self._known_failures
+
+    def send_no_more(self) -> None:
+        self._is_ending = True
+
+    async def wind_up(self) -> None:
+        """Records how many streams outlived the server, and closes them."""
+        if self._streams:
+            done, _ = await asyncio.wait(self._streams, timeout=_LAST_BYTES)
+            for stream in done:
+                stream.result()
+        self._deployment.record(EventKind.STRESS_DONE, unfinished=self.unfinished())
+        await cancel(self._streams)
+
+    async def _keep_asking(self, request: Request) -> None:
+        """Repeats the request until it fails, as every one has to after a fault."""
+        is_known = False
+        try:
+            while not self._is_ending:
+                result = await self._client.complete(request, self._is_flowing.set)
+                fields = result.fields
+                self._deployment.record(
+                    EventKind.REQUEST, stage="stress", engine=request.engine, **fields
+                )
+                if result.error or result.finish_reason != "length":
+                    folder = self._deployment.recorder.folder
+                    is_known = is_known_failure(request_failure(fields), self._scenario, folder)
+                    self._known_failures += is_known
+                    return
+        finally:
+            if not is_known or self.unfinished() == 1:  # else another may yet bring a token
+                self._is_flowing.set()

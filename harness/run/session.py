@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from harness.analysis.reports.attempt import Attempt
+from harness.backends.backend import Backend
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.verdict import Outcome
-from harness.run.host import HostPlacer
 from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
 from harness.run.order import Queue, QueuedCase, expected_seconds
 from harness.run.parts import parts_of
-from harness.run.placement import Placer, PreparedCase, choose_device
-from harness.run.preparer import placer_for
+from harness.run.placement import PreparedCase, backend_for, choose_device
 from harness.run.results import ResultsFolder
 from harness.run.runner import Runner
 from harness.scenario.cases import Case
@@ -19,21 +18,26 @@ from harness.scenario.settings import Settings
 
 
 class Session:
+    """One run of the harness, which its fronts use to queue and run cases."""
+
     def __init__(
-        self, settings: Settings, results: ResultsFolder | None = None, placer: Placer | None = None
+        self,
+        settings: Settings,
+        results: ResultsFolder | None = None,
+        backend: Backend | None = None,
     ) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
         self._settings = settings
         self.results = results or ResultsFolder(settings.results)
         device = choose_device(settings)
         self._runner = Runner(
-            settings, device, self.results, placer or placer_for(settings, device)
+            settings, device, self.results, backend or backend_for(settings, device)
         )
         self._preparer = self._runner.preparer
         self.run, self.give_up = self._runner.run, self._runner.give_up
 
     def for_another_process(self) -> "Session":
-        """With no connection of this one's."""
+        """Returns a session of the same run that shares no connection with this one."""
         return Session(self._settings, self.results)
 
     def begin(self, cases: Sequence[Case], in_all_shards: Sequence[str] = ()) -> None:
@@ -51,16 +55,15 @@ class Session:
         return self._runner.is_past_deadline
 
     def most_at_once(self) -> int:
-        placer = self._preparer.placer
         with suppress(MachineError):
-            return placer.most_at_once() if isinstance(placer, HostPlacer) else placer.capacity()
+            return self._preparer.backend.most_at_once()
         return 1
 
     def queue(self, cases: Sequence[Case]) -> Queue:
-        """A case that cannot start at all takes no share, and is told why when its turn comes."""
+        """Queues the cases. One that cannot start takes no share, and says why when it is run."""
         capacity, jobs = 1, []
         with suppress(MachineError):
-            capacity = self._preparer.placer.capacity()
+            capacity = self._preparer.backend.capacity()
         for number, seconds in enumerate(expected_seconds(cases, self._settings.results)):
             share = 0
             with suppress(CannotRunHere, MachineError, UsageError):
@@ -69,7 +72,7 @@ class Session:
         return Queue(jobs, capacity)
 
     def pin(self, case: Case) -> None:
-        """Resolves the case's targets for the process that will run it, which meets any error."""
+        """Resolves a case's targets before a child runs it. The child reports any error."""
         met_again = suppress(CannotRunHere, MachineError, UsageError, OSError)
         try:
             with met_again, signals_interrupt(self._runner.deadline):
@@ -89,7 +92,7 @@ class Session:
             self._preparer.prepare_part(part, prepared)
 
     def repeat(self, case: Case) -> Iterator[Attempt]:
-        """As often as the settings say. A skip would only be the same again."""
+        """Runs a case as often as --repeat and --retries say, but only once if it is skipped."""
         attempts = []
         for _ in range(self._settings.repeat):
             attempts.append(self.run(case))

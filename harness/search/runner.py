@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from harness.analysis.reports.attempt import Attempt
+from harness.backends.backend import Backend
 from harness.backends.base import Runtime
 from harness.core.errors import CannotRunHere, MachineError
 from harness.core.target import Target
 from harness.core.text import progress
 from harness.run.interrupts import signals_interrupt
-from harness.run.placement import Placer, PreparedCase, choose_device
+from harness.run.placement import PreparedCase, choose_device
 from harness.run.preparer import driver_for
 from harness.run.results import ResultsFolder
 from harness.run.session import Session
@@ -32,10 +33,10 @@ class TrialRunner:
         self,
         settings: Settings,
         results: ResultsFolder | None = None,
-        placer: Placer | None = None,
+        backend: Backend | None = None,
     ) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
-        self._session = Session(trial_settings(settings), results, placer)
+        self._session = Session(trial_settings(settings), results, backend)
         self.results = self._session.results
 
     def record_under(self, folder: Path) -> None:

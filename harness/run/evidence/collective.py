@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.gpus import Gpu
-from harness.core.plan import Allocation, Plan
+from harness.core.plan import Allocation, Plan, Readiness
 from harness.core.recording.format import EventKind, Line
 from harness.run.deployment import Deployment
 from harness.run.evidence.gpu_monitor import GpuMonitor
@@ -16,6 +16,7 @@ _IN_ALL = 150.0
 
 
 def plan_collective(plan: Plan, allocation: Allocation, ranks: int) -> Plan:
+    """Changes a case's plan so that its nodes run the all-reduce script."""
     each, nodes = ranks // len(plan.nodes), []
     for index, node in enumerate(plan.nodes):
         job = {
@@ -37,15 +38,16 @@ def plan_collective(plan: Plan, allocation: Allocation, ranks: int) -> Plan:
                 arguments={},
             )
         )
-    return replace(plan, nodes=nodes, overrides=[])
+    service = replace(plan.services[0], nodes=nodes, readiness=Readiness.OUTPUT)
+    return replace(plan, services=[service], overrides=[])
 
 
 async def run_collective(deployment: Deployment, used: list[Gpu]) -> None:
-    def hear(line: Line) -> None:
+    def on_line(line: Line) -> None:
         if text := line.text.partition(deployment.plan.report_mark)[2]:
             deployment.record(EventKind.COLLECTIVE, node=line.node, **json.loads(text))
 
-    deployment.on_line = hear
+    deployment.on_line = on_line
     await deployment.reach_nodes()
     async with GpuMonitor(deployment, used):
         deployment.spawn()
