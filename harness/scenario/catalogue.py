@@ -1,5 +1,6 @@
 """Finding scenarios by name, in the user's project and in the bundled catalogue."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,13 +13,15 @@ from harness.scenario.project import SCENARIO_SUFFIXES, Project, has_scenarios_n
 
 
 def select_cases(project: Project, names: Sequence[str]) -> list[Case]:
-    """Each name is a scenario, one case of it, a file or a folder. No names means all."""
+    """Returns the cases of the named scenarios, cases, files and folders. No names means all."""
     candidates = _files_in(project.scenario_folders)
     own = [file for file in candidates if project.owns(file)]
     bundled = _files_in([bundled_folder()])
     if not names:
         for file in sorted({*candidates} - {*own}):
-            progress(f"{file}: passed over, since it does not look like a scenario")
+            progress(
+                f"{file}: passed over, since it does not look like a scenario", logging.WARNING
+            )
         names = [str(file) for file in own or bundled]
     cases: dict[str, Case] = {}
     problems = []
