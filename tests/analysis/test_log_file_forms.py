@@ -102,6 +102,7 @@ def test_wrappers_within_wrappers_do_not_change_the_root_cause(error, rank, inne
     assert with_line(diagnose(FORMS[outer](lines))) == with_line(diagnose(clean))
 
 
+@pytest.mark.slow
 @seeded
 @given(
     st.sampled_from(list(LOGS)),
@@ -117,6 +118,7 @@ def test_chunk_boundaries_and_skimming_do_not_change_the_root_cause(name, form, 
     assert with_line(verdict) == with_line(diagnose(data))
 
 
+@pytest.mark.slow
 @seeded
 @given(ERRORS, st.permutations(range(4)), st.integers(1, 4), st.randoms(use_true_random=True))
 def test_another_interleaving_does_not_change_the_root_cause(error, order, failing, random):
@@ -181,6 +183,7 @@ def test_skimming_gives_the_whole_verdict_of_reading_every_line(busy, ending):
         assert skimmed == diagnose(log)
 
 
+@pytest.mark.slow
 def test_the_rest_of_a_long_prompt_is_still_a_prompt(busy):
     prompt = logs.logged(logs.API, 40, f"Received request 1: '{'a' * 3_000_000}{logs.ACCESS}'")
     assert diagnose([*busy, *prompt]).outcome == "passed"

@@ -82,6 +82,7 @@ PATTERNS = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(PATTERNS, st.data())
 def test_every_match_holds_one_of_the_required_words(pattern, data):

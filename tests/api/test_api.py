@@ -62,6 +62,7 @@ def test_a_mistake_is_named_before_anything_starts(bench, call, keys, words):
         call()
 
 
+@pytest.mark.slow
 def test_a_served_case_answers_and_is_judged_afterwards(bench, options):
     bench.scenario()
     with harness.serve("case", **options) as server:

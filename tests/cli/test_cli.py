@@ -60,6 +60,7 @@ def test_validate_prints_the_resolved_cases_without_secrets(bench, cli):
     assert (code, cases) == (0, [("case[eager]", "[masked]"), ("case[graph]", "[masked]")])
 
 
+@pytest.mark.slow
 def test_doctor(bench, cli, simulate_gpus):
     def statuses(*arguments):
         code, out, _ = cli("doctor", "--json", *arguments)

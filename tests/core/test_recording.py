@@ -173,6 +173,7 @@ def test_a_crashing_check_is_an_error_and_loses_no_evidence(bench, monkeypatch):
     assert events(attempt.folder, "closed")
 
 
+@pytest.mark.slow
 def test_a_signature_is_the_same_on_another_rank_and_differs_for_another_bug(bench):
     faults = ("sigkill:0:startup", "sigkill:1:startup", "abort:1:startup")
     first, second, other = (bench.run(fault).verdict.root_cause.signature for fault in faults)

@@ -26,6 +26,7 @@ def test_a_stop_under_load_finds_streams_open_on_every_engine(bench, signal, to)
     assert {r["engine"] for r in stress_requests(attempt) if r["time"] > sent["time"]} == {0, 1}
 
 
+@pytest.mark.slow
 def test_only_the_groups_signal_reaches_the_workers_of_a_deaf_server(bench):
     def survivors(to):
         attempt = bench.run("deaf-server lingers", shutdown={"to": to}, timeouts={"shutdown": 0.5})
@@ -73,6 +74,7 @@ class TestDuringStartup:
 
 
 class TestInjectedFaults:
+    @pytest.mark.slow
     @pytest.mark.parametrize("action", ["kill", "freeze"])
     def test_the_fault_itself_is_no_finding(self, bench, action):
         attempt = bench.run(fault={action: 1}, timeouts={"stall": 2}, **TP2)
@@ -113,6 +115,7 @@ class TestInjectedFaults:
         assert judge_again(folder).outcome == "error"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": 1}])
 def test_a_rank_that_somebody_else_freezes_is_named(bench, env):
     attempt = bench.run("freeze:1:load", timeouts={"stall": 3 if env else 1}, env=env, **TP2)
@@ -120,6 +123,7 @@ def test_a_rank_that_somebody_else_freezes_is_named(bench, env):
 
 
 class TestRestart:
+    @pytest.mark.slow
     def test_it_takes_the_same_gpus_and_port_under_another_name(self, bench, simulate_gpus):
         simulate_gpus(3)
         attempt = bench.run(
@@ -132,6 +136,7 @@ class TestRestart:
         assert (differing[:8], second["gpus"]) == ("harness-", attempt.manifest["gpus"])
         assert events(attempt.folder / "restart", "fault") == []
 
+    @pytest.mark.slow
     def test_a_failure_in_it_fails_the_case(self, bench):
         # The first start is stopped before it gets that far.
         attempt = bench.run(

@@ -54,6 +54,7 @@ def test_memory_topology_and_two_ranks_on_one_device(bench, simulate_gpus):
     assert (attempt.manifest["gpu_links"], attempt.manifest["driver_cuda"]) == ([link], "13.0")
 
 
+@pytest.mark.slow
 def test_an_xid_of_a_bad_access_explains_a_hang(bench, simulate_gpus):
     simulate_gpus(2)
     faults = "shows-on-gpu xid-31:1:load hang:1:load"
@@ -73,6 +74,7 @@ def test_beside_a_logged_access_it_only_supports(bench, simulate_gpus):
     assert attempt.verdict.gpus[1].events == ["Xid 31 (an access to an unmapped address)"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "faults", ["xid-79:1:load illegal-access:1:load", "ecc-1:1:load", "lost-1:1:shutdown"]
 )
@@ -99,6 +101,7 @@ def test_failing_hardware_is_an_error_and_its_gpu_leaves_the_run(bench, simulate
     )
 
 
+@pytest.mark.slow
 def test_the_runs_other_processes_learn_of_a_failed_gpu(bench, simulate_gpus):
     simulate_gpus(2)
     session = Session(bench.settings(**CUDA))

@@ -18,6 +18,7 @@ def texts(attempt):
     return {file.stem: file.read_text() for file in (attempt.folder / "stacks").iterdir()}
 
 
+@pytest.mark.slow
 def test_the_rank_that_is_stuck_is_named_before_any_signal(bench):
     attempt = bench.run("hang:2:load", parallel={"tp": 4}, timeouts=QUICK)
     assert cause(attempt) == ("hang", 2, "serving")
@@ -32,6 +33,7 @@ def test_the_rank_that_is_stuck_is_named_before_any_signal(bench):
     assert judge_again(attempt.folder) == attempt.verdict
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_has_its_python_stack_and_stays_frozen(bench):
     attempt = bench.run("freeze:1:load", timeouts=QUICK)
     assert cause(attempt) == ("hang", 1, "serving")
@@ -42,6 +44,7 @@ def test_a_frozen_rank_has_its_python_stack_and_stays_frozen(bench):
     assert all(time > events(attempt.folder, "signal")[0]["time"] for time in thaws)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("phase", "timeouts"), [("startup", {"startup": 2.5}), ("shutdown", {"shutdown": 1})]
 )
@@ -51,6 +54,7 @@ def test_in_startup_and_shutdown_too(bench, phase, timeouts):
     assert "sleep_forever (" in texts(attempt)["rank1"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_in_the_stop_leaves_its_last_stack(bench, monkeypatch):
     monkeypatch.setattr(hangs, "_FIRST_GLANCE", 0.1)
     attempt = bench.run("killed-in-stop:1:shutdown")
@@ -60,6 +64,7 @@ def test_a_rank_that_is_killed_in_the_stop_leaves_its_last_stack(bench, monkeypa
     assert not any("py-spy" in event["title"] for event in events(attempt.folder, "process"))
 
 
+@pytest.mark.slow
 def test_without_py_spy_the_verdict_stands_and_says_how_to_get_it(bench, monkeypatch):
     monkeypatch.setattr(hangs, "py_spy", lambda: "/nowhere/py-spy")
     attempt = bench.run("hang:1:load", timeouts=QUICK)

@@ -67,6 +67,7 @@ def test_a_signal_to_pytest_ends_the_whole_session(bench, number):
     assert 'errors="1"' in Path("own.xml").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_supervisor_is_an_error_and_its_family_is_still_ended(bench):
     bench.scenario(STUCK)
     harness = start(bench.command("run", "case"))

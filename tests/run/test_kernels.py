@@ -34,6 +34,7 @@ def parts(attempt):
     return {file.parent.name for file in attempt.folder.glob("*/manifest.json")}
 
 
+@pytest.mark.slow
 def test_a_rerun_with_core_dumps_names_the_kernel_under_graphs(run):
     attempt = run()
     kernel = attempt.verdict.kernel
@@ -58,6 +59,7 @@ def test_with_dumps_on_from_the_start_there_is_no_rerun_and_the_limit_holds(run)
     assert "over dump-limit" in attempt.verdict.evidence_notes[0]
 
 
+@pytest.mark.slow
 def test_where_the_driver_writes_no_dump_an_eager_rerun_shows_the_launch(run):
     attempt = run("kernel:1:load no-dump")
     kernel = attempt.verdict.kernel
@@ -70,6 +72,7 @@ def test_where_the_driver_writes_no_dump_an_eager_rerun_shows_the_launch(run):
     assert json.loads((attempt.folder / "blocking/manifest.json").read_text())["mode"] == "eager"
 
 
+@pytest.mark.slow
 def test_without_cuda_gdb_no_time_goes_on_a_dump(bench, run):
     (bench.folder / "bin/cuda-gdb").unlink()
     attempt = run()
@@ -79,6 +82,7 @@ def test_without_cuda_gdb_no_time_goes_on_a_dump(bench, run):
     assert "conda install -c conda-forge cuda-gdb" in attempt.verdict.evidence_notes[0]
 
 
+@pytest.mark.slow
 def test_reruns_that_pass_leave_the_verdict_as_it_was(bench, run):
     attempt = run("kernel:1:load kernel-once")
     assert (cause(attempt), attempt.verdict.outcome, attempt.verdict.kernel) == (
@@ -97,6 +101,7 @@ def test_the_time_for_reruns_is_kept(run):
     assert "was cut short" in attempt.verdict.evidence_notes[0]
 
 
+@pytest.mark.slow
 def test_none_with_no_time_and_one_however_often_the_case_runs(bench, run):
     assert parts(run(follow_up="0")) == set()
     (case,) = load_cases(bench.scenario("kernel:1:load"))

@@ -113,6 +113,7 @@ def test_concurrency_is_held_and_the_first_failure_ends_the_batch():
 
 
 class TestRuns:
+    @pytest.mark.slow
     def test_every_pattern_in_one_sequence(self, bench, folder):
         attempt = bench.run(load=EVERY_PATTERN, args={"api-key": "a-long-secret"})
         assert attempt.verdict.checks == ALL_PASSED
@@ -125,6 +126,7 @@ class TestRuns:
         assert sum(request["hung_up"] for request in events(attempt.folder, "request")) == 4
         assert "Bearer [masked]" in (attempt.folder / "load12.log").read_text()
 
+    @pytest.mark.slow
     def test_a_pause_is_no_stall(self, bench):
         load = [{"pattern": "waves", "waves": 2, "idle": 1.5}]
         load += [

@@ -45,6 +45,7 @@ def test_a_healthy_run_passes(bench, model, parallel, logs):
     assert is_separate == (model == "tiny-dense")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placeholder", [True, False])
 def test_a_rank_without_prompts(bench, placeholder):
     keys = {"load": {"pattern": "one_rank"}, "placeholder_prompt": placeholder}
@@ -53,6 +54,7 @@ def test_a_rank_without_prompts(bench, placeholder):
     assert requests_by_engine(attempt) == Counter({("load", 0): 8, ("placeholder", 1): placeholder})
 
 
+@pytest.mark.slow
 def test_a_threads_error_fails_it_although_all_exit_0(bench):
     attempt = bench.run("traceback:1:load", entrypoint="offline")
     assert cause(attempt) == ("python-exception", 1, "serving")
@@ -76,6 +78,7 @@ def test_a_fault_is_caught(bench, fault, expected, check):
     assert (cause(attempt), check in failed_checks(attempt)) == (expected, True)
 
 
+@pytest.mark.slow
 def test_a_long_generate_is_no_stall(bench):
     attempt = bench.run("slow-stream", entrypoint="offline", timeouts={"stall": 1})
     assert attempt.verdict.checks == ALL_PASSED

@@ -263,6 +263,7 @@ def test_the_stand_in_fits_the_load_and_says_what_it_changed(bench):
     assert attempt.manifest["overrides"] == ["quantization=awq dropped for the stand-in model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_shared", "files"), [(False, 0), (True, 1)])
 def test_compile_caches_are_private_unless_shared(bench, is_shared, files):
     _, second = (bench.run("write-caches", {"share_compile_cache": is_shared}) for _ in range(2))

@@ -44,6 +44,7 @@ def doctor(bench, capfd):
     return run
 
 
+@pytest.mark.slow
 def test_a_wrong_interface_of_the_hosts_blames_the_machine(bench, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
     attempt = bench.run("uses-torch")
@@ -64,6 +65,7 @@ def test_one_of_the_scenarios_does_not(bench, monkeypatch, hosts):
     assert (verdict.outcome, verdict.preflight.passed) == ("failed", hosts == "lo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "words"),
     [(BROKEN_GLOO, "nothing points at the machine"), ("raise ImportError", "in importing torch")],
@@ -102,6 +104,7 @@ def test_doctor_reduces_across_nodes_and_gives_the_fix(doctor, monkeypatch):
     assert "all-reduce" not in doctor("--quick")[1]
 
 
+@pytest.mark.slow
 def test_a_driver_too_old_for_the_target(bench, doctor, target, simulate_gpus, monkeypatch):
     simulate_gpus(2)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(build_libcuda(bench.folder, 12040)))

@@ -40,6 +40,7 @@ def plan(spec="python:p", image_id=None, **keys):
     return make_plan(case, target, ReadyModel("a/b", "/m", False), allocation, {})
 
 
+@pytest.mark.slow
 def test_a_keyed_server_is_asked_by_its_name_and_no_file_holds_the_key(bench, monkeypatch, capsys):
     monkeypatch.setenv("DOOR", KEY)
     write_adapter(bench.folder / "shelf/sql", NO_LAYERS, 0)

@@ -56,6 +56,7 @@ def worker_of(witness, case):
     return psutil.Process(start["pid"]).parent().parent()
 
 
+@pytest.mark.slow
 def test_the_command_fills_the_visible_gpus_and_survives_a_killed_worker(
     bench, witness, simulate_gpus, monkeypatch
 ):
@@ -122,6 +123,7 @@ def test_the_deadline_ends_the_run_with_every_case_reported(bench, witness):
     assert index["ended"]
 
 
+@pytest.mark.slow
 def test_a_retry_that_passes_leaves_the_run_red(bench):
     turn = bench.folder / "turn"
     turn.write_text("x")
@@ -153,6 +155,7 @@ def test_mistakes_in_the_options(bench, capsys, arguments, words):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_nightly_does_not_move_under_a_run(bench, site):
     publish_wheel(site / "wheels/nightly/cpu", "vllm", "0.32.0.dev1")
     (case,) = load_cases(bench.scenario())

@@ -62,6 +62,7 @@ def test_the_gpus_that_fit_are_taken(bench, simulate_gpus):
     assert "reported as affected: https://example.org/1" in describe(attempt)
 
 
+@pytest.mark.slow
 def test_a_vllms_flags_are_read_from_its_source(bench):
     bench.double = make_environment(bench.folder / "env", "0.32.0")
     package = next(bench.double.glob("lib/*/site-packages/vllm"))
@@ -157,6 +158,7 @@ class TestRepeat:
         done = execute(*bench.pytest_command("--vllm-repeat", "3"))
         assert (done.returncode, "case: failed 1 of 3" in done.stdout) == (1, True)
 
+    @pytest.mark.slow
     def test_a_bad_number_is_bad_usage(self, bench):
         done = execute(*bench.command("run", "tp1", "--repeat", "0"))
         assert (done.returncode, "from 1 to" in done.stderr) == (2, True)

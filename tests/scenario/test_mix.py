@@ -100,6 +100,7 @@ DAMAGE = [
 ]
 
 
+@pytest.mark.slow
 def test_a_sound_mix_passes_and_every_flaw_in_its_recording_fails(bench):
     attempt = run(bench)
     assert attempt.verdict.checks == ALL_PASSED
@@ -119,10 +120,12 @@ def test_a_sound_mix_passes_and_every_flaw_in_its_recording_fails(bench):
         assert expected in verdict.root_cause.message
 
 
+@pytest.mark.slow
 def test_a_control_that_takes_long_is_no_stall(bench):
     assert run(bench, "slow-answer", stall=1, mix=[{"adapter": "sql"}]).verdict.outcome == "passed"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_short_waits")
 def test_a_server_that_ignores_every_feature_fails_for_each(bench):
     attempt = run(bench, "ignores-schema no-call idle-adapter blind bad-drafts", stream=False)

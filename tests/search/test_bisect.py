@@ -114,6 +114,7 @@ def test_the_issue_shows_the_command_that_ran(entrypoint, ran, shown):
     assert bug_in(attempt, "boom", "s").command == f"{shown} --seed 0 --enforce-eager"
 
 
+@pytest.mark.slow
 def test_a_commands_exit_codes(bisect, bench, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "kept")
     command = """echo "$PYTHONPATH" >/dev/stderr
@@ -126,6 +127,7 @@ def test_a_commands_exit_codes(bisect, bench, monkeypatch):
     assert "> This may be another bug than the one at the bad end" in found.markdown
 
 
+@pytest.mark.slow
 def test_a_commands_other_failure_is_untestable_with_error(bisect):
     command = "case $VLLM_HARNESS_TARGET in a) ;; b) exit 1;; c) printf needle; exit 1;; esac"
     arguments = ("--no-install", "--versions", "a,b,c", "--confidence", "0.7")
@@ -172,6 +174,7 @@ def test_outcomes(scripted, decide, outcome, code, words):
     assert (found.first_bad is None) == bool(code)
 
 
+@pytest.mark.slow
 def test_a_mended_machine_goes_on_and_a_finished_search_runs_nothing(scripted):
     broken = scripted(lambda name: name == "f" or "error", *LABELS)
     assert (broken.runs, len(broken.tried)) == (1, 7)
@@ -196,6 +199,7 @@ def test_budgets(scripted):
     assert scripted(from_d, *LABELS, "--max-time", "0.001ms").tried == []
 
 
+@pytest.mark.slow
 def test_a_changed_script_scenario_or_variable_is_another_search(bisect, bench, monkeypatch):
     def journal(*arguments):
         return bisect(*arguments, "--versions", "0.1,0.2", "--max-time", "0.001ms").journal
@@ -253,6 +257,7 @@ def test_after_a_kill_nothing_is_left_and_no_run_is_repeated(bisect, bench, numb
     assert len((bench.folder / "runs").read_text()) == found.runs + 1
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_estimate_and_then_a_live_table(bench):
     reader, terminal = pty.openpty()
     arguments = ("--run", "test $VLLM_HARNESS_TARGET = a", *PLAIN, "--max-runs", "2")

@@ -133,6 +133,7 @@ def test_a_clone_added_later_takes_the_search_on_to_the_commit(scripted, history
     assert "`` [Core] Change `m5` | @all <b> (#1007) ``" in second.markdown
 
 
+@pytest.mark.slow
 def test_a_bug_that_a_release_branch_mended_is_not_blamed_on_the_merge_base(scripted, history):
     bug = having(history, "0.21.0", *main_from(1))
     found = scripted(bug, "--good", "0.20.0", "--bad", "0.21.0", "--repo", "clone")
@@ -141,6 +142,7 @@ def test_a_bug_that_a_release_branch_mended_is_not_blamed_on_the_merge_base(scri
     assert scripted(bug, "--bad", history["m1"], "--repo", "clone").first_bad == history["m1"]
 
 
+@pytest.mark.slow
 def test_a_fix_is_found_among_releases_and_commits(scripted, history):
     bug = having(history, "0.20.0", *main_from(0, 5))
     found = scripted(bug, "--bad", "0.20.0", "--find-fix", "--repo", "clone")
@@ -149,6 +151,7 @@ def test_a_fix_is_found_among_releases_and_commits(scripted, history):
     assert "first fixed commit" in found.markdown
 
 
+@pytest.mark.slow
 def test_a_bug_that_came_and_went_is_found_by_sampling_main(scripted, history):
     bug, ends = having(history, "m6", "m7"), ("--good", "0.20.0", "--bad", "0.21.0")
     first = scripted(bug, *ends, "--min-rate", "0.9")
@@ -163,6 +166,7 @@ def test_a_bug_that_came_and_went_is_found_by_sampling_main(scripted, history):
     assert (more.first_bad, more.code) == (history["m6"], 0)
 
 
+@pytest.mark.slow
 def test_latest_stays_put_until_the_search_has_ended(scripted, site, releases):
     def bug(name):
         return Version(name) >= Version("0.21")

@@ -112,6 +112,7 @@ def test_one_table_from_one_lease_and_its_differences_are_bisected(
     assert culprits == {"outputs": 2, "kv_cache": 1, "attention": 2, "flags": 1}
 
 
+@pytest.mark.slow
 def test_a_case_that_new_skips_is_a_regression(bench, compare, first_bad):
     bench.scenario(args={"max-num-seqs": 8}, **ONE_RANK)
     found = compare()
@@ -192,6 +193,7 @@ def test_a_base_that_moved_before_the_patch_was_laid_is_an_error(
     assert (found.code, "different builds, 0.30.0 and 0.31.0" in found.text) == (3, True)
 
 
+@pytest.mark.slow
 def test_memory_that_old_left_on_a_gpu_is_not_blamed_on_new(
     bench, compare, simulate_gpus, monkeypatch
 ):
@@ -203,6 +205,7 @@ def test_memory_that_old_left_on_a_gpu_is_not_blamed_on_new(
     assert "have not got their memory back" in found.text
 
 
+@pytest.mark.slow
 def test_a_gpu_that_has_failed_is_not_given_to_the_next_case(bench, compare, simulate_gpus):
     simulate_gpus(1)
     bench.scenario("xid-79:0:load@0.30.0", mode=["eager", "graph"], **ONE_RANK)
@@ -292,6 +295,7 @@ def test_mistakes_are_named_before_anything_is_made(bench, capsys, words, messag
     assert not (bench.folder / "results").exists()
 
 
+@pytest.mark.slow
 def test_pytest_does_not_drop_a_second_vllm(bench):
     bench.scenario()
     done = execute(*bench.pytest_command(*["--vllm", f"python:{bench.double}"] * 2))

@@ -131,6 +131,7 @@ def test_a_machine_that_slows_down_steadily_raises_no_alarm():
     assert compared(UPGRADE, *[lambda: passed(next(slowness))] * 2).outcome() == "uncertain"
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_simulation():
     assert simulation.speeds(100, 0.05, 1.0)[0]["regression"] < 0.05
     assert simulation.speeds(40, 0.05, 1.2)[0]["regression"] > 0.95

@@ -35,6 +35,7 @@ def test_set_ups_begin_with_the_scenarios_own():
     assert {one.mode for one in on_gpus} == {"eager", "graph", "piecewise", "full"}
 
 
+@pytest.mark.slow
 def test_one_server_takes_many_sequences(bench, on_double):
     found = on_double("explore", bench.scenario(), "--max-launches", 1, "--sequences", 4)
     (launch,) = found.launches

@@ -49,6 +49,7 @@ def test_a_steady_bug_is_found_wherever_it_is_and_both_ends_are_run():
     assert np.median(lengths) <= 12
 
 
+@pytest.mark.slow
 def test_a_flaky_bug_is_found_as_often_as_the_confidence_says():
     modest = Strategy(confidence=0.9, min_rate=0.05)
     answers = [search(16, 1 + n % 15, rate=0.3, strategy=modest, seed=n)[0] for n in range(90)]

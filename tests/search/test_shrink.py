@@ -113,6 +113,7 @@ def test_another_failure_is_not_the_bug(shrunk):
     )
 
 
+@pytest.mark.slow
 def test_a_flaky_bug_is_mostly_shrunk_to_the_end(shrunk):
     exact = 0
     for seed in range(10):

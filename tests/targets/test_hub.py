@@ -59,6 +59,7 @@ def test_a_gated_companion_is_an_error_before_any_device(bench, run, monkeypatch
     assert f"models--a--gated/snapshots/{COMMIT}" in logs
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_the_cpu_is_skipped(run):
     assert "give the scenario a stand_in" in run("a/huge")["reason"]
 

@@ -169,6 +169,7 @@ def test_a_commit_on_an_old_driver(bench, site, torches):
     assert len(cache.entries("environments")) == 2
 
 
+@pytest.mark.slow
 def test_a_search_never_calls_a_build_bad_for_the_driver(bench, old_driver, ask):
     names = [cuda_environment(bench.folder / cuda, cuda) for cuda in ("12.8", "13.0", "12.9")]
     command = 'case "$VLLM_HARNESS_TARGET" in *12.8*) exit 0;; esac; exit 1'

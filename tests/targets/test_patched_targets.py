@@ -64,6 +64,7 @@ def ranks_are_patched(attempt):
     return [f"patched rank {rank}" in log for rank, log in enumerate(logs)] == [True, True]
 
 
+@pytest.mark.slow
 def test_every_rank_runs_the_patch_and_every_output_says_so(bench, patch, capsys):
     file, before = patch(MARKED | {"docs/x.md": "x\n"}), contents(bench.double)
     attempt = bench.run(options={"patch": file})
@@ -78,6 +79,7 @@ def test_every_rank_runs_the_patch_and_every_output_says_so(bench, patch, capsys
     assert "no part of a running vLLM: docs/x.md" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_nothing_brings_back_the_code_of_an_editable_original(bench, clone, patch):
     """Not bytecode that is never checked, nor the working folder, nor an editable's hook."""
     file = patch({"vllm/v.py": "V = 2\n", "vllm/gone.py": None})
@@ -115,6 +117,7 @@ def test_nothing_brings_back_the_code_of_an_editable_original(bench, clone, patc
     assert workers == [WORKER, "edited = True\n"]
 
 
+@pytest.mark.slow
 def test_an_overlay_has_the_additions_is_cached_by_content_and_can_go(bench, site, patch):
     publish_wheel(site / "pypi", "helper", "2.0")
     file, before = patch(MARKED), contents(bench.double)
@@ -192,6 +195,7 @@ def propose(clone, files):
     return head
 
 
+@pytest.mark.slow
 def test_a_pull_request_is_laid_over_its_merge_base(bench, site, clone, github, patch):
     stale, start = commit(clone, {}), commit(clone, {"csrc/a.cu": "before\n"})
     github.open(7, stale, propose(clone, MARKED))
