@@ -7,7 +7,7 @@ from harness.analysis.reports.attempt import Attempt
 from harness.backends.backend import Backend
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.verdict import Outcome
-from harness.run.interrupts import DEADLINE, Interrupted, signals_interrupt
+from harness.run.interrupts import signals_interrupt, suppress_deadline
 from harness.run.order import Queue, QueuedCase, expected_seconds
 from harness.run.parts import parts_of
 from harness.run.placement import PreparedCase, backend_for, choose_device
@@ -74,13 +74,9 @@ class Session:
     def pin(self, case: Case) -> None:
         """Resolves a case's targets before a child runs it. The child reports any error."""
         met_again = suppress(CannotRunHere, MachineError, UsageError, OSError)
-        try:
-            with met_again, signals_interrupt(self._runner.deadline):
-                for vllm in (None, *(part.vllm for part in parts_of(case).values())):
-                    self._preparer.target_for(case, vllm)
-        except Interrupted as interrupt:
-            if interrupt.number != DEADLINE:
-                raise
+        with suppress_deadline(), met_again, signals_interrupt(self._runner.deadline):
+            for vllm in (None, *(part.vllm for part in parts_of(case).values())):
+                self._preparer.target_for(case, vllm)
 
     def prepare(self, case: Case) -> PreparedCase:
         """Fetches ahead of `run`, and raises what would make that a skip or an error."""

@@ -106,7 +106,8 @@ def _only_one_in(run: Path) -> Path:
     if len(chosen := failed or found) == 1:
         return chosen[0]
     listing = "".join(f"\n  {one}" for one in chosen)
-    raise UsageError(f"{run} holds {len(chosen)} recordings; name one{':' * bool(found)}{listing}")
+    choices = f":{listing}" if found else ""
+    raise UsageError(f"{run} holds {len(chosen)} recordings; name one{choices}")
 
 
 def _read(folder: Path) -> Replay:
