@@ -42,6 +42,7 @@ def check_versions(make, expected):
     assert {version: make(version).excuses() for version in expected} == expected
 
 
+@pytest.mark.slow
 def test_a_worker_without_an_engine(bench):
     attempt = bench.run("stubborn:1", nodes=2, **TP2)
     assert attempt.verdict.checks == ALL_PASSED
@@ -64,6 +65,7 @@ def test_a_worker_without_an_engine(bench):
     assert run.says(run.top(1), KILLS_ENGINES).excuses() is None
 
 
+@pytest.mark.slow
 def test_a_kill_before_vllm_would_send_one_is_not_excused(bench, monkeypatch):
     attempt = bench.run("stubborn:1", nodes=2, **TP2)
     monkeypatch.setattr(known, "_EARLIEST_KILL", EARLIEST_KILL)
@@ -77,6 +79,7 @@ def test_a_kill_before_vllm_would_send_one_is_not_excused(bench, monkeypatch):
     assert (killed_after(0.5), killed_after(4.5)) == (None, [FOLLOWER])
 
 
+@pytest.mark.slow
 def test_a_headless_node_with_an_engine_is_no_follower(bench):
     attempt = bench.run(parallel={"dp": 2, "pp": 2}, options={"share_gpu": True})
     workers = [Stop(attempt).process(f"rank{rank}") for rank in range(4)]
@@ -84,11 +87,13 @@ def test_a_headless_node_with_an_engine_is_no_follower(bench):
     assert excused == [None, [FOLLOWER], None, [FOLLOWER]]
 
 
+@pytest.mark.slow
 def test_a_stop_after_a_crash_has_no_finding(bench):
     verdict = bench.run("stubborn:1 exception:0:load", nodes=2, **TP2).verdict
     assert (verdict.known_findings, verdict.shutdown_failures) == ([], [])
 
 
+@pytest.mark.slow
 def test_the_output_task_of_an_api_server(bench):
     attempt = bench.run()
     real = recorded("cpu-0.32.0-tp2-kill1").decode().splitlines()
@@ -114,6 +119,7 @@ class TestGraphs:
         simulate_gpus(2)
         return lambda **keys: bench.run("stubborn", {"device": "cuda"}, **keys)
 
+    @pytest.mark.slow
     def test_its_versions_and_the_time_that_workers_had(self, run):
         attempt = run(parallel={"dp": 2, "ep": True})
         assert attempt.verdict.checks == ALL_PASSED
@@ -132,6 +138,7 @@ class TestGraphs:
         eager.manifest["mode"], on_cpu.manifest["device"] = "eager", "cpu"
         assert [edited.excuses() for edited in (dense, eager, on_cpu)] == [None] * 3
 
+    @pytest.mark.slow
     def test_an_engine_is_excused_only_together_with_its_worker(self, run):
         attempt = run()
         engine, worker = map(Stop(attempt).process, ("engine1", "rank1"))

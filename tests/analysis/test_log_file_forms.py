@@ -83,6 +83,7 @@ def test_every_form_gives_the_clean_logs_answer(form):
     assert kept == {name: compare(diagnose(log)) for name, log in LOGS.items()}
 
 
+@pytest.mark.slow
 @seeded
 @given(
     ERRORS,

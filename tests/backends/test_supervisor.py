@@ -99,7 +99,9 @@ def judge_with_exit_seen_last(attempt, rank):
     log = (attempt.folder / f"ranks/rank{rank}.log").read_text()
     file = attempt.folder / "events.jsonl"
     rows = [*map(json.loads, file.read_text().splitlines())]
-    exits = [row for row in rows if row["kind"] == "exit"]
+    # A rank that was still starting can miss its engine's signal, and last until the clean-up.
+    end = next(row["time"] for row in rows if row["kind"] in ("signal", "clean-up"))
+    exits = [row for row in rows if row["kind"] == "exit" and row["time"] < end]
     victim = next(row for row in exits if f"pid={row['pid']})" in log)
     victim["time"] = exits[-1]["time"] + 1e-6
     rows.sort(key=lambda row: row["time"])

@@ -47,6 +47,7 @@ def test_every_file_is_checked_before_the_first_one_runs(bench, cli):
     assert not (bench.folder / "results").exists()
 
 
+@pytest.mark.slow
 def test_list_shows_the_catalogue_until_there_are_scenarios_of_ones_own(bench, cli):
     assert "dp2_ep[control-eager]" in cli("list")[1]
     bench.scenario(description="mine")

@@ -132,10 +132,12 @@ def test_graphs_that_may_be_of_memory_profiling_are_unproven(run):
     assert run(NEWER, "profiles-graphs no-graphs reword:Available reword:cache").verdict.is_unproven
 
 
+@pytest.mark.slow
 def test_graphs_from_memory_profiling_alone_fail(run):
     assert cause(run("0.33.0", "no-graphs")) == ("wrong-topology", None, "startup")
 
 
+@pytest.mark.slow
 def test_a_bug_that_shows_is_the_verdict_and_counts_in_a_search(run):
     attempt = run(NEWER, "reword:capturing reword:generation_tokens exception:1:load")
     verdict = attempt.verdict

@@ -128,6 +128,7 @@ LIGHT |= {f"plugin.{name}" for name in ("fixture", "guard", "hooks", "scope")}
 HEAVY = {"aiohttp", "docker", "numpy", "psutil", "pydantic", "rich", "ruamel"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [[], pytest.param(["-n", "1", "serve.yaml", "scenarios", "test_a.py"], marks=pytest.mark.slow)],

@@ -145,6 +145,7 @@ def test_the_issue_fits_github_and_imports(bench, ask):
     )
 
 
+@pytest.mark.slow
 def test_ones_own_recording_is_replayed_and_compared(bench, ask, monkeypatch):
     attempt = bench.run(model="org/big", stand_in="tiny-moe")
     assert "only a failure is bundled" in ask("bundle", attempt.folder).progress
@@ -172,6 +173,7 @@ def stored(bench):
     return change
 
 
+@pytest.mark.slow
 def test_a_bundle_of_format_1_replays_on_another_vllm_and_says_so(stored, on_double):
     again = on_double("run", stored())
     assert (again.code, again.replay["shown"]) == (0, 0)

@@ -110,6 +110,7 @@ def test_a_pass_says_what_was_missing(bench, simulate_gpus, capsys):
     assert "Warning: no C compiler" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_own", [True, False])
 def test_the_doctor_only_warns(bench, site, simulate_gpus, ask, monkeypatch, is_own):
     simulate_gpus(2)
@@ -123,6 +124,7 @@ def test_the_doctor_only_warns(bench, site, simulate_gpus, ask, monkeypatch, is_
     assert ("no FlashInfer" in check["detail"]) == is_own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "outcome"),
     [

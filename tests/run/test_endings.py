@@ -17,6 +17,7 @@ def stress_requests(attempt):
     return [r for r in events(attempt.folder, "request") if r["stage"] == "stress"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signal", "to"), [("SIGTERM", "group"), ("int", "server")])
 def test_a_stop_under_load_finds_streams_open_on_every_engine(bench, signal, to):
     attempt = bench.run(shutdown={"signal": signal, "to": to, "when": "load"})
@@ -36,6 +37,7 @@ def test_only_the_groups_signal_reaches_the_workers_of_a_deaf_server(bench):
     assert (survivors("server"), survivors("group")) == (5, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "to", "outcome"),
     [
@@ -48,6 +50,7 @@ def test_only_the_groups_signal_explains_a_lost_worker(bench, faults, to, outcom
     assert bench.run(faults, shutdown={"to": to}).verdict.outcome == outcome
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_cut_short_must_say_so(bench):
     attempt = bench.run("truncates-on-stop", shutdown={"when": "load"})
     assert (cause(attempt)[0], failed_checks(attempt)) == ("request-failed", {"shutdown"})
@@ -64,6 +67,7 @@ class TestDuringStartup:
         assert list(verdict.checks.values()) == ["not-run", "not-run", "passed", "passed"]
         assert "KeyboardInterrupt" in verdict.notes[0].message
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("fault", "kind"),
         [("survivor:1", "resource-leak"), ("segfault:0:shutdown", "native-crash")],

@@ -64,6 +64,7 @@ def test_an_xid_of_a_bad_access_explains_a_hang(bench, simulate_gpus):
     assert "busy:     GPU 0 100%, GPU 1 0%" in describe(attempt)
 
 
+@pytest.mark.slow
 def test_beside_a_logged_access_it_only_supports(bench, simulate_gpus):
     simulate_gpus(2)
     attempt = bench.run("xid-31:1:load illegal-access:1:load", CUDA)

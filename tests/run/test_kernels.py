@@ -48,6 +48,7 @@ def test_a_rerun_with_core_dumps_names_the_kernel_under_graphs(run):
     assert judge_again(attempt.folder) == attempt.verdict
 
 
+@pytest.mark.slow
 def test_with_dumps_on_from_the_start_there_is_no_rerun_and_the_limit_holds(run):
     attempt = run(core_dumps=True, dump_limit=1000)
     assert (cause(attempt), parts(attempt)) == (ACCESS, set())
@@ -95,6 +96,7 @@ def test_reruns_that_pass_leave_the_verdict_as_it_was(bench, run):
     ] * 2
 
 
+@pytest.mark.slow
 def test_the_time_for_reruns_is_kept(run):
     attempt = run(follow_up="50ms")
     assert (cause(attempt), parts(attempt)) == (ACCESS, {"with-dumps"})
@@ -109,6 +111,7 @@ def test_none_with_no_time_and_one_however_often_the_case_runs(bench, run):
     assert list(map(parts, attempts)) == [{"with-dumps"}, set()]
 
 
+@pytest.mark.slow
 def test_an_access_after_a_peers_death_is_a_consequence(run):
     attempt = run("sigkill:0:load quiet-illegal-access:1:shutdown", "eager")
     assert (cause(attempt), parts(attempt)) == (("process-died", 0, "serving"), set())

@@ -172,10 +172,12 @@ class TestRuns:
         assert (cause(attempt)[0], "load" in failed_checks(attempt)) == (kind, True)
         assert words in attempt.verdict.root_cause.message
 
+    @pytest.mark.slow
     def test_limits_that_are_kept_pass(self, bench):
         load = {"limits": {"ttft": "1m", "itl": "1m", "throughput": 0.1}}
         assert bench.run(load=load).verdict.outcome == "passed"
 
+    @pytest.mark.slow
     def test_a_crash_under_a_command_is_the_cause_and_the_command_is_ended(self, bench):
         script = (
             f"import subprocess as s; s.Popen(['sleep', '99'], env={{'DOUBLE_ID': '{bench.id}'}})"

@@ -23,6 +23,7 @@ def requests_by_engine(attempt):
     return Counter((r["stage"], r["engine"]) for r in events(attempt.folder, "request"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "parallel", "logs"),
     [

@@ -44,16 +44,19 @@ def test_the_same_outputs_pass_and_others_fail(run, entrypoint):
     )
 
 
+@pytest.mark.slow
 def test_a_near_tie_ends_the_comparison_of_its_answer(run):
     verdict = run("parallel near-tie").verdict
     assert (verdict.outcome, verdict.outputs.near_ties, verdict.outputs.tokens) == ("passed", 4, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tolerance", "outcome"), [(0.5, "failed"), (1, "passed")])
 def test_the_same_token_with_another_probability(run, tolerance, outcome):
     assert run("parallel drift", tolerance=tolerance).verdict.outcome == outcome
 
 
+@pytest.mark.slow
 def test_eager_mode_as_the_reference(run, simulate_gpus):
     simulate_gpus(2)
     assert (
@@ -78,11 +81,13 @@ def test_the_vllm_under_test_is_no_reference(run, bench):
     assert "under test itself" in run("", f"python:{bench.double}").verdict.reason
 
 
+@pytest.mark.slow
 def test_a_reference_that_is_sure_of_nothing_passes_nothing(run):
     verdict = run("parallel unsure").verdict
     assert (verdict.outcome, verdict.checks["load"]) == ("error", "error")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entrypoint", ["serve", "offline"])
 def test_nan_needs_no_reference(bench, entrypoint):
     attempt = bench.run("second-engine nan", outputs=True, entrypoint=entrypoint)

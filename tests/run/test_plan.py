@@ -154,6 +154,7 @@ def test_two_machines_find_the_head_by_its_address(parallel, shown, absent):
     assert (head.needs.host, other.needs.host, planned.stand_ins) == ("n1", "n2", [])
 
 
+@pytest.mark.slow
 def test_two_nodes_on_this_host_split_its_gpus_and_say_so(bench, simulate_gpus):
     simulate_gpus(4)
     attempt = bench.run(options=CUDA, nodes=2, parallel={"tp": 4})
@@ -235,6 +236,7 @@ def test_a_cpu_build_on_a_gpu_is_an_error_before_the_launch(bench, simulate_gpus
     assert (verdict.outcome, verdict.checks["startup"]) == ("error", "not-run")
 
 
+@pytest.mark.slow
 def test_busy_and_hidden_gpus_are_left_alone(bench, simulate_gpus, monkeypatch):
     simulate_gpus(4).memory_file.write_text(str(40 << 30))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-3,0,2")

@@ -84,6 +84,7 @@ def test_a_known_good_target_decides(bench, target, flaw, outcome):
     assert options["known_good"] in attempt.verdict.preflight.summary
 
 
+@pytest.mark.slow
 def test_another_failure_in_startup_gets_no_preflight(bench):
     attempt = bench.run("exception:1:startup")
     assert (cause(attempt)[0], attempt.verdict.preflight) == ("python-exception", None)

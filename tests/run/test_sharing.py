@@ -80,6 +80,7 @@ def test_the_command_fills_the_visible_gpus_and_survives_a_killed_worker(
     assert not list(index["folder"].glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_cases_clocks_start_only_once_it_has_its_gpus(bench, simulate_gpus):
     simulate_gpus(2)
     claim = Claim(who="other", choices=["GPU-1abc"], count=1)
@@ -110,6 +111,7 @@ def test_on_the_cpu_a_case_keeps_to_its_cores(bench, monkeypatch):
     assert f"cores {cores[0]}\n" in (attempt.folder / "combined.log").read_text()
 
 
+@pytest.mark.slow
 def test_the_deadline_ends_the_run_with_every_case_reported(bench, witness):
     for name in "ab":
         bench.scenario(**witness.keys(name, 1, 600))

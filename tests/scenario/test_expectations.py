@@ -52,6 +52,7 @@ def test_a_skip_says_why_and_starts_nothing(bench, simulate_gpus, keys, options,
     assert reason in attempt.verdict.reason
 
 
+@pytest.mark.slow
 def test_the_gpus_that_fit_are_taken(bench, simulate_gpus):
     simulate_gpus(3)
     requires = {"compute_capability": 9.0, "gpu_memory": "80GB", "versions": ">=0.30"}
@@ -104,6 +105,7 @@ def test_abbreviations_and_negations_are_known_but_no_servers_flag_offline():
         fit_options(flags, {}, "0.1", OLD, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["piecewise", "full"])
 def test_a_graph_mode_is_asked_for_and_proven(bench, simulate_gpus, mode):
     simulate_gpus(2)
@@ -120,6 +122,7 @@ def test_a_graph_mode_that_is_changed_or_unproven_fails(bench, simulate_gpus, fa
     assert cause(bench.run(fault, mode=mode, options=CUDA))[0] == "wrong-topology"
 
 
+@pytest.mark.slow
 def test_a_layer_limit_leaves_the_model_as_it_is(bench):
     text = {"num_hidden_layers": 3, "layer_types": ["a", "b", "c"], "eos_token_id": [1, 2, 3]}
     (folder := bench.folder / "big").mkdir()

@@ -134,6 +134,7 @@ def test_a_commands_other_failure_is_untestable_with_error(bisect):
     assert bisect("--run", command, *arguments, "--error", "needle").candidates == ["b", "c"]
 
 
+@pytest.mark.slow
 def test_labels_output_and_secrets_stay_text(bisect, bench, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "a-long-secret")
     label = "$(touch made) `x`\\|<img src=x>\x1b[2J/../.."
@@ -234,6 +235,7 @@ def test_a_torn_journal_resumes_and_a_damaged_one_is_named(scripted):
         assert (refused.code, words in refused.progress, file.read_text()) == (2, True, content)
 
 
+@pytest.mark.slow
 def test_a_journal_of_format_1_opens(scripted):
     file = Path(scripted(from_d, *LABELS).journal)
     file.write_bytes((REPOSITORY / "fixtures/stored/journal-format-1.jsonl").read_bytes())

@@ -97,6 +97,7 @@ def test_mistakes_are_named_before_anything_runs(bisect, bench, history, argumen
     assert not (bench.folder / "results").exists()
 
 
+@pytest.mark.slow
 def test_a_case_is_picked_by_its_whole_label_first(bisect, releases):
     assert "dp2_ep[eager], dp2_ep[graph]" in bisect("dp2_ep", *ENDS).progress
     assert "fits 0 cases" in bisect("dp2_ep", "-k", "none", *ENDS).progress
@@ -112,6 +113,7 @@ def test_an_index_that_cannot_be_read_is_an_error_without_its_password(bisect, s
     assert "a-long-secret" not in found.progress
 
 
+@pytest.mark.slow
 def test_commits_run_from_the_merge_base_along_first_parents(bisect, history):
     arguments = ("--run", "x", "--estimate", "--repo", "clone")
     found = bisect(*arguments, "--good", "0.20.0", "--bad", history["r2"][:8])
@@ -120,6 +122,7 @@ def test_commits_run_from_the_merge_base_along_first_parents(bisect, history):
     assert found.candidates == [*map(history.get, main_from(4, 7))]
 
 
+@pytest.mark.slow
 def test_a_clone_added_later_takes_the_search_on_to_the_commit(scripted, history):
     bug = having(history, "0.21.0", *main_from(5))
     ends = ("--good", "0.20.0", "--bad", "0.21.0")

@@ -149,6 +149,7 @@ def test_torch_goes_by_the_wheel_not_the_driver(bench, site, torches, version, m
     assert resolve(bench, "nightly", driver).cuda == torch
 
 
+@pytest.mark.slow
 def test_a_torch_of_another_major_version_is_never_kept(bench, site, torches):
     publish_vllm(site / "pypi", "0.19.1", "12.9")
     with pytest.raises(UnavailableError, match=r"built for CUDA 12.9, but the torch .* for 13.0"):
