@@ -85,7 +85,7 @@ class CaseScheduler:
             if is_free and (job := self._queue.take()):
                 index = self._index_of(job)
                 if job.share:
-                    self._session.pin(self._cases[index])
+                    self._session.resolve_targets(self._cases[index])
                 self._running[node] = job
                 self._send(node, [index, index])
 
@@ -119,7 +119,9 @@ class CaseScheduler:
                 self._queue.waiting.append(job)
             else:
                 crashed = self._index_of(job)
-                self._session.give_up(self._cases[crashed], "the xdist worker for this case died")
+                self._session.record_dead_case(
+                    self._cases[crashed], "the xdist worker for this case died"
+                )
         self.schedule()
         return None if crashed is None else self._ids[crashed]
 

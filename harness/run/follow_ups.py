@@ -42,9 +42,9 @@ class FollowUps:
         if verdict.is_unexpected_failure and kernel_fault(verdict) and gpus:
             self._name_the_kernel(reserved, folder, verdict)
         elif failed_in_set_up(verdict):
-            self.preflight(reserved, folder, Recording(folder).manifest["nodes"][0]["env"])
+            self.try_all_reduce(reserved, folder, Recording(folder).manifest["nodes"][0]["env"])
 
-    def preflight(
+    def try_all_reduce(
         self, reserved: ReservedCase, folder: Path, env: dict[str, str] | None = None
     ) -> None:
         """Tries the plain all-reduce, and after an unexplained failure the known good vLLM's."""
@@ -89,7 +89,7 @@ class FollowUps:
         try:
             folder.mkdir()
             recording = self._launcher.record(case, folder, until)
-            with suppress_deadline(), recording as launch, launch.limit:
+            with suppress_deadline(), recording as launch, launch.interruptible:
                 work(launch)
         except OSError as error:  # a full disk must not cost the case its verdict
             progress(f"{case.id} could not be recorded: {error}")

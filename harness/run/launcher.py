@@ -16,7 +16,7 @@ from pathlib import Path
 from harness.analysis.logs.detector import Detector
 from harness.analysis.logs.roster import Roster
 from harness.analysis.logs.rules import RuleBook
-from harness.backends.backend import Reservation
+from harness.backends.backend import Reservation, gpu_count
 from harness.backends.base import Runtime
 from harness.backends.host.ports import outwait_closed_connections
 from harness.core import cache
@@ -71,7 +71,7 @@ class OpenRecording:
     manifest: Manifest  # without what only the plan says
     # Within it, a signal or the deadline raises Interrupted. The caller enters it, since it
     # raises at once after the deadline, and only a `with` of its own can then skip the block.
-    limit: AbstractContextManager[None]
+    interruptible: AbstractContextManager[None]
 
 
 class Launcher:
@@ -105,7 +105,7 @@ class Launcher:
         recorder = Recorder(folder, masker_for(case.scenario))
         recorder.write_manifest(described)
         try:
-            yield OpenRecording(recorder, described, self._limit(case, until))
+            yield OpenRecording(recorder, described, self._interruptible(case, until))
         except CannotRunHere as reason:
             recorder.event(EventKind.SKIPPED, reason=str(reason))
         except KeyboardInterrupt as interrupt:
@@ -159,7 +159,7 @@ class Launcher:
         run_then_clean_up(partial(run_collective, deployment, allocation.gpus), deployment.close)
 
     @contextmanager
-    def _limit(self, case: Case, until: float | None) -> Iterator[None]:
+    def _interruptible(self, case: Case, until: float | None) -> Iterator[None]:
         if self.is_past_deadline:
             self._preparer.share(case)  # what could never have run here is still a skip
         with signals_interrupt(min(filter(None, (self._deadline, until)), default=None)):
@@ -180,7 +180,7 @@ class Launcher:
         compiled = cache.entry_path("compile", cache.digest(build))
         allocation = replace(
             allocation,
-            gpus=allocation.gpus[: self._preparer.backend.share(case)],
+            gpus=allocation.gpus[: gpu_count(case.scenario, self._settings.share_gpu)],
             # A name of its own, so that an earlier server on this port cannot answer for it.
             served_name=f"harness-{secrets.token_hex(6)}",
             shared_compile_cache=str(compiled) if self._settings.share_compile_cache else None,

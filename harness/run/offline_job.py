@@ -77,7 +77,7 @@ def separate_engines(topology: Topology, devices: str) -> list[dict[str, str]]:
 def _batches(case: Case) -> Iterator[tuple[int | None, list[Labelled]]]:
     scenario = case.scenario
     for index, load in enumerate(scenario.load):
-        context, sent = patterns.setting_of(case, index, can_pin_engine=True), 0
+        context, sent = patterns.context_of(case, index, can_pin_engine=True), 0
         for batch in patterns.batches(load, context):
             numbered = list(enumerate(batch.requests, sent))
             sent += len(numbered)
@@ -85,7 +85,7 @@ def _batches(case: Case) -> Iterator[tuple[int | None, list[Labelled]]]:
             if numbered:
                 yield index, [(request, labels | {"number": n}) for n, request in numbered]
     if scenario.outputs:
-        pins = patterns.pins(scenario.parallel.dp, can_pin=True)
+        pins = patterns.engines_to_pin(scenario.parallel.dp, can_pin=True)
         yield None, patterns.for_outputs(scenario.outputs, pins)
 
 

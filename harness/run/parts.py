@@ -13,18 +13,18 @@ from harness.scenario.schema import Parallel
 from harness.scenario.sections import EAGER, ONE_RANK, Requires, Shutdown
 
 
-class Part(NamedTuple):
+class ExtraLaunch(NamedTuple):
     """A further launch of a case, as a changed copy of it."""
 
     case: Case
     vllm: str | None = None  # where it is not the run's own
 
 
-def parts_of(case: Case) -> dict[str, Part]:
+def parts_of(case: Case) -> dict[str, ExtraLaunch]:
     """Gives the restart and the reference that the scenario asks for, by folder name."""
     scenario, parts = case.scenario, {}
     if scenario.shutdown.restart:
-        parts[RESTART] = Part(_with_plain_end(case, RESTART))
+        parts[RESTART] = ExtraLaunch(_with_plain_end(case, RESTART))
     if scenario.outputs and scenario.outputs.reference:
         parts[REFERENCE] = _reference(case, scenario.outputs.reference)
     return parts
@@ -53,7 +53,7 @@ def _eager(case: Case) -> dict[str, Any]:
     return {"mode": "eager", "args": kept}
 
 
-def _reference(case: Case, reference: str) -> Part:
+def _reference(case: Case, reference: str) -> ExtraLaunch:
     """Gives the launch whose outputs the case's are compared with."""
     scenario, vllm = case.scenario, None
     requires = scenario.requires.model_dump(exclude_none=True, exclude={"versions", "gpus"})
@@ -69,7 +69,7 @@ def _reference(case: Case, reference: str) -> Part:
     else:
         vllm = reference
     changes["load"] = [Load(requests=1, prompt_tokens=(2, 2), output_tokens=(2, 2))]
-    return Part(_with_plain_end(case, REFERENCE, **changes), vllm)
+    return ExtraLaunch(_with_plain_end(case, REFERENCE, **changes), vllm)
 
 
 def _with_plain_end(case: Case, name: str, **changes: Any) -> Case:

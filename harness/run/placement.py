@@ -1,4 +1,4 @@
-"""Choosing a run's back end and device, and asking the back end for a case's devices."""
+"""Choosing a run's back end and device, and what a prepared case needs of that back end."""
 
 from dataclasses import dataclass
 

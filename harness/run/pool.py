@@ -41,14 +41,14 @@ def run_all(
                             show_new()
                         queue.finish(job)
                     else:
-                        session.pin(case)
+                        session.resolve_targets(case)
                         running[_start(session, case)] = job
                 if running:
                     wait([process.sentinel for process in running], timeout=1)
                 for process in [process for process in running if not process.is_alive()]:
                     queue.finish(job := running.pop(process))
                     if process.exitcode:
-                        session.give_up(cases[job.number], _cause(process.exitcode))
+                        session.record_dead_case(cases[job.number], _cause(process.exitcode))
                 show_new()
     except BaseException as stop:
         _stop(running, getattr(stop, "number", signal.SIGTERM))

@@ -29,7 +29,7 @@ from harness.core.text import progress
 from harness.run import node_checks, requirements
 from harness.run.environment import api_key_for, forwarded_variables, hub_token_for
 from harness.run.load.command import require_programs
-from harness.run.parts import Part
+from harness.run.parts import ExtraLaunch
 from harness.run.placement import PreparedCase
 from harness.run.results import ResultsFolder
 from harness.scenario.cases import Case
@@ -143,7 +143,7 @@ class Preparer:
         node_checks.check_container(case, target, model, runtime)
         return PreparedCase(case, target, runtime, model)
 
-    def prepare_part(self, part: Part, own: PreparedCase) -> PreparedCase:
+    def prepare_part(self, part: ExtraLaunch, own: PreparedCase) -> PreparedCase:
         try:
             prepared = self.prepare(part.case, part.vllm)
         except (CannotRunHere, MachineError, UsageError) as error:

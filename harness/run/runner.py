@@ -11,8 +11,8 @@ from harness.backends import local
 from harness.backends.backend import Backend
 from harness.core.kinds import Kind
 from harness.core.recording.format import (
-    CROWDED,
     EVENTS,
+    FIRST_TRY,
     FOLLOW_UPS,
     VERDICT,
     EventKind,
@@ -69,7 +69,11 @@ class Runner:
             try:
                 with ExitStack() as devices:  # they are released at the end of this block
                     folder = attempt.folder = self._new_recording(case, first_try)
-                    with interrupt.step(), launcher.record(case, folder) as launch, launch.limit:
+                    with (
+                        interrupt.step(),
+                        launcher.record(case, folder) as launch,
+                        launch.interruptible,
+                    ):
                         prepared = self.preparer.prepare(case)
                         parts = self._prepare_parts(prepared)
                         reserved = self._reserve(prepared, devices, alone=bool(first_try))
@@ -101,13 +105,17 @@ class Runner:
         folder = self.results.new_folder(case.id)
         reserved: ReservedCase | None = None
         with ExitStack() as devices:
-            with suppress_deadline(), self._launcher.record(case, folder) as launch, launch.limit:
+            with (
+                suppress_deadline(),
+                self._launcher.record(case, folder) as launch,
+                launch.interruptible,
+            ):
                 reserved = self._reserve(self.preparer.prepare(case), devices)
             if reserved:
-                self._follow_ups.preflight(reserved, folder)
+                self._follow_ups.try_all_reduce(reserved, folder)
         return Recording(folder)
 
-    def give_up(self, case: Case, cause: str) -> None:
+    def record_dead_case(self, case: Case, cause: str) -> None:
         """Lists a case whose process has died. What it had recorded is kept, and never passes."""
         attempt = self._new_attempt(case)
         attempt.verdict, attempt.folder = machine_verdict(cause), self.results.unlisted(case.id)
@@ -132,7 +140,7 @@ class Runner:
             verdict = machine_verdict("the run has not come to its end", Kind.INTERRUPTED)
             write_json(folder / VERDICT, verdict.as_json())
             if first_try:  # last, since a draft that fails is removed
-                first_try.rename(folder / CROWDED)
+                first_try.rename(folder / FIRST_TRY)
 
         return self.results.new_folder(case.id, begin)
 
@@ -147,7 +155,10 @@ class Runner:
         """Launches whichever of the restart and the reference the judge still needs."""
         for name in parts_owed(Recording(folder), self._rules):
             (folder / name).mkdir()
-            with self._launcher.record(parts[name].case, folder / name) as launch, launch.limit:
+            with (
+                self._launcher.record(parts[name].case, folder / name) as launch,
+                launch.interruptible,
+            ):
                 self._launcher.deploy(parts[name], reserved, launch)
 
     def _judge(self, attempt: Attempt, recording: Recording) -> None:
@@ -186,7 +197,7 @@ def _may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool
     """Whether all causes are files in a shared /dev/shm that no process was seen to have open."""
     launch = recording.part(verdict.part) if verdict.part else recording
     left = launch and launch.first(EventKind.LEFTOVERS)
-    if not (left and verdict.root_cause and recording.manifest.get("runtime") == "local"):
+    if not (left and verdict.root_cause and recording.manifest.get("runtime") != "docker"):
         return False
     unowned = tuple(f"/dev/shm/{file['name']} " for file in left.fields["shm"] if not file["ours"])
     causes = verdict.causes

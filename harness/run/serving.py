@@ -80,7 +80,7 @@ class ServingStages(Stages):
         """An external client goes first, so that the load shows that the server survived it."""
         if client := self.external_client:
             plan, recording = self._deployment.plan, self._deployment.recorder.folder
-            self._deployment.record(EventKind.GUEST)
+            self._deployment.record(EventKind.EXTERNAL_CLIENT)
             client.start(ServerAddress(traffic.url, plan.model_names[0], plan.api_key, recording))
             await traffic.watch_others(self._until(client.is_done))
         return await traffic.send_load()
@@ -180,7 +180,7 @@ class Stress:
     async def build_up(self) -> bool:
         """Opens the streams, and says whether tokens came without an unexpected failure."""
         engines, context = self._scenario.parallel.dp, await self._client.longest_context()
-        pins = patterns.pins(engines, self._deployment.plan.can_pin_engine)
+        pins = patterns.engines_to_pin(engines, self._deployment.plan.can_pin_engine)
         for engine in islice(cycle(pins), max(_STREAMS, 2 * engines)):
             name = self._deployment.plan.model_names[0]
             request = patterns.long_stream(engine, context)

@@ -18,7 +18,7 @@ from harness.scenario.settings import Settings
 
 
 class Session:
-    """One run of the harness, which its fronts use to queue and run cases."""
+    """One run of the harness, in which the command, pytest or the API queue and run cases."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Session:
             settings, device, self.results, backend or backend_for(settings, device)
         )
         self._preparer = self._runner.preparer
-        self.run, self.give_up = self._runner.run, self._runner.give_up
+        self.run, self.record_dead_case = self._runner.run, self._runner.record_dead_case
 
     def for_another_process(self) -> "Session":
         """Returns a session of the same run that shares no connection with this one."""
@@ -71,7 +71,7 @@ class Session:
             jobs.append(QueuedCase(number, share, seconds))
         return Queue(jobs, capacity)
 
-    def pin(self, case: Case) -> None:
+    def resolve_targets(self, case: Case) -> None:
         """Resolves a case's targets before a child runs it. The child reports any error."""
         met_again = suppress(CannotRunHere, MachineError, UsageError, OSError)
         with suppress_deadline(), met_again, signals_interrupt(self._runner.deadline):

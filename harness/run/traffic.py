@@ -38,11 +38,11 @@ from harness.run.load.counters import Counters
 from harness.run.load.patterns import (
     PatternContext,
     batches,
+    context_of,
+    engines_to_pin,
     for_outputs,
-    pins,
     predictable,
-    recounts,
-    setting_of,
+    with_token_lists,
 )
 from harness.run.load.sender import cancel, send_batch
 from harness.scenario.cases import Case
@@ -76,7 +76,7 @@ class Traffic:
         self._has_text = False
         self._last_progress = 0.0
         self._counters = Counters(client, _COUNTER_PATIENCE)
-        self.pins = pins(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
+        self.pins = engines_to_pin(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
 
     @property
     def url(self) -> str:
@@ -141,7 +141,7 @@ class Traffic:
         The load itself asks for no token ids, which would take vLLM off its usual path.
         """
         for request in list(self._to_recount):
-            for asked in recounts(request):
+            for asked in with_token_lists(request):
                 result = await self._complete(asked)
                 if result.received and result.received["listed"]:
                     break
@@ -223,7 +223,7 @@ class Traffic:
         context = await self._client.longest_context() if load.pattern == "long_prompts" else 0
         if context is None:
             raise MachineError("long_prompts needs the max_model_len that /v1/models did not give")
-        return setting_of(self._case, index, self._deployment.plan.can_pin_engine, context)
+        return context_of(self._case, index, self._deployment.plan.can_pin_engine, context)
 
     async def _send(self, request: Request, **labels: Unpack[RequestLabels]) -> bool:
         number, self._sent = self._sent, self._sent + 1

@@ -163,7 +163,7 @@ def test_nightly_does_not_move_under_a_run(bench, site):
     (case,) = load_cases(bench.scenario())
     controller = Session(bench.settings(vllm="nightly"))
     controller.begin([case])
-    controller.pin(case)
+    controller.resolve_targets(case)
     publish_wheel(site / "wheels/nightly/cpu", "vllm", "0.32.0.dev2")
     attempt = controller.for_another_process().run(case)
     assert attempt.manifest["target"]["version"] == "0.32.0.dev1"

@@ -14,7 +14,7 @@ from fixtures.slurm import private_slurm
 from harness.backends.host.leases import Lease
 from harness.cli.main import main
 from harness.nightly.runs import runs_in
-from harness.run.load.patterns import batches, setting_of
+from harness.run.load.patterns import batches, context_of
 from harness.scenario.cases import load_cases
 from harness.scenario.project import find_project
 from harness.search.compare import comparison
@@ -226,7 +226,7 @@ def test_rounds_have_new_prompts_and_fixed_ones_are_sent_once(bench):
     prompts = [
         str(request.body["prompt"])
         for index, load in enumerate(loads)
-        for batch in batches(load, setting_of(plan.case, index, False))
+        for batch in batches(load, context_of(plan.case, index, False))
         for request in batch.requests
     ]
     assert len(set(prompts)) == len(prompts) == 41

@@ -105,12 +105,12 @@ def mark_consequences(
     problems: Sequence[Problem], is_teardown: Callable[[Problem], bool] = lambda _: False
 ) -> None:
     """Marks the problems that an earlier one explains. They must be in the order of time."""
-    direct = [p for p in problems if not (p.is_consequence or p.is_second_hand)]
+    direct = [p for p in problems if not (p.is_consequence or p.is_relayed)]
     earliest = direct[0].time if direct else float("inf")
     has_own_lines = any(problem.is_on_a_rank for problem in direct)
     history = _CrashHistory()
     for problem in problems:
-        if problem.is_second_hand and (has_own_lines or earliest <= problem.time + _SAME_INSTANT):
+        if problem.is_relayed and (has_own_lines or earliest <= problem.time + _SAME_INSTANT):
             problem.is_consequence = True
         problem.follows_a_death = history.has_lost_a_peer_of(problem)
         problem.is_consequence = problem.is_consequence or history.explains(
@@ -154,7 +154,7 @@ def _can_cause(cause: Problem, problem: Problem) -> bool:
     is_stopping = cause.is_fatal or cause.is_machine or cause.kind in OF_A_HANG
     if is_stopping:
         return cause.time <= problem.time + _SEEN_LATE
-    return problem.is_second_hand and signature(cause) == signature(problem)
+    return problem.is_relayed and signature(cause) == signature(problem)
 
 
 class _CrashHistory:
@@ -170,7 +170,7 @@ class _CrashHistory:
 
         With peer access, a rank's kernels read the memory of the others.
         """
-        if access.kind is not Kind.ILLEGAL_MEMORY_ACCESS or access.is_second_hand:
+        if access.kind is not Kind.ILLEGAL_MEMORY_ACCESS or access.is_relayed:
             return False
         return any(d.time < access.time and d.process is not access.process for d in self._deaths)
 

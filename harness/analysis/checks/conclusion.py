@@ -213,7 +213,7 @@ def _stack_first(group: Sequence[Problem]) -> Sequence[Problem]:
     if first and first.form is FindingForm.LINE and first.is_logged and first.torch_rank is None:
         for problem in group:
             is_traceback = problem.finding and problem.finding.form is FindingForm.TRACEBACK
-            if is_traceback and problem.process is first.process and not problem.is_second_hand:
+            if is_traceback and problem.process is first.process and not problem.is_relayed:
                 return [problem, *(other for other in group if other is not problem)]
     return group
 

@@ -233,7 +233,7 @@ def _precedes_engines_error(exit: Exit, run: RecordedRun, errors: list[Problem])
     """Whether an engine that failed to start stopped this worker before it logged why."""
     if exit.process.role is not Role.WORKER or exit.code not in _ORDERLY_EXITS:
         return False
-    own = (e for e in errors if e.is_fatal and not (e.is_consequence or e.is_second_hand))
+    own = (e for e in errors if e.is_fatal and not (e.is_consequence or e.is_relayed))
     of_engines = (e for e in own if e.process and e.process.role is Role.ENGINE)
     return run.ready == math.inf and any(e.time >= exit.time for e in of_engines)
 

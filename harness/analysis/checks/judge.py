@@ -27,7 +27,7 @@ from harness.analysis.checks.stacks import add_hang, compile_notes
 from harness.analysis.checks.starvation import blame_starvation
 from harness.analysis.logs.rules import RuleBook
 from harness.core.kinds import Kind
-from harness.core.recording.format import COMBINED_LOG, CROWDED, REFERENCE, RESTART, EventKind
+from harness.core.recording.format import COMBINED_LOG, FIRST_TRY, REFERENCE, RESTART, EventKind
 from harness.core.recording.reader import Recording
 from harness.core.verdict import Check, KnownFinding, Outcome, Status, Verdict, machine_verdict
 from harness.scenario.mix import controls_of
@@ -66,9 +66,9 @@ def judge(recording: Recording, rules: RuleBook) -> Verdict:
     verdict = _judge_launch(recording, rules, reference if is_sound else None)
     gpus.add_reruns(verdict, recording, lambda rerun: _judge_launch(rerun, rules))
     verdict = with_preflight(verdict, recording)
-    if recording.part(CROWDED):
+    if recording.part(FIRST_TRY):
         verdict.evidence_notes.append(
-            f"A first launch beside other cases ended with a file in /dev/shm: see {CROWDED}/"
+            f"A first launch beside other cases ended with a file in /dev/shm: see {FIRST_TRY}/"
         )
     owed = missing_parts(recording, verdict)
     if RESTART in owed:

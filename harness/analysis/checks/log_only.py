@@ -235,7 +235,7 @@ def triage(
             problem.is_fatal = finding.ends_process
         elif not _is_a_wait(problem):  # vLLM does not stop itself over one
             broken.add(finding.moment.server)
-        problem.is_second_hand |= finding.form is FindingForm.BARE
+        problem.is_relayed |= finding.form is FindingForm.BARE
         problem.is_consequence |= finding.form is FindingForm.CUT_OFF
         problems.append(problem)
     _trust_first_relay(problems)
@@ -297,11 +297,11 @@ def _with_abandoned_hang(problems: list[Problem], timeline: Timeline) -> list[Pr
 def _trust_first_relay(problems: Sequence[Problem]) -> None:
     """Prefers a worker's error, as its engine repeats it, to those of peers that then miss it."""
     causes = [problem for problem in problems if not problem.is_consequence]
-    own = [problem for problem in causes if not problem.is_second_hand]
+    own = [problem for problem in causes if not problem.is_relayed]
     first = causes[0].finding if causes else None
     is_telling = first and first.is_relayed and first.is_fatal and first.kind not in _OF_A_PEER
     if is_telling and own and all(problem.kind in _OF_A_PEER for problem in own):
-        causes[0].is_second_hand = False
+        causes[0].is_relayed = False
 
 
 def _in_order(problems: Sequence[Problem]) -> list[Problem]:

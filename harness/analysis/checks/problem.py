@@ -27,7 +27,7 @@ class Problem:
     excerpt: list[tuple[int, str]] = field(default_factory=list)
     finding: Finding | None = None
     is_consequence: bool = False  # another problem explains it
-    is_second_hand: bool = False  # it repeats an error whose own lines would say more
+    is_relayed: bool = False  # it repeats an error whose own lines would say more
     is_fatal: bool = False  # the server cannot have survived it
     is_machine: bool = False
     follows_a_death: bool = False  # of a peer, whose memory it may have touched
@@ -45,7 +45,7 @@ class Problem:
             finding.excerpt,
             finding,
             is_consequence=finding.is_consequence,
-            is_second_hand=finding.is_relayed,
+            is_relayed=finding.is_relayed,
             is_fatal=finding.is_fatal,
             is_machine=bool(finding.rule and finding.rule.machine),
         )

@@ -43,7 +43,7 @@ DUMPS = "dumps"
 # Folders within a recording, each a recording itself.
 RESTART = "restart"
 REFERENCE = "reference"
-CROWDED = "crowded"
+FIRST_TRY = "crowded"
 WITH_DUMPS = "with-dumps"
 BLOCKING = "blocking"
 PREFLIGHT = "preflight"
@@ -634,7 +634,9 @@ class EventKind:
     LISTENING = TypedKind("listening", ListeningFields)  # our server answers, but may not work
     ENGINES = TypedKind("engines", EnginesFields)  # the proof that each DP engine works
     READY = TypedKind("ready", NoFields)  # the startup is over
-    GUEST = TypedKind("guest", NoFields)  # a program sends requests, which are not recorded
+    EXTERNAL_CLIENT = TypedKind(
+        "guest", NoFields
+    )  # a program sends requests, which are not recorded
     REQUEST = TypedKind("request", RequestFields)  # when it has ended
     PATTERN_DONE = TypedKind(
         "pattern-done", PatternDoneFields

@@ -152,13 +152,13 @@ class Standalone:
         case, version = self.replay.case, self.replay.manifest["target"]["version"]
         scenario, answered = case.scenario, self.recording.all(EventKind.REQUEST)
         can_pin = scenario.parallel.dp > 1 and has(version, Feature.DP_RANK_HEADER)
-        pins = patterns.pins(scenario.parallel.dp, can_pin)
+        pins = patterns.engines_to_pin(scenario.parallel.dp, can_pin)
         yield Batch([patterns.probe(scenario.load, pin) for pin in pins])
         asked = scenario.flags.get("max-model-len")
         context = asked if type(asked) is int else context_for(case)
         for index, load in enumerate(scenario.load):
             sent = sum(event.fields.get("pattern") == index for event in answered)
-            for batch in patterns.batches(load, patterns.setting_of(case, index, can_pin, context)):
+            for batch in patterns.batches(load, patterns.context_of(case, index, can_pin, context)):
                 most = sent + load.concurrency if batch.duration else None  # a soak has no end
                 yield Batch(islice(batch.requests, most), batch.concurrency)
 

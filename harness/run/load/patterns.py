@@ -43,7 +43,7 @@ class PatternContext:
     longest_context: int = 0
 
 
-def setting_of(case: Case, index: int, can_pin_engine: bool, context: int = 0) -> PatternContext:
+def context_of(case: Case, index: int, can_pin_engine: bool, context: int = 0) -> PatternContext:
     """Gives a pattern's context, which is the same with and without a server."""
     own = case.scenario.load[index].seed
     seed = f"{case.scenario.seed}/{index}" if own is None else str(own)
@@ -59,7 +59,7 @@ def probe(loads: Sequence[Load], engine: int | None) -> Request:
     return Request(body, engine=engine)
 
 
-def pins(engines: int, can_pin: bool) -> list[int | None]:
+def engines_to_pin(engines: int, can_pin: bool) -> list[int | None]:
     """Gives the DP rank to name in one request to each engine, or None where that cannot be."""
     return [engine if can_pin else None for engine in range(engines)]
 
@@ -76,7 +76,7 @@ def predictable(engine: int | None) -> Request:
     return Request(_body(_REFRAIN, _REFRAIN_TOKENS), engine=engine)
 
 
-def recounts(request: Request) -> list[Request]:
+def with_token_lists(request: Request) -> list[Request]:
     """Gives the request with its tokens listed: by their ids or, before 0.10.2, by logprobs."""
     logprobs = {"logprobs": True, "top_logprobs": 1} if "messages" in request.body else {}
     return [
@@ -126,7 +126,7 @@ def batches(load: Load, context: PatternContext) -> Iterator[Batch]:
         case "one_rank":
             yield Batch([replace(new(), engine=load.dp_rank) for _ in numbers])
         case "sweep":
-            engines = pins(context.engines, context.can_pin_engine)
+            engines = engines_to_pin(context.engines, context.can_pin_engine)
             for size in load.sizes:
                 yield Batch([replace(new(), engine=pin) for _ in range(size) for pin in engines])
         case "long_prompts":
