@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -19,6 +20,8 @@ _SCENARIOS = "a scenario's name, one case such as 'dp2_ep[eager]', a file or a f
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a subcommand, and turns its errors into a message and an exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the letters of a log
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(argv)
     module, function = options.handler
     try:

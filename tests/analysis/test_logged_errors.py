@@ -110,12 +110,14 @@ def test_a_refused_request_is_no_excuse_where_vllm_dies_of_it(run):
 @pytest.mark.parametrize(
     ("status", "outcome"), [("400 Bad Request", "passed"), ("500 Internal Server Error", "failed")]
 )
-def test_an_error_that_is_answered_with_500_was_no_bad_request(status, outcome):
+def test_an_error_that_is_answered_with_500_was_no_bad_request(status, outcome, tmp_path):
     frames = ["vllm/entrypoints/openai/serving_completion.py:create_completion"]
     error = logs.logged(logs.API, 9, *traceback("ValueError: no such shape", frames), level="ERROR")
     answer = ANSWERED.replace("200 OK", status)
     for lines in ([*error, answer], [answer, *error]):
-        assert diagnose([*started(), *lines, ANSWERED]).outcome == outcome
+        for end in ("\n", "\r"):
+            (log := tmp_path / "log").write_text(end.join([*started(), *lines, ANSWERED, ""]))
+            assert diagnose_files(log).outcome == outcome
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 
 from harness.cli.main import main
 from tests.plugin.test_plugin import KNOWN
+from tests.support import COMMAND, execute
 
 
 @pytest.fixture
@@ -111,3 +112,10 @@ def test_two_cases_of_one_name_are_refused(bench, cli):
     code, _, err = cli("list")
     assert code == 2
     assert "both have case" in err
+
+
+def test_an_ascii_locale_escapes_what_it_cannot_print(bench, monkeypatch):
+    scenario = bench.scenario(description="Zo\u00eb's model")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = execute(COMMAND, "list", scenario)
+    assert (done.returncode, r"Zo\xeb's model" in done.stdout) == (0, True), done.stderr

@@ -250,7 +250,8 @@ def _was_no_refusal(finding: Finding, errors_500: Sequence[Finding]) -> bool:
     if finding.rule is None or finding.rule.name != "bad-request":
         return False
     return any(
-        answer.line - finding.line == 1 or finding.moment.order - answer.moment.order in (1, 2)
+        answer.line - finding.line in (0, 1)  # lines that end in a bare CR share their number
+        or finding.moment.order - answer.moment.order in (1, 2)
         for answer in errors_500
     )
 
