@@ -237,7 +237,8 @@ def test_empty_answers_fail_but_tokens_without_text_pass(bench):
 @pytest.mark.slow
 class TestOwnClient:
     @pytest.mark.parametrize(
-        ("fault", "words"), [("http-500", "HTTP 5xx"), ("stream-error", "finish reason error")]
+        ("fault", "words"),
+        [("http-500", "HTTP 5xx or an internal error"), ("stream-error", "finish reason error")],
     )
     def test_the_counters_show_errors_without_an_access_log(self, bench, fault, words):
         root = bench.run(fault, load=client({}, LOAD, LOAD)).verdict.root_cause

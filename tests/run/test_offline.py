@@ -12,6 +12,7 @@ SCRIPT = """
 import sys, time
 import vllm
 llm = vllm.LLM(sys.argv[1], tensor_parallel_size=int(sys.argv[2]))
+time.sleep(0.3)  # or the double fails before the harness has read that it is up
 llm.generate(["a"], [vllm.SamplingParams(max_tokens=2)])
 """
 FORGIVING = (
