@@ -65,7 +65,8 @@ def run_rank(rank: int) -> None:
             report(rank=rank, peers=_peers(torch, local))
         dist.barrier()
         report(rank=rank, step="done")
-        time.sleep(0.5 * (rank == 0))  # it holds the store
+        if rank == 0:
+            time.sleep(0.5)  # it holds the store
     except Exception as error:
         traceback.print_exc()
         report(rank=rank, error=f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
