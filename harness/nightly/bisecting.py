@@ -30,7 +30,7 @@ from harness.search.bisect.conclusion import Conclusion
 from harness.search.bisect.report import failures_of_the_good, headline, issue_text
 from harness.search.strategy import SearchOutcome
 from harness.search.subjects import BugFilter, CaseSubject
-from harness.search.trial import Bug
+from harness.search.trial import Bug, count_runs
 from harness.targets.names import is_commit, short
 
 _UNFINISHED = (
@@ -120,7 +120,7 @@ class Searcher:
             subject=commit.subject if commit else None,
             candidates=found.suspects if found.bug and not found.culprit else [],
             confidence=found.stage.answer.confidence,
-            runs=len(found.runs),
+            runs=count_runs(found.runs),
             changed_packages=[change.package for change in found.changes or ()],
             other_failures=[
                 f"{short(name)} counts as good, but fails in {share}: {text}"

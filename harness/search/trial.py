@@ -59,7 +59,11 @@ class CandidateBuild:
 
 @dataclass(frozen=True)
 class Trial:
-    """One attempt to reproduce the bug on one candidate."""
+    """One attempt to reproduce the bug on one candidate, which is one launch of its server.
+
+    A server that stays healthy can get several loads. Each is a run, `result` is that of the last,
+    and those before it were clean.
+    """
 
     candidate: str
     result: TrialResult
@@ -73,6 +77,9 @@ class Trial:
     build: CandidateBuild | None = None
     others: list[OtherFailure] = field(default_factory=list)
     is_unproven: bool = False  # vLLM did not show that it ran as the scenario asks
+    loads: int = 1
+    load_seconds: float | None = None  # of all its loads, without the start and the stop
+    is_borrowed: bool = False  # it was run for another purpose, such as a night, and cost nothing
 
     @property
     def other_failures(self) -> list[OtherFailure]:
@@ -85,8 +92,30 @@ class Trial:
 
     @property
     def is_run(self) -> bool:
-        """Whether it counts against `--max-runs`, which an error of the machine does not."""
+        """Whether the candidate was put to the test, which an error of the machine prevents."""
         return self.has_run and self.result is not TrialResult.ERROR
+
+    @property
+    def hits(self) -> int:
+        """The number of its runs that showed the bug."""
+        return int(self.result is TrialResult.REPRODUCED)
+
+    @property
+    def misses(self) -> int:
+        """The number of its runs that were clean."""
+        if not self.is_run:
+            return 0
+        return self.loads if self.result is TrialResult.CLEAN else self.loads - 1
+
+
+def own_launches(trials: Iterable[Trial]) -> list[Trial]:
+    """Returns the trials that the search itself has paid for."""
+    return [trial for trial in trials if trial.is_run and not trial.is_borrowed]
+
+
+def count_runs(trials: Iterable[Trial]) -> int:
+    """Counts the runs that the search itself has paid for."""
+    return sum(trial.loads for trial in own_launches(trials))
 
 
 @dataclass

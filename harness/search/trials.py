@@ -4,7 +4,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -29,7 +29,7 @@ from harness.search.belief import TRIES
 from harness.search.runner import Budget
 from harness.search.strategy import SearchOutcome
 from harness.search.subjects import BugFilter
-from harness.search.trial import Bug, Trial, TrialResult
+from harness.search.trial import Bug, Trial, TrialResult, count_runs
 
 JOURNAL_FORMAT = 1
 _FILE = "journal.jsonl"
@@ -62,7 +62,17 @@ class Journal:
     def announce(self) -> None:
         progress(f"Journal: {self.file}")
         if self.trials:
-            progress(f"Resuming after {counted(len(self.trials), 'run')}")
+            progress(f"Resuming after {counted(count_runs(self.trials), 'run')}")
+
+    def borrow(self, trials: Iterable[Trial]) -> None:
+        """Adds the evidence of runs that were made elsewhere, each recording only once."""
+        had = len(self.trials)
+        for trial in trials:
+            is_new = all(trial.recording != other.recording for other in self.trials)
+            if is_new and trial.result in (TrialResult.REPRODUCED, TrialResult.CLEAN):
+                self.add(replace(trial, is_borrowed=True))
+        if added := len(self.trials) - had:
+            progress(f"Starting from {counted(added, 'earlier run')}")
 
     def add(self, trial: Trial) -> None:
         fields = self._masked(_TRIAL.dump_python(trial, mode="json", exclude_none=True))
@@ -208,7 +218,7 @@ class Trials:
         # One candidate can be at fault itself. When the next fails too, it is the machine.
         if self._errors_in_a_row >= 2 * TRIES:
             return SearchOutcome.ERROR
-        if not self._budget.allows_another(len(self.runs), self.typical_seconds):
+        if not self._budget.allows_another(count_runs(self.so_far), self.typical_seconds):
             return SearchOutcome.OUT_OF_BUDGET
         return None
 

@@ -1,5 +1,6 @@
 """A whole bisection: its journal, its releases, and then the commits between the last two."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from harness.search.bisect.stage import (
 )
 from harness.search.strategy import SearchAnswer, SearchOutcome, Strategy, typical_cost
 from harness.search.subjects import BugFilter, Subject
+from harness.search.trial import Trial
 from harness.search.trials import Journal, journal_folder, move_journal, open_journal
 from harness.targets import wheels
 from harness.targets.names import revision_of, short
@@ -66,7 +68,8 @@ class Bisection:
     def estimate(self) -> Estimate:
         return self._announce(self._first_candidates(), self._strategy, 0.0)
 
-    def run(self, is_fresh: bool) -> Conclusion:
+    def run(self, is_fresh: bool, known: Sequence[Trial] = ()) -> Conclusion:
+        """`known` are runs that were made elsewhere. They are evidence, and cost nothing."""
         options, folder = self._options, self._folder()
         # An earlier release left a command's secrets in the name, before the same digest.
         earlier_name = next(folder.parent.glob(f"*-{folder.name.rpartition('-')[2]}"), None)
@@ -78,6 +81,7 @@ class Bisection:
             candidates = self._pinned_candidates(journal, candidates)
             journal.announce()
             earlier = len(journal.trials)
+            journal.borrow(known)
             trials = BuildTrials(
                 options, self._subject, self._bug_filter, self._settings, journal, self._repo
             )

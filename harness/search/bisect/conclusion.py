@@ -15,7 +15,9 @@ from harness.search.trial import (
     OtherFailureCount,
     Trial,
     TrialResult,
+    count_runs,
     other_failures,
+    own_launches,
 )
 from harness.search.trials import Journal
 from harness.targets.names import REPOSITORY, is_commit, revision_of
@@ -105,9 +107,9 @@ class Conclusion:
 
     def counts(self, name: str) -> tuple[int, int]:
         """Returns the number of runs that showed the bug, and of all that could have."""
-        results = [trial.result for trial in self.runs if trial.candidate == name]
-        shown = results.count(TrialResult.REPRODUCED)
-        return shown, shown + results.count(TrialResult.CLEAN)
+        own = [trial for trial in self.runs if trial.candidate == name]
+        shown = sum(trial.hits for trial in own)
+        return shown, shown + sum(trial.misses for trial in own)
 
     def why_untested(self, name: str) -> str | None:
         """Returns why a candidate's last trial gave no evidence, if it gave none."""
@@ -173,7 +175,8 @@ class Conclusion:
             "first_good": self.culprit if is_fix else None,
             "last_bad": older if is_fix else None,
             "confidence": self.stage.answer.confidence,
-            "runs": len(self.runs),
+            "runs": count_runs(self.runs),
+            "launches": len(own_launches(self.runs)),
             "candidates": [] if self.culprit else self.suspects,
             "releases": self.releases,
             "error": bug and {"summary": bug.summary, "signature": bug.signature},

@@ -12,7 +12,7 @@ from harness.scenario.options import OPTIONS
 from harness.search.bisect.candidates import target_of
 from harness.search.bisect.conclusion import Conclusion, PackageChange
 from harness.search.strategy import SearchOutcome
-from harness.search.trial import IF_STRICT, TrialResult
+from harness.search.trial import IF_STRICT, TrialResult, count_runs, own_launches
 from harness.targets.names import COMMUNITY, release_of, short
 
 _MOST_WARNED_OF = 4
@@ -69,7 +69,7 @@ def headline(found: Conclusion) -> str:
 def failures_of_the_good(found: Conclusion) -> Iterator[tuple[str, str, str]]:
     """Yields a good candidate, its share of failing runs, and the failure, as plain text."""
     for name in found.good_but_failing:
-        runs = counted(sum(trial.candidate == name for trial in found.runs), "run")
+        runs = counted(sum(t.loads for t in found.runs if t.candidate == name), "run")
         yield from ((name, f"{x.runs} of {runs}", x.summary) for x in found.other_failures(name))
 
 
@@ -208,11 +208,15 @@ def _facts(found: Conclusion) -> Iterator[tuple[str, str]]:
         )
     if found.settings.patch:
         yield "Patch on every candidate", code(found.settings.patch.parent.name)
-    trials = found.journal.trials
-    cost = f"{counted(len(found.runs), 'run')} in {duration(sum(t.seconds for t in trials))}"
+    trials = [trial for trial in found.journal.trials if not trial.is_borrowed]
+    runs, launches = count_runs(trials), len(own_launches(trials))
+    cost = counted(runs, "run") + (f" on {counted(launches, 'server')}" if launches < runs else "")
+    cost += f" in {duration(sum(t.seconds for t in trials))}"
     if not found.options.no_install:
         cost += f", and {duration(sum(t.fetch_seconds for t in trials))} of waiting for builds"
     yield "Cost", cost
+    if borrowed := len(found.journal.trials) - len(trials):
+        yield "Also counted", counted(borrowed, "earlier run")
 
 
 def _candidate(found: Conclusion, name: str) -> str:

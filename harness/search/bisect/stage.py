@@ -20,7 +20,7 @@ from harness.search.bisect.candidates import BisectOptions, Candidates, Reposito
 from harness.search.runner import Budget, trial_settings
 from harness.search.strategy import SearchAnswer, SearchOutcome, Strategy
 from harness.search.subjects import BugFilter, Subject
-from harness.search.trial import Trial, TrialResult, other_failures
+from harness.search.trial import Trial, TrialResult, count_runs, other_failures
 from harness.search.trials import Journal, Trials
 from harness.targets.eviction import evictable, keep_under
 from harness.targets.names import is_commit, short
@@ -211,7 +211,7 @@ def search_candidates(
         likely_next = [names[index] for index in _likely_next(names, step, strategy, evidence)]
         trial = trials.run_trial(names[step], may_learn=step > 0, likely_next=likely_next)
         evidence.add(trial)
-        display.report(trial, len(trials.runs))
+        display.report(trial, count_runs(trials.so_far))
 
     # What the machine kept from running was not shown to be untestable.
     in_doubt = {
@@ -245,7 +245,7 @@ def sample_commits(
         display.show(names, evidence, trials.so_far, running=order[0])
         trial = trials.run_trial(names[order[0]], True, [names[index] for index in order[1:2]])
         evidence.add(trial)
-        display.report(trial, len(trials.runs))
+        display.report(trial, count_runs(trials.so_far))
 
 
 def _ever_finer(first: int, last: int) -> Iterator[int]:
