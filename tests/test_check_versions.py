@@ -41,6 +41,18 @@ class Adapters:
     max_loras: int = Field(default=1)
     kind: Kinds = "auto"
 """,
+    "vllm/config/model.py": """
+class ModelConfig:
+    def verify(self):
+        if total_num_attention_heads % tensor_parallel_size != 0:
+            raise ValueError
+        if parallel_config.enable_expert_parallel:
+            self._verify_with_expert_parallelism()
+        if envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN:
+            pass
+        else:
+            raise ValueError
+""",
     "vllm/engine/arg_utils.py": """
 of_adapters = get_kwargs(Adapters)
 group.add_argument("--max-loras", **of_adapters["max_loras"])
@@ -151,6 +163,9 @@ def test_each_difference_is_named(publish, capsys):
         ("'--cpu-distributed", "'--gloo"): "harness says that it has the timeout --cpu-distributed",
         ("socket, timeout", "socket, cancel"): "harness says that it has the cause of follower-",
         (".stop_requested", ".dead"): "source says that it has the cause of engine-dead-error",
+        ("size != 0:", "size != 0 and not pads:"): "harness says that it refuses heads",
+        ("if parallel_config", "if strict and parallel_config"): "harness says that it refuses EP",
+        ("ALLOW_LONG", "REFUSE_LONG"): "harness says that it refuses a max-model-len",
         ("<3.15", "<3.16"): "source says that it runs on Python 3.15",
         ("setup_server(): pass", "setup_server(): signal.signal(signal.SIGTERM, stop)"): (
             "source says that with several API servers"

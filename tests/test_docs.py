@@ -123,7 +123,7 @@ def test_every_key_pattern_and_kind_is_on_its_page():
 
 
 def test_every_command_option_and_setting_is_on_its_page():
-    shared = {f"--{option.name}" for option in OPTIONS} | {"--json", "--version"}
+    shared = {f"--{option.name}" for option in OPTIONS} | {"--json", "--version", "-v"}
     assert missing(shared, "options", "running") == []
     (commands,) = [action.choices for action in _parser()._actions if action.choices]
     assert missing(commands, "running") == []

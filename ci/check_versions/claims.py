@@ -11,7 +11,7 @@ from ci.check_versions.release import Release
 from ci.check_versions.texts import HOLE
 from ci.check_versions.wording import Wordings, filled
 from harness.analysis.checks.known import known_flaws
-from harness.core.compat import flags, markers, options, prefixes
+from harness.core.compat import flags, markers, model_config, options, prefixes
 from harness.core.compat.timeouts import INNER_TIMEOUTS
 from harness.core.compat.versions import (
     Feature,
@@ -99,6 +99,7 @@ def claims_about(release: Release, said: Wordings) -> Iterator[Claim]:
     yield from _markers(release, said)
     for topic in (_prefixes, _flags, _defaults, _launches, _timeouts, _renamings, _pythons):
         yield from topic(release)
+    yield from _refusals(release)
     for flaw in known_flaws():
         is_excused = in_range(release.version, flaw.versions)
         yield Claim(f"it has the cause of {flaw.name}", is_excused, _CAUSES[flaw.name](release))
@@ -249,6 +250,31 @@ def _renamings(release: Release) -> Iterator[Claim]:
     for pair in (*options.RENAMED, options.OPPOSITES):
         is_there = any(name.partition(".")[0] in release.flags for name in pair)
         yield Claim(f"it has --{pair[0]} or --{pair[1]}", True, is_there)
+
+
+def _refusals(release: Release) -> Iterator[Claim]:
+    """Checks that vLLM makes each refusal of compat/model_config.py, and under no condition."""
+    in_method, allowed = r"\n {8}", model_config.ALLOW_LONG
+    for what, is_refused, code in (
+        (
+            "heads that TP does not divide",
+            True,
+            in_method + r"if total_num_attention_heads % tensor_parallel_size != 0:\s+raise",
+        ),
+        (
+            "EP without experts",
+            has(release.version, Feature.EXPERT_PARALLEL),
+            in_method
+            + r"if parallel_config.enable_expert_parallel:\s+self._verify_with_expert_par",
+        ),
+        (
+            f"a max-model-len beyond the context without {allowed}",
+            True,
+            rf"if envs.{allowed}:\n(?:.+\n){{1,4}} +else:\s+raise ValueError",
+        ),
+    ):
+        shown = release.has_code(code, "config.py", "config/*.py")
+        yield Claim(f"it refuses {what}", is_refused, shown)
 
 
 def _pythons(release: Release) -> Iterator[Claim]:

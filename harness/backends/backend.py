@@ -82,6 +82,14 @@ class Backend(ABC):
     def reserve(self, needs: CaseNeeds) -> AbstractContextManager[Reservation]:
         """Waits for devices that are not in `quarantine`, and holds them until the block ends."""
 
+    def preview(self, case: Case) -> tuple[Allocation, str | None]:
+        """Returns an allocation like that of `reserve`, and any command that would ask for it."""
+        count = gpu_count(case.scenario, self.settings.share_gpu) if self.device == "cuda" else 0
+        gpus = [Gpu(n, f"gpu-{n}", "not chosen yet", 0, "", "") for n in range(count)]
+        cores = list(range(case.scenario.parallel.topology.world_size))
+        ports = [20000, 20001, 20002]
+        return Allocation(self.device, gpus, cores, ports, "", self.settings.share_gpu), None
+
     @classmethod
     def default_device(cls) -> str:
         """Returns the device for a run without --device."""

@@ -5,13 +5,17 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from harness.cli import common
+from harness.cli.dry_run import dry_run
 from harness.core.errors import UsageError
 from harness.core.recording.format import JUNIT, write_atomically, write_json
 from harness.core.text import printable
 from harness.run.order import shard_of
+from harness.run.placement import choose_device
 from harness.scenario.cases import Case
 from harness.search.compare.comparison import Comparison
+from harness.search.compare.launch import measured
 from harness.search.compare.options import ComparisonOptions, sides_of
+from harness.search.compare.pair import Side
 from harness.search.compare.summary import Summary, as_junit, as_markdown, show, summarise
 from harness.search.runner import interruptible
 
@@ -25,6 +29,10 @@ def compare(options: Namespace, selected: Sequence[Case]) -> int:
     if (options.max_launches or settings.repeat) < settings.repeat:
         raise UsageError("--max-launches cannot be less than --repeat")
     cases, sides = shard_of(selected, settings.shard), sides_of(named, settings)
+    if options.dry_run:
+        device = choose_device(sides.new)
+        launched = [measured(case, device, settings.tiny).case for case in cases]
+        return dry_run(options, launched, {Side.OLD: sides.old, Side.NEW: sides.new})
     given = {"margin": options.margin and options.margin / 100, "confidence": options.confidence}
     comparison_options = ComparisonOptions(
         sides.is_patch,

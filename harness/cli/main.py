@@ -12,10 +12,11 @@ from pathlib import Path
 
 from harness.cli import arguments
 from harness.core.errors import MachineError, UsageError
-from harness.core.text import progress
+from harness.core.text import logger, progress
 from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, Affects
 
 _SCENARIOS = "a scenario's name, one case such as 'dp2_ep[eager]', a file or a folder"
+_START_NO_VLLM = ("init", "list", "validate", "diagnose", "clean", "import", "bundle", "compare")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(argv)
     module, function = options.handler
+    level = logger.level
+    logger.setLevel(logging.DEBUG if getattr(options, "verbose", False) else level)
     try:
         exit_code: int = getattr(importlib.import_module(f"harness.cli.{module}"), function)(
             options
@@ -40,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 3
     except KeyboardInterrupt as interrupt:
         return 128 + int(getattr(interrupt, "number", signal.SIGINT))
+    finally:
+        logger.setLevel(level)
     return exit_code
 
 
@@ -55,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, module: str, function: str, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         added.add_argument("--json", action="store_true", help="print the result as JSON")
+        if name not in _START_NO_VLLM:
+            added.add_argument("-v", "--verbose", action="store_true", help="log each step")
         added.set_defaults(handler=(module, function))
         return added
 
@@ -66,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--trust", action="store_true", help=arguments.TRUST)
     run.add_argument("--tag", help="only the cases with this tag or mark, of all if none is named")
     run.add_argument("--jobs", type=int, metavar="N", help="at most this many cases at once")
+    run.add_argument("--dry-run", action="store_true", help="show what would start, and stop there")
     _add_comparing(run)
     for name, function, summary in (
         ("list", "list_cases", "list the cases of all scenarios, or of those named"),

@@ -16,7 +16,9 @@ from harness.scenario.settings import Settings
 from harness.scenario.writing import as_yaml, keys_of
 
 
-def open_replay(names: Sequence[str], options: Namespace) -> tuple[Replay, Settings] | None:
+def open_replay(
+    names: Sequence[str], options: Namespace, scratch: Path | None = None
+) -> tuple[Replay, Settings] | None:
     """Opens a recording or a bundle, or returns None if the names are scenarios.
 
     The command line's options win over the recorded ones.
@@ -26,7 +28,7 @@ def open_replay(names: Sequence[str], options: Namespace) -> tuple[Replay, Setti
     if len(names) > 1:
         raise UsageError("a recording or a bundle is replayed by itself; name nothing beside it")
     own = common.settings(options)
-    scratch = own.results / "replay" / "unpacked"
+    scratch = scratch or own.results / "replay" / "unpacked"
     replay = read_replay(names[0], scratch)
     require_whole(replay)
     given = {name: value for name, value in vars(options).items() if value is not None}

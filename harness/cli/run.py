@@ -1,10 +1,13 @@
 """vllm-harness run"""
 
+import tempfile
 from argparse import Namespace
+from pathlib import Path
 
 from harness.analysis.reports.attempt import failure_rates
 from harness.analysis.reports.terminal import describe, tally
 from harness.cli import common
+from harness.cli.dry_run import dry_run
 from harness.cli.replay import open_replay
 from harness.core.errors import UsageError
 from harness.core.text import did_you_mean, printable, progress
@@ -32,6 +35,8 @@ def run(options: Namespace) -> int:
         raise UsageError("--fail-if-inconclusive needs a second --vllm, or --against-base")
     if options.jobs is not None and options.jobs < 1:
         raise UsageError("--jobs must be at least 1")
+    if options.dry_run:
+        return _dry_run(options)
     replay = None
     if opened := open_replay(options.scenarios, options):
         replay, settings = opened
@@ -63,6 +68,15 @@ def run(options: Namespace) -> int:
         compared = {"replay": as_json(replay, results.in_order)} if replay else {}
         common.print_json(common.run_json(results) | compared)
     return results.exit_code
+
+
+def _dry_run(options: Namespace) -> int:
+    with tempfile.TemporaryDirectory() as scratch:  # for a bundle, in place of the results folder
+        if opened := open_replay(options.scenarios, options, Path(scratch)):
+            selected, settings = [opened[0].case], opened[1]
+        else:
+            selected, settings = _selected(options), common.settings(options)
+        return dry_run(options, shard_of(selected, settings.shard), {None: settings})
 
 
 def _selected(options: Namespace) -> list[Case]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
+from harness.core.debug import debug
 from harness.core.text import progress
 
 _in_use: dict[Path, int] = {}  # the descriptors of this process's locks
@@ -35,7 +36,9 @@ def entry_path(kind: str, name: str) -> Path:
 def build_once(entry: Path, build: Callable[[Path], None]) -> Path:
     """Have `build` fill a folder that gets the entry's name only once it is complete."""
     if entry.exists():
+        debug(f"the cache has {entry}")
         return entry
+    debug(f"the cache lacks {entry}")
     entry.parent.mkdir(parents=True, exist_ok=True)
     with _locked(entry):
         if entry.exists():
@@ -85,6 +88,7 @@ def evict(entry: Path, remove_rest: Callable[[Path], bool]) -> bool:
         fcntl.flock(use, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if not remove_rest(entry):
             return False
+        debug(f"evicting {entry}")
         # Half an entry must never pass for a whole one.
         with _lock(entry):
             shutil.rmtree(entry.rename(entry.with_name(f"{entry.name}.building-{os.getpid()}")))

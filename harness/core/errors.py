@@ -5,6 +5,10 @@ class UsageError(Exception):
     """An option, a setting or a scenario file is wrong."""
 
 
+class WouldNotStart(UsageError):
+    """vLLM is certain to refuse the case as it is written. A search calls that untestable."""
+
+
 class MachineError(Exception):
     """This machine, or something that it depends on, is at fault."""
 

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
+from typing import ClassVar, Self
 
 from harness.core.compat.options import Vocabulary
 
@@ -23,6 +24,8 @@ class AppliedPatch:
 class Target:
     """An installed vLLM: its version, its packages and how to start it."""
 
+    UNKNOWN_VERSION: ClassVar[str] = "unknown"  # of an image that a dry run has not pulled
+
     spec: str  # as for --vllm, with `latest` pinned
     version: str
     python: str
@@ -39,6 +42,12 @@ class Target:
     variant: str | None = None  # such as cu129, if the driver ruled out vLLM's default build
     missing_tools: tuple[str, ...] = ()  # of the compilers that build kernels on first use
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+
+    @classmethod
+    def expected(cls, version: str, prefix: object, image: str | None = None) -> Self:
+        """Describes a vLLM that is not installed yet, and so has no packages."""
+        paths = f"{prefix}/bin/python", f"{prefix}/bin/vllm"
+        return cls("", version, *paths, packages={}, image_name=image, image_id=image)
 
     def is_same_as(self, other: "Target") -> bool:
         """Whether both are one installation, whatever they were named by."""

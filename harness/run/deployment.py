@@ -1,7 +1,9 @@
 """A plan's nodes while they run: starting, watching, signalling and ending them."""
 
 import asyncio
+import json
 import math
+import shlex
 import signal
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,6 +16,7 @@ from harness.backends.agent.supervisor import loopback
 from harness.backends.base import Evicted, Runtime
 from harness.backends.host import gpus, ports
 from harness.backends.node import Message, Node, Tunnel, writes_in
+from harness.core.debug import debug, is_verbose
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
 from harness.core.kinds import Kind
@@ -28,6 +31,7 @@ from harness.core.recording.format import (
     TypedKind,
 )
 from harness.core.recording.writer import Block, Recorder
+from harness.core.text import shorten
 from harness.run.live_analysis import Analysis
 from harness.run.load.sender import cancel
 
@@ -94,7 +98,9 @@ class Deployment:
         self, kind: TypedKind[Keywords, Fields], /, *_: Keywords.args, **fields: Keywords.kwargs
     ) -> None:
         """Writes an event to the recording, and passes it to the detector."""
-        self.analysis.add(self.recorder.event(kind, *_, **fields))
+        self.analysis.add(event := self.recorder.event(kind, *_, **fields))
+        if is_verbose() and event.kind != EventKind.REQUEST:  # a load can have millions
+            debug(f"{self.recorder.folder.name}: {kind} {shorten(json.dumps(event.fields), 400)}")
 
     def now(self) -> float:
         return self.recorder.now()
@@ -140,6 +146,8 @@ class Deployment:
 
     def spawn(self) -> None:
         for running, node in zip(self._nodes, self.plan.nodes, strict=True):
+            words = [*map("=".join, node.env.items()), *node.command]
+            debug(f"{node.needs.name} runs env {shlex.join(self.recorder.masker.value(words))}")
             running.request(
                 "spawn",
                 command=node.command,

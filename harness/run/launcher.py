@@ -3,23 +3,21 @@
 A case has one launch or several, since a restart, a reference and each follow-up is another.
 """
 
-import os
 import secrets
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from harness.analysis.logs.detector import Detector
 from harness.analysis.logs.roster import Roster
 from harness.analysis.logs.rules import RuleBook
-from harness.backends.backend import Reservation, gpu_count
+from harness.backends.backend import Reservation
 from harness.backends.base import Runtime
 from harness.backends.host.ports import outwait_closed_connections
-from harness.core import cache
 from harness.core.compat.versions import reuses_address
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.plan import Allocation, Plan
@@ -29,13 +27,12 @@ from harness.core.text import progress
 from harness.core.topology import Topology
 from harness.run import manifest
 from harness.run.deployment import Deployment
-from harness.run.environment import forwarded_variables, masker_for
+from harness.run.environment import masker_for
 from harness.run.evidence.collective import plan_collective, run_collective
-from harness.run.evidence.instruments import instrumented
 from harness.run.interrupts import run_then_clean_up, signals_interrupt
+from harness.run.launch_plan import plan_launch
 from harness.run.offline import OfflineStages, ScriptStages
 from harness.run.placement import PreparedCase
-from harness.run.planner import make_plan
 from harness.run.preparer import Preparer
 from harness.run.serving import ServingStages
 from harness.run.stages import ExternalClient, Stages
@@ -173,21 +170,10 @@ class Launcher:
         return deployment
 
     def _plan(self, prepared: PreparedCase, allocation: Allocation) -> tuple[Allocation, Plan]:
-        case, target = prepared.case, prepared.target
         if not allocation.hosts:
-            outwait_closed_connections(allocation.ports[0], reuses_address(target.version))
-        build = [target.packages, target.image_id, *(patch.digest for patch in target.patches)]
-        compiled = cache.entry_path("compile", cache.digest(build))
-        allocation = replace(
-            allocation,
-            gpus=allocation.gpus[: gpu_count(case.scenario, self._settings.share_gpu)],
-            # A name of its own, so that an earlier server on this port cannot answer for it.
-            served_name=f"harness-{secrets.token_hex(6)}",
-            shared_compile_cache=str(compiled) if self._settings.share_compile_cache else None,
-        )
-        plan = make_plan(case, target, prepared.model, allocation, forwarded_variables(os.environ))
-        topology = case.scenario.parallel.topology
-        return allocation, instrumented(plan, topology, self._settings.core_dumps)
+            outwait_closed_connections(allocation.ports[0], reuses_address(prepared.target.version))
+        # A name of its own, so that an earlier server on this port cannot answer for it.
+        return plan_launch(prepared, allocation, f"harness-{secrets.token_hex(6)}", self._settings)
 
 
 def describe_error(error: Exception) -> str:

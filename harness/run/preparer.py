@@ -20,6 +20,7 @@ from harness.backends.host import gpus
 from harness.backends.local import LocalRuntime
 from harness.core import cache
 from harness.core.compat.builds import compiler_notes, cuda_of_driver, cuda_of_number
+from harness.core.debug import debug
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.plan import NodeNeeds
 from harness.core.recording.format import write_atomically
@@ -31,11 +32,12 @@ from harness.run.environment import api_key_for, forwarded_variables, hub_token_
 from harness.run.load.command import require_programs
 from harness.run.parts import ExtraLaunch
 from harness.run.placement import PreparedCase
+from harness.run.refusals import reason_to_launch, require_fitting_model
 from harness.run.results import ResultsFolder
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
-from harness.targets.models import choose_model, prepare_model, with_companions
+from harness.targets.models import ReadyModel, choose_model, prepare_model, with_companions
 from harness.targets.nvidia_driver import Driver, DriverError, may_replace_libcuda
 from harness.targets.probe import missing_tools
 from harness.targets.resolve import Resolver
@@ -118,12 +120,11 @@ class Preparer:
         vllm = vllm or self._vllm_for(case)
         spec = self._resolver(vllm).spec
         if spec.form in (SpecForm.RELEASE, SpecForm.COMMUNITY_CPU):
-            mode = requirements.mode_on(self._device, scenario)
-            requirements.require_features(spec.value, scenario, mode, settings.share_gpu)
+            self._require_features(spec.value, case)
         return self._resolve(vllm, driver_for(settings, self._device, scenario))
 
-    def prepare(self, case: Case, vllm: str | None = None) -> PreparedCase:
-        """Fetches what the case needs, unless there is a reason to skip it."""
+    def prepare(self, case: Case, vllm: str | None = None, is_part: bool = False) -> PreparedCase:
+        """Fetches what the case needs, unless there is a reason to skip or refuse it."""
         settings, scenario, device = self._settings, case.scenario, self._device
         self.share(case)
         api_key_for(scenario, forwarded_variables(os.environ))  # every secret has to be usable
@@ -132,26 +133,41 @@ class Preparer:
         if device == "cuda" and target.is_cpu_build:
             raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
         chosen = choose_model(case, device, settings.tiny)
-        mode = requirements.mode_on(device, scenario)
-        requirements.require_features(target.version, scenario, mode, settings.share_gpu)
-        requirements.require_packages(target, scenario)
+        self._require_of(target, case)
         options = requirements.options_for(target, scenario, has_stand_in=chosen != scenario.model)
         target = self._with_tools(target, runtime, case)
         token = hub_token_for(scenario)
-        model = prepare_model(chosen, case, device, token)
+        # A part asks no more of the model than its case, which may have been let through.
+        doubt = "its case is" if is_part else reason_to_launch(scenario, target, settings, device)
+        check = partial(require_fitting_model, scenario, target, chosen.name, doubt)
+        model = prepare_model(chosen, case, device, token, check)
+        debug(f"{case.id} has the model {model.folder}")
         model = with_companions(model, case, options.flags, token, target)
-        node_checks.check_container(case, target, model, runtime)
+        self._check_container(case, target, model, runtime)
         return PreparedCase(case, target, runtime, model)
 
     def prepare_part(self, part: ExtraLaunch, own: PreparedCase) -> PreparedCase:
         try:
-            prepared = self.prepare(part.case, part.vllm)
+            prepared = self.prepare(part.case, part.vllm, is_part=True)
         except (CannotRunHere, MachineError, UsageError) as error:
             cause = str(error).replace("--vllm ", "")
             raise type(error)(f"for {part.case.id}: {cause}") from error
         if part.vllm and prepared.target.is_same_as(own.target):
             raise CannotRunHere(f"its reference, {part.vllm}, is the vLLM under test itself")
         return prepared
+
+    def _require_features(self, version: str, case: Case) -> None:
+        mode = requirements.mode_on(self._device, case.scenario)
+        requirements.require_features(version, case.scenario, mode, self._settings.share_gpu)
+
+    def _require_of(self, target: Target, case: Case) -> None:
+        self._require_features(target.version, case)
+        requirements.require_packages(target, case.scenario)
+
+    def _check_container(
+        self, case: Case, target: Target, model: ReadyModel, runtime: Runtime
+    ) -> None:
+        node_checks.check_container(case, target, model, runtime)
 
     def _with_tools(self, target: Target, runtime: Runtime, case: Case) -> Target:
         """Warns of missing compilers. That is no error, since a case may build no kernel."""
@@ -186,7 +202,7 @@ class Preparer:
     @cached_property
     def _unpatched(self) -> "Preparer":
         settings = self._settings.model_copy(update={"patch": None})
-        return Preparer(settings, self._device, self._results, self.backend)
+        return type(self)(settings, self._device, self._results, self.backend)
 
     def _resolve(self, vllm: str | None, driver: Driver) -> tuple[Target, Runtime]:
         """Resolves once per run: `nightly` must not move, nor a failed pull be repeated."""
@@ -204,4 +220,6 @@ class Preparer:
                 self._resolved[vllm] = error
         if isinstance(resolved := self._resolved[vllm], MachineError):
             raise resolved
+        target = resolved[0]
+        debug(f"{target.spec} is vLLM {target.version} in {target.image_name or target.python}")
         return resolved

@@ -127,6 +127,7 @@ OPTIONS = (
     ),
     Option("share-compile-cache", "keep compile caches from one case to the next"),
     Option("strict", "fail on known shutdown findings and on unknown ERROR lines", in_api=True),
+    Option("launch-anyway", "launch a case even if its model's config.json rules it out"),
     Option("core-dumps", "turn CUDA core dumps on from the first run, which saves a rerun"),
     Option(
         "follow-up",

@@ -76,6 +76,7 @@ class Settings(_Table):
     share_gpu: bool = False
     share_compile_cache: bool = False
     strict: bool = False
+    launch_anyway: bool = False
     core_dumps: bool = False
     follow_up: Annotated[float, BeforeValidator(_budget)] = 1200.0
     dump_limit: ByteSize = ByteSize(10**9)

@@ -15,8 +15,13 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from harness.core import cache
-from harness.core.compat.options import UnknownFlag
-from harness.core.errors import CannotRunHere, MachineError, UnavailableError, UsageError
+from harness.core.errors import (
+    CannotRunHere,
+    MachineError,
+    UnavailableError,
+    UsageError,
+    WouldNotStart,
+)
 from harness.core.recording.format import require_readable, write_atomically
 from harness.core.recording.secrets import Masker, secrets_in
 from harness.core.text import counted, progress
@@ -232,7 +237,7 @@ class Trials:
             fetched = time.monotonic()
             trial = run(replace(self._bug_filter, bug=self.bug, may_learn=may_learn))
         # A flag may be newer than the harness. A misspelt one leaves the bad end untestable too.
-        except (CannotRunHere, UnavailableError, UnknownFlag) as error:
+        except (CannotRunHere, UnavailableError, WouldNotStart) as error:
             trial = Trial(name, TrialResult.UNTESTABLE, str(error), has_run=False)
         except MachineError as error:
             trial = Trial(name, TrialResult.ERROR, str(error), has_run=False)

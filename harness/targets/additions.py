@@ -4,12 +4,13 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from harness.core import cache
+from harness.core import cache, downloads
 from harness.core.compat import builds
 from harness.core.compat.builds import variant_for
 from harness.core.errors import MachineError, UnavailableError
@@ -39,15 +40,20 @@ def environment_with(original: EnvironmentInfo, additions: Sequence[str]) -> Pat
         progress(f"Adding {what} to a copy of vLLM {original.version}")
         pip_install(copy_into(folder, original), what, *additions)
 
-    return cached_copy(original, additions, build)
+    return cached_copy(original, additions, build, ", ".join(additions))
 
 
-def cached_copy(original: EnvironmentInfo, recipe: object, build: Callable[[Path], None]) -> Path:
+def cached_copy(
+    original: EnvironmentInfo, recipe: object, build: Callable[[Path], None], what: str
+) -> Path:
     """Returns the Python of the copy for this recipe, calling `build` if it is not cached."""
     # A developer's environment can be reinstalled without a change of version.
     changes = [site.stat().st_mtime_ns for site in original.sites]
     key = cache.digest([original.python, original.packages, changes, recipe])
     entry = cache.entry_path("environments", f"with-{original.version}-{key}")
+    if not entry.exists():
+        expected = original.as_target("", f"{entry}/bin/python")
+        downloads.before_installing(what, replace(expected, executable=f"{entry}/bin/vllm"))
     cache.hold(entry)
     return cache.build_once(entry, build) / "bin/python"
 
@@ -134,7 +140,7 @@ def with_kernels(original: EnvironmentInfo, added: Sequence[str]) -> Path | None
             pip_install(python, requirement, requirement, *either, *_ONLY_WHEELS)
 
     try:
-        return cached_copy(original, {"kernels": missing}, build)
+        return cached_copy(original, {"kernels": missing}, build, " and ".join(missing))
     except MachineError as error:
         progress(f"Going on without FlashInfer's precompiled kernels ({error})")
         return None

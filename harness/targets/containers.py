@@ -21,7 +21,8 @@ from harness.backends.docker.engine import (
     remove_container,
 )
 from harness.backends.docker.job_container import job_container
-from harness.core import cache
+from harness.core import cache, downloads
+from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.core.target import Target
@@ -52,6 +53,8 @@ def image_with(
     images.hold(name)
     with engine_errors(f"add {what} to {base.name}"):
         if not images.exists(client, name):
+            expected = _in_image(found.as_target("", found.python), base, [])
+            downloads.before_installing(what, expected)
             progress(f"Adding {what} to a copy of {base.name}")
             with tempfile.TemporaryDirectory() as folder:
                 _fetch_what_is_missing(found, additions, Path(folder))
@@ -126,7 +129,9 @@ class Containers:
         return self.image_target(spec, name)
 
     def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:
-        image = images.ensure_image(self._client, name, refresh=spec.form is SpecForm.NIGHTLY)
+        version = spec.value if spec.form is SpecForm.RELEASE else Target.UNKNOWN_VERSION
+        expected = Target.expected(version, "<in the image>", name)
+        image = self._image(name, expected, refresh=spec.form is SpecForm.NIGHTLY)
         found = probe(self._runtime, NodeNeeds(f"the image {name}", "python3", image.id))
         if added := self._settings.additions:
             image = image_with(self._client, image, found, added)
@@ -138,7 +143,7 @@ class Containers:
     def contain(self, target: Target, folders: list[str]) -> tuple[Target, Runtime]:
         """Mounts a host's environment into an image. `folders` are those that its Python reads."""
         if name := self._settings.base_image:
-            image = images.ensure_image(self._client, name)
+            image = self._image(name, target)
             # The image brings its own system; a Python under /usr has to be there too.
             folders = [f for f in folders if not Path(f).resolve().is_relative_to("/usr")]
         else:
@@ -147,6 +152,14 @@ class Containers:
         where = f"{target.spec} in the image {image.name}"
         probe(self._runtime, NodeNeeds(where, target.python, image.id, read_only=target.mounts))
         return target, self._runtime
+
+    def _image(self, name: str, expected: Target, refresh: bool = False) -> images.Image:
+        with engine_errors(f"find the image {name}"):
+            if refresh or not images.exists(self._client, name):
+                downloads.before_installing(f"the image {name}", expected)
+            else:
+                debug(f"Docker has the image {name}")
+        return images.ensure_image(self._client, name, refresh=refresh)
 
 
 def _in_image(target: Target, image: images.Image, folders: Iterable[str]) -> Target:
@@ -171,6 +184,7 @@ def image_patched(target: Target, runtime: Runtime, patches: Sequence[Patch]) ->
     images.hold(name)
     with engine_errors(f"patch {base.name}"):
         if not images.exists(client, name):
+            downloads.before_installing("", target)
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "files.json").write_text(json.dumps(changes.files))
                 script = patching.script_calling(f"write_from('{INSIDE}/files.json')")

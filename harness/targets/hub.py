@@ -1,11 +1,14 @@
 """Models from the Hugging Face hub, fetched into its usual cache."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from harness.core import downloads
+from harness.core.debug import debug
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.text import progress
 from harness.scenario.sections import Model
@@ -25,14 +28,19 @@ def download(
     memory_limit: int | None,
     role: str = "model",
     config: str = "config.json",
+    preview: Callable[[Path, list[str]], None] | None = None,
 ) -> Path:
-    """Fetches one commit of a model, and returns its folder, which is named after the commit."""
+    """Fetches one commit of a model, and returns its folder, which is named after the commit.
+
+    If files are missing, `preview` first gets a folder with only the config, and all their names.
+    """
     try:
         api = huggingface_hub.HfApi(token=token)
         info = api.model_info(model.name, revision=model.revision, files_metadata=True, timeout=30)
     except errors.HFValidationError as error:
         raise UsageError(f"{role} '{model.name}' is neither a hub id nor a folder") from error
     except Exception as error:  # the hub's HTTP library, and so its errors, vary by release
+        debug(f"the hub says nothing of {model.name} ({error}), so looking in its cache")
         return _cached(model, error, role, config)
 
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
@@ -43,6 +51,16 @@ def download(
             f"{model.name} takes {total / 2**30:.0f} GiB, which does not fit this machine's "
             "memory; give the scenario a stand_in"
         )
+    repository = "--".join(["models", *model.name.split("/")])
+    snapshot = hub_cache() / repository / "snapshots" / str(info.sha)
+    absent = [name for name in to_fetch if not (snapshot / name).exists()]
+    debug(f"{snapshot} lacks {len(absent)} of {len(to_fetch)} files")
+    if absent:
+        if preview and config in to_fetch:
+            _preview(model, str(info.sha), token, lambda folder: preview(folder, to_fetch))
+        downloads.note(f"the {role} {model.name}", sum(sizes[name] for name in absent) or None)
+    if downloads.is_dry_run():
+        return snapshot
     size = f" ({total / 2**20:,.0f} MiB)" if total else ""  # some mirrors give no sizes
     progress(f"Fetching {model.name}{size}, unless it is cached")
     try:
@@ -55,6 +73,18 @@ def download(
     if missing := [name for name in to_fetch if not Path(folder, name).exists()]:
         raise MachineError(f"the download of {model.name} broke off before {missing[0]}")
     return Path(folder).resolve()
+
+
+def _preview(model: Model, commit: str, token: str | None, look: Callable[[Path], None]) -> None:
+    """Fetches config.json outside the cache, where it could pass for a model with dummy weights."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            file = huggingface_hub.hf_hub_download(
+                model.name, "config.json", revision=commit, token=token, cache_dir=scratch
+            )
+        except Exception as error:
+            raise _explained(model, error, "model") from error
+        look(Path(file).parent)
 
 
 def files_to_fetch(names: Sequence[str], with_weights: bool) -> list[str]:

@@ -2,14 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from harness.core import cache
+from harness.core import cache, downloads
 from harness.core.compat.flags import (
     ADAPTER,
     DRAFT,
@@ -18,6 +19,7 @@ from harness.core.compat.flags import (
     companions_in,
     speculates,
 )
+from harness.core.compat.model_config import ModelFiles, length_in
 from harness.core.compat.versions import Feature, has
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.target import Target
@@ -70,10 +72,21 @@ def choose_model(case: Case, device: str, tiny: bool) -> Model:
     return scenario.model
 
 
-def prepare_model(model: Model, case: Case, device: str, token: str | None) -> ReadyModel:
-    """Generates, finds or downloads a model's files."""
-    scenario = case.scenario
-    revision = None
+def prepare_model(
+    model: Model,
+    case: Case,
+    device: str,
+    token: str | None,
+    check: Callable[[ModelFiles], None] = lambda _: None,
+) -> ReadyModel:
+    """Generates, finds or downloads a model's files. `check` comes before any weights."""
+    scenario, revision = case.scenario, None
+    previewed: list[ModelFiles] = []
+
+    def preview(folder: Path, names: list[str]) -> None:
+        previewed.append(ModelFiles(_read(folder), names))
+        check(previewed[0])
+
     if model.is_tiny:
         folder = tiny_model(model.name, scenario.parallel.topology, context_for(case))
         mounts = {folder}
@@ -83,11 +96,14 @@ def prepare_model(model: Model, case: Case, device: str, token: str | None) -> R
         from harness.targets import hub  # slow to import, and most CPU runs never need it
 
         memory = psutil.virtual_memory().total // scenario.parallel.dp
-        folder = hub.download(model, token, memory if device == "cpu" else None)
+        folder = hub.download(model, token, memory if device == "cpu" else None, preview=preview)
         mounts, revision = {hub.hub_cache()}, folder.name
+    files = previewed[0] if previewed and downloads.is_dry_run() else _files_in(folder)
+    if not previewed:
+        check(files)
     layers = None
     if model.layers:
-        folder, full = with_fewer_layers(folder, model.layers)
+        folder, full = _with_fewer_layers(folder, files, model.layers)
         mounts, layers = mounts | {folder}, (min(model.layers, full), full)
     return ReadyModel(
         name=model.name,
@@ -97,7 +113,7 @@ def prepare_model(model: Model, case: Case, device: str, token: str | None) -> R
         revision=revision,
         mounts=tuple(sorted(map(str, mounts))),
         dtype=model.dtype,
-        has_experts=has_experts(folder),
+        has_experts=_has_experts(files.config),
         layers=layers,
     )
 
@@ -127,11 +143,10 @@ def _local_folder(model: Model, case: Case) -> Path | None:
 
 def context_for(case: Case) -> int:
     """Returns a context length that holds the case's longest request and its max-model-len."""
-    asked = case.scenario.flags.get("max-model-len")
     users = (*case.scenario.load, case.scenario.outputs)
     longest = max(user.context_needed for user in users if user)
     needed = max(longest + 1, _SHORTEST_CONTEXT)
-    return max(1 << (needed - 1).bit_length(), asked if isinstance(asked, int) else 0)
+    return max(1 << (needed - 1).bit_length(), length_in(case.scenario.flags) or 0)
 
 
 def locate(
@@ -159,7 +174,8 @@ def locate(
         name=source, revision=companion.revision, weights="real" if has_weights else "dummy"
     )
     folder = hub.download(model, token, None, role, _CONFIGS[role])
-    _require(companion, folder)
+    if not downloads.is_dry_run():
+        _require(companion, folder)
     return str(folder), {hub.hub_cache()}
 
 
@@ -177,8 +193,8 @@ def _require(companion: Companion, path: Path) -> None:
         raise MachineError(f"{what} is no LoRA adapter: {path} has no {_CONFIGS[ADAPTER]}")
 
 
-def has_experts(folder: Path) -> bool:
-    parts = _language_parts(_read(folder))
+def _has_experts(config: dict[str, Any]) -> bool:
+    parts = _language_parts(config)
     return any(part.get(key) not in (None, 0, 1) for part in parts for key in _EXPERT_COUNTS)
 
 
@@ -187,12 +203,12 @@ def attention_heads(folder: Path) -> int | None:
     return next((count for count in reversed(counts) if type(count) is int), None)
 
 
-def with_fewer_layers(folder: Path, layers: int) -> tuple[Path, int]:
+def _with_fewer_layers(folder: Path, original: ModelFiles, layers: int) -> tuple[Path, int]:
     """Returns a copy of a model with at most `layers` layers, and how many the original has.
 
     Unlike --hf-overrides, this works with every vLLM.
     """
-    config, counts = _read(folder), []
+    config, counts = deepcopy(original.config), []
     for part in _language_parts(config):
         for key in (key for key in _LAYER_COUNTS if type(part.get(key)) is int):
             counts.append(part[key])
@@ -203,7 +219,7 @@ def with_fewer_layers(folder: Path, layers: int) -> tuple[Path, int]:
                     part[name] = value[:layers]
     if not counts:
         raise UsageError(f"{folder / 'config.json'} gives no number of layers to limit")
-    files = sorted(file.name for file in folder.iterdir() if file.name != "config.json")
+    files = sorted({name.partition("/")[0] for name in original.names} - {"config.json"})
 
     def write(copy: Path) -> None:
         (copy / "config.json").write_text(json.dumps(config))
@@ -211,7 +227,11 @@ def with_fewer_layers(folder: Path, layers: int) -> tuple[Path, int]:
             (copy / name).symlink_to(folder / name)
 
     entry = cache.entry_path("models", f"layers-{cache.digest([str(folder), files, config])}")
-    return cache.build_once(entry, write), counts[-1]
+    return entry if downloads.is_dry_run() else cache.build_once(entry, write), counts[-1]
+
+
+def _files_in(folder: Path) -> ModelFiles:
+    return ModelFiles(_read(folder), [file.name for file in folder.glob("*")])
 
 
 def _read(folder: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from packaging.version import Version
 
 from harness.backends.base import Runtime
+from harness.core import downloads
 from harness.core.compat import builds
 from harness.core.compat.builds import COMPATIBILITY_VARIABLE, CUDA_12_VARIANT, NEWEST_CUDA
 from harness.core.errors import MachineError, UnavailableError
@@ -80,6 +81,8 @@ def _refusal_in_container(target: Target, runtime: Runtime, gpu: str, built: str
 
     An image can bring a newer libcuda, and can demand more than the major version.
     """
+    if downloads.is_dry_run():  # which touches no GPU
+        return None
     name = f"the image {target.image_name}"
     needs = NodeNeeds(name, target.python, target.image_id, (gpu,), read_only=target.mounts)
     asked = f"[driver(), os.environ.get({COMPATIBILITY_VARIABLE!r}, '')]"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.backends.base import Runtime
-from harness.core import cache
+from harness.core import cache, downloads
 from harness.core.errors import MachineError, UnavailableError
 from harness.core.plan import NodeNeeds
 from harness.core.target import AppliedPatch, Target
@@ -152,6 +152,8 @@ def environment_patched(original: EnvironmentInfo, changes: PatchedFiles) -> Pat
         state = [[site.stat().st_mtime_ns for site in original.sites], _state_of(package)]
         key = cache.digest([original.python, original.packages, state, changes.files])
         entry = cache.entry_path("environments", f"patched-{original.version}-{key}")
+        if not entry.exists():
+            downloads.before_installing("", original.as_target("", original.python))
         cache.hold(entry)
         return cache.build_once(entry, build) / "bin/python"
     except OSError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.backends.base import SUPERVISOR_FOLDER, Runtime
 from harness.core.compat.options import Vocabulary
+from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.core.target import Target
@@ -46,6 +47,7 @@ class EnvironmentInfo:
 
 def probe(runtime: Runtime, needs: NodeNeeds) -> EnvironmentInfo:
     """Describes the environment where a node would run. Raises MachineError if it has no vLLM."""
+    debug(f"asking {needs.python} of {needs.name} for its packages and flags")
     script = Path(__file__).with_name("probe_script.py").read_text()
     printed = runtime.run_python(needs, script)
     try:

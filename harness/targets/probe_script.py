@@ -12,6 +12,7 @@ from importlib import metadata, util
 _HEADER = re.compile(r"^(Name|Version): *(\S+)", re.MULTILINE)
 # A flag is either spelt out, or made from a field of a class.
 _FLAG = re.compile(r"""["']--([a-z][\w-]*)["']|^    ([a-z]\w*): """, re.MULTILINE)
+_VLLM_ITSELF = re.compile(r"vllm(?:[-_]cpu)?")
 _VARIABLE = re.compile(r"\b(VLLM_\w+)")
 _TORCH_CUDA = re.compile(r"""^cuda\b.*= *["'](\d+\.\d+)""", re.MULTILINE)
 _MAIN_CUDA = re.compile(r"""\bVLLM_MAIN_CUDA_VERSION: str = ["'](\d+\.\d+)""")
@@ -19,13 +20,16 @@ _MAIN_CUDA = re.compile(r"""\bVLLM_MAIN_CUDA_VERSION: str = ["'](\d+\.\d+)""")
 
 def main() -> None:
     sys.path[:] = filter(None, sys.path)  # a `vllm` folder in the working folder is not installed
-    packages = {}
+    packages, plugins = {}, set()
     for distribution in reversed(list(metadata.distributions())):
         # Only the headers: parsing every package's README would take most of this script's time.
         text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
         headers = dict(reversed(_HEADER.findall(text.partition("\n\n")[0])))
         if "Name" in headers and "Version" in headers:
             packages[headers["Name"].lower().replace("_", "-")] = headers["Version"]
+        entry_points = distribution.read_text("entry_points.txt") or ""
+        if "[vllm." in entry_points and not _VLLM_ITSELF.fullmatch(headers.get("Name", "")):
+            plugins.add(headers.get("Name", ""))
     spec = util.find_spec("vllm")
     sources = [os.path.dirname(p) for p in spec.submodule_search_locations or []] if spec else []
     scripts = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
@@ -34,13 +38,14 @@ def main() -> None:
     folders += [os.path.dirname(os.path.realpath(sys.executable))]
     if os.path.islink(sys.executable):
         folders += [os.path.dirname(os.readlink(sys.executable))]
+    vocabulary = _vocabulary(os.path.join(sources[0], "vllm")) if sources else {}
     description = {
         "python": sys.executable,
         "python_version": sysconfig.get_python_version(),
         "executable": shutil.which("vllm", path=os.pathsep.join(scripts)),
         "packages": dict(sorted(packages.items())),
         "folders": [f for f in folders if os.path.isabs(f) and os.path.isdir(f)],
-        "vocabulary": _vocabulary(os.path.join(sources[0], "vllm")) if sources else {},
+        "vocabulary": {**vocabulary, "plugins": sorted(plugins)},
         "cuda": _stated("torch", "version.py", _TORCH_CUDA),
         "main_cuda": _stated("vllm", "envs.py", _MAIN_CUDA),
     }

@@ -9,6 +9,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from harness.core.cache import cache_folder
+from harness.core.debug import debug_command
 from harness.core.errors import MachineError, UnavailableError
 from harness.core.lifetime import end_with_parent
 from harness.core.recording.secrets import Masker, secrets_in
@@ -47,6 +48,7 @@ def run_uv(
         arguments += ("--no-config", "--default-index", only_index)
     masker = Masker(secrets_in(env))
     lines: list[str] = []
+    debug_command(["uv", *arguments])
     with subprocess.Popen(
         [find_uv_bin(), "--color", "never", *arguments],
         env=env,

@@ -12,12 +12,13 @@ from datetime import date
 from pathlib import Path
 
 from harness.backends.local import LocalRuntime
-from harness.core import cache
+from harness.core import cache, downloads
 from harness.core.compat.builds import cuda_in, major, variant_for
 from harness.core.compat.versions import supports_python
 from harness.core.errors import MachineError, UnavailableError
 from harness.core.plan import NodeNeeds
 from harness.core.recording.format import write_atomically
+from harness.core.target import Target
 from harness.core.target_spec import Spec, SpecForm
 from harness.core.text import progress
 from harness.targets.dating import install_as_of, release_day
@@ -37,6 +38,9 @@ def environment(name: str, version: str, recipe: object, install: Callable[[Path
         run_uv("create an environment", "venv", "--relocatable", "--python", python, folder)
         install(folder / "bin/python")
 
+    if not entry.exists():
+        what = f"{name} {version} and its dependencies, into {entry}"
+        downloads.before_installing(what, Target.expected(version, entry))
     cache.hold(entry)
     return cache.build_once(entry, build) / "bin/python"
 

@@ -30,6 +30,7 @@ from harness.backends.docker.engine import (
     remove_when_reachable,
 )
 from harness.backends.docker.job_container import JobContainer, job_container
+from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 
@@ -83,6 +84,7 @@ class DockerRuntime:
             if "ulimits" in config and "name=rootless" in (api.info()["SecurityOptions"] or ()):
                 del config["ulimits"]  # it cannot raise a limit, and would start nothing
             name = f"{LABEL}-{secrets.token_hex(6)}"
+            debug(f"starting the container {name} of {needs.image} for {needs.name}")
             create = partial(
                 api.create_container,
                 needs.image or "",

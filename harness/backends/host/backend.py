@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -83,6 +84,13 @@ class HostBackend(Backend):
                 yield reservation
                 reservation.had_neighbours = lease.had_neighbours
                 return
+
+    def preview(self, case: Case) -> tuple[Allocation, str | None]:
+        """Gives the devices that the case gets on an idle host."""
+        allocation, count = super().preview(case)[0], self.share(case)
+        if self.device == "cpu":
+            return replace(allocation, cores=self._cores[:count]), None
+        return replace(allocation, gpus=self._fitting(case)[0][:count], cores=self._cores), None
 
     def _healthy_gpus(self, case: Case) -> list[Gpu]:
         (fitting, count), failed = self._fitting(case), self.quarantine.gpus

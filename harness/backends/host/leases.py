@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, ValidationError
 
 from harness.backends.host.ports import free_block
+from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.gpus import is_busy, leaked_gpu_memory
 from harness.core.text import counted, progress
@@ -185,6 +186,8 @@ class Lease:
                     obstacle = self._try()
                     self._registry.publish(self.claim)
                 if obstacle is None:
+                    held = f"{', '.join(self.claim.held)} and the ports from {self.claim.port}"
+                    debug(f"{self.claim.who} has a lease on {held}")
                     return self
                 if not is_told and time.time() > self.claim.since + 1:
                     progress(f"{self.claim.who} {obstacle}")
@@ -195,6 +198,7 @@ class Lease:
             raise
 
     def __exit__(self, *_: object) -> None:
+        debug(f"{self.claim.who} gives up its lease")
         self.claim.free_from = time.time()
         with self._registry.locked():
             self._registry.withdraw(self.claim if self.claim.baseline else None)

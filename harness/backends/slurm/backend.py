@@ -1,6 +1,7 @@
 """The back end that runs each case as a Slurm job."""
 
 import json
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -101,6 +102,20 @@ class SlurmBackend(Backend):
             with_private_shm = [report["name"] for report in reports if report["has_private_shm"]]
             runtime = SlurmRuntime(job, allocation.hosts[0].name, with_private_shm)
             yield Reservation(allocation, runtime)
+
+    def preview(self, case: Case) -> tuple[Allocation, str | None]:
+        """Only a running job has nodes, so placeholders stand for them."""
+        allocation, shape = super().preview(case)[0], self.shape(case.scenario)
+        cores = list(range(shape.cores_per_node))
+        hosts = tuple(
+            Host(f"<node {n}>", f"<address of node {n}>", "<interface>", cores, "", "", str(n))
+            for n in range(shape.nodes)
+        )
+        gpus = [replace(gpu, index=gpu.index % shape.gpus_per_node) for gpu in allocation.gpus]
+        words = cluster.sbatch_words(case.id, shape, self.settings.slurm_options)
+        return replace(allocation, gpus=gpus, cores=cores, hosts=hosts), shlex.join(
+            ["sbatch", *words]
+        )
 
     def examine(self) -> tuple[Literal["ok", "warning", "error"], str]:
         if missing := [command for command in _COMMANDS if not shutil.which(command)]:

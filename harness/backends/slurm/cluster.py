@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.core.debug import debug_command
 from harness.core.errors import MachineError, UsageError
 from harness.scenario.schema import Scenario
 
@@ -40,6 +41,7 @@ def environment() -> dict[str, str]:
 
 
 def run(*command: str, patience: float = _PATIENCE) -> str:
+    debug_command(command)
     try:
         done = subprocess.run(
             command,

@@ -20,6 +20,7 @@ from typing import IO, Self
 from harness.backends.base import SUPERVISOR_FOLDER, Channel, Evicted, supervisor_command
 from harness.backends.slurm import cluster
 from harness.core.cache import cache_folder
+from harness.core.debug import debug_command
 from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.core.text import progress
@@ -132,6 +133,7 @@ def submitted(words: Sequence[str]) -> Iterator[Job]:
         f"do last=$now; sleep {_ORPHAN_PATIENCE}; done"
     )
     sbatch = ["sbatch", "--parsable", *words, f"--wrap={hold}"]
+    debug_command(sbatch)
     keeper = subprocess.Popen(
         [sys.executable, "-I", "-S", _KEEPER, pulse, str(_ORPHAN_PATIENCE / 12), *sbatch],
         env=cluster.environment(),

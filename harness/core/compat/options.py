@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from harness.core.compat.versions import in_range
-from harness.core.errors import CannotRunHere, UsageError
+from harness.core.errors import CannotRunHere, WouldNotStart
 
 # The all-to-all back ends carry tokens between the experts of DP ranks.
 VARIABLE = "VLLM_ALL2ALL_BACKEND"  # what became --all2all-backend
@@ -52,7 +52,7 @@ RENAMED = (
 OPPOSITES = ("disable-log-requests", "enable-log-requests")
 
 
-class UnknownFlag(UsageError):
+class UnknownFlag(WouldNotStart):
     """A flag that no known vLLM has. It is an error, since a skip would go unnoticed for ever."""
 
 
@@ -63,6 +63,7 @@ class Vocabulary:
     engine_flags: frozenset[str] = frozenset()
     server_flags: frozenset[str] = frozenset()
     variables: frozenset[str] = frozenset()
+    plugins: frozenset[str] = frozenset()  # those that other packages register
 
 
 @dataclass

@@ -190,6 +190,7 @@ class OptionFields(TypedDict):
     dependencies_as_of: NotRequired[str | None]  # the option's value
     base_image: NotRequired[str | None]  # the option's value
     share_compile_cache: NotRequired[bool]  # whether --share-compile-cache was on
+    launch_anyway: NotRequired[bool]  # whether --launch-anyway was on
     core_dumps: NotRequired[bool]  # whether --core-dumps was on
 
 

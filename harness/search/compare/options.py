@@ -72,4 +72,6 @@ def sides_of(named: Sequence[str], settings: Settings) -> Sides:
         old, is_patch = base or new.vllm, True
     else:
         raise UsageError("--against-base needs --patch, or a pull request as in --vllm pr:123")
-    return Sides(new.model_copy(update={"vllm": old, "patch": None}), new, is_patch)
+    # What the base refuses may be just what the patch is to fix.
+    changes = {"vllm": old, "patch": None, "launch_anyway": new.launch_anyway or is_patch}
+    return Sides(new.model_copy(update=changes), new, is_patch)

@@ -1,0 +1,30 @@
+"""The whole plan of one launch, for a real run and for a dry one."""
+
+import os
+from dataclasses import replace
+
+from harness.backends.backend import gpu_count
+from harness.core import cache
+from harness.core.plan import Allocation, Plan
+from harness.run.environment import forwarded_variables
+from harness.run.evidence.instruments import instrumented
+from harness.run.placement import PreparedCase
+from harness.run.planner import make_plan
+from harness.scenario.settings import Settings
+
+
+def plan_launch(
+    prepared: PreparedCase, allocation: Allocation, served_name: str, settings: Settings
+) -> tuple[Allocation, Plan]:
+    """Returns the part of the case's allocation that this launch uses, and its plan."""
+    case, target = prepared.case, prepared.target
+    build = [target.packages, target.image_id, *(patch.digest for patch in target.patches)]
+    compiled = cache.entry_path("compile", cache.digest(build))
+    allocation = replace(
+        allocation,
+        gpus=allocation.gpus[: gpu_count(case.scenario, settings.share_gpu)],
+        served_name=served_name,
+        shared_compile_cache=str(compiled) if settings.share_compile_cache else None,
+    )
+    plan = make_plan(case, target, prepared.model, allocation, forwarded_variables(os.environ))
+    return allocation, instrumented(plan, case.scenario.parallel.topology, settings.core_dumps)
