@@ -53,10 +53,13 @@ def label_progress(label: str) -> None:
     _label = f"  {label}:"
 
 
+def labelled(message: str) -> str:
+    return _label + message[1:] if _label and message.startswith("  ") else message
+
+
 def progress(message: str, level: int = logging.INFO) -> None:
     """Logs a message for the user, with its control characters escaped."""
-    message = _label + message[1:] if _label and message.startswith("  ") else message
-    logger.log(level, printable(message), stacklevel=2)
+    logger.log(level, printable(labelled(message)), stacklevel=2)
 
 
 def shorten(text: str, limit: int) -> str:

@@ -12,6 +12,7 @@ from harness.analysis.reports.attempt import Attempt, failure_rates
 from harness.analysis.reports.terminal import describe
 from harness.backends.agent.supervisor import scratch
 from harness.core.errors import UsageError
+from harness.core.live_view import live_view
 from harness.core.recording.format import write_json
 from harness.core.text import label_progress, printable, progress
 from harness.core.verdict import Outcome
@@ -132,7 +133,8 @@ class CaseRunner(_Owner):
     def run(self, case: Case) -> list[Attempt]:
         if self.session:
             progress("")
-            return list(self.session.repeat(case))
+            with live_view():
+                return list(self.session.repeat(case))
         if not self._shared:
             pytest.fail("under xdist, name a scenario's file or its folder as an argument", False)
         label_progress(case.id)

@@ -263,7 +263,7 @@ def test_after_a_kill_nothing_is_left_and_no_run_is_repeated(bisect, bench, numb
 def test_a_terminal_gets_the_estimate_and_then_a_live_table(bench):
     reader, terminal = pty.openpty()
     arguments = ("--run", "test $VLLM_HARNESS_TARGET = a", *PLAIN, "--max-runs", "2")
-    env, shown = os.environ | {"TERM": "xterm"}, b""
+    env, shown = os.environ | {"TERM": "xterm", "CI": ""}, b""
     with subprocess.Popen([COMMAND, "bisect", *arguments], stderr=terminal, env=env):
         os.close(terminal)
         with suppress(OSError):

@@ -1,17 +1,13 @@
 """One stage of a bisection: fetching its candidates, their trials and the live table."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Self
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
-from harness.core import cache
+from harness.core import cache, live_view
 from harness.core.text import duration, printable, progress, shorten
 from harness.scenario.settings import Settings
 from harness.search.belief import Belief, CandidateEvidence
@@ -96,16 +92,17 @@ class Display:
 
     def __init__(self, find_fix: bool) -> None:
         self._find_fix = find_fix
-        self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True)
-        self._is_live = sys.stderr.isatty()
+        self._open = ExitStack()
+        self._is_live = False
 
     def __enter__(self) -> Self:
-        if self._is_live:
-            self._live.start()
+        self._open.enter_context(live_view.live_view())
+        self._open.callback(live_view.show_rows, "table", "")
+        self._is_live = live_view.is_live()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._live.stop()
+        self._open.close()
 
     def show(
         self,
@@ -119,8 +116,7 @@ class Display:
             return
         text = printable("\n".join(self._lines(names, evidence, trials, running)))
         if self._is_live:
-            shown = "" if running is None else text
-            self._live.update(Text(shown, no_wrap=True, overflow="ellipsis"), refresh=True)
+            live_view.show_rows("table", "" if running is None else text)
         if running is None or not self._is_live:
             progress(f"\n{text}\n")
 
