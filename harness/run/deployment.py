@@ -11,11 +11,14 @@ from typing import Any, Literal, cast
 
 from harness.analysis.logs.detector import Detector
 from harness.analysis.logs.findings import Finding
+from harness.analysis.logs.rank_steps import RankSteps
 from harness.analysis.logs.roster import Process
+from harness.analysis.logs.timeline import step_in
 from harness.backends.agent.supervisor import loopback
 from harness.backends.base import Evicted, Runtime
 from harness.backends.host import gpus, ports
 from harness.backends.node import Message, Node, Tunnel, writes_in
+from harness.core.compat.prefixes import parse_line
 from harness.core.debug import debug, is_verbose
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
@@ -32,8 +35,11 @@ from harness.core.recording.format import (
 )
 from harness.core.recording.writer import Block, Recorder
 from harness.core.text import shorten
+from harness.core.waiting import Wait
 from harness.run.live_analysis import Analysis
 from harness.run.load.sender import cancel
+
+_LONGEST_BAR = 500  # bytes
 
 
 class RunningService:
@@ -85,6 +91,10 @@ class Deployment:
         self.awaited_words = {plan.report_mark}
         self.on_top_exit: Callable[[int | None], None] = lambda _: None
         self.log_limit = math.inf
+        self.answered = 0  # of the load's requests
+        self.is_lent = False  # to an external client
+        self._steps = RankSteps(detector.roster)
+        detector.on_step = self._steps.feed
         self._logged = 0
         self._runtime = runtime
         self.recorder = recorder
@@ -101,6 +111,10 @@ class Deployment:
         self.analysis.add(event := self.recorder.event(kind, *_, **fields))
         if is_verbose() and event.kind != EventKind.REQUEST:  # a load can have millions
             debug(f"{self.recorder.folder.name}: {kind} {shorten(json.dumps(event.fields), 400)}")
+        name = str(kind)
+        if name in (EventKind.EXTERNAL_CLIENT, EventKind.REQUEST, EventKind.PATTERN_DONE):
+            self.is_lent = name == EventKind.EXTERNAL_CLIENT
+        self.answered += name == EventKind.REQUEST and fields.get("stage") == "load"
 
     def now(self) -> float:
         return self.recorder.now()
@@ -122,8 +136,22 @@ class Deployment:
     def vital_processes(self) -> list[Process]:
         return [p for p in self.roster.processes if p.is_vital and not p.has_exited]
 
+    def startup_steps(self) -> RankSteps:
+        """Gives each rank's step. A progress bar counts too, whose line ends only with its step."""
+        if self.analysis.lag:  # the lines before the bar come first
+            return self._steps
+        for writer, text in self.recorder.open_lines(_LONGEST_BAR).items():
+            parsed = parse_line(text.decode(errors="replace"))[-1]
+            if step := step_in(parsed):
+                self._steps.feed(self.roster.get(*writer), step, parsed)
+        return self._steps
+
     async def reach_nodes(self) -> None:
         """Starts every node's supervisor, which runs nothing until `spawn`."""
+        with Wait("starting the nodes"):
+            await self._reach_nodes()
+
+    async def _reach_nodes(self) -> None:
         for service in self.services:
             for node in service.plan.nodes:
                 channel = await self._runtime.start(node.needs)
@@ -202,7 +230,8 @@ class Deployment:
                 if service.tunnel:
                     service.tunnel.close()
             closing = (node.close() for node in self._nodes)
-            results = await asyncio.gather(*closing, return_exceptions=True)
+            with Wait("cleaning up"):
+                results = await asyncio.gather(*closing, return_exceptions=True)
         self._keep(self.recorder.finish_lines())
         await self.analysis.finish()
         if evicted := next((fault for fault in results if isinstance(fault, Evicted)), None):

@@ -11,6 +11,7 @@ from harness.core.gpus import Gpu, leaked_gpu_memory
 from harness.core.kinds import OF_A_HANG
 from harness.core.recording.format import EventKind, GaveUpFields, ShmFileFields
 from harness.core.text import progress
+from harness.run import waits
 from harness.run.deployment import Deployment
 from harness.run.evidence.gpu_monitor import GpuMonitor
 from harness.run.evidence.hangs import (
@@ -24,7 +25,6 @@ from harness.run.load.sender import cancel
 from harness.scenario.cases import Case
 
 POLL = 0.05
-_HEARTBEAT = 30.0
 _QUIET_AFTER_CRASH = 1.0  # lets the other ranks log their errors before they are signalled
 _LONGEST_SETTLING = 3.0
 _SHUTDOWN_AFTER_FAILURE = 20.0  # the verdict is red anyway, and other cases need the GPUs
@@ -97,14 +97,12 @@ class Stages(ABC):
     async def _start(self, proof: Awaitable[bool], lag: Callable[[], float] = lambda: 0) -> bool:
         """Waits for proof of startup. `lag` is how late our own analysis can make that proof."""
         began, limit = self._deployment.now(), self._scenario.timeouts.startup
-        heartbeat = asyncio.create_task(self._show_waiting(began))
         try:
-            return await self._unless_crashed(proof, lambda: began + limit + lag())
+            with waits.showing(lambda: waits.of_startup(self._deployment.startup_steps())):
+                return await self._unless_crashed(proof, lambda: began + limit + lag())
         except TimeoutError:
             self._give_up(stage="startup", seconds=limit)
             return False
-        finally:
-            heartbeat.cancel()
 
     def _note_ready(self) -> None:
         self._has_answered = True
@@ -137,7 +135,9 @@ class Stages(ABC):
 
         looking = asyncio.create_task(compiling.keep_looking(since))
         try:
-            return await self._unless_crashed(work, deadline)
+            what = "script" if self._scenario.entrypoint == "script" else "load"
+            with waits.showing(lambda: waits.of_load(deployment, what, unfinished(), since())):
+                return await self._unless_crashed(work, deadline)
         except TimeoutError:
             self._give_up(stage="load", seconds=patience, unfinished=open_requests)
             return False
@@ -171,11 +171,6 @@ class Stages(ABC):
     def _give_up(self, **fields: Unpack[GaveUpFields]) -> None:
         self._has_hung = True
         self._deployment.record(EventKind.GAVE_UP, **fields)
-
-    async def _show_waiting(self, began: float) -> None:
-        while True:
-            await asyncio.sleep(_HEARTBEAT)
-            progress(f"  still starting after {self._deployment.now() - began:.0f} s")
 
     async def _stop_after_failure(self) -> float:
         """Gathers evidence, signals vLLM, and gives the seconds that it has to exit."""
@@ -211,7 +206,8 @@ class Stages(ABC):
         deployment = self._deployment
         sampling = asyncio.create_task(keep_sampling_stacks(deployment))
         try:
-            has_ended = await deployment.ends_within(limit)
+            with waits.showing(lambda: waits.of_end(deployment)):
+                has_ended = await deployment.ends_within(limit)
         finally:
             await cancel([sampling])
         if not has_ended:

@@ -1,6 +1,7 @@
 """The one reader of a run's lines and process events."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from harness.analysis.logs.findings import Finding, FindingList
@@ -10,6 +11,7 @@ from harness.analysis.logs.rules import RuleBook
 from harness.analysis.logs.timeline import Timeline
 from harness.core.compat import gpu_faults, markers
 from harness.core.compat.prefixes import ParsedLine, parse_line
+from harness.core.compat.steps import StepMarker
 from harness.core.recording.format import AnyEvent, EventKind, Line
 
 
@@ -37,6 +39,7 @@ class Detector:
         self.has_crashed = False  # meaningful only until the server is asked to stop
         self.has_fatal_error = False  # in the log
         self.rules = rules
+        self.on_step: Callable[[Process, StepMarker, ParsedLine], None] | None = None
         self._findings = FindingList()
         self._readers: dict[Process, FindingReader] = {}
 
@@ -53,7 +56,8 @@ class Detector:
             if reader is None:
                 reader = FindingReader(process, self.rules, self._findings, self.timeline)
                 self._readers[process] = reader
-            self.timeline.feed(line, part)
+            if (step := self.timeline.feed(line, part)) and self.on_step:
+                self.on_step(process, step, part)
             reader.feed(line, part)
             self.has_fatal_error |= reader.has_fatal
             self.has_crashed |= reader.has_fatal

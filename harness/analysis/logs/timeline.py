@@ -134,16 +134,17 @@ class Timeline:
         """False for a container or a task that only shares vLLM's log."""
         return self._label_of(node) in self._vllms_labels
 
-    def feed(self, line: Line, parsed: ParsedLine) -> None:
+    def feed(self, line: Line, parsed: ParsedLine) -> StepMarker | None:
+        """Returns the step that the line shows."""
         self.order += 1
-        step = _step_in(parsed)
+        step = step_in(parsed)
         if not self.first_vllm_line and (parsed.site or (step and step.is_vllms_own)):
             self.first_vllm_line = self.order
         self.latest = max(self.latest, line.time)
         if parsed.site or parsed.name or (step and step.is_vllms_own):
             self._vllms_labels.add(self._label_of(line.node))
         elif step and not self.is_vllms(line.node):
-            return  # another service's web server
+            return None  # another service's web server
         if parsed.level == "INFO" and not self.is_rocm:
             is_platforms = step is not None and step.sign in (StepKind.ENGINE, StepKind.STARTING)
             self.is_rocm = (parsed.site or "").startswith(("rocm.py", "platforms/rocm.py")) or bool(
@@ -167,6 +168,7 @@ class Timeline:
                 StepKind.HEADLESS,
                 StepKind.OPENING,
             )
+        return step
 
     def note_finding(self, line: Line, parsed: ParsedLine) -> None:
         """Takes note of an error, which explains an ERROR line or a silence just before it."""
@@ -314,7 +316,7 @@ class Timeline:
         self.last_step = (step.label, line)
 
 
-def _step_in(parsed: ParsedLine) -> StepMarker | None:
+def step_in(parsed: ParsedLine) -> StepMarker | None:
     message = parsed.message
     for index, found in step_index().matches(message):
         step = STEPS[index]

@@ -1,5 +1,6 @@
 """The lines that show how far a server or an offline run has come."""
 
+import re
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -28,6 +29,17 @@ class StepKind(Enum):
     TROUBLE = auto()  # something other than vLLM's logger reports an error
 
 
+class Reach(Enum):
+    """The ranks whose step a line of the startup shows."""
+
+    RANK = auto()  # each rank logs it for itself
+    NODE = auto()  # it ends a step, and some releases log it only on a node's first rank
+    ENGINE = auto()
+    WORLD = auto()  # the ranks begin the step together, and often only the first one says so
+
+
+# The sites of V0's and V2's model runners, which log the end of a step on every rank.
+LOGS_ON_EVERY_RANK = re.compile(r"(?:[\w/]+/)?model_runner\.py:")
 TRAINING, ROLLOUT = "training", "a rollout"  # the labels of a trainer's batches
 
 
@@ -38,10 +50,16 @@ class StepMarker(NamedTuple):
     label: str
     pattern: str
     is_vllms_own: bool = True  # nothing but vLLM says this
+    reach: Reach | None = None
+    recurs: bool = False  # within one startup
 
     @property
     def is_routine(self) -> bool:
         return self.sign in (StepKind.REQUEST, StepKind.ANSWER, StepKind.BATCH, StepKind.BATCH_DONE)
+
+
+def _of_ranks(reach: Reach, label: str, pattern: str, recurs: bool = False) -> StepMarker:
+    return StepMarker(StepKind.STARTING, label, pattern, reach=reach, recurs=recurs)
 
 
 # The first that matches decides.
@@ -51,34 +69,33 @@ STEPS = (
     StepMarker(StepKind.ENGINE, "reading its arguments", r"^non-default args: |^args: Namespace\("),
     StepMarker(StepKind.ENGINE, "starting the engine", r"Initializing an? (?:V[01] )?LLM engine "),
     StepMarker(StepKind.STARTING, "importing vLLM", r"Automatically detected platform "),
-    StepMarker(
-        StepKind.STARTING, "connecting the ranks", r"^(?:Adjusting )?world_size=\d+ rank=\d"
+    _of_ranks(Reach.RANK, "connecting the ranks", r"^(?:Adjusting )?world_size=\d+ rank=\d"),
+    _of_ranks(Reach.WORLD, "setting up NCCL", r"vLLM is using nccl==|Found nccl from library"),
+    _of_ranks(Reach.WORLD, "checking peer-to-peer access", r" GPU P2P access cache "),
+    _of_ranks(Reach.WORLD, "connecting the ranks", r" is assigned as DP rank "),
+    _of_ranks(Reach.WORLD, "loading the model", r"Starting to load model |Loading model from scr"),
+    _of_ranks(Reach.WORLD, "loading the weights", r"Loading \w+ checkpoint shards: "),
+    _of_ranks(Reach.NODE, "profiling memory", r"Model loading took |Loading model weights took "),
+    _of_ranks(
+        Reach.WORLD,
+        "compiling",
+        r"Dynamo bytecode transform time|Compiling a graph for |Starting torch\.compile",
     ),
-    StepMarker(
-        StepKind.STARTING, "setting up NCCL", r"vLLM is using nccl==|Found nccl from library"
+    _of_ranks(Reach.NODE, "profiling memory", r"torch\.compile (?:takes|took) "),
+    _of_ranks(Reach.ENGINE, "setting up the KV cache", r" KV cache size: |# (?:GPU|cuda) blocks: "),
+    _of_ranks(Reach.WORLD, "warming up", r"JIT kernel warmup starting"),
+    _of_ranks(
+        Reach.WORLD,
+        "capturing CUDA graphs",
+        r"Capturing (?:CUDA graph|cudagraphs|the model)",
+        recurs=True,  # memory profiling captures graphs too
     ),
-    StepMarker(StepKind.STARTING, "checking peer-to-peer access", r" GPU P2P access cache "),
-    StepMarker(StepKind.STARTING, "connecting the ranks", r" is assigned as DP rank "),
+    _of_ranks(Reach.NODE, "warming up", r"Graph capturing finished in "),
     StepMarker(
-        StepKind.STARTING, "loading the model", r"Starting to load model |Loading model from scr"
-    ),
-    StepMarker(StepKind.STARTING, "loading the weights", r"Loading \w+ checkpoint shards: "),
-    StepMarker(
-        StepKind.STARTING, "profiling memory", r"Model loading took |Loading model weights took "
-    ),
-    StepMarker(
-        StepKind.STARTING, "compiling", r"Dynamo bytecode transform time|Compiling a graph for "
-    ),
-    StepMarker(StepKind.STARTING, "profiling memory", r"torch\.compile (?:takes|took) "),
-    StepMarker(
-        StepKind.STARTING, "setting up the KV cache", r" KV cache size: |# (?:GPU|cuda) blocks: "
-    ),
-    StepMarker(
-        StepKind.STARTING, "capturing CUDA graphs", r"Capturing (?:CUDA graph|cudagraphs|the model)"
-    ),
-    StepMarker(StepKind.STARTING, "warming up", r"Graph capturing finished in "),
-    StepMarker(
-        StepKind.ENGINE_UP, "engine up, no request yet", r"init engine \(profile, create kv cache"
+        StepKind.ENGINE_UP,
+        "engine up, no request yet",
+        r"init engine \(profile, create kv cache",
+        reach=Reach.ENGINE,
     ),
     StepMarker(
         StepKind.OPENING, "opening the HTTP port", r"Starting vLLM (?:API )?server (?:\d+ )?on "

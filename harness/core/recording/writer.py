@@ -80,6 +80,10 @@ class Recorder:
         """Records what was left without a line end, and returns it line by line."""
         return [line for block in self.finish_lines() for line in block.lines()]
 
+    def open_lines(self, most: int) -> dict[tuple[int, int], bytes]:
+        """Returns the last bytes, unmasked, of each line that has no end yet, by node and pid."""
+        return {writer: bytes(rest[-most:]) for writer, rest in self._unfinished.items()}
+
     def writes(self, node: int, writes: Iterable[tuple[int, bytes]]) -> list[Block]:
         """Record the lines that these complete. Two processes never share a line.
 

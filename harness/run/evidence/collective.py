@@ -7,6 +7,7 @@ from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.gpus import Gpu
 from harness.core.plan import Allocation, Plan, Readiness
 from harness.core.recording.format import EventKind, Line
+from harness.core.waiting import Wait
 from harness.run.deployment import Deployment
 from harness.run.evidence.gpu_monitor import GpuMonitor
 from harness.run.evidence.instruments import DRIVERS
@@ -51,5 +52,7 @@ async def run_collective(deployment: Deployment, used: list[Gpu]) -> None:
     await deployment.reach_nodes()
     async with GpuMonitor(deployment, used):
         deployment.spawn()
-        if not await deployment.ends_within(_IN_ALL):
+        with Wait("running the all-reduce"):
+            has_ended = await deployment.ends_within(_IN_ALL)
+        if not has_ended:
             deployment.record(EventKind.GAVE_UP, stage="collective", seconds=_IN_ALL)

@@ -18,6 +18,7 @@ from harness.core.recording.format import DUMPS, DumpFields, EventKind
 from harness.core.recording.writer import append
 from harness.core.text import progress
 from harness.core.topology import Topology
+from harness.core.waiting import Wait
 from harness.run.deployment import Deployment
 
 DRIVERS = Path(__file__).parents[2] / "backends" / "agent" / "driver"
@@ -83,11 +84,12 @@ def _flight_recorder(topology: Topology) -> dict[str, str]:
 async def let_dumps_finish(deployment: Deployment) -> None:
     """Waits for faulted processes to exit, since the driver writes a dump after its report."""
     deadline = deployment.now() + _WRITING_PATIENCE
-    while deployment.now() < deadline and not deployment.broken.is_set():
-        faulted = (f.process for f in deployment.findings if "Detected an exception" in f.matched)
-        if all(process.has_exited for process in faulted):
-            return
-        await asyncio.sleep(0.05)
+    with Wait("waiting for the driver to write its core dumps"):
+        while deployment.now() < deadline and not deployment.broken.is_set():
+            found = deployment.findings
+            if all(f.process.has_exited for f in found if "Detected an exception" in f.matched):
+                return
+            await asyncio.sleep(0.05)
 
 
 async def collect_dumps(deployment: Deployment, has_xid: bool, limit: int) -> None:
