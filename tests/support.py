@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 import time
@@ -21,6 +22,8 @@ from harness.scenario.settings import load_settings
 REPOSITORY = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("vllm-harness"))
 ALL_PASSED = dict.fromkeys(("startup", "load", "shutdown", "illegal_memory_access"), "passed")
+
+ABOUT_FETCHING = re.compile(r"\b(?:[Ff]etch|[Dd]ownload|[Pp]ull|[Ii]nstall)ing\b")
 
 
 @dataclass

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from harness.core.debug import debug
 from harness.core.text import progress
+from harness.core.waiting import Wait
 
 _in_use: dict[Path, int] = {}  # the descriptors of this process's locks
 
@@ -136,7 +137,8 @@ def _locked(entry: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         progress(f"Waiting for another process to finish building {entry.name}")
-        lock.acquire()
+        with Wait(f"waiting for {entry.name}", is_announced=True):
+            lock.acquire()
     try:
         yield
     finally:

@@ -28,6 +28,7 @@ from harness.core.plan import NodeNeeds
 from harness.core.target import Target
 from harness.core.target_spec import Spec, SpecForm
 from harness.core.text import progress
+from harness.core.waiting import Wait
 from harness.scenario.settings import Settings
 from harness.targets import patching
 from harness.targets.additions import require_added
@@ -59,7 +60,8 @@ def image_with(
             with tempfile.TemporaryDirectory() as folder:
                 _fetch_what_is_missing(found, additions, Path(folder))
                 script = Path(__file__).with_name("replace_script.py").read_text()
-                derive(client, base, [found.python, "-c", script, INSIDE], folder, name)
+                with Wait("building the image"):
+                    derive(client, base, [found.python, "-c", script, INSIDE], folder, name)
             images.remember(client, name, shared_with=base)
     return images.ensure_image(client, name)
 

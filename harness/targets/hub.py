@@ -1,16 +1,20 @@
 """Models from the Hugging Face hub, fetched into its usual cache."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from harness.core import downloads
 from harness.core.debug import debug
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.text import progress
+from harness.core.waiting import Wait
 from harness.scenario.sections import Model
 
 # In order of preference. Many repositories hold their weights in several of these.
@@ -53,20 +57,23 @@ def download(
         )
     repository = "--".join(["models", *model.name.split("/")])
     snapshot = hub_cache() / repository / "snapshots" / str(info.sha)
-    absent = [name for name in to_fetch if not (snapshot / name).exists()]
+    absent = {name: sizes[name] for name in to_fetch if not (snapshot / name).exists()}
     debug(f"{snapshot} lacks {len(absent)} of {len(to_fetch)} files")
     if absent:
         if preview and config in to_fetch:
             _preview(model, str(info.sha), token, lambda folder: preview(folder, to_fetch))
-        downloads.note(f"the {role} {model.name}", sum(sizes[name] for name in absent) or None)
+        downloads.note(f"the {role} {model.name}", sum(absent.values()) or None)
     if downloads.is_dry_run():
         return snapshot
-    size = f" ({total / 2**20:,.0f} MiB)" if total else ""  # some mirrors give no sizes
-    progress(f"Fetching {model.name}{size}, unless it is cached")
     try:
-        folder = huggingface_hub.snapshot_download(
-            model.name, revision=model.revision, allow_patterns=to_fetch, token=token
-        )
+        with _shown(model, absent) as bar:
+            folder = huggingface_hub.snapshot_download(
+                model.name,
+                revision=model.revision,
+                allow_patterns=to_fetch,
+                token=token,
+                tqdm_class=bar,
+            )
     except Exception as error:
         raise _explained(model, error, role) from error
     # When the connection drops, the library falls back on whatever part it has.
@@ -85,6 +92,30 @@ def _preview(model: Model, commit: str, token: str | None, look: Callable[[Path]
         except Exception as error:
             raise _explained(model, error, "model") from error
         look(Path(file).parent)
+
+
+@contextmanager
+def _shown(model: Model, sizes: dict[str, int]) -> Iterator[type[tqdm]]:
+    """Shows the download of these files, if any, and yields what replaces the hub's own bars."""
+    step, total = f"downloading {model.name}" if sizes else "", sum(sizes.values())
+    if sizes:
+        size = f" ({total / 2**20:,.0f} MiB)" if total else ""  # some mirrors give no sizes
+        progress(f"Fetching {model.name}{size}")
+    counts: dict[int, float] = {}  # one bar counts what has arrived, and one what is on disk
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
+            self._counts_bytes = keywords.get("unit") == "B"
+
+        def update(self, n: float | None = 1) -> None:
+            if self._counts_bytes and total:
+                counts[id(self)] = counts.get(id(self), 0) + (n or 0)
+                done = min(total, max(counts.values()))
+                wait.update(step, f"{done / 2**20:,.0f} of {total / 2**20:,.0f} MiB")
+
+    with Wait(step, is_announced=True) as wait:
+        yield Bar
 
 
 def files_to_fetch(names: Sequence[str], with_weights: bool) -> list[str]:

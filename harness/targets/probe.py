@@ -12,6 +12,7 @@ from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.core.target import Target
+from harness.core.waiting import Wait
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def probe(runtime: Runtime, needs: NodeNeeds) -> EnvironmentInfo:
     """Describes the environment where a node would run. Raises MachineError if it has no vLLM."""
     debug(f"asking {needs.python} of {needs.name} for its packages and flags")
     script = Path(__file__).with_name("probe_script.py").read_text()
-    printed = runtime.run_python(needs, script)
+    with Wait("checking vLLM's environment"):
+        printed = runtime.run_python(needs, script)
     try:
         found = EnvironmentInfo(**json_printed(printed))
     except (ValueError, TypeError) as error:

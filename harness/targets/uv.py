@@ -14,6 +14,7 @@ from harness.core.errors import MachineError, UnavailableError
 from harness.core.lifetime import end_with_parent
 from harness.core.recording.secrets import Masker, secrets_in
 from harness.core.text import progress
+from harness.core.waiting import Wait
 
 _SAME_IN_PIP = {
     "UV_DEFAULT_INDEX": "PIP_INDEX_URL",
@@ -49,17 +50,20 @@ def run_uv(
     masker = Masker(secrets_in(env))
     lines: list[str] = []
     debug_command(["uv", *arguments])
-    with subprocess.Popen(
-        [find_uv_bin(), "--color", "never", *arguments],
-        env=env,
-        cwd="/",  # the project's own uv settings and constraints are not the target's
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-        preexec_fn=end_with_parent,
-    ) as process:
+    with (
+        Wait(f"waiting for uv to {masker.text(doing)}"),
+        subprocess.Popen(
+            [find_uv_bin(), "--color", "never", *arguments],
+            env=env,
+            cwd="/",  # the project's own uv settings and constraints are not the target's
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            preexec_fn=end_with_parent,
+        ) as process,
+    ):
         try:
             for line in process.stderr or ():
                 text = masker.text(line.strip())

@@ -6,7 +6,7 @@ import pytest
 
 from fixtures.hub import COMMIT, Hub
 from harness.targets.hub import files_to_fetch
-from tests.support import events, execute
+from tests.support import ABOUT_FETCHING, events, execute
 
 
 @pytest.fixture
@@ -16,6 +16,7 @@ def run(bench, serve, monkeypatch):
     def run(model, **keys):
         bench.scenario(model=model, **keys)
         done = execute(*bench.command("run", "case", "--json"))
+        run.progress = done.stderr
         return json.loads(done.stdout)["attempts"][0]["verdict"]
 
     return run
@@ -28,6 +29,9 @@ def test_a_model_is_fetched_once_and_its_commit_recorded(bench, run, monkeypatch
     assert json.loads(manifest.read_text())["model"]["revision"] == COMMIT
     fetched = {file.name for file in bench.folder.glob("hub/hub/*/snapshots/*/*")}
     assert fetched == {"config.json", "adapter_config.json", "model.safetensors"}
+    assert run.progress.count("Fetching") == run.progress.count("Fetching a/open (") == 1
+    assert run("a/open")["outcome"] == "passed"
+    assert not ABOUT_FETCHING.search(run.progress)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert run("a/open")["outcome"] == "passed"
 

@@ -15,7 +15,7 @@ from harness.core.errors import UnavailableError
 from harness.search.bisect.builds import Prefetcher
 from harness.targets.eviction import keep_under
 from harness.targets.resolve import Resolver
-from tests.support import wait_until
+from tests.support import ABOUT_FETCHING, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +99,13 @@ def test_the_longest_unused_environment_goes_first_and_a_held_one_never(bench, p
     keep_under(0)
     assert installed() == []
     assert not list((bench.folder / "cache").rglob("*.py"))
+
+
+def test_nothing_is_said_of_a_release_that_is_cached(bench, pypi, capsys):
+    resolve(bench, "0.20.0")
+    assert "Installing vllm 0.20.0" in capsys.readouterr().err
+    resolve(bench, "0.20.0")
+    assert not ABOUT_FETCHING.search(capsys.readouterr().err)
 
 
 def test_the_next_candidate_is_fetched_while_one_runs(bisect, bench, pypi):

@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import tarfile
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +19,12 @@ from harness.core.errors import MachineError, UnavailableError
 from harness.core.recording.format import write_atomically
 from harness.core.target_spec import Spec, SpecForm
 from harness.core.text import progress
+from harness.core.waiting import Wait
 
 _MISSING = re.compile(
     r"manifest unknown|manifest for .* not found|no matching manifest|: not found"
 )
 _DENIED = re.compile(r"(?i)unauthorized|denied|no basic auth|authentication required|forbidden")
-_PROGRESS_INTERVAL = 10.0
 _SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib64")
 _SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs")
 
@@ -123,23 +122,30 @@ def exists(client: docker.DockerClient, name: str) -> bool:
 
 
 def _pull(client: docker.DockerClient, name: str) -> None:
-    progress(f"Pulling {name}")
-    layers: dict[str, tuple[int, int]] = {}
-    shown_at = time.monotonic()
+    """Says nothing until a layer has to be fetched: the image may be up to date, or not exist."""
+    layers: dict[str, tuple[int, int]] = {}  # the bytes that have come, and all
+    coming: set[str] = set()
+    is_announced = False
     try:
-        with engine_errors(f"pull {name}"):
+        with engine_errors(f"pull {name}"), Wait(f"looking up {name}") as wait:
             for update in client.api.pull(name, stream=True, decode=True):
                 if "error" in update:
                     raise MachineError(f"Docker could not pull {name}: {update['error']}")
-                if update.get("status") == "Downloading":
-                    counts = update.get("progressDetail") or {}
-                    layers[update["id"]] = (counts.get("current", 0), counts.get("total", 0))
-                if layers and time.monotonic() - shown_at > _PROGRESS_INTERVAL:
-                    done, total = (
-                        sum(column) >> 20 for column in zip(*layers.values(), strict=True)
-                    )
-                    progress(f"  {update.get('status')}; {done:,} of {total:,} MiB downloaded")
-                    shown_at = time.monotonic()
+                status, layer = update.get("status"), update.get("id", "")
+                if status in ("Pulling fs layer", "Downloading"):
+                    if not is_announced:
+                        progress(f"Pulling {name}")
+                    counts, is_announced = update.get("progressDetail") or {}, True
+                    layers[layer] = (counts.get("current", 0), counts.get("total", 0))
+                    coming.add(layer)
+                elif status in ("Download complete", "Pull complete") and layer in coming:
+                    layers[layer] = (layers[layer][1], layers[layer][1])
+                    coming.remove(layer)
+                if coming:
+                    done, total = (sum(part) >> 20 for part in zip(*layers.values(), strict=True))
+                    wait.update(f"downloading {name}", f"{done:,} of {total:,} MiB")
+                elif layers:
+                    wait.update(f"unpacking {name}")
     except MachineError as error:
         if "Credentials store error" in str(error):
             raise MachineError(f"{error}; check the helper in Docker's config.json") from error

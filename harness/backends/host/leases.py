@@ -16,6 +16,7 @@ from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.gpus import is_busy, leaked_gpu_memory
 from harness.core.text import counted, progress
+from harness.core.waiting import Wait
 
 
 class Claim(BaseModel):
@@ -181,18 +182,21 @@ class Lease:
     def __enter__(self) -> Self:
         self.claim.since, is_told = time.time(), False
         try:
-            while True:
-                with self._registry.locked():
-                    obstacle = self._try()
-                    self._registry.publish(self.claim)
-                if obstacle is None:
-                    held = f"{', '.join(self.claim.held)} and the ports from {self.claim.port}"
-                    debug(f"{self.claim.who} has a lease on {held}")
-                    return self
-                if not is_told and time.time() > self.claim.since + 1:
-                    progress(f"{self.claim.who} {obstacle}")
-                    is_told = True
-                time.sleep(_POLL)
+            with Wait(is_announced=True) as wait:
+                while True:
+                    with self._registry.locked():
+                        obstacle = self._try()
+                        self._registry.publish(self.claim)
+                    if obstacle is None:
+                        held = f"{', '.join(self.claim.held)} and the ports from {self.claim.port}"
+                        debug(f"{self.claim.who} has a lease on {held}")
+                        return self
+                    if not is_told and time.time() > self.claim.since + 1:
+                        progress(f"{self.claim.who} {obstacle}")
+                        is_told = True
+                    what, _, why = obstacle.removeprefix("is ").partition(", ")
+                    wait.update(what, why)
+                    time.sleep(_POLL)
         except BaseException:
             self._registry.withdraw(None)
             raise

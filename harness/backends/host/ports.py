@@ -10,6 +10,7 @@ from collections.abc import Container
 from harness.backends.agent.supervisor import procfs
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.errors import MachineError, UsageError
+from harness.core.waiting import Wait
 
 # Below the kernel's range for outgoing connections: vLLM binds a minute after we choose, and
 # opens many connections meanwhile.
@@ -55,11 +56,12 @@ def block_from(first: int) -> range:
 def outwait_closed_connections(first: int, reuses_address: bool) -> None:
     """Waits out TIME_WAIT, which blocks a port unless both servers set SO_REUSEADDR."""
     deadline = time.monotonic() + _TIME_WAIT
-    while time.monotonic() < deadline:
-        refused = {port for port in block_from(first) if not _can_bind(port, reuses_address)}
-        if not (refused and refused & procfs.ports_with_only_closed_connections()):
-            return
-        time.sleep(0.5)
+    with Wait(f"waiting for the closed connections of port {first} to expire"):
+        while time.monotonic() < deadline:
+            refused = {port for port in block_from(first) if not _can_bind(port, reuses_address)}
+            if not (refused and refused & procfs.ports_with_only_closed_connections()):
+                return
+            time.sleep(0.5)
 
 
 def _can_bind(port: int, reuses_address: bool = False) -> bool:

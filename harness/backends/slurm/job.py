@@ -24,6 +24,7 @@ from harness.core.debug import debug_command
 from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.core.text import progress
+from harness.core.waiting import Wait
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 _ORPHAN_PATIENCE = 60  # seconds without a sign of the keeper, after which a job ends itself
@@ -81,13 +82,15 @@ class Job:
     def wait(self, case: str) -> dict[str, str]:
         """Waits until the job runs, and returns the address of each node by name."""
         began, shown = time.monotonic(), "None"
-        while (record := self._record())["JobState"] in _WAITING:
-            # Of several partitions, the reason may be that of only one.
-            if _HOPELESS.search(reason := record["Reason"]) and "," not in record["Partition"]:
-                raise MachineError(f"Slurm will never start job {self.id}: {reason}")
-            if reason != shown:
-                progress(f"{case} waits as Slurm job {self.id} ({(shown := reason)})")
-            time.sleep(min(_SLOWEST_POLL, 0.1 + (time.monotonic() - began) / 10))
+        with Wait(is_announced=True) as wait:
+            while (record := self._record())["JobState"] in _WAITING:
+                # Of several partitions, the reason may be that of only one.
+                if _HOPELESS.search(reason := record["Reason"]) and "," not in record["Partition"]:
+                    raise MachineError(f"Slurm will never start job {self.id}: {reason}")
+                if reason != shown:
+                    progress(f"{case} waits as Slurm job {self.id} ({(shown := reason)})")
+                wait.update(f"waiting as Slurm job {self.id}", "" if reason == "None" else reason)
+                time.sleep(min(_SLOWEST_POLL, 0.1 + (time.monotonic() - began) / 10))
         self._require_undisturbed(record)
         nodes = cluster.show("node", record["NodeList"])
         return {node["NodeName"]: node.get("NodeAddr", node["NodeName"]) for node in nodes}

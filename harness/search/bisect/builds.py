@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from harness.core.text import progress
+from harness.core.waiting import Wait
 from harness.run.interrupts import signals_interrupt
 from harness.scenario.settings import Settings
 from harness.search.runner import resolve_target
@@ -48,8 +48,8 @@ class Prefetcher:
     def make_way_for(self, name: str) -> None:
         """Waits for the fetch if it is of `name`, and cancels any other."""
         if self._process and name == self._name and self._process.poll() is None:
-            progress(f"Waiting for {name}, which is being fetched")
-            self._process.wait()
+            with Wait(f"preparing {name}"):  # it may only be finding that all is cached
+                self._process.wait()
         self.stop()
 
     def stop(self) -> None:
