@@ -112,6 +112,7 @@ def with_runs(words, project):
 )
 def test_a_command_does_what_the_manual_says(command, project, bench, capsys, monkeypatch):
     program, *words = on_the_double(words_of(command), project)
+    monkeypatch.setattr("harness.analysis.follow._FOR_A_CAUSE", 0)
     if NEEDS_RUNS.search(command.line):
         words = with_runs(words, project)
         capsys.readouterr()

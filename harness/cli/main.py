@@ -12,6 +12,7 @@ from pathlib import Path
 
 from harness.cli import arguments
 from harness.core.errors import MachineError, UsageError
+from harness.core.live_view import live_view
 from harness.core.text import logger, progress
 from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, Affects
 
@@ -28,9 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     level = logger.level
     logger.setLevel(logging.DEBUG if getattr(options, "verbose", False) else level)
     try:
-        exit_code: int = getattr(importlib.import_module(f"harness.cli.{module}"), function)(
-            options
-        )
+        handler = getattr(importlib.import_module(f"harness.cli.{module}"), function)
+        with live_view():
+            exit_code: int = handler(options)
         sys.stdout.flush()
     except UsageError as error:
         progress(str(error), logging.ERROR)
@@ -88,7 +89,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="LOG",
         help="a log, several of one run, a recording, or - for stdin",
     )
-    diagnose.add_argument("--split", metavar="DIR", help="write one log for each rank there")
+    either = diagnose.add_mutually_exclusive_group().add_argument
+    either("--split", metavar="DIR", help="write one log for each rank there")
+    either("--follow", action="store_true", help="read on as it grows, until the first failure")
     diagnose.add_argument(
         "--strict", action="store_true", help="let an ERROR line that no rule knows fail the log"
     )

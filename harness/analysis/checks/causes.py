@@ -143,6 +143,11 @@ def independent_causes(problems: Sequence[Problem], remarks: Sequence[Problem]) 
     return [root, *(cause for cause in others if cause is not root)]
 
 
+def may_hide_a_cause(problem: Problem) -> bool:
+    """Whether it is what a fault elsewhere looks like, which may yet come to light."""
+    return problem.is_relayed or problem.kind in {*_VAGUE, *_AFTER_ANY_CRASH, Kind.NATIVE_CRASH}
+
+
 def _can_cause(cause: Problem, problem: Problem) -> bool:
     """Whether `cause` can explain `problem`.
 

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from pathlib import PurePath
 
 from harness.analysis.checks.causes import independent_causes, mark_consequences
@@ -60,6 +62,12 @@ def judge_logs(
 ) -> tuple[Verdict, LogOnlyRoster]:
     """Returns the verdict on log files, and the processes and ranks that they show."""
     run = LogOnlyRun(sources, rules, splitter, is_strict)
+    return verdict_on(run)[0], run.roster
+
+
+def verdict_on(run: "LogOnlyRun") -> tuple[Verdict, list[Problem]]:
+    """Returns the verdict on what has been read, and its causes with the root cause first."""
+    run.sort_findings()
     problems, remarks = run.problems, run.remarks
     if not run.is_vllm:
         problems, remarks = [], sorted([*problems, *remarks], key=lambda problem: problem.time)
@@ -69,7 +77,7 @@ def judge_logs(
     verdict.vllm_version = run.roster.version
     if step := run.timeline.last_step:
         verdict.last_step = LastStep(step[0], step[1].number, run.file_of(step[1].node))
-    damage = next((source.damage for source in sources if source.damage), None)
+    damage = next((source.damage for source in run.sources if source.damage), None)
     if causes:
         verdict.reason = damage
     elif doubt := (damage, []) if damage else run.doubt():
@@ -79,7 +87,7 @@ def judge_logs(
         hint = f"An error is named at line {prose.number}, outside the code blocks: add its log."
         verdict.next_steps.insert(0, hint)
     verdict.checks = _statuses(verdict, run)
-    return verdict, run.roster
+    return verdict, causes
 
 
 class LogOnlyRun:
@@ -92,7 +100,15 @@ class LogOnlyRun:
         self._logs = LogSet(sources, rules)
         self.timeline = Timeline(self._logs.label_of)
         self.detector = Detector(self.roster, rules, self.timeline)
+        self.sources, self._splitter, self._is_strict = sources, splitter, is_strict
+        self.problems: list[Problem] = []
+        self.remarks: list[Problem] = []
         self._mentions_vllm = False
+        self.read()
+
+    def read(self) -> None:
+        """Reads the logs, or of logs that grow, what is new."""
+        splitter = self._splitter
         for entry in self._logs.entries(skim=splitter is None):
             process = self.detector.feed_line(entry.line)
             self.roster.is_settled = self.detector.has_crashed
@@ -100,6 +116,9 @@ class LogOnlyRun:
                 self._mentions_vllm = _VLLMS_WORDS.search(entry.line.text) is not None
             if splitter:
                 splitter.add(process, entry.raw)
+
+    def sort_findings(self) -> None:
+        self.roster.forget_conclusions()
         self.roster.ranks_by_node = {
             process.node: int(found[1])
             for process in self.roster.processes
@@ -110,7 +129,7 @@ class LogOnlyRun:
             )
         }
         self.error_in_prose = self._logs.error_in_prose
-        self.problems, self.remarks = triage(self.detector.findings, self.timeline, is_strict)
+        self.problems, self.remarks = triage(self.detector.findings, self.timeline, self._is_strict)
 
     @property
     def is_vllm(self) -> bool:
@@ -352,6 +371,24 @@ def _is_minor(finding: Finding, timeline: Timeline) -> bool:
     is_cut_out = finding.form is FindingForm.CUT_OFF and not finding.frames
     is_slight = finding.is_plain_error or finding.is_consequence or is_compilers or is_cut_out
     return is_slight and not finding.is_broken_collective and _went_on(finding, timeline)
+
+
+def is_beyond_excuse(problem: Problem, timeline: Timeline) -> bool:
+    """Whether a problem would stay one even if vLLM went on to work, and its traceback ended."""
+    finding = problem.finding
+    if finding is None:
+        return True
+    if finding.form is FindingForm.CUT_OFF:
+        return finding.is_fatal
+    if finding.is_plain_error and problem.kind is Kind.LOGGED_ERROR:  # under --strict
+        return not _is_from_another_program(finding, timeline)
+    later = copy(timeline)
+    later.last_progress = timeline.order + 1
+    later.first_vllm_line = timeline.first_vllm_line or later.last_progress
+    server = replace(finding.moment.server, last_progress=later.last_progress, stalls={})
+    hoped = replace(finding, moment=finding.moment._replace(server=server))
+    # What is minor already, and a problem all the same, is a bad request that got HTTP 500.
+    return not _is_minor(hoped, later) or _is_minor(finding, timeline)
 
 
 def _went_on(finding: Finding, timeline: Timeline) -> bool:

@@ -54,6 +54,7 @@ class LogSet:
         self.is_blank = True
         self.error_in_prose: Line | None = None
         self._rules = rules
+        self._files = [_File(rules) for _ in sources]
         self._nodes: dict[tuple[int, str, str], int] = {}
         self._writers: list[tuple[Source, str, str]] = []  # by node
 
@@ -68,30 +69,25 @@ class LogSet:
         return (f"task {label}" if label.isdigit() else label) or section or None
 
     def entries(self, skim: bool) -> Iterator[LogLine]:
-        """Yields the lines of all files in the order of time. `skim` skips most of a large file."""
+        """Yields the lines of all files in the order of time. `skim` skips most of a large file.
+
+        For logs that grow, a further call yields what is new.
+        """
         files = [self._read(index, skim) for index in range(len(self.sources))]
         return heapq.merge(*files, key=lambda entry: entry.line.time)
 
     def _read(self, index: int, skim: bool) -> Iterator[LogLine]:
-        blocks = self.sources[index].blocks()
-        head = b""
-        while len(head) < _SAMPLE_BYTES and (block := next(blocks, b"")):
-            head += block
-        start = head[:_SAMPLE_BYTES]
-        self.is_blank &= not start.strip()
-        sample = list(whole_rows(enumerate(islice(io.BytesIO(start), _SAMPLE_LINES))))
-        width = terminal_width([row.text for row in sample])
-        texts = [row.text for row in unbroken_rows(sample, width)]
-        unwrapper, clock = Unwrapper(texts), Clock(texts)
-        markdown = MarkdownFilter([unwrapper.unwrap(text)[0] for text in texts])
+        file = self._files[index]
+        blocks = file.after_sampling(self.sources[index].blocks())
+        self.is_blank &= not file.start.strip()
+        unwrapper, clock, markdown = file.unwrapper, file.clock, file.markdown
 
-        skim = skim and not (markdown.is_active or width)
-        rows = whole_rows(self._rows(chain([head], blocks), skim))
-        section = ""
-        for number, raw, wrapped in unbroken_rows(rows, width):
+        skim = skim and not (markdown.is_active or file.width)
+        for number, raw, wrapped in unbroken_rows(whole_rows(file.rows(blocks, skim)), file.width):
             text, writer = unwrapper.unwrap(wrapped)
             if text.startswith("==> ") and (heading := _SECTION.match(text)):
-                section = heading[1]
+                file.section = heading[1]
+            section = file.section
             node = self._nodes.setdefault((index, writer, section), len(self._writers))
             if node == len(self._writers):
                 self._writers.append((self.sources[index], writer, section))
@@ -107,20 +103,47 @@ class LogSet:
         match = self._rules.for_line(prose)
         return bool((match and match.rule.fatal) or _EXCEPTION.search(prose))
 
-    def _rows(self, blocks: Iterable[bytes], skim: bool) -> Iterator[tuple[int, bytes]]:
+
+class _File:
+    """A file's format, which its start shows, and how far it has been read."""
+
+    def __init__(self, rules: RuleBook) -> None:
+        self.start = b""
+        self.section = ""
+        self.width: int | None = None
+        self.unwrapper, self.clock, self.markdown = Unwrapper([]), Clock([]), MarkdownFilter([])
+        self._rules = rules
+        self._number, self._size = 1, 0
+        self._skimmer: Skimmer | None = None
+
+    def after_sampling(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        """Learns the format from as many blocks as the sample lacks, and returns all blocks."""
+        head = b""
+        while len(self.start) + len(head) < _SAMPLE_BYTES and (block := next(blocks, b"")):
+            head += block
+        if head:
+            self.start = (self.start + head)[:_SAMPLE_BYTES]
+            sample = list(whole_rows(enumerate(islice(io.BytesIO(self.start), _SAMPLE_LINES))))
+            self.width = terminal_width([row.text for row in sample])
+            texts = [row.text for row in unbroken_rows(sample, self.width)]
+            self.unwrapper, self.clock = Unwrapper(texts), Clock(texts, self.clock)
+            if not self.markdown.is_active:
+                self.markdown = MarkdownFilter([self.unwrapper.unwrap(text)[0] for text in texts])
+        return chain([head], blocks)
+
+    def rows(self, blocks: Iterable[bytes], skim: bool) -> Iterator[tuple[int, bytes]]:
         """Yields numbered lines with their line ends."""
-        number, size, skimmer = 1, 0, None
         for block in filter(None, blocks):
-            if skim and size >= READ_IN_FULL and skimmer is None:
-                skimmer = Skimmer(self._rules)
+            if skim and self._size >= READ_IN_FULL and self._skimmer is None:
+                self._skimmer = Skimmer(self._rules)
+            skimmer, number, counted = self._skimmer, self._number, 0
             spans = skimmer.pick(block) if skimmer and skimmer.is_possible else _every_line(block)
-            counted = 0
             for start, end in spans:
                 number += block.count(b"\n", counted, start)
                 counted = start
                 yield number, block[start:end]
-            number += block.count(b"\n", counted)
-            size += len(block)
+            self._number = number + block.count(b"\n", counted)
+            self._size += len(block)
 
 
 def _every_line(block: bytes) -> Iterator[tuple[int, int]]:

@@ -104,6 +104,11 @@ class LogOnlyRoster(Roster):
     def layout(self) -> Layout:
         return infer_layout(self._declared, self.processes)
 
+    def forget_conclusions(self) -> None:
+        """Lets ranks be asked for again, after more of the log has been read."""
+        for name in ("layout", "_has_workers", "_v0_workers"):
+            vars(self).pop(name, None)
+
     def see_line(self, line: Line, parsed: ParsedLine) -> Process:
         process = self._writer(line.node, parsed)
         if parsed.level:

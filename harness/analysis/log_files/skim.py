@@ -50,11 +50,14 @@ def seconds_into_year(fields: tuple[str | bytes, ...]) -> int | None:
 class Clock:
     """Reads when each line was written from its own stamp. vLLM's has no year and no zone."""
 
-    def __init__(self, sample: Sequence[str]) -> None:
+    def __init__(self, sample: Sequence[str], earlier: "Clock | None" = None) -> None:
+        """`earlier` has read the log's start, when the sample was shorter."""
         self._stamp = _INNER_STAMP if any(map(_INNER_STAMP.search, sample)) else _OUTER_STAMP
         # Lines before the first stamp count as written at its time; without any, all are at 0.
         first = next(filter(None, map(self._stamp.search, sample)), None)
         self._latest = (first and seconds_into_year(first.groups())) or 0
+        if earlier and earlier._stamp is self._stamp:
+            self._latest = max(self._latest, earlier._latest)
 
     def time_of(self, text: str) -> float:
         """Returns a line's time. One without a stamp is as late as the latest before it."""

@@ -11,7 +11,8 @@ from harness.core.text import as_utf8
 
 READ_SIZE = 1 << 18
 LONGEST_PIECE = 1 << 20
-_OTHER_ARCHIVES = {
+GZIP = b"\x1f\x8b"
+ARCHIVES = {  # which are not read
     b"PK\x03\x04": "zip",
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\xfd7zXZ\x00": "xz",
@@ -40,11 +41,11 @@ class Source:
 
     def _unpacked(self) -> Iterator[bytes]:
         start = self._stream.read(16)
-        for magic, archive in _OTHER_ARCHIVES.items():
+        for magic, archive in ARCHIVES.items():
             if start.startswith(magic):
                 raise UsageError(f"{self.name} is packed with {archive}; unpack it first")
         stream: io.BufferedIOBase = io.BufferedReader(_Rewound(start, self._stream))
-        if start.startswith(b"\x1f\x8b"):
+        if start.startswith(GZIP):
             stream = gzip.GzipFile(fileobj=stream)
         try:
             # Unlike read, read1 loses nothing that came before the damage.
