@@ -8,6 +8,7 @@ from harness.backends.task import Task
 from harness.core.plan import NodeNeeds
 from harness.core.recording.format import Line
 from harness.core.recording.writer import Recorder
+from harness.core.waiting import Wait
 from harness.run.interrupts import run_then_clean_up
 
 
@@ -29,7 +30,8 @@ class ShellRun:
             await task.close()
             self._show(self._recorder.unfinished_lines())
 
-        run_then_clean_up(work, clean_up)
+        with Wait("running the command"):
+            run_then_clean_up(work, clean_up)
         return codes[0]
 
     def _show(self, lines: Iterable[tuple[Line, bytes]]) -> None:
