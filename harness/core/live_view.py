@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import select
-import socket
 import sys
 import threading
 import time
@@ -65,12 +64,16 @@ def show_rows(key: str, text: str) -> None:
 
 class _View:
     def __init__(self, terminal: TextIO) -> None:
+        import socket  # `diagnose` answers sooner without it
+
         self._terminal, self._owner = terminal, os.getpid()
         self._rows: dict[tuple[int, str], tuple[str, float]] = {}  # each with its last renewal
         self._drawn, self._is_in_a_line = "", False
         self._hidden_until = 0.0
         self.lock = threading.RLock()
         self._inbox, self._outbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._inbox.setblocking(False)
+        self._outbox.setblocking(True)  # whatever default timeout a test suite has set
         self._is_closed = False
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -138,7 +141,7 @@ class _View:
 
     def _receive(self) -> None:
         with suppress(BlockingIOError):
-            while packet := self._inbox.recv(_LONGEST_PACKET, socket.MSG_DONTWAIT):
+            while packet := self._inbox.recv(_LONGEST_PACKET):
                 pid, key, text = json.loads(packet)
                 if key is None:
                     self._print(self._terminal, text)
