@@ -33,6 +33,7 @@ from harness.scenario.settings import Settings
 from harness.targets import patching
 from harness.targets.additions import require_added
 from harness.targets.patch import Patch
+from harness.targets.pins import Pins
 from harness.targets.probe import EnvironmentInfo, probe
 from harness.targets.uv import run_uv
 
@@ -131,9 +132,7 @@ class Containers:
         return self.image_target(spec, name)
 
     def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:
-        version = spec.value if spec.form is SpecForm.RELEASE else Target.UNKNOWN_VERSION
-        expected = Target.expected(version, "<in the image>", name)
-        image = self._image(name, expected, refresh=spec.form is SpecForm.NIGHTLY)
+        image = self._image_of_the_night(spec, name)
         found = probe(self._runtime, NodeNeeds(f"the image {name}", "python3", image.id))
         if added := self._settings.additions:
             image = image_with(self._client, image, found, added)
@@ -141,6 +140,38 @@ class Containers:
             require_added(found, added)
         target = found.as_target(str(spec), found.python)
         return _in_image(target, image, []), self._runtime
+
+    def _image_of_the_night(self, spec: Spec, name: str) -> images.Image:
+        """Returns the image that had this tag for the night's first run, by its digest."""
+        pins, is_nightly = Pins(self._settings), spec.form is SpecForm.NIGHTLY
+        version = spec.value if spec.form is SpecForm.RELEASE else Target.UNKNOWN_VERSION
+
+        def ensure(wanted: str, refresh: bool = False) -> images.Image:
+            return self._image(wanted, Target.expected(version, "<in the image>", wanted), refresh)
+
+        if not (digest := pins.get(name)):
+            image = ensure(name, refresh=is_nightly)
+            can_move = is_nightly or (spec.form is SpecForm.IMAGE and "@" not in name)
+            if not (can_move and "@" in image.digest):
+                return image
+            # Another shard may have been quicker with its pull.
+            if (digest := pins.agree(name, lambda: image.digest)) == image.digest:
+                return image
+        try:
+            return replace(ensure(digest), name=name)
+        except MachineError as error:  # such as an image that each machine builds for itself
+            progress(f"Taking {name} as it is now, unlike the night's first run ({error})")
+            return ensure(name, refresh=is_nightly)
+
+    def with_digest(self, spec: Spec, device: str) -> str:
+        """Returns an image's name with the digest that its registry has for it now."""
+        name = spec.value
+        if spec.form is not SpecForm.IMAGE:
+            name = images.official_image_name(spec, device, self._settings.image_repository)
+        if "@" in name:
+            return name
+        with engine_errors(f"look up {name} in its registry"):
+            return f"{name}@{self._client.images.get_registry_data(name).id}"
 
     def contain(self, target: Target, folders: list[str]) -> tuple[Target, Runtime]:
         """Mounts a host's environment into an image. `folders` are those that its Python reads."""

@@ -31,7 +31,15 @@ def index_url() -> str:
 
 def releases(project: str) -> list[Release]:
     """Returns a project's releases, oldest first in the order of PEP 440."""
-    url = index_url()
+    files = _files(index_url(), project)
+    return [_release(version, files[version]) for version in sorted(files)]
+
+
+def wheel_urls(index: str, project: str, version: Version) -> list[str]:
+    return [file.url for file in _files(index, project).get(version, ())]
+
+
+def _files(url: str, project: str) -> dict[Version, list[DistributionPackage]]:
     try:
         with PyPISimple(url) as client:
             page = client.get_project_page(project, timeout=30)
@@ -43,7 +51,7 @@ def releases(project: str) -> list[Release]:
     for file in page.packages:
         with suppress(InvalidVersion):
             files.setdefault(Version(file.version or ""), []).append(file)
-    return [_release(version, files[version]) for version in sorted(files)]
+    return files
 
 
 def _release(version: Version, files: list[DistributionPackage]) -> Release:

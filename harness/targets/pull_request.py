@@ -18,6 +18,7 @@ from harness.core.text import counted, duration, progress
 from harness.scenario.settings import Settings
 from harness.targets import wheels
 from harness.targets.patch import Patch, checked_patch
+from harness.targets.pins import Pins
 
 _T = TypeVar("_T")
 _TOKENS = ("GH_TOKEN", "GITHUB_TOKEN")
@@ -69,19 +70,24 @@ def base_of(spec: str, device: str, settings: Settings) -> str | None:
 
 
 def pull_request(spec: Spec, device: str, settings: Settings) -> PullRequest:
-    return _look_up(address(), spec, device, settings.wheel_index)
+    head = Pins(settings).agree(str(spec), lambda: _pull(address(), spec).head.sha)
+    return _look_up(address(), spec, head, device, settings.wheel_index)
 
 
 @cache  # a push must not part a run from its base
-def _look_up(_address: str, spec: Spec, device: str, wheel_index: str) -> PullRequest:
+def _pull(_address: str, spec: Spec) -> _Pull:
     try:
-        pull = get_json(f"pulls/{spec.value}", _Pull)
+        return get_json(f"pulls/{spec.value}", _Pull)
     except UnavailableError as error:
         raise UsageError(f"--vllm {spec}: there is no such pull request ({error})") from None
+
+
+@cache
+def _look_up(api: str, spec: Spec, head: str, device: str, wheel_index: str) -> PullRequest:
+    pull = _pull(api, spec)
     # `base.sha` lags behind the branch, but the branch may come to contain a closed request.
     tip = quote(pull.base.ref) if pull.state == "open" else pull.base.sha
     # By its hash, a fork's commit is in vLLM's repository too, even once the fork is gone.
-    head = pull.head.sha
     start = get_json(f"compare/{tip}...{head}?per_page=1", _Comparison).merge_base_commit.sha
     diff = get(f"compare/{start}...{head}", "application/vnd.github.diff")
     patch = checked_patch(str(spec), f"{spec} ({start[:10]}..{head[:10]})", diff)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +24,7 @@ from harness.targets import additions, community, patching, wheels
 from harness.targets.dating import day_of_dependencies
 from harness.targets.nvidia_driver import Driver, DriverError, require_runs, variants_for
 from harness.targets.patch import Patch, read_patch
+from harness.targets.pins import Pins
 from harness.targets.probe import EnvironmentInfo, probe
 from harness.targets.wheels import latest_release
 
@@ -45,6 +46,7 @@ class Resolver:
     def __init__(self, settings: Settings, device: str) -> None:
         self._settings = settings
         self._device = device
+        self._pins = Pins(settings)
         self._container_use = find_backend(settings.runtime).containers
         self._is_cpu_default = settings.vllm is None and device == "cpu"
         default = CPU_RELEASE if device == "cpu" else "latest"
@@ -81,6 +83,36 @@ class Resolver:
             progress(f"{target.spec} cannot have the dependencies of {day}, and has {own}")
         return replace(target, additions=tuple(self._settings.additions)), runtime
 
+    def fixed_name(self) -> str:
+        """Returns a value for `--vllm` that names what this one is now, and fetches no build."""
+        spec = self.spec
+        if spec.form is SpecForm.PULL_REQUEST:
+            raise UsageError(f"{spec} has no fixed name; save its diff, and give that to --patch")
+        if spec.form is SpecForm.LATEST:
+            return latest_release(may_be_stale=False)
+        if spec.form is SpecForm.IMAGE:
+            return f"{SpecForm.IMAGE}:{self._containers.with_digest(spec, self._device)}"
+        if spec.form is not SpecForm.NIGHTLY:
+            return str(spec)
+        if self._container_use is not ContainerUse.NEVER and self._has_engine():
+            return f"{SpecForm.IMAGE}:{self._containers.with_digest(spec, self._device)}"
+        return self._nightly_commit()
+
+    def _nightly_commit(self) -> str:
+        return wheels.nightly_commit(self._device, self._settings.wheel_index)
+
+    def _nightly_of_the_night(self) -> Spec:
+        """Returns the commit whose wheel was `nightly` for the night's first run."""
+        try:
+            commit = self._pins.agree(f"nightly for {self._device}", self._nightly_commit)
+            spec = Spec(SpecForm.COMMIT, commit)
+            index = wheels.index_of(spec, self._device, self._settings.wheel_index)
+            wheels.version_on(index, spec)
+        except UnavailableError as error:  # a mirror may have nothing but the nightly
+            progress(f"Taking nightly as it is now, which other shards may not have ({error})")
+            return Spec(SpecForm.NIGHTLY)
+        return spec
+
     def _find(self, spec: Spec, driver: Driver) -> _Found:
         if self._container_use is ContainerUse.ALWAYS:
             self._containers  # noqa: B018 - no engine is an error before a long install
@@ -92,7 +124,8 @@ class Resolver:
             return self._community_target(spec)
         if spec.form is SpecForm.LATEST:
             # Whoever names `latest` must not get a pass for an older one.
-            spec = Spec(SpecForm.RELEASE, latest_release(may_be_stale=self._settings.vllm is None))
+            look_up = partial(latest_release, may_be_stale=self._settings.vllm is None)
+            spec = Spec(SpecForm.RELEASE, self._pins.agree("latest", look_up))
         return self._official_target(spec, driver)
 
     @cached_property
@@ -143,6 +176,8 @@ class Resolver:
     def _official_wheel(self, spec: Spec, driver: Driver, variant: str | None) -> _Found:
         settings = self._settings
         index, day = settings.wheel_index, settings.dependencies_as_of
+        if spec.form is SpecForm.NIGHTLY and self._pins.night:
+            spec = self._nightly_of_the_night()
         if spec.form is SpecForm.COMMIT and not (variant or driver.runs(NEWEST_CUDA)):
             version = wheels.version_on(wheels.index_of(spec, self._device, index), spec)
             driver.require(default_cuda(version), f"vLLM {version}", bool(settings.base_image))

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 import tempfile
 import urllib.error
@@ -10,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
+
+from packaging.version import Version
 
 from harness.backends.local import LocalRuntime
 from harness.core import cache, downloads
@@ -156,6 +159,23 @@ def version_on(index: str, spec: Spec) -> str:
         return look_up()
     entry = cache.build_once(cache.entry_path("versions", cache.digest(index)), remember)
     return (entry / "version").read_text()
+
+
+def nightly_commit(device: str, wheel_index: str) -> str:
+    """Returns the commit that `nightly` is now. Its index links to that commit's own folder."""
+    from harness.targets.index import wheel_urls  # slow to import
+
+    nightly = Spec(SpecForm.NIGHTLY)
+    index = index_of(nightly, device, wheel_index)
+    version = Version(version_on(index, nightly))
+    try:
+        urls = wheel_urls(index, "vllm", version)
+    except MachineError as error:  # uv may have a login or a certificate that this client lacks
+        raise UnavailableError(str(error)) from error
+    for url in urls:
+        if found := re.search(r"/([0-9a-f]{40})/", url):
+            return found[1]
+    raise UnavailableError(f"the wheel index does not say which commit vLLM {version} is")
 
 
 def require_reachable(url: str) -> None:
