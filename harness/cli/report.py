@@ -13,6 +13,7 @@ from harness.nightly.formats.page import Page
 from harness.nightly.formats.summary import summary_markdown
 from harness.nightly.night_report import NightReport, report_of
 from harness.nightly.nights import night_in, tonight_and_before
+from harness.nightly.notifying import Notifier
 from harness.nightly.pruning import prune
 from harness.nightly.runs import is_run
 from harness.run.interrupts import signals_interrupt
@@ -20,15 +21,28 @@ from harness.scenario.project import Project
 from harness.scenario.values import seconds
 from harness.search.bisect.candidates import Repository
 
+FILES = (_SUMMARY := "summary.md", JUNIT, _PAGE := "report.html")
+
 
 def report(options: Namespace) -> int:
-    project, settings = common.project(), common.settings(options)
-    results, budget, repo = settings.results, _budget(options), _repo(options)
+    check(options)
+    return report_night(options, Notifier.from_environment())
+
+
+def check(options: Namespace) -> None:
+    """Refuses options that cannot work. A night calls this before it takes any GPU."""
+    _budget(options)
+    _repo(options)
     if options.night_id == "":
         raise UsageError("--night has an empty value")
-    if is_run(results):
+    if is_run(results := common.settings(options).results):
         raise UsageError(f"{results} is one run; --results takes the folder that holds the runs")
-    out = _out_folder(options.out or results / "report")
+
+
+def report_night(options: Namespace, notifier: Notifier | None) -> int:
+    project, settings = common.project(), common.settings(options)
+    results, budget, repo = settings.results, _budget(options), _repo(options)
+    out = out_folder(options.out or results / "report")
     news = report_of(*tonight_and_before(results, list(map(Path, options.runs)), options.night_id))
     for entry in news.groups:
         alike = (change for change in entry.changes if change.state is entry.state)
@@ -36,13 +50,16 @@ def report(options: Namespace) -> int:
         entry.culprit = max(recalled, key=lambda found: bool(found.first_bad), default=None)
     page = Page(news, project)
     _write(news, page, project, out)  # before any search, in case the job is killed during one
-    if budget and news.groups:
-        from harness.nightly.bisecting import Searcher  # slow to import
+    try:
+        if budget and news.groups:
+            from harness.nightly.bisecting import Searcher  # slow to import
 
-        try:
             with signals_interrupt():
                 Searcher(project, settings, repo).search(news.groups, budget)
-        finally:
+    finally:
+        if notifier:  # after the search, so that the one message names the culprits
+            notifier.tell(news, results, is_shard=bool(settings.shard))
+        if notifier or (budget and news.groups):
             _write(news, page, project, out)
     _show(news, project, options, out)
     if options.prune:
@@ -56,7 +73,7 @@ def compare(options: Namespace) -> int:
     earlier, later = night_in(Path(options.earlier)), night_in(Path(options.later))
     if damaged := next((run for run in earlier.runs if run.damage), None):
         raise UsageError(f"the index of {damaged.folder} cannot be read: {damaged.damage}")
-    out = _out_folder(options.out) if options.out else None
+    out = out_folder(options.out) if options.out else None
     news = report_of(later, [earlier], is_pair=True)
     if out:
         _write(news, Page(news, project), project, out)
@@ -79,7 +96,7 @@ def _repo(options: Namespace) -> Path | None:
     return Repository(Path(options.repo).expanduser()).folder
 
 
-def _out_folder(name: str | Path) -> Path:
+def out_folder(name: str | Path) -> Path:
     folder = Path(name).absolute()
     if is_run(folder):
         raise UsageError(f"--out {folder} is a run's folder, whose junit.xml would be lost")
@@ -90,9 +107,9 @@ def _out_folder(name: str | Path) -> Path:
 
 def _write(news: NightReport, page: Page, project: Project, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    write_atomically(out / "summary.md", summary_markdown(news, project))
+    write_atomically(out / _SUMMARY, summary_markdown(news, project))
     write_atomically(out / JUNIT, merged_junit(news))
-    write_atomically(out / "report.html", page.html())
+    write_atomically(out / _PAGE, page.html())
 
 
 def _show(news: NightReport, project: Project, options: Namespace, out: Path | None) -> None:
@@ -101,4 +118,4 @@ def _show(news: NightReport, project: Project, options: Namespace, out: Path | N
     else:
         print(summary_markdown(news, project), end="", flush=True)
     if out:
-        progress(f"Report: {out / 'report.html'}")
+        progress(f"Report: {out / _PAGE}")
