@@ -1,4 +1,5 @@
 # Upload with `buildkite-agent pipeline upload ci/buildkite-nightly.yml`. See docs/nightly.md.
+# Made from harness/cli/pipelines/.
 steps:
   - label: vLLM nightly
     key: nightly
@@ -11,7 +12,12 @@ steps:
     env:
       # It outlasts the checkout. With several agents, put it on storage that they share.
       NIGHTLY_RESULTS: /var/lib/buildkite-agent/vllm-history
-    command: NIGHTLY_ID="$$BUILDKITE_BUILD_ID" ci/nightly --device cuda --vllm nightly --deadline 4h
+    # Each secret comes from the agent's environment, or else from Buildkite's secrets.
+    command: |
+      export HF_TOKEN="$${HF_TOKEN:-$$(buildkite-agent secret get HF_TOKEN || true)}"
+      export VLLM_HARNESS_WEBHOOK_URL="$${VLLM_HARNESS_WEBHOOK_URL:-$$(buildkite-agent secret get VLLM_HARNESS_WEBHOOK_URL || true)}"
+      export NIGHTLY_ID="$$BUILDKITE_BUILD_ID"
+      exec ci/nightly --device cuda --vllm nightly --deadline 4h
     artifact_paths: nightly-report/*
 
   - label: Summary

@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. See docs/nightly.md.
+# Copy to .github/workflows/. See docs/nightly.md. Made from harness/cli/pipelines/.
 name: vLLM nightly
 
 on:
@@ -29,9 +29,11 @@ jobs:
       - name: Run the night
         run: exec ci/nightly --device cuda --vllm nightly --deadline 4h
         env:
+          # A secret that the repository lacks is empty, which counts as not set.
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          VLLM_HARNESS_WEBHOOK_URL: ${{ secrets.VLLM_HARNESS_WEBHOOK_URL }}
           NIGHTLY_ID: ${{ github.run_id }}
-          NIGHTLY_RESULTS: history
+          NIGHTLY_RESULTS: ${{ github.workspace }}/history
 
       - name: Show the summary
         if: always()

@@ -40,7 +40,9 @@ PAGES_BY_COMMAND = {
     "shrink": ["shrinking"],
     "explore": ["exploring"],
     "bundle": ["bundles"],
+    "nightly": ["nightly", "running"],
     "report": ["nightly"],
+    "init": ["nightly"],
     "compare": ["nightly"],
 }
 SCENARIO_PAGES = [

@@ -63,7 +63,7 @@ def test_every_command_parses(pytestconfig):
     for command in COMMANDS:
         program, *words = words_of(command)
         if program in ("vllm-harness", "ci/nightly"):
-            options = vars(parser.parse_args(["run"] * (program == "ci/nightly") + words))
+            options = vars(parser.parse_args(["nightly", *words] if "/" in program else words))
             targets = [*(options.get("vllm") or ()), options.get("good"), options.get("bad")]
             assert all(parse_spec(t) for t in targets if t and not t.startswith("python:"))
         elif program == "pytest":

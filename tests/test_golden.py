@@ -18,7 +18,7 @@ from tests.support import REPOSITORY
 
 GOLDEN = REPOSITORY / "fixtures/golden"
 COMMANDS = "init run list validate diagnose doctor clean bisect import shrink explore bundle"
-COMMANDS += " report compare"
+COMMANDS += " report compare nightly resolve"
 CASES = ["restart", "exception", "segfault", "hang", "leak", "known", "skipped"]
 LOGS = {
     "passed": ["cpu-0.32.0-tp2.log"],

@@ -54,13 +54,40 @@ def add_report_and_compare(report: ArgumentParser, compare: ArgumentParser) -> N
     add("--night", dest="night_id", metavar="ID", help="tonight is the runs with this night id")
     add("--results", metavar="DIR", help="where the runs are (default: results)")
     add("--out", metavar="DIR", help=f"where {_FILES} go (default: report, in the results)")
-    add("--bisect", metavar="DURATION", help="search for culprits for this long, such as 45m")
-    add("--repo", metavar="DIR", help="a clone of vLLM, for --bisect to search among commits")
+    _add_reporting(report)
     add("--prune", action="store_true", help="remove the logs of old nights, and keep the history")
 
     compare.add_argument("earlier", metavar="A", help="a run's folder, or one that holds shards")
     compare.add_argument("later", metavar="B", help="the run that is judged beside it")
     compare.add_argument("--out", metavar="DIR", help=f"write {_FILES} there")
+
+
+def _add_reporting(parser: ArgumentParser) -> None:
+    """Adds the options that `report` and `nightly` share. A night hands all of them on."""
+    add = parser.add_argument
+    add("--bisect", metavar="DURATION", help="search for culprits for this long, such as 45m")
+    add("--repo", metavar="DIR", help="a clone of vLLM, for --bisect to search among commits")
+
+
+def add_nightly(parser: ArgumentParser, scenario_help: str) -> None:
+    parser.epilog = "A night has --retries 1 and --bisect 1h by default; --bisect 0 is none."
+    add = parser.add_argument
+    add("scenarios", nargs="*", metavar="SCENARIO", help=scenario_help)
+    add("--tag", help="only the cases with this tag or mark (default: nightly, if any case has it)")
+    add("--jobs", type=int, metavar="N", help="at most this many cases at once")
+    add("--out", metavar="DIR", help="where the report and recordings go (default: nightly-report)")
+    _add_reporting(parser)
+    add("--no-prune", dest="prune", action="store_false", help="keep the logs of old nights")
+
+
+def add_pipeline(init: ArgumentParser) -> None:
+    add = init.add_argument
+    add("--ci", choices=("github", "buildkite"), help="also write a pipeline that runs each night")
+    add(
+        "--install-from",
+        metavar="URL|PATH",
+        help="where the pipeline gets the harness (default: where this one came from)",
+    )
 
 
 def add_import(parser: ArgumentParser) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli import common
+from harness.cli.pipeline import Pipeline, pipeline_for
 from harness.core.errors import UsageError
 from harness.core.text import printable
 from harness.scenario.cases import load_cases
@@ -84,6 +85,13 @@ def init(options: Namespace) -> int:
             f"{os.path.relpath(other)} is no scenario, and would be taken for one; "
             "name another folder, as in `vllm-harness init vllm_scenarios`"
         )
+    if options.install_from is not None and not options.ci:
+        raise UsageError("--install-from needs --ci")
+    pipeline = None
+    if options.ci:
+        others = (f for top in project.listed_folders for f in top.rglob("*") if f.is_file())
+        files = {*scenarios, *filter(project.owns, others)}
+        pipeline = pipeline_for(options.ci, project, sorted(files), options.install_from)
 
     outcome = _Outcome(os.path.relpath(folder))
     folder.mkdir(parents=True, exist_ok=True)
@@ -97,6 +105,8 @@ def init(options: Namespace) -> int:
         file = os.path.relpath(project.root / "pyproject.toml")
         outcome.to_do.append(f"In {file}, under [tool.vllm-harness], write: scenarios = {names}")
     _ignore(outcome, project.root, results)
+    if pipeline:
+        _add_pipeline(outcome, pipeline)
 
     is_here = Path.cwd().is_relative_to(project.root) and folder.is_relative_to(Path.cwd())
     start = Path.cwd() if is_here else project.root
@@ -146,6 +156,18 @@ def _add_schema(outcome: _Outcome, file: Path) -> None:
     if file.is_file() and file.read_bytes() != schema:
         outcome.to_do.append(
             f"{os.path.relpath(file)} is not this version's; to renew it, delete it and run init"
+        )
+
+
+def _add_pipeline(outcome: _Outcome, pipeline: Pipeline) -> None:
+    file, content = pipeline.file, pipeline.text.encode()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if not os.path.lexists(file):
+        outcome.create(file, content)
+        outcome.to_do += pipeline.to_do
+    elif not (file.is_file() and file.read_bytes() == content):
+        outcome.to_do.append(
+            f"{os.path.relpath(file)} was left as it is; to renew it, delete it and run init"
         )
 
 

@@ -7,7 +7,8 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from harness.cli import arguments
@@ -26,12 +27,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(argv)
     module, function = options.handler
+
+    def command() -> int:
+        handler = getattr(importlib.import_module(f"harness.cli.{module}"), function)
+        # A night's steps are processes, and each draws its own view.
+        with nullcontext() if function == "nightly" else live_view():
+            return int(handler(options))
+
     level = logger.level
     logger.setLevel(logging.DEBUG if getattr(options, "verbose", False) else level)
     try:
-        handler = getattr(importlib.import_module(f"harness.cli.{module}"), function)
-        with live_view():
-            exit_code: int = handler(options)
+        return exit_code_of(command)
+    finally:
+        logger.setLevel(level)
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
+    try:
+        exit_code = command()
         sys.stdout.flush()
     except UsageError as error:
         progress(str(error), logging.ERROR)
@@ -44,8 +57,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 3
     except KeyboardInterrupt as interrupt:
         return 128 + int(getattr(interrupt, "number", signal.SIGINT))
-    finally:
-        logger.setLevel(level)
     return exit_code
 
 
@@ -68,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "init", "init", "start a folder of your own scenarios")
     init.add_argument("folder", nargs="?", metavar="FOLDER", help="(default: scenarios)")
+    arguments.add_pipeline(init)
     run = command("run", "run", "run", "run scenarios and judge them")
     named = f"{_SCENARIOS}; or one recording or bundle, to replay"
     run.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=named)
@@ -122,10 +134,18 @@ def _parser() -> argparse.ArgumentParser:
         command("report", "report", "report", "say what changed since earlier runs"),
         command("compare", "report", "compare", "say what changed from one run to another"),
     )
+    nightly = command("nightly", "nightly", "nightly", "run a whole night, and report on it")
+    arguments.add_nightly(nightly, _SCENARIOS)
+    resolve = command("resolve", "nightly", "resolve", "print what nightly or latest is right now")
+    for name in ("vllm", "runtime", "device"):
+        resolve.add_argument(f"--{name}", **BY_ATTRIBUTE[name].argparse_keywords())
     for option in OPTIONS:
+        nightly.add_argument(option.flag, dest=option.attribute, **option.argparse_keywords())
         searches = [shrink, explore] if option.name == "vllm" else [shrink, explore, bisect]
         for added in (run,) if option.affects is Affects.WHOLE_RUN else (run, doctor, *searches):
             added.add_argument(option.flag, dest=option.attribute, **option.argparse_keywords())
+    # A night calls `run`, so it needs the defaults of the arguments that it does not take.
+    nightly.set_defaults(**vars(run.parse_args([])) | {"handler": nightly.get_default("handler")})
     return parser
 
 

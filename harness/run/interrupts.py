@@ -62,7 +62,7 @@ class DeferredInterrupt:
 
 
 @contextmanager
-def _handling(handler: Callable[[int], None]) -> Iterator[None]:
+def handling_signals(handler: Callable[[int], None]) -> Iterator[None]:
     numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
     # Under nohup SIGHUP is ignored, and stays so.
     handled = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
@@ -81,7 +81,7 @@ def signals_interrupt(deadline: float | None = None) -> Iterator[None]:
     def interrupt(number: int) -> None:
         raise Interrupted(number)
 
-    with _handling(interrupt):
+    with handling_signals(interrupt):
         if deadline is None:
             yield
             return
@@ -110,7 +110,7 @@ def run_then_clean_up(
                 loop.call_soon_threadsafe(task.cancel)
             received.append(number)
 
-        with _handling(cancel):
+        with handling_signals(cancel):
             try:
                 with suppress(asyncio.CancelledError):
                     await task

@@ -1,26 +1,35 @@
-"""ci/nightly, as a team's job calls it."""
+"""`vllm-harness nightly` and ci/nightly, as a team's job calls them."""
 
-import os
+import json
 import subprocess
 import tarfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import REPOSITORY, wait_until
+from fixtures.webhook import TOKEN
+from harness.cli.main import _parser, main
+from harness.nightly.notifying import VARIABLE
+from tests.support import REPOSITORY, execute, wait_until
 
-pytestmark = pytest.mark.slow
+pytest_plugins = ["fixtures.webhook"]
 OUT = Path("nightly-report")
+
+
+@pytest.fixture(autouse=True)
+def _no_engine(bench, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{bench.folder}/no-engine")
 
 
 def night(bench, *arguments):
     command = [REPOSITORY / "ci/nightly", "--device", "cpu", "--vllm", f"python:{bench.double}"]
-    env = os.environ | {"DOCKER_HOST": f"unix://{bench.folder}/no-engine"}
-    return subprocess.Popen([*command, *arguments], env=env)
+    return subprocess.Popen([*command, *arguments])
 
 
+@pytest.mark.slow
 def test_a_green_night_and_then_one_that_cannot_start_leaves_no_green_page(bench):
     bench.scenario(tags=["nightly"])
+    bench.scenario("exception:1:load", name="untagged")
     assert night(bench).wait() == 0
     with tarfile.open(OUT / "recordings.tar.gz") as archive:
         assert any(name.endswith("/case/ranks/rank1.log") for name in archive.getnames())
@@ -29,20 +38,24 @@ def test_a_green_night_and_then_one_that_cannot_start_leaves_no_green_page(bench
     assert list(OUT.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_wrong_budget_is_refused_before_anything_runs(bench, monkeypatch):
     bench.scenario(tags=["nightly"])
     monkeypatch.setenv("NIGHTLY_BISECT", "soon")
     assert (night(bench).wait(), Path("results").exists()) == (2, False)
 
 
+@pytest.mark.slow
 def test_the_servers_go_when_the_job_is_killed(bench):
     bench.scenario("hang:0:load", tags=["nightly"], timeouts={"stall": 600})
     with night(bench) as job:
         bench.wait_for_event("ready")
         job.kill()
     wait_until(lambda: not bench.processes())
+    wait_until(lambda: list(Path("results").glob("*/case/verdict.json")))
 
 
+@pytest.mark.slow
 def test_a_cancelled_night_is_reported_and_is_not_green(bench):
     bench.scenario("hang:0:load", tags=["nightly"])
     with night(bench) as job:
@@ -51,3 +64,61 @@ def test_a_cancelled_night_is_reported_and_is_not_green(bench):
     assert job.returncode != 0
     assert "stopped by SIGTERM" in (OUT / "summary.md").read_text()
     assert bench.processes() == []
+
+
+@pytest.mark.slow
+def test_three_nights_in_a_new_project_send_one_message(bench, webhook, monkeypatch):
+    def tonight(faults):
+        monkeypatch.setenv("DOUBLE_FAULTS", faults)
+        done = execute(*bench.command("nightly", "--json", "--retries", "0"))
+        assert TOKEN not in done.stdout + done.stderr
+        (case,) = json.loads(done.stdout)["cases"]
+        return done.returncode, case["case"], case["state"], webhook.changes()
+
+    assert main(["init"]) == 0
+    monkeypatch.setenv(VARIABLE, webhook.url)
+    assert tonight("") == (0, "my_model[eager]", "passed", [])
+    *state, (change,) = tonight("exception:0:load")
+    assert state == [1, "my_model[eager]", "new-failure"]
+    assert change.startswith("New failure: `my_model[eager]`: `python-exception on rank 0")
+    assert tonight("exception:0:load") == (1, "my_model[eager]", "still-failing", [])
+    assert "still failing" in (OUT / "report.html").read_text()
+    files = [file for file in Path().rglob("*") if file.is_file()]
+    assert [file for file in files if TOKEN.encode() in file.read_bytes()] == []
+
+    Path("scenarios/my_model.yaml").write_text("modle: a/b\n")
+    assert execute(*bench.command("nightly")).returncode == 2
+    assert webhook.changes() == ["Incomplete: `Nothing ran: there is no run`"]
+
+
+@pytest.mark.slow
+def test_a_night_of_skips_is_red_and_goes_where_the_variables_say(bench, monkeypatch):
+    bench.scenario(mode="graph")
+    for name, value in {"RESULTS": "kept", "OUT": "unused", "ID": "n7", "BISECT": ""}.items():
+        monkeypatch.setenv(f"NIGHTLY_{name}", value)
+    monkeypatch.setenv("NIGHTLY_REPO", "not/needed/without/bisecting")
+    assert night(bench, "--out", "page").wait() == 3
+    assert Path("page/summary.md").read_text().startswith("## Red: nothing ran")
+    assert json.loads(next(Path("kept").glob("*/index.json")).read_text())["night"] == "n7"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--bisect soon", "--bisect"),
+        ("--repo nowhere", "nowhere"),
+        ("--night a/b", "only letters"),
+        ("--shard 1/2", "--shard needs --night"),
+        ("--vllm 0.20.0 --vllm 0.21.0", "given twice"),
+    ],
+)
+def test_a_mistake_is_told_before_anything_runs(bench, capsys, arguments, cause):
+    bench.scenario()
+    assert main(["nightly", *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err
+    assert not Path("results").exists()
+
+
+def test_a_night_has_all_of_the_options_that_a_report_reads():
+    of_report, of_night = (vars(_parser().parse_args([name])) for name in ("report", "nightly"))
+    assert of_report.keys() - of_night.keys() == {"runs", "night_id"}
