@@ -26,6 +26,7 @@ from harness.nightly.runs import Run, runs_in
 from harness.run.interrupts import handling_signals, signals_interrupt
 from harness.run.placement import choose_device
 from harness.scenario.catalogue import select_cases
+from harness.scenario.options import OPTIONS, Affects
 from harness.targets.resolve import Resolver
 
 _TAG = "nightly"
@@ -57,9 +58,8 @@ def nightly(options: Namespace) -> int:
             if notifier:
                 notifier.tell(report_of(Night([]), as_nights(stored)), settings.results)
             return ran or 3
-        if steps.cancelled:
-            options.bisect = options.repo = None
-        reported = steps.run(lambda: report.report_night(options, notifier))
+        own = _of_the_report(options, may_search=not steps.cancelled)
+        reported = steps.run(lambda: report.report_night(own, notifier, bool(settings.shard)))
         _pack(tonight, settings.shard, options.out / _RECORDINGS)
     return reported or ran
 
@@ -106,6 +106,14 @@ def _run(options: Namespace) -> int:
             options.scenarios = options.scenarios or [*dict.fromkeys(str(c.file) for c in cases)]
             progress(f"No case has the tag {_TAG}, so all of them run")
     return run.run(options)
+
+
+def _of_the_report(options: Namespace, may_search: bool) -> Namespace:
+    """Leaves out the run's options: a search goes by the recordings, and has its own time."""
+    left_out = [option.attribute for option in OPTIONS if option.affects is not Affects.REPORT]
+    if not may_search:
+        left_out += ["bisect", "repo"]
+    return Namespace(**vars(options) | dict.fromkeys(left_out))
 
 
 def _with_text_output(command: Callable[[Namespace], int], options: Namespace) -> int:

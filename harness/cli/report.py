@@ -39,7 +39,7 @@ def check(options: Namespace) -> None:
         raise UsageError(f"{results} is one run; --results takes the folder that holds the runs")
 
 
-def report_night(options: Namespace, notifier: Notifier | None) -> int:
+def report_night(options: Namespace, notifier: Notifier | None, is_shard: bool = False) -> int:
     project, settings = common.project(), common.settings(options)
     results, budget, repo = settings.results, _budget(options), _repo(options)
     out = out_folder(options.out or results / "report")
@@ -58,7 +58,7 @@ def report_night(options: Namespace, notifier: Notifier | None) -> int:
                 Searcher(project, settings, repo).search(news.groups, budget)
     finally:
         if notifier:  # after the search, so that the one message names the culprits
-            notifier.tell(news, results, is_shard=bool(settings.shard))
+            notifier.tell(news, results, is_shard)
         if notifier or (budget and news.groups):
             _write(news, page, project, out)
     _show(news, project, options, out)

@@ -50,10 +50,10 @@ class Notifier:
                 f"{VARIABLE} is set, and needs Apprise: install the harness with its `notify` "
                 "extra, or run `pip install apprise`"
             ) from None
-        # Its messages quote the URL. The warnings are only searched for an HTTP status.
-        logger = logging.getLogger("apprise")
-        logger.setLevel(logging.WARNING)
-        logger.propagate = False
+        # Their messages quote the URL. Apprise's warnings are only searched for an HTTP status.
+        for logger in map(logging.getLogger, ("apprise", "urllib3")):
+            logger.setLevel(logging.WARNING)
+            logger.propagate = False
         self._apprise: Apprise = apprise.Apprise()
         is_valid = False
         with suppress(Exception):  # whatever a service's parser raises would quote it too

@@ -1,5 +1,6 @@
 """`vllm-harness nightly` and ci/nightly, as a team's job calls them."""
 
+import itertools
 import json
 import subprocess
 import tarfile
@@ -8,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from fixtures.webhook import TOKEN
+from harness.cli import common
 from harness.cli.main import _parser, main
+from harness.cli.nightly import _of_the_report
 from harness.nightly.notifying import VARIABLE
-from tests.support import REPOSITORY, execute, wait_until
+from tests.support import REPOSITORY, wait_until
 
 pytest_plugins = ["fixtures.webhook"]
 OUT = Path("nightly-report")
@@ -67,16 +70,21 @@ def test_a_cancelled_night_is_reported_and_is_not_green(bench):
 
 
 @pytest.mark.slow
-def test_three_nights_in_a_new_project_send_one_message(bench, webhook, monkeypatch):
+@pytest.mark.usefixtures("_short_waits")
+def test_three_nights_in_a_new_project_send_one_message(bench, webhook, monkeypatch, capfd):
     def tonight(faults):
         monkeypatch.setenv("DOUBLE_FAULTS", faults)
-        done = execute(*bench.command("nightly", "--json", "--retries", "0"))
-        assert TOKEN not in done.stdout + done.stderr
-        (case,) = json.loads(done.stdout)["cases"]
-        return done.returncode, case["case"], case["state"], webhook.changes()
+        monkeypatch.setenv(VARIABLE, webhook.url)
+        capfd.readouterr()
+        night = f"--night=n{next(numbers)}"
+        code = main(bench.command("nightly", "--json", "--retries=0", night)[1:])
+        out, err = capfd.readouterr()
+        assert TOKEN not in out + err
+        (case,) = json.loads(out)["cases"]
+        return code, case["case"], case["state"], webhook.changes()
 
+    numbers = itertools.count()
     assert main(["init"]) == 0
-    monkeypatch.setenv(VARIABLE, webhook.url)
     assert tonight("") == (0, "my_model[eager]", "passed", [])
     *state, (change,) = tonight("exception:0:load")
     assert state == [1, "my_model[eager]", "new-failure"]
@@ -87,7 +95,8 @@ def test_three_nights_in_a_new_project_send_one_message(bench, webhook, monkeypa
     assert [file for file in files if TOKEN.encode() in file.read_bytes()] == []
 
     Path("scenarios/my_model.yaml").write_text("modle: a/b\n")
-    assert execute(*bench.command("nightly")).returncode == 2
+    monkeypatch.setenv(VARIABLE, webhook.url)
+    assert main(bench.command("nightly")[1:]) == 2
     assert webhook.changes() == ["Incomplete: `Nothing ran: there is no run`"]
 
 
@@ -117,6 +126,13 @@ def test_a_mistake_is_told_before_anything_runs(bench, capsys, arguments, cause)
     assert main(["nightly", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err
     assert not Path("results").exists()
+
+
+def test_the_runs_deadline_and_retries_do_not_reach_the_search():
+    options = _parser().parse_args(["nightly", "--deadline=1m", "--retries=2", "--bisect=1h"])
+    own = _of_the_report(options, may_search=True)
+    assert (common.settings(own).deadline, common.settings(own).retries) == (None, 0)
+    assert (own.bisect, _of_the_report(options, may_search=False).bisect) == ("1h", None)
 
 
 def test_a_night_has_all_of_the_options_that_a_report_reads():

@@ -17,7 +17,14 @@ from harness.run.environment import forwarded_variables, masker_for
 pytest_plugins = ["fixtures.reporting", "fixtures.webhook"]
 
 OK, FAILS, BROKEN = Try(), Try(error=BOOM), Try(machine="no GPU answers")
-KNOWN = {"known_failure": {"reason": "bug 1", "kind": "python-exception", "message": "router"}}
+KNOWN = {
+    "known_failure": {
+        "reason": "bug 1",
+        "device": "cuda",
+        "kind": "python-exception",
+        "message": "router",
+    }
+}
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """All shards of a night run the same vLLM, though its name moves between their starts."""
 
+import io
+import tarfile
 import time
 
 import pytest
 
-from fixtures.bundles import image_archive, publish_wheel
+from fixtures.bundles import publish_wheel
 from fixtures.registry import registry_of, write_credential_helper
+from harness.core.target_spec import parse_spec
+from harness.targets.containers import Containers
 from harness.targets.pins import Pins
 from harness.targets.resolve import Resolver
 
@@ -59,14 +63,30 @@ def test_a_mirror_without_commits_still_runs_and_says_what_is_at_stake(bench, si
     assert "other shards may not have" in capsys.readouterr().err
 
 
+def layer(file):
+    buffer, entry = io.BytesIO(), tarfile.TarInfo(file)
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(entry)
+    return buffer.getvalue()
+
+
 def test_a_later_shard_pulls_the_first_ones_image(bench, docker_client, serve, monkeypatch, ask):
-    old, new = (registry_of(image_archive(f"0.32.0.dev{number}")) for number in (1, 2))
+    old, new = registry_of(layer("old")), registry_of(layer("new"))
+
+    kept = set()  # the old image's digests, under which a registry goes on serving it
 
     class Moving(old):
         has_moved = False
 
         def do_GET(self):
-            (new if self.has_moved else old).do_GET(self)
+            (new if self.has_moved and self.path.rpartition("/")[2] not in kept else old).do_GET(
+                self
+            )
+
+        def send_header(self, keyword, value):
+            if keyword == "Docker-Content-Digest" and not self.has_moved:
+                kept.add(value)
+            super().send_header(keyword, value)
 
         do_HEAD = do_GET
 
@@ -77,18 +97,22 @@ def test_a_later_shard_pulls_the_first_ones_image(bench, docker_client, serve, m
     table = f'[tool.vllm-harness]\nimage-repository = "{registry}/vllm"\n'
     (bench.folder / "pyproject.toml").write_text(table)
 
+    def image_of(night):
+        containers = Containers(bench.settings(night=night))
+        return containers._image_of_the_night(parse_spec("nightly"), name)
+
     def remove_images():
         for image in docker_client.images.list(f"{registry}/vllm-cpu"):
             docker_client.images.remove(image.id, force=True)
 
     try:
         fixed = ask("resolve", "--device=cpu", "--vllm=nightly").vllm
-        first = resolve(bench, "nightly", "n1")
-        assert fixed == f"image:{first.image_name}@{first.image_digest.partition('@')[2]}"
+        name, _, digest = fixed.removeprefix("image:").partition("@")
+        first = image_of("n1")
+        assert first.digest == f"{registry}/vllm-cpu@{digest}"
         remove_images()
-        assert resolve(bench, fixed, None).image_digest == first.image_digest
         Moving.has_moved = True
-        assert resolve(bench, "nightly", "n2").version == "0.32.0.dev2"
-        assert resolve(bench, "nightly", "n1") == first
+        assert image_of("n2").id != first.id
+        assert image_of("n1") == first
     finally:
         remove_images()
