@@ -10,11 +10,12 @@ from pydantic import BaseModel
 from harness.analysis.reports.failures import summary
 from harness.core.verdict import Outcome
 from harness.nightly.changes import CaseChange, State
-from harness.nightly.formats.summary import QuotedText, Sentence, listing, onset, shift
+from harness.nightly.formats.summary import QuotedText, Sentence, detail, listing, onset, shift
 from harness.nightly.night_report import NightReport
 
 _MOST_CASES = 5
-_FAILING, _FLAKY, _KNOWN, _SLOWER, _INCOMPLETE = "failing", "flaky", "known", "slower", "incomplete"
+_FAILING, _FLAKY, _KNOWN = "failing", "flaky", "known"
+_SLOWER, _RED, _INCOMPLETE = "slower", "red", "incomplete"
 # What tells one night's problem from the same problem on the next.
 _PARTICULARS = re.compile(r"\S*\d\S*(?: selected)?(?: cases?)? ?|: there is no run")
 
@@ -88,14 +89,18 @@ def _conditions(
             yield from _absence(change)
         elif change.failure and change.state is not State.FIXED:
             yield _failure(change, report, told)
+        elif change.is_red:  # it passed, but broke a limit of the report's
+            words = change.state.words
+            red = Condition(case=change.case, hardware=_hardware(change), kind=_RED, names=(words,))
+            yield red, _Item(words.capitalize(), change.case, detail(change))
         for trend in report.trends.get(change, ()):
             if trend.is_unusual and trend.is_worse:
                 case, metric, value = change.case, str(trend.metric), shift(trend)[0]
                 slower = Condition(
                     case=case, hardware=_hardware(change), kind=_SLOWER, names=(metric,)
                 )
-                detail = f"{metric} is {value}, and was {trend.metric.format(trend.median)}"
-                yield slower, _Item("Slower", case, [detail])
+                figures = f"{metric} is {value}, and was {trend.metric.format(trend.median)}"
+                yield slower, _Item("Slower", case, [figures])
 
 
 def _absence(change: CaseChange) -> Iterator[tuple[Condition, _Item]]:
@@ -125,12 +130,12 @@ def _failure(
         old.place == place and old.kind == _FAILING for old in told
     ):
         label = "Fails in a new way"
-    detail: Sentence = [QuotedText(summary(failure))]
+    words: Sentence = [QuotedText(summary(failure))]
     group = next((group for group in report.groups if change in group.changes), None)
     if group and kind == _FAILING:
-        detail += [", ", *onset(group)]
+        words += [", ", *onset(group)]
     condition = Condition(case=place[0], hardware=place[1], kind=kind, names=names)
-    return condition, _Item(label, change.case, detail)
+    return condition, _Item(label, change.case, words)
 
 
 def _recoveries(ended: Sequence[Condition], report: NightReport) -> Iterator[_Item]:
@@ -139,9 +144,10 @@ def _recoveries(ended: Sequence[Condition], report: NightReport) -> Iterator[_It
         if change.state is State.NOT_RUN:
             continue
         own = [old for old in ended if old.case == change.case and old.kind != _SLOWER]
-        has_failed = any(old.hardware == _hardware(change) for old in own)
-        if has_failed and change.state in (State.FIXED, State.PASSED):
-            yield _Item("Fixed", change.case, [])
+        here = [old for old in own if old.hardware == _hardware(change)]
+        if here and change.state in (State.FIXED, State.PASSED):
+            label = f"No longer {here[0].names[0]}" if here[0].kind == _RED else "Fixed"
+            yield _Item(label, change.case, [])
         elif any(not old.hardware for old in own):
             yield _Item("Runs again", change.case, [])
     if not report.problems and any(old.kind == _INCOMPLETE for old in ended):
@@ -151,8 +157,8 @@ def _recoveries(ended: Sequence[Condition], report: NightReport) -> Iterator[_It
 def _sentences(items: Sequence[_Item]) -> Iterator[Sentence]:
     """Puts the cases of which the same is said into one sentence."""
     alike: dict[tuple[str, tuple[str | QuotedText, ...]], list[str]] = defaultdict(list)
-    for label, case, detail in items:
-        alike[label, tuple(detail)] += [case] if case else []
+    for label, case, said in items:
+        alike[label, tuple(said)] += [case] if case else []
     for (label, words), cases in alike.items():
         sentence: Sentence = [label]
         if cases:

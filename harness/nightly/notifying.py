@@ -54,7 +54,9 @@ class Notifier:
         for logger in map(logging.getLogger, ("apprise", "urllib3")):
             logger.setLevel(logging.WARNING)
             logger.propagate = False
-        self._apprise: Apprise = apprise.Apprise()
+        # Without its pool of threads, which a fork would break. Its sockets have timeouts.
+        asset = apprise.AppriseAsset(async_mode=False, service_timeout=0)
+        self._apprise: Apprise = apprise.Apprise(asset=asset)
         is_valid = False
         with suppress(Exception):  # whatever a service's parser raises would quote it too
             is_valid = len(url.split()) == 1 and self._apprise.add(url) and len(self._apprise) == 1
@@ -127,7 +129,6 @@ class Notifier:
                 f"vLLM nightly. {title(report)}",
                 notify_type="failure" if report.exit_code else "success",
                 body_format="text",
-                timeout=60,
             )
         except Exception as error:
             return type(error).__name__

@@ -18,8 +18,10 @@ from harness.analysis.reports.terminal import describe
 from harness.core import cache
 from harness.core.errors import MachineError, UnavailableError, UsageError
 from harness.core.plan import NodeNeeds
+from harness.core.target_spec import parse_spec
 from harness.nightly.observation import RecordedBuild
 from harness.run.spec import RunSpec
+from harness.targets import pull_request
 from harness.targets.eviction import keep_under
 from harness.targets.pull_request import base_of
 from harness.targets.resolve import Resolver
@@ -193,6 +195,21 @@ def propose(clone, files):
     head = commit(clone, files)
     git(clone, "checkout", "-q", "main")
     return head
+
+
+@pytest.mark.slow
+def test_a_push_does_not_reach_a_nights_later_shard(bench, site, clone, github):
+    def origin(night):
+        pull_request._pull.cache_clear()  # as in another shard's process
+        settings = bench.settings(night=night)
+        return pull_request.pull_request(parse_spec("pr:7"), "cuda", settings).patch.origin
+
+    start = commit(clone, {})
+    publish_wheel(site / "wheels" / start, "vllm", "0.33.0.dev1")
+    github.open(7, start, propose(clone, MARKED))
+    first = origin("n1")
+    github.open(7, start, propose(clone, {"vllm/pushed.py": "late = 1\n"}))
+    assert origin("n1") == first != origin("n2")
 
 
 @pytest.mark.slow
