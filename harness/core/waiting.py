@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from harness.core import live_view
+from harness.core import downloads, live_view
 from harness.core.text import duration, labelled, progress
 
 _TICK = 0.25
@@ -44,8 +44,9 @@ class Wait:
         self._thread = threading.Thread(target=self._keep_showing, daemon=True)
 
     def __enter__(self) -> Self:
-        with suppress(RuntimeError):  # a machine without a thread to spare must still clean up
-            self._thread.start()
+        if not downloads.is_dry_run():  # which prints its plan, and nothing else
+            with suppress(RuntimeError):  # a machine without a thread to spare must still clean up
+                self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -13,7 +13,7 @@ from fixtures.slurm import private_slurm
 from harness.cli.main import main
 from harness.core import cache
 from harness.core.text import logger
-from tests.support import execute
+from tests.support import ABOUT_FETCHING, execute
 
 SECRET = "w0rds-of-nobody"
 IDLE = "--- /dev/null\n+++ b/vllm/idle.py\n@@ -0,0 +1 @@\n+IDLE = True\n"
@@ -117,7 +117,9 @@ def test_with_nothing_cached_it_shows_the_same_and_fetches_nothing(bench, site, 
     bench.scenario("segfault:1:load", model={"name": "a/open", "weights": "dummy", "layers": 2})
 
     def run(*words):
-        return json.loads(execute(*bench.command("run", *words, "--json")).stdout)
+        done = execute(*bench.command("run", *words, "--json"))
+        assert bool(ABOUT_FETCHING.search(done.stderr)) is ("--dry-run" not in words)
+        return json.loads(done.stdout)
 
     words = ("case", "--vllm", "community-cpu:0.26.0")
     before = run(*words, "--dry-run")

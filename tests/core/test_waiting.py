@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from fixtures.terminal import Terminal
+from harness.core import downloads
 from harness.core.waiting import Wait
 
 
@@ -41,6 +42,16 @@ def test_a_day_in_a_queue_is_never_silent_for_over_five_minutes():
 
 def test_a_step_without_a_name_says_nothing():
     assert lines({}, 100) == {}
+
+
+def test_a_dry_run_shows_no_wait(monkeypatch):
+    shown = []
+    monkeypatch.setattr(Wait, "_keep_showing", lambda wait: shown.append(wait))
+    with downloads.only_noted(), Wait("probing"):
+        pass
+    with Wait("probing") as real:
+        pass
+    assert shown == [real]
 
 
 PROGRAM = r"""

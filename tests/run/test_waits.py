@@ -132,3 +132,17 @@ def test_a_terminal_shows_a_step_before_its_bar_has_a_line_end(bench, is_pytest)
         assert terminal.finish() == 0
     assert "are loading" not in terminal.screen
     assert re.search(r"Starting case.*\n  ready after \d+ s\n", terminal.screen)
+
+
+@pytest.mark.slow
+def test_verbose_lines_of_a_night_stay_whole_above_the_view(bench, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{bench.folder}/no-engine")
+    gate = bench.folder / "gate"
+    bench.scenario("gated-bar:0", parallel={"tp": 2}, env={"DOUBLE_GATE": str(gate)})
+    with Terminal(bench.command("nightly", "-v")) as terminal:
+        terminal.wait_for(r"(?s)DEBUG .*\n  ranks 0, 1 are loading the weights, \d+ s \(40%\)$")
+        gate.touch()
+        assert terminal.finish() == 0
+    assert "are loading" not in terminal.screen
+    assert "gives up its lease" in terminal.screen
+    assert not re.search(r".DEBUG \d\d:", terminal.screen)
