@@ -75,6 +75,7 @@ def add_nightly(parser: ArgumentParser, scenario_help: str) -> None:
     add("scenarios", nargs="*", metavar="SCENARIO", help=scenario_help)
     add("--tag", help="only the cases with this tag or mark (default: nightly, if any case has it)")
     add("--jobs", type=int, metavar="N", help="at most this many cases at once")
+    add("--dry-run", action="store_true", help="show what would start, and stop there")
     add("--out", metavar="DIR", help="where the report and recordings go (default: nightly-report)")
     _add_reporting(parser)
     add("--no-prune", dest="prune", action="store_false", help="keep the logs of old nights")

@@ -36,7 +36,7 @@ _RECORDINGS = "recordings.tar.gz"
 def nightly(options: Namespace) -> int:
     options.out = report.out_folder(options.out or _variable("OUT") or "nightly-report")
     # A page from an earlier night must never be taken for tonight's.
-    for name in (*report.FILES, _RECORDINGS):
+    for name in () if options.dry_run else (*report.FILES, _RECORDINGS):
         (options.out / name).unlink(missing_ok=True)
     _complete(options)
     notifier, settings = Notifier.from_environment(), common.settings(options)
@@ -46,6 +46,8 @@ def nightly(options: Namespace) -> int:
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", options.night):
         raise UsageError("a night's id may hold only letters, digits, _ . and -")
     report.check(options)
+    if options.dry_run:
+        return _run(options)
 
     steps = _Steps()
     with handling_signals(steps.cancel):
@@ -101,7 +103,7 @@ def _run(options: Namespace) -> int:
     if options.tag is None:
         if tagged := sum(_TAG in case.marks for case in cases):
             options.tag = _TAG
-            progress(f"Running the {tagged} of {counted(len(cases), 'case')} with the tag {_TAG}")
+            progress(f"Taking the {tagged} of {counted(len(cases), 'case')} with the tag {_TAG}")
         else:
             options.scenarios = options.scenarios or [*dict.fromkeys(str(c.file) for c in cases)]
             progress(f"No case has the tag {_TAG}, so all of them run")

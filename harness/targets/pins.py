@@ -7,6 +7,7 @@ from contextlib import suppress
 from filelock import FileLock
 from pydantic import BaseModel, TypeAdapter
 
+from harness.core import downloads
 from harness.core.recording.format import write_atomically
 from harness.core.text import progress
 from harness.scenario.settings import Settings
@@ -39,8 +40,8 @@ class Pins:
 
     def agree(self, name: str, look_up: Callable[[], str]) -> str:
         """Returns the night's value for the name. `look_up` gives it, if this run is the first."""
-        if not self.night:
-            return look_up()
+        if not self.night or downloads.is_dry_run():
+            return self.get(name) or look_up()
         self._file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self._file.with_name(".pins.lock")):
             if not (value := self.get(name)):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from fixtures.bundles import publish_wheel
 from fixtures.webhook import TOKEN
 from harness.cli import common
 from harness.cli.main import _parser, main
@@ -109,6 +110,23 @@ def test_a_night_of_skips_is_red_and_goes_where_the_variables_say(bench, monkeyp
     assert night(bench, "--out", "page").wait() == 3
     assert Path("page/summary.md").read_text().startswith("## Red: nothing ran")
     assert json.loads(next(Path("kept").glob("*/index.json")).read_text())["night"] == "n7"
+
+
+def test_a_dry_run_shows_the_nights_cases_and_writes_and_sends_nothing(
+    bench, site, webhook, ask, monkeypatch
+):
+    for index in ("pypi", "wheels/0.31.0/cpu"):
+        publish_wheel(site / index, "vllm", "0.31.0")
+    bench.scenario(tags=["nightly"])
+    bench.scenario(name="untagged")
+    OUT.mkdir()
+    (OUT / "report.html").write_text("last night's")
+    monkeypatch.setenv(VARIABLE, webhook.url)
+    found = ask("nightly", "--dry-run", "--device=cpu", "--vllm=latest", "--runtime=local")
+    (case,) = found.cases
+    assert (found.code, case["case"], case["launches"][0]["version"]) == (0, "case", "0.31.0")
+    assert [file.read_text() for file in OUT.iterdir()] == ["last night's"]
+    assert (Path("results").exists(), webhook.received) == (False, [])
 
 
 @pytest.mark.parametrize(
