@@ -9,6 +9,10 @@ class WouldNotStart(UsageError):
     """vLLM is certain to refuse the case as it is written. A search calls that untestable."""
 
 
+class ModelRulesOut(WouldNotStart):
+    """The model's config.json shows that the scenario cannot work."""
+
+
 class MachineError(Exception):
     """This machine, or something that it depends on, is at fault."""
 

@@ -19,7 +19,7 @@ from harness.backends.backend import Reservation
 from harness.backends.base import Runtime
 from harness.backends.host.ports import outwait_closed_connections
 from harness.core.compat.versions import reuses_address
-from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.errors import CannotRunHere, MachineError, ModelRulesOut, UsageError
 from harness.core.plan import Allocation, Plan
 from harness.core.recording.format import DUMPS, MANIFEST, EventKind, MachineErrorFields, Manifest
 from harness.core.recording.writer import Recorder
@@ -114,6 +114,8 @@ class Launcher:
             fields = MachineErrorFields(message=describe_error(error))
             if not isinstance(error, _EXPECTED_ERRORS):
                 fields["traceback"] = traceback.format_exc()
+            if isinstance(error, ModelRulesOut):
+                fields["refused"] = True
             recorder.event(EventKind.MACHINE_ERROR, **fields)
         recorder.event(EventKind.CLOSED)
 

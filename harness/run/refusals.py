@@ -6,7 +6,7 @@ import re
 from harness.core.compat.model_config import ModelFiles, mismatches
 from harness.core.compat.versions import NEWEST_CHECKED, OLDEST_CHECKED, in_range
 from harness.core.debug import debug
-from harness.core.errors import WouldNotStart
+from harness.core.errors import ModelRulesOut
 from harness.core.target import Target
 from harness.core.target_spec import SpecForm
 from harness.run import node_checks
@@ -21,7 +21,7 @@ _NEAR_CODE = re.compile(r"-packages|vllm|transformers")
 def require_fitting_model(
     scenario: Scenario, target: Target, name: str, doubt: str | None, files: ModelFiles
 ) -> None:
-    """Raises WouldNotStart. It is an error, since a skip would go unnoticed for ever."""
+    """Raises ModelRulesOut. It is an error, since a skip would go unnoticed for ever."""
     flags = options_for(target, scenario, has_stand_in=name != scenario.model.name).flags
     topology, env = scenario.parallel.topology, {**os.environ, **scenario.env}
     if not (causes := list(mismatches(files, topology, flags, env))):
@@ -29,7 +29,7 @@ def require_fitting_model(
     if doubt:
         debug(f"{name} is left to vLLM, since {doubt}; by its config.json, {causes[0]}")
         return
-    raise WouldNotStart(
+    raise ModelRulesOut(
         f"vLLM {target.version} would refuse {name}: {'. Also, '.join(causes)}. "
         "The launch-anyway option leaves this to vLLM"
     )

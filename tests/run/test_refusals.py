@@ -160,7 +160,7 @@ def test_a_refusal_is_an_error_that_takes_no_device_and_a_red_night(bench, on_do
     run = on_double("run", with_model(bench), "--night", "n1")
     verdict = run.attempts[0]["verdict"]
     assert (run.code, verdict["outcome"]) == (3, "error")
-    assert "vLLM 0.32.0 would refuse ../model: its 9" in verdict["root_cause"]["message"]
+    assert "ERROR case: bad-config: vLLM 0.32.0 would refuse ../model: its 9" in run.progress
     assert events(Path(run.results, "case"), "placed") == []
     assert main(["report", "--night", "n1"]) != 0
 

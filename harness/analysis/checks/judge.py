@@ -164,7 +164,10 @@ def _faults(run: RecordedRun, has_problems: bool) -> list[Problem]:
     """Returns what went wrong with the run itself, such as an interruption or a cut recording."""
     recording = run.recording
     faults = [(Kind.INTERRUPTED, e.fields["reason"]) for e in recording.all(EventKind.INTERRUPTED)]
-    faults += [(Kind.MACHINE, e.fields["message"]) for e in recording.all(EventKind.MACHINE_ERROR)]
+    faults += [
+        (Kind.BAD_CONFIG if e.fields.get("refused") else Kind.MACHINE, e.fields["message"])
+        for e in recording.all(EventKind.MACHINE_ERROR)
+    ]
     if not recording.first(EventKind.CLOSED):
         faults.append((Kind.INTERRUPTED, "the recording breaks off"))
     is_whole = all(_completed(run).values()) and _ended_as_planned(run)

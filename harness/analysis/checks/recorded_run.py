@@ -130,7 +130,8 @@ class RecordedRun:
 
     def phase_of(self, problem: Problem) -> Phase | None:
         """Returns what the server was doing. It is serving from the moment that it answers."""
-        if problem.kind in (Kind.MACHINE, Kind.INTERRUPTED) and not problem.finding:
+        is_of_the_run = problem.kind in (Kind.MACHINE, Kind.INTERRUPTED, Kind.BAD_CONFIG)
+        if is_of_the_run and not problem.finding:
             return None
         is_of_the_start = (
             problem.kind in (Kind.WRONG_TOPOLOGY, Kind.UNPROVEN) and problem.time <= self.ready

@@ -241,6 +241,7 @@ class MachineErrorFields(TypedDict):
     message: str  # what went wrong
     traceback: NotRequired[str]  # if the harness itself failed
     evicted: NotRequired[bool]  # Slurm took the job back
+    refused: NotRequired[bool]  # the model's config.json rules the scenario out
 
 
 class PidFields(TypedDict):
