@@ -23,7 +23,7 @@ from harness.cli.main import main
 from harness.core.errors import MachineError
 from harness.run import stages, traffic
 from harness.search import trials
-from harness.search.subjects import CommandSubject
+from harness.search.command import CommandSubject
 from harness.search.trial import Bug, Trial, TrialResult
 from harness.targets import community
 from tests.support import REPOSITORY, Workbench

@@ -11,8 +11,9 @@ import pytest
 from fixtures.bundles import make_environment
 from fixtures.stored import SEARCHES, VERSIONS, WRITTEN_IN, unpack
 from harness.run.session import Session
+from harness.search.command import CommandSubject
 from harness.search.shrink import shrinking
-from harness.search.subjects import CaseSubject, CommandSubject
+from harness.search.subjects import CaseSubject
 from harness.search.trial import Bug, Trial, TrialResult
 
 

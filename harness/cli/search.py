@@ -23,10 +23,11 @@ from harness.search.bisect.bisection import Bisection
 from harness.search.bisect.candidates import BisectOptions
 from harness.search.bisect.difference import FAILS, DifferenceSubject, parse_condition
 from harness.search.bisect.report import issue_text
+from harness.search.command import CommandSubject
 from harness.search.explore.exploration import Exploration, ExploreOptions, ExploreResult
 from harness.search.runner import interruptible
 from harness.search.shrink.shrinking import Shrinking, ShrinkOptions
-from harness.search.subjects import BugFilter, CaseSubject, CommandSubject, Subject
+from harness.search.subjects import BugFilter, CaseSubject, Subject
 from harness.search.trial import Bug
 
 _HOW_TO_RESUME = ", and the same command goes on from here"

@@ -12,11 +12,12 @@ from fixtures.nights import BOOM, Try
 from harness.analysis.reports.attempt import Attempt
 from harness.core.kinds import Kind
 from harness.core.verdict import Failure, KnownFinding
+from harness.search.command import CommandSubject
 from harness.search.compare import summary
 from harness.search.compare.options import ComparisonOptions
 from harness.search.compare.pair import Side
 from harness.search.compare.summary import CaseSummary, Summary
-from harness.search.subjects import BugFilter, CommandSubject, as_trial
+from harness.search.subjects import BugFilter, as_trial
 from harness.search.trial import Bug, Trial, TrialResult
 
 pytest_plugins = ["fixtures.reporting"]

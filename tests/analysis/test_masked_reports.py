@@ -10,8 +10,8 @@ from fixtures.nights import Try, record
 from harness import diagnose
 from harness.cli.main import main
 from harness.core.recording.secrets import secrets_in
-from harness.search import subjects
-from harness.search.subjects import CommandSubject
+from harness.search import command as command_module
+from harness.search.command import CommandSubject
 from harness.search.trial import Bug, Trial, TrialResult
 from tests import support
 
@@ -56,7 +56,7 @@ def test_a_journal_from_before_commands_were_masked_is_resumed(bisect, monkeypat
 
     monkeypatch.setattr(CommandSubject, "prepare", prepare)
     with monkeypatch.context() as earlier:
-        earlier.setattr(subjects, "_secrets_of", lambda _: set())
+        earlier.setattr(command_module, "_secrets_of", lambda _: set())
         old = bisect("--run", "API_KEY=Zq02inline x", *SEARCH)
     assert "Zq02inline" in old.journal
     new = bisect("--run", "API_KEY=Zq02inline x", *SEARCH)

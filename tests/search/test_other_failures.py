@@ -15,8 +15,9 @@ from harness.run.runner import Runner
 from harness.scenario.cases import load_cases
 from harness.scenario.writing import keys_of
 from harness.search.bisect import builds
+from harness.search.command import CommandSubject
 from harness.search.shrink.shrinking import ShrinkOutcome, ShrinkResult
-from harness.search.subjects import BugFilter, CaseSubject, CommandSubject, as_trial
+from harness.search.subjects import BugFilter, CaseSubject, as_trial
 from harness.search.trial import Bug, OtherFailure, Trial, TrialResult
 
 pytest_plugins = ["fixtures.reporting"]
