@@ -23,8 +23,17 @@ class Task:
         self._code: int | None = None
         self._trouble = "its supervisor was lost"
 
-    async def run(self, words: Sequence[str], env: Mapping[str, str], folder: Path) -> int:
-        """Returns the command's exit code. `close` has to follow, however this ends."""
+    async def run(
+        self,
+        words: Sequence[str],
+        env: Mapping[str, str],
+        folder: Path,
+        seconds: float | None = None,
+    ) -> int:
+        """Returns the command's exit code. `close` has to follow, however this ends.
+
+        Raises TimeoutError after `seconds`, which begin once the node has been started.
+        """
         self._node = Node(await self._runtime.start(self._needs), self._on_message)
         self._node.request(
             "spawn",
@@ -34,7 +43,7 @@ class Task:
             private_folders={},
             private_files={},
         )
-        await self._ended.wait()
+        await asyncio.wait_for(self._ended.wait(), seconds)
         if self._code is None:
             raise MachineError(f"the command did not run to its end: {self._trouble}")
         return self._code

@@ -14,6 +14,7 @@ def add_bisect(parser: ArgumentParser) -> None:
     add("scenario", nargs="?", metavar="SCENARIO", help="a scenario's name or file, or one case")
     add("-k", dest="keyword", metavar="WORD", help="the one case whose name has this")
     add("--run", metavar="COMMAND", help="a shell command: exit 0 is good, 125 untestable")
+    add("--run-timeout", metavar="DURATION", help="with --run: each run's limit (default: 24h)")
     add("--no-install", action="store_true", help="with --run: the candidates are plain labels")
     add("--error", metavar="TEXT", help="the bug is any failure with this text")
     add("--any-failure", action="store_true", help="the bug is any failure at all")

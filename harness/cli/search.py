@@ -49,10 +49,14 @@ def mistakes_in(options: Namespace) -> dict[str, object]:
 
 
 def max_seconds(options: Namespace) -> float | None:
+    return _duration("--max-time", options.max_time)
+
+
+def _duration(flag: str, text: str | None) -> float | None:
     try:
-        return None if options.max_time is None else seconds(options.max_time)
+        return None if text is None else seconds(text)
     except ValueError as error:
-        raise UsageError(f"--max-time: {error}") from None
+        raise UsageError(f"{flag}: {error}") from None
 
 
 def case_and_settings(options: Namespace) -> tuple[Case, Settings, Replay | None]:
@@ -80,6 +84,8 @@ def one_case(options: Namespace) -> Case:
 def bisect(options: Namespace) -> int:
     _refuse_contradictions(options)
     settings = common.settings(options)
+    if options.run and settings.deadline:
+        options.max_time = min(settings.deadline, max_seconds(options) or settings.deadline)
     load_rules(settings.rules)
     bug_filter = BugFilter(options.error, options.any_failure)
     bisection = Bisection(
@@ -117,6 +123,7 @@ def _refuse_contradictions(options: Namespace) -> None:
         "--error and --any-failure pick among failures, which --when does not look for": (
             options.when not in (None, FAILS) and (options.error or options.any_failure)
         ),
+        "--run-timeout needs --run": options.run_timeout is not None and not has_command,
         "--no-install needs --run": options.no_install and not has_command,
         "--no-install installs nothing, so it takes no --with, --patch or --image-template": (
             options.no_install and (options.additions or options.patch or template)
@@ -150,7 +157,8 @@ def _bisect_options(options: Namespace) -> BisectOptions:
 
 def _subject(options: Namespace, settings: Settings) -> Subject:
     if options.run:
-        return CommandSubject(options.run, installs=not options.no_install)
+        timeout = _duration("--run-timeout", options.run_timeout)
+        return CommandSubject(options.run, not options.no_install, timeout, max_seconds(options))
     case = one_case(options)
     if options.when is None:
         return CaseSubject(case)

@@ -1,6 +1,7 @@
 """The shell command of `bisect --run`, in a target, with its output on record."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from harness.backends.base import Runtime
@@ -18,13 +19,16 @@ class ShellRun:
     def __init__(self, recorder: Recorder, on_line: Callable[[str], None]) -> None:
         self._recorder, self._on_line = recorder, on_line
 
-    def run(self, command: str, runtime: Runtime, needs: NodeNeeds, env: dict[str, str]) -> int:
-        """Runs the command in the working folder, and returns its exit code."""
+    def run(
+        self, command: str, runtime: Runtime, needs: NodeNeeds, env: dict[str, str], timeout: float
+    ) -> int | None:
+        """Runs the command in the working folder. Gives its exit code, or None after a timeout."""
         task = Task(runtime, needs, lambda data: self._show(self._recorder.output(0, 0, data)))
         codes = []
 
         async def work() -> None:
-            codes.append(await task.run(["/bin/sh", "-c", command], env, Path.cwd()))
+            with suppress(TimeoutError):
+                codes.append(await task.run(["/bin/sh", "-c", command], env, Path.cwd(), timeout))
 
         async def clean_up() -> None:
             await task.close()
@@ -32,7 +36,7 @@ class ShellRun:
 
         with Wait("running the command"):
             run_then_clean_up(work, clean_up)
-        return codes[0]
+        return codes[0] if codes else None
 
     def _show(self, lines: Iterable[tuple[Line, bytes]]) -> None:
         for line, _ in lines:

@@ -57,7 +57,7 @@ class HostBackend(Backend):
 
     @contextmanager
     def reserve(self, needs: CaseNeeds) -> Iterator[Reservation]:
-        is_cpu, cores = self.device == "cpu", {f"core-{core}": core for core in self._cores}
+        is_cpu, cores = self.device == "cpu", _by_name(self._cores)
         while True:
             fitting = [] if is_cpu else self._healthy_gpus(needs.case)
             claim = Claim(
@@ -118,6 +118,17 @@ class DockerBackend(HostBackend):
     """This host, with every node in a Docker container."""
 
     containers = ContainerUse.ALWAYS
+
+
+def lease_for_command(who: str, held: list[Gpu]) -> Lease:
+    """Returns a lease on all of these GPUs or, without any, on all cores."""
+    choices = [gpu.uuid for gpu in held] or list(_by_name(sorted(os.sched_getaffinity(0))))
+    claim = Claim(who=who, choices=choices, count=len(choices))
+    return Lease(lease_folder(), claim, partial(_usage, held), 0, for_command=True)
+
+
+def _by_name(cores: list[int]) -> dict[str, int]:
+    return {f"core-{core}": core for core in cores}
 
 
 def _usage(fitting: list[Gpu]) -> Usage:

@@ -9,14 +9,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import psutil
 from pydantic import BaseModel, ValidationError
 
+from harness.backends.agent.supervisor import scratch
 from harness.backends.host.ports import free_block
 from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.gpus import is_busy, leaked_gpu_memory
 from harness.core.text import counted, progress
 from harness.core.waiting import Wait
+
+_OF_A_COMMAND = "command-"  # how the file of a claim for a user's command begins
 
 
 class Claim(BaseModel):
@@ -44,9 +48,9 @@ class Claim(BaseModel):
 class Registry:
     """The host's record of who holds and who waits: one file each, locked by its live owner."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, prefix: str = "") -> None:
         self._folder = folder
-        self._name = f"{secrets.token_hex(8)}.json"
+        self._name = f"{prefix}{secrets.token_hex(8)}.json"
         self._descriptor: int | None = None
 
     @contextmanager
@@ -168,13 +172,22 @@ class Lease:
     """A context manager that waits for a claim's devices and holds them.
 
     It is first come, first served, so that small cases never starve a large one.
+
+    A lease `for_command` is held for a user's command, which this process starts. A harness within
+    that command shares the devices out among its own cases.
     """
 
     def __init__(
-        self, folder: Path, claim: Claim, read_usage: Callable[[], Usage], host_memory: int
+        self,
+        folder: Path,
+        claim: Claim,
+        read_usage: Callable[[], Usage],
+        host_memory: int,
+        for_command: bool = False,
     ) -> None:
-        self.claim = claim
-        self._registry, self._read_usage, self._memory = Registry(folder), read_usage, host_memory
+        self.claim, self._is_for_command = claim, for_command
+        self._registry = Registry(folder, _command_prefix(os.getpid()) if for_command else "")
+        self._read_usage, self._memory = read_usage, host_memory
         self._usage: Usage = {}
         self._usage_read: tuple[float, frozenset[str]] = (0.0, frozenset())
         self._blocked_since: float | None = None
@@ -216,14 +229,15 @@ class Lease:
         """Takes the lease, or says what stands in its way."""
         claim, now = self.claim, time.time()
         claim.seen = now
-        others = self._registry.others(_GRACE)
+        others = self._competitors(self._registry.others(_GRACE))
         self._refresh_usage(now, frozenset(n for n, c in others.items() if c.free_from or c.held))
         holders = {n: c for n, c in others.items() if c.held and not self._has_gone(n, c, now)}
         leased = {name for holder in holders.values() for name in holder.held}
         busy = [
             name
             for name, (used, total, _) in self._usage.items()
-            if name not in leased and is_busy(used, total)
+            # What holds the memory may be the very server that a command talks to.
+            if name not in leased and is_busy(used, total) and not self._is_for_command
         ]
         claim.is_blocked = len(claim.choices) - len(busy) < claim.count
         self._blocked_since = (self._blocked_since or now) if claim.is_blocked else None
@@ -263,6 +277,22 @@ class Lease:
         self._grant(chosen, holders)
         return None
 
+    def _competitors(self, others: dict[str, Claim]) -> dict[str, Claim]:
+        """Within a command, leaves out its lease and the claims that may be waiting for its end."""
+        commands = [name for name in others if name.startswith(_OF_A_COMMAND)]
+        # By ancestry, since tox or sudo would drop a variable.
+        ancestors = psutil.Process().parents() if commands else []
+        prefixes = tuple(_command_prefix(process.pid) for process in ancestors)
+        if not (around := [name for name in commands if name.startswith(prefixes)]):
+            return others
+        # Two commands whose cases each want the host alone would wait for each other.
+        return {
+            name: other
+            for name, other in others.items()
+            if other.held and name not in around
+            if name not in commands or set(other.held) & set(self.claim.choices)
+        }
+
     def _grant(self, chosen: list[str], holders: dict[str, Claim]) -> None:
         claim = self.claim
         claim.port = free_block({holder.port for holder in holders.values()})
@@ -289,6 +319,10 @@ class Lease:
         read_at, then = self._usage_read
         if claims != then or now > read_at + _USAGE_AGE:
             self._usage, self._usage_read = self._read_usage(), (now, claims)
+
+
+def _command_prefix(pid: int) -> str:
+    return f"{_OF_A_COMMAND}{pid}-{scratch.start_of(pid)}-"
 
 
 def _first_free(claim: Claim, taken: set[str]) -> list[str]:
