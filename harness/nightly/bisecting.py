@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -16,9 +16,11 @@ from harness.core.text import duration, progress
 from harness.core.verdict import Failure
 from harness.nightly.changes import CaseChange, State, recorded_spec
 from harness.nightly.culprits import NOT_SEARCHED, Culprit, Ends, FailureGroup, ends_of, remember
+from harness.nightly.known_trials import known_trials
 from harness.nightly.observation import Observation
 from harness.nightly.setting import scenario_digest
 from harness.run.environment import masker_for
+from harness.run.interrupts import signals_interrupt, suppress_deadline
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
 from harness.scenario.project import Project
@@ -30,7 +32,7 @@ from harness.search.bisect.conclusion import Conclusion
 from harness.search.bisect.report import failures_of_the_good, headline, issue_text
 from harness.search.strategy import SearchOutcome
 from harness.search.subjects import BugFilter, CaseSubject
-from harness.search.trial import Bug, count_runs
+from harness.search.trial import Bug, Trial, count_runs
 from harness.targets.names import is_commit, short
 
 _UNFINISHED = (
@@ -78,7 +80,7 @@ class Searcher:
                 raise UsageError("the time budget has no room for a run")
             share = max(seconds_left / searches_left, seen.seconds)
             progress(f"Bisecting {seen.case}, for at most {duration(share)}")
-            found = self._bisect(seen, change.failure or group.failure, ends, share)
+            found = self._bisect(change, seen, ends, share, seconds_left)
             culprit = self._describe(found)
             # A search that goes on from a release to a commit must not lose its first answer.
             if culprit.first_bad or not (group.culprit and group.culprit.first_bad):
@@ -101,12 +103,33 @@ class Searcher:
             raise UsageError("a search among commits needs --repo with a clone of vLLM")
         return min(usable, key=lambda option: _cost(option[0]))
 
-    def _bisect(self, seen: Observation, bug: Failure, ends: Ends, seconds: float) -> Conclusion:
-        spec = recorded_spec(seen, self.project).without("vllm")
+    def _bisect(
+        self, change: CaseChange, seen: Observation, ends: Ends, share: float, limit: float
+    ) -> Conclusion:
+        """Starts no run that would end after `share` seconds, and cuts all off after `limit`."""
+        assert change.failure
+        soft_end, deadline = time.monotonic() + share, time.time() + limit
+        # The setting also ends a run that is begun after the interrupt, or in another process.
+        spec = recorded_spec(seen, self.project).without("vllm").replace(deadline=limit)
         settings = spec.without_missing_rules().apply_to(self.settings)
-        question = BisectOptions(ends.good, ends.bad, repo=self.repo, max_seconds=seconds)
-        subject, bug_filter = CaseSubject(self._case(seen)), BugFilter(bug=_as_bug(bug, seen))
-        return Bisection(question, subject, bug_filter, settings).run(False)
+        question = BisectOptions(ends.good, ends.bad, repo=self.repo)
+        subject = CaseSubject(self._case(seen))
+        bug_filter = BugFilter(bug=_as_bug(change.failure, seen))
+        known = known_trials(change, ends, bug_filter, self.repo)
+
+        def search(known: Sequence[Trial], max_runs: int = question.max_runs) -> Conclusion:
+            options = replace(question, max_runs=max_runs, max_seconds=soft_end - time.monotonic())
+            return Bisection(options, subject, bug_filter, settings).run(False, known)
+
+        with suppress_deadline(), signals_interrupt(deadline):
+            # The nights' failures count once the bug has shown here too. Otherwise a bad hour of
+            # the machine could convict a vLLM that never fails in the search.
+            clean = [trial for trial in known if not trial.hits]
+            if known != clean and not any(t.hits for t in search(clean, max_runs=1).journal.trials):
+                known = clean
+            return search(known)
+        progress("The time for bisecting is up, and the next report goes on from here")
+        return search((), max_runs=0)  # it concludes from the journal
 
     def _describe(self, found: Conclusion) -> Culprit:
         """Writes the bisection's report, and returns what the night's report says of it."""

@@ -206,7 +206,7 @@ def differences(change: CaseChange) -> Iterator[str]:
     if not (change.last_good and change.since):
         return
     good, bad = change.last_good.last.manifest, change.since.last.manifest
-    before, after = _machine_facts(good), _machine_facts(bad)
+    before, after = machine_facts(good), machine_facts(bad)
     yield from (
         _before_and_after(name, before, after) for name in before if before[name] != after[name]
     )
@@ -219,7 +219,7 @@ def differences(change: CaseChange) -> Iterator[str]:
         yield counted(rest, "other package" if named else "package")
 
 
-def _machine_facts(manifest: Manifest) -> dict[str, Any]:
+def machine_facts(manifest: Manifest) -> dict[str, Any]:
     return {
         "driver": manifest.get("driver"),
         "kernel": manifest.get("host", {}).get("kernel"),

@@ -74,6 +74,11 @@ class Run:
         return self.folder.name
 
     @property
+    def has_own_name(self) -> bool:
+        """Whether its folder is still named as the harness named it."""
+        return _time_in_name(self.folder) is not None
+
+    @property
     def has_ended(self) -> bool:
         """Whether the run finished. An old index without the `ended` field counts as finished."""
         is_open = self.index.ended is None and "ended" in self.index.model_fields_set

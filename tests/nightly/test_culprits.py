@@ -1,5 +1,9 @@
 """Bisecting a night's new failures, and remembering what was found."""
 
+import asyncio
+import json
+import re
+import shutil
 import time
 from datetime import date
 
@@ -8,8 +12,11 @@ import pytest
 from fixtures.bundles import publish_wheel
 from fixtures.history import make_history
 from fixtures.nights import BOOM, OTHER, Try
+from harness.backends.host.backend import lease_for_command
 from harness.cli.main import main
+from harness.nightly import bisecting
 from harness.run.manifest import describe_case
+from harness.run.serving import ServingStages
 from harness.scenario.cases import load_cases
 from harness.scenario.settings import Settings
 from harness.search.bisect import builds
@@ -153,6 +160,119 @@ def test_a_search_that_ran_out_of_time_goes_on_the_next_night(nights, report, tr
     culprits = [entry["culprit"] for entry in report("--bisect", "10h").failures]
     assert [culprit["first_bad"] for culprit in culprits] == ["0.20.2"] * 2
     assert sum(culprit["runs"] for culprit in culprits) == len(trials)
+
+
+def borrowed(nights):
+    """The candidates and the results that the search has taken from the nights."""
+    (journal,) = nights.results.glob("bisect/*/journal.jsonl")
+    entries = map(json.loads, journal.read_text().splitlines())
+    return [(e["candidate"], e["result"]) for e in entries if e.get("is_borrowed")]
+
+
+def test_the_nights_own_runs_save_runs_and_count_once(nights, report, trials, monkeypatch):
+    for version in ("0.20.0", "0.20.0"):
+        nights.add(version, Try())
+    nights.add("0.20.2", *[Try(error=BOOM)] * 4)
+    for log in nights.results.glob("*/*/combined.log"):
+        log.unlink()  # as pruning does
+    trials.bad = RELEASES[2:]
+    with monkeypatch.context() as without:
+        without.setattr(bisecting, "known_trials", lambda *_: [])
+        alone = report("--bisect", "10m").failures[0]["culprit"]
+    shutil.rmtree(nights.results / "bisect")
+    trials.clear()
+    helped = report("--bisect", "10m").failures[0]["culprit"]
+    assert alone["first_bad"] == helped["first_bad"] == "0.20.2"
+    assert len(trials) == helped["runs"] <= alone["runs"] - 2
+    # Without the last good night and the first failure.
+    expected = [("0.20.0", "clean"), *[("0.20.2", "reproduced")] * 3]
+    assert borrowed(nights) == expected
+
+    shutil.rmtree(nights.results / "bisect/culprits")
+    nights.add("0.20.2", Try(error=BOOM))
+    nights.results = nights.results.rename("moved").absolute()
+    report("--bisect", "10m", "--results", "moved")
+    assert borrowed(nights) == [*expected, expected[-1]]
+
+
+@pytest.mark.slow
+def test_only_the_same_experiment_is_known(nights, report, trials):
+    for other in (
+        {"target": {"packages": {"torch": "2.8.0"}}},
+        {"manifest": {"runtime": "docker"}},
+        {"manifest": {"driver": "570.1"}},
+        {"manifest": {"core_dumps": True}},
+        {"keys": {"seed": 5}},
+        {"gpu": "NVIDIA A100"},
+        {"error": OTHER},
+        {"machine": "no disk"},
+        {},
+    ):
+        nights.add("0.20.1", Try(**other))
+    nights.add("0.20.1", Try()).rename(nights.results / "copy")
+    for version in ("community-cpu:0.20.1", "0.19.0", "0.20.0"):
+        nights.add(version, Try())
+    nights.add("0.21.0", Try(error=BOOM))
+    report("--bisect", "10m")
+    assert borrowed(nights) == [("0.20.1", "clean")]
+
+
+@pytest.mark.slow
+def test_nightlies_are_known_by_their_whole_commits(nights, report, trials, tmp_path):
+    commits = make_history(tmp_path / "clone")
+    for name, error in (("m1", None), ("m2", None), ("m2", None), ("m9", BOOM)):
+        target = {"version": f"0.21.1.dev1+g{commits[name][:9]}"}
+        nights.add("nightly", *[Try(error=error, target=target)] * (2 if error else 1))
+    trials.bad = [commits["m9"]]
+    report("--bisect", "10m", "--repo", "clone")
+    assert borrowed(nights) == [(commits["m2"], "clean"), (commits["m9"], "reproduced")]
+
+
+@pytest.mark.parametrize(
+    ("bad", "outcome"),
+    [([], "not-reproduced"), (RELEASES, "good-end-fails")],
+    ids=["flake", "host"],
+)
+@pytest.mark.slow
+def test_the_runs_that_chose_the_ends_convict_no_vllm(nights, report, trials, bad, outcome):
+    nights.add("0.20.0", Try(), Try())
+    nights.add("0.20.1", Try(error=BOOM), Try(error=BOOM))
+    trials.bad = bad
+    culprit = report("--bisect", "10m").failures[0]["culprit"]
+    assert (culprit["outcome"], culprit["first_bad"]) == (outcome, None)
+
+
+@pytest.mark.slow
+def test_the_budget_ends_a_fetch_and_the_search_resumes(nights, report, trials, monkeypatch):
+    nights.add("0.20.0", Try())
+    run = nights.add("0.21.0", Try(error=BOOM))
+    (index := run / "index.json").write_text(index.read_text().replace(": 1.0", ": 0.01"))
+    trials.bad = RELEASES[2:]
+    with monkeypatch.context() as stuck:
+        stuck.setattr(CaseSubject, "prepare", lambda *_: time.sleep(600))
+        culprit = report("--bisect", "0.3").failures[0]["culprit"]
+    assert (culprit["outcome"], culprit["runs"]) == ("out-of-budget", 0)
+    assert report("--bisect", "10m").failures[0]["culprit"]["first_bad"] == "0.20.2"
+
+
+@pytest.mark.slow
+def test_the_budget_ends_a_wait_and_a_run(bench, site, report, capsys, monkeypatch):
+    for version in ("0.20.0", "0.21.0"):
+        publish_wheel(site / "wheels" / version / "cpu", "vllm", version)
+        publish_wheel(site / "pypi", "vllm", version)
+    bench.scenario("exception:1:load@0.21.0")
+    for version in ("0.20.0", "0.21.0"):
+        main(["run", "case", "--vllm", version, "--device", "cpu", "--runtime", "local"])
+    capsys.readouterr()
+    for index in bench.folder.glob("results/*/index.json"):  # so that a short budget has room
+        index.write_text(re.sub(r'"seconds": [\d.]+', '"seconds": 0.1', index.read_text()))
+    with lease_for_command("another run", []):
+        waiting = report("--bisect", "2")
+    monkeypatch.setattr(ServingStages, "run", lambda _: asyncio.sleep(600))
+    for found in (waiting, report("--bisect", "2")):
+        culprit = found.failures[0]["culprit"]
+        assert (culprit["outcome"], culprit["runs"], bench.processes()) == ("out-of-budget", 0, [])
+    assert "Starting case" not in waiting.progress
 
 
 @pytest.mark.slow
