@@ -21,10 +21,11 @@ def _masked(value: Any) -> Any:
         return replace(value, **{f.name: _masked(getattr(value, f.name)) for f in fields(value)})
     if isinstance(value, list | tuple):
         return type(value)(map(_masked, value))
-    return _masked_text(value) if type(value) is str else value
+    return masked_text(value) if type(value) is str else value
 
 
-def _masked_text(text: str) -> str:
+def masked_text(text: str) -> str:
+    """Masks what looks like a secret in one line."""
     spans: list[tuple[int, int]] = []
     for start, end in sorted(secret_spans(text)):
         if spans and start <= spans[-1][1]:

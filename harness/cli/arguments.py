@@ -68,6 +68,11 @@ def _add_reporting(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--bisect", metavar="DURATION", help="search for culprits for this long, such as 45m")
     add("--repo", metavar="DIR", help="a clone of vLLM, for --bisect to search among commits")
+    add(
+        "--max-slowdown",
+        metavar="PERCENT[@DATE]",
+        help="red after 3 nights this much slower, such as 20%%; a date accepts those up to it",
+    )
 
 
 def add_nightly(parser: ArgumentParser, scenario_help: str) -> None:

@@ -16,6 +16,7 @@ from harness.nightly.nights import night_in, tonight_and_before
 from harness.nightly.notifying import Notifier
 from harness.nightly.pruning import prune
 from harness.nightly.runs import is_run
+from harness.nightly.slowdowns import SlowdownLimit
 from harness.run.interrupts import signals_interrupt
 from harness.scenario.project import Project
 from harness.scenario.values import seconds
@@ -33,6 +34,7 @@ def check(options: Namespace) -> None:
     """Refuses options that cannot work. A night calls this before it takes any GPU."""
     _budget(options)
     _repo(options)
+    slowdown_limit(options)
     if options.night_id == "":
         raise UsageError("--night has an empty value")
     if is_run(results := common.settings(options).results):
@@ -43,7 +45,8 @@ def report_night(options: Namespace, notifier: Notifier | None, is_shard: bool =
     project, settings = common.project(), common.settings(options)
     results, budget, repo = settings.results, _budget(options), _repo(options)
     out = out_folder(options.out or results / "report")
-    news = report_of(*tonight_and_before(results, list(map(Path, options.runs)), options.night_id))
+    nights = tonight_and_before(results, list(map(Path, options.runs)), options.night_id)
+    news = report_of(*nights, max_slowdown=slowdown_limit(options))
     for entry in news.groups:
         alike = (change for change in entry.changes if change.state is entry.state)
         recalled = filter(None, (recall(results, change) for change in alike))
@@ -86,6 +89,10 @@ def _budget(options: Namespace) -> float | None:
         return None if options.bisect is None else seconds(options.bisect)
     except ValueError as error:
         raise UsageError(f"--bisect: {error}") from None
+
+
+def slowdown_limit(options: Namespace) -> SlowdownLimit | None:
+    return None if options.max_slowdown is None else SlowdownLimit.parse(options.max_slowdown)
 
 
 def _repo(options: Namespace) -> Path | None:

@@ -17,6 +17,7 @@ from harness.core.text import counted
 from harness.core.verdict import Failure, Outcome
 from harness.nightly.nights import Point
 from harness.nightly.observation import Observation
+from harness.nightly.slowdowns import Slowdown
 from harness.run.spec import RunSpec
 from harness.scenario.inheritance import bundled_folder
 from harness.scenario.project import Project
@@ -45,6 +46,7 @@ class State(StrEnum):
     NEW_FAILURE = "new-failure"
     STILL_FAILING = "still-failing"
     FLAKY = "flaky"
+    TOO_SLOW = "too-slow"
     NOT_RUN = "not-run"
     FIXED = "fixed"
     KNOWN_FAILURE = "known-failure"
@@ -66,11 +68,12 @@ class CaseChange:
     is_red: bool = False
     failure: Failure | None = None  # tonight's, or else the one that has gone
     shown_by: Observation | None = None  # tonight's attempt with that failure
-    streak: Sequence[Point] = ()  # the nights in a row with that failure
+    streak: Sequence[Point] = ()  # the nights in a row with that failure, or that slowdown
     last_good: Point | None = None
     rate: FailureRate | None = None
     reason: str | None = None  # for not running, or of the known failure
     notes: list[str] = field(default_factory=list)
+    slowdowns: Sequence[Slowdown] = ()
 
     @property
     def since(self) -> Point | None:

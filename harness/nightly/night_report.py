@@ -2,25 +2,29 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from harness.analysis.reports.metric import OF_A_LOAD, Metric
+from harness.analysis.reports.metric import Metric
 from harness.core.text import counted, shorten
 from harness.core.verdict import Outcome
 from harness.nightly.changes import WINDOW, CaseChange, State, change_of
 from harness.nightly.culprits import FailureGroup, failure_groups
 from harness.nightly.nights import History, Night, Point, points_of
-from harness.nightly.observation import Observation
+from harness.nightly.observation import median_figures
 from harness.nightly.runs import Run, Shard
+from harness.nightly.slowdowns import (
+    LEAST_SAMPLES,
+    MAD_TO_SIGMA,
+    Slowdown,
+    SlowdownLimit,
+    least_difference,
+    slowdowns_in,
+)
 
-LEAST_SAMPLES = 5
 _LEAST_FACTOR = 1.1
 _FACTOR_WITHOUT_SPREAD = 1.25
-_LEAST_SECONDS = {"startup": 1.0, "throughput": 0.0}
-_LEAST_LATENCY = 0.001
-_MAD_TO_SIGMA = 1.4826
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class NightReport:
     tonight: Night
     history: History
     is_pair: bool  # two runs are compared, and nothing else is known
+    max_slowdown: SlowdownLimit | None = None
     changes: list[CaseChange] = field(default_factory=list)
     groups: list[FailureGroup] = field(default_factory=list)
     trends: dict[CaseChange, list[Trend]] = field(default_factory=dict)
@@ -92,9 +97,15 @@ class NightReport:
         return [change for change in self.changes if change.state is state]
 
 
-def report_of(tonight: Night, earlier: Sequence[Night], is_pair: bool = False) -> NightReport:
+def report_of(
+    tonight: Night,
+    earlier: Sequence[Night],
+    is_pair: bool = False,
+    max_slowdown: SlowdownLimit | None = None,
+) -> NightReport:
     """Compares tonight with the earlier nights. With `is_pair`, only two runs are compared."""
-    report, points = NightReport(tonight, History(earlier), is_pair), points_of(tonight)
+    report = NightReport(tonight, History(earlier), is_pair, max_slowdown)
+    points = points_of(tonight)
     unattempted = list(never_attempted(tonight))
     cases = {point.case for point in points} | {change.case for change in unattempted}
     channels: dict[str, set[str]] = {case: set() for case in cases}
@@ -148,8 +159,23 @@ def _add_run(
         outcome = "failed" if other.failures else "passed"
         what = f"another {' and '.join(point.setting.differences(other.setting))}"
         change.notes.append(f"No history: it {outcome} on {other.night.day}, but with {what}")
+    if report.max_slowdown and not point.failures:
+        _judge_speed(change, list(slowdowns_in([*earlier, point], report.max_slowdown)))
     report.changes.append(change)
     report.trends[change] = list(trends(point, earlier, report.is_pair))
+
+
+def _judge_speed(change: CaseChange, slowdowns: list[Slowdown]) -> None:
+    """Makes a case that passed red, if any of its figures has stayed too slow."""
+    if not slowdowns:
+        return
+    if change.state is not State.PASSED:
+        change.notes.append(f"Apart from its speed, it is {change.state.words}")
+    change.state, change.is_red, change.slowdowns = State.TOO_SLOW, True, slowdowns
+    change.streak = max((slowdown.points for slowdown in slowdowns), key=len)
+    before = change.earlier[: change.earlier.index(change.streak[0])]
+    change.last_good = next(point for point in reversed(before) if point.passes)
+    change.failure = change.rate = None
 
 
 def run_problems(night: Night) -> Iterator[str]:
@@ -283,16 +309,15 @@ def _was_done_again(run: Run, night: Night) -> bool:
 def trends(point: Point, earlier: Sequence[Point], is_pair: bool) -> Iterator[Trend]:
     """Yields a trend for each metric. A sample is a night, or with `is_pair` an attempt."""
     alike = [p for p in earlier[-3 * WINDOW :] if p.passes][-WINDOW:]
-    groups = [[s] for p in alike for s in p.passes] if is_pair else [p.passes for p in alike]
+    each_attempt = (median_figures([seen]) for p in alike for seen in p.passes)
     samples: dict[Metric, list[float]] = defaultdict(list)
-    for group in groups:
-        for metric, value in _medians(group).items():
+    for figures in each_attempt if is_pair else (p.figures for p in alike):
+        for metric, value in figures.items():
             samples[metric].append(value)
-    tonight = _medians(point.passes)
     for metric, values in samples.items():
         has_range = is_pair or len(values) >= LEAST_SAMPLES
         usual = usual_range(metric, values) if has_range else None
-        yield Trend(point.case, metric, values, tonight.get(metric), usual)
+        yield Trend(point.case, metric, values, point.figures.get(metric), usual)
 
 
 def usual_range(metric: Metric, values: Sequence[float]) -> tuple[float, float]:
@@ -304,20 +329,8 @@ def usual_range(metric: Metric, values: Sequence[float]) -> tuple[float, float]:
     logs = list(map(math.log, values))
     centre, factor = median(logs), _FACTOR_WITHOUT_SPREAD
     if len(values) >= LEAST_SAMPLES:
-        sigma = _MAD_TO_SIGMA * median(abs(value - centre) for value in logs)
+        sigma = MAD_TO_SIGMA * median(abs(value - centre) for value in logs)
         # Few samples often understate the spread.
         factor = max(_LEAST_FACTOR, math.exp(min(50, sigma * (4 + 30 / len(values)))))
-    middle, least = math.exp(centre), _LEAST_SECONDS.get(metric.name, _LEAST_LATENCY)
+    middle, least = math.exp(centre), least_difference(metric)
     return max(0, min(middle / factor, middle - least)), max(middle * factor, middle + least)
-
-
-def _medians(attempts: Iterable[Observation]) -> dict[Metric, float]:
-    values: dict[Metric, list[float]] = defaultdict(list)
-    for seen in attempts:
-        figures = {Metric("startup"): seen.startup_seconds}
-        for number, load in enumerate(seen.verdict.load):
-            figures |= {Metric(name, number): getattr(load, name) for name in OF_A_LOAD}
-        for metric, value in figures.items():
-            if value and 0 < value < math.inf:
-                values[metric].append(value)
-    return {metric: median(found) for metric, found in values.items()}

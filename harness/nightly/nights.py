@@ -7,10 +7,11 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 
+from harness.analysis.reports.metric import Metric
 from harness.core.errors import UsageError
 from harness.core.recording.format import INDEX
 from harness.core.verdict import Failure
-from harness.nightly.observation import Observation, RecordedBuild, observations_of
+from harness.nightly.observation import Observation, RecordedBuild, median_figures, observations_of
 from harness.nightly.runs import Run, in_order, is_run, read_run, runs_in
 from harness.nightly.setting import Setting
 
@@ -129,6 +130,11 @@ class Point:
     @cached_property
     def failures(self) -> list[Observation]:
         return [seen for seen in self.runs if seen.has_failed]
+
+    @cached_property
+    def figures(self) -> dict[Metric, float]:
+        """The speed of the attempts that passed."""
+        return median_figures(self.passes)
 
     @property
     def last(self) -> Observation:

@@ -1,19 +1,22 @@
 """Reads a run's recordings for the history. One that cannot be read is never a pass."""
 
 import json
+import math
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any, cast
 from xml.etree import ElementTree
 
 from pydantic import TypeAdapter
 
 from harness.analysis.reports.attempt import Attempt
+from harness.analysis.reports.metric import OF_A_LOAD, Metric
 from harness.analysis.reports.terminal import headline
 from harness.core.cache import digest
 from harness.core.kinds import Kind
@@ -191,6 +194,19 @@ class Observation:
                 elif event["kind"] == EventKind.READY and spawned is not None:
                     return float(event["time"]) - spawned
         return None
+
+
+def median_figures(attempts: Iterable[Observation]) -> dict[Metric, float]:
+    """Returns the median of each speed figure that the attempts have."""
+    values: dict[Metric, list[float]] = defaultdict(list)
+    for seen in attempts:
+        figures = {Metric("startup"): seen.startup_seconds}
+        for number, load in enumerate(seen.verdict.load):
+            figures |= {Metric(name, number): getattr(load, name) for name in OF_A_LOAD}
+        for metric, value in figures.items():
+            if value and 0 < value < math.inf:
+                values[metric].append(value)
+    return {metric: median(found) for metric, found in values.items()}
 
 
 def is_same_failure(one: Failure, other: Failure) -> bool:

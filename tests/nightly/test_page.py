@@ -2,7 +2,9 @@
 
 import os
 import re
+import sys
 from argparse import ArgumentParser
+from html import unescape
 from xml.etree import ElementTree
 
 import pytest
@@ -55,6 +57,50 @@ def test_every_option_state_and_field_is_on_its_page(nights, report):
     words |= {*re.findall(r"\[(-[\w-]+)", parser.format_usage()), *State, *Culprit.model_fields}
     text = (REPOSITORY / "docs/nightly.md").read_text()
     assert [word for word in words if not re.search(f"`{word}[` ]", text)] == []
+
+
+def test_a_green_page_has_each_figure_over_the_nights(nights, report):
+    for startup in (40, None, 50, 60):
+        nights.add("0.20.0", Try(startup=startup) if startup else Try(skip="no GPU"))
+    found = report()
+    cells = re.findall(r'data-figure="(.*?)"(.*?)</td>', found.page.read_text())
+    names = ["startup time", "throughput", "median TTFT", "p99 TTFT", "median ITL", "p99 ITL"]
+    assert (found.code, [name for name, _ in cells]) == (0, names)
+    startup = cells[0][1]
+    assert re.findall(">([^<]+)<", startup) == ["60.0 s", "40.0 s to 60.0 s"]
+    assert re.findall(' d="(.*?)"', startup) == ["M0 100 0 100M2 45 2 45 3 0", "M3 0h0"]
+    assert "<b>32.0 tokens/s</b>" in cells[1][1]
+
+
+def printed(found):
+    """The heading and the text of the one command on the page."""
+    (part,) = re.findall(r'class="printed" open>(.*?)</details>', found.page.read_text(), re.DOTALL)
+    heading, text = re.search("<b>(.*?)</b>.*<pre>(.*)</pre>", part, re.DOTALL).groups()
+    assert "<" not in text
+    return heading, unescape(text)
+
+
+@pytest.mark.parametrize(("code", "ending"), [(2, "exited with 2"), (None, "did not finish")])
+def test_a_failed_commands_output_is_masked_bounded_text(nights, report, code, ending):
+    lines = ["first", *["x" * 99] * 20_000, "Authorization: Bearer Zq01abcdef", "1%\r9%", HOSTILE]
+    nights.add("0.20.0", Try(client=(code, "\n".join(lines).encode(errors="surrogateescape"))))
+    heading, text = printed(report())
+    assert heading == f"The load&#39;s command {ending}"
+    assert (text[:6], "bytes left out" in text, len(text) < 51_000) == ("first\n", True, True)
+    assert f"Bearer [masked]\n9%\n{MARKUP} \\x00" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", ["The script", "The load&#39;s command"])
+def test_a_real_script_and_a_real_client_show_their_output(bench, report, monkeypatch, title):
+    monkeypatch.setenv("MY_TOKEN", "a-long-secret")
+    (bench.folder / "mine.py").write_text("print('<b> a-long-secret'); print('bye'); exit(3)")
+    if title == "The script":
+        bench.scenario(script=[str(bench.folder / "mine.py")], load=None, parallel={})
+    else:
+        bench.scenario(load={"command": [sys.executable, str(bench.folder / "mine.py")]})
+    assert execute(*bench.command("run", "case")).returncode == 1
+    assert printed(report()) == (f"{title} exited with 3", "<b> [masked]\nbye")
 
 
 @pytest.fixture(scope="class")

@@ -16,6 +16,7 @@ from harness.nightly.culprits import FailureGroup
 from harness.nightly.night_report import NightReport, Trend
 from harness.nightly.nights import Point
 from harness.nightly.observation import READ_ERRORS, Observation
+from harness.nightly.slowdowns import Slowdown
 from harness.scenario.project import Project
 
 REPORT_FORMAT = 1
@@ -40,9 +41,22 @@ def _test_cases(report: NightReport) -> Iterator[TestCase]:
         for seen in change.point.attempts:
             numbers[seen.case] += 1
             yield _attempt(seen, numbers[seen.case], change, extra)
+    for change in report.changes:
+        if report.max_slowdown:  # also when it passes, so that CI sees a slowdown end
+            yield from _speed_case(change, numbers)
     for number, problem in enumerate(report.problems, 1):
         case = bare_case("the night is complete", number, 0.0, {})
         case.result = [Error(printable(problem), "incomplete")]
+        yield case
+
+
+def _speed_case(change: CaseChange, numbers: Counter[str]) -> Iterator[TestCase]:
+    """Yields a test case for the speed of a case that passed."""
+    if change.point and change.point.figures and not change.point.failures:
+        numbers[name := f"{change.case} keeps its speed"] += 1
+        case = bare_case(name, numbers[name], 0.0, {"change": str(change.state)})
+        if change.slowdowns:
+            case.result = [Failure("; ".join(map(str, change.slowdowns)), change.state)]
         yield case
 
 
@@ -98,6 +112,7 @@ def _case(change: CaseChange) -> dict[str, Any]:
         "rate": asdict(change.rate) if change.rate else None,
         "reason": change.reason,
         "notes": change.notes,
+        "slowdowns": [_slowdown(slowdown) for slowdown in change.slowdowns],
         "recording": str(seen.folder) if seen and seen.folder else None,
     }
 
@@ -124,6 +139,16 @@ def _night(point: Point | None) -> dict[str, Any] | None:
         "started": point.night.started.isoformat(timespec="seconds"),
         "target": point.build.spec if point.build else None,
         "version": point.build.version if point.build else None,
+    }
+
+
+def _slowdown(slowdown: Slowdown) -> dict[str, Any]:
+    return {
+        "figure": slowdown.metric.name,
+        "load": slowdown.metric.load,
+        "value": slowdown.value,
+        "baseline": slowdown.baseline,
+        "nights": len(slowdown.points),
     }
 
 

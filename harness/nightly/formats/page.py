@@ -22,6 +22,7 @@ from harness.core.text import counted, printable, shorten
 from harness.core.verdict import Outcome
 from harness.nightly.changes import CaseChange, command_for
 from harness.nightly.formats import summary
+from harness.nightly.formats.command_logs import CommandLog, command_logs
 from harness.nightly.formats.excerpt import Lane, lanes_of
 from harness.nightly.formats.plots import (
     Plot,
@@ -32,6 +33,7 @@ from harness.nightly.formats.plots import (
     timelines,
     trend_plot,
 )
+from harness.nightly.formats.sparklines import COLUMNS, speed_table
 from harness.nightly.night_report import NightReport
 from harness.nightly.nights import Night, Point
 from harness.nightly.observation import READ_ERRORS
@@ -43,6 +45,7 @@ _NO_VERSION = "no vLLM"
 
 # Bytes of log text, before compression. A browser unpacks a case's only when it is looked at.
 _LOGS_OF_A_CASE, _LOGS_OF_A_PAGE = 8_000_000, 80_000_000
+_OUTPUT_OF_A_CASE, _OUTPUT_OF_A_PAGE = 50_000, 1_000_000  # of commands, which is plain text
 _TRENDS_OF_A_FAILURE = ("startup", "ttft_p99", "itl_p99", "throughput")
 _MOST_SHIFTS_PLOTTED = 24
 
@@ -126,6 +129,7 @@ class FailureDetails:
     logs: str | None = None  # JSON, compressed
     lines_shown: int = 0
     lines: int = 0
+    commands: list[CommandLog] = field(default_factory=list)
     problem: str | None = None
 
 
@@ -136,7 +140,8 @@ class Page:
         self._news, self._project = report, project
         failing = [change for change in report.changes if change.shown_by]
         budget = min(_LOGS_OF_A_CASE, _LOGS_OF_A_PAGE // max(1, len(failing)))
-        self._details = {change: _details(change, budget) for change in failing}
+        output = min(_OUTPUT_OF_A_CASE, _OUTPUT_OF_A_PAGE // max(1, len(failing)))
+        self._details = {change: _details(change, budget, output) for change in failing}
 
     def html(self) -> str:
         report, style, script = self._news, _asset("page.css"), _asset("page.js")
@@ -147,6 +152,7 @@ class Page:
             .render(
                 report=report,
                 grid=grid_of(report),
+                speed=speed_table(report),
                 details=self._details,
                 anchors={change: f"case-{n}" for n, change in enumerate(self._details, 1)},
                 command_for=lambda change: command_for(change, self._project),
@@ -164,8 +170,8 @@ class Page:
         return [trend_plot(trend) for trend in chosen if len(trend.samples) > 1]
 
 
-def _details(change: CaseChange, budget: int) -> FailureDetails:
-    """Reads a failed case's recording, keeping about `budget` bytes of its logs."""
+def _details(change: CaseChange, budget: int, output: int) -> FailureDetails:
+    """Reads a failed case's recording: `budget` bytes of its logs and `output` of its commands'."""
     seen, failure = change.shown_by, change.failure
     if not (seen and failure and seen.folder):
         return FailureDetails(problem="It has no recording that can be read.")
@@ -190,6 +196,7 @@ def _details(change: CaseChange, budget: int) -> FailureDetails:
             base64.b64encode(gzip.compress(json.dumps(logs).encode(), 6, mtime=0)).decode(),
             sum(len(lane.lines) for lane in lanes),
             sum(lane.total for lane in lanes),
+            command_logs(recording, output),
         )
     except (*READ_ERRORS, UsageError) as error:  # the verdict is still worth a page
         return FailureDetails(problem=f"Its logs cannot be read ({type(error).__name__}: {error}).")
@@ -219,6 +226,6 @@ def _environment() -> Environment:
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     environment.globals |= {"wording": summary, "failures": failures, "counted": counted}
-    environment.globals |= {"NIGHTS_SHOWN": NIGHTS_SHOWN}
+    environment.globals |= {"NIGHTS_SHOWN": NIGHTS_SHOWN, "COLUMNS": COLUMNS}
     environment.globals |= {"facts": facts, "group_in_words": group_in_words}
     return environment

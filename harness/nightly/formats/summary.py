@@ -14,8 +14,9 @@ from harness.core.text import counted, shorten
 from harness.core.verdict import Outcome
 from harness.nightly.changes import CaseChange, State, command_for, differences
 from harness.nightly.culprits import Culprit, Ends, FailureGroup, ends_of
-from harness.nightly.night_report import LEAST_SAMPLES, NightReport, Trend
+from harness.nightly.night_report import NightReport, Trend
 from harness.nightly.nights import Point
+from harness.nightly.slowdowns import LEAST_SAMPLES
 from harness.scenario.project import Project
 from harness.search.bisect.report import percent
 from harness.targets.names import REPOSITORY, short
@@ -61,7 +62,8 @@ def title(report: NightReport) -> str:
         if count:
             is_noun = state in (State.NEW_FAILURE, State.KNOWN_FAILURE)
             parts.append(counted(count, state.words) if is_noun else f"{count} {state.words}")
-    if slower := {trend.case for trend in report.shifts if trend.is_worse}:
+    too_slow = {change.case for change in report.having(State.TOO_SLOW)}
+    if slower := {trend.case for trend in report.shifts if trend.is_worse} - too_slow:
         parts.append(f"{len(slower)} slower")
     return f"{'Red' if report.exit_code else 'Green'}: {', '.join(parts)}"
 
@@ -122,6 +124,13 @@ def detail(change: CaseChange) -> Sentence:
     words: Sentence = []
     if change.state is State.NOT_RUN:
         words = [plain(change.reason or "")]
+    elif change.slowdowns and change.since and change.last_good:
+        first, *rest = change.slowdowns
+        also = f". Also slow: {', '.join(str(slow.metric) for slow in rest)}" if rest else ""
+        words = [f"Its {first}{also}. Since ", *when(change.since)]
+        words += [", after ", *when(change.last_good)]
+        if changed := list(differences(change)):
+            words += [". Also changed: ", plain(", ".join(changed))]
     elif change.rate:
         words = [f"failed {change.rate}"]
     elif change.state is State.FIXED and change.since:
@@ -142,12 +151,22 @@ def detail(change: CaseChange) -> Sentence:
 def lists(report: NightReport) -> Iterator[tuple[str, list[CaseChange]]]:
     """Yields titled lists of the cases that did not fail tonight but are worth a mention."""
     absent, usual = report.having(State.NOT_RUN), usual_skips(report)
+    yield "Too slow", report.having(State.TOO_SLOW)
     yield "Ran before, and is now skipped", [c for c in absent if c.is_red and c.point]
     yield "Was failing, and is no longer selected", [c for c in absent if c.is_red and not c.point]
     yield "Not run", [change for change in absent if not change.is_red and change not in usual]
     yield "Fixed", report.having(State.FIXED)
     yield "Flaky, though it passed tonight", [c for c in report.having(State.FLAKY) if not c.is_red]
     yield "Passed, with a note", [change for change in report.having(State.PASSED) if change.notes]
+
+
+def how_to_accept(report: NightReport, changes: Sequence[CaseChange]) -> Sentence:
+    """Names the option that accepts these cases' slowdowns, if they have any."""
+    days = [slow.points[0].night.started for change in changes for slow in change.slowdowns]
+    if not (days and report.max_slowdown):
+        return []
+    option = f"--max-slowdown {report.max_slowdown.percent:g}%@{max(days):%Y-%m-%d}"
+    return ["To accept this speed as the new baseline, report with ", QuotedText(option), "."]
 
 
 def usual_skips(report: NightReport) -> list[CaseChange]:
@@ -248,6 +267,8 @@ def _sections(report: NightReport, project: Project) -> Iterator[str]:
         yield f"{counted(len(red) - _MOST_GROUPS, 'more failure')} in report.html."
     for title, changes in lists(report):
         yield from (f"### {title}", _cases(changes)) if changes else ()
+        if advice := how_to_accept(report, changes):
+            yield _text(advice)
     if shifts := report.shifts:
         rows = [[code(t.case), str(t.metric), *shift(t)] for t in shifts]
         yield from ("### Speed", _table(["Case", "Figure", "Now", "Before", "Change"], rows))
