@@ -85,7 +85,7 @@ def _sparkline(
     is_flat = metric.format(low) == ends[1]
     return Sparkline(
         metric.format(values[tonight]) if tonight in values else "none tonight",
-        f"always {ends[1]}" if is_flat else " to ".join(ends),
+        f"{'always' if len(values) > 1 else 'once'} {ends[1]}" if is_flat else " to ".join(ends),
         _path([(x, y(value)) for x, value in sorted(values.items())]),
         (tonight, y(values[tonight])) if tonight in values else None,
         y(baseline) if baseline else None,
