@@ -58,7 +58,9 @@ def nightly(options: Namespace) -> int:
         if ran == 2 or not tonight:
             progress("Nothing ran", logging.ERROR)
             if notifier:
-                notifier.tell(report_of(Night([]), as_nights(stored)), settings.results)
+                limit = report.slowdown_limit(options)
+                empty = report_of(Night([]), as_nights(stored), max_slowdown=limit)
+                notifier.tell(empty, settings.results)
             return ran or 3
         own = _of_the_report(options, may_search=not steps.cancelled)
         reported = steps.run(lambda: report.report_night(own, notifier, bool(settings.shard)))

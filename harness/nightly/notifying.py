@@ -150,7 +150,7 @@ def _read(file: Path) -> _Told | None:
 
 def _night_before(report: NightReport) -> NightReport | None:
     nights = report.history.nights
-    return report_of(nights[-1], nights[:-1]) if nights else None
+    return report_of(nights[-1], nights[:-1], max_slowdown=report.max_slowdown) if nights else None
 
 
 def _assumed_before(report: NightReport) -> _Told:

@@ -134,6 +134,7 @@ def test_a_dry_run_shows_the_nights_cases_and_writes_and_sends_nothing(
     [
         ("--bisect soon", "--bisect"),
         ("--repo nowhere", "nowhere"),
+        ("--max-slowdown 20", "--max-slowdown: "),
         ("--night a/b", "only letters"),
         ("--shard 1/2", "--shard needs --night"),
         ("--vllm 0.20.0 --vllm 0.21.0", "given twice"),

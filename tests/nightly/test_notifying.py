@@ -12,6 +12,7 @@ from harness.cli.main import main
 from harness.nightly.night_report import report_of
 from harness.nightly.nights import tonight_and_before
 from harness.nightly.notifying import VARIABLE, Notifier
+from harness.nightly.slowdowns import SlowdownLimit
 from harness.run.environment import forwarded_variables, masker_for
 
 pytest_plugins = ["fixtures.reporting", "fixtures.webhook"]
@@ -31,8 +32,8 @@ KNOWN = {
 def told(nights, webhook):
     """Gives the labels of the changes that a report on the newest night sends."""
 
-    def tell(night=None, is_shard=False):
-        news = report_of(*tonight_and_before(nights.results, [], night))
+    def tell(night=None, is_shard=False, limit=None):
+        news = report_of(*tonight_and_before(nights.results, [], night), max_slowdown=limit)
         Notifier(webhook.url).tell(news, nights.results, is_shard)
         return [line.partition(":")[0] for line in webhook.changes()]
 
@@ -92,6 +93,25 @@ def test_a_slowdown_is_sent_once_and_old_failures_are_no_news(nights, told):
     for expected in (["Slower"], []):
         nights.add("0.20.0", Try(startup=80), old)
         assert told() == expected
+
+
+def test_a_lasting_slowdown_is_told_when_it_turns_red_and_when_it_ends(nights, told):
+    for _ in range(5):
+        nights.add("0.20.0", OK)
+    said = []
+    for startup in (80, 80, 80, 80, OK.startup):
+        nights.add("0.20.0", Try(startup=startup))
+        said.append(told(limit=SlowdownLimit(20)))
+    assert said == [["Slower"], [], ["Too slow"], [], ["No longer too slow"]]
+
+
+def test_a_shard_that_tells_of_last_night_keeps_its_slowdown(nights, told):
+    for startup in [OK.startup] * 5 + [80] * 3:
+        nights.add("0.20.0", Try(startup=startup))
+    assert told(limit=SlowdownLimit(20)) == ["Too slow"]
+    for night, expected in (("n1", []), ("n2", ["Incomplete"])):
+        nights.add("0.20.0", Try(startup=80), shard=(1, 2), night=night)
+        assert told(is_shard=True, limit=SlowdownLimit(20)) == expected
 
 
 def test_shards_send_one_message_and_a_shard_that_never_ends_is_told_next_night(nights, told):
