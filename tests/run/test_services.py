@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from harness.core.plan import Readiness, Service
-from harness.run import launcher
+from harness.run import launch_plan
 from tests.support import events
 
 # It listens only after the server does, so a run that did not wait for it would be ready first.
@@ -34,7 +34,7 @@ http.server.HTTPServer(("127.0.0.1", port), Models).serve_forever()
 @pytest.fixture
 def add_sidecar(monkeypatch):
     def add(name=None):
-        make_plan = launcher.make_plan
+        make_plan = launch_plan.make_plan
 
         def with_sidecar(case, target, model, allocation, variables):
             plan = make_plan(case, target, model, allocation, variables)
@@ -44,7 +44,7 @@ def add_sidecar(monkeypatch):
             sidecar = Service([node], port, Readiness.HTTP, signal.SIGUSR1, signals_group=False)
             return replace(plan, services=[server, sidecar])
 
-        monkeypatch.setattr(launcher, "make_plan", with_sidecar)
+        monkeypatch.setattr(launch_plan, "make_plan", with_sidecar)
 
     return add
 
