@@ -114,10 +114,12 @@ def test_a_nights_rerun(bench, settings, seen):
 def test_a_nights_bisection(bench, settings, seen, case, monkeypatch):
     monkeypatch.setattr(bisecting, "_as_bug", lambda *_: None)
     monkeypatch.setattr(bisecting.Searcher, "_case", lambda *_: case)
-    monkeypatch.setattr(bisecting, "Bisection", lambda *a: SimpleNamespace(run=lambda _: a[-1]))
+    monkeypatch.setattr(bisecting, "known_trials", lambda *_: [])
+    monkeypatch.setattr(bisecting, "Bisection", lambda *a: SimpleNamespace(run=lambda *_: a[-1]))
     searcher = bisecting.Searcher(find_project(bench.folder), Settings(), None)
     ends = SimpleNamespace(good="0.10.0", bad="0.11.0")
-    assert decisive(searcher._bisect(seen, None, ends, 60), "vllm") == decisive(settings, "vllm")
+    used = searcher._bisect(SimpleNamespace(failure="it failed"), seen, ends, 60, 60)
+    assert decisive(used, "vllm") == decisive(settings, "vllm")
     settings.rules.unlink()
     assert searcher._bisect(seen, None, ends, 60).rules is None
 
