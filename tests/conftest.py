@@ -194,7 +194,7 @@ def scripted(bisect, monkeypatch):
                 name, TrialResult(result), bug=Bug("boom") if result == "reproduced" else None
             )
 
-        monkeypatch.setattr(CommandSubject, "prepare", lambda _, name, __: partial(try_, name))
+        monkeypatch.setattr(CommandSubject, "prepare", lambda _, name, *__: partial(try_, name))
         found = bisect("--run", "x", "--no-install", *arguments)
         found.tried = tried
         return found

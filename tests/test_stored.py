@@ -53,7 +53,7 @@ def bisect_with(monkeypatch, subject, is_bad):
     """Lets a function decide each trial, and gives the list of the candidates that were tried."""
     tried = []
 
-    def prepare(_, name, _settings):
+    def prepare(_, name, _settings, _loads):
         def run(_wanted):
             tried.append(name)
             return trial(name, is_bad(name))

@@ -59,6 +59,10 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
         "VLLM_DP_SIZE" in r.variables and not _says(r, "DP is currently not supported with CUDA")
     ),
     Feature.DRAFT_COUNTERS: lambda _: None,
+    Feature.CACHE_SALT: lambda r: r.has_code(
+        r"(?m)^class CompletionRequest\b.*\n(?:(?!class ).*\n)*? +cache_salt:",
+        "entrypoints/**/protocol.py",
+    ),
     Feature.DP_RANK_HEADER: lambda r: Feature.DP_RANK_HEADER.label in r.texts,
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
     Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),

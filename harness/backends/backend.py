@@ -99,6 +99,10 @@ class Backend(ABC):
         """Returns how many of the smallest cases can run at once."""
         return self.capacity()
 
+    def idle_share(self, case: Case) -> int:
+        """Returns how much of the capacity that suits the case nobody uses now, or 0 if unknown."""
+        return 0
+
     def examine(self) -> tuple[Literal["ok", "warning", "error"], str]:
         """Returns `doctor`'s line about a place other than this host, without reserving."""
         return "ok", f"room for {counted(self.most_at_once(), 'case')} at once"

@@ -6,6 +6,7 @@ _END = "a release, community-cpu:RELEASE, a date, or with --repo a commit"
 
 _FILES = "summary.md, report.html and junit.xml"
 
+FRESH_SERVERS = "start a server for every run, even if the last one is healthy"
 TRUST = "run someone else's recording or bundle without being asked"
 
 
@@ -29,9 +30,13 @@ def add_bisect(parser: ArgumentParser) -> None:
     add("--find-fix", action="store_true", help="--bad is the older end; find what fixed it")
     add("--sample", type=int, metavar="N", help="if both ends pass, try N commits between them")
 
+    add = parser.add_argument_group("how to use the GPUs").add_argument
+    add("--fresh-servers", action="store_true", help=FRESH_SERVERS)
+    add("--jobs", type=int, metavar="N", help="candidates at once (default: as idle GPUs allow)")
+
     add = parser.add_argument_group("when to stop").add_argument
     add("--confidence", type=float, default=0.99, metavar="P", help="(default: 0.99)")
-    add("--max-runs", type=int, default=300, metavar="N", help="(default: 300)")
+    add("--max-runs", type=int, metavar="N", help="(default: as many as 300 servers take)")
     add("--max-time", metavar="DURATION", help="such as 90m or 4h")
     add(
         "--min-rate",

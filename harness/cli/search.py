@@ -43,7 +43,7 @@ def mistakes_in(options: Namespace) -> dict[str, object]:
     return {
         "--confidence must be from 0.5 to below 1, such as 0.99": not 0.5 <= options.confidence < 1,
         "--min-rate must be from 0.001 to 1, such as 0.1": not 0.001 <= options.min_rate <= 1,
-        "--max-runs must be at least 1": options.max_runs < 1,
+        "--max-runs must be at least 1": options.max_runs is not None and options.max_runs < 1,
         "--error has an empty value": options.error is not None and not options.error.strip(),
     }
 
@@ -124,6 +124,10 @@ def _refuse_contradictions(options: Namespace) -> None:
             options.when not in (None, FAILS) and (options.error or options.any_failure)
         ),
         "--run-timeout needs --run": options.run_timeout is not None and not has_command,
+        "--jobs must be at least 1": options.jobs is not None and options.jobs < 1,
+        "--run gives its command every GPU, so --jobs can only be 1": (
+            has_command and (options.jobs or 1) > 1
+        ),
         "--no-install needs --run": options.no_install and not has_command,
         "--no-install installs nothing, so it takes no --with, --patch or --image-template": (
             options.no_install and (options.additions or options.patch or template)
@@ -152,6 +156,8 @@ def _bisect_options(options: Namespace) -> BisectOptions:
         min_rate=options.min_rate,
         max_runs=options.max_runs,
         max_seconds=max_seconds(options),
+        keeps_servers=not options.fresh_servers,
+        jobs=options.jobs,
     )
 
 

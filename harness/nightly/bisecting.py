@@ -117,16 +117,11 @@ class Searcher:
         bug_filter = BugFilter(bug=_as_bug(change.failure, seen))
         known = known_trials(change, ends, bug_filter, self.repo)
 
-        def search(known: Sequence[Trial], max_runs: int = question.max_runs) -> Conclusion:
+        def search(known: Sequence[Trial], max_runs: int | None = None) -> Conclusion:
             options = replace(question, max_runs=max_runs, max_seconds=soft_end - time.monotonic())
             return Bisection(options, subject, bug_filter, settings).run(False, known)
 
         with suppress_deadline(), signals_interrupt(deadline):
-            # The nights' failures count once the bug has shown here too. Otherwise a bad hour of
-            # the machine could convict a vLLM that never fails in the search.
-            clean = [trial for trial in known if not trial.hits]
-            if known != clean and not any(t.hits for t in search(clean, max_runs=1).journal.trials):
-                known = clean
             return search(known)
         progress("The time for bisecting is up, and the next report goes on from here")
         return search((), max_runs=0)  # it concludes from the journal

@@ -98,7 +98,7 @@ class Deployment:
         self._logged = 0
         self._runtime = runtime
         self.recorder = recorder
-        self._detector = detector
+        self._detector, self.rules = detector, detector.rules
         self._tops: set[tuple[int, int]] = set()
         self._nodes: list[Node] = []  # of all services, in the order of `plan.nodes`
         self._empty_nodes: set[int] = set()

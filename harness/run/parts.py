@@ -82,5 +82,8 @@ def _with_plain_end(case: Case, name: str, **changes: Any) -> Case:
 
 def _changed(case: Case, name: str, changes: dict[str, Any]) -> Case:
     return replace(
-        case, id=f"{case.id} ({name})", scenario=case.scenario.model_copy(update=changes)
+        case,
+        id=f"{case.id} ({name})",
+        scenario=case.scenario.model_copy(update=changes),
+        further_loads=(),
     )

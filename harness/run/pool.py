@@ -1,16 +1,11 @@
 """Several cases at once, each in a process of its own."""
 
-import multiprocessing
-import os
-import signal
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 from harness.analysis.reports.attempt import Attempt
-from harness.core.lifetime import end_with_parent
-from harness.core.text import label_progress, signal_name
+from harness.run.children import cause_of_death, start_child, stop_children
 from harness.run.interrupts import signals_interrupt
 from harness.run.order import QueuedCase
 from harness.run.session import Session
@@ -48,43 +43,13 @@ def run_all(
                 for process in [process for process in running if not process.is_alive()]:
                     queue.finish(job := running.pop(process))
                     if process.exitcode:
-                        session.record_dead_case(cases[job.number], _cause(process.exitcode))
+                        session.record_dead_case(cases[job.number], cause_of_death(process))
                 show_new()
     except BaseException as stop:
-        _stop(running, getattr(stop, "number", signal.SIGTERM))
+        stop_children(running, stop)
         session.results.refresh()
         raise
 
 
 def _start(session: Session, case: Case) -> BaseProcess:
-    parent = os.getpid()
-
-    def work() -> None:
-        os.setpgid(0, 0)  # a signal reaches it once, from its parent
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-        end_with_parent(signal.SIGTERM)
-        label_progress(case.id)
-        try:
-            if os.getppid() == parent:
-                list(session.for_another_process().repeat(case))
-        except KeyboardInterrupt as interrupt:
-            raise SystemExit(128 + getattr(interrupt, "number", signal.SIGINT)) from None
-
-    process = multiprocessing.get_context("fork").Process(target=work)
-    process.start()
-    return process
-
-
-def _stop(running: dict[BaseProcess, QueuedCase], number: int) -> None:
-    for process in running:
-        if process.pid and process.is_alive():
-            os.kill(process.pid, number)
-    for process in running:
-        while process.is_alive():
-            with suppress(KeyboardInterrupt):  # their clean-up runs to its end
-                process.join()
-
-
-def _cause(code: int) -> str:
-    how = f"was ended by {signal_name(-code)}" if code < 0 else f"exited with {code}"
-    return f"the harness's process for this case {how}"
+    return start_child(case.id, lambda: list(session.for_another_process().repeat(case)))

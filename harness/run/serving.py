@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 import importlib
 import signal
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import TYPE_CHECKING, Self
 
+from harness.analysis.checks.judge import is_healthy_so_far
 from harness.analysis.checks.requests import request_failure
 from harness.core.compat.markers import GENERATED_TOKENS_METRIC
 from harness.core.errors import MachineError
 from harness.core.plan import Readiness
 from harness.core.recording.format import EventKind, LoadDoneFields
+from harness.core.recording.reader import Recording
 from harness.core.text import progress
 from harness.run.deployment import Deployment, RunningService
 from harness.run.load import patterns
@@ -57,9 +60,16 @@ class ServingStages(Stages):
             return None
         self._note_ready()
         await deployment.analysis.catch_up()  # so that it takes no time from the load's client
-        load = self._send_load(traffic)
-        if not await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight):
+        if not await self._serve(self._send_load(traffic), traffic):
             return None
+        for number, load in enumerate(self._case.further_loads, 2):
+            if traffic.corrupted or not await self._is_healthy():
+                break
+            progress(f"  no failure so far; load {number} on the same server")
+            deployment.record(EventKind.NEXT_LOAD, load=[x.model_dump(mode="json") for x in load])
+            traffic = traffic.followed_by(load)
+            if not await self._serve(traffic.send_load(), traffic):
+                return None
         counted: LoadDoneFields = {"corrupted": traffic.corrupted} if traffic.corrupted else {}
         deployment.record(EventKind.LOAD_DONE, **counted)
 
@@ -75,6 +85,19 @@ class ServingStages(Stages):
         if self._stress:
             self._stress.send_no_more()
         return scenario.timeouts.shutdown
+
+    async def _serve(self, load: Awaitable[bool], traffic: Traffic) -> bool:
+        return await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight)
+
+    async def _is_healthy(self) -> bool:
+        """Asks the judge, since most checks see what does not stop a run."""
+        deployment = self._deployment
+        await self._monitor.poll()
+        recording = Recording(deployment.recorder.folder)
+        has_passed = await asyncio.to_thread(
+            is_healthy_so_far, recording, deployment.rules, deployment.now()
+        )
+        return has_passed and not any(alarm.is_set() for alarm in self._alarms())
 
     async def _send_load(self, traffic: Traffic) -> bool:
         """An external client goes first, so that the load shows that the server survived it."""

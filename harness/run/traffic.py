@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from harness.analysis.checks.requests import command_failure, request_failure
 from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.core.cache import digest
 from harness.core.compat.flags import canonical_flag
 from harness.core.compat.markers import (
     ACCEPTED_TOKENS_METRIC,
@@ -67,8 +68,12 @@ class Traffic:
     A method that returns a boolean says whether the run may go on.
     """
 
-    def __init__(self, deployment: Deployment, client: Client, case: Case) -> None:
+    def __init__(
+        self, deployment: Deployment, client: Client, case: Case, earlier_patterns: int = 0
+    ) -> None:
+        """`earlier_patterns` counts those of the loads that the server has had already."""
         self._deployment, self._client, self._case = deployment, client, case
+        self._earlier = earlier_patterns
         self.in_flight = self._sent = self._tokens = self._most_running = 0
         self._to_recount: list[Request] = []
         self._blank: list[Request] = []  # the load's first streams, while none has had text
@@ -77,6 +82,12 @@ class Traffic:
         self._last_progress = 0.0
         self._counters = Counters(client, _COUNTER_PATIENCE)
         self.pins = engines_to_pin(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
+
+    def followed_by(self, load: list[Load]) -> Traffic:
+        """Gives the traffic of a further load on the same server."""
+        scenario = self._case.scenario
+        case = replace(self._case, scenario=scenario.model_copy(update={"load": load}))
+        return Traffic(self._deployment, self._client, case, self._earlier + len(scenario.load))
 
     @property
     def url(self) -> str:
@@ -206,8 +217,9 @@ class Traffic:
         of_engines = await self._tokens_of_engines() if engine is None else {}
         errors = await self._counters.errors()
         began, self._sent, self._tokens = self._deployment.now(), 0, 0
+        labels: RequestLabels = {"stage": "load", "pattern": self._earlier + index}
         for batch in batches(load, context):
-            if not await send_batch(batch, lambda r: self._send(r, stage="load", pattern=index)):
+            if not await send_batch(batch, lambda request: self._send(request, **labels)):
                 return False
         seconds, tokens = self._deployment.now() - began, self._tokens
         counted: PatternCounts = {"tokens": tokens}
@@ -249,7 +261,7 @@ class Traffic:
             self._note_progress()
         self.in_flight += 1
         try:
-            result = await self._client.complete(request, self._note_progress)
+            result = await self._client.complete(self._salted(request), self._note_progress)
         finally:
             self.in_flight -= 1
         if lacks_tokens(result.fields) and len(self._to_recount) < _MOST_RECOUNTS:
@@ -259,6 +271,13 @@ class Traffic:
             model, args = Path(self._deployment.plan.model_folder), self._case.scenario.args
             result.room = answer_room(context, result.prompt_tokens or 0, model, args)
         return result
+
+    def _salted(self, request: Request) -> Request:
+        """Keeps an earlier load's prompts from the prefix cache, which would skip their prefill."""
+        if not self._earlier:
+            return request
+        salt = digest([request.body.get("cache_salt"), self._earlier])
+        return replace(request, body=request.body | {"cache_salt": salt})
 
     async def _run_command(self, index: int, load: Load) -> bool:
         plan, recorder = self._deployment.plan, self._deployment.recorder
@@ -300,8 +319,8 @@ class Traffic:
         return {"tokens": max(0, after - before)}
 
     def _done(self, index: int, seconds: float, counts: PatternCounts) -> None:
-        seconds = round(seconds, 6)
-        self._deployment.record(EventKind.PATTERN_DONE, pattern=index, seconds=seconds, **counts)
+        pattern, seconds = self._earlier + index, round(seconds, 6)
+        self._deployment.record(EventKind.PATTERN_DONE, pattern=pattern, seconds=seconds, **counts)
 
     async def _watched(self, work: Awaitable[bool], is_external: bool = False) -> bool:
         """Runs `work` and takes progress from the metrics, for lack of streams of our own."""

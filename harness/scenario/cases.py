@@ -17,6 +17,7 @@ from harness.scenario.consistency import conflicts
 from harness.scenario.document import Document, KeyPath, Mistake, ScenarioError
 from harness.scenario.expansion import expand
 from harness.scenario.inheritance import read_extended
+from harness.scenario.load import Load
 from harness.scenario.requests import read_replay
 from harness.scenario.schema import SCENARIO_FORMAT, Scenario
 from harness.scenario.sections import Container
@@ -60,6 +61,8 @@ class Case:
     scenario: Scenario
     # For `explore`, which draws more patterns than it has time for: none begins after this.
     load_seconds: float | None = None
+    # For a search: each follows on the same server, for as long as no check has found a problem.
+    further_loads: tuple[list[Load], ...] = ()
 
     @property
     def marks(self) -> list[str]:

@@ -69,7 +69,7 @@ class CommandSubject:
         identity = [self._command, os.getcwd(), [file.read_bytes().hex() for file in scripts]]
         return identity if self._timeout == _DEFAULT_TIMEOUT else [*identity, self._timeout]
 
-    def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
+    def prepare(self, name: str, settings: Settings, loads: int) -> Callable[[BugFilter], Trial]:
         self._results = self._results or ResultsFolder(settings.results)
         # The clock starts after the search's own, which so has no time left after a cut.
         if self._max_seconds and not self._deadline:

@@ -60,10 +60,14 @@ class TrialRunner:
 
 
 class Budget:
-    """The runs and the time that a search may spend. Its clock starts when it is made."""
+    """The runs, launches and time that a search may spend. Its clock starts when it is made."""
 
-    def __init__(self, max_runs: int | None, max_seconds: float | None) -> None:
-        self._max_runs = math.inf if max_runs is None else max_runs
+    def __init__(
+        self, max_runs: int | None, max_seconds: float | None, usual_launches: float = math.inf
+    ) -> None:
+        """`usual_launches` is the limit where the user has set none on runs."""
+        self.max_runs = math.inf if max_runs is None else max_runs
+        self.max_launches = usual_launches if max_runs is None else math.inf
         self._end = math.inf if max_seconds is None else time.monotonic() + max_seconds
 
     @property
@@ -72,7 +76,7 @@ class Budget:
 
     def allows_another(self, runs_so_far: int, seconds: float) -> bool:
         """Returns whether one more run, of about `seconds`, fits."""
-        return runs_so_far < self._max_runs and seconds <= self.seconds_left
+        return runs_so_far < self.max_runs and seconds <= self.seconds_left
 
 
 def trial_settings(settings: Settings, **changes: object) -> Settings:

@@ -11,7 +11,10 @@ from typing import Protocol
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.failures import deciding_lines, summary
 from harness.analysis.reports.terminal import headline
+from harness.core.compat.versions import Feature, has
 from harness.core.kinds import Kind
+from harness.core.recording.format import EventKind
+from harness.core.recording.reader import Recording
 from harness.core.recording.secrets import Masker
 from harness.core.verdict import STAGES, Check, Failure, Outcome, Status, Verdict
 from harness.run.commands import with_model
@@ -19,6 +22,7 @@ from harness.run.environment import masker_for
 from harness.run.results import ResultsFolder
 from harness.scenario.cases import Case
 from harness.scenario.identity import keys_for_journal
+from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
 from harness.search.runner import TrialRunner
 from harness.search.trial import IF_STRICT, Bug, CandidateBuild, OtherFailure, Trial, TrialResult
@@ -46,10 +50,11 @@ class Subject(Protocol):
     def identity(self) -> object:
         """Returns what identifies the subject in the digest that names a journal."""
 
-    def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
+    def prepare(self, name: str, settings: Settings, loads: int) -> Callable[[BugFilter], Trial]:
         """Fetches the candidate, and returns the function that runs the trial.
 
-        Raises CannotRunHere, UnavailableError or MachineError.
+        Where a server can be kept, it gets up to `loads`. Raises CannotRunHere, UnavailableError
+        or MachineError.
         """
 
 
@@ -58,8 +63,8 @@ class CaseSubject:
 
     def __init__(self, case: Case) -> None:
         self.case, self.title, self.masker = case, case.id, masker_for(case.scenario)
-        self.is_timed = any(any(load.limits.model_dump().values()) for load in case.scenario.load)
-        self._results: ResultsFolder | None = None
+        self.is_timed = has_limits(case.scenario)
+        self._results: dict[int, ResultsFolder] = {}
 
     def identity(self) -> object:
         scenario, folder = self.case.scenario, self.case.file.parent
@@ -68,19 +73,70 @@ class CaseSubject:
         keys = keys_for_journal(scenario)
         return [self.title, keys, [file.read_bytes().hex() for file in files]]
 
-    def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
-        return prepare_trial(self._runner(settings), name, self.case)
+    def prepare(self, name: str, settings: Settings, loads: int) -> Callable[[BugFilter], Trial]:
+        case = replace(self.case, further_loads=(self.case.scenario.load,) * (loads - 1))
+        return prepare_trial(self._runner(settings), name, case)
 
     def _runner(self, settings: Settings) -> TrialRunner:
-        runner = TrialRunner(settings, self._results)
-        self._results = runner.results
+        # Each process has its own folder, or trials side by side would overwrite one index.
+        runner = TrialRunner(settings, self._results.get(os.getpid()))
+        self._results[os.getpid()] = runner.results
         return runner
 
 
 def prepare_trial(runner: TrialRunner, name: str, case: Case) -> Callable[[BugFilter], Trial]:
     """Fetches what the case needs, and returns the function that runs it as a trial."""
-    runner.prepare(case)
-    return lambda bug_filter: as_trial(name, runner.run(case), bug_filter)
+    if not can_take_further_loads(case.scenario, runner.prepare(case).target.version):
+        alone = replace(case, further_loads=())
+        return lambda bug_filter: as_trial(name, runner.run(alone), bug_filter)
+
+    def run(bug_filter: BugFilter) -> Trial:
+        attempt = runner.run(case)
+        trial = as_trial(name, attempt, bug_filter)
+        return (
+            _with_loads(trial, Recording(attempt.folder))
+            if trial.is_run and attempt.folder
+            else trial
+        )
+
+    return run
+
+
+def can_take_further_loads(scenario: Scenario, version: str) -> bool:
+    """Whether a further load on a healthy server is the same test as the first."""
+    is_left_alone = not scenario.fault and scenario.shutdown.when == "idle"
+    # The harness cannot salt what the user's own client sends.
+    can_salt = has(version, Feature.CACHE_SALT) and not any(x.command for x in scenario.load)
+    # A reference is compared only after the stop, which cannot tell one load from another.
+    has_reference = scenario.outputs and scenario.outputs.reference
+    is_plain = not (has_reference or has_limits(scenario))
+    return scenario.entrypoint == "serve" and is_left_alone and can_salt and is_plain
+
+
+def has_limits(scenario: Scenario) -> bool:
+    return any(any(load.limits.model_dump().values()) for load in scenario.load)
+
+
+def _with_loads(trial: Trial, recording: Recording) -> Trial:
+    """Adds how many loads the server got, and how long one takes. A failure cuts a load short."""
+    ready, further = recording.first(EventKind.READY), recording.all(EventKind.NEXT_LOAD)
+    ends = [event.time for event in further]
+    ends += [event.time for event in recording.all(EventKind.LOAD_DONE)]
+    seconds = round((ends[-1] - ready.time) / len(ends), 6) if ready and ends else 0.0
+    return replace(trial, loads=1 + len(further), load_seconds=seconds)
+
+
+def in_another_way(trial: Trial) -> Trial:
+    """Returns the trial of a failure that turned out not to be the bug."""
+    assert trial.bug
+    return replace(
+        trial,
+        result=TrialResult.UNTESTABLE,
+        reason=f"fails in another way: {trial.reason}",
+        others=[OtherFailure(trial.bug.summary, trial.bug.signature), *trial.others],
+        bug=None,
+        may_differ=True,
+    )
 
 
 def scripts_among(words: list[str], folder: Path) -> list[Path]:

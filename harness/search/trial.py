@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import Self
 
 from harness.core.target import Target
+from harness.core.verdict import Check
 
 IF_STRICT = "only under --strict: "  # how a known finding or an ERROR line starts among `others`
 _FAILS_OTHERWISE = re.compile(r"(?:later )?fails[^:]*: (.+)", re.DOTALL)
@@ -78,7 +79,8 @@ class Trial:
     others: list[OtherFailure] = field(default_factory=list)
     is_unproven: bool = False  # vLLM did not show that it ran as the scenario asks
     loads: int = 1
-    load_seconds: float | None = None  # of all its loads, without the start and the stop
+    # Of one whole load, and 0 if none came to its end. None if the server could take no other.
+    load_seconds: float | None = None
     is_borrowed: bool = False  # it was run for another purpose, such as a night, and cost nothing
 
     @property
@@ -96,6 +98,11 @@ class Trial:
         return self.has_run and self.result is not TrialResult.ERROR
 
     @property
+    def launch_seconds(self) -> float:
+        """Its length without its clean loads, which is mostly the server's start and stop."""
+        return self.seconds - (self.load_seconds or 0) * self.misses
+
+    @property
     def hits(self) -> int:
         """The number of its runs that showed the bug."""
         return int(self.result is TrialResult.REPRODUCED)
@@ -103,7 +110,7 @@ class Trial:
     @property
     def misses(self) -> int:
         """The number of its runs that were clean."""
-        if not self.is_run:
+        if not self.is_run or (self.bug and self.bug.check == Check.SHUTDOWN):
             return 0
         return self.loads if self.result is TrialResult.CLEAN else self.loads - 1
 

@@ -4,10 +4,11 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from harness.core.errors import (
 from harness.core.recording.format import require_readable, write_atomically
 from harness.core.recording.secrets import Masker, secrets_in
 from harness.core.text import counted, progress
+from harness.core.verdict import Check
+from harness.run.children import side_by_side
 from harness.run.environment import forwarded_variables
 from harness.run.placement import choose_device
 from harness.run.results import folder_name
@@ -32,9 +35,10 @@ from harness.scenario.options import OF_A_WHOLE_RUN
 from harness.scenario.settings import Settings
 from harness.search.belief import TRIES
 from harness.search.runner import Budget
-from harness.search.strategy import SearchOutcome
-from harness.search.subjects import BugFilter
-from harness.search.trial import Bug, Trial, TrialResult, count_runs
+from harness.search.strategy import Costs, SearchOutcome
+from harness.search.subjects import BugFilter, in_another_way
+from harness.search.trial import Bug, Trial, TrialResult, count_runs, own_launches
+from harness.targets.names import short
 
 JOURNAL_FORMAT = 1
 _FILE = "journal.jsonl"
@@ -198,9 +202,11 @@ def _settings_for_journal(settings: Settings) -> dict[str, object]:
 class Trials:
     """The trials of one search. It carries each out, journals it, and says when to stop."""
 
-    def __init__(self, bug_filter: BugFilter, journal: Journal, budget: Budget) -> None:
+    def __init__(
+        self, bug_filter: BugFilter, journal: Journal, budget: Budget, keeps_servers: bool = False
+    ) -> None:
         self._bug_filter, self._journal, self._budget = bug_filter, journal, budget
-        self._errors_in_a_row = 0
+        self._keeps_servers, self._errors_in_a_row = keeps_servers, 0
 
     @property
     def so_far(self) -> list[Trial]:
@@ -217,20 +223,65 @@ class Trials:
 
     @property
     def typical_seconds(self) -> float:
-        return statistics.median([trial.seconds for trial in self.runs] or [0.0])
+        """The length of a launch with one load."""
+        seconds = [t.seconds - (t.load_seconds or 0) * (t.loads - 1) for t in self.runs]
+        return statistics.median(seconds or [0.0])
+
+    @property
+    def costs(self) -> Costs | None:
+        """What a launch and a load take, if a healthy server can show the bug in a further load."""
+        may_keep = self._keeps_servers and (self.bug is None or self.bug.check == Check.LOAD)
+        return Costs.of(self.runs) if may_keep else None
+
+    def most_loads(self, servers: int = 1) -> int:
+        """Returns the most loads for each of the next servers."""
+        if not (costs := self.costs):
+            return 1
+        return costs.most_loads(self._runs_left / servers, self._budget.seconds_left)
+
+    @property
+    def launches_left(self) -> float:
+        return min(self._runs_left, self._budget.max_launches - len(own_launches(self.so_far)))
+
+    @property
+    def _runs_left(self) -> float:
+        return self._budget.max_runs - count_runs(self.so_far)
 
     def reason_to_stop(self) -> SearchOutcome | None:
         # One candidate can be at fault itself. When the next fails too, it is the machine.
         if self._errors_in_a_row >= 2 * TRIES:
             return SearchOutcome.ERROR
-        if not self._budget.allows_another(count_runs(self.so_far), self.typical_seconds):
+        if self.launches_left <= 0 or self.typical_seconds > self._budget.seconds_left:
             return SearchOutcome.OUT_OF_BUDGET
         return None
 
     def carry_out(self, name: str, may_learn: bool, prepare: Prepare) -> Trial:
         """Prepares and runs one trial. A skip or an error of the machine is journalled too."""
+        self._pause_after_errors()
+        return self._add(self._try(name, may_learn, prepare))
+
+    def carry_out_together(
+        self, planned: Sequence[tuple[str, bool, Prepare]], on_trial: Callable[[Trial], None]
+    ) -> None:
+        """Does as `carry_out` for each at once, and reports each trial as it ends."""
+        self._pause_after_errors()
+        is_learning = not (self.bug or self._bug_filter.text or self._bug_filter.any_failure)
+
+        def on_result(index: int, trial: Trial | MachineError) -> None:
+            if isinstance(trial, MachineError):
+                trial = Trial(planned[index][0], TrialResult.ERROR, str(trial), has_run=False)
+            # Each took its own failure for the bug, and only the first to end can be right.
+            if is_learning and self.bug and trial.bug and trial.bug.signature != self.bug.signature:
+                trial = in_another_way(trial)
+            on_trial(self._add(trial))
+
+        side_by_side([(short(one[0]), partial(self._try, *one)) for one in planned], on_result)
+
+    def _pause_after_errors(self) -> None:
         if tries := self._errors_in_a_row % TRIES:
             time.sleep(_PAUSES[tries - 1])
+
+    def _try(self, name: str, may_learn: bool, prepare: Prepare) -> Trial:
         began, fetched = time.monotonic(), None
         try:
             run = prepare()
@@ -241,10 +292,13 @@ class Trials:
             trial = Trial(name, TrialResult.UNTESTABLE, str(error), has_run=False)
         except MachineError as error:
             trial = Trial(name, TrialResult.ERROR, str(error), has_run=False)
+        waited = (fetched or time.monotonic()) - began
+        return replace(trial, fetch_seconds=round(waited, 3))
+
+    def _add(self, trial: Trial) -> Trial:
         if trial.result is TrialResult.ERROR:
             self._errors_in_a_row += 1
         elif trial.has_run:
             self._errors_in_a_row = 0
-        waited = (fetched or time.monotonic()) - began
-        self._journal.add(replace(trial, fetch_seconds=round(waited, 3)))
+        self._journal.add(trial)
         return self.so_far[-1]

@@ -48,7 +48,7 @@ def test_a_commands_secret_is_in_no_file_name_or_message(bisect):
 
 
 def test_a_journal_from_before_commands_were_masked_is_resumed(bisect, monkeypatch):
-    def prepare(_, name, settings):
+    def prepare(_, name, settings, _loads):
         (recording := settings.results / name).mkdir(parents=True, exist_ok=True)
         bug = Bug("boom", ["got Zq02inline"]) if name == "b" else None
         result = TrialResult.REPRODUCED if bug else TrialResult.CLEAN

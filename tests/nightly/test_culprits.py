@@ -35,7 +35,7 @@ def trials(site, monkeypatch):
     class Trials(list):
         bad = ()
 
-    def prepare(subject, name, settings):
+    def prepare(subject, name, settings, _loads):
         def run(bug_filter):
             tried.append((subject.case, name, settings))
             if name not in tried.bad:

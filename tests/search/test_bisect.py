@@ -33,7 +33,8 @@ def test_a_case_is_bisected_for_the_same_bug_only(bisect, bench):
     versions = ["0.7.0", "0.20.0", "0.21.0", "0.22.0", "0.23.0"]
     targets = [f"python:{make_environment(bench.folder / v, v)}" for v in versions]
     bench.scenario("exception:1:load@0.22.0,0.23.0 other-exception:0:startup@0.21.0")
-    found = bisect("case", "--versions", ",".join(targets), "--confidence", "0.7")
+    options = ("--confidence", "0.7", "--fresh-servers")
+    found = bisect("case", "--versions", ",".join(targets), *options)
     assert (found.outcome, found.first_bad, found.code) == ("untestable", None, 1)
     assert (found.last_good, found.candidates) == (targets[1], targets[2:4])
     assert "NotImplementedError" in found.error["summary"]

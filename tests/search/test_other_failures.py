@@ -45,7 +45,7 @@ def search(bisect, monkeypatch):
                 return Trial(name, TrialResult.REPRODUCED, bug=BUG)
             return of_b() if name == "b" else Trial(name, TrialResult.CLEAN)
 
-        monkeypatch.setattr(CommandSubject, "prepare", lambda _, name, __: partial(try_, name))
+        monkeypatch.setattr(CommandSubject, "prepare", lambda _, name, *__: partial(try_, name))
         found = bisect(*SEARCH, *options)
         found.others = {row["candidate"]: row["other_failures"] for row in found.evidence}
         return found
@@ -93,7 +93,7 @@ def test_a_nights_culprit_tells_of_it(nights, report, site, monkeypatch):
 
     for version in ("0.20.0", "0.21.0"):
         publish_wheel(site / "pypi", "vllm", version)
-    monkeypatch.setattr(CaseSubject, "prepare", lambda _, name, __: partial(try_, name))
+    monkeypatch.setattr(CaseSubject, "prepare", lambda _, name, *__: partial(try_, name))
     monkeypatch.setattr(builds.Prefetcher, "start", lambda *_: None)
     nights.add("0.20.0", Try("a", None, device="cuda"))
     nights.add("0.21.0", Try("a", BOOM, device="cuda"))

@@ -27,7 +27,14 @@ from harness.analysis.checks.stacks import add_hang, compile_notes
 from harness.analysis.checks.starvation import blame_starvation
 from harness.analysis.logs.rules import RuleBook
 from harness.core.kinds import Kind
-from harness.core.recording.format import COMBINED_LOG, FIRST_TRY, REFERENCE, RESTART, EventKind
+from harness.core.recording.format import (
+    COMBINED_LOG,
+    FIRST_TRY,
+    REFERENCE,
+    RESTART,
+    Event,
+    EventKind,
+)
 from harness.core.recording.reader import Recording
 from harness.core.verdict import Check, KnownFinding, Outcome, Status, Verdict, machine_verdict
 from harness.scenario.mix import controls_of
@@ -83,6 +90,13 @@ def judge(recording: Recording, rules: RuleBook) -> Verdict:
 def parts_owed(recording: Recording, rules: RuleBook) -> list[str]:
     """Names the restart and the reference, as far as the case still has to launch them."""
     return missing_parts(recording, _judge_launch(recording, rules))
+
+
+def is_healthy_so_far(recording: Recording, rules: RuleBook, now: float) -> bool:
+    """Whether a server that is still up would pass, if its load were to end now."""
+    recording.events.append(Event(now, EventKind.LOAD_DONE, {}))
+    run = RecordedRun(recording, rules)
+    return not (_run_checks(run) or gpus.hardware_problems(run))
 
 
 def _judge_launch(

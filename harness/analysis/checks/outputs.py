@@ -46,7 +46,8 @@ def logprob_problems(run: RecordedRun) -> Iterator[Problem]:
     answers = answers_in(run.recording)
     outputs = run.scenario_keys.get("outputs")
     if outputs and run.load_done < math.inf:
-        due = len(outputs["prompts"]) * run.topology.dp
+        loads = 1 + len(run.recording.all(EventKind.NEXT_LOAD))
+        due = len(outputs["prompts"]) * run.topology.dp * loads
         asked = sum(r.fields["stage"] == "outputs" for r in run.recording.all(EventKind.REQUEST))
         if asked != due:
             message = f"only {asked} of {due} outputs are on record"

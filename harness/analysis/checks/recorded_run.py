@@ -102,9 +102,11 @@ class RecordedRun:
 
     @cached_property
     def loads(self) -> list[Load]:
-        """The scenario's load patterns, without those for which the run had no time."""
+        """The patterns of the scenario's load and of further ones, as far as there was time."""
         given = [] if self.entrypoint == "script" else self.scenario_keys["load"]
         listed = given if type(given) is list else [given]
+        for further in self.recording.all(EventKind.NEXT_LOAD):
+            listed = listed + further.fields["load"]
         cut = self.recording.first(EventKind.LOAD_CUT)
         return [
             Load.model_validate(keys) for keys in listed[: cut.fields["patterns"] if cut else None]

@@ -18,7 +18,7 @@ from harness.backends.backend import (
 )
 from harness.backends.host import gpus
 from harness.backends.host.lease_folder import lease_folder
-from harness.backends.host.leases import Claim, Lease, Memory, Usage
+from harness.backends.host.leases import Claim, Lease, Memory, Usage, idle_gpus
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
 from harness.core.plan import Allocation
@@ -54,6 +54,11 @@ class HostBackend(Backend):
         if self.device == "cuda":
             return self._fitting(case)[1]
         return min(len(self._cores), _CORES_FOR_A_RANK * case.scenario.parallel.topology.world_size)
+
+    def idle_share(self, case: Case) -> int:
+        if self.device != "cuda":
+            return 0
+        return len(idle_gpus(lease_folder(), _usage(self._healthy_gpus(case))))
 
     @contextmanager
     def reserve(self, needs: CaseNeeds) -> Iterator[Reservation]:

@@ -321,6 +321,17 @@ class Lease:
             self._usage, self._usage_read = self._read_usage(), (now, claims)
 
 
+def idle_gpus(folder: Path, usage: Usage) -> list[str]:
+    """Returns the GPUs that nobody holds, waits for, or uses without a lease."""
+    with (registry := Registry(folder)).locked():
+        claims = [claim for claim in registry.others(_GRACE).values() if claim.free_from is None]
+    taken = {name for claim in claims for name in claim.held}
+    taken |= {name for name, (used, total, _) in usage.items() if is_busy(used, total)}
+    for waiter in (claim for claim in claims if not claim.held):
+        taken |= set(_first_free(waiter, taken))
+    return [name for name in usage if name not in taken]
+
+
 def _command_prefix(pid: int) -> str:
     return f"{_OF_A_COMMAND}{pid}-{scratch.start_of(pid)}-"
 

@@ -426,6 +426,12 @@ class LoadCutFields(TypedDict):
     patterns: int  # how many had run
 
 
+class NextLoadFields(TypedDict):
+    """The start of a further load, which a search sends to a server that is still healthy."""
+
+    load: list[dict[str, Any]]  # its patterns, which are numbered on from the earlier ones
+
+
 class LoadDoneFields(TypedDict):
     """The end of the load and its checks."""
 
@@ -643,6 +649,7 @@ class EventKind:
     PATTERN_DONE = TypedKind(
         "pattern-done", PatternDoneFields
     )  # one entry of the scenario's `load`
+    NEXT_LOAD = TypedKind("next-load", NextLoadFields)
     LOAD_CUT = TypedKind("load-cut", LoadCutFields)  # an exploration's time ran out
     LOAD_DONE = TypedKind("load-done", LoadDoneFields)  # the load and its checks are over
     GAVE_UP = TypedKind("gave-up", GaveUpFields)  # the run stopped waiting for something

@@ -143,9 +143,7 @@ class Bisection:
         beyond = [name for name in known_bad or () if name not in names]
         self._announce(candidates, strategy, trials.typical_seconds)
         answer = search_candidates(names, strategy, trials, display, beyond)
-        display.show(
-            names, CandidateEvidence([*names, *beyond], trials.so_far), trials.so_far, None
-        )
+        display.show(names, CandidateEvidence([*names, *beyond], trials.so_far), trials.so_far, ())
         stage = StageResult(candidates, names, answer)
         sides = {stage.good_side, stage.bad_side}
         is_at_base = candidates.has_merge_base and sides == set(candidates.names[:2])

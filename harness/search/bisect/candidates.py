@@ -38,8 +38,10 @@ class BisectOptions:
     sample: int | None = None
     confidence: float = 0.99
     min_rate: float = 0.15
-    max_runs: int = 300
+    max_runs: int | None = None
     max_seconds: float | None = None
+    keeps_servers: bool = True
+    jobs: int | None = None  # the most candidates at once
 
     @property
     def ends(self) -> tuple[str | None, str | None]:

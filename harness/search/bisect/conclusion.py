@@ -14,7 +14,6 @@ from harness.search.trial import (
     CandidateBuild,
     OtherFailureCount,
     Trial,
-    TrialResult,
     count_runs,
     other_failures,
     own_launches,
@@ -114,11 +113,7 @@ class Conclusion:
     def why_untested(self, name: str) -> str | None:
         """Returns why a candidate's last trial gave no evidence, if it gave none."""
         last = next((t for t in reversed(self.journal.trials) if t.candidate == name), None)
-        return (
-            last.reason
-            if last and last.result in (TrialResult.UNTESTABLE, TrialResult.ERROR)
-            else None
-        )
+        return last.reason if last and not (last.hits or last.misses) else None
 
     def other_failures(self, name: str) -> list[OtherFailureCount]:
         return other_failures(trial for trial in self.runs if trial.candidate == name)

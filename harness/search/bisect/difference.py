@@ -109,9 +109,9 @@ class DifferenceSubject(CaseSubject):
         if self._reference:
             self._require_comparable(Recording(self._reference))
 
-    def prepare(self, name: str, settings: Settings) -> Callable[[BugFilter], Trial]:
+    def prepare(self, name: str, settings: Settings, loads: int) -> Callable[[BugFilter], Trial]:
         if self._condition.name == FAILS:
-            return super().prepare(name, settings)
+            return super().prepare(name, settings, loads)
         runner = self._runner(settings)
         if self._condition.name in (SKIPPED, FLAGS):
             trial = self._without_a_launch(name, runner)

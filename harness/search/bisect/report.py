@@ -9,6 +9,7 @@ from harness.core.recording.secrets import without_tokens
 from harness.core.text import counted, duration, percent_sure, shorten
 from harness.run.spec import RunSpec
 from harness.scenario.options import OPTIONS
+from harness.search.belief import CandidateEvidence
 from harness.search.bisect.candidates import target_of
 from harness.search.bisect.conclusion import Conclusion, PackageChange
 from harness.search.strategy import SearchOutcome
@@ -77,6 +78,11 @@ def warnings(found: Conclusion) -> Iterator[str]:
     """Yields what a reader must know before blaming the culprit."""
     if found.is_replay:
         yield "Nothing was run now: this is from an earlier search. `--fresh` starts anew."
+    if not CandidateEvidence(found.stage.names, found.runs).trusts_later_loads:
+        yield (
+            "Some candidates failed only on a server that had had earlier loads, so only each "
+            "server's first load decided. `--fresh-servers --fresh` searches without the others."
+        )
     failures = sorted(failures_of_the_good(found), key=lambda x: x[2].startswith(IF_STRICT))
     for name, share, summary in failures[:_MOST_WARNED_OF]:
         how = f"fails in another way in {share}"
@@ -137,7 +143,8 @@ def remarks(found: Conclusion) -> Iterator[str]:
 def _not_reproduced(found: Conclusion) -> Iterator[str]:
     stage, options = found.stage, found.options
     bad_end = stage.names[-1]
-    clean = found.counts(bad_end)[1]
+    shown, runs = found.counts(bad_end)  # in borrowed runs, or only on a used server
+    clean = runs - shown
     if options.sample:
         sampled = sum(found.counts(name)[1] for name in stage.names[1:-1])
         yield (

@@ -1,26 +1,31 @@
 """One stage of a bisection: fetching its candidates, their trials and the live table."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Self
 
 from harness.core import cache, live_view
+from harness.core.errors import CannotRunHere, MachineError
 from harness.core.text import duration, printable, progress, shorten
+from harness.run.placement import backend_for, choose_device
 from harness.scenario.settings import Settings
 from harness.search.belief import Belief, CandidateEvidence
 from harness.search.bisect.builds import Prefetcher
 from harness.search.bisect.candidates import BisectOptions, Candidates, Repository, target_of
 from harness.search.runner import Budget, trial_settings
-from harness.search.strategy import SearchAnswer, SearchOutcome, Strategy
-from harness.search.subjects import BugFilter, Subject
+from harness.search.strategy import SearchAnswer, SearchOutcome, Step, Strategy
+from harness.search.subjects import BugFilter, CaseSubject, Subject
 from harness.search.trial import Trial, TrialResult, count_runs, other_failures
 from harness.search.trials import Journal, Trials
 from harness.targets.eviction import evictable, keep_under
 from harness.targets.names import is_commit, short
 
+USUAL_LAUNCHES = 300
+_MOST_AT_ONCE = 8
 _LONG_RUN = 5.0  # after shorter ones, a log would be nothing but tables
 
 
@@ -36,7 +41,8 @@ class BuildTrials(Trials):
         journal: Journal,
         repo: Repository | None,
     ) -> None:
-        super().__init__(bug_filter, journal, Budget(options.max_runs, options.max_seconds))
+        budget = Budget(options.max_runs, options.max_seconds, USUAL_LAUNCHES)
+        super().__init__(bug_filter, journal, budget, options.keeps_servers)
         self._options, self._subject = options, subject
         self._settings, self._repo = settings, repo
         self._prefetcher = Prefetcher()
@@ -50,20 +56,49 @@ class BuildTrials(Trials):
         self._prefetcher.stop()
         cache.release_all()
 
-    def run_trial(self, name: str, may_learn: bool, likely_next: Sequence[str]) -> Trial:
-        """Runs a trial of `name`, and meanwhile fetches the first new one of `likely_next`."""
-        return self.carry_out(name, may_learn, lambda: self._fetch(name, likely_next))
+    def room(self) -> int:
+        """Returns how many candidates to launch at once."""
+        subject, settings, jobs = self._subject, self._settings, self._options.jobs
+        if jobs == 1 or subject.is_timed or not isinstance(subject, CaseSubject):
+            return 1
+        # A trial reports what is wrong with the machine or the case.
+        with suppress(CannotRunHere, MachineError):
+            backend = backend_for(settings, choose_device(settings))
+            share = backend.share(subject.case)
+            free = backend.capacity() if jobs else backend.idle_share(subject.case)
+            return max(1, int(min(free // share, jobs or _MOST_AT_ONCE, self.launches_left)))
+        return 1
 
-    def _fetch(self, name: str, likely_next: Sequence[str]) -> Callable[[BugFilter], Trial]:
-        if name not in self._fetched:
-            self._prefetcher.make_way_for(name)
+    def run_trial(
+        self, name: str, may_learn: bool, likely_next: Sequence[str], loads: int = 1
+    ) -> Trial:
+        """Runs a trial of `name`, and meanwhile fetches the first new one of `likely_next`."""
+
+        def prepare() -> Callable[[BugFilter], Trial]:
+            if name not in self._fetched:
+                self._prefetcher.make_way_for(name)
+            run = self._fetch(name, loads)
+            self._fetched.add(name)
+            self._prefetch(likely_next)
+            return run
+
+        return self.carry_out(name, may_learn, prepare)
+
+    def run_trials(
+        self, names: list[str], steps: Sequence[Step], on_trial: Callable[[Trial], None]
+    ) -> None:
+        """Fetches and runs several candidates side by side."""
+        self._prefetcher.stop()
         cache.release_all()
-        run = self._subject.prepare(name, self._settings_for(name))
-        self._fetched.add(name)
+        planned = [(names[i], i > 0, partial(self._fetch, names[i], loads)) for i, loads in steps]
+        self.carry_out_together(planned, on_trial)
+
+    def _fetch(self, name: str, loads: int) -> Callable[[BugFilter], Trial]:
+        cache.release_all()
+        run = self._subject.prepare(name, self._settings_for(name), loads)
         if not self._options.no_install and evictable() != self._cached:
             keep_under(self._settings.cache_limit)
             self._cached = evictable()
-        self._prefetch(likely_next)
         return run
 
     def _prefetch(self, names: Sequence[str]) -> None:
@@ -109,20 +144,23 @@ class Display:
         names: list[str],
         evidence: CandidateEvidence,
         trials: Sequence[Trial],
-        running: int | None,
+        running: Sequence[int],
     ) -> None:
-        is_due = running is None or (trials and trials[-1].seconds > _LONG_RUN)
+        is_due = not running or (trials and trials[-1].seconds > _LONG_RUN)
         if not (self._is_live or is_due):
             return
         text = printable("\n".join(self._lines(names, evidence, trials, running)))
         if self._is_live:
-            live_view.show_rows("table", "" if running is None else text)
-        if running is None or not self._is_live:
+            live_view.show_rows("table", text if running else "")
+        if not (running and self._is_live):
             progress(f"\n{text}\n")
 
     def report(self, trial: Trial, runs: int) -> None:
-        label = f"Run {runs}" if trial.is_run else "Not counted"
+        label = f"Runs {runs - trial.loads + 1} to {runs}" if trial.loads > 1 else f"Run {runs}"
+        label = label if trial.is_run else "Not counted"
         took = f" in {duration(trial.seconds)}" if trial.has_run else ""
+        if trial.loads > 1:
+            took += " on one server" if trial.result is TrialResult.CLEAN else ", by the last load"
         reason = f": {shorten(' '.join(trial.reason.split()), 400)}" if trial.reason else ""
         progress(f"{label}: {short(trial.candidate)} {trial.result}{took}{reason}")
         for other in trial.others:
@@ -134,14 +172,14 @@ class Display:
         names: list[str],
         evidence: CandidateEvidence,
         trials: Sequence[Trial],
-        running: int | None,
+        running: Sequence[int],
     ) -> Iterator[str]:
         hits, misses = evidence.hits, evidence.misses
-        chances = Belief(hits, misses).culprit if hits.any() else None
+        chances = Belief(evidence).culprit if hits.any() else None
         last = {trial.candidate: trial for trial in trials}
 
         def state(index: int) -> int | str:
-            if hits[index] + misses[index] or index in (0, len(names) - 1, running):
+            if hits[index] + misses[index] or index in (0, len(names) - 1, *running):
                 return index
             return "untestable" if evidence.is_closed[index] else "untried"
 
@@ -151,7 +189,7 @@ class Display:
             trial, chance = last.get(names[first]), ""
             if chances is not None and (mass := chances[first : indices[-1] + 1].sum()) >= 0.0005:
                 chance = f"{mass:.1%}"
-            note = "running" if first == running else "untestable" if kind == "untestable" else ""
+            note = "running" if first in running else "untestable" if kind == "untestable" else ""
             if trial and not rest and trial.result in (TrialResult.UNTESTABLE, TrialResult.ERROR):
                 note = f"{trial.result}: {shorten(' '.join(trial.reason.split()), 90)}"
             elif evidence.one_offs[first] and not rest:
@@ -200,14 +238,29 @@ def search_candidates(
     `known_bad` lie beyond the bad end. Their runs tell how often the bug shows.
     """
     evidence = CandidateEvidence([*names, *known_bad], trials.so_far)
-    while not isinstance(step := strategy.next_step(evidence), SearchAnswer):
-        if reason := trials.reason_to_stop():
-            return strategy.so_far(evidence, reason)
-        display.show(names, evidence, trials.so_far, running=step)
-        likely_next = [names[index] for index in _likely_next(names, step, strategy, evidence)]
-        trial = trials.run_trial(names[step], may_learn=step > 0, likely_next=likely_next)
+
+    def note(trial: Trial) -> None:
         evidence.add(trial)
         display.report(trial, count_runs(trials.so_far))
+
+    while True:
+        room = trials.room()
+        strategy = replace(strategy, costs=trials.costs, most_loads=trials.most_loads(room))
+        if isinstance(step := strategy.next_step(evidence), SearchAnswer):
+            break
+        if reason := trials.reason_to_stop():
+            return strategy.so_far(evidence, reason)
+        steps = strategy.next_steps(evidence, room)
+        if not trials.bug:  # only the bad end can say which failure is the bug
+            steps = [step] * (min(room, strategy.runs_to_give_up) if step.candidate else 1)
+        display.show(names, evidence, trials.so_far, [other.candidate for other in steps])
+        if len(steps) > 1:
+            trials.run_trials(names, steps, note)
+        else:
+            likely_next = [names[other.candidate] for other in strategy.next_steps(evidence, 3)]
+            note(
+                trials.run_trial(names[step.candidate], step.candidate > 0, likely_next, step.loads)
+            )
 
     # What the machine kept from running was not shown to be untestable.
     in_doubt = {
@@ -238,7 +291,7 @@ def sample_commits(
             return SearchOutcome.NOT_REPRODUCED
         if reason := trials.reason_to_stop():
             return reason
-        display.show(names, evidence, trials.so_far, running=order[0])
+        display.show(names, evidence, trials.so_far, running=order[:1])
         trial = trials.run_trial(names[order[0]], True, [names[index] for index in order[1:2]])
         evidence.add(trial)
         display.report(trial, count_runs(trials.so_far))
@@ -251,16 +304,3 @@ def _ever_finer(first: int, last: int) -> Iterator[int]:
         if high - low > 1:
             yield (middle := (low + high) // 2)
             spans += [(low, middle), (middle, high)]
-
-
-def _likely_next(
-    names: list[str], step: int, strategy: Strategy, evidence: CandidateEvidence
-) -> Iterator[int]:
-    """Yields the candidate that would follow each result of this run, the likelier first."""
-    is_likely = step > 0
-    if evidence.hits.any():
-        is_likely = Belief(evidence.hits, evidence.misses).chance_of_showing(step) > 0.5
-    for result in (TrialResult.REPRODUCED, TrialResult.CLEAN)[:: 1 if is_likely else -1]:
-        after = strategy.next_step(evidence.supposing(Trial(names[step], result)))
-        if not isinstance(after, SearchAnswer):
-            yield after

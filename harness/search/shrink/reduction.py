@@ -63,7 +63,9 @@ class Oracle:
         """Returns whether a step shows the bug, after as many runs as its rate calls for."""
 
         def is_enough(clean: int) -> bool:
-            return clean > 0 and chance_of_missing(clean, *self.record) <= 1 - confidence
+            hits, misses = self.record
+            shown = [(1, 0)] * hits + [(0, 1)] * misses
+            return clean > 0 and chance_of_missing([1] * clean, shown) <= 1 - confidence
 
         return self._shows(step, is_enough, may_learn=False)
 
