@@ -60,7 +60,7 @@ def test_a_good_versions_finding_and_error_line_are_listed(bisect, monkeypatch):
         "a": as_trial("a", Attempt("case", {}, verdict), BugFilter()),
         "b": Trial("b", TrialResult.REPRODUCED, bug=Bug("boom")),
     }
-    monkeypatch.setattr(CommandSubject, "prepare", lambda _, name, __: lambda _: trials[name])
+    monkeypatch.setattr(CommandSubject, "prepare", lambda _, name, *__: lambda _: trials[name])
     found = bisect("--run", "x", "--no-install", "--versions", "a,b")
     assert (found.last_good, len(found.evidence[0]["other_failures"])) == ("a", 2)
     assert "only under --strict: the known finding a-leak" in found.markdown
