@@ -148,6 +148,16 @@ def test_a_healthy_case_passes(run, release, case):
     assert (verdict["outcome"], verdict["checks"]) == ("passed", ALL_PASSED), verdict["root_cause"]
 
 
+def test_a_search_keeps_a_healthy_server(driver, tmp_path):
+    """Any problem that a check saw in a server that is still up would end its loads."""
+    words = ["dp2_ep[graph]", "--bad", NEWEST_CHECKED, "--min-rate=0.9", "--jobs=1", "--tiny"]
+    command = [COMMAND, "bisect", *words, "--runtime=local", "--json", "--results", tmp_path]
+    done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | driver, cwd=REPOSITORY)
+    found = json.loads(done.stdout)
+    assert (found["outcome"], found["launches"]) == ("not-reproduced", 2)
+    assert found["runs"] > 2
+
+
 def test_a_server_without_graphs_fails(run, release):
     verdict = run(release, {"model": "tiny-dense", "args": {"optimization-level": 0}})
     assert failure(verdict) == ("failed", "wrong-topology")
