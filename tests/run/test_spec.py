@@ -118,10 +118,10 @@ def test_a_nights_bisection(bench, settings, seen, case, monkeypatch):
     monkeypatch.setattr(bisecting, "Bisection", lambda *a: SimpleNamespace(run=lambda *_: a[-1]))
     searcher = bisecting.Searcher(find_project(bench.folder), Settings(), None)
     ends = SimpleNamespace(good="0.10.0", bad="0.11.0")
-    used = searcher._bisect(SimpleNamespace(failure="it failed"), seen, ends, 60, 60)
-    assert decisive(used, "vllm") == decisive(settings, "vllm")
+    arguments = SimpleNamespace(failure="it failed"), seen, ends, 60, 60
+    assert decisive(searcher._bisect(*arguments), "vllm") == decisive(settings, "vllm")
     settings.rules.unlink()
-    assert searcher._bisect(seen, None, ends, 60).rules is None
+    assert searcher._bisect(*arguments).rules is None
 
 
 def test_the_bisection_that_a_comparison_suggests(bench, settings, case):
