@@ -27,7 +27,7 @@ _SERVERS_TO_KEEP_AT_FIRST = 4
 # Later loads also tell whether the bug is decided at launch, which saves launches at the end. One
 # step's gain leaves that out, so they count as cheaper. The value is tuned in the benchmark.
 _LOAD_DISCOUNT = 0.6
-_BAD_END_SHOWS = 0.7
+_BAD_END_SHOWS = 0.8
 _WORTH_A_LAUNCH = 0.05  # the least chance that it will be needed
 
 
@@ -155,6 +155,11 @@ class Strategy:
 
         A candidate is listed twice if one course of the search would launch it twice.
         """
+        # Once the bad end has passed, nothing else is worth a launch until it has failed.
+        first = self.next_step(evidence)
+        if isinstance(first, Step) and evidence.misses[-1] and not evidence.hits.any():
+            owed = self.runs_to_give_up - evidence.fresh_misses[-1] if first.candidate else 1
+            return [first] * min(count, int(owed))
         steps: list[Step] = []
         # A course has its chance, its evidence, and the candidates that it has launched.
         courses: list[tuple[float, CandidateEvidence, list[int]]] = [(1.0, evidence, [])]

@@ -86,18 +86,14 @@ class CaseSubject:
 
 def prepare_trial(runner: TrialRunner, name: str, case: Case) -> Callable[[BugFilter], Trial]:
     """Fetches what the case needs, and returns the function that runs it as a trial."""
-    if not can_take_further_loads(case.scenario, runner.prepare(case).target.version):
-        alone = replace(case, further_loads=())
-        return lambda bug_filter: as_trial(name, runner.run(alone), bug_filter)
+    can_keep = can_take_further_loads(case.scenario, runner.prepare(case).target.version)
 
     def run(bug_filter: BugFilter) -> Trial:
-        attempt = runner.run(case)
-        trial = as_trial(name, attempt, bug_filter)
-        return (
-            _with_loads(trial, Recording(attempt.folder))
-            if trial.is_run and attempt.folder
-            else trial
-        )
+        attempt = runner.run(case if can_keep else replace(case, further_loads=()))
+        trial = replace(as_trial(name, attempt, bug_filter), attempt=attempt)
+        if can_keep and trial.is_run and attempt.folder:
+            return _with_loads(trial, Recording(attempt.folder))
+        return trial
 
     return run
 
@@ -126,17 +122,13 @@ def _with_loads(trial: Trial, recording: Recording) -> Trial:
     return replace(trial, loads=1 + len(further), load_seconds=seconds)
 
 
-def in_another_way(trial: Trial) -> Trial:
-    """Returns the trial of a failure that turned out not to be the bug."""
-    assert trial.bug
-    return replace(
-        trial,
-        result=TrialResult.UNTESTABLE,
-        reason=f"fails in another way: {trial.reason}",
-        others=[OtherFailure(trial.bug.summary, trial.bug.signature), *trial.others],
-        bug=None,
-        may_differ=True,
-    )
+def filtered_again(trial: Trial, bug_filter: BugFilter) -> Trial:
+    """Returns what a case's trial says of a bug that was not yet known when it began."""
+    if trial.attempt is None:
+        return trial
+    new = as_trial(trial.candidate, trial.attempt, bug_filter)
+    decided = ("result", "reason", "bug", "others", "may_differ", "is_unproven")
+    return replace(trial, **{name: getattr(new, name) for name in decided})
 
 
 def scripts_among(words: list[str], folder: Path) -> list[Path]:

@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Self
+from typing import Annotated, Any, Self
+
+from pydantic import Field
 
 from harness.core.target import Target
 from harness.core.verdict import Check
@@ -78,6 +80,8 @@ class Trial:
     build: CandidateBuild | None = None
     others: list[OtherFailure] = field(default_factory=list)
     is_unproven: bool = False  # vLLM did not show that it ran as the scenario asks
+    # A case's Attempt, to look at again once the bug is known. The journal does not keep it.
+    attempt: Annotated[Any, Field(exclude=True)] = field(default=None, compare=False, repr=False)
     loads: int = 1
     # Of one whole load, and 0 if none came to its end. None if the server could take no other.
     load_seconds: float | None = None

@@ -36,7 +36,7 @@ from harness.scenario.settings import Settings
 from harness.search.belief import TRIES
 from harness.search.runner import Budget
 from harness.search.strategy import Costs, SearchOutcome
-from harness.search.subjects import BugFilter, in_another_way
+from harness.search.subjects import BugFilter, filtered_again
 from harness.search.trial import Bug, Trial, TrialResult, count_runs, own_launches
 from harness.targets.names import short
 
@@ -263,19 +263,31 @@ class Trials:
     def carry_out_together(
         self, planned: Sequence[tuple[str, bool, Prepare]], on_trial: Callable[[Trial], None]
     ) -> None:
-        """Does as `carry_out` for each at once, and reports each trial as it ends."""
+        """Does as `carry_out` for each at once, and reports each trial as it ends.
+
+        Until the bug is known, those that may not learn it wait for those that may.
+        """
         self._pause_after_errors()
-        is_learning = not (self.bug or self._bug_filter.text or self._bug_filter.any_failure)
+        waiting: list[Trial] = []
+
+        def add(trial: Trial, may_learn: bool) -> None:
+            on_trial(self._add(filtered_again(trial, self._filter(may_learn))))
 
         def on_result(index: int, trial: Trial | MachineError) -> None:
+            name, may_learn, _ = planned[index]
             if isinstance(trial, MachineError):
-                trial = Trial(planned[index][0], TrialResult.ERROR, str(trial), has_run=False)
-            # Each took its own failure for the bug, and only the first to end can be right.
-            if is_learning and self.bug and trial.bug and trial.bug.signature != self.bug.signature:
-                trial = in_another_way(trial)
-            on_trial(self._add(trial))
+                trial = Trial(name, TrialResult.ERROR, str(trial), has_run=False)
+            if self.bug or may_learn:
+                add(trial, may_learn)
+            else:
+                waiting.append(trial)
 
         side_by_side([(short(one[0]), partial(self._try, *one)) for one in planned], on_result)
+        for trial in waiting:
+            add(trial, may_learn=False)
+
+    def _filter(self, may_learn: bool) -> BugFilter:
+        return replace(self._bug_filter, bug=self.bug, may_learn=may_learn)
 
     def _pause_after_errors(self) -> None:
         if tries := self._errors_in_a_row % TRIES:
@@ -286,7 +298,7 @@ class Trials:
         try:
             run = prepare()
             fetched = time.monotonic()
-            trial = run(replace(self._bug_filter, bug=self.bug, may_learn=may_learn))
+            trial = run(self._filter(may_learn))
         # A flag may be newer than the harness. A misspelt one leaves the bad end untestable too.
         except (CannotRunHere, UnavailableError, WouldNotStart) as error:
             trial = Trial(name, TrialResult.UNTESTABLE, str(error), has_run=False)

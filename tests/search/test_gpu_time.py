@@ -123,25 +123,18 @@ def test_only_idle_gpus_are_used_and_none_beside_a_measurement(
 
 
 @pytest.mark.slow
-def test_of_different_failures_at_once_only_one_is_the_bug(search, simulate_gpus):
+def test_a_candidate_whose_process_dies_is_an_error_and_the_others_count(search, simulate_gpus):
     def launch(name, _loads):
-        number = next(n for n in range(9) if _is_first_to_make(Path(f"launch{n}")))
-        if number == 2:
+        if name == "0.23.0" and not Path("died").exists():
+            Path("died").touch()
             signal.raise_signal(signal.SIGKILL)
-        return Trial(name, TrialResult.REPRODUCED, bug=Bug(f"#{number}", signature=str(number)))
+        return steady(name)
 
     simulate_gpus(8)
-    trials = search(launch, device="cuda", max_runs=4, min_rate=0.5).journal.trials[:4]
-    results = sorted(trial.result for trial in trials)
-    assert results == ["error", "reproduced", "untestable", "untestable"]
-
-
-def _is_first_to_make(folder):
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    return True
+    found = search(launch, device="cuda")
+    assert found.culprit == "0.24.0"
+    errors = [trial for trial in found.journal.trials if trial.result == "error"]
+    assert [(t.candidate, "SIGKILL" in t.reason) for t in errors] == [("0.23.0", True)]
 
 
 @pytest.fixture
@@ -154,9 +147,14 @@ def doubles(bench):
 @pytest.mark.usefixtures("_short_waits")
 def test_candidates_run_side_by_side_on_gpus_of_their_own(ask, bench, doubles, simulate_gpus):
     simulate_gpus(8)
-    bench.scenario("exception:1:load@0.22.0,0.23.0")
+    # The last good one fails too, in another way and before the bad end has said what the bug is.
+    faults = "exception:1:load@0.22.0,0.23.0 slow-start@0.23.0 segfault:0:shutdown@0.21.0"
+    bench.scenario(faults)
     found = ask("bisect", "case", "--versions", ",".join(doubles), "--device", "cuda")
     assert (found.first_bad, found.last_good) == (doubles[2], doubles[1])
+    assert "NotImplementedError" in found.error["summary"]
+    assert [row["untestable"] for row in found.evidence] == [None] * len(found.evidence)
+    assert "counts as good, but fails in another way" in found.markdown
     manifests = list(Path(found.journal).parent.glob("*/*/manifest.json"))
     used = {tuple(gpu["index"] for gpu in json.loads(m.read_text())["gpus"]) for m in manifests}
     assert len(manifests) == found.launches

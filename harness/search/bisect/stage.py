@@ -87,10 +87,13 @@ class BuildTrials(Trials):
     def run_trials(
         self, names: list[str], steps: Sequence[Step], on_trial: Callable[[Trial], None]
     ) -> None:
-        """Fetches and runs several candidates side by side."""
+        """Fetches and runs several candidates at once. Only the bad end says what the bug is."""
         self._prefetcher.stop()
         cache.release_all()
-        planned = [(names[i], i > 0, partial(self._fetch, names[i], loads)) for i, loads in steps]
+        planned = [
+            (names[index], index == len(names) - 1, partial(self._fetch, names[index], loads))
+            for index, loads in steps
+        ]
         self.carry_out_together(planned, on_trial)
 
     def _fetch(self, name: str, loads: int) -> Callable[[BugFilter], Trial]:
@@ -251,8 +254,6 @@ def search_candidates(
         if reason := trials.reason_to_stop():
             return strategy.so_far(evidence, reason)
         steps = strategy.next_steps(evidence, room)
-        if not trials.bug:  # only the bad end can say which failure is the bug
-            steps = [step] * (min(room, strategy.runs_to_give_up) if step.candidate else 1)
         display.show(names, evidence, trials.so_far, [other.candidate for other in steps])
         if len(steps) > 1:
             trials.run_trials(names, steps, note)
