@@ -20,7 +20,10 @@ from harness.cli.main import main
 from tests.support import COMMAND, REPOSITORY, as_bytes, diagnose
 
 RECORDED = sorted((REPOSITORY / "fixtures").glob("[rs]*s/*.log"))
-HEALTHY = [*logs.started(), *logs.stopped(12)]
+CLOSED = f"{logs.API}INFO:     Application shutdown complete."
+DRAINING = [*logs.started(), *logs.stopped(12)]
+HEALTHY = [*DRAINING, CLOSED]
+IMPORTING = logs.logged("", 20, "Automatically detected platform cuda.")
 ACCESS = logs.worker_failure(1, 10, logs.ACCESS)
 
 
@@ -127,6 +130,63 @@ def test_a_stop_passes_once_nothing_more_comes(log):
 
 
 @pytest.mark.parametrize(
+    ("later", "outcome"),
+    [([CLOSED], "passed"), (logs.worker_failure(1, 50, logs.ACCESS), "failed")],
+)
+def test_a_stop_that_drains_in_silence_is_waited_for(log, later, outcome):
+    assert log.add(DRAINING, then=599) is None
+    assert "has not finished a stop" in log.follower.step
+    assert log.add(later, then=30).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (DRAINING, "the server that came up at line 7 has not finished a stop"),
+        ([*logs.started(), *HEALTHY], "the server that came up at line 7 has not finished a stop"),
+        ([*HEALTHY, *IMPORTING], "vLLM starts again at line 12"),
+    ],
+    ids=["hangs in its stop", "was killed and replaced", "is restarted"],
+)
+def test_a_stop_does_not_pass_a_server_that(log, text, words):
+    assert log.add(text, then=599) is None
+    for verdict in (log.after(1), log.follower.interrupted()):
+        assert verdict.outcome == "unknown"
+        assert words in verdict.reason
+
+
+def test_a_restart_passes_with_its_own_stop(log):
+    assert log.add([*HEALTHY, *IMPORTING], then=60) is None
+    assert log.add(HEALTHY, then=30).outcome == "passed"
+
+
+def test_one_servers_stop_does_not_pass_another(followed):
+    log = followed(2)
+    log.add(logs.started(), file=1)
+    assert log.add(HEALTHY, then=60) is None
+    assert "line 7 of 1.log" in log.follower.step
+    assert log.add([*logs.stopped(14), CLOSED], then=30, file=1).outcome == "passed"
+
+
+@pytest.mark.parametrize("name", ["cpu-0.19.1-dp2-moe", "sim-0.36.0-dp2-ep-graph"])
+def test_a_real_stop_passes(followed, name):
+    text = (REPOSITORY / f"fixtures/recordings/{name}.log").read_bytes()
+    assert followed().add(text, then=30).outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("end", "outcome"),
+    [
+        (b"See https://nanobind.readthedocs.io/en/latest/refleaks.html", "passed"),
+        (b"Fatal Python error: Segmentation fault", "failed"),
+    ],
+)
+def test_the_last_line_of_a_stop_needs_no_newline(log, end, outcome):
+    assert log.add(as_bytes(HEALTHY) + end, then=30) is None
+    assert log.add([], then=30).outcome == outcome
+
+
+@pytest.mark.parametrize(
     ("text", "outcome"),
     [
         (logs.started(), "unknown"),
@@ -193,6 +253,7 @@ def test_what_cannot_be_followed(tmp_path, capsys, content, words):
     ("text", "code"),
     [
         (HEALTHY, 0),
+        (DRAINING, 3),
         (logs.started(), 3),
         ([], 3),
         (as_bytes(logs.started()) + b"Fatal Python error: Segmentation fault", 1),

@@ -33,7 +33,7 @@ class GrowingSource(Source):
         self._file: int | None = None
         self._must_stop = must_stop
         self._kept: list[bytes] = []
-        self._is_rewound = False
+        self._is_rewound = self._is_line_over = False
         self._lines = self._offset = 0
         self._rest = self._last_bytes = b""
         self._open()
@@ -50,6 +50,10 @@ class GrowingSource(Source):
         """Has the next call yield all that was passed on, and no more. See `MOST_KEPT`."""
         self._is_rewound = True
 
+    def end_line(self) -> None:
+        """Has the next call yield the half line too, since no more of it is expected."""
+        self._is_line_over = self.has_half_a_line
+
     def close(self) -> None:
         for descriptor in (self.pipe, self._file):
             if descriptor is not None:
@@ -61,6 +65,9 @@ class GrowingSource(Source):
             yield from Source(self.name, io.BytesIO(b"".join(self._kept))).blocks()
             return
         self._open()
+        if self._is_line_over:
+            self._is_line_over = False
+            yield from self._whole_lines(b"", is_all=True)
         self.is_behind = True
         for chunk in self._of_pipe(self.pipe) if self.pipe is not None else self._of_file():
             yield from self._whole_lines(chunk)
@@ -68,11 +75,11 @@ class GrowingSource(Source):
                 return
         self.is_behind = False
 
-    def _whole_lines(self, chunk: bytes) -> Iterator[bytes]:
+    def _whole_lines(self, chunk: bytes, is_all: bool = False) -> Iterator[bytes]:
         text = self._rest + chunk
         if not self.size:
             text = self._require_plain_text(text)
-        is_all = self.has_ended or (len(text) >= LONGEST_PIECE and b"\n" not in text)
+        is_all |= self.has_ended or (len(text) >= LONGEST_PIECE and b"\n" not in text)
         cut = len(text) if is_all else _end_of_whole_lines(text)
         block, self._rest = text[:cut], text[cut:]
         if block:

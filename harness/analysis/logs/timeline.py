@@ -12,7 +12,7 @@ from typing import NamedTuple
 from harness.analysis.logs.keywords import PatternIndex
 from harness.core.compat.markers import ROCM, THROUGHPUT
 from harness.core.compat.prefixes import ParsedLine, follows_a_key
-from harness.core.compat.steps import ROLLOUT, STEPS, TRAINING, StepKind, StepMarker
+from harness.core.compat.steps import ROLLOUT, SERVER_UP, STEPS, TRAINING, StepKind, StepMarker
 from harness.core.recording.format import Line
 
 LONG_SILENCE = 120.0
@@ -57,6 +57,7 @@ class ServerStart:
     was_let_go: bool = False  # by a script that had no more use for it
     was_interrupted: bool = False  # by Ctrl-C
     engine_up: Line | None = None
+    next_start: Line | None = None  # after its stop, and before the next server names itself
     open_batches: set[tuple[int, str]] = field(default_factory=set)  # by node and step
     busy_engines: set[str | None] = field(default_factory=set)
     stalls: dict[str | None, Stall] = field(default_factory=dict)  # by engine
@@ -102,6 +103,7 @@ class Timeline:
         self.last_step: tuple[str, Line] | None = None
         self.last_error: tuple[Line, str] | None = None  # no finding, and no progress after it
         self.unopened: dict[int, Line] = {}  # by node, a launch that has not got to its port
+        self.unclosed: dict[int, list[Line]] = {}  # by node, servers that have not finished a stop
         self.latest = 0.0
         self.first_vllm_line = 0  # the position of the first line that is surely vLLM's
         self.is_rocm = False
@@ -161,6 +163,8 @@ class Timeline:
             is_new = self.last_error is None and (parsed.site or "") != self._explained_site
             if is_new and self.stage is not Stage.STOPPING:
                 self.last_error = (line, parsed.message)
+        elif step and step.sign is StepKind.CLOSED:
+            del self.unclosed.get(line.node, [])[-1:]
         elif step and step.sign is not StepKind.WAITING:
             self._advance(step, self._sign_of(step, line, parsed), line)
             self.server.has_server_lines |= step.sign in (
@@ -231,6 +235,8 @@ class Timeline:
             self.unopened[line.node], self._has_launched = line, True
         elif step.sign not in _BEFORE_THE_PORT:
             self.unopened.pop(line.node, None)
+        if step is SERVER_UP:
+            self.unclosed.setdefault(line.node, []).append(line)
         server = self.server
         server.has_server_lines |= (parsed.name or "").lower().startswith("apiserver")
         server.was_interrupted |= (
@@ -280,6 +286,8 @@ class Timeline:
         if sign is StepKind.LAUNCH or (sign is StepKind.ENGINE and not is_starting):
             self.server, self._stopped_at, self._cut_short = ServerStart(), math.inf, None
         elif sign is StepKind.STARTING and not is_starting:
+            if self.stage is Stage.STOPPING and self.server.has_started:
+                self.server.next_start = self.server.next_start or line
             return
         elif self.stage is Stage.STOPPING:
             if sign is not StepKind.READY and line.time < self._stopped_at + _LONGEST_STOP:

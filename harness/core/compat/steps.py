@@ -25,6 +25,7 @@ class StepKind(Enum):
     BATCH_DONE = auto()
     LET_GO = auto()  # an engine ends in order
     STOP = auto()
+    CLOSED = auto()  # an HTTP server has finished its requests and its stop
     WAITING = auto()  # printed at intervals while nothing happens
     TROUBLE = auto()  # something other than vLLM's logger reports an error
 
@@ -61,6 +62,9 @@ class StepMarker(NamedTuple):
 def _of_ranks(reach: Reach, label: str, pattern: str, recurs: bool = False) -> StepMarker:
     return StepMarker(StepKind.STARTING, label, pattern, reach=reach, recurs=recurs)
 
+
+# Uvicorn logs this once for each API server, and later its counterpart, `StepKind.CLOSED`.
+SERVER_UP = StepMarker(StepKind.READY, "serving", r"Application startup complete\.", False)
 
 # The first that matches decides.
 STEPS = (
@@ -101,9 +105,8 @@ STEPS = (
         StepKind.OPENING, "opening the HTTP port", r"Starting vLLM (?:API )?server (?:\d+ )?on "
     ),
     StepMarker(StepKind.SCRIPT_READY, "ready for prompts", r"^Supported[_ ]tasks: "),
-    StepMarker(
-        StepKind.READY, "serving", r"Application startup complete\.|Uvicorn running on ", False
-    ),
+    SERVER_UP,
+    StepMarker(StepKind.READY, "serving", r"Uvicorn running on ", False),
     StepMarker(StepKind.THROUGHPUT, "serving", THROUGHPUT.pattern),
     StepMarker(
         StepKind.ANSWER,
@@ -151,6 +154,7 @@ STEPS = (
         r"|\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT(?! \S+ DUE TO NODE)",
         False,
     ),
+    StepMarker(StepKind.CLOSED, "stopping", r"Application shutdown complete\.", False),
     StepMarker(
         StepKind.WAITING,
         "waiting",
