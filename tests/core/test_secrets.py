@@ -149,6 +149,11 @@ def test_what_is_no_secret_stays(value):
     assert secrets_in({"extra": value}) == set()
 
 
+@pytest.mark.parametrize("text", [f"env 'HF_TOKEN={MASK}' vllm", f"--api-key {MASK} --port 1"])
+def test_a_mask_is_not_masked_again(text):
+    assert without_tokens(text) == text
+
+
 def test_real_logs_hold_nothing_that_is_taken_for_a_secret():
     logs = [file.read_text() for file in (REPOSITORY / "fixtures/recordings").glob("*0.36*.log")]
     assert logs

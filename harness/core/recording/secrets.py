@@ -23,7 +23,7 @@ _NO_SECRETS_NAME = re.compile(
     r"[_-]?token$"
 )
 _NOT_A_SECRET = re.compile(
-    r"(?i)\d{0,3}|true|false|yes|no|on|off|none|null|dummy|empty|bearer|basic|\[masked\]"
+    r"(?i)\d{0,3}|true|false|yes|no|on|off|none|null|dummy|empty|bearer|basic|\[?masked\]?"
     r"|<[^<>]*>|\{\w+\}|(?-i:\$[A-Z_][A-Z\d_]*)"  # these only stand for one
 )
 # In a shell's or Python's text, or in a regular expression.
@@ -80,7 +80,7 @@ _CREDENTIALS = re.compile(
 _NAMED_SECRET = re.compile(
     r"(?i)((?:(?:hf|hub|auth|access|session)[_-]token|secret|password|(?:api|access|secret)[_-]?key)"
     r"(?:['\"]?(?:=|: ?)\[?['\"]?|(?<=-key) |(?<=-token) ))"
-    r"(?!(?:None|null|True|False)\b|[$\[-])[^\s'\",)\]}&]+"
+    r"(?!(?:None|null|True|False)\b|masked\]|[$\[-])[^\s'\",)\]}&]+"
 )
 _AFTER_A_FLAG = rb"(?<=-key )|(?<=-token )|(?<=-secret )|(?<=-password )|(?<=-[Kk]ey: )"
 DISTINCTIVE_LENGTH = 8
