@@ -17,6 +17,7 @@ from harness.backends.host import gpus
 from harness.backends.host.backend import lease_for_command
 from harness.backends.host.lease_folder import lease_folder_on_host
 from harness.backends.local import LocalRuntime
+from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
 from harness.core.kinds import Kind
@@ -119,7 +120,9 @@ class CommandSubject:
         with self._until_deadline(), lease_for_command("bisect --run", held):
             recorder = Recorder(self._results.new_folder(needs.name), self.masker)
             shell = ShellRun(recorder, on_line)
+            debug(f"{needs.name} runs {self.title}")
             code = shell.run(self._command, runtime, needs, env, self._timeout)
+            debug(f"{needs.name} {'timed out' if code is None else f'exited with {code}'}")
         trial = Trial(needs.name, TrialResult.CLEAN, seconds=recorder.now(), build=build)
         trial = replace(trial, recording=str(recorder.folder))
         if code == 0:

@@ -53,6 +53,14 @@ def test_a_timeout_is_the_bug_only_if_the_bug_may_be_a_hang(bisect, exits, b, c,
     assert (found.first_bad or "".join(found.candidates)) == suspects
 
 
+def test_verbose_shows_each_run_and_no_secret(bisect, exits):
+    exits(a=0, b=None, c=None)
+    said = bisect("--run", "x --api-key Zq7xW2mKp9Lr", *LABELS, "-v").progress
+    assert " c runs x --api-key [masked]\n" in said
+    assert " c timed out\n" in said
+    assert " exited with 0\n" in said
+
+
 def test_another_timeout_is_another_search_and_a_wrong_one_is_refused(bisect, exits):
     exits(a=0, b=1, c=1)
     limits = ((), ("--run-timeout", "24h"), ("--run-timeout", "1h"))
