@@ -74,6 +74,7 @@ MessageQueue.recv(self.remote_socket, timeout)
 """,
     "vllm/v1/executor/ray_executor.py": "ray.kill(worker)",
     "vllm/entrypoints/launcher.py": "loop.run_in_executor(None, partial(engine_client.shutdown))",
+    "vllm/entrypoints/openai/protocol.py": "class CompletionRequest:\n    cache_salt: str",
     "vllm/v1/engine/async_llm.py": "resources.stop_requested",
     "vllm/v1/executor/uniproc_executor.py": "def load_model(): pass",
     "vllm/v1/worker/gpu_worker.py": """
