@@ -122,8 +122,9 @@ def add_shrink(parser: ArgumentParser) -> None:
         metavar="P",
         help="the lowest rate to rule out before it 'does not reproduce' (default: 0.25)",
     )
-    add("--max-runs", type=int, default=100, metavar="N", help="(default: 100)")
+    add("--max-runs", type=int, metavar="N", help="(default: as many as 100 servers take)")
     add("--max-time", metavar="DURATION", help="such as 90m or 4h")
+    add("--fresh-servers", action="store_true", help=FRESH_SERVERS)
     add("--fresh", action="store_true", help="set an earlier search's journal aside")
 
 

@@ -183,7 +183,9 @@ def shrink(options: Namespace) -> int:
     bug_filter = BugFilter(
         options.error, bug=Bug(summary(cause), signature=cause.signature) if cause else None
     )
-    shrink_options = ShrinkOptions(options.confidence, options.min_rate, options.max_runs, seconds)
+    shrink_options = ShrinkOptions(
+        options.confidence, options.min_rate, options.max_runs, seconds, not options.fresh_servers
+    )
     with interruptible(lambda: _HOW_TO_RESUME):
         answer = Shrinking(case, bug_filter, shrink_options, settings).run(options.fresh)
     file = answer.folder / "smallest.yaml"

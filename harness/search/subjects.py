@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Protocol
 
@@ -119,7 +120,8 @@ def _with_loads(trial: Trial, recording: Recording) -> Trial:
     ends = [event.time for event in further]
     ends += [event.time for event in recording.all(EventKind.LOAD_DONE)]
     seconds = round((ends[-1] - ready.time) / len(ends), 6) if ready and ends else 0.0
-    return replace(trial, loads=1 + len(further), load_seconds=seconds)
+    whole = [round(end - start, 6) for start, end in pairwise([ready.time, *ends])] if ready else []
+    return replace(trial, loads=1 + len(further), load_seconds=seconds, whole_loads=whole)
 
 
 def filtered_again(trial: Trial, bug_filter: BugFilter) -> Trial:

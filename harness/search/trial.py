@@ -86,6 +86,13 @@ class Trial:
     # Of one whole load, and 0 if none came to its end. None if the server could take no other.
     load_seconds: float | None = None
     is_borrowed: bool = False  # it was run for another purpose, such as a night, and cost nothing
+    followers: list[str] | None = None  # whose each further load was, if not all the candidate's
+    whole_loads: list[float] | None = None  # the seconds of each load that came to its end
+
+    @property
+    def names(self) -> list[str]:
+        """The candidate of each of its loads."""
+        return [self.candidate, *(self.followers or [self.candidate] * (self.loads - 1))]
 
     @property
     def other_failures(self) -> list[OtherFailure]:

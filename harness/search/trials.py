@@ -130,8 +130,9 @@ class Journal:
                 self.trials = [t for t in self.trials if t.result is not TrialResult.UNTESTABLE]
 
     def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """Masks secrets, except in the candidate's name, by which a trial is found again."""
-        return {**self._masker.value(fields), "candidate": fields["candidate"]}
+        """Masks secrets, except in the candidates' names, by which a trial is found again."""
+        names = {key: fields[key] for key in ("candidate", "followers") if key in fields}
+        return {**self._masker.value(fields), **names}
 
     def _append(self, entry: dict[str, Any]) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -230,28 +231,38 @@ class Trials:
     @property
     def costs(self) -> Costs | None:
         """What a launch and a load take, if a healthy server can show the bug in a further load."""
-        may_keep = self._keeps_servers and (self.bug is None or self.bug.check == Check.LOAD)
-        return Costs.of(self.runs) if may_keep else None
+        return self.costs_after(self.runs)
+
+    def costs_after(self, runs: Sequence[Trial]) -> Costs | None:
+        """Returns the costs as they were known after these runs."""
+        # A bug that was given, such as a recording's, may not say which check it fails.
+        bugs = [bug for bug in (self._bug_filter.bug, *(trial.bug for trial in runs)) if bug]
+        check = next((bug.check for bug in bugs[:2] if bug.check), None)
+        return Costs.of(runs) if self._keeps_servers and (not bugs or check == Check.LOAD) else None
 
     def most_loads(self, servers: int = 1) -> int:
         """Returns the most loads for each of the next servers."""
         if not (costs := self.costs):
             return 1
-        return costs.most_loads(self._runs_left / servers, self._budget.seconds_left)
+        return costs.most_loads(self.runs_left / servers, self.seconds_left)
 
     @property
     def launches_left(self) -> float:
-        return min(self._runs_left, self._budget.max_launches - len(own_launches(self.so_far)))
+        return min(self.runs_left, self._budget.max_launches - len(own_launches(self.so_far)))
 
     @property
-    def _runs_left(self) -> float:
+    def runs_left(self) -> float:
         return self._budget.max_runs - count_runs(self.so_far)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._budget.seconds_left
 
     def reason_to_stop(self) -> SearchOutcome | None:
         # One candidate can be at fault itself. When the next fails too, it is the machine.
         if self._errors_in_a_row >= 2 * TRIES:
             return SearchOutcome.ERROR
-        if self.launches_left <= 0 or self.typical_seconds > self._budget.seconds_left:
+        if self.launches_left <= 0 or self.typical_seconds > self.seconds_left:
             return SearchOutcome.OUT_OF_BUDGET
         return None
 

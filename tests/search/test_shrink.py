@@ -1,19 +1,27 @@
+import json
 import random
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from fixtures.shrinks import LOAD, START, Servers
 from harness.analysis.reports.attempt import Attempt
 from harness.core.kinds import Kind
-from harness.core.recording.format import no_manifest
+from harness.core.recording.format import EventKind, no_manifest
+from harness.core.recording.reader import Recording
 from harness.core.topology import Topology
 from harness.core.verdict import machine_verdict
 from harness.scenario.cases import load_cases
 from harness.scenario.schema import Scenario
-from harness.search.runner import TrialRunner
+from harness.search.runner import Budget, TrialRunner
 from harness.search.shrink import shrinking
+from harness.search.shrink.cases import StepCases
+from harness.search.shrink.evidence import StepEvidence
+from harness.search.shrink.steps import ShrinkStep
+from harness.search.subjects import BugFilter
 from harness.search.trial import Bug, Trial, TrialResult
+from harness.search.trials import Trials
 
 PADDING = {f"needless-{letter}": 1 for letter in "abcde"}
 PADDED = {
@@ -24,13 +32,17 @@ PADDED = {
 
 
 @pytest.fixture
-def shrunk(bench, on_double, monkeypatch):
-    """A function of the scenario says whether the bug shows, and nothing is started."""
+def _nothing_to_fetch(monkeypatch):
     model = SimpleNamespace(revision=None, has_experts=True)
-    target = SimpleNamespace(spec="1.0", packages={}, image_id=None, patches=[])
+    target = SimpleNamespace(spec="1.0", version="1.0", packages={}, image_id=None, patches=[])
     monkeypatch.setattr(
         TrialRunner, "prepare", lambda *_: SimpleNamespace(model=model, target=target)
     )
+
+
+@pytest.fixture
+def shrunk(bench, on_double, monkeypatch, _nothing_to_fetch):
+    """A function of the scenario says whether the bug shows, and nothing is started."""
 
     def run(shows, *options, **keys):
         tried = []
@@ -188,3 +200,171 @@ def test_unproven_runs_do_not_rule_the_bug_out_even_after_resuming(bench, on_dou
         found = on_double("shrink", bench.scenario())
         assert (found.code, found.outcome, found.runs) == (3, "error", 3)
     assert "Resuming after 3 runs" in found.progress
+
+
+SMALL = {"parallel": {}, "load": {"requests": 20, "prompt_tokens": 4, "output_tokens": 1}}
+
+
+@pytest.fixture
+def kept(bench, on_double, monkeypatch, _nothing_to_fetch):
+    """Shrinks on made-up servers, which can take further loads."""
+
+    def run(servers, *options, **keys):
+        monkeypatch.setattr(shrinking.Shrinking, "_prepare", servers.prepare)
+        found = on_double("shrink", bench.scenario(**SMALL | keys), *options)
+        found.smallest = load_cases(Path(found.file))[0].scenario
+        (proof,) = servers.launches[int(found.recording)]
+        assert proof.load == found.smallest.load
+        return found
+
+    return run
+
+
+def has_seven(had):
+    return had[-1].load[0].requests >= 7
+
+
+def test_a_steady_bug_gets_the_same_answer_from_fewer_launches(kept):
+    servers, fresh = Servers(has_seven), Servers(has_seven)
+    found, before = kept(servers), kept(fresh, "--fresh", "--fresh-servers")
+    assert (found.scenario, found.needs) == (before.scenario, before.needs)
+    assert before.runs == before.launches == len(fresh.launches)
+    assert (found.runs, found.launches) == (sum(map(len, servers.launches)), len(servers.launches))
+    assert servers.seconds <= fresh.seconds - 2 * START
+    for first, *further in servers.launches:
+        assert all(one.model_copy(update={"load": first.load}) == first for one in further)
+
+
+@pytest.mark.parametrize("check", ["startup", "shutdown"])
+def test_no_server_is_kept_for_a_bug_of_its_start_or_stop(kept, check):
+    found = kept(Servers(has_seven, check))
+    assert found.runs == found.launches
+
+
+def test_a_recordings_bug_takes_its_check_from_its_first_run():
+    trials = Trials(BugFilter(bug=Bug("boom")), None, Budget(None, None), keeps_servers=True)
+    shown = Trial("a", TrialResult.REPRODUCED, bug=Bug("boom", check="load"), load_seconds=0)
+    assert (trials.costs_after([]), bool(trials.costs_after([shown]))) == (None, True)
+
+
+def test_a_small_load_is_not_blamed_for_what_earlier_ones_left_behind(kept):
+    servers = Servers(lambda had: sum(one.load[0].requests for one in had) >= 10)
+    found = kept(servers)
+    assert any(len(had) > 1 and had[-1].load[0].requests < 10 for had in servers.launches)
+    assert (found.outcome, found.smallest.load[0].requests, found.misses) == ("smallest", 10, 0)
+    assert "with 9 requests" in [need["change"] for need in found.needs]
+
+
+def test_later_loads_that_never_show_the_bug_prove_nothing_and_are_given_up(kept):
+    def shows(had):
+        return len(had) == 1 and has_seven(had)
+
+    servers, fresh = Servers(shows), Servers(shows)
+    found, before = kept(servers), kept(fresh, "--fresh", "--fresh-servers")
+    assert (found.scenario, found.needs) == (before.scenario, before.needs)
+    assert fresh.seconds < servers.seconds <= fresh.seconds + 5 * LOAD
+
+
+def one_in_three():
+    chance = random.Random(0)
+    return lambda had: has_seven(had) and chance.random() < 1 / 3
+
+
+def test_a_flaky_bugs_needs_get_several_runs_on_one_server_and_resume_alike(kept):
+    whole, parts = Servers(one_in_three()), Servers(one_in_three())
+    found = kept(whole)
+    assert (found.outcome, found.smallest.load[0].requests) == ("smallest", 7)
+    assert found.runs > 2 * found.launches
+    assert all((2 / 3) ** need["runs"] <= 0.05 for need in found.needs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shrinking, "USUAL_LAUNCHES", found.launches // 2)
+        first = kept(parts, "--fresh")
+    assert (first.outcome, first.launches) == ("out-of-budget", found.launches // 2)
+    assert (kept(parts).needs, parts.launches) == (found.needs, whole.launches)
+
+
+@pytest.mark.parametrize("most", [8, 10, 25])
+def test_a_given_budget_counts_loads_and_the_result_so_far_has_its_proof(kept, most):
+    found = kept(Servers(one_in_three() if most > 10 else has_seven), "--max-runs", most)
+    assert (found.outcome, found.runs) == ("out-of-budget", most)
+
+
+def test_a_long_soak_never_follows_another_load(kept):
+    servers = Servers(
+        lambda had: had[-1].load[0].duration >= 3000, load_seconds=lambda s: s.load[0].duration
+    )
+    found = kept(servers, load={"pattern": "soak", "duration": "4h", "prompt_tokens": 4})
+    assert found.smallest.load[0].duration == 4096
+    further = [one.load[0].duration for had in servers.launches for one in had[1:]]
+    assert max(further, default=0) <= 5 * START
+
+
+def test_a_bug_that_half_of_the_launches_show_needs_several_servers_for_each_need(kept):
+    servers = Servers(lambda had: has_seven(had) and len(servers.launches) % 2 == 1)
+    found = kept(servers)
+    assert (found.outcome, found.smallest.load[0].requests) == ("smallest", 7)
+    six = found.smallest.load[0].model_dump() | {"requests": 6}
+    tried = sum(any(one.load[0].model_dump() == six for one in had) for had in servers.launches)
+    assert 0.5**tried <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("model", "load", "can"),
+    [
+        ("tiny-dense", {"requests": 1}, True),
+        ("tiny-dense", {"prompt_tokens": 1000}, False),
+        ("org/big", {"prompt_tokens": 1000}, True),
+        ("org/big", {"mix": [{"image": True}]}, False),
+        ("org/big", {"limits": {"ttft": 1}}, False),
+        ("org/big", {"command": ["true"]}, False),
+        ("org/big", {"sampling": {"api_key": "not-a-real-key"}}, False),
+    ],
+)
+def test_which_loads_share_a_server(bench, model, load, can):
+    cases = StepCases(*load_cases(bench.scenario()), "0.32.0", False)
+    plain, other = (ShrinkStep("", {"model": {"name": model}, "load": [x]}) for x in ({}, load))
+    assert (cases.can_follow(plain, other), cases.can_follow(other, plain)) == (can, can)
+
+
+@pytest.mark.parametrize(
+    ("result", "check", "runs"),
+    [
+        ("reproduced", "load", [1, 1]),
+        ("untestable", None, [1, 0]),
+        ("reproduced", "shutdown", [0, 0]),
+    ],
+)
+def test_only_the_bug_in_its_own_load_is_blamed_on_a_later_step(result, check, runs):
+    evidence, bug = StepEvidence(), check and Bug("boom", check=check)
+    evidence.add(Trial("x", TrialResult.REPRODUCED, bug=Bug("boom"), loads=2))
+    evidence.add(Trial("a", TrialResult(result), bug=bug, loads=2, followers=["b"]))
+    assert [len(evidence.trials_of(name)) for name in "ab"] == runs
+    assert (evidence.has_shown("a"), evidence.proof_of("b")) == (False, None)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_short_waits")
+def test_the_doubles_fifth_prefill_needs_five_requests_of_its_own(bench, on_double):
+    """On a kept server, the prefills of earlier loads count too."""
+    load = {"requests": 8, "prompt_tokens": 16, "output_tokens": 1}
+    faults = "prefix-cache exception:0:prefill-5"
+    found = on_double("shrink", bench.scenario(faults, parallel={}, model="tiny-dense", load=load))
+    (smallest,) = load_cases(Path(found.file))[0].scenario.load
+    assert (found.outcome, smallest.requests) == ("smallest", 5)
+    assert not Recording(Path(found.recording)).all(EventKind.NEXT_LOAD)
+    journal = Path(found.file).with_name("journal.jsonl").read_text().splitlines()
+    trials = [*map(json.loads, journal[1:])]
+    assert any(trial["result"] == "reproduced" and trial["loads"] > 1 for trial in trials)
+    assert found.runs == sum(trial["loads"] for trial in trials) > found.launches == len(trials)
+    assert bench.processes() == []
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_short_waits")
+def test_the_doubles_batch_is_found_on_kept_servers(bench, on_double):
+    load = {"pattern": "disconnect", "requests": 4, "prompt_tokens": 16, "output_tokens": 32}
+    faults = "batches " + " ".join(f"exception:0:cancel-in-{size}" for size in (3, 4))
+    found = on_double("shrink", bench.scenario(faults, parallel={}, model="tiny-dense", load=load))
+    (smallest,) = load_cases(Path(found.file))[0].scenario.load
+    assert (found.outcome, smallest.pattern, smallest.requests) == ("smallest", "disconnect", 3)
+    assert found.launches < found.runs

@@ -1,7 +1,7 @@
 """A whole shrink: its pinned vLLM, its journal, and what it found."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
@@ -14,25 +14,26 @@ from harness.run.environment import masker_for
 from harness.run.placement import choose_device
 from harness.run.requirements import mode_on, require_setting
 from harness.scenario.cases import Case
-from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
 from harness.scenario.writing import (
     Keys,
     as_it_runs,
     as_yaml,
-    valid_scenario,
     with_absolute_paths,
     with_key,
     without_masks,
 )
 from harness.search.runner import Budget, TrialRunner, must_run_here
-from harness.search.shrink.reduction import Oracle, Reduction, Stopped
+from harness.search.shrink.cases import StepCases, case_of
+from harness.search.shrink.launcher import Launcher, Stopped
 from harness.search.shrink.steps import ShrinkStep
 from harness.search.strategy import SearchOutcome
 from harness.search.subjects import BugFilter, CaseSubject, prepare_trial
-from harness.search.trial import Trial, TrialResult, other_failures
+from harness.search.trial import Trial, TrialResult, count_runs, other_failures
 from harness.search.trials import Journal, Prepare, Trials, journal_folder, open_journal
 from harness.targets.models import choose_model
+
+USUAL_LAUNCHES = 100
 
 
 class ShrinkOutcome(StrEnum):
@@ -63,7 +64,7 @@ class NecessaryPart:
 def need_of(change: str, trials: list[Trial]) -> NecessaryPart:
     runs = [trial for trial in trials if trial.is_run]
     telling = next((trial for trial in runs if trial.reason), (runs or trials)[-1])
-    return NecessaryPart(change, telling.result, len(runs), telling.reason)
+    return NecessaryPart(change, telling.result, count_runs(runs), telling.reason)
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,9 @@ class ShrinkResult:
 
     def _outcome(self) -> Iterator[str]:
         spent = sum(trial.seconds for trial in self.runs)
-        cost = f"{counted(len(self.runs), 'run')} in {duration(spent)}"
+        runs, launches = count_runs(self.runs), len(self.runs)
+        servers = f" on {counted(launches, 'server')}" if launches < runs else ""
+        cost = f"{counted(runs, 'run')}{servers} in {duration(spent)}"
         if self.scenario is None:
             what = (
                 "could not be run"
@@ -139,7 +142,8 @@ class ShrinkResult:
             "needs": [asdict(need) for need in self.needs],
             "needless": self.needless,
             "other_failures": [asdict(other) for other in other_failures(self.runs)],
-            "runs": len(self.runs),
+            "runs": count_runs(self.runs),
+            "launches": len(self.runs),
             "hits": self.record[0],
             "misses": self.record[1],
         }
@@ -151,8 +155,9 @@ class ShrinkOptions:
 
     confidence: float
     min_rate: float
-    max_runs: int
+    max_runs: int | None
     max_seconds: float | None
+    keeps_servers: bool = True
 
 
 class Shrinking:
@@ -170,7 +175,7 @@ class Shrinking:
     def run(self, is_fresh: bool) -> ShrinkResult:
         with must_run_here(self._case):
             start = ShrinkStep("as it is", self._as_it_runs_here())
-            prepared = self._runner.prepare(self._case_of(start.keys))
+            prepared = self._runner.prepare(case_of(self._case, start))
         target = prepared.target
         build = [target.spec, target.packages, target.image_id, [p.digest for p in target.patches]]
         folder = self._folder([build, prepared.model.revision])
@@ -179,23 +184,23 @@ class Shrinking:
             if journal.header is None:
                 journal.begin(subject=self._case.id, vllm=target.spec)
             journal.announce()
-            return self._search(start, journal, prepared.model.has_experts, target.spec)
+            cases = StepCases(self._case, target.version, prepared.model.has_experts)
+            return self._search(start, journal, cases, target.spec)
 
     def _search(
-        self, start: ShrinkStep, journal: Journal, has_experts: bool, vllm: str
+        self, start: ShrinkStep, journal: Journal, cases: StepCases, vllm: str
     ) -> ShrinkResult:
-        options, folder = self._options, self._case.file.parent
-        trials = Trials(self._bug_filter, journal, Budget(options.max_runs, options.max_seconds))
-        oracle = Oracle(trials, self._prepare)
-
-        def is_valid(keys: Keys) -> bool:
-            return valid_scenario(keys, folder) is not None
-
-        reduction = Reduction(start, oracle, is_valid, has_experts, options.confidence)
+        options = self._options
+        budget = Budget(options.max_runs, options.max_seconds, USUAL_LAUNCHES)
+        trials = Trials(self._bug_filter, journal, budget, options.keeps_servers)
+        launcher = Launcher(
+            start, cases, trials, self._prepare, options.confidence, options.min_rate
+        )
+        reduction, evidence = launcher.reduction, launcher.oracle.evidence
         ending = ShrinkOutcome.SMALLEST
         try:
-            if not oracle.shows_at_all(start, options.confidence, options.min_rate):
-                runs = [trial for trial in oracle.trials_of(start) if trial.is_run]
+            if not launcher.oracle.shows_at_all(start):
+                runs = [trial for trial in evidence.trials_of(start.name) if trial.is_run]
                 can_tell = any(not trial.is_unproven for trial in runs)
                 ending = ShrinkOutcome.NOT_REPRODUCED if can_tell else ShrinkOutcome.ERROR
             elif trials.bug and trials.bug.summary.startswith(Kind.TOO_SLOW):
@@ -208,9 +213,9 @@ class Shrinking:
                 if stop.outcome is SearchOutcome.ERROR
                 else ShrinkOutcome.OUT_OF_BUDGET
             )
-        own = oracle.trials_of(reduction.smallest)
-        proof = next((trial for trial in own if trial.result is TrialResult.REPRODUCED), None)
-        needs = [need_of(step.label, oracle.trials_of(step)) for step in reduction.refused]
+        reduction.back_to_proof()
+        own = evidence.trials_of(reduction.smallest.name)
+        needs = [need_of(step.label, evidence.trials_of(step.name)) for step in reduction.refused]
         if ending is ShrinkOutcome.SMALLEST and any(
             need.result is TrialResult.ERROR for need in needs
         ):
@@ -220,11 +225,11 @@ class Shrinking:
             case=self._case,
             vllm=vllm,
             keys=reduction.smallest.keys,
-            proof=proof,
+            proof=evidence.proof_of(reduction.smallest.name),
             trouble=next((trial.reason for trial in reversed(own) if trial.reason), ""),
             needs=needs,
             needless=[*reduction.taken.values()],
-            record=oracle.record,
+            record=evidence.record,
             runs=trials.runs,
             folder=journal.folder,
         )
@@ -238,11 +243,8 @@ class Shrinking:
         keys = as_it_runs(scenario, chosen != scenario.model, device)
         return with_key(keys, ("stand_in",), None)
 
-    def _case_of(self, keys: Keys) -> Case:
-        return replace(self._case, id=self._case.file.stem, scenario=Scenario.model_validate(keys))
-
-    def _prepare(self, name: str, step: ShrinkStep) -> Prepare:
-        return lambda: prepare_trial(self._runner, name, self._case_of(step.keys))
+    def _prepare(self, name: str, step: ShrinkStep, *further: ShrinkStep) -> Prepare:
+        return lambda: prepare_trial(self._runner, name, case_of(self._case, step, *further))
 
     def _folder(self, build: object) -> Path:
         bug_filter = [

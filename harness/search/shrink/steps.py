@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+from harness.core import cache
 from harness.core.compat.flags import canonical_flag
 from harness.core.recording.secrets import Masker
 from harness.core.text import counted, duration
@@ -27,6 +28,25 @@ class ShrinkStep(NamedTuple):
 
     label: str
     keys: Keys
+
+    @property
+    def name(self) -> str:
+        """Its name in the journal."""
+        return cache.digest(self.keys)
+
+
+@dataclass(frozen=True)
+class _LazySteps(Sequence[ShrinkStep]):
+    """A step for each number, made when it is needed. A search tries few of 100,000."""
+
+    numbers: Sequence[int]
+    step: Callable[[int], ShrinkStep]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.step(self.numbers[index])
 
 
 @dataclass(frozen=True)
@@ -212,7 +232,7 @@ def _numbers(
     keys: Keys, path: KeyPath, values: Sequence[int], words: Callable[[int], str], of: str = ""
 ) -> OrderedSteps:
     return OrderedSteps(
-        [ShrinkStep(f"with {words(n)}{of}", with_key(keys, path, n)) for n in values]
+        _LazySteps(values, lambda n: ShrinkStep(f"with {words(n)}{of}", with_key(keys, path, n)))
     )
 
 
