@@ -3,7 +3,7 @@
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ def _duration(flag: str, text: str | None) -> float | None:
 def case_and_settings(options: Namespace) -> tuple[Case, Settings, Replay | None]:
     """Returns the case and the settings of a scenario, a recording or a bundle."""
     if opened := open_replay([options.scenario], options):
-        return opened[0].case, opened[1], opened[0]
+        return replace(opened[0].case, further_loads=()), opened[1], opened[0]
     return one_case(options), common.settings(options), None
 
 

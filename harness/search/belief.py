@@ -13,6 +13,7 @@ TRIES = 3  # in a row without evidence, before a candidate that could give some 
 MOST_LOADS = 30  # for one server
 _RUNS_TO_CONFIRM = 20
 _TOO_UNLIKELY = 0.01
+_TOO_REGULAR = 4
 
 
 Floats = NDArray[np.float64]
@@ -137,9 +138,16 @@ class CandidateEvidence:
         """Returns whether a candidate has failed only in later loads, too often to be chance."""
         if not self.hits[index] or self.fresh_hits[index]:
             return False
-        after = [(0, 1) if misses else (1, 0) for at, _, misses in self.servers if at > index]
-        chance = chance_of_missing([1] * self.fresh_misses[index], after)
-        return bool(self.is_closed[index] or chance <= _TOO_UNLIKELY)
+        # Chance would not pick the same load each time.
+        failed_in = [misses for at, hits, misses in self.servers if at == index and hits]
+        if self.is_closed[index] or (len(failed_in) >= _TOO_REGULAR and len({*failed_in}) == 1):
+            return True
+        shown = [
+            (hits, misses)
+            for at, hits, misses in self.servers
+            if at > index or (at == index and hits)
+        ]
+        return chance_of_missing([1] * self.fresh_misses[index], shown) <= _TOO_UNLIKELY
 
     def needs_confirmation(self, index: int) -> bool:
         """Returns whether to run a candidate again because the answer rests on its one failure."""

@@ -26,7 +26,15 @@ from harness.scenario.identity import keys_for_journal
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
 from harness.search.runner import TrialRunner
-from harness.search.trial import IF_STRICT, Bug, CandidateBuild, OtherFailure, Trial, TrialResult
+from harness.search.trial import (
+    BEFORE_THE_BUG,
+    IF_STRICT,
+    Bug,
+    CandidateBuild,
+    OtherFailure,
+    Trial,
+    TrialResult,
+)
 
 _OF_ONE_RUN = ("--host", "--port", "--served-model-name")
 
@@ -186,7 +194,7 @@ def as_trial(name: str, attempt: Attempt, bug_filter: BugFilter) -> Trial:
     elif bug_filter.bug:
         reason = f"fails in another way: {trial.reason}"
     else:
-        reason = f"fails: {trial.reason}"
+        reason = BEFORE_THE_BUG + trial.reason
     return replace(trial, result=TrialResult.UNTESTABLE, reason=reason, may_differ=True)
 
 

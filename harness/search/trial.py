@@ -5,16 +5,16 @@ The field names are the journal's keys, so a renamed field needs an alias.
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from harness.core.target import Target
-from harness.core.verdict import Check
 
 IF_STRICT = "only under --strict: "  # how a known finding or an ERROR line starts among `others`
+BEFORE_THE_BUG = "fails: "  # how the reason starts if there was no bug to compare a failure with
 _FAILS_OTHERWISE = re.compile(r"(?:later )?fails[^:]*: (.+)", re.DOTALL)
 
 
@@ -121,9 +121,18 @@ class Trial:
     @property
     def misses(self) -> int:
         """The number of its runs that were clean."""
-        if not self.is_run or (self.bug and self.bug.check == Check.SHUTDOWN):
+        if not self.is_run:
             return 0
         return self.loads if self.result is TrialResult.CLEAN else self.loads - 1
+
+
+def once_known(trial: Trial, bug: Bug) -> Trial:
+    """Returns a trial that failed before the bug was known as a hit, if that was the bug."""
+    rest = [other for other in trial.others if other.signature != bug.signature]
+    if not trial.reason.startswith(BEFORE_THE_BUG) or rest == trial.others:
+        return trial
+    hit = replace(trial, result=TrialResult.REPRODUCED, reason=bug.summary, may_differ=False)
+    return replace(hit, bug=bug, others=rest)
 
 
 def own_launches(trials: Iterable[Trial]) -> list[Trial]:

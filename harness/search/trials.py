@@ -37,7 +37,15 @@ from harness.search.belief import TRIES
 from harness.search.runner import Budget
 from harness.search.strategy import Costs, SearchOutcome
 from harness.search.subjects import BugFilter, filtered_again
-from harness.search.trial import Bug, Trial, TrialResult, count_runs, own_launches
+from harness.search.trial import (
+    Bug,
+    OtherFailure,
+    Trial,
+    TrialResult,
+    count_runs,
+    once_known,
+    own_launches,
+)
 from harness.targets.names import short
 
 JOURNAL_FORMAT = 1
@@ -86,7 +94,7 @@ class Journal:
     def add(self, trial: Trial) -> None:
         fields = self._masked(_TRIAL.dump_python(trial, mode="json", exclude_none=True))
         self._append({"kind": "trial", **fields})
-        self.trials.append(_TRIAL.validate_python(fields))
+        self._keep(_TRIAL.validate_python(fields))
         self.has_answer = False
 
     def conclude(self, outcome: str) -> None:
@@ -122,12 +130,18 @@ class Journal:
         elif entry["kind"] == "trial":
             # An earlier release masked less.
             trial, self.has_answer = _TRIAL.validate_python(self._masked(entry)), False
-            self.trials += [trial] if trial.is_run else []
+            if trial.is_run:
+                self._keep(trial)
         elif entry["kind"] == "answer":
             self.has_answer = True
             # Whoever runs the search again after this answer has fixed its cause.
             if entry["outcome"] == SearchOutcome.BAD_END_UNTESTABLE:
                 self.trials = [t for t in self.trials if t.result is not TrialResult.UNTESTABLE]
+
+    def _keep(self, trial: Trial) -> None:
+        if trial.bug and trial.bug.signature:
+            self.trials = [once_known(earlier, trial.bug) for earlier in self.trials]
+        self.trials.append(trial)
 
     def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Masks secrets, except in the candidates' names, by which a trial is found again."""
@@ -208,6 +222,7 @@ class Trials:
     ) -> None:
         self._bug_filter, self._journal, self._budget = bug_filter, journal, budget
         self._keeps_servers, self._errors_in_a_row = keeps_servers, 0
+        self._trusts_later_loads = True
 
     @property
     def so_far(self) -> list[Trial]:
@@ -220,7 +235,12 @@ class Trials:
     @property
     def bug(self) -> Bug | None:
         """The bug that the search was given, or else the first that a trial showed."""
-        return self._bug_filter.bug or next((trial.bug for trial in self.so_far if trial.bug), None)
+        shown = (t.bug for t in self.so_far if t.bug and (self._trusts_later_loads or t.loads == 1))
+        return self._bug_filter.bug or next(shown, None)
+
+    def set_later_loads_aside(self) -> None:
+        """Keeps no more servers, and forgets a bug that only a used one has shown."""
+        self._keeps_servers = self._trusts_later_loads = False
 
     @property
     def typical_seconds(self) -> float:
@@ -319,6 +339,15 @@ class Trials:
         return replace(trial, fetch_seconds=round(waited, 3))
 
     def _add(self, trial: Trial) -> Trial:
+        # No server would be kept for such a bug, so it might never show again.
+        if trial.bug and not self.bug and trial.loads > 1 and trial.bug.check != Check.LOAD:
+            trial = replace(
+                trial,
+                result=TrialResult.UNTESTABLE,
+                reason=f"fails after {trial.loads} loads: {trial.reason}",
+                others=[OtherFailure(trial.bug.summary, trial.bug.signature), *trial.others],
+                bug=None,
+            )
         if trial.result is TrialResult.ERROR:
             self._errors_in_a_row += 1
         elif trial.has_run:

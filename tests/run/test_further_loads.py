@@ -1,6 +1,8 @@
 """A search's further loads on a server that stays healthy."""
 
+import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +38,7 @@ def test_a_healthy_server_gets_every_load_with_its_outputs(launch, simulate_gpus
     load = [LOAD, {"pattern": "one_rank", "dp_rank": 1, **LOAD}]
     verdict, loads = launch("", {"device": device}, parallel={"dp": 2}, load=load, outputs={})
     assert (verdict.outcome, loads) == ("passed", 4)
-    assert [figures.requests for figures in verdict.load] == [4] * 8
+    assert [figures.requests for figures in verdict.load] == [4, 4]
 
 
 @pytest.mark.slow
@@ -58,6 +60,15 @@ def test_what_only_the_judge_sees_ends_the_loads_too(launch, fault):
 def test_the_stop_of_a_kept_server_is_judged(launch):
     verdict, loads = launch("segfault:0:shutdown")
     assert (verdict.outcome, verdict.checks["shutdown"], loads) == ("failed", "failed", 4)
+
+
+@pytest.mark.slow
+def test_a_replay_sends_the_same_loads_and_a_bundle_says_that_it_does_not(launch, on_double, ask):
+    launch("prefix-cache exception:0:prefill-10")
+    (recording,) = Path("results").glob("*/case*")
+    assert on_double("run", recording).replay["shown"] == 1
+    with zipfile.ZipFile(ask("bundle", recording).bundle) as bundle:
+        assert "A search sent this server 3 loads" in bundle.read("issue.md").decode()
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """How a bisection saves GPU time: kept servers, idle GPUs and runs that were made elsewhere."""
 
+import itertools
 import json
 import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,7 @@ from harness.search.bisect.bisection import Bisection
 from harness.search.bisect.candidates import BisectOptions
 from harness.search.bisect.stage import BuildTrials
 from harness.search.subjects import BugFilter, CaseSubject
-from harness.search.trial import Bug, Trial, TrialResult
+from harness.search.trial import Bug, OtherFailure, Trial, TrialResult
 from tests.support import REPOSITORY, wait_until
 
 NAMES = [f"0.{minor}.0" for minor in range(20, 28)]
@@ -27,9 +29,9 @@ NAMES = [f"0.{minor}.0" for minor in range(20, 28)]
 def search(bench, monkeypatch):
     """Bisects a case, with `launch(name, loads)` in place of each launch."""
 
-    def run(launch, known=(), device="cpu", **options):
+    def run(launch, known=(), device="cpu", with_filter=False, **options):
         def prepare(_subject, name, _settings, loads):
-            return lambda _: launch(name, loads)
+            return partial(launch, name, loads) if with_filter else lambda _: launch(name, loads)
 
         monkeypatch.setattr(CaseSubject, "prepare", prepare)
         subject = CaseSubject(*load_cases(bench.scenario(**options.pop("keys", {}))))
@@ -81,6 +83,46 @@ def test_runs_count_loads_and_a_resumed_search_repeats_none(search):
 def test_no_server_is_kept_for_a_bug_of_its_start_or_stop_or_on_request(search, check, options):
     found = search(flaky(check), confidence=0.9, **options).as_json()
     assert (found["first_bad"], found["launches"]) == ("0.24.0", found["runs"])
+
+
+@pytest.mark.parametrize("check", ["load", "shutdown"])
+def test_a_failure_of_used_servers_alone_soon_gives_way_to_the_bug(search, check):
+    """The bad end passes at first, so its next server is kept, and that has a leak."""
+
+    def launch(name, loads, bug_filter):
+        trial = Trial(name, TrialResult.CLEAN, seconds=150, loads=min(loads, 3), load_seconds=15)
+        if name >= "0.24.0" and next(has_the_bug):
+            bug, trial = Bug("boom", signature="boom", check="load"), replace(trial, loads=1)
+        elif name >= "0.24.0" and loads >= 3:
+            bug = Bug("leak", signature="leak", check=check)
+        else:
+            return trial
+        if bug_filter.bug not in (None, bug):
+            return replace(trial, result=TrialResult.UNTESTABLE, may_differ=True)
+        return replace(trial, result=TrialResult.REPRODUCED, bug=bug)
+
+    has_the_bug = itertools.chain([False], itertools.cycle([False, True]))
+    found = search(launch, with_filter=True, confidence=0.9)
+    assert (found.culprit, found.bug.summary) == ("0.24.0", "boom")
+    assert found.as_json()["launches"] < 45
+
+
+@pytest.mark.slow
+def test_a_failure_from_before_the_bug_was_known_counts_once_it_is(search, simulate_gpus):
+    def launch(name, _loads):
+        if name == "0.27.0" and not Path("passed").exists():
+            Path("passed").touch()
+            return Trial(name, TrialResult.CLEAN)
+        if name == "0.25.0":
+            others = [OtherFailure("boom", "boom")]
+            return Trial(
+                name, TrialResult.UNTESTABLE, "fails: boom", may_differ=True, others=others
+            )
+        return steady(name)
+
+    simulate_gpus(8)
+    for _ in range(2):  # and from the journal
+        assert search(launch, device="cuda", max_runs=8).counts("0.25.0") == (1, 1)
 
 
 def test_borrowed_runs_are_evidence_once_and_cost_nothing(search):

@@ -104,6 +104,16 @@ def test_what_only_a_used_server_shows_is_not_the_answer(worn_from):
     answer, trials = searched(KEEPING, 16, run)
     assert any(trial.hits and int(trial.candidate) < 12 for trial in trials)
     assert (answer.outcome, list(answer.suspects)) == ("found", [12])
+    assert len(trials) < 30
+
+
+def test_a_failure_in_ever_other_later_loads_is_set_aside_too():
+    draw = random.Random(0).random
+    answer, trials = searched(
+        KEEPING, 8, lambda i, load: shown_if(i >= 5 and load > 2 and draw() < 0.5), math.inf
+    )
+    assert any(trial.hits for trial in trials)
+    assert (answer.outcome, len(trials) < 60) == ("not-reproduced", True)
 
 
 def test_kept_servers_do_not_hide_that_the_good_end_fails():

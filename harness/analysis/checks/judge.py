@@ -136,7 +136,7 @@ def _judge_launch(
     verdict.ending = shutdown.ending_figures(run)
     verdict.vllm_version = run.version or None
     verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
-    verdict.evidence_notes += compile_notes(run)
+    verdict.evidence_notes += compile_notes(run) + requests.further_load_notes(run)
     add_hang(verdict, run)
     gpus.add_own_kernel(verdict, run)
     gpus.add_gpus(verdict, run)

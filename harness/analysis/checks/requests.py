@@ -297,6 +297,16 @@ def load_notes(run: RecordedRun) -> list[str]:
     return [problem.message for problem, fails in _strict_only(run) if not fails]
 
 
+def further_load_notes(run: RecordedRun) -> list[str]:
+    """Says that the scenario alone may not show what this server's recording does."""
+    if not (further := len(run.recording.all(EventKind.NEXT_LOAD))):
+        return []
+    return [
+        f"A search sent this server {1 + further} loads, the further ones with a cache_salt, "
+        "and all but the last had passed. The scenario, a bundle and the figures have only the first"
+    ]
+
+
 def _strict_only(run: RecordedRun) -> list[tuple[Problem, bool]]:
     """Returns what can fail only under --strict, each with whether it does in this run."""
     found = [*idle_engines(run), *((problem, True) for problem in refusals(run))]

@@ -13,8 +13,10 @@ from harness.core.verdict import LoadFigures
 
 
 def load_figures(run: RecordedRun) -> dict[int, LoadFigures]:
-    """Returns the figures of each pattern that ran to its end, by its index in the load."""
-    return {done.fields["pattern"]: _figures(run, done) for done in _finished(run)}
+    """Returns the figures of each of the scenario's patterns that ran to its end, by its index."""
+    further = run.recording.first(EventKind.NEXT_LOAD)
+    own = (done for done in _finished(run) if not further or done.time <= further.time)
+    return {done.fields["pattern"]: _figures(run, done) for done in own}
 
 
 def limit_problems(run: RecordedRun) -> Iterator[Problem]:

@@ -140,7 +140,10 @@ def _recorded_case(folder: Path, manifest: Manifest) -> Case:
         if not recording.first(EventKind.LOAD_DONE):
             started += 1
         keys["load"] = keys["load"][:started]
-    return Case("", Path(manifest["file"]), Scenario.model_validate(without_masks(keys)))
+    case = Case("", Path(manifest["file"]), Scenario.model_validate(without_masks(keys)))
+    sent = Recording(folder).all(EventKind.NEXT_LOAD) if (folder / EVENTS).exists() else []
+    further = (without_masks(keys | {"load": event.fields["load"]}) for event in sent)
+    return replace(case, further_loads=tuple(Scenario.model_validate(x).load for x in further))
 
 
 def unpack(file: Path, parent: Path) -> Path:

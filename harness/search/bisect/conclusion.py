@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from harness.scenario.settings import Settings
+from harness.search.belief import CandidateEvidence
 from harness.search.bisect.candidates import BisectOptions, Commit, Repository
 from harness.search.bisect.stage import StageResult
 from harness.search.strategy import SearchOutcome
@@ -89,13 +90,23 @@ class Conclusion:
     @cached_property
     def bug(self) -> Bug | None:
         """The bug as the nearest bad candidate showed it."""
-        shown = [trial for trial in self.runs if trial.bug]
-        nearest = [trial for trial in shown if trial.candidate == self.stage.bad_side]
-        return next((trial.bug for trial in nearest + shown), None)
+        nearest = [trial for trial in self._shown if trial.candidate == self.stage.bad_side]
+        return next((trial.bug for trial in nearest + self._shown), None)
 
     @property
     def first_bug(self) -> Bug | None:
-        return next((trial.bug for trial in self.runs if trial.bug), None)
+        return next((trial.bug for trial in self._shown), None)
+
+    @cached_property
+    def trusts_later_loads(self) -> bool:
+        stages = (CandidateEvidence(stage.names, self.runs) for stage in self.stages)
+        return all(evidence.trusts_later_loads for evidence in stages)
+
+    @property
+    def _shown(self) -> list[Trial]:
+        """The trials with the bug. Those that were set aside come last."""
+        shown = [trial for trial in self.runs if trial.bug]
+        return shown if self.trusts_later_loads else sorted(shown, key=lambda t: t.loads > 1)
 
     @property
     def chances(self) -> dict[str, float]:

@@ -9,7 +9,6 @@ from harness.core.recording.secrets import without_tokens
 from harness.core.text import counted, duration, percent_sure, shorten
 from harness.run.spec import RunSpec
 from harness.scenario.options import OPTIONS
-from harness.search.belief import CandidateEvidence
 from harness.search.bisect.candidates import target_of
 from harness.search.bisect.conclusion import Conclusion, PackageChange
 from harness.search.strategy import SearchOutcome
@@ -78,10 +77,10 @@ def warnings(found: Conclusion) -> Iterator[str]:
     """Yields what a reader must know before blaming the culprit."""
     if found.is_replay:
         yield "Nothing was run now: this is from an earlier search. `--fresh` starts anew."
-    if not CandidateEvidence(found.stage.names, found.runs).trusts_later_loads:
+    if not found.trusts_later_loads:
         yield (
             "Some candidates failed only on a server that had had earlier loads, so only each "
-            "server's first load decided. `--fresh-servers --fresh` searches without the others."
+            "server's first load decided. To search for that failure, make the load longer."
         )
     failures = sorted(failures_of_the_good(found), key=lambda x: x[2].startswith(IF_STRICT))
     for name, share, summary in failures[:_MOST_WARNED_OF]:

@@ -163,7 +163,11 @@ class Display:
         label = label if trial.is_run else "Not counted"
         took = f" in {duration(trial.seconds)}" if trial.has_run else ""
         if trial.loads > 1:
-            took += " on one server" if trial.result is TrialResult.CLEAN else ", by the last load"
+            took += (
+                " on one server"
+                if trial.result is TrialResult.CLEAN
+                else " on one server, at the end"
+            )
         reason = f": {shorten(' '.join(trial.reason.split()), 400)}" if trial.reason else ""
         progress(f"{label}: {short(trial.candidate)} {trial.result}{took}{reason}")
         for other in trial.others:
@@ -240,13 +244,14 @@ def search_candidates(
 
     `known_bad` lie beyond the bad end. Their runs tell how often the bug shows.
     """
-    evidence = CandidateEvidence([*names, *known_bad], trials.so_far)
 
     def note(trial: Trial) -> None:
-        evidence.add(trial)
         display.report(trial, count_runs(trials.so_far))
 
     while True:
+        evidence = CandidateEvidence([*names, *known_bad], trials.so_far)
+        if not evidence.trusts_later_loads:
+            trials.set_later_loads_aside()
         room = trials.room()
         strategy = replace(strategy, costs=trials.costs, most_loads=trials.most_loads(room))
         if isinstance(step := strategy.next_step(evidence), SearchAnswer):
