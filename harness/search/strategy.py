@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cache
 from operator import itemgetter
 from typing import NamedTuple, Self
 
@@ -280,6 +281,7 @@ def simulate(
         evidence.add(trials[-1])
 
 
+@cache
 def typical_cost(strategy: Strategy, count: int, rate: float) -> tuple[int, int]:
     """Returns the median numbers of runs and of builds to fetch, over simulated searches."""
     draw = random.Random(0).random

@@ -303,7 +303,7 @@ def further_load_notes(run: RecordedRun) -> list[str]:
         return []
     return [
         f"A search sent this server {1 + further} loads, the further ones with a cache_salt, "
-        "and all but the last had passed. The scenario, a bundle and the figures have only the first"
+        "and all but the last had passed. The scenario and a bundle have only the first"
     ]
 
 
