@@ -52,8 +52,8 @@ def report_night(options: Namespace, notifier: Notifier | None, is_shard: bool =
         recalled = filter(None, (recall(results, change) for change in alike))
         entry.culprit = max(recalled, key=lambda found: bool(found.first_bad), default=None)
     page = Page(news, project)
-    _write(news, page, project, out)  # before any search, in case the job is killed during one
     try:
+        _write(news, page, project, out)  # before any search, in case the job is killed during one
         if budget and news.groups:
             from harness.nightly.bisecting import Searcher  # slow to import
 

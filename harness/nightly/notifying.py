@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -39,6 +40,43 @@ class _Told(BaseModel):
     undelivered: list[str] = []  # the newest first
 
 
+class _Record:
+    """The locked file of what was told. Its errors, as of a full disk, stop no message."""
+
+    def __init__(self, file: Path) -> None:
+        self.error: OSError | None = None
+        self._file, self._lock = file, FileLock(file.with_name(f".{file.name}.lock"))
+
+    def __enter__(self) -> Self:
+        with self._noting_errors():
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def read(self) -> _Told | None:
+        try:
+            with self._noting_errors(), suppress(FileNotFoundError):
+                return _Told.model_validate_json(self._file.read_bytes())
+        except ValueError:
+            damaged = f"{self._file} is damaged, so the changes are those since last night"
+            progress(damaged, logging.WARNING)
+        return None
+
+    def write(self, told: _Told) -> None:
+        with self._noting_errors():
+            write_atomically(self._file, told.model_dump_json(indent=2))
+
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = self.error or error
+
+
 class Notifier:
     """Tells one address what has changed since its last message."""
 
@@ -55,7 +93,8 @@ class Notifier:
             logger.setLevel(logging.WARNING)
             logger.propagate = False
         # Without its pool of threads, which a fork would break. Its sockets have timeouts.
-        asset = apprise.AppriseAsset(async_mode=False, service_timeout=0)
+        # A redirect turns the POST into a GET, whose success would pass for a delivery.
+        asset = apprise.AppriseAsset(async_mode=False, service_timeout=0, http_redirects=False)
         self._apprise: Apprise = apprise.Apprise(asset=asset)
         is_valid = False
         with suppress(Exception):  # whatever a service's parser raises would quote it too
@@ -74,18 +113,15 @@ class Notifier:
 
     def tell(self, report: NightReport, results: Path, is_shard: bool = False) -> None:
         """Sends the changes, if there are any. A failure becomes one of the report's warnings."""
-        try:
-            results.mkdir(parents=True, exist_ok=True)
-            with FileLock(results / f".{_FILE}.lock"):
-                trouble = self._tell(report, results / _FILE, is_shard)
-        except OSError as error:
-            trouble = f"The record of messages cannot be kept, so one may be missing: {error}"
-        if trouble:
-            progress(trouble, logging.WARNING)
-            report.warnings.append(trouble)
+        with _Record(results / _FILE) as record:
+            trouble = self._tell(report, record, is_shard)
+        lost = f"The record of messages cannot be kept: {record.error}" if record.error else None
+        for warning in filter(None, (trouble, lost)):
+            progress(warning, logging.WARNING)
+            report.warnings.append(warning)
 
-    def _tell(self, report: NightReport, file: Path, is_shard: bool) -> str | None:
-        told = _read(file)
+    def _tell(self, report: NightReport, record: _Record, is_shard: bool) -> str | None:
+        told = record.read()
         if is_shard and any(run_problems(report.tonight)):
             progress("No message is sent before all shards have ended")
             # If last night's never did, waiting any longer would hide that for ever.
@@ -104,7 +140,7 @@ class Notifier:
         waiting = [*(f"From {day}: {line}" for line in lines), *told.undelivered]
         # Before it is sent, so that a job that is killed meanwhile loses nothing.
         after = _Told(night=started, conditions=conditions, undelivered=waiting)
-        write_atomically(file, after.model_dump_json(indent=2))
+        record.write(after)
         if not waiting:
             return None
         if cause := self._send(report, [*lines, *told.undelivered]):
@@ -113,7 +149,7 @@ class Notifier:
                 f"The message with {changes} was not delivered ({cause}). The next report retries"
             )
         progress(f"Sent a message with {counted(len(waiting), 'change')}")
-        write_atomically(file, after.model_copy(update={"undelivered": []}).model_dump_json())
+        record.write(after.model_copy(update={"undelivered": []}))
         return None
 
     def _send(self, report: NightReport, lines: list[str]) -> str | None:
@@ -136,16 +172,6 @@ class Notifier:
             return None
         status = re.search(r"error=(\d{3})\b", " ".join(log.message for log in result.logs()))
         return f"HTTP {status[1]}" if status else "the service did not answer, or refused it"
-
-
-def _read(file: Path) -> _Told | None:
-    try:
-        return _Told.model_validate_json(file.read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValueError:
-        progress(f"{file} is damaged, so the changes are those since last night", logging.WARNING)
-        return None
 
 
 def _night_before(report: NightReport) -> NightReport | None:

@@ -153,6 +153,26 @@ def test_a_failed_delivery_is_reported_keeps_the_verdict_and_is_sent_later(
     assert webhook.changes() == []
 
 
+def test_a_redirect_is_no_delivery(nights, told, webhook):
+    nights.add("0.20.0", FAILS)
+    webhook.status = 302
+    assert told() == []
+    webhook.status = 200
+    assert told() == ["From 2026-03-01 02"]
+
+
+@pytest.mark.parametrize("blocked", ["notified.json", ".notified.json.lock", "report/summary.md"])
+def test_a_file_that_cannot_be_written_holds_no_message_back(
+    nights, webhook, monkeypatch, capsys, blocked
+):
+    nights.add("0.20.0", FAILS)
+    (nights.results / blocked).mkdir(parents=True)
+    monkeypatch.setenv(VARIABLE, webhook.url)
+    assert main(["report", "--results", str(nights.results)]) != 0
+    assert webhook.changes()[0].startswith("New failure")
+    assert "Is a directory" in capsys.readouterr().err
+
+
 def test_a_logs_text_reaches_slack_as_text(nights, webhook, monkeypatch):
     notifier = Notifier("https://hooks.slack.com/services/T1/B2/c3")
     monkeypatch.setattr(type(notifier._apprise[0]), "webhook_url", webhook.address)
