@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from harness.analysis.reports.metric import Metric
+from harness.core.kinds import Kind
 from harness.core.text import counted, shorten
 from harness.core.verdict import Outcome
 from harness.nightly.changes import WINDOW, CaseChange, State, change_of
@@ -119,6 +120,10 @@ def report_of(
             report.changes.append(not_run(point, report.history))
     renamed = {other.case for change in report.changes for other in change.earlier}
     gone = list(no_longer_selected(report.history, tonight, cases | renamed))
+    unowned = cases_in_no_shard(tonight)
+    for change in gone:
+        if change.case in unowned:  # it is still selected, and its shard may be yet to come
+            change.is_red, change.reason = False, "selected, but in none of tonight's shards"
     order = list(State)
     report.changes += unattempted + gone
     report.changes.sort(key=lambda c: (order.index(c.state), not c.is_red, c.case))
@@ -136,7 +141,7 @@ def report_of(
             report.problems.append(split)
         else:
             report.warnings.append(split)
-    if unowned := cases_in_no_shard(tonight):
+    if unowned:
         report.problems.append(f"No shard had {shorten(', '.join(unowned), 200)}")
     if damaged := [run for night in earlier for run in night.runs if run.damage]:
         lost = counted(len(damaged), "earlier run")
@@ -275,8 +280,12 @@ def error_problems(points: Sequence[Point]) -> Iterator[str]:
     """Yields how many cases ended in an error. Only a later attempt makes up for one."""
     verdicts = [point.attempts[-1].verdict for point in points]
     unproven = sum(verdict.is_unproven for verdict in verdicts)
-    if errors := sum(verdict.outcome is Outcome.ERROR for verdict in verdicts) - unproven:
+    causes = (verdict.root_cause for verdict in verdicts if verdict.outcome is Outcome.ERROR)
+    stopped = [cause is not None and cause.kind is Kind.INTERRUPTED for cause in causes]
+    if errors := stopped.count(False) - unproven:
         yield f"{counted(errors, 'case')} ended in an error of the machine"
+    if any(stopped):
+        yield f"{counted(sum(stopped), 'case')} could not finish before the run was stopped"
     if unproven:
         yield f"{counted(unproven, 'case')} stayed unproven on a vLLM newer than those checked"
 

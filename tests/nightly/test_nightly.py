@@ -66,7 +66,10 @@ def test_a_cancelled_night_is_reported_and_is_not_green(bench):
         bench.wait_for_event("ready")
         job.terminate()
     assert job.returncode != 0
-    assert "stopped by SIGTERM" in (OUT / "summary.md").read_text()
+    summary = (OUT / "summary.md").read_text()
+    assert "stopped by SIGTERM" in summary
+    assert "1 case could not finish before the run was stopped" in summary
+    assert "error of the machine" not in summary
     assert bench.processes() == []
 
 

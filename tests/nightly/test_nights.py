@@ -93,6 +93,14 @@ def test_a_case_that_shards_left_to_each_other_is_missed(nights, report):
     assert (report().code, report().problems) == (3, ["No shard had c"])
 
 
+def test_a_failing_case_whose_shard_is_missing_is_not_gone(nights, report):
+    nights.add("0.20.0", Try("a", BOOM), B, night="1")
+    nights.add("0.20.0", B, shard=(2, 2), night="2", in_all_shards=["a", "b"])
+    found = report()
+    assert (found.code, found.states["a"]) == (3, "not-run")
+    assert "no longer selected" not in found.markdown
+
+
 def test_a_failing_case_cannot_vanish_quietly(nights, report):
     nights.add("0.20.0", Try("a", BOOM), B, night="1")
     nights.add("0.20.0", B)  # by hand
