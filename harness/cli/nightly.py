@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import tarfile
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -15,14 +16,13 @@ from pathlib import Path
 
 from harness.cli import common, machine, report, run
 from harness.cli.main import exit_code_of
-from harness.core.errors import UsageError
+from harness.core.errors import MachineError, UsageError
 from harness.core.lifetime import end_with_parent
 from harness.core.live_view import live_view
-from harness.core.text import counted, progress
-from harness.nightly.night_report import report_of
-from harness.nightly.nights import Night, as_nights
+from harness.core.text import counted, progress, shorten
 from harness.nightly.notifying import Notifier
 from harness.nightly.runs import Run, runs_in
+from harness.run.environment import masker_for
 from harness.run.interrupts import handling_signals, signals_interrupt
 from harness.run.placement import choose_device
 from harness.scenario.catalogue import select_cases
@@ -49,18 +49,16 @@ def nightly(options: Namespace) -> int:
     if options.dry_run:
         return _run(options)
 
+    _check_writable(options.out)
+    earlier = {one.folder for one in runs_in(settings.results)}
     steps = _Steps()
     with handling_signals(steps.cancel):
         steps.run(lambda: _with_text_output(machine.clean, options))
         ran = steps.cancelled or steps.run(lambda: _with_text_output(_run, options))
-        stored = runs_in(settings.results)
-        tonight = [one for one in stored if one.index.night == options.night]
-        if ran == 2 or not tonight:
+        tonight = [one for one in runs_in(settings.results) if one.index.night == options.night]
+        if ran == 2 or all(one.folder in earlier for one in tonight):
             progress("Nothing ran", logging.ERROR)
-            if notifier:
-                limit = report.slowdown_limit(options)
-                empty = report_of(Night([]), as_nights(stored), max_slowdown=limit)
-                notifier.tell(empty, settings.results)
+            report.report_no_run(options, notifier, steps.error)
             return ran or 3
         own = _of_the_report(options, may_search=not steps.cancelled)
         reported = steps.run(lambda: report.report_night(own, notifier, bool(settings.shard)))
@@ -94,6 +92,14 @@ def _complete(options: Namespace) -> None:
     if options.retries is None and "retries" not in (common.project().table or {}):
         options.retries = 1
     options.runs = []
+
+
+def _check_writable(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise UsageError(f"--out {out} cannot be written: {error.strerror}") from None
 
 
 def _run(options: Namespace) -> int:
@@ -131,6 +137,7 @@ class _Steps:
 
     def __init__(self) -> None:
         self.cancelled = 0  # the exit code for the signal, once there has been one
+        self.error: str | None = None  # what the last step raised, in one line
         self._child: multiprocessing.process.BaseProcess | None = None
 
     def cancel(self, number: int) -> None:
@@ -140,14 +147,21 @@ class _Steps:
 
     def run(self, step: Callable[[], int]) -> int:
         parent = os.getpid()
+        errors, to_parent = multiprocessing.Pipe(duplex=False)
 
         def interruptible() -> int:
             with signals_interrupt():
                 # Some runners cancel a job with SIGKILL to its top process alone.
                 end_with_parent(signal.SIGTERM)
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                with live_view():
-                    return step() if os.getppid() == parent else 3
+                try:
+                    with live_view():
+                        return step() if os.getppid() == parent else 3
+                except (UsageError, MachineError, OSError) as error:
+                    # Short enough for the pipe, which is read only after the child has ended.
+                    line = masker_for().text(str(error)).partition("\n")[0]
+                    to_parent.send(shorten(line, 500))
+                    raise
 
         child = multiprocessing.get_context("fork").Process(
             target=lambda: sys.exit(exit_code_of(interruptible))
@@ -160,6 +174,8 @@ class _Steps:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         child.join()
+        with errors, to_parent:
+            self.error = errors.recv() if errors.poll() else None
         assert child.exitcode is not None
         return child.exitcode if child.exitcode >= 0 else 128 - child.exitcode
 

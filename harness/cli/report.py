@@ -12,10 +12,10 @@ from harness.nightly.formats.machine import merged_junit, report_json
 from harness.nightly.formats.page import Page
 from harness.nightly.formats.summary import summary_markdown
 from harness.nightly.night_report import NightReport, report_of
-from harness.nightly.nights import night_in, tonight_and_before
+from harness.nightly.nights import Night, as_nights, night_in, tonight_and_before
 from harness.nightly.notifying import Notifier
 from harness.nightly.pruning import prune
-from harness.nightly.runs import is_run
+from harness.nightly.runs import is_run, runs_in
 from harness.nightly.slowdowns import SlowdownLimit
 from harness.run.interrupts import signals_interrupt
 from harness.scenario.project import Project
@@ -34,7 +34,7 @@ def check(options: Namespace) -> None:
     """Refuses options that cannot work. A night calls this before it takes any GPU."""
     _budget(options)
     _repo(options)
-    slowdown_limit(options)
+    _slowdown_limit(options)
     if options.night_id == "":
         raise UsageError("--night has an empty value")
     if is_run(results := common.settings(options).results):
@@ -46,7 +46,7 @@ def report_night(options: Namespace, notifier: Notifier | None, is_shard: bool =
     results, budget, repo = settings.results, _budget(options), _repo(options)
     out = out_folder(options.out or results / "report")
     nights = tonight_and_before(results, list(map(Path, options.runs)), options.night_id)
-    news = report_of(*nights, max_slowdown=slowdown_limit(options))
+    news = report_of(*nights, max_slowdown=_slowdown_limit(options))
     for entry in news.groups:
         alike = (change for change in entry.changes if change.state is entry.state)
         recalled = filter(None, (recall(results, change) for change in alike))
@@ -71,6 +71,18 @@ def report_night(options: Namespace, notifier: Notifier | None, is_shard: bool =
     return news.exit_code
 
 
+def report_no_run(options: Namespace, notifier: Notifier | None, cause: str | None) -> None:
+    """Reports on a night whose run never began. An earlier try with its id does not stand in."""
+    project, results = common.project(), common.settings(options).results
+    news = report_of(Night([]), as_nights(runs_in(results)), max_slowdown=_slowdown_limit(options))
+    if cause:
+        news.problems.append(f"The run could not start: {cause}")
+    if notifier:
+        notifier.tell(news, results)
+    _write(news, Page(news, project), project, options.out)
+    _show(news, project, options, options.out)
+
+
 def compare(options: Namespace) -> int:
     project = common.project()
     earlier, later = night_in(Path(options.earlier)), night_in(Path(options.later))
@@ -91,7 +103,7 @@ def _budget(options: Namespace) -> float | None:
         raise UsageError(f"--bisect: {error}") from None
 
 
-def slowdown_limit(options: Namespace) -> SlowdownLimit | None:
+def _slowdown_limit(options: Namespace) -> SlowdownLimit | None:
     return None if options.max_slowdown is None else SlowdownLimit.parse(options.max_slowdown)
 
 

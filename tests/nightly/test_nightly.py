@@ -39,7 +39,23 @@ def test_a_green_night_and_then_one_that_cannot_start_leaves_no_green_page(bench
         assert any(name.endswith("/case/ranks/rank1.log") for name in archive.getnames())
     assert (OUT / "report.html").exists()
     assert night(bench, "--tag", "nighty").wait() == 2
-    assert list(OUT.iterdir()) == []
+    assert "Red: nothing ran" in (OUT / "report.html").read_text()
+    assert "could not start: no case has the tag 'nighty'" in (OUT / "summary.md").read_text()
+    assert not (OUT / "recordings.tar.gz").exists()
+
+
+@pytest.mark.slow
+def test_a_rerun_that_cannot_start_does_not_show_the_first_tries_green(bench, monkeypatch):
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    bench.scenario()
+    assert night(bench, "--night=n").wait() == 0
+    monkeypatch.setattr("harness.cli.run.run", full_disk)
+    assert main(bench.command("nightly", "--night=n")[1:]) == 3
+    summary = (OUT / "summary.md").read_text()
+    assert summary.startswith("## Red: nothing ran")
+    assert "No space left on device" in summary
 
 
 @pytest.mark.slow
@@ -101,7 +117,9 @@ def test_three_nights_in_a_new_project_send_one_message(bench, webhook, monkeypa
     Path("scenarios/my_model.yaml").write_text("modle: a/b\n")
     monkeypatch.setenv(VARIABLE, webhook.url)
     assert main(bench.command("nightly")[1:]) == 2
-    assert webhook.changes() == ["Incomplete: `Nothing ran: there is no run`"]
+    nothing, cause = webhook.changes()
+    assert nothing == "Incomplete: `Nothing ran: there is no run`"
+    assert "could not start: scenarios/my_model.yaml:1: 'model' is missing" in cause
 
 
 @pytest.mark.slow
@@ -141,6 +159,7 @@ def test_a_dry_run_shows_the_nights_cases_and_writes_and_sends_nothing(
         ("--night a/b", "only letters"),
         ("--shard 1/2", "--shard needs --night"),
         ("--vllm 0.20.0 --vllm 0.21.0", "given twice"),
+        ("--out /proc/report", "cannot be written"),
     ],
 )
 def test_a_mistake_is_told_before_anything_runs(bench, capsys, arguments, cause):
