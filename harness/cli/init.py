@@ -201,13 +201,14 @@ def _add_table(outcome: _Outcome, project: Project, folder: Path, results: Path)
 
 
 def _ignore(outcome: _Outcome, root: Path, results: Path) -> None:
-    """Adds the results folder to .gitignore."""
-    if root not in results.parents:
-        return
-    file, name = root / ".gitignore", str(results.relative_to(root))
+    """Adds the folders of the results and of a night's report to .gitignore."""
+    file, names = root / ".gitignore", ["nightly-report"]
+    if root in results.parents:
+        names.append(str(results.relative_to(root)))
     lines = file.read_text("utf-8-sig", errors="replace").splitlines() if file.is_file() else []
-    if name not in (line.strip().removesuffix("/*").strip("/") for line in lines):
-        outcome.append(file, f"# Recordings of vllm-harness\n/{name}/\n")
+    ignored = {line.strip().removesuffix("/*").strip("/") for line in lines}
+    if missing := "".join(f"/{name}/\n" for name in names if name not in ignored):
+        outcome.append(file, f"# Recordings of vllm-harness\n{missing}")
 
 
 def changes_to_reach(folder: Path, start: Path) -> Iterator[str]:

@@ -28,7 +28,7 @@ def test_an_empty_folder_and_a_second_time(ask, capsys):
     first = contents()
     assert sorted(done.created) == sorted(first)
     assert first["pyproject.toml"] == TABLE.encode()
-    assert first[".gitignore"].endswith(b"\n/results/\n")
+    assert first[".gitignore"].endswith(b"\n/nightly-report/\n/results/\n")
     schema = first["scenarios/my_model.yaml"].splitlines()[0].partition(b"$schema=")[2].decode()
     assert first[f"scenarios/{schema}"] == (REPOSITORY / "scenarios" / schema).read_bytes()
     assert main(["init"]) == 0
@@ -63,7 +63,7 @@ def test_a_users_files_are_only_appended_to(ask):
     assert [name for name in own if not now[name].startswith(own[name].encode())] == []
     assert now["pyproject.toml"].count(b"\n") == now["pyproject.toml"].count(b"\r\n")
     assert table() == {"scenarios": ["scenarios"], "results": "vllm-results"}
-    assert now[".gitignore"].splitlines()[::3] == [b"*.pyc", b"/vllm-results/"]
+    assert now[".gitignore"].splitlines()[::4] == [b"*.pyc", b"/vllm-results/"]
 
 
 def test_another_tools_folder_is_left_to_it(ask):
