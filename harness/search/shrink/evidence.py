@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+from harness.core.verdict import Check
 from harness.search.belief import chance_of_missing
 from harness.search.trial import Trial, TrialResult
 
@@ -35,6 +36,8 @@ class StepEvidence:
 
     def add(self, launch: Trial) -> None:
         self.launches.append(launch)
+        if is_ambiguous(launch):
+            return
         for turn in _turns_of(launch):
             self._turns[turn.trial.candidate].append(turn)
         self._has_later_hit |= bool(launch.hits and launch.misses)
@@ -100,6 +103,11 @@ class StepEvidence:
         return [name for name in self._turns if self.has_shown(name)]
 
 
+def is_ambiguous(launch: Trial) -> bool:
+    """Returns whether the bug showed in the stop, which any of several loads may have caused."""
+    return bool(launch.loads > 1 and launch.bug and launch.bug.check == Check.SHUTDOWN)
+
+
 def _first_load(trial: Trial) -> Trial:
     if trial.loads == 1 or trial.result is TrialResult.CLEAN:
         return replace(trial, loads=1) if trial.loads > 1 else trial
@@ -111,8 +119,7 @@ def _turns_of(launch: Trial) -> Iterator[_Turn]:
     if launch.loads == 1 or (launch.result is TrialResult.CLEAN and len({*launch.names}) == 1):
         yield _Turn(launch, is_first=True)
         return
-    # If the bug showed in the stop, there are no misses, and any of the loads may have caused it.
-    names = launch.names[: launch.misses + launch.hits] if launch.misses else []
+    names = launch.names[: launch.misses + launch.hits]
     steps = [(name, len([*loads])) for name, loads in groupby(names)]
     for place, (name, loads) in enumerate(steps):
         is_hit = launch.hits and place == len(steps) - 1

@@ -12,6 +12,7 @@ from harness.core.text import counted, progress, shorten
 from harness.scenario.load import KEYS_BY_PATTERN, Load
 from harness.search.belief import MOST_LOADS, chance_of_missing
 from harness.search.shrink.cases import StepCases
+from harness.search.shrink.evidence import is_ambiguous
 from harness.search.shrink.oracle import Oracle, Question
 from harness.search.shrink.reduction import Reduction
 from harness.search.shrink.steps import ShrinkStep
@@ -105,7 +106,7 @@ class Launcher:
     def _was_in_vain(self, step: ShrinkStep) -> bool:
         """Returns whether a launch of the step told nothing, maybe because of further loads."""
         own = (x for x in self.oracle.evidence.launches if x.candidate == step.name)
-        return any(x.result is TrialResult.ERROR or (x.loads > 1 and not x.misses) for x in own)
+        return any(x.result is TrialResult.ERROR or is_ambiguous(x) for x in own)
 
     def _look_ahead(self, first: ShrinkStep, costs: Costs, room: int) -> list[ShrinkStep]:
         """Replays the search, and returns the steps that follow `first` if all are clean."""
