@@ -16,6 +16,7 @@ from harness.run.placement import backend_for, choose_device
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
 from harness.scenario.document import ScenarioError
+from harness.scenario.schema import Scenario
 from tests.support import events
 
 LISTING = """\
@@ -151,3 +152,10 @@ def test_vllm_is_not_blamed_when_its_supervisor_is_told_to_stop(bench):
         verdict = bench.run(load={"pattern": "soak", "duration": 60}).verdict
     assert verdict.outcome == "error"
     assert "ended from outside, by SIGTERM" in verdict.root_cause.message
+
+
+def test_a_job_has_time_for_a_searchs_further_loads():
+    soak = {"model": "any", "load": {"pattern": "soak", "duration": "10m"}}
+    scenario = Scenario.model_validate(soak)
+    longer = cluster.minutes_for(scenario, [scenario.load] * 3)
+    assert longer - cluster.minutes_for(scenario) == 3 * 10 + 30

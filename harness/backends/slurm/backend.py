@@ -3,7 +3,7 @@
 import json
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cached_property
@@ -28,6 +28,7 @@ from harness.core.plan import Allocation, Host
 from harness.core.target import Target
 from harness.core.text import counted
 from harness.scenario.cases import Case
+from harness.scenario.load import Load
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
 
@@ -68,7 +69,7 @@ class SlurmBackend(Backend):
             raise CannotRunHere(f"needs {share} {unit}, and a run takes {self.capacity()} at most")
         return share
 
-    def shape(self, scenario: Scenario) -> JobShape:
+    def shape(self, scenario: Scenario, further_loads: Sequence[list[Load]] = ()) -> JobShape:
         """Returns the nodes, GPUs, cores and time that a scenario's job asks for."""
         share_gpu = self.settings.share_gpu
         nodes = 1 if share_gpu else scenario.nodes
@@ -78,14 +79,14 @@ class SlurmBackend(Backend):
         # No more than its GPUs' part of a node, so that cores keep no other GPU idle.
         fair = min(m.cores * gpus // m.gpus if gpus else m.cores for m in fitting)
         cores = min(_CORES_FOR_THE_FRONT_END + _CORES_PER_RANK * ranks, max(1, fair))
-        minutes = cluster.minutes_for(scenario)
+        minutes = cluster.minutes_for(scenario, further_loads)
         minutes = min(minutes, self.cluster.longest_minutes or minutes)
         return JobShape(nodes, gpus, cores, minutes)
 
     @contextmanager
     def reserve(self, needs: CaseNeeds) -> Iterator[Reservation]:
         case, settings = needs.case, self.settings
-        shape = self.shape(case.scenario)
+        shape = self.shape(case.scenario, case.further_loads)
         if shape.gpus_per_node:
             _require_torch_for_gpus(needs.target)
         # Slurm chooses the GPUs, so one that has failed takes its node out of the run.

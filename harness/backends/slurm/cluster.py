@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from harness.core.debug import debug_command
 from harness.core.errors import MachineError, UsageError
+from harness.scenario.load import Load
 from harness.scenario.schema import Scenario
 
 _PATIENCE = 120.0
@@ -175,13 +176,16 @@ def partitions(options: Sequence[str]) -> list[str]:
     return named.split(",") if named else []
 
 
-def minutes_for(scenario: Scenario) -> int:
+def minutes_for(scenario: Scenario, further_loads: Sequence[list[Load]] = ()) -> int:
     """Returns a time limit so long that the case's own timeouts come first."""
     timeouts = scenario.timeouts
     loads = sum(load.timeout if load.command else load.duration or 0 for load in scenario.load)
     launch = timeouts.startup + timeouts.stall + timeouts.shutdown + loads + _LOAD_ALLOWANCE
     has_reference = bool(scenario.outputs and scenario.outputs.reference)
-    return math.ceil(launch * (1 + scenario.shutdown.restart + has_reference) / 60)
+    seconds = launch * (1 + scenario.shutdown.restart + has_reference)
+    if further_loads:  # a search sends only as many as take about as long as a few starts
+        seconds += sum(x.duration or 0 for load in further_loads for x in load) + _LOAD_ALLOWANCE
+    return math.ceil(seconds / 60)
 
 
 def sbatch_words(name: str, shape: JobShape, options: Sequence[str]) -> list[str]:

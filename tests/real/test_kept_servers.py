@@ -1,4 +1,4 @@
-"""A bisection that keeps its servers, with real vLLM on the CPU."""
+"""Searches that keep their servers, with real vLLM on the CPU."""
 
 import json
 import subprocess
@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.scenario.cases import load_cases
 from harness.scenario.settings import Settings
 from harness.search.runner import resolve_target
-from tests.support import COMMAND
+from tests.support import COMMAND, events
 
 pytestmark = pytest.mark.real_vllm
 
@@ -22,7 +23,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 class Worker(CPUWorker):
     def execute_model(self, scheduler_output, *args, **kwargs):
         for request in scheduler_output.scheduled_new_reqs:
-            if len(request.prompt_token_ids) == {tokens}:
+            if len(request.prompt_token_ids) >= {tokens}:
                 print("prefill from token", request.num_computed_tokens, flush=True)
                 if not request.num_computed_tokens and random.SystemRandom().random() < {rate}:
                     raise RuntimeError("planted in an uncached prefill")
@@ -30,14 +31,14 @@ class Worker(CPUWorker):
 """
 
 
-def candidate(folder, rate):
+def candidate(folder, rate, tokens=PROMPT_TOKENS):
     """Returns the real vLLM under another name, with a worker that fails at this rate."""
     target, _ = resolve_target(Settings(vllm="community-cpu:0.19.1", device="cpu", runtime="local"))
     subprocess.run([target.python, "-m", "venv", "--without-pip", folder], check=True)
     real = next(Path(target.python).parents[1].glob("lib/python*/site-packages"))
     own = next(folder.glob("lib/python*/site-packages"))
     (own / "real.pth").write_text(f"import site; site.addsitedir({str(real)!r})\n")
-    (own / "planted.py").write_text(WORKER.format(tokens=PROMPT_TOKENS, rate=rate))
+    (own / "planted.py").write_text(WORKER.format(tokens=tokens, rate=rate))
     script = folder / "bin/vllm"
     main = "from vllm.entrypoints.cli.main import main\nif __name__ == '__main__': main()"
     script.write_text(f"#!{folder}/bin/python\n{main}\n")
@@ -77,3 +78,13 @@ def test_a_flaky_fault_in_prefill_takes_fewer_than_half_as_many_launches_as_runs
     assert "planted in an uncached prefill" in found["error"]["summary"]
     assert prefills(tmp_path / "results") == [0] * found["runs"]
     assert 2 * found["launches"] < found["runs"]
+
+
+def test_a_load_is_shrunk_on_kept_servers_and_shown_on_a_fresh_one(tmp_path):
+    vllm = candidate(tmp_path / "a", 1, tokens=19)
+    found = command(tmp_path, LOAD | {"prompt_tokens": 64}, "shrink", "--vllm", vllm)
+    print(found)
+    assert found["outcome"] == "smallest"
+    assert load_cases(Path(found["file"]))[0].scenario.load[0].prompt_tokens[1] == 32
+    assert found["launches"] < found["runs"]
+    assert events(Path(found["recording"]), "next-load") == []
