@@ -240,7 +240,11 @@ def test_a_long_log_is_read_once_and_not_kept(followed, monkeypatch):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(gzip.compress(b"a\n", mtime=0), "packed"), ("a\n".encode("utf-16"), "not UTF-8"), (None, "a folder")],
+    [
+        (gzip.compress(b"a\n", mtime=0), "packed"),
+        ("a\n".encode("utf-16"), "not UTF-8"),
+        (None, "a folder"),
+    ],
 )
 def test_what_cannot_be_followed(tmp_path, capsys, content, words):
     if content:

@@ -75,7 +75,7 @@ def test_every_planned_command_resolves_to_what_its_scenario_asks_for(
     huge = [Gpu(n, f"GPU-{n}", "huge", 192 << 30, "580", "10.0") for n in range(8)]
     monkeypatch.setattr(gpus, "visible_gpus", lambda: huge)
     monkeypatch.setattr(gpus, "driver_cuda", lambda: 13000)
-    monkeypatch.setattr(hub, "download", lambda model, *_: write_model(model.name, tmp_path))
+    monkeypatch.setattr(hub, "download", lambda model, *_, **__: write_model(model.name, tmp_path))
     # DeepEP cannot be built here, and the configuration does not import it.
     monkeypatch.setattr(requirements, "require_packages", lambda *_: None)
     options = {"vllm": release, "device": "cuda", "runtime": "local", "additions": ["ray"]}
