@@ -26,6 +26,7 @@ def search(folder: Path, culprit: int, witness: Witness, start: float, *flags: s
     command = [sys.executable, "-c", MAIN, "bisect", "case", "--device", "cuda", "--json"]
     command += ["--versions", ",".join(targets), "--fresh", *flags]
     env = os.environ | {"PYTHONPATH": str(REPOSITORY), "VLLM_HARNESS_LEASES": f"{folder}/leases"}
+    env["VLLM_HARNESS_CACHE"] = str(folder / "cache")
     began = time.monotonic()
     found = json.loads(subprocess.run(command, cwd=folder, env=env, capture_output=True).stdout)
     seconds = time.monotonic() - began

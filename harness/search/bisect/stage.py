@@ -90,6 +90,7 @@ class BuildTrials(Trials):
         """Fetches and runs several candidates at once. Only the bad end says what the bug is."""
         self._prefetcher.stop()
         cache.release_all()
+        self._limit_cache()  # or each child would measure it anew
         planned = [
             (names[index], index == len(names) - 1, partial(self._fetch, names[index], loads))
             for index, loads in steps
@@ -99,10 +100,13 @@ class BuildTrials(Trials):
     def _fetch(self, name: str, loads: int) -> Callable[[BugFilter], Trial]:
         cache.release_all()
         run = self._subject.prepare(name, self._settings_for(name), loads)
+        self._limit_cache()
+        return run
+
+    def _limit_cache(self) -> None:
         if not self._options.no_install and evictable() != self._cached:
             keep_under(self._settings.cache_limit)
             self._cached = evictable()
-        return run
 
     def _prefetch(self, names: Sequence[str]) -> None:
         if self._options.no_install or self._subject.is_timed:
