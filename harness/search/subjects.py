@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Protocol
 
 from harness.analysis.reports.attempt import Attempt
@@ -127,8 +128,8 @@ def _with_loads(trial: Trial, recording: Recording) -> Trial:
     ready, further = recording.first(EventKind.READY), recording.all(EventKind.NEXT_LOAD)
     ends = [event.time for event in further]
     ends += [event.time for event in recording.all(EventKind.LOAD_DONE)]
-    seconds = round((ends[-1] - ready.time) / len(ends), 6) if ready and ends else 0.0
     whole = [round(end - start, 6) for start, end in pairwise([ready.time, *ends])] if ready else []
+    seconds = round(fmean(whole), 6) if whole else 0.0
     return replace(trial, loads=1 + len(further), load_seconds=seconds, whole_loads=whole)
 
 
