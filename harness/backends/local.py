@@ -161,7 +161,8 @@ class _LocalChannel:
     async def destroy(self) -> str:
         self.end_input()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), 1)
+            async with asyncio.timeout(1):
+                await self._process.wait()
         if self._process.returncode is None:
             self._process.kill()
             await_end([self._process.pid])

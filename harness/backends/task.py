@@ -43,7 +43,8 @@ class Task:
             private_folders={},
             private_files={},
         )
-        await asyncio.wait_for(self._ended.wait(), seconds)
+        async with asyncio.timeout(seconds):
+            await self._ended.wait()
         if self._code is None:
             raise MachineError(f"the command did not run to its end: {self._trouble}")
         return self._code

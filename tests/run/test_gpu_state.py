@@ -1,3 +1,4 @@
+import asyncio
 import inspect
 import os
 import re
@@ -18,6 +19,7 @@ from harness.backends.host.gpus import visible_gpus
 from harness.backends.slurm.cluster import excluding
 from harness.core.compat import gpu_faults
 from harness.core.errors import MachineError
+from harness.run.evidence.gpu_monitor import GpuMonitor
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
 from tests.support import REPOSITORY, cause, events, judge_again
@@ -162,3 +164,22 @@ def test_a_result_from_simulated_gpus_says_so(bench):
         command, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}, capture_output=True, text=True
     )
     assert (done.returncode, "stand-in: device: simulated GPUs" in done.stdout) == (0, True), done
+
+
+@pytest.mark.parametrize("turns", range(5))
+def test_the_monitor_stops_when_a_signal_comes_just_as_the_server_is_ready(turns):
+    async def stops():
+        monitor = GpuMonitor(None, [])
+        monitor.poll = lambda: asyncio.sleep(0)
+        polling = asyncio.create_task(monitor._keep_polling())
+        await asyncio.sleep(0.01)
+        monitor.note_ready()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        polling.cancel()
+        for _ in range(20):
+            await asyncio.sleep(0)
+        has_stopped, monitor.poll = polling.cancelled(), None
+        return has_stopped
+
+    assert asyncio.run(stops())

@@ -210,7 +210,8 @@ class StepChannel:
 
     async def _drain(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._stdout.read(), 3 * _EXIT_PATIENCE)
+            async with asyncio.timeout(3 * _EXIT_PATIENCE):
+                await self._stdout.read()
 
 
 async def _end(srun: Process) -> None:
@@ -218,7 +219,8 @@ async def _end(srun: Process) -> None:
         with suppress(TimeoutError, ProcessLookupError):
             if means:
                 means()
-            await asyncio.wait_for(srun.wait(), _EXIT_PATIENCE)
+            async with asyncio.timeout(_EXIT_PATIENCE):
+                await srun.wait()
             return
 
 

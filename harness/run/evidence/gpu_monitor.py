@@ -123,7 +123,8 @@ class GpuMonitor:
             while True:
                 with suppress(TimeoutError):
                     wake = asyncio.Event() if self._knows_processes else self._ready
-                    await asyncio.wait_for(wake.wait(), _INTERVAL)
+                    async with asyncio.timeout(_INTERVAL):
+                        await wake.wait()
                 await self.poll()
 
     async def _keep_reading_xids(self, own: GpuWatch) -> None:
