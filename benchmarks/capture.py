@@ -18,7 +18,7 @@ from harness.analysis.logs.rules import built_in_rules
 from harness.backends.host.ports import free_block
 from harness.backends.local import LocalRuntime
 from harness.core.kinds import Kind
-from harness.core.plan import NodeNeeds, NodePlan, Plan
+from harness.core.plan import NodeNeeds, NodePlan, Plan, Readiness, Service
 from harness.core.recording.secrets import Masker
 from harness.core.recording.writer import Recorder
 from harness.core.topology import Topology
@@ -98,9 +98,8 @@ async def capture(command: list[str], folder: Path) -> tuple[float, float, float
 
 def deployment_of(command: list[str], folder: Path) -> Deployment:
     node = NodePlan(NodeNeeds("writer", sys.executable), command, {}, {})
-    plan = Plan(
-        [node], "eager", free_block(), "writer", [], "", None, False, False, SIGTERM, False, [], []
-    )
+    service = Service([node], free_block(), Readiness.OUTPUT, SIGTERM, signals_group=False)
+    plan = Plan([service], "eager", "writer", [], "", None, False, False, False, False, [], [])
     detector = Detector(Roster(Topology()), built_in_rules())
     return Deployment(plan, detector, LocalRuntime(), Recorder(folder, Masker(SECRETS)))
 

@@ -106,7 +106,9 @@ class Plan:
     model_folder: str
     api_key: str | None
     can_pin_engine: bool
+    can_salt: bool  # whether a request can stay clear of the prefix cache
     checks_drafts: bool
+    sends_probes: bool  # to compare outputs under load with the idle server's
     overrides: list[str]  # what differs from the scenario, for people
     stand_ins: list[str]  # what only imitates the scenario, such as a shared GPU
 

@@ -132,6 +132,21 @@ class OutputFigures:
     largest_difference: float = 0.0  # between log-probabilities
 
 
+@dataclass(kw_only=True)
+class UnderLoadFigures:
+    """How close the probes' outputs under load were to the idle server's."""
+
+    probes: int
+    cached: int  # of those
+    tokens: int  # that were compared
+    near_ties: int
+    largest_difference: float  # between log-probabilities
+    spread: float  # the same, for two requests at a time on the idle server
+    tolerance: float  # as widened for that spread
+    most_in_flight: int
+    preemptions: int | None  # meanwhile
+
+
 @dataclass
 class StackGroup:
     """Processes whose main threads stand in the same place."""
@@ -212,6 +227,7 @@ class Verdict:
     notes: list[Failure] = field(default_factory=list)
     load: list[LoadFigures] = field(default_factory=list)
     outputs: OutputFigures | None = None
+    under_load: UnderLoadFigures | None = None
     ending: Ending | None = None
     kernel: Kernel | None = None
     hang: Hang | None = None

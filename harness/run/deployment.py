@@ -25,6 +25,7 @@ from harness.core.gpus import Gpu
 from harness.core.kinds import Kind
 from harness.core.plan import Plan, Service
 from harness.core.recording.format import (
+    Event,
     EventKind,
     ExitFields,
     Fields,
@@ -106,7 +107,7 @@ class Deployment:
 
     def record(
         self, kind: TypedKind[Keywords, Fields], /, *_: Keywords.args, **fields: Keywords.kwargs
-    ) -> None:
+    ) -> Event[Fields]:
         """Writes an event to the recording, and passes it to the detector."""
         self.analysis.add(event := self.recorder.event(kind, *_, **fields))
         if is_verbose() and event.kind != EventKind.REQUEST:  # a load can have millions
@@ -115,6 +116,7 @@ class Deployment:
         if name in (EventKind.EXTERNAL_CLIENT, EventKind.REQUEST, EventKind.PATTERN_DONE):
             self.is_lent = name == EventKind.EXTERNAL_CLIENT
         self.answered += name == EventKind.REQUEST and fields.get("stage") == "load"
+        return event
 
     def now(self) -> float:
         return self.recorder.now()

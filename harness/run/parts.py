@@ -69,6 +69,9 @@ def _reference(case: Case, reference: str) -> ExtraLaunch:
     else:
         vllm = reference
     changes["load"] = [Load(requests=1, prompt_tokens=(2, 2), output_tokens=(2, 2))]
+    if scenario.outputs:
+        outputs = scenario.outputs.model_copy(update={"under_load": "off"})
+        case = replace(case, scenario=scenario.model_copy(update={"outputs": outputs}))
     return ExtraLaunch(_with_plain_end(case, REFERENCE, **changes), vllm)
 
 

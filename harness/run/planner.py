@@ -111,7 +111,10 @@ def make_plan(
         model_folder=model.folder,
         api_key=api_key_for(scenario, host_variables),
         can_pin_engine=topology.dp > 1 and has(target.version, Feature.DP_RANK_HEADER),
+        can_salt=has(target.version, Feature.CACHE_SALT),
         checks_drafts=model.must_accept_drafts,
+        sends_probes=bool(scenario.outputs and scenario.outputs.under_load != "off")
+        and not (model.dummy_weights or flags.get("load-format") == "dummy"),
         overrides=overrides,
         stand_ins=stand_ins,
     )

@@ -45,7 +45,7 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         )
     if reference == EAGER and mode == "eager":
         raise CannotRunHere("its reference is eager mode, in which it would run here itself")
-    if reference and model.has_dummy_weights:
+    if (reference or scenario.fails_under_load) and model.has_dummy_weights:
         raise CannotRunHere(f"{model.name} has dummy weights, so no outputs can be compared")
     features = {key for load in scenario.load for kind in load.mix for key in kind.features}
     if features and (model.has_dummy_weights or scenario.flags.get("load-format") == "dummy"):
@@ -63,12 +63,15 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
         raise CannotRunHere(f"vLLM {version} has no CUDA graphs with {backend}; use `mode: eager`")
     topology, is_served = scenario.parallel.topology, scenario.entrypoint == "serve"
     nodes = node_count(scenario, node_per_rank)
+    has_one_rank = any(load.pattern == "one_rank" for load in scenario.load)
+    probes_engines = scenario.fails_under_load and topology.dp > 1
     needed = {
         Feature.DATA_PARALLEL: topology.dp > 1,
         Feature.EXPERT_PARALLEL: topology.ep,
         Feature.GRAPHS_WITH_DP: topology.dp > 1 and mode != "eager",
         Feature.GRAPH_MODES: mode in GRAPH_MODES,
-        Feature.DP_RANK_HEADER: is_served and any(x.pattern == "one_rank" for x in scenario.load),
+        Feature.DP_RANK_HEADER: is_served and (has_one_rank or probes_engines),
+        Feature.CACHE_SALT: scenario.fails_under_load,
         Feature.HEADLESS_DP: nodes > 1,
         Feature.NODE_RANKS: engines_span_nodes(topology, nodes),
     }

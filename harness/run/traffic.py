@@ -29,6 +29,7 @@ from harness.core.recording.format import (
     EventKind,
     Manifest,
     PatternCounts,
+    RequestEvent,
     RequestLabels,
 )
 from harness.core.response import Response, has_tokens_without_text, lacks_tokens, may_have_text
@@ -45,7 +46,9 @@ from harness.run.load.patterns import (
     predictable,
     with_token_lists,
 )
+from harness.run.load.probes import Probe, Probes
 from harness.run.load.sender import cancel, send_batch
+from harness.run.probing import Prober
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
 from harness.scenario.mix import controls_of
@@ -80,6 +83,7 @@ class Traffic:
         self._blank_tokens = self._failed = self.corrupted = 0
         self._has_text = False
         self._last_progress = 0.0
+        self._prober: Prober | None = None
         self._counters = Counters(client, _COUNTER_PATIENCE)
         self.pins = engines_to_pin(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
 
@@ -87,7 +91,9 @@ class Traffic:
         """Gives the traffic of a further load on the same server."""
         scenario = self._case.scenario
         case = replace(self._case, scenario=scenario.model_copy(update={"load": load}))
-        return Traffic(self._deployment, self._client, case, self._earlier + len(scenario.load))
+        later = Traffic(self._deployment, self._client, case, self._earlier + len(scenario.load))
+        later._prober = self._prober
+        return later
 
     @property
     def url(self) -> str:
@@ -115,10 +121,13 @@ class Traffic:
 
     async def send_load(self) -> bool:
         loads, budget = self._case.scenario.load, self._case.load_seconds
-        began = self._deployment.now()
+        if not await self._probe_idle_server():
+            return False
+        began, share = self._deployment.now(), 0.5 if self._prober else 1  # it is sent twice
         for index, load in enumerate(loads):
-            if budget and index and self._deployment.now() - began > budget:
+            if budget and index and self._deployment.now() - began > budget * share:
                 self._deployment.record(EventKind.LOAD_CUT, patterns=index)
+                loads = loads[:index]
                 break
             if len(loads) > 1 and not budget:
                 progress(f"  load {index + 1} of {len(loads)}: {load.pattern}")
@@ -130,6 +139,8 @@ class Traffic:
             self.in_flight = 0
         # After the load, so that whatever it has corrupted shows, and its figures stay its own.
         if not (await self._ask_for_outputs() and await self._control()):
+            return False
+        if not await self._probe_under(loads):
             return False
         if not self._has_text and self._blank_tokens >= _FEW_TOKENS:
             self._to_recount = self._to_recount or self._blank
@@ -169,6 +180,26 @@ class Traffic:
     async def _ask_for_outputs(self) -> bool:
         outputs = self._case.scenario.outputs
         return await self._send_all(for_outputs(outputs, self.pins) if outputs else [])
+
+    async def _probe_idle_server(self) -> bool:
+        """Gets the probes' right answers, before any load can have corrupted the server."""
+        outputs, plan = self._case.scenario.outputs, self._deployment.plan
+        if self._prober or not (outputs and plan.sends_probes):
+            return True
+        probes = Probes(outputs, self.pins, await self._client.longest_context(), plan.can_salt)
+        self._prober = Prober(self._deployment, self._client, probes, outputs.tolerance)
+        return await self._prober.when_idle(self._answer_to)
+
+    async def _probe_under(self, loads: Sequence[Load]) -> bool:
+        """Sends each of the harness's own patterns again, with probes among its requests."""
+        for index, load in enumerate(loads):
+            if not self._prober or load.command or load in loads[:index]:
+                continue
+            context, self._sent = await self._context(index, load), 0
+            work = self._prober.within(self._answer_to, load, context, self._earlier + index)
+            if not await (work if load.stream else self._watched(work)):
+                return False
+        return True
 
     async def _control(self) -> bool:
         """Sends the control requests, which show that each feature in the mix takes effect."""
@@ -238,20 +269,28 @@ class Traffic:
         return context_of(self._case, index, self._deployment.plan.can_pin_engine, context)
 
     async def _send(self, request: Request, **labels: Unpack[RequestLabels]) -> bool:
+        return await self._answer_to(request, **labels) is not None
+
+    async def _answer_to(
+        self, request: Request, /, **labels: Unpack[RequestLabels]
+    ) -> RequestEvent | None:
+        """Sends a request and records it. Gives its event, or None if the run may not go on."""
         number, self._sent = self._sent, self._sent + 1
         result = await self._complete(request)
         self._tokens += result.tokens or result.chunks
         if request.mix is not None:
             labels["mix"] = request.mix
         labels["number"], fields = number, result.fields
-        self._deployment.record(EventKind.REQUEST, **labels, engine=request.engine, **fields)
+        event = self._deployment.record(
+            EventKind.REQUEST, **labels, engine=request.engine, **fields
+        )
         self._failed += result.error is not None
         if labels["stage"] == "load" and request.stream:
             self._has_text |= may_have_text(fields)
             if not (self._has_text or result.error or result.hung_up):
                 self._blank_tokens += result.tokens or 0
                 self._blank = [*self._blank, request][:_MOST_RECOUNTS]
-        return self._may_go_on(result)
+        return event if self._may_go_on(result) else None
 
     async def _complete(self, request: Request) -> Response:
         names = self._deployment.plan.model_names
@@ -274,7 +313,7 @@ class Traffic:
 
     def _salted(self, request: Request) -> Request:
         """Keeps an earlier load's prompts from the prefix cache, which would skip their prefill."""
-        if not self._earlier:
+        if not self._earlier or isinstance(request, Probe):
             return request
         salt = digest([request.body.get("cache_salt"), self._earlier])
         return replace(request, body=request.body | {"cache_salt": salt})
@@ -290,7 +329,12 @@ class Traffic:
         before, of_engines = await self._counters.settled_total(), await self._tokens_of_engines()
         earlier = await self._counters.responses()
         began, self._most_running = self._deployment.now(), 0
-        code = await command.run(env, recorder.folder / f"load{index}.log", recorder.masker)
+        work = command.run(env, recorder.folder / f"load{index}.log", recorder.masker)
+        if self._prober and self._case.scenario.fails_under_load:
+            code, own = await self._prober.beside(self._answer_to, work, self._earlier + index)
+            before, of_engines = before + own, {}  # the probes' tokens are not the command's
+        else:
+            code = await work
         seconds = self._deployment.now() - began
         counted = await self._gain(None, before, expected=1 if code == 0 else 0)
         counted |= await self._shares(of_engines, counted["tokens"])

@@ -290,7 +290,9 @@ def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
     """Refuses a comparison that cannot fail, or cannot pass."""
     reference = scenario.outputs and scenario.outputs.reference
     path = ("outputs", "reference")
-    if scenario.outputs and not reference and scenario.outputs.tolerance != Outputs().tolerance:
+    under_load = scenario.outputs.under_load if scenario.outputs else "off"
+    is_compared = reference or (under_load != "off" and scenario.entrypoint == "serve")
+    if scenario.outputs and not is_compared and scenario.outputs.tolerance != Outputs().tolerance:
         yield ("outputs", "tolerance"), "outputs.tolerance needs a `reference`; add one"
     if reference == ONE_RANK and scenario.parallel.topology.world_size == 1:
         yield path, "outputs.reference: this case has one rank itself; choose another reference"
@@ -301,6 +303,13 @@ def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
     is_dummy = scenario.model.has_dummy_weights or scenario.flags.get("load-format") == "dummy"
     if reference and is_dummy:
         yield path, "outputs.reference: dummy weights make all outputs alike; use a real model"
+    path = ("outputs", "under_load")
+    if under_load == "fail" and is_dummy:
+        yield path, "outputs.under_load: dummy weights make all outputs alike; use a real model"
+    if under_load == "fail" and scenario.entrypoint != "serve":
+        yield path, "outputs.under_load needs a server; remove it"
+    if under_load == "fail" and scenario.shutdown.when == "startup":
+        yield path, "outputs.under_load: a server that is stopped during startup gets no load"
 
 
 def _env(scenario: Scenario) -> Iterator[_Conflict]:

@@ -116,6 +116,7 @@ DESCRIPTIONS = {
         "prompts": "Your own texts.",
         "padding": "Words put before each prompt, for bugs of long contexts.",
         "tokens": "Generated for each prompt.",
+        "under_load": "What a difference from the idle server's answers is; off sends no probes.",
     },
     "Shutdown": {
         "signal": "By default, the one that suits this version of vLLM.",
@@ -191,6 +192,7 @@ _SHORT_FORMS: dict[tuple[str, str], Callable[[_Schema], _Schema]] = {
     ("Scenario", "script"): lambda form: _either(_TEXT, form),
     ("Scenario", "load"): _one_or_list,
     ("Scenario", "outputs"): lambda form: _either({"type": "boolean"}, form),
+    ("Outputs", "under_load"): lambda form: _either({"type": "boolean"}, form),
     ("Scenario", "known_failure"): _one_or_list,
     ("RequestKind", "prompt"): _one_or_list,
     ("RequestKind", "tools"): _tools,

@@ -166,6 +166,11 @@ class Scenario(Section):
         return "ray" in map(self.flags.get, backends)
 
     @property
+    def fails_under_load(self) -> bool:
+        """Whether a difference in the outputs under load is a failure, and not only a note."""
+        return self.outputs is not None and self.outputs.under_load == "fail"
+
+    @property
     def secret_names(self) -> list[str]:
         return names_in([self.args, self.env])
 

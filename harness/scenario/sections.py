@@ -199,6 +199,12 @@ def _reference(value: Any) -> Any:
         raise ValueError(f"{value!r} is no reference; {choices}") from None
 
 
+def _under_load(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "fail" if value else "off"
+    return value
+
+
 class Outputs(Section):
     """The `outputs` section: prompts whose answers are checked, and what to compare them with."""
 
@@ -209,6 +215,7 @@ class Outputs(Section):
     ] = _PROMPTS
     padding: Annotated[int, Field(strict=True, ge=0, le=1_000_000)] = 0
     tokens: Annotated[int, Field(strict=True, ge=1, le=1024)] = 32
+    under_load: Annotated[Literal["fail", "note", "off"], BeforeValidator(_under_load)] = "note"
 
     @model_validator(mode="before")
     @classmethod

@@ -12,11 +12,13 @@ from harness.analysis.checks import (
     crashes,
     gpus,
     known,
+    nonsense,
     outputs,
     requests,
     shutdown,
     speed,
     startup,
+    under_load,
 )
 from harness.analysis.checks.causes import independent_causes
 from harness.analysis.checks.conclusion import conclude
@@ -27,6 +29,7 @@ from harness.analysis.checks.stacks import add_hang, compile_notes
 from harness.analysis.checks.starvation import blame_starvation
 from harness.analysis.logs.rules import RuleBook
 from harness.core.kinds import Kind
+from harness.core.logprobs import has_nan, steps_of
 from harness.core.recording.format import (
     COMBINED_LOG,
     FIRST_TRY,
@@ -57,7 +60,9 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     requests.strict_problems: BY_TIME,
     speed.limit_problems: BY_TIME,
     outputs.logprob_problems: BY_TIME,
+    nonsense.nonsense_problems: BY_TIME,
     outputs.reference_problems: BY_TIME,
+    under_load.under_load_problems: BY_TIME,
     shutdown.leftover_problems: BY_TIME,
 }
 
@@ -111,7 +116,7 @@ def _judge_launch(
 
     run = RecordedRun(recording, rules, reference)
     problems, known_findings = _set_aside_known_findings(_run_checks(run), run)
-    unproven = [problem for problem in problems if problem.kind is Kind.UNPROVEN]
+    unproven = [p for p in problems if p.kind is Kind.UNPROVEN or p.is_unchecked]
     problems = [problem for problem in problems if problem not in unproven]
     remarks = crashes.remarks(run)
     causes = _faults(run, has_problems=bool(problems or unproven))
@@ -133,6 +138,8 @@ def _judge_launch(
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
     verdict.load = list(speed.load_figures(run).values())
     verdict.outputs = outputs.output_figures(run)
+    verdict.under_load = under_load.under_load_figures(run)
+    verdict.evidence_notes += under_load.under_load_notes(run)
     verdict.ending = shutdown.ending_figures(run)
     verdict.vllm_version = run.version or None
     verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
@@ -311,6 +318,7 @@ def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
         other_failures=part.other_failures + earlier,
         load=own.load,
         outputs=own.outputs,
+        under_load=own.under_load,
         ending=own.ending,
         known_findings=own.known_findings,
         stand_ins=own.stand_ins,
@@ -338,11 +346,13 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
     if output_keys := keys.get("outputs"):
         due = len(output_keys["prompts"]) * run.topology.dp
         given = outputs.answers_in(recording)
-        sound = sum(bool(outputs.steps_of(a)) and not outputs.has_nan(a) for a in given)
+        sound = sum(bool(steps_of(a)) and not has_nan(a) for a in given)
         if sound < due:
             yield f"{due - sound} of {due} outputs"
         if output_keys.get("reference") and not (is_done and sound):
             yield "the comparison with the reference"
+        if output_keys.get("under_load") == "fail" and not is_done:
+            yield "outputs under load"
     failed = {r.fields["stage"] for r in recording.all(EventKind.REQUEST) if r.fields["error"]}
     if controls_of(run.loads) and ("control" in failed or not is_done):
         yield "the effect of adapters and pictures"

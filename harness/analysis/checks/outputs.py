@@ -4,12 +4,12 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypedDict, cast
 
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
+from harness.core.logprobs import Step, has_nan, lead, match, steps_of
 from harness.core.recording.format import EventKind, RequestEvent
 from harness.core.recording.reader import Recording
 from harness.core.response import IMPOSSIBLE
@@ -22,14 +22,6 @@ _ROUNDING = 0.05
 _CLEARLY_LIKELIER = 0.25  # more than a step of bfloat16 for logits below 64
 # Flags and their values with which a greedy request may get another token than the likeliest.
 _STEERS_SAMPLING = re.compile(r"logits.processors|watermark|diffusion|typical|synthetic|relaxed")
-
-
-class Step(TypedDict):
-    """A token's `LogprobFields` as numbers, which they are unless the answer `has_nan`."""
-
-    chosen: str
-    logprob: float
-    top: dict[str, float]
 
 
 def answers_in(recording: Recording) -> list[RequestEvent]:
@@ -52,21 +44,29 @@ def logprob_problems(run: RecordedRun) -> Iterator[Problem]:
         if asked != due:
             message = f"only {asked} of {due} outputs are on record"
             yield Problem(Kind.REQUEST_FAILED, run.load_done, message)
+    requests = [r for r in run.recording.all(EventKind.REQUEST) if not r.fields["error"]]
+    probes, controls = (
+        [request for request in requests if request.fields["stage"] in stages]
+        for stages in (("idle", "probe"), ("control",))
+    )
+    # What is wrong with every answer is wrong with the probes too.
+    yield from [*_unsound(run, answers)] or _unsound(run, probes)
+    yield from _impossible_numbers(run, [answer for answer in controls if not has_nan(answer)])
+    negative = [r for r in run.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
+    if negative and has_a_sampler(run):
+        message = f"token ids are negative (such answers: {len(negative)})"
+        yield Problem(Kind.WRONG_OUTPUT, negative[0].time, message)
+
+
+def _unsound(run: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
+    short = [answer for answer in answers if len(steps_of(answer)) != answer.fields["tokens"]]
     if broken := [answer for answer in answers if has_nan(answer)]:
         message = f"log-probabilities are NaN; in {_some_of(broken, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, broken[0].time, message)
-    elif short := [
-        answer for answer in answers if len(steps_of(answer)) != answer.fields["tokens"]
-    ]:
+    elif short:
         message = f"log-probabilities are missing; in {_some_of(short, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, short[0].time, message)
-    controls = [r for r in run.recording.all(EventKind.REQUEST) if r.fields["stage"] == "control"]
-    for some in (answers, controls):
-        yield from _impossible_numbers(run, [answer for answer in some if not has_nan(answer)])
-    negative = [r for r in run.recording.all(EventKind.REQUEST) if _has_negative_ids(r)]
-    if negative and _has_a_sampler(run):
-        message = f"token ids are negative (such answers: {len(negative)})"
-        yield Problem(Kind.WRONG_OUTPUT, negative[0].time, message)
+    yield from _impossible_numbers(run, [answer for answer in answers if not has_nan(answer)])
 
 
 def _has_negative_ids(answer: RequestEvent) -> bool:
@@ -74,13 +74,13 @@ def _has_negative_ids(answer: RequestEvent) -> bool:
     return is_listed or bool(answer.fields.get("negative_ids"))
 
 
-def _has_a_sampler(run: RecordedRun) -> bool:
+def has_a_sampler(run: RecordedRun) -> bool:
     """Whether tokens were really sampled. On simulated GPUs the sampler computes nothing."""
     return not any("simulated GPUs" in stand_in for stand_in in run.manifest["stand_ins"])
 
 
 def _impossible_numbers(run: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
-    if not _has_a_sampler(run):
+    if not has_a_sampler(run):
         return
     flags = {canonical_flag(name): value for name, value in run.scenario_keys["args"].items()}
     are_logits = str(flags.get("logprobs-mode")).endswith("logits")
@@ -96,7 +96,7 @@ def _impossible_numbers(run: RecordedRun, answers: Sequence[RequestEvent]) -> It
     if _STEERS_SAMPLING.search(str(flags)):
         return
     greedy = (a for p, a in enumerate(answers) if a.fields.get("is_greedy") and p not in flaws)
-    if wrong := [a for a in greedy if any(_lead(s) < -_CLEARLY_LIKELIER for s in steps_of(a))]:
+    if wrong := [a for a in greedy if any(lead(s) < -_CLEARLY_LIKELIER for s in steps_of(a))]:
         message = f"a greedy token is not the likeliest; in {_some_of(wrong, answers)}"
         yield Problem(Kind.WRONG_OUTPUT, wrong[0].time, message)
 
@@ -148,22 +148,18 @@ def compare(run: RecordedRun, reference: Recording) -> OutputComparison:
     expected = {answer.fields["prompt"]: answer for answer in reversed(answers_in(reference))}
     answers, flaws, is_telling = answers_in(run.recording), [], False
     for answer in (answer for answer in answers if not has_nan(answer)):
-        pairs = zip(steps_of(answer), steps_of(expected[answer.fields["prompt"]]), strict=False)
-        for position, (ours, theirs) in enumerate(pairs, 1):
-            difference = _difference(ours, theirs)
-            figures.tokens += 1
-            figures.largest_difference = round(max(figures.largest_difference, difference), 5)
-            is_telling |= _lead(theirs) > tolerance
-            if difference > tolerance:
-                flaws.append((answer, f"token {position} {_describe(ours, theirs, difference)}"))
-                break
-            if ours["chosen"] != theirs["chosen"]:  # from here on they continue different texts
-                figures.near_ties += 1
-                break
-        else:
-            is_same_vllm = keys["reference"] in (ONE_RANK, EAGER)
-            if flaw := _other_text(answer, expected[answer.fields["prompt"]], is_same_vllm):
-                flaws.append((answer, flaw))
+        theirs = expected[answer.fields["prompt"]]
+        found = match(steps_of(answer), steps_of(theirs), lambda _: tolerance)
+        largest = max(figures.largest_difference, found.largest_difference)
+        figures.largest_difference = round(largest, 5)
+        figures.tokens += found.tokens
+        figures.near_ties += found.has_near_tie
+        is_telling |= found.is_telling
+        flaw = found.flaw
+        if not (flaw or found.has_near_tie):
+            flaw = _other_text(answer, theirs, keys["reference"] in (ONE_RANK, EAGER))
+        if flaw:
+            flaws.append((answer, flaw))
     # Without a token to compare, every answer has failed already.
     if figures.tokens and not (flaws or is_telling):  # its second choice would never be refused
         message = "the reference is sure of no token, so nothing could fail; lower the tolerance"
@@ -192,56 +188,12 @@ def _other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool) ->
 
 def largest_difference(one: RequestEvent, other: RequestEvent) -> float:
     """Returns the largest gap in log-probability, up to where two answers' tokens differ."""
-    largest = 0.0
-    for ours, theirs in zip(steps_of(one), steps_of(other), strict=False):
-        largest = max(largest, _difference(ours, theirs))
-        if ours["chosen"] != theirs["chosen"]:
-            break
-    return largest
-
-
-def _difference(ours: Step, theirs: Step) -> float:
-    """Returns the gap in log-probability between two steps.
-
-    Where the tokens differ, each side must have found the other's almost as likely.
-    """
-    return float(
-        max(
-            abs(ours["logprob"] - theirs["logprob"]),
-            ours["logprob"] - _at_most(ours, theirs["chosen"]),
-            theirs["logprob"] - _at_most(theirs, ours["chosen"]),
-        )
-    )
-
-
-def _at_most(step: Step, token: str) -> float:
-    """Returns a bound on a token's log-probability: if unlisted, that of the last one listed."""
-    listed = {**step["top"], step["chosen"]: step["logprob"]}
-    return float(listed.get(token, min(listed.values())))
-
-
-def _lead(step: Step) -> float:
-    """Returns by how much the chosen token is likelier than the next."""
-    others = [logprob for token, logprob in step["top"].items() if token != step["chosen"]]
-    return float(step["logprob"] - max(others, default=step["logprob"]))
-
-
-def _describe(ours: Step, theirs: Step, difference: float) -> str:
-    mine, other = (str(step["chosen"]).removeprefix("token_id:") for step in (ours, theirs))
-    choice = "is the same" if mine == other else f"has the id {mine}, not {other}"
-    return f"{choice}, with log-probabilities {difference:.2f} apart"
-
-
-def steps_of(answer: RequestEvent) -> list[Step]:
-    return cast("list[Step]", answer.fields.get("logprobs") or [])
-
-
-def has_nan(answer: RequestEvent) -> bool:
-    return any(None in (step["logprob"], *step["top"].values()) for step in steps_of(answer))
+    return match(steps_of(one), steps_of(other), lambda _: math.inf).largest_difference
 
 
 def _some_of(some: Sequence[RequestEvent], answers: Sequence[RequestEvent]) -> str:
     first, has_engines = some[0], any(answer.fields["engine"] for answer in answers)
     engine = f" on DP engine {first.fields['engine']}" if has_engines else ""
     prompt = first.fields["prompt"] + 1
-    return f"{len(some)} of {len(answers)} answers, first for prompt {prompt}{engine}"
+    when = " under load" if first.fields["stage"] == "probe" else ""
+    return f"{len(some)} of {len(answers)} answers, first for prompt {prompt}{engine}{when}"

@@ -30,6 +30,7 @@ class Problem:
     is_relayed: bool = False  # it repeats an error whose own lines would say more
     is_fatal: bool = False  # the server cannot have survived it
     is_machine: bool = False
+    is_unchecked: bool = False  # a check could not fail; any failure that did show comes first
     follows_a_death: bool = False  # of a peer, whose memory it may have touched
     last_error: "Problem | None" = None  # of a death: an error just before, which may be its cause
     check: Check | None = None  # the status it counts towards; by default, as judge.CHECKS says

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.analysis.checks.answers import BROKEN_OFF
 from harness.analysis.checks.crashes import has_crashed
-from harness.analysis.checks.outputs import has_nan, largest_difference, steps_of
+from harness.analysis.checks.outputs import largest_difference
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
 from harness.core.compat.markers import (
@@ -15,6 +15,7 @@ from harness.core.compat.markers import (
     GENERATED_TOKENS_METRIC,
 )
 from harness.core.kinds import Kind
+from harness.core.logprobs import has_nan, steps_of
 from harness.core.recording.format import (
     AnswerFields,
     Event,

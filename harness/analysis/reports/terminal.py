@@ -30,6 +30,7 @@ from harness.core.verdict import (
     LoadFigures,
     Outcome,
     StackGroup,
+    UnderLoadFigures,
     Verdict,
 )
 from harness.scenario.writing import as_yaml
@@ -92,6 +93,8 @@ def _details(attempt: Attempt) -> Iterator[str]:
         compared = f"{counted(outputs.tokens, 'token')} compared with {outputs.reference}"
         ties, most = counted(outputs.near_ties, "near-tie"), outputs.largest_difference
         yield row("outputs", f"{compared}, {ties}, log-probabilities up to {most:.3f} apart")
+    if verdict.under_load:
+        yield row("probes", _probes(verdict.under_load))
     if verdict.ending:
         yield row("ending", _ending(verdict.ending))
     if target := manifest.get("target"):
@@ -113,6 +116,17 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield from (row("next", step) for step in verdict.next_steps)
     if attempt.folder and target:
         yield from _logs(attempt.folder / (verdict.part or ""), cause)
+
+
+def _probes(figures: UnderLoadFigures) -> str:
+    busy = f"up to {counted(figures.most_in_flight, 'request')} in flight"
+    if figures.preemptions is not None:
+        busy += f" and {counted(figures.preemptions, 'preemption')}"
+    return (
+        f"{figures.probes} ({figures.cached} cached) with {busy}: "
+        f"{counted(figures.tokens, 'token')} compared with the idle server's, log-probabilities "
+        f"up to {figures.largest_difference:.3f} apart (the tolerance is {figures.tolerance:.3g})"
+    )
 
 
 def _ending(end: Ending) -> str:

@@ -41,6 +41,7 @@ GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
 DRAFTED_TOKENS_METRIC = "vllm:spec_decode_num_draft_tokens_total"
 ACCEPTED_TOKENS_METRIC = "vllm:spec_decode_num_accepted_tokens_total"
 RUNNING_REQUESTS_METRIC = "vllm:num_requests_running"
+PREEMPTIONS_METRIC = "vllm:num_preemptions_total"
 FINISHED_REQUESTS_METRIC = "vllm:request_success_total"  # by `finished_reason`, also `error`
 CORRUPTED_REQUESTS = "vllm:corrupted_requests_total"  # only with VLLM_COMPUTE_NANS_IN_LOGITS
 HTTP_RESPONSES = "http_requests_total"  # prometheus-fastapi-instrumentator's, from vLLM 0.8.3

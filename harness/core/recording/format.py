@@ -372,8 +372,9 @@ class AnswerFields(TypedDict):
 
 
 RequestStage = Literal[
-    "startup", "load", "outputs", "control", "speculation", "recount", "stress", "placeholder"
-]
+    "startup", "load", "outputs", "control", "speculation", "recount", "stress", "placeholder",
+    "idle", "probe", "rerun",  # a probe before the load, one within it, and the load around those
+]  # fmt: skip
 
 
 class RequestLabels(TypedDict, total=False):
@@ -388,6 +389,10 @@ class RequestLabels(TypedDict, total=False):
     control: int  # for controls, which of the load's
     has_input: bool  # for controls, whether it has the adapter or picture under test
     turn: int  # for controls, which round; there is one for each DP engine
+    round: int  # for probes, how often their pattern, or the idle server, has had probes before
+    is_cached: bool  # for probes, whether the prefix cache has seen the prompt
+    marker: str  # for long probes, the number that the prompt asks to recall
+    in_flight: int  # for probes beside a command, the requests that vLLM was running
 
 
 class RequestFields(RequestLabels, AnswerFields):
@@ -418,6 +423,14 @@ class PatternDoneFields(PatternCounts):
 
     pattern: int  # its place in the scenario's `load`
     seconds: float  # that it took
+
+
+class ProbedFields(TypedDict):
+    """The end of one round of a pattern with probes."""
+
+    pattern: int  # its place in the scenario's `load`
+    round: int  # counted from 0
+    preemptions: int | None  # meanwhile, by vLLM's count; None without the metric
 
 
 class LoadCutFields(TypedDict):
@@ -649,6 +662,7 @@ class EventKind:
     PATTERN_DONE = TypedKind(
         "pattern-done", PatternDoneFields
     )  # one entry of the scenario's `load`
+    PROBED = TypedKind("probed", ProbedFields)  # a pattern has been sent again, with probes
     NEXT_LOAD = TypedKind("next-load", NextLoadFields)
     LOAD_CUT = TypedKind("load-cut", LoadCutFields)  # an exploration's time ran out
     LOAD_DONE = TypedKind("load-done", LoadDoneFields)  # the load and its checks are over

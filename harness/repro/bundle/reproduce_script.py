@@ -20,6 +20,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 CASE: dict[str, Any] = {}
@@ -28,6 +29,7 @@ HERE = Path(__file__).resolve().parent
 NOT_UP = "the server did not come up"
 has_shown = threading.Event()
 troubles: list[str] = []
+answers: list[Any] = []  # to probes
 
 
 def launch(node: dict[str, Any], values: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -77,7 +79,7 @@ def wait_until_up(port: int, processes: list[subprocess.Popen[bytes]]) -> None:
 
 
 def send(port: int, request: dict[str, Any], slots: threading.Semaphore) -> None:
-    body, chunks = request["body"], 0
+    body, chunks, events = request["body"], 0, list[bytes]()
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     try:
         with contextlib.closing(connect(port)) as connection:
@@ -88,13 +90,42 @@ def send(port: int, request: dict[str, Any], slots: threading.Semaphore) -> None
                         raise OSError(f"HTTP {response.status}: {line[:300]!r}")
                     chunks += line.startswith(b"data:")
                     if chunks == request.get("hang_up_after") or line.startswith(b"data: [DONE]"):
+                        answers.extend([answer_to(request, events)] if "probe" in request else [])
                         return
+                    events += [line[5:]] if line.startswith(b"data:") else []
         if body["stream"] or response.status != 200:
             raise OSError("the answer was cut off")
     except (OSError, http.client.HTTPException) as error:
         troubles.append(f"a request failed: {error}")
     finally:
         slots.release()
+
+
+def answer_to(request: dict[str, Any], events: list[bytes]) -> Any:
+    choices = [choice for event in events for choice in json.loads(event)["choices"]]
+    steps = [
+        {"chosen": token, "logprob": given["token_logprobs"][n], "top": given["top_logprobs"][n]}
+        for given in filter(None, (choice.get("logprobs") for choice in choices))
+        for n, token in enumerate(given["tokens"])
+    ]
+    said = {"logprobs": steps, "text": "".join(choice["text"] for choice in choices)}
+    known = {"engine": request.get("engine"), "error": None}
+    return SimpleNamespace(fields={**request["probe"], **known, **said})
+
+
+def check_probes() -> None:
+    """Compares the answers under load with those that the idle server gave."""
+    sys.path.insert(0, str(HERE))
+    from harness.core.logprobs import has_nan
+    from harness.core.probe_comparison import ProbeComparison
+
+    compared = ProbeComparison(answers, CASE["tolerance"])
+    for first, *_ in compared.repeated:
+        print(f"{first.what}: {first.how}")
+    if compared.repeated or any(map(has_nan, answers)):
+        has_shown.set()
+    elif not any(found.is_telling for found in compared.matches):
+        troubles.append("no answer under load could be compared with the idle server's")
 
 
 def send_batch(port: int, batch: dict[str, Any]) -> None:
@@ -125,6 +156,8 @@ def serve(port: int, processes: list[subprocess.Popen[bytes]]) -> None:
     wait_until_up(port, processes)
     for batch in json.loads((HERE / "requests.json").read_text()):
         send_batch(port, batch)
+    if CASE["tolerance"] and not troubles:
+        check_probes()
     if not (troubles or has_shown.is_set()):
         for process in processes:
             stop = os.killpg if CASE["stop"]["to"] == "group" else os.kill
@@ -167,7 +200,9 @@ def main() -> int:
         return 1
     print(f"\nFAILED: {troubles[0]}" if troubles else "\nNothing went wrong.")
     print(f"The report has: {CASE['reported']}")
-    is_other = CASE["error"] or (NOT_UP in troubles) != (CASE["phase"] == "startup")
+    is_other = (
+        CASE["error"] or CASE["tolerance"] or (NOT_UP in troubles) != (CASE["phase"] == "startup")
+    )
     return 0 if not troubles else 125 if is_other else 1
 
 

@@ -1,17 +1,23 @@
 """The files that reproduce a recording without the harness: a script, and what it reads."""
 
+import inspect
 import pprint
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from harness.analysis.checks.under_load import pattern_with_wrong_outputs
 from harness.analysis.reports.failures import summary
 from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.core import logprobs, probe_comparison
 from harness.core.compat.flags import render_flags
 from harness.core.compat.versions import Feature, has
+from harness.core.kinds import Kind
 from harness.core.recording.format import EventKind, NodeFields
 from harness.core.recording.reader import Recording
 from harness.core.recording.redaction import PLACEHOLDER
@@ -20,6 +26,7 @@ from harness.core.verdict import Check, Failure, Status
 from harness.repro.replay.source import Replay
 from harness.run import commands, offline_job
 from harness.run.load import patterns
+from harness.run.load.probes import Probe, Probes
 from harness.scenario.load import Limits
 from harness.scenario.requests import Batch, Request
 from harness.targets.models import context_for
@@ -45,7 +52,7 @@ class Standalone:
     def case(self) -> dict[str, Any]:
         """Returns the value of `CASE` in the script."""
         scenario = self.replay.case.scenario
-        timeouts, cause = scenario.timeouts, self.replay.root_cause
+        timeouts, cause, outputs = scenario.timeouts, self.replay.root_cause, scenario.outputs
         waits = [event.fields["seconds"] for event in self.recording.all(EventKind.PATTERN_DONE)]
         return {
             "reported": cause and summary(cause),
@@ -54,6 +61,7 @@ class Standalone:
             "model": self._model(),
             "nodes": [self._node(node) for node in self.replay.manifest["nodes"]],
             "api_key": _ANY_KEY,
+            "tolerance": outputs.tolerance if outputs and self._is_wrong_under_load else None,
             "stop": self._stop() if scenario.entrypoint == "serve" else None,
             "timeouts": {
                 "startup": timeouts.startup,
@@ -78,6 +86,9 @@ class Standalone:
 
     def programs(self) -> dict[str, str]:
         """Returns the Python files that the script starts, by name."""
+        if self._is_wrong_under_load:
+            files = (Path(inspect.getfile(module)) for module in (logprobs, probe_comparison))
+            return {file.name: _without_package(file.read_text()) for file in files}
         is_offline = self.replay.case.scenario.entrypoint == "offline"
         return {"offline.py": commands.DRIVER.read_text()} if is_offline else {}
 
@@ -89,13 +100,25 @@ class Standalone:
             "kill or freeze a rank": scenario.fault,
             "stop the server under load or during startup": scenario.shutdown.when != "idle",
             "start the server a second time": scenario.shutdown.restart,
-            "check outputs": scenario.outputs or any(load.mix for load in scenario.load),
+            "check outputs": not self._is_wrong_under_load
+            and (scenario.outputs or any(load.mix for load in scenario.load)),
             "check speed": any(load.limits != Limits() for load in scenario.load),
             "set up a container": self.replay.manifest["runtime"] == "docker",
             "look for what outlives the server": self.replay.verdict.checks[Check.SHUTDOWN]
             is Status.FAILED,
         }
         yield from filter(left_out.get, left_out)
+
+    @cached_property
+    def _is_wrong_under_load(self) -> bool:
+        """Whether probes showed the reported failure, within a pattern that the script can send."""
+        cause, loads = self.replay.root_cause, self.replay.case.scenario.load
+        if not (cause and cause.kind is Kind.WRONG_OUTPUT and "under load" in cause.message):
+            return False
+        probes = (r for r in self.recording.all(EventKind.REQUEST) if r.fields["stage"] == "probe")
+        with_nan = next((r.fields["pattern"] for r in probes if logprobs.has_nan(r)), None)
+        found = {pattern_with_wrong_outputs(self.recording), with_nan}
+        return any(index in found and not load.command for index, load in enumerate(loads))
 
     def _model(self) -> str:
         is_tiny = self.replay.case.scenario.model.is_tiny
@@ -156,11 +179,22 @@ class Standalone:
         yield Batch([patterns.probe(scenario.load, pin) for pin in pins])
         asked = scenario.flags.get("max-model-len")
         context = asked if type(asked) is int else context_for(case)
+        probes = None
+        if scenario.outputs and any(event.fields["stage"] == "idle" for event in answered):
+            probes = Probes(scenario.outputs, pins, context, has(version, Feature.CACHE_SALT))
+            yield from (batch for pin in dict.fromkeys(pins) for batch in probes.when_idle(pin))
+        sent = Counter((event.fields["stage"], event.fields.get("pattern")) for event in answered)
+        rounds = Counter(event.fields["pattern"] for event in self.recording.all(EventKind.PROBED))
+        again: list[Iterator[Batch]] = []
         for index, load in enumerate(scenario.load):
-            sent = sum(event.fields.get("pattern") == index for event in answered)
-            for batch in patterns.batches(load, patterns.context_of(case, index, can_pin, context)):
-                most = sent + load.concurrency if batch.duration else None  # a soak has no end
-                yield Batch(islice(batch.requests, most), batch.concurrency)
+            own = patterns.context_of(case, index, can_pin, context)
+            most = sent["load", index] + load.concurrency
+            yield from _bounded(patterns.batches(load, own), most)
+            if probes and not load.command:  # one more round than was finished
+                mixed = (probes.mixed_into(load, own, index, n) for n in range(rounds[index] + 1))
+                most = sent["rerun", index] + sent["probe", index] + load.concurrency
+                again += [_bounded(batches, most) for batches in mixed]
+        yield from chain(*again)
 
     def _batch(self, batch: Batch) -> dict[str, Any]:
         words = self.replay.manifest["nodes"][0]["command"]
@@ -168,10 +202,26 @@ class Standalone:
 
         def request(one: Request) -> dict[str, Any]:
             body = one.body | {"model": one.model or served, "stream": one.stream}
-            when = {"engine": one.engine, "at": one.at or None, "hang_up_after": one.hang_up_after}
+            when: dict[str, Any] = {
+                "engine": one.engine,
+                "at": one.at or None,
+                "hang_up_after": one.hang_up_after,
+            }
+            when |= {"probe": one.labels} if isinstance(one, Probe) else {}
             return {"body": body} | {key: value for key, value in when.items() if value is not None}
 
         return {"concurrency": batch.concurrency, "requests": [*map(request, batch.requests)]}
+
+
+def _bounded(batches: Iterable[Batch], most: int) -> Iterator[Batch]:
+    """Gives an end to the batches that only a time would end."""
+    for batch in batches:
+        yield Batch(islice(batch.requests, most if batch.duration else None), batch.concurrency)
+
+
+def _without_package(source: str) -> str:
+    """Makes a file import its neighbours in the bundle."""
+    return re.sub(r"from harness\.core\.(?=logprobs|probe_comparison)", "from ", source)
 
 
 def error_patterns(cause: Failure) -> list[str]:
@@ -192,4 +242,6 @@ def error_patterns(cause: Failure) -> list[str]:
 def script_for(case: dict[str, Any]) -> str:
     """Returns the text of reproduce.py with `case` filled in."""
     literal = pprint.pformat(case, width=100, compact=True, sort_dicts=False)
-    return _TEMPLATE.read_text().replace(_BLANK, _BLANK.removesuffix("{}") + literal)
+    return _without_package(_TEMPLATE.read_text()).replace(
+        _BLANK, _BLANK.removesuffix("{}") + literal
+    )

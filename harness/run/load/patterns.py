@@ -89,16 +89,25 @@ def for_outputs(
     outputs: Outputs, engines: Sequence[int | None]
 ) -> list[tuple[Request, RequestLabels]]:
     """Makes a request for every prompt and engine, each with the labels that its event gets."""
-    padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))
     return [
         (
             Request(body, engine=engine, wants_logprobs=True, keeps_answer=True),
             {"stage": "outputs", "prompt": index, "is_greedy": True},
         )
-        for index, prompt in enumerate(outputs.prompts)
-        for body in [_body(padding + prompt, outputs.tokens) | _FOR_OUTPUTS]
+        for index, prompt in enumerate(padded(outputs))
+        for body in [greedy_body(prompt, outputs.tokens)]
         for engine in engines
     ]
+
+
+def padded(outputs: Outputs) -> list[str]:
+    padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))
+    return [padding + prompt for prompt in outputs.prompts]
+
+
+def greedy_body(prompt: str, tokens: int) -> dict[str, Any]:
+    """Makes the body of a request whose tokens and log-probabilities can be compared."""
+    return _body(prompt, tokens) | _FOR_OUTPUTS
 
 
 def batches(load: Load, context: PatternContext) -> Iterator[Batch]:

@@ -15,6 +15,7 @@ from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.metric import OF_A_LOAD, Metric
 from harness.core.compat.choices import Choices, choices_in
 from harness.core.errors import CannotRunHere
+from harness.core.logprobs import has_nan, steps_of
 from harness.core.recording.format import EventKind
 from harness.core.recording.reader import Recording
 from harness.core.verdict import (
@@ -73,7 +74,7 @@ def measured(case: Case, device: str, tiny: bool) -> MeasuredCase:
         outputs = outputs.model_copy(update={"reference": None})
     changes = {
         "load": [load.model_copy(update={"seed": None}) for _, load in loads],
-        "outputs": outputs or (None if why_not else Outputs()),
+        "outputs": outputs or (None if why_not else Outputs(under_load="off")),
     }
     derived = replace(case, scenario=scenario.model_copy(update=changes))
     return MeasuredCase(derived, [origin for origin, _ in loads], why_not)
@@ -175,9 +176,9 @@ def read_launch(
 def _has_answered(recording: Recording) -> bool:
     """Returns whether every prompt has a sound answer, even if the launch failed otherwise."""
     keys, answers = recording.manifest["scenario"].get("outputs"), outputs.answers_in(recording)
-    sound = {a.fields["prompt"] for a in answers if outputs.steps_of(a) and not outputs.has_nan(a)}
+    sound = {a.fields["prompt"] for a in answers if steps_of(a) and not has_nan(a)}
     is_whole = len(sound) == len(keys["prompts"]) if keys else False
-    return is_whole and not any(map(outputs.has_nan, answers))
+    return is_whole and not any(map(has_nan, answers))
 
 
 def _figures(recording: Recording, verdict: Verdict, plan: MeasuredCase) -> dict[Metric, float]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate, count
 from pathlib import Path
 
+from harness.analysis.checks.under_load import pattern_with_wrong_outputs
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.failures import summary
 from harness.analysis.reports.terminal import headline
@@ -90,8 +91,17 @@ class ExploredServer:
             pattern = next((bisect_right(self._ends, line.time) for line in lines), pattern)
         if self._recording.first(EventKind.LOAD_DONE):
             pattern = min(pattern, len(self._ends) - 1)
+        if failure.kind is Kind.WRONG_OUTPUT:
+            probed = pattern_with_wrong_outputs(self._recording)
+            pattern = pattern if probed is None else probed
+        elif not self._recording.first(EventKind.LOAD_DONE):  # it may have failed among probes
+            pattern = self._last_probed(pattern)
         end = self._sequence_of(pattern) + 1
         return [self.drawn[start:end] for start in sorted({end - 1, max(0, end - 2), 0})[::-1]]
+
+    def _last_probed(self, otherwise: int) -> int:
+        sent = (request.fields for request in reversed(self._recording.all(EventKind.REQUEST)))
+        return next((r["pattern"] for r in sent if r["stage"] in ("probe", "rerun")), otherwise)
 
     def _sequence_of(self, pattern: int) -> int:
         return bisect_right([*accumulate(map(len, self.drawn))], pattern)
