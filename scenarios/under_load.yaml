@@ -18,8 +18,7 @@ variants:
   experts:
     description: Tokens of many requests are routed to the experts of two engines.
     model: ibm-granite/granite-3.1-1b-a400m-instruct
-    stand_in: null
+    stand_in: tiny-moe
     parallel: {dp: 2, ep: true}
-    requires: {device: cuda}
 tags: [nightly]
 requires: {gpu_memory: 8GB}

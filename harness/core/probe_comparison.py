@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 _MARGIN = 2  # times the healthy spread
 _WIDEST_SPREAD = 2  # times the scenario's tolerance; more is not taken for rounding
 _GROSS = 4  # times the tolerance; a smaller difference may belong to one prompt's rounding
-_LEAK = "a request under load got another request's content"
-_LOOP = "outputs under load repeat themselves, as the idle server's do not"
-DIFFERENCE = "outputs under load differ from the idle server's"
+_LOOPS_BY_CHANCE = 2  # prompts, since a healthy answer can fall into one after a near-tie
 
 
 @dataclass(frozen=True)
@@ -30,9 +28,10 @@ class WrongProbe:
     """A probe that did not get the idle server's answer."""
 
     answer: RequestEvent
-    what: str
     how: str
     difference: float
+    is_leak: bool = False  # it has another request's content
+    is_loop: bool = False
 
 
 class ProbeComparison:
@@ -62,29 +61,41 @@ class ProbeComparison:
         return [*filter(None, map(self._flaw, self.probes, self.matches))]
 
     @cached_property
-    def repeated(self) -> list[list[WrongProbe]]:
-        """The wrong probes that chance does not explain, by what is wrong and by pattern."""
-        groups = defaultdict(list)
-        for probe in self.wrong:
-            groups[probe.what, probe.answer.fields["pattern"]].append(probe)
-        return [group for group in groups.values() if self._repeats(group)]
+    def beyond_rounding(self) -> list[WrongProbe]:
+        """The wrong probes that no tolerance could excuse."""
+        loops = self._repeating([probe for probe in self.wrong if probe.is_loop])
+        return [probe for probe in self.wrong if probe.is_leak] or loops
 
-    def _repeats(self, group: list[WrongProbe]) -> bool:
-        """The same batch rounds the same way again, so it takes another prompt too."""
-        rounds, prompts = ({p.answer.fields[key] for p in group} for key in ("round", "prompt"))
-        is_gross = all(probe.difference > _GROSS * self.tolerance for probe in group)
-        return group[0].what == _LEAK or (len(rounds) > 1 and (len(prompts) > 1 or is_gross))
+    @cached_property
+    def repeated(self) -> list[WrongProbe]:
+        """The wrong probes that chance does not explain."""
+        return self.beyond_rounding or self._repeating(self.wrong)
+
+    def _repeating(self, wrong: list[WrongProbe]) -> list[WrongProbe]:
+        """The same batch rounds the same way again, so a small difference takes two prompts."""
+        by_pattern = defaultdict(list)
+        for probe in wrong:
+            by_pattern[probe.answer.fields["pattern"]].append(probe)
+        for group in by_pattern.values():
+            prompts = {probe.answer.fields["prompt"] for probe in group}
+            apart = {p.answer.fields["prompt"] for p in group if p.difference > self.tolerance}
+            if _rounds(group) > 1 and (len(apart) > 1 or len(prompts) > _LOOPS_BY_CHANCE):
+                return group
+        gross = [probe for probe in wrong if probe.difference > _GROSS * self.tolerance]
+        return gross if _rounds(gross) > 1 else []
 
     def _flaw(self, probe: RequestEvent, found: Match) -> WrongProbe | None:
-        idle, gap = self.idle[_key(probe)], found.largest_difference
+        idle, gap = self.idle[_key(probe)], found.largest_difference if found.flaw else 0.0
         ours, theirs = (answer.fields.get("text") or "" for answer in (probe, idle))
         foreign = self._markers - {probe.fields.get("marker")}
+        then = f"; {found.flaw}" if found.flaw else ""
         if leaked := [marker for marker in foreign if marker in ours and marker not in theirs]:
-            return WrongProbe(probe, _LEAK, f"it says {min(leaked)}, from another's prompt", gap)
+            how = f"it says {min(leaked)}, which is from another request's prompt{then}"
+            return WrongProbe(probe, how, gap, is_leak=True)
         if loop_in(steps_of(probe), ours) and not loop_in(steps_of(idle), theirs):
-            how = f"it ends with {ours[-40:]!r}" + (f", and {found.flaw}" if found.flaw else "")
-            return WrongProbe(probe, _LOOP, how, gap)
-        return WrongProbe(probe, DIFFERENCE, found.flaw, gap) if found.flaw else None
+            how = f"it repeats itself, as in {ours[-40:]!r}{then}"
+            return WrongProbe(probe, how, gap, is_loop=True)
+        return WrongProbe(probe, found.flaw, gap) if found.flaw else None
 
     def _match(self, answer: RequestEvent, tolerance: float) -> Match:
         return match(steps_of(answer), steps_of(self.idle[_key(answer)]), or_rounding(tolerance))
@@ -104,3 +115,7 @@ class ProbeComparison:
 
 def _key(answer: RequestEvent) -> tuple[int, int]:
     return answer.fields["engine"] or 0, answer.fields["prompt"]
+
+
+def _rounds(probes: list[WrongProbe]) -> int:
+    return len({(p.answer.fields["pattern"], p.answer.fields["round"]) for p in probes})

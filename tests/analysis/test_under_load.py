@@ -46,8 +46,8 @@ def compared(*probes, spread=0.0):
     return ProbeComparison([Event(0, "request", f) for f in (*idle(spread), *probes)], 0.5)
 
 
-def off_by(shift, prompt, number):
-    return answer("probe", prompt, said(prompt, shift), number)
+def off_by(shift, prompt, number, pattern=0):
+    return answer("probe", prompt, said(prompt, shift), number, pattern=pattern)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,9 @@ def off_by(shift, prompt, number):
         ([(0.6, 0, 0), (0.6, 1, 1)], True),
         ([(0.6, 0, 0), (0.6, 1, 0)], False),  # one round
         ([(0.6, 0, 0), (0.6, 0, 1)], False),  # one prompt, which rounds alike again
-        ([(2.5, 0, 0), (2.5, 0, 1)], True),
+        ([(2.5, 0, 0), (0.6, 0, 1), (2.5, 0, 2)], True),
+        ([(2.5, 0, 0, 0), (2.5, 1, 0, 1)], True),  # a rare one, in two patterns
+        ([(0.6, 0, 0, 0), (0.6, 1, 0, 1)], False),
     ],
 )
 def test_only_a_difference_that_repeats_counts(probes, repeats):
@@ -79,8 +81,20 @@ def test_coarse_logits_may_differ_by_two_of_their_steps():
     assert flaw([0, 4], 0.6)  # one gap says nothing of the type
 
 
+@pytest.mark.parametrize(("prompts", "repeats"), [(2, False), (3, True)])
+def test_loops_after_a_near_tie_take_three_prompts(prompts, repeats):
+    def after_a_tie(stage, prompt, chosen, rest):
+        tie = {"chosen": chosen, "logprob": -0.7, "top": {"a": -0.7, "b": -0.71}}
+        number = prompt if stage == "probe" else 0
+        return Event(0, "request", answer(stage, prompt, [tie, *rest], number, text="!" * 20))
+
+    answers = [after_a_tie("idle", prompt, "a", said(prompt)) for prompt in range(3)]
+    answers += [after_a_tie("probe", prompt, "b", [step("!")] * 20) for prompt in range(prompts)]
+    assert bool(ProbeComparison(answers, 0.5).beyond_rounding) == repeats
+
+
 def test_another_requests_number_needs_no_repeat():
-    ((leak,),) = compared(answer("probe", 0, text="it is 112", marker="110")).repeated
+    (leak,) = compared(answer("probe", 0, text="it is 112", marker="110")).repeated
     assert "says 112" in leak.how
     assert not compared(answer("probe", 0, text="it is 110", marker="110")).wrong
 
@@ -132,7 +146,7 @@ APART = [one | {"logprobs": said(one["prompt"], one["engine"])} for one in BOTH]
         ([*BOTH, off_by(0.1, 0, 0)], "passed", "passed", ""),
         ([*BOTH, *WRONG], "failed", "passed", "token 3 is the same, with log-probabilities 0.60"),
         ([*BOTH, WRONG[0]], "passed", "passed", "did not repeat"),
-        ([*BOTH, *STUCK], "failed", "failed", "repeat themselves"),
+        ([*BOTH, *STUCK], "failed", "failed", "it repeats itself"),
         ([*BOTH, answer("probe", 0, text="112")], "failed", "failed", "another request's"),
         ([*BOTH, answer("probe", 0, [step(1, None)])], "failed", "failed", "NaN"),
         ([*APART, off_by(0, 0, 0)], "failed", "passed", "engine 1 differs from engine 0"),

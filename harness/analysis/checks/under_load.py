@@ -8,7 +8,7 @@ from harness.analysis.checks.outputs import has_a_sampler
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.core.kinds import Kind
-from harness.core.probe_comparison import DIFFERENCE, ProbeComparison, WrongProbe
+from harness.core.probe_comparison import ProbeComparison, WrongProbe
 from harness.core.recording.format import EventKind, RequestEvent
 from harness.core.recording.reader import Recording
 from harness.core.text import counted
@@ -29,7 +29,7 @@ def pattern_with_wrong_outputs(recording: Recording) -> int | None:
     if not (keys := recording.manifest["scenario"].get("outputs")):
         return None
     repeated = ProbeComparison(recording.all(EventKind.REQUEST), keys["tolerance"]).repeated
-    return repeated[0][0].answer.fields["pattern"] if repeated else None
+    return repeated[0].answer.fields["pattern"] if repeated else None
 
 
 def under_load_figures(run: RecordedRun) -> UnderLoadFigures | None:
@@ -68,12 +68,12 @@ def _findings(run: RecordedRun) -> Iterator[tuple[Problem, bool]]:
     is_asked = _mode(run) == "fail"
     counts = is_asked or run.manifest["strict"]
     advice = "" if counts else "; `outputs.under_load: fail` makes this a failure"
-    for group in compared.repeated:
-        problem, is_certain = _problem(run, compared, group), group[0].what != DIFFERENCE
-        problem.message += "" if is_certain else advice
-        yield problem, counts or is_certain
-    if compared.wrong and not compared.repeated:
-        problem = _problem(run, compared, compared.wrong[:1])
+    if compared.repeated:
+        problem = _problem(run, compared, compared.repeated[0])
+        problem.message += "" if compared.beyond_rounding else advice
+        yield problem, counts or bool(compared.beyond_rounding)
+    elif compared.wrong:
+        problem = _problem(run, compared, compared.wrong[0])
         problem.message = f"A difference did not repeat, and so does not count: {problem.message}"
         yield problem, False
     for engine, flaws in compared.disagreements():
@@ -100,24 +100,23 @@ def _why_unchecked(run: RecordedRun, compared: ProbeComparison) -> Iterator[str]
         yield f"vLLM {run.version} cannot send a probe to each DP engine"
 
 
-def _problem(run: RecordedRun, compared: ProbeComparison, group: list[WrongProbe]) -> Problem:
-    first, fields = group[0], group[0].answer.fields
-    sent = [probe for probe in compared.probes if probe.fields["pattern"] == fields["pattern"]]
+def _problem(run: RecordedRun, compared: ProbeComparison, first: WrongProbe) -> Problem:
+    fields = first.answer.fields
     name = run.loads[fields["pattern"]].pattern
     load = f"load {fields['pattern'] + 1} ({name})" if len(run.loads) > 1 else f"the {name} load"
-    engines = sorted({p.answer.fields["engine"] for p in group} - {None}, key=str)
+    engines = sorted({p.answer.fields["engine"] for p in compared.wrong} - {None}, key=str)
     where = f" on DP engine {' and '.join(map(str, engines))}" if engines else ""
     which = "a long prompt" if "marker" in fields else f"prompt {fields['prompt'] + 1}"
     cache = "cached" if fields["is_cached"] else "not cached"
     busy = counted(_in_flight(run, [first.answer]), "request")
+    is_wide = compared.spread > compared.tolerance
+    spread = f"; two at a time differ by {compared.spread:.2f}" if is_wide else ""
     message = (
-        f"{first.what}; in {len(group)} of {len(sent)} probes of {load}{where}, "
-        f"first for {which} ({cache}) with up to {busy} in flight: {first.how}"
+        "outputs under load differ from the idle server's; "
+        f"in {len(compared.wrong)} of {len(compared.probes)} probes{where}, first in {load} "
+        f"for {which} ({cache}) with up to {busy} in flight: {first.how} "
+        f"(the tolerance is {compared.tolerance:.3g}{spread})"
     )
-    if first.what == DIFFERENCE:
-        message += f" (the tolerance is {compared.tolerance:.3g}"
-        is_wide = compared.spread > compared.tolerance
-        message += f"; two at a time differ by {compared.spread:.2f})" if is_wide else ")"
     return Problem(Kind.WRONG_OUTPUT, first.answer.time, message, check=Check.LOAD)
 
 

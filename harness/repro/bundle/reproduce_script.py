@@ -120,8 +120,8 @@ def check_probes() -> None:
     from harness.core.probe_comparison import ProbeComparison
 
     compared = ProbeComparison(answers, CASE["tolerance"])
-    for first, *_ in compared.repeated:
-        print(f"{first.what}: {first.how}")
+    for probe in compared.repeated[:5]:
+        print(f"An answer under load is not the idle server's: {probe.how}")
     if compared.repeated or any(map(has_nan, answers)):
         has_shown.set()
     elif not any(found.is_telling for found in compared.matches):
