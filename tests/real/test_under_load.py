@@ -51,7 +51,7 @@ def test_under_load_it_is_caught_shrunk_and_shown_by_a_bundles_script(real, tmp_
     outputs = {"under_load": "fail", "tokens": 8}
     found = real("shrink", planted(tmp_path, "batch-above-10", load=LOAD, outputs=outputs), *VLLM)
     print(found)
-    assert "outputs under load differ" in found["error"]["summary"]
+    assert "outputs under load differ" in found["error"]
     smallest = load_cases(Path(found["file"]))[0].scenario
     assert (found["outcome"], smallest.load[0].requests) == ("smallest", 11)
 
