@@ -109,6 +109,19 @@ class LoadFigures:
     ttft_p99: float | None
     itl_p50: float | None
     itl_p99: float | None
+    e2e_p50: float | None = None
+    e2e_p99: float | None = None
+
+
+@dataclass
+class MemoryFigures:
+    """The memory of one process or GPU over the whole load, in bytes and seconds."""
+
+    name: str  # such as rank1, api-server0 or GPU 0
+    growth: int  # after the warm-up, without a cache that has filled once
+    rate: int  # of that growth
+    warm_up: float
+    samples: list[tuple[float, int]]  # enough for a plot, each with its time in the load
 
 
 @dataclass
@@ -226,6 +239,7 @@ class Verdict:
     consequences: list[Failure] = field(default_factory=list)
     notes: list[Failure] = field(default_factory=list)
     load: list[LoadFigures] = field(default_factory=list)
+    memory: list[MemoryFigures] = field(default_factory=list)
     outputs: OutputFigures | None = None
     under_load: UnderLoadFigures | None = None
     ending: Ending | None = None

@@ -41,6 +41,7 @@ from harness.run.live_analysis import Analysis
 from harness.run.load.sender import cancel
 
 _LONGEST_BAR = 500  # bytes
+_TOO_MANY_TO_SHOW = (EventKind.REQUEST, EventKind.USAGE)
 
 
 class RunningService:
@@ -92,6 +93,7 @@ class Deployment:
         self.awaited_words = {plan.report_mark}
         self.on_top_exit: Callable[[int | None], None] = lambda _: None
         self.log_limit = math.inf
+        self.pattern_began = self.started  # or the startup
         self.answered = 0  # of the load's requests
         self.is_lent = False  # to an external client
         self._steps = RankSteps(detector.roster)
@@ -110,11 +112,13 @@ class Deployment:
     ) -> Event[Fields]:
         """Writes an event to the recording, and passes it to the detector."""
         self.analysis.add(event := self.recorder.event(kind, *_, **fields))
-        if is_verbose() and event.kind != EventKind.REQUEST:  # a load can have millions
+        if is_verbose() and event.kind not in _TOO_MANY_TO_SHOW:
             debug(f"{self.recorder.folder.name}: {kind} {shorten(json.dumps(event.fields), 400)}")
         name = str(kind)
         if name in (EventKind.EXTERNAL_CLIENT, EventKind.REQUEST, EventKind.PATTERN_DONE):
             self.is_lent = name == EventKind.EXTERNAL_CLIENT
+        if name in (EventKind.READY, EventKind.PATTERN_DONE):
+            self.pattern_began = event.time
         self.answered += name == EventKind.REQUEST and fields.get("stage") == "load"
         return event
 

@@ -20,6 +20,7 @@ from harness.core.recording.format import EventKind, LoadDoneFields
 from harness.core.recording.reader import Recording
 from harness.core.text import progress
 from harness.run.deployment import Deployment, RunningService
+from harness.run.evidence.usage import record_usage
 from harness.run.load import patterns
 from harness.run.load.sender import cancel
 from harness.run.stages import POLL, ServerAddress, Stages
@@ -70,6 +71,7 @@ class ServingStages(Stages):
             traffic = traffic.followed_by(load)
             if not await self._serve(traffic.send_load(), traffic):
                 return None
+        await record_usage(deployment, self._monitor)  # what the idle server still holds
         counted: LoadDoneFields = {"corrupted": traffic.corrupted} if traffic.corrupted else {}
         deployment.record(EventKind.LOAD_DONE, **counted)
 

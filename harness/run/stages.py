@@ -21,6 +21,7 @@ from harness.run.evidence.hangs import (
     take_stacks,
 )
 from harness.run.evidence.instruments import collect_dumps, let_dumps_finish
+from harness.run.evidence.usage import sampling_usage
 from harness.run.load.sender import cancel
 from harness.scenario.cases import Case
 
@@ -76,7 +77,8 @@ class Stages(ABC):
             deployment.record(EventKind.GPU_MEMORY, when="before", bytes=memory_before)
         async with self._monitor:
             deployment.spawn()
-            limit = await self._work()
+            async with sampling_usage(deployment, self._monitor):
+                limit = await self._work()
             if limit is None:
                 limit = await self._stop_after_failure()
             await self._wait_for_end(limit)

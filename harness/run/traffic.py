@@ -37,6 +37,7 @@ from harness.core.text import progress
 from harness.run.deployment import Deployment
 from harness.run.load.command import ClientCommand
 from harness.run.load.counters import Counters
+from harness.run.load.idle import IdleWatch
 from harness.run.load.patterns import (
     PatternContext,
     batches,
@@ -44,6 +45,7 @@ from harness.run.load.patterns import (
     engines_to_pin,
     for_outputs,
     predictable,
+    probe,
     with_token_lists,
 )
 from harness.run.load.probes import Probe, Probes
@@ -121,6 +123,8 @@ class Traffic:
 
     async def send_load(self) -> bool:
         loads, budget = self._case.scenario.load, self._case.load_seconds
+        idle = IdleWatch(self._deployment, self._client, self._case.scenario)
+        await idle.note_start()
         if not await self._probe_idle_server():
             return False
         began, share = self._deployment.now(), 0.5 if self._prober else 1  # it is sent twice
@@ -149,7 +153,11 @@ class Traffic:
         if self._to_recount and not await self._watched(self._recount()):
             return False
         self.corrupted = sum((await self._client.by_engine(CORRUPTED_REQUESTS)).values())
-        return True
+        return await idle.record_end(self._step_engines)
+
+    async def _step_engines(self) -> bool:
+        probes = (probe(self._case.scenario.load, engine) for engine in self.pins)
+        return await self._send_all([(request, {"stage": "gauges"}) for request in probes])
 
     def _may_go_on(self, result: Response) -> bool:
         return result.error is None or self._is_known(request_failure(result.fields))

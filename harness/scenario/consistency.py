@@ -12,7 +12,7 @@ from harness.core.compat.flags import companions_in
 from harness.core.errors import UsageError
 from harness.core.text import did_you_mean, require_file
 from harness.scenario.document import KeyPath
-from harness.scenario.load import Limits, Load
+from harness.scenario.load import SHORTEST_FOR_GROWTH, Limits, Load
 from harness.scenario.requests import picture_url, read_replay
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import (
@@ -29,8 +29,8 @@ from harness.scenario.values import misspelling_in, names_in
 _OFFLINE_PATTERNS = ("burst", "one_rank", "waves", "sweep", "shared_prefix")
 _UNFIT = {
     "serve": ("script", "placeholder_prompt"),
-    "offline": ("script", "shutdown", "fault"),
-    "script": ("args", "load", "outputs", "shutdown", "fault", "placeholder_prompt"),
+    "offline": ("script", "shutdown", "fault", "limits"),
+    "script": ("args", "load", "outputs", "shutdown", "fault", "placeholder_prompt", "limits"),
 }
 
 _Conflict = tuple[KeyPath, str]
@@ -45,6 +45,7 @@ def conflicts(
     yield from _args(scenario)
     yield from _env(scenario)
     yield from _loads(scenario, folder, replay_reader)
+    yield from _limits(scenario)
     yield from _ending(scenario)
     yield from _outputs(scenario)
     yield from _entrypoint(scenario, folder)
@@ -82,7 +83,7 @@ def _entrypoint(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
             yield ("load", index, "pattern"), f"load: {load.pattern} needs a server; use {choices}"
         if load.api == "chat":
             yield ("load", index, "api"), "load.api: chat needs a server; remove it"
-        if load.limits.ttft or load.limits.itl:
+        if load.limits.needs_requests or load.limits.memory_growth:
             yield ("load", index, "limits"), "load.limits: only throughput can be seen offline"
 
 
@@ -269,6 +270,16 @@ def _loads(scenario: Scenario, folder: Path, replay_reader: _Reader) -> Iterator
                 replay_reader(folder / load.file)
             except UsageError as error:
                 yield ("load", index, "file"), f"load.file: {error}"
+
+
+def _limits(scenario: Scenario) -> Iterator[_Conflict]:
+    if not scenario.limits.memory_growth:
+        return
+    if sum(load.longest for load in scenario.load) < SHORTEST_FOR_GROWTH:
+        cause = f"limits.memory_growth needs {SHORTEST_FOR_GROWTH:g}s of load"
+        yield ("limits",), f"{cause}; make `load` longer"
+    if scenario.shutdown.when == "startup" and not scenario.shutdown.restart:
+        yield ("limits",), "a server that is stopped during startup gets no load; remove `limits`"
 
 
 def _ending(scenario: Scenario) -> Iterator[_Conflict]:

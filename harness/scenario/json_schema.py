@@ -13,6 +13,7 @@ from harness.scenario.schema import Scenario
 from harness.scenario.sections import TINY_MODELS
 
 _LENGTH = "A number, or a range such as [16, 400]."
+_GROWTH = "The most that any process or GPU may grow after the warm-up, such as 200MB."
 
 DESCRIPTIONS = {
     "Scenario": {
@@ -34,6 +35,7 @@ DESCRIPTIONS = {
         "container": "Your own image, and how it is started.",
         "mounts": "Read-only folders, each HOST_PATH:PATH_INSIDE or one path for both.",
         "load": "One pattern of requests, or a list of them that run in turn.",
+        "limits": "Bounds for the whole load. A pattern has its own `limits` too.",
         "outputs": "true looks for NaN. With a `reference`, answers are compared too.",
         "shutdown": "How and when the server is asked to stop.",
         "fault": "A rank that is killed or frozen under load.",
@@ -75,7 +77,7 @@ DESCRIPTIONS = {
         "sampling": "More fields of each request, such as temperature.",
         "seed": "Gives this pattern the same requests wherever it stands.",
         "mix": "Weighted kinds of request: adapters, tool calls, JSON schemas and pictures.",
-        "limits": "Bounds on speed. A miss fails as too-slow.",
+        "limits": "Bounds on speed, and on the growth of memory, during this pattern.",
         "concurrency": "For concurrency, soak and replay: how many requests are open at a time.",
         "rate": "For poisson and ramp: requests a second.",
         "duration": "For soak: how long it lasts.",
@@ -88,7 +90,13 @@ DESCRIPTIONS = {
         "command": "Your own client, as a list of words. No shell reads them.",
         "timeout": "For command: how long it may take.",
     },
+    "CaseLimits": {"memory_growth": _GROWTH},
     "Limits": {
+        "memory_growth": _GROWTH,
+        "e2e": "For the 99th percentile of the end-to-end latency.",
+        "ttft_p50": "For the median time to first token.",
+        "itl_p50": "For the median inter-token latency.",
+        "e2e_p50": "For the median end-to-end latency.",
         "ttft": "For the 99th percentile of the time to first token.",
         "itl": "For the 99th percentile of the inter-token latency.",
         "throughput": "The least, in generated tokens a second.",

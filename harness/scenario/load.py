@@ -1,11 +1,13 @@
 """The keys of a scenario's `load`. docs/load.md is their manual."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     Field,
     JsonValue,
     model_serializer,
@@ -26,11 +28,13 @@ from harness.scenario.values import (
     Text,
     matching,
     words,
+    written_as,
 )
 
 ANY_TOOL = ("required", "auto")
 _STRUCTURED_TOKENS = (256, 256)
 
+SHORTEST_FOR_GROWTH = 30.0  # seconds of load
 _MOST_AT_ONCE = 10_000
 _CHAT_TEMPLATE_TOKENS = 64
 _OPEN_ENDED_CONTEXT = 4096
@@ -182,12 +186,46 @@ class RequestKind(Section):
         return (1 if has_own_prompt else prompt_of_load) + self.answer_tokens(answer_of_load)[1]
 
 
-class Limits(Section):
-    """The slowest that a server may be under one load."""
+def _with_a_unit(size: ByteSize) -> ByteSize:
+    if size < 10**6:
+        raise ValueError(f"{size:d} bytes is less than any process varies; write it like 200MB")
+    return size
+
+
+_Growth = Annotated[ByteSize, AfterValidator(_with_a_unit), written_as("string", "integer")]
+
+
+class CaseLimits(Section):
+    """The limits that can hold for a scenario's whole load, as well as for one pattern."""
+
+    memory_growth: _Growth | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unset_keys(self, serialize: Callable[["CaseLimits"], dict[str, Any]]) -> Any:
+        """Leaves out those that 0.1.0 lacks, so that it can still replay the case."""
+        kept = ("ttft", "itl", "throughput")
+        return {k: v for k, v in serialize(self).items() if v is not None or k in kept}
+
+
+class Limits(CaseLimits):
+    """The slowest that a server may be under one load, and the most that it may grow."""
 
     ttft: Duration | None = None
     itl: Duration | None = None
     throughput: _Rate | None = None
+    e2e: Duration | None = None
+    ttft_p50: Duration | None = None
+    itl_p50: Duration | None = None
+    e2e_p50: Duration | None = None
+
+    @property
+    def needs_streams(self) -> bool:
+        return any((self.ttft, self.itl, self.ttft_p50, self.itl_p50))
+
+    @property
+    def needs_requests(self) -> bool:
+        """Whether it bounds a latency, which only the harness's own requests show."""
+        return self.needs_streams or any((self.e2e, self.e2e_p50))
 
 
 class Load(Section):
@@ -231,11 +269,18 @@ class Load(Section):
                 raise ValueError(f"{self.pattern} needs `{key}`; add it")
         for key in sorted(self.sampling.keys() & _OURS_TO_SET):
             raise ValueError(f"sampling cannot set `{key}`, on which the checks depend; remove it")
-        if (self.limits.ttft or self.limits.itl) and (self.command or not self.stream):
+        if self.limits.needs_streams and (self.command or not self.stream):
             raise ValueError(
                 "only the harness's own streams show ttft and itl; remove those limits"
             )
-        if self.limits.itl and self.pattern != "replay" and self.output_tokens[1] == 1:
+        if self.limits.needs_requests and self.command:
+            raise ValueError("only the harness's own requests show e2e; remove that limit")
+        if self.limits.memory_growth and self.longest < SHORTEST_FOR_GROWTH:
+            raise ValueError(
+                f"memory_growth needs {SHORTEST_FOR_GROWTH:g}s of load; make it longer"
+            )
+        has_itl = self.limits.itl or self.limits.itl_p50
+        if has_itl and self.pattern != "replay" and self.output_tokens[1] == 1:
             raise ValueError("answers of one token have no itl; raise output_tokens")
         if self.pattern == "disconnect" and self.output_tokens[0] < 4:
             raise ValueError("nobody can hang up on so short an answer; raise output_tokens to 4")
@@ -267,6 +312,11 @@ class Load(Section):
         unset = [key for key in ("mix", "seed") if getattr(self, key) in ([], None)]
         own = [key for key in KEYS_BY_PATTERN[self.pattern] if key not in unset]
         return {key: keys[key] for key in ("pattern", *own, "limits")}
+
+    @property
+    def longest(self) -> float:
+        """The seconds for which it sends requests at most, as far as the keys decide it."""
+        return {"soak": self.duration, "command": self.timeout}.get(self.pattern, math.inf)
 
     @property
     def tokens_per_request(self) -> int:

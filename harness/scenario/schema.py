@@ -16,7 +16,7 @@ from pydantic import (
 
 from harness.core.compat.flags import canonical_flag
 from harness.core.topology import Topology
-from harness.scenario.load import Load
+from harness.scenario.load import CaseLimits, Load
 from harness.scenario.sections import (
     Affected,
     Container,
@@ -135,6 +135,7 @@ class Scenario(Section):
     load: Annotated[
         list[Load], BeforeValidator(_listed), Field(min_length=1), WrapSerializer(_unlisted)
     ] = [Load()]
+    limits: CaseLimits = CaseLimits()
     outputs: Outputs | None = None
     shutdown: Shutdown = Shutdown()
     fault: Fault | None = None
@@ -157,8 +158,10 @@ class Scenario(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[["Scenario"], dict[str, Any]]) -> Any:
-        """Leaves out an empty `plugin_flags`, so that 0.1.0 can still replay the case."""
-        return {k: v for k, v in serialize(self).items() if v or k != "plugin_flags"}
+        """Leaves out empty `plugin_flags` and `limits`, so that 0.1.0 can still replay the case."""
+        return {
+            k: v for k, v in serialize(self).items() if v or k not in ("plugin_flags", "limits")
+        }
 
     @property
     def uses_ray(self) -> bool:

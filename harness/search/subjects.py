@@ -120,7 +120,8 @@ def can_take_further_loads(scenario: Scenario, version: str) -> bool:
 
 
 def has_limits(scenario: Scenario) -> bool:
-    return any(any(load.limits.model_dump().values()) for load in scenario.load)
+    sections = [scenario.limits, *(load.limits for load in scenario.load)]
+    return any(any(limits.model_dump().values()) for limits in sections)
 
 
 def _with_loads(trial: Trial, recording: Recording) -> Trial:

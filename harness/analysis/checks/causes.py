@@ -10,6 +10,7 @@ from harness.analysis.logs.findings import Finding, FindingForm
 from harness.analysis.logs.rules import RuleRole
 from harness.core.compat import markers
 from harness.core.kinds import OF_A_HANG, Kind
+from harness.core.verdict import Check
 
 ALGORITHM = "1"
 
@@ -68,6 +69,8 @@ def _essence(problem: Problem) -> str:
     if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
         return ""
     if problem.kind is Kind.WRONG_OUTPUT:  # which answers go wrong varies
+        return problem.message.partition("; ")[0]
+    if problem.kind is Kind.RESOURCE_LEAK and problem.check is Check.LOAD:  # so do place and rate
         return problem.message.partition("; ")[0]
     finding, rule = problem.finding, problem.rule
     # A native crash says little but where it happened.

@@ -11,7 +11,9 @@ from harness.analysis.checks import (
     answers,
     crashes,
     gpus,
+    idle,
     known,
+    leaks,
     nonsense,
     outputs,
     requests,
@@ -58,6 +60,8 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     requests.counter_problems: BY_TIME,
     requests.server_error_problems: BY_TIME,
     requests.strict_problems: BY_TIME,
+    leaks.leak_problems: Check.LOAD,
+    idle.idle_problems: Check.LOAD,
     speed.limit_problems: BY_TIME,
     outputs.logprob_problems: BY_TIME,
     nonsense.nonsense_problems: BY_TIME,
@@ -140,6 +144,8 @@ def _judge_launch(
     verdict.outputs = outputs.output_figures(run)
     verdict.under_load = under_load.under_load_figures(run)
     verdict.evidence_notes += under_load.under_load_notes(run)
+    verdict.memory = leaks.memory_figures(run)
+    verdict.evidence_notes += leaks.growth_notes(run) + idle.idle_notes(run)
     verdict.ending = shutdown.ending_figures(run)
     verdict.vllm_version = run.version or None
     verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
@@ -317,6 +323,7 @@ def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
         part=name,
         other_failures=part.other_failures + earlier,
         load=own.load,
+        memory=own.memory,
         outputs=own.outputs,
         under_load=own.under_load,
         ending=own.ending,
@@ -343,6 +350,8 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
     if left := [index for index in range(len(run.loads)) if index not in done]:
         which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
         yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
+        if keys.get("limits") or any(run.loads[index].limits.memory_growth for index in left):
+            yield "the growth of memory"
     if output_keys := keys.get("outputs"):
         due = len(output_keys["prompts"]) * run.topology.dp
         given = outputs.answers_in(recording)

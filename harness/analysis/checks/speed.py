@@ -24,8 +24,12 @@ def limit_problems(run: RecordedRun) -> Iterator[Problem]:
     for done in _finished(run):
         figures, limits = _figures(run, done), run.loads[done.fields["pattern"]].limits
         for message in (
-            _above("time to first token", figures.ttft_p99, limits.ttft),
-            _above("inter-token latency", figures.itl_p99, limits.itl),
+            _above("p99", "time to first token", figures.ttft_p99, limits.ttft),
+            _above("p99", "inter-token latency", figures.itl_p99, limits.itl),
+            _above("p99", "end-to-end latency", figures.e2e_p99, limits.e2e),
+            _above("median", "time to first token", figures.ttft_p50, limits.ttft_p50),
+            _above("median", "inter-token latency", figures.itl_p50, limits.itl_p50),
+            _above("median", "end-to-end latency", figures.e2e_p50, limits.e2e_p50),
             _below(figures.throughput, limits.throughput),
         ):
             if message:
@@ -41,8 +45,11 @@ def _figures(run: RecordedRun, done: Event[PatternDoneFields]) -> LoadFigures:
     requests = run.requests_by_pattern[done.fields["pattern"]]
     is_in_doubt = any(lacks_tokens(request.fields) for request in requests)
     empty = set(map(id, empty_answers(run) if is_in_doubt else ()))
-    firsts, gaps = [], []
+    firsts, gaps, wholes = [], [], []
     for answer in (request.fields for request in requests if id(request) not in empty):
+        # Offline, a request has only the time of its whole batch.
+        if run.entrypoint == "serve" and not (answer["error"] or answer["hung_up"]):
+            wholes.append(answer["seconds"])
         if (first := answer["first_token_seconds"]) is None:
             continue
         firsts.append(first)
@@ -55,7 +62,11 @@ def _figures(run: RecordedRun, done: Event[PatternDoneFields]) -> LoadFigures:
         len(requests),
         done.fields["seconds"],
         round(done.fields["tokens"] / max(done.fields["seconds"], 1e-6), 3),
-        *(_percentile(sorted(values), share) for values in (firsts, gaps) for share in (0.5, 0.99)),
+        *(
+            _percentile(sorted(values), share)
+            for values in (firsts, gaps, wholes)
+            for share in (0.5, 0.99)
+        ),
     )
 
 
@@ -63,12 +74,12 @@ def _percentile(ordered: list[float], share: float) -> float | None:
     return round(ordered[math.ceil(share * len(ordered)) - 1], 6) if ordered else None
 
 
-def _above(what: str, seconds: float | None, limit: float | None) -> str | None:
+def _above(which: str, what: str, seconds: float | None, limit: float | None) -> str | None:
     if limit is None or (seconds is not None and seconds <= limit):
         return None
     if seconds is None:
         return f"the {what} has a limit, but no request showed it"
-    return f"the p99 {what} is {seconds * 1000:.1f} ms, above the limit of {limit * 1000:g} ms"
+    return f"the {which} {what} is {seconds * 1000:.1f} ms, above the limit of {limit * 1000:g} ms"
 
 
 def _below(throughput: float, limit: float | None) -> str | None:

@@ -8,6 +8,8 @@ OF_A_LOAD = {
     "ttft_p99": "p99 TTFT",
     "itl_p50": "median ITL",
     "itl_p99": "p99 ITL",
+    "e2e_p50": "median E2E latency",
+    "e2e_p99": "p99 E2E latency",
 }
 
 

@@ -311,6 +311,40 @@ class GpuProcessesFields(TypedDict):
     processes: list[GpuProcessFields]  # one for each process on each GPU
 
 
+class ProcessUsageFields(PidFields):
+    """What one process holds."""
+
+    memory: int  # bytes that are anonymous or shared, in RAM or in swap; no pages of files
+    mapped: int  # bytes that it may write to, touched or not
+    threads: int  # how many it has
+    files: NotRequired[int]  # how many it has open, sockets too
+
+
+class UsageFields(TypedDict):
+    """One sample of what vLLM holds."""
+
+    processes: list[ProcessUsageFields]  # all of every node
+    gpus: dict[str, int]  # bytes in use, by UUID
+
+
+class EngineGaugeFields(TypedDict):
+    """One DP engine's gauges in /metrics."""
+
+    engine: int  # its DP rank
+    running: int  # requests
+    waiting: int  # requests
+    kv_usage: float  # the share of its KV cache that is in use
+    kv_usage_before: float  # the same before the load
+
+
+class IdleFields(TypedDict):
+    """What the engines still held when a load had ended."""
+
+    engines: list[EngineGaugeFields]  # those that have the gauges
+    is_generating: bool  # whether tokens were still being counted
+    seconds: float  # that the harness waited for them to be idle
+
+
 class ListeningFields(TypedDict):
     """Where the server has begun to answer."""
 
@@ -374,6 +408,7 @@ class AnswerFields(TypedDict):
 RequestStage = Literal[
     "startup", "load", "outputs", "control", "speculation", "recount", "stress", "placeholder",
     "idle", "probe", "rerun",  # a probe before the load, one within it, and the load around those
+    "gauges",  # makes an engine step, which sets them
 ]  # fmt: skip
 
 
@@ -647,6 +682,8 @@ class EventKind:
     GPU_MEMORY = TypedKind("gpu-memory", GpuMemoryFields)
     GPU_EVENT = TypedKind("gpu-event", GpuEventFields)  # an Xid, new ECC errors, or a lost GPU
     GPU_PROCESSES = TypedKind("gpu-processes", GpuProcessesFields)  # once the server is ready
+    USAGE = TypedKind("usage", UsageFields)  # each second, and less often in a long pattern
+    IDLE = TypedKind("idle", IdleFields)  # after each load
     SPAWNED = TypedKind("spawned", PidFields)  # a node's top process
     PROCESS = TypedKind("process", ProcessFields)  # any process, when born or retitled
     FROZEN = TypedKind("frozen", FrozenFields)  # a signal stopped a process, or let it continue

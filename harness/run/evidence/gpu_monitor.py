@@ -27,7 +27,7 @@ from harness.run.load.sender import cancel
 _INTERVAL = 1.0
 _XID_INTERVAL = 0.1  # an Xid has no time of its own, and must be told from a kill that follows it
 _MOST_OF_ONE_EVENT = 5
-_BEHIND_A_TOOL = 200.0  # seconds; a supervisor answers nothing while cuda-gdb runs
+BEHIND_A_TOOL = 200.0  # seconds; a supervisor answers nothing while cuda-gdb runs
 
 
 class GpuMonitor:
@@ -85,6 +85,10 @@ class GpuMonitor:
     def utilisation(self) -> dict[str, int]:
         return {uuid: state["busy"] for uuid, state in self._latest.items() if "busy" in state}
 
+    @property
+    def memory(self) -> dict[str, int]:
+        return {uuid: state["used"] for uuid, state in self._latest.items() if "used" in state}
+
     def note_ready(self) -> None:
         self._ready.set()
 
@@ -115,7 +119,7 @@ class GpuMonitor:
         for uuids, node in by_gpus.items():
             described.append(await deployment.ask(node, "watch", library=library, uuids=uuids))
             if "trouble" not in described[-1]:
-                self._polls.append(partial(deployment.ask, node, "poll", _BEHIND_A_TOOL))
+                self._polls.append(partial(deployment.ask, node, "poll", BEHIND_A_TOOL))
         return described
 
     async def _keep_polling(self) -> None:

@@ -1,6 +1,7 @@
 """The supervisor's loop. It speaks JSON lines with the harness on standard input and output.
 
-Requests: spawn, signal, tunnel, ping, and the questions inspect, listening, gpus and for evidence.
+Requests: spawn, signal, tunnel, ping, and the questions inspect, listening, gpus, usage and for
+evidence.
 Messages: hello, spawned, process, output, frozen, exit, empty, tunnel, answer, failure, finished.
 The bytes of an `output` follow its line as they are, since encoding them halves the speed.
 The end of input, whatever its cause, kills the family. So does a ping that is not followed in time.
@@ -26,6 +27,7 @@ from .family import Family, become_subreaper
 from .loopback import is_listening
 from .relay import Relay
 from .shm import SharedMemory
+from .usage import UsageMeter
 
 _TICK = 0.1
 _TICK_WHILE_STOPPING = 0.01
@@ -43,6 +45,7 @@ class Supervisor:
         self._capture = OutputCapture()
         self._shm = SharedMemory()
         self._relay = Relay()
+        self._usage = UsageMeter()
         self._evidence = EvidenceCollector(self._family)
         self._signal: str | None = None
         self._scratch: str | None = None
@@ -122,6 +125,8 @@ class Supervisor:
             return {"is_taken": self._is_taken(request["port"])}
         if request["kind"] == "gpus":
             return nvidia.report()
+        if request["kind"] == "usage":
+            return {"processes": self._usage.read(self._family.pids)}
         if request["kind"] != "inspect":
             return self._evidence.answer(request)
         self._look()

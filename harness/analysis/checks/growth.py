@@ -1,0 +1,53 @@
+"""How much a series of samples has grown after its warm-up, and whether that growth lasts."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+WARM_UP = 1 / 4  # of a load
+FEWEST_SAMPLES = 12  # after the warm-up
+
+# Shares of the time after the warm-up.
+_LONGEST_TOOTH = 1 / 3
+_STEP = 1 / 8
+_LATE = 2 / 5
+# Shares of the growth.
+_BESIDE_ONE_STEP = 1 / 4
+_ONCE_LEVEL = 1 / 10
+
+
+class Growth(NamedTuple):
+    """The rise of a series' floor."""
+
+    total: float
+    lasting: float  # without a cache that has filled once
+    seconds: float  # over which it was measured
+
+
+def growth_of(times: Sequence[float], values: Sequence[float]) -> Growth:
+    """Measures samples that begin after the warm-up.
+
+    The floor at a moment is the least value from then on, so whatever is given back never counts.
+    """
+    floor = list(accumulate(reversed(values), min))[::-1]
+    # The last tooth of a sawtooth has not fallen yet, so as long as the longest one is left out.
+    lows = [
+        times[0],
+        *(t for t, value, low in zip(times, values, floor, strict=True) if value == low),
+    ]
+    tooth = max(later - earlier for earlier, later in pairwise(lows))
+    end = bisect_right(times, times[-1] - min(tooth, _LONGEST_TOOTH * (times[-1] - times[0]))) - 1
+    total, seconds = floor[end] - floor[0], times[end] - times[0]
+
+    def rise_until(index: int, share: float) -> float:
+        start = bisect_left(times, times[index] - share * seconds)
+        return floor[index] - floor[max(0, min(start, index - 1))]
+
+    lasting = total
+    beside_a_step = total - max(rise_until(index, _STEP) for index in range(end + 1))
+    if beside_a_step <= _BESIDE_ONE_STEP * total:
+        lasting = beside_a_step
+    if (late := rise_until(end, _LATE)) <= _ONCE_LEVEL * total:
+        lasting = min(lasting, late / _LATE)
+    return Growth(total, lasting, seconds)
