@@ -74,7 +74,7 @@ def ours(port: int) -> float:
 
 async def send(port: int, deployment: Any, case: Case) -> None:
     async with Client(port, "mock", None) as client:
-        await Traffic(deployment, client, case).send_load()
+        await Traffic(deployment, client, case)._send_pattern(0, case.scenario.load[0])
 
 
 def theirs(port: int, vllm: str) -> float:

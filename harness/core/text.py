@@ -148,3 +148,7 @@ def _encoding_of(start: bytes) -> str:
     """Tells UTF-8, UTF-16 and UTF-32 apart by a file's first four bytes."""
     # A log that was rotated while open starts with zeros, and is no UTF-32.
     return json.detect_encoding(start) if start[:4].strip(b"\0") else "utf-8"
+
+
+def megabytes(count: float) -> str:
+    return f"{count / 1e6:,.{0 if count >= 1e7 else 1 if count >= 1e6 else 2}f} MB"

@@ -120,8 +120,8 @@ class MemoryFigures:
     name: str  # such as rank1, api-server0 or GPU 0
     growth: int  # after the warm-up, without a cache that has filled once
     rate: int  # of that growth
-    warm_up: float
-    samples: list[tuple[float, int]]  # enough for a plot, each with its time in the load
+    seconds: float  # that the load took
+    samples: list[int]  # enough for a plot, evenly spaced from its start to its end
 
 
 @dataclass

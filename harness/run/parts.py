@@ -8,7 +8,7 @@ from harness.core.compat.flags import MULTI_RANK_FLAGS, canonical_flag, sets_gra
 from harness.core.recording.format import BLOCKING, REFERENCE, RESTART
 from harness.run.evidence.instruments import DUMPS_ON
 from harness.scenario.cases import Case
-from harness.scenario.load import Load
+from harness.scenario.load import CaseLimits, Load
 from harness.scenario.schema import Parallel
 from harness.scenario.sections import EAGER, ONE_RANK, Requires, Shutdown
 
@@ -72,6 +72,7 @@ def _reference(case: Case, reference: str) -> ExtraLaunch:
     if scenario.outputs:
         outputs = scenario.outputs.model_copy(update={"under_load": "off"})
         case = replace(case, scenario=scenario.model_copy(update={"outputs": outputs}))
+    changes["limits"] = CaseLimits()
     return ExtraLaunch(_with_plain_end(case, REFERENCE, **changes), vllm)
 
 

@@ -174,7 +174,7 @@ def test_speed_is_judged_by_each_cases_own_spread(nights, report):
     )
     found = report()
     shifts = {(shift["case"], shift["figure"]): shift["worse"] for shift in found.speed}
-    faster = ("throughput", "ttft_p50", "ttft_p99", "itl_p50", "itl_p99")
+    faster = ("throughput", "ttft_p50", "ttft_p99", "itl_p50", "itl_p99", "e2e_p50", "e2e_p99")
     assert shifts == {("calm", "startup"): True} | {("calm", name): False for name in faster}
     assert (found.speed[0]["value"], found.speed[0]["median"], found.code) == (60, 40, 0)
 

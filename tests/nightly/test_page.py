@@ -65,6 +65,7 @@ def test_a_green_page_has_each_figure_over_the_nights(nights, report):
     found = report()
     cells = re.findall(r'data-figure="(.*?)"(.*?)</td>', found.page.read_text())
     names = ["startup time", "throughput", "median TTFT", "p99 TTFT", "median ITL", "p99 ITL"]
+    names += ["median E2E latency", "p99 E2E latency"]
     assert (found.code, [name for name, _ in cells]) == (0, names)
     startup = cells[0][1]
     assert re.findall(">([^<]+)<", startup) == ["60.0 s", "40.0 s to 60.0 s"]

@@ -16,6 +16,7 @@ from harness.core.verdict import Failure, Gap, Outcome, Verdict
 _NCCL_DEBUG = "Rerun with NCCL_DEBUG=INFO, and read the first NCCL WARN line."
 _STACKS = "While it hangs, take `py-spy dump --native --pid PID` of every rank, and compare them."
 _LAST_GOOD = "If another vLLM version works, name both in a report."
+_WHAT_GROWS = "The `usage` events in events.jsonl have every sample, with each process's pid."
 _BY_KIND = {
     Kind.ILLEGAL_MEMORY_ACCESS: (
         "The stack is a bystander's. CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1 names the kernel.",
@@ -296,4 +297,8 @@ def _steps(verdict: Verdict, rule: Rule | None) -> list[str]:
         return steps
     if cause.kind is Kind.PROCESS_DIED and "exited with" in cause.message:
         return ["Read the end of that process's own log."]
+    if cause.message.startswith("memory_growth "):
+        return []  # it says what to change
+    if cause.kind is Kind.RESOURCE_LEAK and " keeps growing; " in cause.message:
+        return [_WHAT_GROWS, _LAST_GOOD]
     return list(_BY_KIND.get(cause.kind, ()))

@@ -1,5 +1,6 @@
 """The check for leaks under load: memory, open files, threads and processes that keep growing."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,14 +12,14 @@ from harness.analysis.checks.recorded_run import RecordedRun
 from harness.analysis.logs.roster import Process
 from harness.core.kinds import Kind
 from harness.core.recording.format import Event, EventKind, UsageFields
-from harness.core.text import shorten
+from harness.core.text import megabytes, shorten
 from harness.core.verdict import MemoryFigures
 from harness.scenario.load import SHORTEST_FOR_GROWTH, CaseLimits
 
 _CLEAR_BYTES = 100e6  # of growth that gets a note where there is no limit
 _CLEAR_COUNT = 64  # more than a pool of threads or compilers has
 _COUNTS = {"files": "open files", "threads": "threads", "processes": "processes"}
-_POINTS = 60  # of a plot
+_POINTS = 41  # of a plot
 
 
 class _Span(NamedTuple):
@@ -63,7 +64,7 @@ def leak_problems(run: RecordedRun) -> list[Problem]:
     """Finds growth beyond `memory_growth`, and a limit that could not be checked."""
     spans = [span for span in _spans(run) if span.limit]
     holders = _holders(run) if spans else []
-    problems = [problem for span in spans for problem in _unmeasured(run, holders, span)]
+    problems = [problem for span in spans for problem in _unproven(run, holders, span)]
     return problems + [problem for span in spans for problem in _leaks(run, holders, span)]
 
 
@@ -78,9 +79,9 @@ def growth_notes(run: RecordedRun) -> list[str]:
             growth = holder.memory_growth(span)
             if growth and span.limit and growth.lasting <= span.limit < growth.total:
                 notes.append(
-                    f"{holder.name} grew by {_megabytes(growth.total)} during {span.name}, but as a "
-                    "cache that fills once: in one step, until it was level, or within memory "
-                    "that it had mapped before"
+                    f"{holder.name} grew by {megabytes(growth.total)} during {span.name}, but "
+                    "as a cache does that fills once: in one step, until it was level, or within "
+                    "memory that it had mapped before"
                 )
     return notes
 
@@ -97,17 +98,13 @@ def memory_figures(run: RecordedRun) -> list[MemoryFigures]:
         is_helper = holder.process and not holder.process.is_vital
         if is_helper and growth.lasting <= min([_CLEAR_BYTES, *limits]):
             continue
-        samples = list(holder.within("memory", whole.start, whole.end).items())
-        shown = samples[:: -(-len(samples) // _POINTS)]
-        shown += samples[-1:] if shown[-1] != samples[-1] else []
+        samples = holder.within("memory", whole.start, whole.end)
+        times, seconds = list(samples), whole.end - whole.start
+        moments = (whole.start + seconds * n / (_POINTS - 1) for n in range(_POINTS))
+        shown = [samples[times[max(0, bisect_right(times, moment) - 1)]] for moment in moments]
+        rate = round(growth.lasting / growth.seconds)
         figures.append(
-            MemoryFigures(
-                holder.name,
-                round(growth.lasting),
-                round(growth.lasting / growth.seconds),
-                round(whole.warm - whole.start, 1),
-                [(round(time - whole.start, 1), value) for time, value in shown],
-            )
+            MemoryFigures(holder.name, round(growth.lasting), rate, round(seconds, 1), shown)
         )
     return figures
 
@@ -172,25 +169,26 @@ def _gpu(run: RecordedRun, uuid: str) -> _Holder:
     return _Holder(f"GPU {index}" + (f" ({run.roster.label(rank)})" if rank else ""), rank, True)
 
 
-def _unmeasured(run: RecordedRun, holders: list[_Holder], span: _Span) -> Iterator[Problem]:
-    """Neither is vLLM's fault, so the case is an error."""
+def _unproven(run: RecordedRun, holders: list[_Holder], span: _Span) -> Iterator[Problem]:
     if not _is_long_enough(span):
-        message = (
-            f"memory_growth was not checked: {span.name} took {span.end - span.start:.1f} s, "
-            f"and needs {SHORTEST_FOR_GROWTH:g} s; make it longer"
-        )
-        yield Problem(Kind.BAD_CONFIG, span.end, message, is_machine=True)
+        why = f"{span.name} took {span.end - span.start:.1f} s of the {SHORTEST_FOR_GROWTH:g} s"
+        why += " that it needs; make it longer"
+    elif lacking := _unsampled(run, holders, span):
+        why = f"{span.name} has too few samples of {', '.join(lacking)}"
+    else:
         return
+    yield Problem(Kind.UNPROVEN, span.end, f"memory_growth is unproven: {why}", is_machine=True)
+
+
+def _unsampled(run: RecordedRun, holders: list[_Holder], span: _Span) -> list[str]:
     measured = [holder for holder in holders if holder.growth("memory", span)]
     processes = {holder.process for holder in measured if not holder.is_gpu}
+    if not processes:
+        return ["vLLM's processes"]
+    processes |= {exit.process for exit in run.detector.exits if exit.time < span.end}
     lacking = [run.roster.label(rank) for rank in run.roster.holders if rank not in processes]
-    if sum(holder.is_gpu for holder in measured) < len(run.manifest["gpus"]):
-        lacking.append("a GPU")
-    if lacking or not processes:
-        message = (
-            f"memory_growth was not checked: too few samples of {', '.join(lacking) or 'vLLM'}"
-        )
-        yield Problem(Kind.MACHINE, span.end, message, is_machine=True)
+    has_gpus = sum(holder.is_gpu for holder in measured) == len(run.manifest["gpus"])
+    return lacking if has_gpus else [*lacking, "a GPU"]
 
 
 def _leaks(run: RecordedRun, holders: list[_Holder], span: _Span) -> list[Problem]:
@@ -203,10 +201,10 @@ def _leaks(run: RecordedRun, holders: list[_Holder], span: _Span) -> list[Proble
         if growth.lasting > (span.limit or _CLEAR_BYTES):
             message = (
                 f"{_memory_of(run, holder)} keeps growing; {holder.name} gained "
-                f"{_megabytes(growth.lasting / growth.seconds)}/s during {span.name}, "
-                f"{_megabytes(growth.lasting)} in {growth.seconds:.0f} s after the warm-up"
+                f"{megabytes(growth.lasting / growth.seconds)}/s during {span.name}, "
+                f"{megabytes(growth.lasting)} in {growth.seconds:.0f} s after the warm-up"
             )
-            message += f", above the limit of {_megabytes(span.limit)}" if span.limit else ""
+            message += f", above the limit of {megabytes(span.limit)}" if span.limit else ""
             problems.append(_leak(span, message, holder))
     for holder in holders:
         for what, name in _COUNTS.items():
@@ -240,7 +238,3 @@ def _memory_of(run: RecordedRun, holder: _Holder) -> str:
     labels = {"engine": "an engine", "api-server": "an API server", "launcher": "an API server"}
     role = run.roster.label(holder.process).rstrip("0123456789")
     return f"{labels.get(role, 'a helper process')}'s memory"
-
-
-def _megabytes(count: float) -> str:
-    return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.2g} MB"

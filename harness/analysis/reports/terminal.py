@@ -20,7 +20,7 @@ from harness.analysis.reports.failures import (
 )
 from harness.core.compat.versions import in_range
 from harness.core.recording.format import COMBINED_LOG, RANK_LOGS, STACKS
-from harness.core.text import counted, printable, shorten
+from harness.core.text import counted, megabytes, printable, shorten
 from harness.core.verdict import (
     Ending,
     Failure,
@@ -28,6 +28,7 @@ from harness.core.verdict import (
     Hang,
     Kernel,
     LoadFigures,
+    MemoryFigures,
     Outcome,
     StackGroup,
     UnderLoadFigures,
@@ -87,6 +88,8 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield row("finding", f"{finding.name}: {finding.reason}")
     yield from notes(verdict)
     yield from (row("load", _figures(figures)) for figures in verdict.load)
+    if verdict.memory:
+        yield row("memory", _memory(verdict.memory))
     if (outputs := verdict.outputs) and outputs.reference is None:
         yield row("outputs", f"{counted(outputs.tokens, 'token')} checked without a reference")
     elif outputs:
@@ -140,9 +143,15 @@ def _ending(end: Ending) -> str:
 def _figures(load: LoadFigures) -> str:
     parts = [counted(load.requests, "request")] if load.requests else []
     parts += [f"{load.seconds:.1f} s", f"{load.throughput:.0f} tokens/s"]
-    for name, seconds in (("TTFT", load.ttft_p99), ("ITL", load.itl_p99)):
+    for name, seconds in (("TTFT", load.ttft_p99), ("ITL", load.itl_p99), ("E2E", load.e2e_p99)):
         parts += [] if seconds is None else [f"p99 {name} {seconds * 1000:.0f} ms"]
     return f"{load.pattern}: {', '.join(parts)}"
+
+
+def _memory(figures: list[MemoryFigures]) -> str:
+    most = max(figures, key=lambda one: one.growth)
+    growth = f"{most.name} grew most, by {megabytes(most.growth)}" if most.growth else "no growth"
+    return f"{growth} after the warm-up"
 
 
 def _logs(folder: Path, cause: Failure | None) -> Iterator[str]:

@@ -324,7 +324,7 @@ class UsageFields(TypedDict):
     """One sample of what vLLM holds."""
 
     processes: list[ProcessUsageFields]  # all of every node
-    gpus: dict[str, int]  # bytes in use, by UUID
+    gpus: dict[str, int]  # bytes in use, by UUID, without programs that were there before
 
 
 class EngineGaugeFields(TypedDict):

@@ -30,6 +30,7 @@ from harness.nightly.formats.plots import (
     cause_lane,
     cause_time,
     latency_plots,
+    memory_plots,
     timelines,
     trend_plot,
 )
@@ -157,12 +158,20 @@ class Page:
                 anchors={change: f"case-{n}" for n, change in enumerate(self._details, 1)},
                 command_for=lambda change: command_for(change, self._project),
                 trend_plots=self._trend_plots,
+                memory_plots=memory_plots,
+                soaks=self._soaks(),
                 shift_plots=[(t, trend_plot(t)) for t in report.shifts[:_MOST_SHIFTS_PLOTTED]],
                 style=Markup(style),
                 script=Markup(script),
                 script_digest=digest,
             )
         )
+
+    def _soaks(self) -> list[tuple[str, list[Plot]]]:
+        """Returns the memory plots of cases that passed a load long enough to have them."""
+        points = (change.point for change in self._news.changes if not change.shown_by)
+        passes = (point.passes[-1] for point in points if point and point.passes)
+        return [(s.case, memory_plots(s.verdict.memory)) for s in passes if s.verdict.memory]
 
     def _trend_plots(self, change: CaseChange) -> list[Plot]:
         trends = self._news.trends.get(change, [])

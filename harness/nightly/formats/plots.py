@@ -1,19 +1,22 @@
-"""The page's drawings: latencies, a figure from night to night, and a failure in time."""
+"""The page's drawings: latencies, memory, a figure from night to night, and a failure in time."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from harness.analysis.checks.growth import WARM_UP
 from harness.core.kinds import Kind
 from harness.core.recording.format import Event, EventKind, ExitFields, RequestEvent, TypedKind
 from harness.core.recording.reader import Recording
-from harness.core.text import counted, signal_name
-from harness.core.verdict import Failure
+from harness.core.text import counted, megabytes, signal_name
+from harness.core.verdict import Failure, MemoryFigures
 from harness.nightly.formats.excerpt import Lane
 from harness.nightly.night_report import Trend
 
 _MOST_DOTS = 300
+_MOST_MEMORY_PLOTS = 8
+_LEAST_MEMORY_SPAN = 100e6  # bytes
 
 
 _COLUMNS = 400  # marks closer than this would only be drawn over each other
@@ -35,7 +38,7 @@ class Dot(NamedTuple):
 
 @dataclass
 class Plot:
-    """A small chart of the requests' latencies, or of one metric from night to night."""
+    """A small chart of latencies, of memory, or of one metric from night to night."""
 
     title: str
     caption: str
@@ -44,6 +47,7 @@ class Plot:
     y_ticks: list[tuple[float, str]]
     band: tuple[float, float] | None = None  # its top and its height
     has_line: bool = False
+    warm_up: float = 0  # the width that is shaded
 
 
 def round_steps(low: float, high: float, most: int) -> list[float]:
@@ -70,6 +74,31 @@ def latency_plots(recording: Recording) -> Iterator[Plot]:
         ]
         if points:
             yield _scatter(title, points)
+
+
+def memory_plots(figures: Sequence[MemoryFigures]) -> list[Plot]:
+    """Plots those that grew most, on one scale, so that a little noise looks like little."""
+    shown = sorted(figures, key=lambda one: -one.growth)[:_MOST_MEMORY_PLOTS]
+    ranges = (max(one.samples) - min(one.samples) for one in shown)
+    top = 1.1 * max([_LEAST_MEMORY_SPAN, *ranges])
+    return [_memory_plot(one, top) for one in shown]
+
+
+def _memory_plot(figures: MemoryFigures, top: float) -> Plot:
+    least, last = min(figures.samples), len(figures.samples) - 1
+    dots = [
+        Dot(_percent(n, last), 100 - _percent(value - least, top))
+        for n, value in enumerate(figures.samples)
+    ]
+    seconds = figures.seconds
+    x_ticks = [(_percent(t, seconds), f"{t:g} s") for t in round_steps(0, seconds, 4)]
+    y_ticks = _y_ticks(top, lambda value: f"{value / 1e6:g} MB")
+    caption = f"above {megabytes(least)}; "
+    if figures.growth < _LEAST_MEMORY_SPAN / 100:
+        caption += "no lasting growth"
+    else:
+        caption += f"grew by {megabytes(figures.growth)}, {megabytes(figures.rate)}/s"
+    return Plot(figures.name, caption, dots, x_ticks, y_ticks, None, True, 100 * WARM_UP)
 
 
 def trend_plot(trend: Trend) -> Plot:

@@ -27,7 +27,6 @@ from harness.repro.replay.source import Replay
 from harness.run import commands, offline_job
 from harness.run.load import patterns
 from harness.run.load.probes import Probe, Probes
-from harness.scenario.load import Limits
 from harness.scenario.requests import Batch, Request
 from harness.targets.models import context_for
 from harness.targets.tiny_models import tiny_files
@@ -102,7 +101,13 @@ class Standalone:
             "start the server a second time": scenario.shutdown.restart,
             "check outputs": not self._is_wrong_under_load
             and (scenario.outputs or any(load.mix for load in scenario.load)),
-            "check speed": any(load.limits != Limits() for load in scenario.load),
+            "check speed": any(
+                load.limits.needs_requests or load.limits.throughput for load in scenario.load
+            ),
+            "look for leaks under load": any(
+                cause.kind is Kind.RESOURCE_LEAK and cause.phase == "serving"
+                for cause in self.replay.verdict.causes
+            ),
             "set up a container": self.replay.manifest["runtime"] == "docker",
             "look for what outlives the server": self.replay.verdict.checks[Check.SHUTDOWN]
             is Status.FAILED,

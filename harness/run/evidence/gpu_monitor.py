@@ -87,7 +87,12 @@ class GpuMonitor:
 
     @property
     def memory(self) -> dict[str, int]:
-        return {uuid: state["used"] for uuid, state in self._latest.items() if "used" in state}
+        """The bytes in use on each GPU, without those of programs that were there before vLLM."""
+        memory = {uuid: state["used"] for uuid, state in self._latest.items() if "used" in state}
+        for uuid in memory:
+            users, others = self._latest[uuid].get("processes", []), self._other_pids.get(uuid, ())
+            memory[uuid] -= sum(used or 0 for pid, used in users if pid in others)
+        return memory
 
     def note_ready(self) -> None:
         self._ready.set()

@@ -204,7 +204,9 @@ class Exploration:
 
     def _keys(self, set_up: SetUp) -> Keys:
         keys = with_topology(keys_of(self._case.scenario), set_up.topology)
-        kept = {k: v for k, v in keys.items() if k not in ("description", "tags", "affected")}
+        # The limits are for the scenario's own load, which is not sent.
+        left_out = ("description", "tags", "affected", "limits")
+        kept = {k: v for k, v in keys.items() if k not in left_out}
         return kept | {"mode": set_up.mode}
 
     def _case_with(self, keys: Keys, sent: list[RequestSequence]) -> Case:

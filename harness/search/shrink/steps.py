@@ -197,7 +197,7 @@ def _settings(keys: Keys) -> Iterator[Dimension]:
         if not {name, canonical_flag(name)} & {*_FOR_ACCESS}
         and (section, name) != ("container", "image")
     ]
-    paths += [(key,) for key in ("outputs", "fault", "shutdown") if key in keys]
+    paths += [(key,) for key in ("outputs", "fault", "shutdown", "limits") if key in keys]
     yield RemovableItems("settings", paths, partial(_without_settings, keys))
     others = json.dumps({key: value for key, value in keys.items() if key != "mounts"})
     if not any(mount.rpartition(":")[2] in others for mount in keys.get("mounts", ())):
