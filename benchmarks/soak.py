@@ -40,9 +40,7 @@ def main() -> None:
         with subprocess.Popen([*words, f"--vllm=python:{double}"], cwd=folder) as harness:
             own = watch_harness(harness, folder / "results", 2 * seconds + 120)
         (figures,) = json.loads(next(folder.glob(f"results/*/*/{VERDICT}")).read_text())["load"]
-    print(
-        f"{figures['requests']} requests, {figures['requests'] / figures['seconds']:.0f} a second"
-    )
+    print(f"{figures['requests']} requests in {figures['seconds']:.0f} s")
     for name, use in own.items():
         warm, end, peak = (f"{count / 1e6:.1f} MB" for count in use[:3])
         print(f"{name}: {warm} warm, {end} at the end, {peak} at most; {use.cores:.1%} of a core")

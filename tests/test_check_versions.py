@@ -75,6 +75,8 @@ MessageQueue.recv(self.remote_socket, timeout)
     "vllm/v1/executor/ray_executor.py": "ray.kill(worker)",
     "vllm/entrypoints/launcher.py": "loop.run_in_executor(None, partial(engine_client.shutdown))",
     "vllm/entrypoints/openai/protocol.py": "class CompletionRequest:\n    cache_salt: str",
+    "vllm/v1/core/sched/scheduler.py": "outputs[0] = eco = EngineCoreOutputs()",
+    "vllm/v1/core/block_pool.py": "total = self.num_gpu_blocks - 1",
     "vllm/v1/engine/async_llm.py": "resources.stop_requested",
     "vllm/v1/executor/uniproc_executor.py": "def load_model(): pass",
     "vllm/v1/worker/gpu_worker.py": """
@@ -83,7 +85,7 @@ FORMAT = f"{own}(%(name)s pid=%(process)d) %(levelname)s %(asctime)s [%(f)s:%(n)
 WORDS = "nobind", "X-data-parallel-rank", "not supported/useful for dense models"
 METRICS = ("vllm:generation_tokens", "vllm:num_requests_running", "vllm:request_success",
            "vllm:num_preemptions",
-           "vllm:num_requests_waiting",
+           "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc",
            "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens")
 PARTS = ["Avg prompt throughput: %.1f tokens/s", "Avg generation throughput: %.1f tokens/s",
          "Running: %d"]

@@ -63,6 +63,11 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
         r"(?m)^class CompletionRequest\b.*\n(?:(?!class ).*\n)*? +cache_salt:",
         "entrypoints/**/protocol.py",
     ),
+    Feature.IDLE_GAUGES: lambda r: (
+        markers.KV_CACHE_USAGE in r.texts
+        and r.has_code(r"outputs\[0\] = eco = EngineCoreOutputs\(\)", "v1/core/sched/scheduler.py")
+        and r.has_code(r"= self\.num_gpu_blocks - 1\b", "v1/core/block_pool.py")  # the null block
+    ),
     Feature.DP_RANK_HEADER: lambda r: Feature.DP_RANK_HEADER.label in r.texts,
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
     Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),

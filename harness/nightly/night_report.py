@@ -287,7 +287,7 @@ def error_problems(points: Sequence[Point]) -> Iterator[str]:
     if any(stopped):
         yield f"{counted(sum(stopped), 'case')} could not finish before the run was stopped"
     if unproven:
-        yield f"{counted(unproven, 'case')} stayed unproven on a vLLM newer than those checked"
+        yield f"{counted(unproven, 'case')} stayed unproven"
 
 
 def _is_acknowledged(point: Point, before: Sequence[Point], last_run: Point) -> bool:

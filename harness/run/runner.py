@@ -153,7 +153,7 @@ class Runner:
         self, parts: dict[str, PreparedCase], reserved: ReservedCase, folder: Path
     ) -> None:
         """Launches whichever of the restart and the reference the judge still needs."""
-        for name in parts_owed(Recording(folder), self._rules):
+        for name in parts_owed(Recording(folder), self._rules) if parts else ():
             (folder / name).mkdir()
             with (
                 self._launcher.record(parts[name].case, folder / name) as launch,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import venv
 from dataclasses import replace
@@ -265,3 +266,19 @@ def renumbered(release, version, folder):
     (folder / "bin/vllm").write_text(f"#!{folder}/bin/python\n{script}")
     (folder / "bin/vllm").chmod(0o755)
     return folder
+
+
+def test_a_leak_on_the_gpu_of_rank_1_is_named_on_the_newest(run, tmp_path):
+    shutil.copy(REPOSITORY / "fixtures/planted_gpu.py", tmp_path)
+    case = {"model": "tiny-dense", "parallel": {"tp": 2}, "mode": "eager"}
+    case["args"] = {"worker-cls": "planted_gpu.Worker"}
+    case["env"] = {"PYTHONPATH": str(tmp_path)}
+    case["load"] = [
+        {"pattern": "soak", "duration": "45s", "limits": {"memory_growth": "200MB"}},
+        {"pattern": "disconnect", "output_tokens": 64},
+    ]
+    verdict = run(NEWEST_CHECKED, case | {"timeouts": {"stall": "3m"}}, tiny=False)
+    cause = verdict["root_cause"]
+    assert (verdict["checks"], verdict["other_failures"]) == (ALL_PASSED | {"load": "failed"}, [])
+    assert (cause["kind"], cause["ranks"], verdict["evidence_notes"]) == ("resource-leak", [1], [])
+    assert cause["message"].startswith("GPU memory keeps growing; GPU ")

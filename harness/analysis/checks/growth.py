@@ -31,13 +31,7 @@ def growth_of(times: Sequence[float], values: Sequence[float]) -> Growth:
     The floor at a moment is the least value from then on, so whatever is given back never counts.
     """
     floor = list(accumulate(reversed(values), min))[::-1]
-    # The last tooth of a sawtooth has not fallen yet, so as long as the longest one is left out.
-    lows = [
-        times[0],
-        *(t for t, value, low in zip(times, values, floor, strict=True) if value == low),
-    ]
-    tooth = max(later - earlier for earlier, later in pairwise(lows))
-    end = bisect_right(times, times[-1] - min(tooth, _LONGEST_TOOTH * (times[-1] - times[0]))) - 1
+    last, end = len(times) - 1, _before_last_tooth(times, values, floor)
     total, seconds = floor[end] - floor[0], times[end] - times[0]
 
     def rise_until(index: int, share: float) -> float:
@@ -48,6 +42,21 @@ def growth_of(times: Sequence[float], values: Sequence[float]) -> Growth:
     beside_a_step = total - max(rise_until(index, _STEP) for index in range(end + 1))
     if beside_a_step <= _BESIDE_ONE_STEP * total:
         lasting = beside_a_step
-    if (late := rise_until(end, _LATE)) <= _ONCE_LEVEL * total:
+    if (late := min(rise_until(end, _LATE), rise_until(last, _LATE))) <= _ONCE_LEVEL * total:
         lasting = min(lasting, late / _LATE)
     return Growth(total, lasting, seconds)
+
+
+def _before_last_tooth(times: Sequence[float], values: Sequence[float], floor: list[float]) -> int:
+    """Returns the last sample that counts.
+
+    The last tooth of a sawtooth has not fallen yet. It is taken to be neither longer nor higher
+    than those before it.
+    """
+    heights = [value - low for value, low in zip(values, floor, strict=True)]
+    lows = [times[0], *(time for time, height in zip(times, heights, strict=True) if not height)]
+    longest = max(later - earlier for earlier, later in pairwise(lows))
+    length = min(longest, _LONGEST_TOOTH * (times[-1] - times[0]))
+    by_length = bisect_right(times, times[-1] - length) - 1
+    by_height = bisect_left(floor, floor[-1] - max(heights))
+    return max(1, by_length, by_height)

@@ -1,6 +1,6 @@
 """What the gauges of an idle engine may show. Blocks in the prefix cache count as free."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from harness.core.compat.flags import canonical_flag
 from harness.core.recording.format import EngineGaugeFields
@@ -10,8 +10,9 @@ _CONNECTORS = ("kv-transfer-config", "ec-transfer-config", "kv-offloading-size")
 _ROUNDING = 1e-9  # far less than one block of any cache
 
 
-def may_hold_blocks(args: Iterable[str]) -> bool:
-    return any(canonical_flag(name).startswith(_CONNECTORS) for name in args)
+def may_hold_blocks(args: Mapping[str, object]) -> bool:
+    has_hisparse = "hisparse" in str(args)  # it adds a connector of its own
+    return has_hisparse or any(canonical_flag(name).startswith(_CONNECTORS) for name in args)
 
 
 def holds_requests(engine: EngineGaugeFields) -> bool:

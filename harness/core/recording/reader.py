@@ -4,10 +4,19 @@ import heapq
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from sys import intern
+from typing import Any, cast
 
 from harness.core.recording import format as files
 from harness.core.recording.format import AnyEvent, Event, EventKind, Fields, Line, TypedKind
+
+
+def _with_shared_words(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A soak has millions of events, whose copies of the same keys would be most of its memory."""
+    return {intern(key): intern(value) if type(value) is str else value for key, value in pairs}
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_with_shared_words)
 
 
 class Recording:
@@ -19,7 +28,7 @@ class Recording:
         self.manifest = files.read_manifest(folder)
         if is_strict:
             self.manifest["strict"] = True
-        rows = map(json.loads, _whole_lines(folder / files.EVENTS))
+        rows = map(_DECODER.decode, map(bytes.decode, _whole_lines(folder / files.EVENTS)))
         self.events: list[AnyEvent] = [Event(row.pop("time"), row.pop("kind"), row) for row in rows]
 
     @property
