@@ -35,9 +35,9 @@ from harness.core.recording.format import (
 from harness.core.response import Response, has_tokens_without_text, lacks_tokens, may_have_text
 from harness.core.text import progress
 from harness.run.deployment import Deployment
+from harness.run.idle import IdleWatch
 from harness.run.load.command import ClientCommand
 from harness.run.load.counters import Counters
-from harness.run.load.idle import IdleWatch
 from harness.run.load.patterns import (
     PatternContext,
     batches,

@@ -10,8 +10,8 @@ import pytest
 from harness.analysis.checks import leaks
 from harness.backends.agent.supervisor.usage import UsageMeter
 from harness.core.errors import UsageError
+from harness.run import idle
 from harness.run.evidence import usage
-from harness.run.load import idle
 from harness.run.parts import parts_of
 from harness.scenario import load
 from harness.scenario.cases import load_cases
