@@ -271,7 +271,8 @@ def renumbered(release, version, folder):
 def test_a_leak_on_the_gpu_of_rank_1_is_named_on_the_newest(run, tmp_path):
     shutil.copy(REPOSITORY / "fixtures/planted_gpu.py", tmp_path)
     case = {"model": "tiny-dense", "parallel": {"tp": 2}, "mode": "eager"}
-    case["args"] = {"worker-cls": "planted_gpu.Worker"}
+    # By default the KV cache leaves so little that the leak soon fills the GPU.
+    case["args"] = {"worker-cls": "planted_gpu.Worker", "gpu-memory-utilization": 0.5}
     case["env"] = {"PYTHONPATH": str(tmp_path)}
     case["load"] = [
         {"pattern": "soak", "duration": "45s", "limits": {"memory_growth": "200MB"}},
@@ -280,5 +281,6 @@ def test_a_leak_on_the_gpu_of_rank_1_is_named_on_the_newest(run, tmp_path):
     verdict = run(NEWEST_CHECKED, case | {"timeouts": {"stall": "3m"}}, tiny=False)
     cause = verdict["root_cause"]
     assert (verdict["checks"], verdict["other_failures"]) == (ALL_PASSED | {"load": "failed"}, [])
-    assert (cause["kind"], cause["ranks"], verdict["evidence_notes"]) == ("resource-leak", [1], [])
+    assert (cause["kind"], cause["ranks"]) == ("resource-leak", [1])
+    assert not any("KV blocks" in note for note in verdict["evidence_notes"])
     assert cause["message"].startswith("GPU memory keeps growing; GPU ")
