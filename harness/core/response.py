@@ -8,6 +8,7 @@ from typing import Any, cast
 from harness.core.recording.format import (
     AnswerFields,
     LogprobFields,
+    PooledFields,
     ReceivedFields,
     ToolCallFields,
 )
@@ -15,7 +16,7 @@ from harness.core.recording.format import (
 IMPOSSIBLE = -9999.0  # what vLLM's server makes of a log-probability of minus infinity
 _ON_REQUEST = (
     *("logprobs", "text", "tool_calls", "received", "stream_flaw"),
-    *("prompt_tokens", "prompt_ids", "room", "negative_ids"),
+    *("prompt_tokens", "prompt_ids", "room", "negative_ids", "pooled"),
 )
 
 
@@ -42,12 +43,20 @@ class Response:
     prompt_ids: int | None = None
     room: int | None = None
     negative_ids: int | None = None
+    pooled: PooledFields | None = None
+    vectors: list[list[float]] | None = None  # too large to record
 
     @property
     def fields(self) -> AnswerFields:
         """The fields of the request's event."""
         kept = {k: v for k, v in vars(self).items() if k not in _ON_REQUEST or v is not None}
+        del kept["vectors"]
         return cast(AnswerFields, kept)
+
+    @property
+    def work(self) -> int:
+        """The tokens that count towards the throughput."""
+        return (self.prompt_tokens or 0) if self.pooled else self.tokens or self.chunks
 
     def add_chunk(self, choice: Any) -> None:
         """Counts a chunk of a stream. A token may have no text, and a chunk several tokens."""

@@ -104,7 +104,7 @@ class LoadFigures:
     pattern: str
     requests: int
     seconds: float
-    throughput: float  # generated tokens a second
+    throughput: float  # generated tokens a second; for a pooling model, prompt tokens
     ttft_p50: float | None
     ttft_p99: float | None
     itl_p50: float | None
@@ -129,7 +129,9 @@ class OutputFigures:
     reference: str | None
     tokens: int = 0  # that were compared, or without a reference looked at
     near_ties: int = 0
-    largest_difference: float = 0.0  # between log-probabilities
+    largest_difference: float = 0.0  # between log-probabilities, or from the reference's vectors
+    inputs: int = 0  # for a pooling model, in place of `tokens`
+    between_batches: float = 0.0  # the largest distance between its answers to one input
 
 
 @dataclass(kw_only=True)

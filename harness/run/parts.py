@@ -8,7 +8,6 @@ from harness.core.compat.flags import MULTI_RANK_FLAGS, canonical_flag, sets_gra
 from harness.core.recording.format import BLOCKING, REFERENCE, RESTART
 from harness.run.evidence.instruments import DUMPS_ON
 from harness.scenario.cases import Case
-from harness.scenario.load import Load
 from harness.scenario.schema import Parallel
 from harness.scenario.sections import EAGER, ONE_RANK, Requires, Shutdown
 
@@ -68,10 +67,10 @@ def _reference(case: Case, reference: str) -> ExtraLaunch:
         vllm = f"python:{case.file.parent / Path(reference.removeprefix('python:')).expanduser()}"
     else:
         vllm = reference
-    changes["load"] = [Load(requests=1, prompt_tokens=(2, 2), output_tokens=(2, 2))]
     if scenario.outputs:
         outputs = scenario.outputs.model_copy(update={"under_load": "off"})
         case = replace(case, scenario=scenario.model_copy(update={"outputs": outputs}))
+    changes["load"] = [scenario.load[0].plain(requests=1, prompt_tokens=2, output_tokens=2)]
     return ExtraLaunch(_with_plain_end(case, REFERENCE, **changes), vllm)
 
 

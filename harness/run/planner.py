@@ -11,6 +11,7 @@ from harness.core.compat import flags as vllm_flags
 from harness.core.compat import timeouts
 from harness.core.compat.flags import companions_in, speculates, with_sources
 from harness.core.compat.options import FittedOptions, backend_in
+from harness.core.compat.pooling import embedding_flags
 from harness.core.compat.versions import (
     Feature,
     cpu_threads_binding,
@@ -23,9 +24,10 @@ from harness.core.target import Target
 from harness.core.topology import Topology
 from harness.run import commands, layout, node_checks
 from harness.run.environment import api_key_for, secrets_for
-from harness.run.requirements import backend_without_graphs, mode_on, options_for
+from harness.run.requirements import backend_without_graphs, can_pin_engine, mode_on, options_for
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
+from harness.scenario.sections import TINY_MODELS
 from harness.scenario.values import with_values
 from harness.targets.models import ReadyModel
 
@@ -59,6 +61,8 @@ def make_plan(
     env = {**host_variables, **own_env}
     if model.dtype:
         _override(flags, {"dtype": model.dtype}, model.name, scenario, overrides)
+    if scenario.pooling_api and model.name in TINY_MODELS:
+        _override(flags, embedding_flags(target.version), model.name, scenario, overrides)
     if model.dummy_weights:
         flags["load-format"] = "dummy"
     if allocation.device == "cpu":
@@ -110,8 +114,8 @@ def make_plan(
         model_names=[*(names or [allocation.served_name]), *adapters],
         model_folder=model.folder,
         api_key=api_key_for(scenario, host_variables),
-        can_pin_engine=topology.dp > 1 and has(target.version, Feature.DP_RANK_HEADER),
         can_salt=has(target.version, Feature.CACHE_SALT),
+        can_pin_engine=can_pin_engine(scenario, target.version),
         checks_drafts=model.must_accept_drafts,
         sends_probes=bool(scenario.outputs and scenario.outputs.under_load != "off")
         and not (model.dummy_weights or flags.get("load-format") == "dummy"),
@@ -143,7 +147,7 @@ def default_flags(
     for flag, key in vllm_flags.PARALLEL_FLAGS.items():
         if (value := getattr(topology, key)) != getattr(Topology(), key):
             flags[flag] = value
-    if scenario.outputs and scenario.entrypoint == "serve":
+    if scenario.outputs and scenario.entrypoint == "serve" and not scenario.pooling_api:
         flags["return-tokens-as-token-ids"] = True
     if mode == "eager":
         flags["enforce-eager"] = True

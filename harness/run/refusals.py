@@ -4,6 +4,7 @@ import os
 import re
 
 from harness.core.compat.model_config import ModelFiles, mismatches
+from harness.core.compat.pooling import api_by_files
 from harness.core.compat.versions import NEWEST_CHECKED, OLDEST_CHECKED, in_range
 from harness.core.debug import debug
 from harness.core.errors import ModelRulesOut
@@ -11,7 +12,9 @@ from harness.core.target import Target
 from harness.core.target_spec import SpecForm
 from harness.run import node_checks
 from harness.run.requirements import options_for
+from harness.scenario.pooling import wrong_api
 from harness.scenario.schema import Scenario
+from harness.scenario.sections import TINY_MODELS
 from harness.scenario.settings import Settings
 
 _RELEASE = re.compile(r"\d+(\.\d+)+(\.post\d+)?(\+(cpu|cu\d+))?")
@@ -24,7 +27,11 @@ def require_fitting_model(
     """Raises ModelRulesOut. It is an error, since a skip would go unnoticed for ever."""
     flags = options_for(target, scenario, has_stand_in=name != scenario.model.name).flags
     topology, env = scenario.parallel.topology, {**os.environ, **scenario.env}
-    if not (causes := list(mismatches(files, topology, flags, env))):
+    causes = list(mismatches(files, topology, flags, env))
+    fitting = None if name in TINY_MODELS else api_by_files(files, flags)
+    if cause := wrong_api(scenario, fitting, "it"):
+        causes.append(cause)
+    if not causes:
         return
     if doubt:
         debug(f"{name} is left to vLLM, since {doubt}; by its config.json, {causes[0]}")

@@ -26,6 +26,12 @@ def backend_without_graphs(scenario: Scenario) -> str | None:
     return backend if backend in WITHOUT_GRAPHS and scenario.parallel.dp > 1 else None
 
 
+def can_pin_engine(scenario: Scenario, version: str) -> bool:
+    """Whether a request can choose its DP engine. The pooling endpoints ignore the header."""
+    has_header = has(version, Feature.DP_RANK_HEADER) and not scenario.pooling_api
+    return scenario.parallel.dp > 1 and has_header
+
+
 def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bool) -> None:
     """Skips a scenario that cannot run on this device, with this model or on a shared GPU."""
     requires, mode = scenario.requires, mode_on(device, scenario)
@@ -64,7 +70,7 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
     topology, is_served = scenario.parallel.topology, scenario.entrypoint == "serve"
     nodes = node_count(scenario, node_per_rank)
     has_one_rank = any(load.pattern == "one_rank" for load in scenario.load)
-    probes_engines = scenario.fails_under_load and topology.dp > 1
+    probes_engines = scenario.fails_under_load and topology.dp > 1 and not scenario.pooling_api
     needed = {
         Feature.DATA_PARALLEL: topology.dp > 1,
         Feature.EXPERT_PARALLEL: topology.ep,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 
 from harness.analysis.checks.judge import is_healthy_so_far
 from harness.analysis.checks.requests import request_failure
-from harness.core.compat.markers import GENERATED_TOKENS_METRIC
+from harness.core.compat.markers import tokens_metric
 from harness.core.errors import MachineError
 from harness.core.plan import Readiness
 from harness.core.recording.format import EventKind, LoadDoneFields
@@ -168,7 +168,7 @@ class ServingStages(Stages):
                 return False
             if count == 1:
                 return True
-            tokens = await client.by_engine(GENERATED_TOKENS_METRIC)
+            tokens = await client.by_engine(tokens_metric(self._scenario.pooling_api))
             is_proven = all(tokens.get(engine) for engine in range(count))
             deadline = deadline or traffic.counter_deadline()
             if is_proven or deployment.now() > deadline:
@@ -206,9 +206,9 @@ class Stress:
         pins = patterns.engines_to_pin(engines, self._deployment.plan.can_pin_engine)
         for engine in islice(cycle(pins), max(_STREAMS, 2 * engines)):
             name = self._deployment.plan.model_names[0]
-            request = patterns.long_stream(engine, context)
+            request = patterns.long_stream(engine, context, self._scenario.pooling_api)
             # A server that has stopped cannot be asked whether its tokens had no text.
-            body = request.body | {"skip_special_tokens": False}
+            body = request.body | ({"skip_special_tokens": False} if request.stream else {})
             request = replace(request, model=name, body=body)
             self._streams.append(asyncio.create_task(self._keep_asking(request)))
         await self._is_flowing.wait()
@@ -236,7 +236,7 @@ class Stress:
                 self._deployment.record(
                     EventKind.REQUEST, stage="stress", engine=request.engine, **fields
                 )
-                if result.error or result.finish_reason != "length":
+                if result.error or not (result.pooled or result.finish_reason == "length"):
                     folder = self._deployment.recorder.folder
                     is_known = is_known_failure(request_failure(fields), self._scenario, folder)
                     self._known_failures += is_known

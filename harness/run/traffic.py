@@ -19,8 +19,8 @@ from harness.core.compat.markers import (
     ACCEPTED_TOKENS_METRIC,
     CORRUPTED_REQUESTS,
     DRAFTED_TOKENS_METRIC,
-    GENERATED_TOKENS_METRIC,
     RUNNING_REQUESTS_METRIC,
+    tokens_metric,
 )
 from harness.core.errors import MachineError
 from harness.core.kinds import Kind
@@ -48,12 +48,14 @@ from harness.run.load.patterns import (
 )
 from harness.run.load.probes import Probe, Probes
 from harness.run.load.sender import cancel, send_batch
+from harness.run.pooled_outputs import PooledOutputs, PooledProbes
 from harness.run.probing import Prober
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
 from harness.scenario.mix import controls_of
 from harness.scenario.requests import Batch, Request
 from harness.scenario.schema import Scenario
+from harness.scenario.sections import Outputs
 
 if TYPE_CHECKING:
     from harness.run.load.client import Client
@@ -84,7 +86,9 @@ class Traffic:
         self._has_text = False
         self._last_progress = 0.0
         self._prober: Prober | None = None
-        self._counters = Counters(client, _COUNTER_PATIENCE)
+        self._counters = Counters(
+            client, _COUNTER_PATIENCE, tokens_metric(case.scenario.pooling_api)
+        )
         self.pins = engines_to_pin(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
 
     def followed_by(self, load: list[Load]) -> Traffic:
@@ -132,13 +136,13 @@ class Traffic:
             if len(loads) > 1 and not budget:
                 progress(f"  load {index + 1} of {len(loads)}: {load.pattern}")
             work = (self._run_command if load.command else self._send_pattern)(index, load)
-            if load.command or not load.stream:
+            if not load.is_streamed:
                 work = self._watched(work, is_external=bool(load.command))
             if not await work:
                 return False
             self.in_flight = 0
         # After the load, so that whatever it has corrupted shows, and its figures stay its own.
-        if not (await self._ask_for_outputs() and await self._control()):
+        if not (await self._ask_for_outputs(loads) and await self._control()):
             return False
         if not await self._probe_under(loads):
             return False
@@ -177,14 +181,16 @@ class Traffic:
                 break
         return True
 
-    async def _ask_for_outputs(self) -> bool:
+    async def _ask_for_outputs(self, loads: Sequence[Load]) -> bool:
         outputs = self._case.scenario.outputs
+        if outputs and self._case.scenario.pooling_api:
+            return await self._watched(self._ask_for_pooled(outputs, loads))
         return await self._send_all(for_outputs(outputs, self.pins) if outputs else [])
 
     async def _probe_idle_server(self) -> bool:
         """Gets the probes' right answers, before any load can have corrupted the server."""
         outputs, plan = self._case.scenario.outputs, self._deployment.plan
-        if self._prober or not (outputs and plan.sends_probes):
+        if self._prober or self._case.scenario.pooling_api or not (outputs and plan.sends_probes):
             return True
         probes = Probes(outputs, self.pins, await self._client.longest_context(), plan.can_salt)
         self._prober = Prober(self._deployment, self._client, probes, outputs.tolerance)
@@ -200,6 +206,25 @@ class Traffic:
             if not await (work if load.stream else self._watched(work)):
                 return False
         return True
+
+    async def _ask_for_pooled(self, outputs: Outputs, loads: Sequence[Load]) -> bool:
+        async def send(request: Request, labels: RequestLabels) -> Response | None:
+            result = await self._complete(request)
+            self._deployment.record(EventKind.REQUEST, **labels, engine=None, **result.fields)
+            return result if self._may_go_on(result) else None
+
+        again = {
+            self._earlier + index: (load, await self._context(index, load))
+            for index, load in enumerate(loads if self._deployment.plan.sends_probes else ())
+            if not (load.command or load in loads[:index])
+        }
+        context = await self._client.longest_context()
+        probes = PooledProbes(self._case.scenario, outputs, context, self._earlier)
+        asking = PooledOutputs(probes, outputs, send, self._counters)
+        may_go_on = await asking.ask(again)
+        if asking.result:
+            self._deployment.record(EventKind.POOLED_OUTPUTS, **asking.result)
+        return may_go_on
 
     async def _control(self) -> bool:
         """Sends the control requests, which show that each feature in the mix takes effect."""
@@ -277,7 +302,7 @@ class Traffic:
         """Sends a request and records it. Gives its event, or None if the run may not go on."""
         number, self._sent = self._sent, self._sent + 1
         result = await self._complete(request)
-        self._tokens += result.tokens or result.chunks
+        self._tokens += result.work
         if request.mix is not None:
             labels["mix"] = request.mix
         labels["number"], fields = number, result.fields
@@ -348,7 +373,7 @@ class Traffic:
 
     async def _tokens_of_engines(self) -> dict[int, int]:
         has_several = self._case.scenario.parallel.dp > 1
-        return await self._client.by_engine(GENERATED_TOKENS_METRIC) if has_several else {}
+        return await self._counters.by_engine() if has_several else {}
 
     async def _shares(self, before: dict[int, int], tokens: int) -> PatternCounts:
         """Gives the event's fields for what each DP engine has generated since `before`."""
@@ -357,7 +382,7 @@ class Traffic:
 
     async def _gain(self, engine: int | None, before: int, expected: int) -> PatternCounts:
         """Gives the event's fields for the tokens that the server has counted since `before`."""
-        after = await self._counters.read(GENERATED_TOKENS_METRIC, engine, before + expected)
+        after = await self._counters.read(self._counters.tokens_metric, engine, before + expected)
         if after is None:
             return {"tokens": 0, "lacks_counter": True}
         return {"tokens": max(0, after - before)}

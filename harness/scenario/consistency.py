@@ -13,7 +13,8 @@ from harness.core.errors import UsageError
 from harness.core.text import did_you_mean, require_file
 from harness.scenario.document import KeyPath
 from harness.scenario.load import Limits, Load
-from harness.scenario.requests import picture_url, read_replay
+from harness.scenario.pooling import pooling_conflicts
+from harness.scenario.requests import Request, picture_url, read_replay
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import (
     EAGER,
@@ -34,7 +35,7 @@ _UNFIT = {
 }
 
 _Conflict = tuple[KeyPath, str]
-_Reader = Callable[[Path], object]
+_Reader = Callable[[Path], list[Request]]
 
 
 def conflicts(
@@ -47,6 +48,7 @@ def conflicts(
     yield from _loads(scenario, folder, replay_reader)
     yield from _ending(scenario)
     yield from _outputs(scenario)
+    yield from pooling_conflicts(scenario)
     yield from _entrypoint(scenario, folder)
     yield from _nodes(scenario)
     yield from _deployment(scenario, folder)
@@ -266,9 +268,13 @@ def _loads(scenario: Scenario, folder: Path, replay_reader: _Reader) -> Iterator
             yield ("load", index, "concurrency"), cause
         if load.file:
             try:
-                replay_reader(folder / load.file)
+                apis = {request.pooling_api for request in replay_reader(folder / load.file)}
             except UsageError as error:
                 yield ("load", index, "file"), f"load.file: {error}"
+                continue
+            for api in sorted(apis - {load.api if load.is_pooling else None}, key=str):
+                fix = f"need `api: {api}`" if api else f"generate, and `api: {load.api}` cannot"
+                yield ("load", index, "file"), f"load.file: some of its requests {fix}"
 
 
 def _ending(scenario: Scenario) -> Iterator[_Conflict]:
@@ -292,6 +298,7 @@ def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
     path = ("outputs", "reference")
     under_load = scenario.outputs.under_load if scenario.outputs else "off"
     is_compared = reference or (under_load != "off" and scenario.entrypoint == "serve")
+    is_compared = is_compared or scenario.pooling_api
     if scenario.outputs and not is_compared and scenario.outputs.tolerance != Outputs().tolerance:
         yield ("outputs", "tolerance"), "outputs.tolerance needs a `reference`; add one"
     if reference == ONE_RANK and scenario.parallel.topology.world_size == 1:

@@ -70,7 +70,7 @@ DESCRIPTIONS = {
         "requests": "How many are sent.",
         "prompt_tokens": f"The length of a prompt. {_LENGTH}",
         "output_tokens": f"The length of an answer. {_LENGTH}",
-        "api": "The endpoint that is asked.",
+        "api": "The endpoint that is asked. A pooling model needs embeddings or score.",
         "stream": "Whether answers are streamed.",
         "sampling": "More fields of each request, such as temperature.",
         "seed": "Gives this pattern the same requests wherever it stands.",
@@ -91,7 +91,7 @@ DESCRIPTIONS = {
     "Limits": {
         "ttft": "For the 99th percentile of the time to first token.",
         "itl": "For the 99th percentile of the inter-token latency.",
-        "throughput": "The least, in generated tokens a second.",
+        "throughput": "The least, in generated tokens a second; for pooling, prompt tokens.",
     },
     "RequestKind": {
         "weight": "This kind's share of the requests.",
@@ -112,11 +112,12 @@ DESCRIPTIONS = {
     },
     "Outputs": {
         "reference": "The same scenario on one_rank, in eager mode, or on another vLLM.",
-        "tolerance": "How far log-probabilities may be apart.",
+        "tolerance": "How far log-probabilities, embeddings or scores may be apart.",
         "prompts": "Your own texts.",
         "padding": "Words put before each prompt, for bugs of long contexts.",
         "tokens": "Generated for each prompt.",
         "under_load": "What a difference from the idle server's answers is; off sends no probes.",
+        "query": "With `api: score`, what each of the prompts is scored against.",
     },
     "Shutdown": {
         "signal": "By default, the one that suits this version of vLLM.",

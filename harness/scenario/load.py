@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from harness.core.pooling import PATHS, SCORE
 from harness.core.text import did_you_mean, shorten
 from harness.scenario.values import (
     MOST_HOURS,
@@ -53,6 +54,12 @@ KEYS_BY_PATTERN: dict[str, tuple[str, ...]] = {
     "replay": ("file", "concurrency", "stream"),
     "command": ("command", "timeout"),
 }
+_FOR_GENERATING = ("output_tokens", "stream", "sampling", "mix")
+_NOT_FOR_POOLING = {
+    "one_rank": "vLLM lets no pooling request choose its DP engine",
+    "disconnect": "a pooling model has no stream to hang up on",
+}
+_PAIR_TOKENS = 4  # that a tokenizer puts around a query and a document
 REQUIRED_KEYS = ("rate", "duration", "file", "command")
 # The checks count on one answer of a known length.
 _OURS_TO_SET = {
@@ -67,6 +74,13 @@ _Pattern = Literal[
     "burst", "concurrency", "poisson", "ramp", "soak", "waves", "one_rank", "sweep",
     "long_prompts", "shared_prefix", "disconnect", "replay", "command",
 ]  # fmt: skip
+
+
+def for_api(keys: dict[str, Any], api: str | None) -> dict[str, Any]:
+    """Turns the keys of a load into those for a pooling model, if `api` is one's."""
+    if api not in PATHS:
+        return keys
+    return {key: value for key, value in keys.items() if key not in _FOR_GENERATING} | {"api": api}
 
 
 def _usable_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -197,7 +211,7 @@ class Load(Section):
     requests: Annotated[int, Field(strict=True, ge=1, le=MOST_REQUESTS)] = 8
     prompt_tokens: Span = (64, 64)
     output_tokens: Span = (16, 16)
-    api: Literal["completions", "chat"] = "completions"
+    api: Literal["completions", "chat", "embeddings", "score"] = "completions"
     stream: Switch = True
     sampling: dict[str, JsonValue] = {}
     seed: Seed | None = None
@@ -223,15 +237,18 @@ class Load(Section):
 
     @model_validator(mode="after")
     def _fits_its_pattern(self) -> Self:
-        own = KEYS_BY_PATTERN[self.pattern]
+        own = self.own_keys
+        name = f"{self.pattern} with `api: {self.api}`" if self.is_pooling else self.pattern
+        if self.is_pooling and (cause := _NOT_FOR_POOLING.get(self.pattern)):
+            raise ValueError(f"{cause}; use another pattern than {self.pattern}")
         for key in sorted(self.model_fields_set - {"pattern", "limits", *own}):
-            raise ValueError(f"{self.pattern} takes no `{key}`; its keys are {', '.join(own)}")
+            raise ValueError(f"{name} takes no `{key}`; its keys are {', '.join(own)}")
         for key in own:
             if key in REQUIRED_KEYS and not (key in self.model_fields_set and getattr(self, key)):
                 raise ValueError(f"{self.pattern} needs `{key}`; add it")
         for key in sorted(self.sampling.keys() & _OURS_TO_SET):
             raise ValueError(f"sampling cannot set `{key}`, on which the checks depend; remove it")
-        if (self.limits.ttft or self.limits.itl) and (self.command or not self.stream):
+        if (self.limits.ttft or self.limits.itl) and not self.is_streamed:
             raise ValueError(
                 "only the harness's own streams show ttft and itl; remove those limits"
             )
@@ -265,12 +282,35 @@ class Load(Section):
             keys[name] = keys[name][0] if len(set(keys[name])) == 1 else keys[name]
         # Left out unless set, so that a load from before these keys keeps its history.
         unset = [key for key in ("mix", "seed") if getattr(self, key) in ([], None)]
-        own = [key for key in KEYS_BY_PATTERN[self.pattern] if key not in unset]
+        own = [key for key in self.own_keys if key not in unset]
         return {key: keys[key] for key in ("pattern", *own, "limits")}
+
+    def plain(self, **keys: int) -> "Load":
+        """Returns a burst with these keys, as far as this load's model takes them."""
+        return Load.model_validate(for_api(keys, self.api))
+
+    @property
+    def is_pooling(self) -> bool:
+        return self.api in PATHS
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.stream and not (self.command or self.is_pooling)
+
+    @property
+    def own_keys(self) -> tuple[str, ...]:
+        """The keys that it takes. For a pooling model every pattern has `api`."""
+        keys = KEYS_BY_PATTERN[self.pattern]
+        if not self.is_pooling:
+            return keys
+        return tuple(key for key in dict.fromkeys((*keys, "api")) if key not in _FOR_GENERATING)
 
     @property
     def tokens_per_request(self) -> int:
         """The most tokens that one request takes, as far as the keys decide it."""
+        if self.is_pooling:
+            extra = _PAIR_TOKENS if self.api == SCORE else 0
+            return self._prompt + extra if "prompt_tokens" in self.own_keys else 0
         if self.pattern == "long_prompts":
             return self.output_tokens[1] + 1
         if self.mix:

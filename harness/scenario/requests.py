@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import UsageError
+from harness.core.pooling import EMBEDDINGS, SCORE
 from harness.core.text import read_text
 from harness.scenario.values import MOST_HOURS, MOST_REQUESTS, MOST_TOKENS
 
@@ -46,7 +47,19 @@ class Request:
 
     @property
     def output_tokens(self) -> int:
-        return int(self.body["max_tokens"])
+        return 0 if self.pooling_api else int(self.body["max_tokens"])
+
+    @property
+    def pooling_api(self) -> str | None:
+        if "max_tokens" in self.body:
+            return None
+        return EMBEDDINGS if "input" in self.body else SCORE
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The texts or lists of token ids for which a pooling model has to answer."""
+        given = self.body["input" if self.pooling_api == EMBEDDINGS else "text_2"]
+        return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
     @property
     def ignores_eos(self) -> bool:
@@ -155,6 +168,8 @@ def _request(row: Any) -> Request:
         key: value for key, value in body.items() if value is not None or key not in _UNSET_IF_NULL
     }
     prompt, messages = body.get("prompt"), body.get("messages")
+    if not (prompt or messages) and body.keys() & {"input", "text_2"}:
+        return Request(_pooling_body(body), stream=False, at=_time_of(row, body))
     if not (prompt or messages) or ("prompt" in body and "messages" in body):
         raise ValueError("a request is an object with `prompt` or `messages`, and not both")
     if not (isinstance(prompt, str | list) or isinstance(messages, list)):
@@ -162,12 +177,26 @@ def _request(row: Any) -> Request:
     has_several = isinstance(prompt, list) and not isinstance(prompt[0], int)
     if has_several or body.get("n") not in (None, 1):
         raise ValueError("the checks follow one answer; give each prompt a line, and drop `n`")
-    at = row.get("at", body.get("at", 0))
-    if type(at) not in (int, float) or not 0 <= at <= MOST_HOURS * 3600:
-        raise ValueError(f"`at` must be the seconds since the replay's start, up to {MOST_HOURS}h")
+    at = _time_of(row, body)
     tokens = body.pop("max_completion_tokens", body.get("max_tokens", _DEFAULT_OUTPUT_TOKENS))
     if type(tokens) not in (int, float) or tokens % 1 or not 1 <= tokens <= MOST_TOKENS:
         limit = f"{MOST_TOKENS:,}"
         raise ValueError(f"`max_tokens` must be a positive whole number up to {limit}, unquoted")
     body = {key: value for key, value in body.items() if key not in ("at", "stream_options")}
     return Request(body | {"max_tokens": int(tokens)}, at=at)
+
+
+def _time_of(row: dict[str, Any], body: dict[str, Any]) -> float:
+    at = row.get("at", body.get("at", 0))
+    if type(at) not in (int, float) or not 0 <= at <= MOST_HOURS * 3600:
+        raise ValueError(f"`at` must be the seconds since the replay's start, up to {MOST_HOURS}h")
+    return float(at)
+
+
+def _pooling_body(body: dict[str, Any]) -> dict[str, Any]:
+    for key in ("input",) if "input" in body else ("text_1", "text_2"):
+        if not (body.get(key) and isinstance(body[key], str | list)):
+            raise ValueError(f"`{key}` must be a text or a list, and not empty")
+    # The checks read plain numbers.
+    left_out = ("at", "encoding_format", "max_tokens", "stream")
+    return {key: value for key, value in body.items() if key not in left_out}

@@ -9,7 +9,9 @@ from pydantic import (
     ByteSize,
     Field,
     JsonValue,
+    ValidationInfo,
     WrapSerializer,
+    field_validator,
     model_serializer,
     model_validator,
 )
@@ -155,10 +157,21 @@ class Scenario(Section):
             keys = keys | {"entrypoint": "script"}
         return keys
 
+    @field_validator("outputs")
+    @classmethod
+    def _with_defaults(cls, outputs: Outputs | None, info: ValidationInfo) -> Outputs | None:
+        loads = info.data.get("load")
+        return outputs and outputs.for_api(loads[0].api if loads else "")
+
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[["Scenario"], dict[str, Any]]) -> Any:
         """Leaves out an empty `plugin_flags`, so that 0.1.0 can still replay the case."""
         return {k: v for k, v in serialize(self).items() if v or k != "plugin_flags"}
+
+    @property
+    def pooling_api(self) -> str | None:
+        """`embeddings` or `score`, if the load is for a pooling model."""
+        return next((load.api for load in self.load if load.is_pooling), None)
 
     @property
     def uses_ray(self) -> bool:

@@ -2,12 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    model_serializer,
+    model_validator,
+)
 
 from harness.core.compat.versions import in_range
 from harness.core.errors import UsageError
@@ -46,6 +53,12 @@ _PROMPTS = [
     "Question: What is the capital of France?\nAnswer:",
     "She unlocked the door, switched on the light and",
 ]
+
+# What `outputs` has unless it is given, by `load.api`. docs/benchmarks.md has the measurements.
+_POOLING_DEFAULTS: dict[str, dict[str, Any]] = {
+    "embeddings": {"tolerance": 0.005},
+    "score": {"tolerance": 0.05, "query": "What is the capital of France?"},
+}
 
 _OF_THE_MACHINE = (
     Kind.MACHINE,
@@ -216,6 +229,7 @@ class Outputs(Section):
     padding: Annotated[int, Field(strict=True, ge=0, le=1_000_000)] = 0
     tokens: Annotated[int, Field(strict=True, ge=1, le=1024)] = 32
     under_load: Annotated[Literal["fail", "note", "off"], BeforeValidator(_under_load)] = "note"
+    query: Annotated[str, Field(min_length=1)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -227,6 +241,17 @@ class Outputs(Section):
         if self.padding * len(self.prompts) > MOST_PROMPT_TOKENS:
             raise ValueError(f"its padded prompts exceed {MOST_PROMPT_TOKENS:,} tokens; send fewer")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: Callable[["Outputs"], dict[str, Any]]) -> Any:
+        """Leaves out an unset `query`, so that 0.1.0 can still replay the case."""
+        return {key: v for key, v in serialize(self).items() if v or key != "query"}
+
+    def for_api(self, api: str) -> Self:
+        """Fills in the defaults that a pooling model has for itself."""
+        defaults = _POOLING_DEFAULTS.get(api, {}).items()
+        given = {key for key in self.model_fields_set if getattr(self, key) is not None}
+        return self.model_copy(update={key: value for key, value in defaults if key not in given})
 
     @property
     def context_needed(self) -> int:

@@ -352,3 +352,19 @@ def test_from_standard_input_to_standard_output():
 def test_backticks_in_a_value_are_no_inline_code(tmp_path, start):
     report = read_report(Source("", BytesIO(f"{start} org/model".encode())), tmp_path, None)
     assert Draft(report, None).keys["env"] == {"MY_OWN": "`vllm`"}
+
+
+@pytest.mark.parametrize(
+    ("more", "api"),
+    [
+        (" --runner pooling", "embeddings"),
+        (" --task score", "score"),
+        ("\ncurl http://localhost:8000/v1/rerank", "score"),
+        ("\nINFO Supported tasks: ['embed', 'token_embed']", "embeddings"),
+        ("\nvllm bench serve --backend openai-embeddings --num-prompts 9", "embeddings"),
+        ("\nINFO Route: /v1/embeddings, Methods: POST", None),
+        ("\nINFO Supported_tasks: ['generate']\nPOST /v1/embeddings", None),
+    ],
+)
+def test_a_pooling_model_gets_its_api(imported, more, api):
+    assert imported(f"vllm serve org/model{more}\n").keys.pooling_api == api

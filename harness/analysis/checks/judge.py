@@ -14,6 +14,7 @@ from harness.analysis.checks import (
     known,
     nonsense,
     outputs,
+    pooling,
     requests,
     shutdown,
     speed,
@@ -63,6 +64,8 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     nonsense.nonsense_problems: BY_TIME,
     outputs.reference_problems: BY_TIME,
     under_load.under_load_problems: BY_TIME,
+    pooling.answer_problems: BY_TIME,
+    pooling.output_problems: BY_TIME,
     shutdown.leftover_problems: BY_TIME,
 }
 
@@ -137,13 +140,14 @@ def _judge_launch(
     verdict.evidence_notes += [problem.message for problem in unproven if problem not in causes]
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
     verdict.load = list(speed.load_figures(run).values())
-    verdict.outputs = outputs.output_figures(run)
     verdict.under_load = under_load.under_load_figures(run)
     verdict.evidence_notes += under_load.under_load_notes(run)
+    verdict.outputs = pooling.figures(run) if run.pooling_api else outputs.output_figures(run)
     verdict.ending = shutdown.ending_figures(run)
     verdict.vllm_version = run.version or None
     verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
     verdict.evidence_notes += compile_notes(run) + requests.further_load_notes(run)
+    verdict.evidence_notes += pooling.notes(run)
     add_hang(verdict, run)
     gpus.add_own_kernel(verdict, run)
     gpus.add_gpus(verdict, run)
@@ -343,7 +347,10 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
     if left := [index for index in range(len(run.loads)) if index not in done]:
         which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
         yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
-    if output_keys := keys.get("outputs"):
+    if run.pooling_api:
+        if keys.get("outputs") and not pooling.values_in(recording):
+            yield "the outputs"
+    elif output_keys := keys.get("outputs"):
         due = len(output_keys["prompts"]) * run.topology.dp
         given = outputs.answers_in(recording)
         sound = sum(bool(steps_of(a)) and not has_nan(a) for a in given)

@@ -37,7 +37,7 @@ def logprob_problems(run: RecordedRun) -> Iterator[Problem]:
     """Finds missing outputs, and log-probabilities or token ids that no model can give."""
     answers = answers_in(run.recording)
     outputs = run.scenario_keys.get("outputs")
-    if outputs and run.load_done < math.inf:
+    if outputs and run.load_done < math.inf and not run.pooling_api:
         loads = 1 + len(run.recording.all(EventKind.NEXT_LOAD))
         due = len(outputs["prompts"]) * run.topology.dp * loads
         asked = sum(r.fields["stage"] == "outputs" for r in run.recording.all(EventKind.REQUEST))

@@ -113,6 +113,10 @@ class RecordedRun:
         ]
 
     @cached_property
+    def pooling_api(self) -> str | None:
+        return next((load.api for load in self.loads if load.is_pooling), None)
+
+    @cached_property
     def requests_by_pattern(self) -> dict[int, list[RequestEvent]]:
         requests: dict[int, list[RequestEvent]] = {index: [] for index in range(len(self.loads))}
         for request in self.recording.all(EventKind.REQUEST):

@@ -12,7 +12,7 @@ from harness.core.compat.markers import (
     ACCEPTED_TOKENS_METRIC,
     CORRUPTED_REQUESTS,
     DRAFTED_TOKENS_METRIC,
-    GENERATED_TOKENS_METRIC,
+    tokens_metric,
 )
 from harness.core.kinds import Kind
 from harness.core.logprobs import has_nan, steps_of
@@ -82,6 +82,9 @@ def _flaw(request: AnswerFields) -> str | None:
     sent, used = request.get("prompt_ids"), request.get("prompt_tokens")
     if sent and used not in (None, sent) and reason not in BROKEN_OFF:
         return f"a prompt of {counted(sent, 'token id')} has {used} tokens by its answer's usage"
+    if pooled := request.get("pooled"):
+        is_counted = (used or 0) >= pooled["inputs"]
+        return None if is_counted else f"an answer's usage counts {used} tokens for its inputs"
     if request["may_stop_early"] and reason in ("stop", "tool_calls", "length") and tokens:
         is_short = reason == "length" and tokens < min(asked, request.get("room", 0))
         if not is_short and tokens <= asked:
@@ -144,7 +147,8 @@ def _uncounted_tokens(
 ) -> Problem | None:
     """Checks the patterns whose work shows only in the server's token counter."""
     if load.pattern == "command" and done.fields["code"] == 0 and not done.fields["tokens"]:
-        message = "the load's command succeeded, but vLLM generated nothing"
+        verb = "pooled" if load.is_pooling else "generated"
+        message = f"the load's command succeeded, but vLLM {verb} nothing"
         problem = Problem(Kind.REQUEST_FAILED, done.time, message)
     elif load.pattern == "one_rank" and done.fields["tokens"] < sum(
         r.fields["tokens"] or 0 for r in requests
@@ -154,7 +158,7 @@ def _uncounted_tokens(
     else:
         return None
     if done.fields.get("lacks_counter"):
-        looked_for = f"`{GENERATED_TOKENS_METRIC}` in /metrics"
+        looked_for = f"`{tokens_metric(run.pooling_api)}` in /metrics"
         return not_shown(run, problem, f"the {load.pattern} load", looked_for)
     return problem
 

@@ -120,7 +120,7 @@ def ending_figures(run: RecordedRun) -> Ending | None:
         return None
     requests = run.recording.all(EventKind.REQUEST)
     stressed = [r for r in requests if r.fields["stage"] == "stress" and r.time >= end.time]
-    whole = sum(request.fields["finish_reason"] == "length" for request in stressed)
+    whole = sum(r.fields["finish_reason"] == "length" or "pooled" in r.fields for r in stressed)
     exits = [exit.time for exit in run.detector.exits if exit.time <= left.time]
     return Ending(
         signal=signal,

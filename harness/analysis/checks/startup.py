@@ -10,7 +10,7 @@ from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
 from harness.core.compat import options
 from harness.core.compat.flags import GRAPH_MODES, canonical_flag
-from harness.core.compat.markers import GENERATED_TOKENS_METRIC
+from harness.core.compat.markers import tokens_metric
 from harness.core.compat.versions import Feature, has, is_checked
 from harness.core.kinds import Kind
 from harness.core.recording.format import EventKind
@@ -77,11 +77,11 @@ def _engines(run: RecordedRun) -> Iterator[Problem]:
     if proof and (
         idle := [engine for engine, tokens in enumerate(proof.fields["tokens"]) if not tokens]
     ):
-        message = f"DP engines {idle} generated no tokens"
+        message = f"DP engines {idle} {'pooled' if run.pooling_api else 'generated'} no tokens"
         if any(proof.fields["tokens"]):
             yield _contradicted(run, message)
         else:  # though the server has answered
-            metric = f"`{GENERATED_TOKENS_METRIC}` for any engine in /metrics"
+            metric = f"`{tokens_metric(run.pooling_api)}` for any engine in /metrics"
             yield _not_shown(run, message, f"dp={run.topology.dp}", metric)
     if run.has_finished_well and run.ready == math.inf:
         message = "the script ended well, but its log shows no engine of vLLM coming up"

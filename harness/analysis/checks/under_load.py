@@ -55,7 +55,7 @@ def _mode(run: RecordedRun) -> str:
 
 
 def _compared(run: RecordedRun) -> ProbeComparison | None:
-    if _mode(run) == "off":
+    if _mode(run) == "off" or run.pooling_api:
         return None
     requests = run.recording.all(EventKind.REQUEST) if has_a_sampler(run) else []
     return ProbeComparison(requests, run.scenario_keys["outputs"]["tolerance"])

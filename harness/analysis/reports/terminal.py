@@ -29,6 +29,7 @@ from harness.core.verdict import (
     Kernel,
     LoadFigures,
     Outcome,
+    OutputFigures,
     StackGroup,
     UnderLoadFigures,
     Verdict,
@@ -87,7 +88,9 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield row("finding", f"{finding.name}: {finding.reason}")
     yield from notes(verdict)
     yield from (row("load", _figures(figures)) for figures in verdict.load)
-    if (outputs := verdict.outputs) and outputs.reference is None:
+    if (outputs := verdict.outputs) and outputs.inputs:
+        yield row("outputs", _pooled(outputs))
+    elif outputs and outputs.reference is None:
         yield row("outputs", f"{counted(outputs.tokens, 'token')} checked without a reference")
     elif outputs:
         compared = f"{counted(outputs.tokens, 'token')} compared with {outputs.reference}"
@@ -127,6 +130,12 @@ def _probes(figures: UnderLoadFigures) -> str:
         f"{counted(figures.tokens, 'token')} compared with the idle server's, log-probabilities "
         f"up to {figures.largest_difference:.3f} apart (the tolerance is {figures.tolerance:.3g})"
     )
+
+
+def _pooled(outputs: OutputFigures) -> str:
+    text = f"{counted(outputs.inputs, 'input')}, up to {outputs.between_batches:.2g} apart"
+    other = f" and {outputs.largest_difference:.2g} from {outputs.reference}"
+    return f"{text} between batches{other if outputs.reference else ''}"
 
 
 def _ending(end: Ending) -> str:

@@ -38,6 +38,7 @@ THROUGHPUT = re.compile(
     r"(?: reqs, Waiting: (?P<waiting>\d+))?"
 )
 GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
+PROMPT_TOKENS_METRIC = "vllm:prompt_tokens_total"  # the only tokens that a pooling model has
 DRAFTED_TOKENS_METRIC = "vllm:spec_decode_num_draft_tokens_total"
 ACCEPTED_TOKENS_METRIC = "vllm:spec_decode_num_accepted_tokens_total"
 RUNNING_REQUESTS_METRIC = "vllm:num_requests_running"
@@ -45,6 +46,12 @@ PREEMPTIONS_METRIC = "vllm:num_preemptions_total"
 FINISHED_REQUESTS_METRIC = "vllm:request_success_total"  # by `finished_reason`, also `error`
 CORRUPTED_REQUESTS = "vllm:corrupted_requests_total"  # only with VLLM_COMPUTE_NANS_IN_LOGITS
 HTTP_RESPONSES = "http_requests_total"  # prometheus-fastapi-instrumentator's, from vLLM 0.8.3
+
+
+def tokens_metric(pooling_api: str | None) -> str:
+    """Names the counter that shows a server's work."""
+    return PROMPT_TOKENS_METRIC if pooling_api else GENERATED_TOKENS_METRIC
+
 
 # The next traceback of the process that prints this is one that the server cannot survive.
 FATAL_ANNOUNCEMENT = re.compile(

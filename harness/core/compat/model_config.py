@@ -72,8 +72,8 @@ def length_in(flags: Mapping[str, Any]) -> int | None:
     return int(found[1]) * _UNITS[found[2]] if found else None
 
 
-def _language_model(model: ModelFiles, flags: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Returns the part of config.json that vLLM goes by, or None if that is in doubt."""
+def is_replaced(model: ModelFiles, flags: Mapping[str, Any]) -> bool:
+    """Whether vLLM may go by something other than the model's config.json."""
 
     def is_given(flag: str) -> bool:  # perhaps abbreviated, or as one field
         return any(flag.startswith(name.partition(".")[0]) for name in flags)
@@ -81,9 +81,15 @@ def _language_model(model: ModelFiles, flags: Mapping[str, Any]) -> dict[str, An
     config = model.config
     is_mistral_format = "params.json" in model.names
     has_own_code = "auto_map" in config and is_given("trust-remote-code")
-    is_replaced = any(map(is_given, _OTHER_CONFIG_FLAGS)) or config.keys() & _OTHER_CONFIG_KEYS
-    if is_mistral_format or has_own_code or is_replaced:
+    has_other = any(map(is_given, _OTHER_CONFIG_FLAGS)) or config.keys() & _OTHER_CONFIG_KEYS
+    return bool(is_mistral_format or has_own_code or has_other)
+
+
+def _language_model(model: ModelFiles, flags: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the part of config.json that vLLM goes by, or None if that is in doubt."""
+    if is_replaced(model, flags):
         return None
+    config = model.config
     text = config.get("text_config", config)
     if text is not config:
         if not (isinstance(text, dict) and config.get("model_type") in MULTIMODAL_TYPES):

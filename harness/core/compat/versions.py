@@ -29,6 +29,7 @@ class Feature(Enum):
     LOGS_EXPERT_MAP = "0.10.2", "the `Expert parallelism is enabled` line"
     DRAFT_COUNTERS = "0.10.0", "counters of speculation that keep up with its tokens"
     CACHE_SALT = "0.10.0", "`cache_salt` in completions"
+    RUNNER = "0.10.1", "--runner"
     GRAPH_MODES = "0.10.1", "a choice of piecewise and full CUDA graphs"
     KV_CACHE_BYTES = "0.10.2", "--kv-cache-memory-bytes"
     NODE_RANKS = "0.11.1", "--nnodes"

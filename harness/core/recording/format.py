@@ -347,6 +347,15 @@ class ToolCallFields(TypedDict):
     arguments: str  # JSON, as the model wrote it
 
 
+class PooledFields(TypedDict):
+    """The form of a pooling model's answer."""
+
+    inputs: int  # each of which got a vector or a score
+    dimensions: int  # of each vector; 1 for a score
+    asked_dimensions: NotRequired[int]  # if the request named a number
+    flaw: NotRequired[Literal["not-finite", "zero"]]  # of some vector or score
+
+
 class AnswerFields(TypedDict):
     """What came back for a request."""
 
@@ -369,11 +378,13 @@ class AnswerFields(TypedDict):
     prompt_ids: NotRequired[int]  # how many were sent, if the server has to use just those
     room: NotRequired[int]  # the most tokens that the server's limits allow a short answer
     negative_ids: NotRequired[int]  # how many of its token ids were negative
+    pooled: NotRequired[PooledFields]  # from a pooling model, which is asked for no tokens
 
 
 RequestStage = Literal[
     "startup", "load", "outputs", "control", "speculation", "recount", "stress", "placeholder",
     "idle", "probe", "rerun",  # a probe before the load, one within it, and the load around those
+    "pooled",  # for the `outputs` of a pooling model
 ]  # fmt: skip
 
 
@@ -407,7 +418,7 @@ class PatternCounts(TypedDict, total=False):
     """What was counted while a pattern ran."""
 
     sent: int  # requests; absent for a command
-    tokens: int  # that were generated
+    tokens: int  # that were generated; for a pooling model, those of the prompts
     lacks_counter: bool  # /metrics did not give the tokens
     by_engine: list[int]  # with DP, the tokens of each engine
     errors: int  # requests that vLLM counted with that finish reason
@@ -431,6 +442,25 @@ class ProbedFields(TypedDict):
     pattern: int  # its place in the scenario's `load`
     round: int  # counted from 0
     preemptions: int | None  # meanwhile, by vLLM's count; None without the metric
+
+
+class PooledRoundsFields(TypedDict):
+    """One way of sending a pooling model the same texts again."""
+
+    way: Literal["alone", "batch", "busy"]  # one at a time, in one request, or within a pattern
+    distances: list[list[float]]  # from the usual answers, by round and by text; 0 if not sent
+    pattern: NotRequired[int]  # if busy, its place in the scenario's `load`
+    most_in_flight: NotRequired[int]  # if busy, the most requests that were open with a probe
+
+
+class PooledOutputsFields(TypedDict):
+    """A pooling model's `outputs`, whose requests have the stage `pooled`."""
+
+    values: list[list[float]]  # each prompt's vector or score when it is sent alone
+    repeats: list[PooledRoundsFields]  # of the prompts, and of three texts of filler words
+    by_engine: list[
+        int
+    ]  # with DP, the tokens that each engine had of those sent alone or in a batch
 
 
 class LoadCutFields(TypedDict):
@@ -663,6 +693,7 @@ class EventKind:
         "pattern-done", PatternDoneFields
     )  # one entry of the scenario's `load`
     PROBED = TypedKind("probed", ProbedFields)  # a pattern has been sent again, with probes
+    POOLED_OUTPUTS = TypedKind("pooled-outputs", PooledOutputsFields)  # after each load
     NEXT_LOAD = TypedKind("next-load", NextLoadFields)
     LOAD_CUT = TypedKind("load-cut", LoadCutFields)  # an exploration's time ran out
     LOAD_DONE = TypedKind("load-done", LoadDoneFields)  # the load and its checks are over

@@ -81,6 +81,7 @@ def wait_until_up(port: int, processes: list[subprocess.Popen[bytes]]) -> None:
 def send(port: int, request: dict[str, Any], slots: threading.Semaphore) -> None:
     body, chunks, events = request["body"], 0, list[bytes]()
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    path = request.get("path", path)
     try:
         with contextlib.closing(connect(port)) as connection:
             connection.request("POST", path, json.dumps(body), headers(request.get("engine")))
@@ -93,7 +94,7 @@ def send(port: int, request: dict[str, Any], slots: threading.Semaphore) -> None
                         answers.extend([answer_to(request, events)] if "probe" in request else [])
                         return
                     events += [line[5:]] if line.startswith(b"data:") else []
-        if body["stream"] or response.status != 200:
+        if body.get("stream") or response.status != 200:
             raise OSError("the answer was cut off")
     except (OSError, http.client.HTTPException) as error:
         troubles.append(f"a request failed: {error}")

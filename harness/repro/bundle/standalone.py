@@ -18,6 +18,7 @@ from harness.core import logprobs, probe_comparison
 from harness.core.compat.flags import render_flags
 from harness.core.compat.versions import Feature, has
 from harness.core.kinds import Kind
+from harness.core.pooling import PATHS
 from harness.core.recording.format import EventKind, NodeFields
 from harness.core.recording.reader import Recording
 from harness.core.recording.redaction import PLACEHOLDER
@@ -27,6 +28,7 @@ from harness.repro.replay.source import Replay
 from harness.run import commands, offline_job
 from harness.run.load import patterns
 from harness.run.load.probes import Probe, Probes
+from harness.run.requirements import can_pin_engine
 from harness.scenario.load import Limits
 from harness.scenario.requests import Batch, Request
 from harness.targets.models import context_for
@@ -174,7 +176,7 @@ class Standalone:
         """Generates the recorded run's requests again."""
         case, version = self.replay.case, self.replay.manifest["target"]["version"]
         scenario, answered = case.scenario, self.recording.all(EventKind.REQUEST)
-        can_pin = scenario.parallel.dp > 1 and has(version, Feature.DP_RANK_HEADER)
+        can_pin = can_pin_engine(scenario, version)
         pins = patterns.engines_to_pin(scenario.parallel.dp, can_pin)
         yield Batch([patterns.probe(scenario.load, pin) for pin in pins])
         asked = scenario.flags.get("max-model-len")
@@ -186,6 +188,9 @@ class Standalone:
         sent = Counter((event.fields["stage"], event.fields.get("pattern")) for event in answered)
         rounds = Counter(event.fields["pattern"] for event in self.recording.all(EventKind.PROBED))
         again: list[Iterator[Batch]] = []
+        if scenario.pooling_api:  # an encoder's context can be far shorter than a tiny model's
+            used = [event.fields.get("prompt_ids", 0) for event in answered]
+            context = max(used, default=0) or context
         for index, load in enumerate(scenario.load):
             own = patterns.context_of(case, index, can_pin, context)
             most = sent["load", index] + load.concurrency
@@ -208,6 +213,9 @@ class Standalone:
                 "hang_up_after": one.hang_up_after,
             }
             when |= {"probe": one.labels} if isinstance(one, Probe) else {}
+            if one.pooling_api:
+                del body["stream"]
+                return {"body": body, "path": PATHS[one.pooling_api], "at": one.at}
             return {"body": body} | {key: value for key, value in when.items() if value is not None}
 
         return {"concurrency": batch.concurrency, "requests": [*map(request, batch.requests)]}

@@ -14,12 +14,15 @@ from harness.core.compat.flags import (
     RESERVED_FLAGS,
     is_default,
 )
+from harness.core.compat.pooling import api_by_flags
 from harness.core.errors import UsageError
+from harness.core.pooling import PATHS
 from harness.core.recording.secrets import DISTINCTIVE_LENGTH, secrets_in, without_tokens
 from harness.repro.importing.launch import MODE, MODEL, TOPOLOGY, UNKNOWN
 from harness.repro.importing.report import VLLMS_IMAGE, BugReport
 from harness.scenario.consistency import conflicts
 from harness.scenario.document import KeyPath
+from harness.scenario.load import for_api
 from harness.scenario.schema import Scenario
 from harness.scenario.values import texts_in, with_texts
 from harness.scenario.writing import Keys, with_key
@@ -50,6 +53,7 @@ class Draft:
         self._settings()
         self._container()
         self._load()
+        self._pooling()
         while mistake := _first_mistake(self.keys):
             self._drop(*mistake)
 
@@ -199,6 +203,18 @@ class Draft:
             self.assumed.append(
                 f"the load: {'the benchmark does not fit' if given else 'none is given'}"
             )
+
+    def _pooling(self) -> None:
+        api = api_by_flags(self.keys["args"])
+        api = api if api == "completions" else self._report.pooling_api or api
+        if api not in PATHS:
+            return
+        load = self.keys["load"]
+        if "max-model-len" not in self.keys["args"] and load is not self._report.load:
+            load["prompt_tokens"] = 64  # an encoder's context can be short
+        self.keys["load"] = for_api(load, api)
+        if self.keys.pop("entrypoint", None):
+            self.assumed.append("a server in place of LLM(...), since the model is a pooling one")
 
     def _drop(self, path: KeyPath, cause: str) -> None:
         """Removes a key that makes the scenario invalid, and notes why."""

@@ -19,6 +19,7 @@ from harness.core.compat.choices import entries_of, tokens_of
 from harness.core.compat.flags import PARALLEL_FLAGS, is_unset
 from harness.core.compat.versions import in_range
 from harness.core.errors import UsageError
+from harness.core.pooling import EMBEDDINGS, SCORE
 from harness.core.recording.secrets import secrets_in, without_tokens
 from harness.core.text import ANSI_ESCAPE, counted
 from harness.repro.importing.commands import fill_in_config, launches_in, load_in
@@ -50,6 +51,12 @@ _OFFLINE = re.compile(r"Processed prompts:|Adding requests:|entrypoints/llm\.py"
 _SERVER = re.compile(r"APIServer|ApiServer|api_server\.py|API server")
 _BEFORE_DP_AND_EP = ">=0.2,<0.7.3"
 _LARGEST = 200 << 20
+_TASKS = re.compile(r"Supported[_ ]tasks: [\[(]([^\])\n]*)")
+# In an access log, a URL or `vllm bench serve`; not in the routes that any server lists.
+_ASKED = re.compile(
+    r"(?:POST |:\d{2,5}|--endpoint[ =])(?:/v\d)?(?:/chat)?/(completions|embeddings|score|rerank)\b"
+    r"|--backend[ =](?:openai|vllm)-(embeddings|rerank)"
+)
 
 
 @dataclass
@@ -64,6 +71,7 @@ class BugReport:
     secrets: set[str]
     shown: dict[str, Any]  # flags that the log proves, for those that the launch lacks
     guessed: dict[str, Any]  # the least that its ranks need
+    pooling_api: str | None = None  # if the text shows a pooling model
 
 
 def arguments_in(text: str, version: str | None) -> ImportedLaunch | None:
@@ -238,7 +246,21 @@ def read_report(source: Source, folder: Path, nth: int | None) -> BugReport:
     others = [one for one in written if one is not launch]
     secrets = secrets_in(shell.variables.values) | secrets_in(launch.flags) | secrets_in(launch.env)
     secrets = {secret for secret in secrets if UNKNOWN not in secret}
-    return BugReport(launch, others, version, failure, load_in(commands), secrets, shown, guessed)
+    load, api = load_in(commands), _pooling_api(text)
+    return BugReport(launch, others, version, failure, load, secrets, shown, guessed, api)
+
+
+def _pooling_api(text: str) -> str | None:
+    """Tells a pooling model by the requests that it got, or else by the tasks that vLLM lists."""
+    tasks = found[1] if (found := _TASKS.search(text)) else ""
+    asked = {name for match in _ASKED.findall(text) for name in match if name}
+    if "generate" in tasks or ("completions" in asked and not tasks):
+        return None
+    if asked & {"score", "rerank"}:
+        return SCORE
+    if "embeddings" in asked or re.search("'embed'", tasks):
+        return EMBEDDINGS
+    return SCORE if re.search("'(?:classify|score)'", tasks) else None
 
 
 def _of_ranks(roster: LogOnlyRoster, text: str) -> tuple[dict[str, Any], dict[str, Any]]:

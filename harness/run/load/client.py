@@ -16,6 +16,7 @@ from prometheus_client.samples import Sample
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.errors import MachineError
+from harness.core.pooling import PATHS, read_answer
 from harness.core.response import Response
 from harness.core.text import shorten
 from harness.scenario.requests import Request
@@ -102,6 +103,10 @@ class Client:
         try:
             async with aclosing(self._chunks(request)) as chunks:
                 async for chunk in chunks:
+                    if request.pooling_api:
+                        _absorb_pooled(chunk, request, request.pooling_api, result)
+                        on_progress()
+                        continue
                     has_output = _absorb(chunk, result)
                     _check_owner(chunk, owner, result)
                     if request.keeps_answer and chunk.get("choices"):
@@ -144,7 +149,10 @@ class Client:
         """Yields the chunks of an answer. One that is not streamed is a single chunk."""
         path = "/v1/chat/completions" if "messages" in request.body else "/v1/completions"
         body = {**request.body, "model": request.model or self._model, "stream": request.stream}
-        if request.stream:
+        if request.pooling_api:
+            path = PATHS[request.pooling_api]
+            del body["stream"]
+        elif request.stream:
             body["stream_options"] = {"include_usage": True}
         pin = {} if request.engine is None else {"X-data-parallel-rank": str(request.engine)}
         async with self._session.post(path, json=body, headers=pin) as response:
@@ -188,9 +196,10 @@ def _defies_a_recount(request: Request, result: Response) -> bool:
 
 def _prompt_ids(request: Request) -> int | None:
     """Gives the prompt's length, if it is made of token ids that the server takes unchanged."""
-    prompt = request.body.get("prompt")
+    prompt = request.body.get("input" if request.pooling_api else "prompt")
     is_changed = any(request.body.get(key) for key in ("truncate_prompt_tokens", "prompt_embeds"))
-    return len(prompt) if isinstance(prompt, list) and not is_changed else None
+    is_ids = isinstance(prompt, list) and all(isinstance(token, int) for token in prompt[:1])
+    return len(prompt or ()) if is_ids and not is_changed else None
 
 
 def _check_owner(chunk: Any, owner: dict[str, object], result: Response) -> None:
@@ -199,6 +208,16 @@ def _check_owner(chunk: Any, owner: dict[str, object], result: Response) -> None
     for name, value in (("request id", chunk.get("id")), ("choice index", index)):
         if value is not None and owner.setdefault(name, value) != value:
             result.note_flaw(f"a stream has chunks with more than one {name}")
+
+
+def _absorb_pooled(answer: Any, request: Request, api: str, result: Response) -> None:
+    if "error" in answer or answer.get("object") == "error":
+        raise _Refused(f"error under HTTP 200: {json.dumps(answer.get('error', answer))}")
+    pooled, vectors = read_answer(answer, api, len(request.inputs))
+    result.prompt_tokens = int(answer["usage"]["prompt_tokens"])
+    if asked := request.body.get("dimensions"):
+        pooled["asked_dimensions"] = asked
+    result.pooled, result.vectors = pooled, vectors if request.keeps_answer else None
 
 
 def _absorb(chunk: Any, result: Response) -> bool:

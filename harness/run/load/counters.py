@@ -22,8 +22,13 @@ _POLL = 0.05
 class Counters:
     """Reads the server's metrics, and waits up to `patience` seconds for them to catch up."""
 
-    def __init__(self, client: Client, patience: float) -> None:
-        self._client, self._patience = client, patience
+    def __init__(
+        self, client: Client, patience: float, tokens_metric: str = GENERATED_TOKENS_METRIC
+    ) -> None:
+        self._client, self._patience, self.tokens_metric = client, patience, tokens_metric
+
+    async def by_engine(self) -> dict[int, int]:
+        return await self._client.by_engine(self.tokens_metric)
 
     async def read(self, metric: str, engine: int | None, expected: int = 0) -> int | None:
         """Reads one engine's count or the total, once it reaches `expected`. None if absent."""
@@ -36,13 +41,13 @@ class Counters:
             await asyncio.sleep(_POLL)
 
     async def generated(self, engine: int | None, expected: int = 0) -> int:
-        return await self.read(GENERATED_TOKENS_METRIC, engine, expected) or 0
+        return await self.read(self.tokens_metric, engine, expected) or 0
 
     async def gains(self, before: dict[int, int], expected: int) -> list[int]:
         """Gives the tokens that each engine has generated since, or nothing if unknown."""
         deadline = time.monotonic() + self._patience
         while True:
-            now = await self._client.by_engine(GENERATED_TOKENS_METRIC)
+            now = await self.by_engine()
             if now.keys() != before.keys() or sorted(now) != [*range(len(now))]:
                 return []
             gains = [now[engine] - before[engine] for engine in sorted(now)]

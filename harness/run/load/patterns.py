@@ -8,6 +8,7 @@ from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
+from harness.core.pooling import EMBEDDINGS, SCORE
 from harness.core.recording.format import RequestLabels
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
@@ -29,6 +30,8 @@ _ALTERNATIVES = 5
 # A model's generation_config.json can set penalties, which choose other tokens than the likeliest.
 _PLAIN = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _FOR_OUTPUTS = {"logprobs": _ALTERNATIVES, "skip_special_tokens": True, **_PLAIN}
+_QUERY_WORDS = 8
+_STRESS_INPUTS = 8
 _REFRAIN, _REFRAIN_TOKENS = "one, two, three, four, five, " * 4 + "one,", 24
 
 
@@ -55,6 +58,8 @@ def context_of(case: Case, index: int, can_pin_engine: bool, context: int = 0) -
 def probe(loads: Sequence[Load], engine: int | None) -> Request:
     """Makes a request that proves startup. It is never longer than the load's, so it fits."""
     prompt = list(_TOKEN_IDS[: min(loads[0].prompt_tokens[1], _PROBE_PROMPT_TOKENS)])
+    if loads[0].is_pooling:
+        return _pooling_request(loads[0].api, prompt)
     body = _body(prompt, min(loads[0].output_tokens[1], _PROBE_OUTPUT_TOKENS))
     return Request(body, engine=engine)
 
@@ -64,9 +69,12 @@ def engines_to_pin(engines: int, can_pin: bool) -> list[int | None]:
     return [engine if can_pin else None for engine in range(engines)]
 
 
-def long_stream(engine: int | None, context: int | None) -> Request:
-    """Makes a request that is still streaming when a signal or a fault comes."""
+def long_stream(engine: int | None, context: int | None, pooling_api: str | None = None) -> Request:
+    """Makes a request that is still open when a signal or a fault comes."""
     room = context or _STREAM_PROMPT_TOKENS + _STREAM_TOKENS
+    if pooling_api:
+        texts = [some_words(min(_STREAM_TOKENS, room // 2))] * _STRESS_INPUTS
+        return Request(pooling_body(pooling_api, texts), stream=False)
     prompt = list(_TOKEN_IDS[: min(_STREAM_PROMPT_TOKENS, room // 2)])
     return Request(_body(prompt, min(_STREAM_TOKENS, room - len(prompt))), engine=engine)
 
@@ -101,13 +109,23 @@ def for_outputs(
 
 
 def padded(outputs: Outputs) -> list[str]:
-    padding = "".join(f"{word} " for word in random.Random(0).choices(_WORDS, k=outputs.padding))
+    padding = f"{some_words(outputs.padding)} " if outputs.padding else ""
     return [padding + prompt for prompt in outputs.prompts]
 
 
 def greedy_body(prompt: str, tokens: int) -> dict[str, Any]:
     """Makes the body of a request whose tokens and log-probabilities can be compared."""
     return _body(prompt, tokens) | _FOR_OUTPUTS
+
+
+def some_words(number: int) -> str:
+    return " ".join(random.Random(0).choices(_WORDS, k=number))
+
+
+def pooling_body(api: str, texts: Sequence[str], query: str | None = None) -> dict[str, Any]:
+    if api == EMBEDDINGS:
+        return {"input": texts}
+    return {"text_1": query or _WORDS[0], "text_2": texts}
 
 
 def batches(load: Load, context: PatternContext) -> Iterator[Batch]:
@@ -139,9 +157,13 @@ def batches(load: Load, context: PatternContext) -> Iterator[Batch]:
             for size in load.sizes:
                 yield Batch([replace(new(), engine=pin) for _ in range(size) for pin in engines])
         case "long_prompts":
-            longest = max(1, context.longest_context - load.output_tokens[1])
+            answer = 0 if load.is_pooling else load.output_tokens[1]
+            longest = max(1, context.longest_context - answer)
             lengths = (longest - longest * n // (2 * load.requests) for n in numbers)
-            yield Batch([new(length=length) for length in lengths])
+            # Only the server knows how many tokens it puts around a pair.
+            cut = {"truncate_prompt_tokens": longest} if load.api == SCORE else {}
+            made = (new(length=length) for length in lengths)
+            yield Batch([replace(request, body=request.body | cut) for request in made])
         case "shared_prefix":
             prefix = chance.choices(_TOKEN_IDS, k=load.prefix_tokens)
             # The first goes alone, so that the others find its prefix in the cache.
@@ -157,7 +179,7 @@ def batches(load: Load, context: PatternContext) -> Iterator[Batch]:
         case "replay":
             replayed = read_replay(context.folder / load.file)
             is_timed = any(request.at for request in replayed)
-            requests = [replace(request, stream=load.stream) for request in replayed]
+            requests = [replace(request, stream=load.is_streamed) for request in replayed]
             yield Batch(requests, None if is_timed else load.concurrency)
 
 
@@ -173,13 +195,27 @@ class _Maker:
         load, chance = self.load, self.chance
         length = length or chance.randint(*load.prompt_tokens)
         tokens = [*prefix, *chance.choices(_TOKEN_IDS, k=length)]
+        if load.is_pooling:
+            return _pooling_request(load.api, tokens)
         body = _body(tokens, chance.randint(*load.output_tokens)) | load.sampling
         if load.api == "chat":
-            text = " ".join(_WORDS[token % len(_WORDS)] for token in tokens)
             del body["prompt"]
-            body["messages"] = [{"role": "user", "content": text}]
+            body["messages"] = [{"role": "user", "content": _as_text(tokens)}]
         plain = Request(body, load.stream)
         return self.mixer.mixed(plain) if self.mixer else plain
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return " ".join(_WORDS[token % len(_WORDS)] for token in tokens)
+
+
+def _pooling_request(api: str, tokens: list[int]) -> Request:
+    if api == EMBEDDINGS:
+        return Request({"input": tokens}, stream=False)
+    # A score takes only text, and neither half may be empty.
+    split = min(_QUERY_WORDS, len(tokens) // 2)
+    body = pooling_body(api, [_as_text(tokens[split:])], _as_text(tokens[:split]))
+    return Request(body, stream=False)
 
 
 def _body(prompt: list[int] | str, output_tokens: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.analysis.checks.outputs import answers_in
+from harness.analysis.checks.pooling import values_in
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.metric import OF_A_LOAD, Metric
 from harness.core.compat.choices import plain
@@ -181,8 +182,10 @@ class DifferenceSubject(CaseSubject):
         theirs = Outputs.model_validate(reference.manifest["scenario"].get("outputs") or {})
         ours, answered = (
             self.case.scenario.outputs,
-            {a.fields["prompt"] for a in answers_in(reference)},
+            values_in(reference) or {a.fields["prompt"] for a in answers_in(reference)},
         )
-        is_alike = ours and (ours.prompts, ours.padding) == (theirs.prompts, theirs.padding)
+        asked = {"prompts", "padding", "query"}
+        is_alike = ours and ours.model_dump(include=asked) == theirs.model_dump(include=asked)
+        is_alike = is_alike and bool(values_in(reference)) == bool(self.case.scenario.pooling_api)
         if not is_alike or len(answered) != len(theirs.prompts):
             raise UsageError(f"--when: {reference.folder} has no answers to this case's prompts")

@@ -95,18 +95,21 @@ def outputs_row(
         return replace(row, is_missing=not why_not)
     noisy, differing = ([x.difference for x in side if x.difference] for side in (own, theirs))
     largest = max(check.figures.largest_difference for check in theirs)
+    is_pooled = bool(theirs[0].figures.inputs)
+    apart = f"up to {largest:.2g}" if is_pooled else f"log-probabilities up to {largest:.3f}"
     row = replace(
         row,
         old=f"{len(noisy)} of {len(own) + 1} differ" if noisy else "the reference",
         new=f"{len(differing)} of {len(theirs)} differ" if differing else _agreement(theirs[0]),
-        change=f"log-probabilities up to {largest:.3f} apart",
+        change=f"{apart} apart",
         notes=[f"{n}: outputs differ {x[0]}" for n, x in (("OLD", noisy), ("NEW", differing)) if x],
         numbers={"largest_difference": largest, "differing": len(differing)},
     )
     if not differing:
         if all(check.is_telling for check in theirs):
             return replace(row, judgement=Judgement.SAME)
-        note = "OLD is sure of no token, so no answer could differ; lower outputs.tolerance."
+        cause = "OLD's answers are all alike" if is_pooled else "OLD is sure of no token"
+        note = f"{cause}, so no answer could differ; lower outputs.tolerance."
         return replace(row, judgement=Judgement.UNCERTAIN, notes=[note])
     if noisy:
         return replace(row, judgement=Judgement.UNCERTAIN)
@@ -123,7 +126,8 @@ def outputs_row(
 
 
 def _agreement(check: OutputCheck) -> str:
-    figures = check.figures
+    if (figures := check.figures).inputs:
+        return counted(figures.inputs, "input")
     return f"{counted(figures.tokens, 'token')}, {counted(figures.near_ties, 'near-tie')}"
 
 

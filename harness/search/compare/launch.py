@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 
-from harness.analysis.checks import outputs
+from harness.analysis.checks import outputs, pooling
 from harness.analysis.checks.known import DURING_SHUTDOWN, applicable_known_failures
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.analysis.logs.rules import built_in_rules
@@ -72,9 +72,10 @@ def measured(case: Case, device: str, tiny: bool) -> MeasuredCase:
     why_not, outputs = _without_outputs(case, device, tiny), scenario.outputs
     if outputs and outputs.reference not in (ONE_RANK, EAGER):  # OLD is the other vLLM here
         outputs = outputs.model_copy(update={"reference": None})
+    plain = Outputs(under_load="off").for_api(scenario.load[0].api)
     changes = {
         "load": [load.model_copy(update={"seed": None}) for _, load in loads],
-        "outputs": outputs or (None if why_not else Outputs(under_load="off")),
+        "outputs": outputs or (None if why_not else plain),
     }
     derived = replace(case, scenario=scenario.model_copy(update=changes))
     return MeasuredCase(derived, [origin for origin, _ in loads], why_not)
@@ -82,7 +83,7 @@ def measured(case: Case, device: str, tiny: bool) -> MeasuredCase:
 
 def _warm_up(load: Load) -> Load:
     if load.pattern in _FIXED_PROMPTS:
-        return Load(prompt_tokens=(16, 16), output_tokens=(8, 8))
+        return load.plain(prompt_tokens=16, output_tokens=8)
     return load.model_copy(
         update={"limits": Limits(), "duration": min(load.duration, _LONGEST_WARM_UP)}
     )
@@ -175,6 +176,8 @@ def read_launch(
 
 def _has_answered(recording: Recording) -> bool:
     """Returns whether every prompt has a sound answer, even if the launch failed otherwise."""
+    if pooling.values_in(recording):
+        return True
     keys, answers = recording.manifest["scenario"].get("outputs"), outputs.answers_in(recording)
     sound = {a.fields["prompt"] for a in answers if steps_of(a) and not has_nan(a)}
     is_whole = len(sound) == len(keys["prompts"]) if keys else False
@@ -213,7 +216,8 @@ def _sound_rounds(
 
 
 def _check_outputs(recording: Recording, reference: Recording) -> OutputCheck:
-    comparison = outputs.compare(RecordedRun(recording, built_in_rules()), reference)
+    run = RecordedRun(recording, built_in_rules())
+    comparison = (pooling.compare if run.pooling_api else outputs.compare)(run, reference)
     if (problem := comparison.problem) and not problem.is_machine:
         return OutputCheck(comparison.figures, problem.message.partition("; ")[2])
     return OutputCheck(comparison.figures, is_telling=problem is None)

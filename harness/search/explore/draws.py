@@ -12,14 +12,16 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from harness.core.cache import cache_folder
 from harness.core.compat.flags import GRAPH_MODES
+from harness.core.pooling import SCORE
 from harness.core.topology import Topology
-from harness.scenario.load import AROUND_CAPTURE_SIZES
+from harness.scenario.load import AROUND_CAPTURE_SIZES, for_api
 from harness.scenario.schema import Scenario
 from harness.scenario.writing import Keys
 
 RequestSequence = list[Keys]  # patterns of a `load`
 _T = TypeVar("_T")
-_SURE_CONTEXT = 512  # which any model has
+_SURE_CONTEXT = 512  # which any language model has
+_SURE_ENCODER_CONTEXT = 128
 _BLOCK_SIZES = (16, 128)  # vLLM's defaults on a GPU and on the CPU
 _LARGEST_BURST, _MOST_TOKENS_IN_A_BURST = 1025, 16_384
 _ANSWERS = (1, 2, 3, 8, 17)
@@ -87,7 +89,9 @@ def _novel_first(drawn: list[RequestSequence]) -> list[RequestSequence]:
 @st.composite
 def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
     kinds = ["burst", "disconnect", "waves", "disconnect", "burst", "shared_prefix"]
-    if can_pin and scenario.parallel.dp > 1:
+    if api := scenario.pooling_api:
+        kinds = [kind for kind in kinds if kind != "disconnect"]
+    elif can_pin and scenario.parallel.dp > 1:
         kinds.append("one_rank")
     kind = draw(st.sampled_from(kinds))
     context = _context(scenario)
@@ -95,7 +99,7 @@ def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
     if context <= 2 * max(answers):
         kind, answers = "burst", (1,)
     output, requests = draw(st.sampled_from(answers)), draw(_any_of(_sizes(scenario)))
-    lengths = _lengths(scenario, context - output)
+    lengths = _lengths(scenario, context if api else context - output)
     affordable = [n for n in lengths if n * (requests - 1) <= _MOST_TOKENS_IN_A_BURST]
     prompt = draw(st.sampled_from(affordable))
     load: Keys = {"pattern": kind, "requests": requests}
@@ -105,7 +109,7 @@ def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
         load |= {"waves": 2, "idle": draw(st.sampled_from(_GAPS))}
     elif kind == "one_rank":
         load["dp_rank"] = draw(_any_of([*range(scenario.parallel.dp)]))
-    return load | {"prompt_tokens": prompt, "output_tokens": output}
+    return for_api(load | {"prompt_tokens": prompt, "output_tokens": output}, api)
 
 
 def _any_of(values: list[int]) -> st.SearchStrategy[int]:
@@ -120,7 +124,10 @@ def _any_of(values: list[int]) -> st.SearchStrategy[int]:
 
 def _context(scenario: Scenario) -> int:
     own = max(load.tokens_per_request for load in scenario.load)
-    return _number(scenario, "max-model-len") or max(_SURE_CONTEXT, own)
+    sure = _SURE_ENCODER_CONTEXT if scenario.pooling_api else _SURE_CONTEXT
+    context = _number(scenario, "max-model-len") or max(sure, own)
+    # A template of unknown length goes around a pair.
+    return context // 2 if scenario.pooling_api == SCORE else context
 
 
 def _sizes(scenario: Scenario) -> list[int]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate, count
 from pathlib import Path
 
+from harness.analysis.checks import pooling
 from harness.analysis.checks.under_load import pattern_with_wrong_outputs
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.failures import summary
@@ -93,6 +94,9 @@ class ExploredServer:
             pattern = min(pattern, len(self._ends) - 1)
         if failure.kind is Kind.WRONG_OUTPUT:
             probed = pattern_with_wrong_outputs(self._recording)
+            probed = (
+                pooling.pattern_with_wrong_outputs(self._recording) if probed is None else probed
+            )
             pattern = pattern if probed is None else probed
         elif not self._recording.first(EventKind.LOAD_DONE):  # it may have failed among probes
             pattern = self._last_probed(pattern)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from harness.core import cache
 from harness.core.compat.flags import canonical_flag
+from harness.core.pooling import PATHS
 from harness.core.recording.secrets import Masker
 from harness.core.text import counted, duration
 from harness.scenario.document import KeyPath
-from harness.scenario.load import AROUND_CAPTURE_SIZES, KEYS_BY_PATTERN, Load
+from harness.scenario.load import AROUND_CAPTURE_SIZES, KEYS_BY_PATTERN, Load, for_api
 from harness.scenario.schema import Parallel
 from harness.scenario.sections import TINY_MODELS
 from harness.scenario.values import written_secrets
@@ -21,6 +22,7 @@ _LEAST_LOAD = {"requests": 1, "prompt_tokens": 1, "output_tokens": 1}
 _LAYERS = (1, 2, 4, 8, 16)
 # Without these the model cannot be had, which says nothing about the bug.
 _FOR_ACCESS = ("hf-token", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+_FOR_POOLING = ("runner", "convert", "task")
 
 
 class ShrinkStep(NamedTuple):
@@ -143,15 +145,16 @@ def _mode(keys: Keys) -> Iterator[Dimension]:
 
 def _load(keys: Keys) -> Iterator[Dimension]:
     loads = keys.get("load", [])
-    if loads not in ([], [_LEAST_LOAD]):
-        least = ShrinkStep("with one request of one token", keys | {"load": [_LEAST_LOAD]})
+    one = [for_api(_LEAST_LOAD, load.get("api")) for load in loads[:1]]
+    if loads != one:
+        least = ShrinkStep("with one request of one token", keys | {"load": one})
         yield OrderedSteps([least], is_shortcut=True)
     if len(loads) > 1:
         mask = Masker(written_secrets(keys)).value
         yield _list(keys, ("load",), lambda load: f"the load {json.dumps(mask(load))}")
     for index, own in enumerate(loads):
         load, path = Load.model_validate(own), ("load", index)
-        names = KEYS_BY_PATTERN[load.pattern]
+        names = load.own_keys
         of = f" in load {index + 1}" if len(loads) > 1 else ""
         if load.pattern != "burst":
             plain = {key: value for key, value in own.items() if key in KEYS_BY_PATTERN["burst"]}
@@ -173,7 +176,8 @@ def _load(keys: Keys) -> Iterator[Dimension]:
             if key in names:
                 yield _numbers(keys, (*path, key), values, words, of)
         for key in ("mix", "sampling", "api", "stream", "limits"):
-            yield _switch(f"without `{key}`{of}", keys, (*path, key))
+            if not (key == "api" and load.is_pooling):
+                yield _switch(f"without `{key}`{of}", keys, (*path, key))
 
 
 def _amounts(load: Load) -> Iterator[tuple[str, Sequence[int], Callable[[int], str]]]:
@@ -197,6 +201,8 @@ def _settings(keys: Keys) -> Iterator[Dimension]:
         if not {name, canonical_flag(name)} & {*_FOR_ACCESS}
         and (section, name) != ("container", "image")
     ]
+    if any(load.get("api") in PATHS for load in keys.get("load", ())):  # it would get no answer
+        paths = [path for path in paths if canonical_flag(str(path[1])) not in _FOR_POOLING]
     paths += [(key,) for key in ("outputs", "fault", "shutdown") if key in keys]
     yield RemovableItems("settings", paths, partial(_without_settings, keys))
     others = json.dumps({key: value for key, value in keys.items() if key != "mounts"})

@@ -1,0 +1,107 @@
+"""Pooling models from the launch to the verdict, with the test double."""
+
+import json
+import sys
+
+import pytest
+
+from harness.analysis.reports.terminal import _pooled
+from harness.core.verdict import Outcome
+from tests.support import ALL_PASSED, events
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("_short_waits")]
+
+EMBED = {"api": "embeddings", "requests": 8, "prompt_tokens": 16}
+SCORE = EMBED | {"api": "score"}
+
+
+@pytest.fixture
+def model(bench):
+    """A folder that counts as having real weights."""
+    (folder := bench.folder / "encoder").mkdir()
+    (folder / "config.json").write_text('{"architectures": ["BertModel"]}')
+    return str(folder)
+
+
+@pytest.mark.parametrize("api", ["embeddings", "score"])
+def test_every_pattern_and_a_stop_under_load_pass(bench, model, api):
+    row = {"input": ["a b", "c"], "dimensions": 4}
+    row = row if api == "embeddings" else {"text_1": "a", "text_2": "b"}
+    (bench.folder / "rows.jsonl").write_text(json.dumps(row))
+    ask = (
+        "import sys, urllib.request as u; "
+        f"u.urlopen(sys.argv[1] + '/score', {json.dumps(row).encode()})"
+    )
+    (bench.folder / "ask.py").write_text(ask)
+    loads = [
+        {"requests": 3},
+        {"pattern": "concurrency", "concurrency": 2},
+        {"pattern": "poisson", "rate": 500},
+        {"pattern": "ramp", "rate": 500},
+        {"pattern": "soak", "duration": 0.05},
+        {"pattern": "waves", "idle": 0.01},
+        {"pattern": "sweep", "sizes": [1, 3]},
+        {"pattern": "long_prompts"},
+        {"pattern": "shared_prefix", "prefix_tokens": 32},
+        {"pattern": "replay", "file": "../rows.jsonl"},
+        {"command": [sys.executable, "../ask.py", "{url}"]},
+    ]
+    loads = [load | {"api": api} for load in loads]
+    attempt = bench.run(model=model, load=loads, outputs=True, shutdown={"when": "load"})
+    verdict = attempt.verdict
+    assert (verdict.outcome, verdict.checks) == (Outcome.PASSED, ALL_PASSED)
+    assert len(verdict.load) == len(loads)
+    assert all(figures.throughput > 0 for figures in verdict.load)
+    assert _pooled(verdict.outputs) == "8 inputs, up to 0 apart between batches"
+    requests = events(attempt.folder, "request")
+    assert {request["engine"] for request in requests} == {None}
+    assert max(len(json.dumps(request)) for request in requests) < 450  # no vectors
+
+
+@pytest.mark.parametrize(
+    ("fault", "load", "message"),
+    [
+        ("padding", EMBED, "embeddings differ in a batch from those of the same texts alone; in 3"),
+        ("second-engine", SCORE, "the DP engines may disagree"),
+        ("deaf", SCORE, "every prompt gets the same score"),
+        ("idle-engine", EMBED, "DP engines [1] pooled no tokens"),
+    ],
+)
+def test_a_fault_fails(bench, model, fault, load, message):
+    verdict = bench.run(fault, model=model, load=load, outputs=True).verdict
+    assert verdict.outcome is Outcome.FAILED
+    assert message in verdict.root_cause.message
+
+
+def test_a_difference_that_does_not_repeat_is_a_note(bench, model):
+    verdict = bench.run("one-bad-batch", model=model, load=EMBED, outputs=True).verdict
+    assert verdict.outcome is Outcome.PASSED
+    assert "in 1 of 3 rounds" in verdict.evidence_notes[0]
+
+
+def test_outputs_that_never_reach_an_engine_do_not_pass(bench, model):
+    verdict = bench.run("unbalanced", model=model, load=EMBED, outputs=True).verdict
+    assert verdict.outcome is Outcome.ERROR
+    assert "the outputs of DP engines [1] are unproven" in verdict.root_cause.message
+
+
+def test_a_reference_shows_what_every_answer_has(bench, model):
+    keys = {"parallel": {"tp": 2}, "outputs": {"reference": "one_rank"}}
+    verdict = bench.run("parallel", model=model, load=EMBED, **keys).verdict
+    assert verdict.outcome is Outcome.FAILED
+    assert verdict.root_cause.message.startswith("embeddings differ from the reference's; in 8 of")
+
+
+def test_a_tiny_model_is_converted_and_meets_a_fault_busy(bench):
+    attempt = bench.run(load=SCORE, args={"convert": "classify"}, outputs=True, fault={"kill": 1})
+    command = " ".join(attempt.manifest["nodes"][0]["command"])
+    assert "--runner pooling" in command
+    assert "--convert" not in command
+    assert (attempt.verdict.outcome, attempt.verdict.outputs) == (Outcome.PASSED, None)
+    assert "only their form was checked" in attempt.verdict.evidence_notes[0]
+
+
+def test_a_pooling_model_without_its_api_takes_no_device(bench, model):
+    attempt = bench.run(model=model)
+    assert "write `api: embeddings` or `api: score`" in attempt.verdict.root_cause.message
+    assert events(attempt.folder, "spawned") == []
