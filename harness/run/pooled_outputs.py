@@ -24,6 +24,8 @@ _LONGEST_FILLER = 1024
 _USUAL_CONTEXT = 128
 
 _Answers = list[tuple[int, Vector]]  # of one round, each with its text's place
+# It records a request, and gives its response unless the run has to stop.
+_Send = Callable[[Request, RequestLabels], Awaitable[Response | None]]
 _Patterns = dict[int, tuple[Load, patterns.PatternContext]]
 
 
@@ -35,9 +37,7 @@ class _Texts(Probe):
 class PooledProbes(Probes):
     """Makes requests for the `outputs` prompts and three fillers. None can name its DP engine."""
 
-    def __init__(
-        self, scenario: Scenario, outputs: Outputs, context: int | None, earlier_patterns: int
-    ) -> None:
+    def __init__(self, scenario: Scenario, outputs: Outputs, context: int | None) -> None:
         super().__init__(outputs, [None] * scenario.parallel.dp, context, can_salt=True)
         self.api, self._query = scenario.load[0].api, outputs.query
         # With a very short and two long texts, any batch has mixed lengths.
@@ -45,7 +45,7 @@ class PooledProbes(Probes):
         fillers = [patterns.some_words(max(1, n)) for n in (1, longest // 3, longest)]
         self.texts = [*patterns.padded(outputs), *fillers]
         # Else a decoder would take a repeated text from its prefix cache.
-        self._salts = (f"probe-{earlier_patterns}-{number}" for number in count())
+        self._salts = (f"probe-{number}" for number in count())
 
     def asking(self, places: Sequence[int]) -> Probe:
         body = patterns.pooling_body(self.api, [self.texts[n] for n in places], self._query)
@@ -66,55 +66,61 @@ class _Unanswered(Exception):
 
 
 class PooledOutputs:
-    """Compares a pooling model's answers to the same texts. `result` is None if one is unsound.
+    """Compares one server's answers to the same texts. A boolean says whether the run may go on."""
 
-    `send` records a request, and gives its response unless the run has to stop.
-    """
-
-    def __init__(
-        self,
-        probes: PooledProbes,
-        outputs: Outputs,
-        send: Callable[[Request, RequestLabels], Awaitable[Response | None]],
-        counters: Counters,
-    ) -> None:
-        self._probes, self._outputs, self._send, self._counters = probes, outputs, send, counters
+    def __init__(self, probes: PooledProbes, outputs: Outputs, counters: Counters) -> None:
+        self._probes, self._outputs, self._counters = probes, outputs, counters
         self._places = range(len(probes.texts))
         self._usual: list[Vector] = []
+        self._at_first: list[list[float]] = []
         self._tokens = self._dimensions = self._most_in_flight = 0
-        self.result: PooledOutputsFields | None = None
 
-    async def ask(self, loads: _Patterns) -> bool:
-        """Sends the texts idle and then within these patterns. Says whether the run may go on."""
+    async def before_load(self, send: _Send) -> bool:
+        """Gets the usual answers, before any load can have corrupted the server."""
         try:
-            result = await self._when_idle()
-            for pattern, (load, context) in loads.items():
-                result["repeats"].append(await self._within(pattern, load, context))
+            rounds = [await self._alone(send) for _ in range(_ROUNDS)]
         except _Unanswered as failure:
             return failure.may_go_on
-        self.result = result
+        self._usual = [self._central(some) for some in zip(*rounds, strict=True)]
+        self._at_first = [*map(self._farthest, rounds)]
         return True
 
-    async def _when_idle(self) -> PooledOutputsFields:
-        probes, places, before = self._probes, self._places, {}
+    async def after_load(
+        self, send: _Send, loads: _Patterns, record: Callable[[PooledOutputsFields], object]
+    ) -> bool:
+        """Sends the texts idle and within these patterns. It records nothing if one is unsound."""
+        if not self._usual:
+            return True
+        try:
+            result = await self._when_idle(send)
+            for pattern, (load, context) in loads.items():
+                result["repeats"].append(await self._within(send, pattern, load, context))
+        except _Unanswered as failure:
+            return failure.may_go_on
+        record(result)
+        return True
+
+    async def _alone(self, send: _Send) -> _Answers:
+        requests = [self._probes.asking([n]) for n in self._places]
+        return await self._round(send, [Batch(requests, concurrency=1)])
+
+    async def _when_idle(self, send: _Send) -> PooledOutputsFields:
+        probes, places, before, self._tokens = self._probes, self._places, {}, 0
         if len(probes.pins) > 1:
             await self._counters.settled_total()
             before = await self._counters.by_engine()
-        alone = [
-            await self._round([Batch([probes.asking([n]) for n in places], concurrency=1)])
-            for _ in range(_ROUNDS)
-        ]
-        self._usual = [self._central(some) for some in zip(*map(sorted, alone), strict=True)]
+        alone = [await self._alone(send) for _ in range(_ROUNDS)]
         batches, gains, chance = list[_Answers](), list[int](), random.Random(0)
         # vLLM lets no pooling request name its engine, so the counters must show who had some.
         while len(batches) < _ROUNDS or (not all(gains) and len(batches) < _MOST_BATCHES):
             shuffled = [probes.asking(chance.sample(places, len(places))) for _ in probes.pins]
-            batches.append(await self._round([Batch(shuffled)]))
+            batches.append(await self._round(send, [Batch(shuffled)]))
             gains = await self._counters.gains(before, self._tokens) if before else []
         own = self._usual[: len(self._outputs.prompts)]
         return {
             "values": [[float(f"{x:.6g}") for x in vector] for vector in own],
             "repeats": [
+                {"way": "first", "distances": self._at_first},
                 {"way": "alone", "distances": [*map(self._farthest, alone)]},
                 {"way": "batch", "distances": [*map(self._farthest, batches)]},
             ],
@@ -122,7 +128,7 @@ class PooledOutputs:
         }
 
     async def _within(
-        self, pattern: int, load: Load, context: patterns.PatternContext
+        self, send: _Send, pattern: int, load: Load, context: patterns.PatternContext
     ) -> PooledRoundsFields:
         """Repeats a pattern with probes, until enough were sent and no doubt is left."""
         rounds: list[list[float]] = []
@@ -130,7 +136,7 @@ class PooledOutputs:
         enough = min(len(self._places), _MOST_TEXTS_UNDER_LOAD)
         while True:
             batches = self._probes.mixed_into(load, context, pattern, len(rounds))
-            answers = await self._round(batches, pattern)
+            answers = await self._round(send, batches, pattern)
             answered += len(answers)
             rounds.append(self._farthest(answers))
             bad = [n for n, one in enumerate(rounds) if max(one) > self._outputs.tolerance]
@@ -157,24 +163,24 @@ class PooledOutputs:
             found[n] = max(found[n], round(gap, 9))
         return found
 
-    async def _round(self, batches: Iterable[Batch], pattern: int = 0) -> _Answers:
+    async def _round(self, send: _Send, batches: Iterable[Batch], pattern: int = 0) -> _Answers:
         answers: _Answers = []
         in_flight = 0
 
-        async def send(request: Request) -> bool:
+        async def send_one(request: Request) -> bool:
             nonlocal in_flight
             in_flight += 1
             labels: RequestLabels = {"stage": "rerun", "pattern": pattern}
             if isinstance(request, _Texts):
                 labels, self._most_in_flight = request.labels, max(self._most_in_flight, in_flight)
-            response = await self._send(request, labels)
+            response = await send(request, labels)
             in_flight -= 1
             if response and isinstance(request, _Texts):
                 answers.extend(zip(request.places, self._vectors_of(response), strict=True))
             return response is not None
 
         for batch in batches:
-            if not await send_batch(batch, send):
+            if not await send_batch(batch, send_one):
                 raise _Unanswered(may_go_on=False)
         return answers
 

@@ -86,6 +86,7 @@ class Traffic:
         self._has_text = False
         self._last_progress = 0.0
         self._prober: Prober | None = None
+        self._pooled: PooledOutputs | None = None
         self._counters = Counters(
             client, _COUNTER_PATIENCE, tokens_metric(case.scenario.pooling_api)
         )
@@ -96,7 +97,7 @@ class Traffic:
         scenario = self._case.scenario
         case = replace(self._case, scenario=scenario.model_copy(update={"load": load}))
         later = Traffic(self._deployment, self._client, case, self._earlier + len(scenario.load))
-        later._prober = self._prober
+        later._prober, later._pooled = self._prober, self._pooled
         return later
 
     @property
@@ -127,7 +128,10 @@ class Traffic:
         loads, budget = self._case.scenario.load, self._case.load_seconds
         if not await self._probe_idle_server():
             return False
-        began, share = self._deployment.now(), 0.5 if self._prober else 1  # it is sent twice
+        began, share = (
+            self._deployment.now(),
+            0.5 if self._prober or self._pooled else 1,
+        )  # it is sent twice
         for index, load in enumerate(loads):
             if budget and index and self._deployment.now() - began > budget * share:
                 self._deployment.record(EventKind.LOAD_CUT, patterns=index)
@@ -183,14 +187,16 @@ class Traffic:
 
     async def _ask_for_outputs(self, loads: Sequence[Load]) -> bool:
         outputs = self._case.scenario.outputs
-        if outputs and self._case.scenario.pooling_api:
-            return await self._watched(self._ask_for_pooled(outputs, loads))
+        if self._pooled:
+            return await self._watched(self._pool_after_load(self._pooled, loads))
         return await self._send_all(for_outputs(outputs, self.pins) if outputs else [])
 
     async def _probe_idle_server(self) -> bool:
         """Gets the probes' right answers, before any load can have corrupted the server."""
         outputs, plan = self._case.scenario.outputs, self._deployment.plan
-        if self._prober or self._case.scenario.pooling_api or not (outputs and plan.sends_probes):
+        if outputs and self._case.scenario.pooling_api:
+            return await self._pool_before_load(outputs)
+        if self._prober or not (outputs and plan.sends_probes):
             return True
         probes = Probes(outputs, self.pins, await self._client.longest_context(), plan.can_salt)
         self._prober = Prober(self._deployment, self._client, probes, outputs.tolerance)
@@ -207,24 +213,28 @@ class Traffic:
                 return False
         return True
 
-    async def _ask_for_pooled(self, outputs: Outputs, loads: Sequence[Load]) -> bool:
-        async def send(request: Request, labels: RequestLabels) -> Response | None:
-            result = await self._complete(request)
-            self._deployment.record(EventKind.REQUEST, **labels, engine=None, **result.fields)
-            return result if self._may_go_on(result) else None
+    async def _pool_before_load(self, outputs: Outputs) -> bool:
+        if self._pooled:
+            return True
+        probes = PooledProbes(self._case.scenario, outputs, await self._client.longest_context())
+        self._pooled = PooledOutputs(probes, outputs, self._counters)
+        return await self._pooled.before_load(self._response_to)
 
+    async def _pool_after_load(self, pooled: PooledOutputs, loads: Sequence[Load]) -> bool:
         again = {
             self._earlier + index: (load, await self._context(index, load))
             for index, load in enumerate(loads if self._deployment.plan.sends_probes else ())
             if not (load.command or load in loads[:index])
         }
-        context = await self._client.longest_context()
-        probes = PooledProbes(self._case.scenario, outputs, context, self._earlier)
-        asking = PooledOutputs(probes, outputs, send, self._counters)
-        may_go_on = await asking.ask(again)
-        if asking.result:
-            self._deployment.record(EventKind.POOLED_OUTPUTS, **asking.result)
-        return may_go_on
+        record = self._deployment.record
+        return await pooled.after_load(
+            self._response_to, again, lambda fields: record(EventKind.POOLED_OUTPUTS, **fields)
+        )
+
+    async def _response_to(self, request: Request, labels: RequestLabels) -> Response | None:
+        result = await self._complete(request)
+        self._deployment.record(EventKind.REQUEST, **labels, engine=None, **result.fields)
+        return result if self._may_go_on(result) else None
 
     async def _control(self) -> bool:
         """Sends the control requests, which show that each feature in the mix takes effect."""

@@ -298,7 +298,7 @@ def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
     path = ("outputs", "reference")
     under_load = scenario.outputs.under_load if scenario.outputs else "off"
     is_compared = reference or (under_load != "off" and scenario.entrypoint == "serve")
-    is_compared = is_compared or scenario.pooling_api
+    is_compared = is_compared or bool(scenario.pooling_api)
     if scenario.outputs and not is_compared and scenario.outputs.tolerance != Outputs().tolerance:
         yield ("outputs", "tolerance"), "outputs.tolerance needs a `reference`; add one"
     if reference == ONE_RANK and scenario.parallel.topology.world_size == 1:

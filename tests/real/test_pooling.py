@@ -39,7 +39,7 @@ def run(folder, model, dtype, api, is_damaged=False, **more):
         "model": {"name": model, "dtype": dtype},
         "parallel": {"tp": 2},
         "load": [load | {"api": api} for load in PATTERNS],
-        "outputs": {"reference": "one_rank"},
+        "outputs": {"reference": "one_rank", "under_load": "fail"},
         "timeouts": {"stall": 180},
     } | more
     if is_damaged:

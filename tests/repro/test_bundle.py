@@ -82,6 +82,7 @@ def test_a_bundle_is_whole_and_redacted_and_reproduces_both_ways(bench, ask, mon
         (FAULT, {"entrypoint": "offline"}),
         (FAULT, {"load": {"pattern": "soak", "duration": 5}}),
         ("batches exception:0:cancel-in-5", {"load": {"pattern": "disconnect", "requests": 5}}),
+        (FAULT, {"load": {"api": "score"}}),
     ],
 )
 def test_the_script_shows_each_sort_of_failure(bench, ask, fault, keys):

@@ -23,14 +23,12 @@ def model(bench):
     return str(folder)
 
 
-@pytest.mark.parametrize("api", ["embeddings", "score"])
-def test_every_pattern_and_a_stop_under_load_pass(bench, model, api):
+def test_every_pattern_and_a_stop_under_load_pass(bench, model):
     row = {"input": ["a b", "c"], "dimensions": 4}
-    row = row if api == "embeddings" else {"text_1": "a", "text_2": "b"}
     (bench.folder / "rows.jsonl").write_text(json.dumps(row))
     ask = (
         "import sys, urllib.request as u; "
-        f"u.urlopen(sys.argv[1] + '/score', {json.dumps(row).encode()})"
+        f"u.urlopen(sys.argv[1] + '/v1/embeddings', {json.dumps(row).encode()})"
     )
     (bench.folder / "ask.py").write_text(ask)
     loads = [
@@ -46,8 +44,10 @@ def test_every_pattern_and_a_stop_under_load_pass(bench, model, api):
         {"pattern": "replay", "file": "../rows.jsonl"},
         {"command": [sys.executable, "../ask.py", "{url}"]},
     ]
-    loads = [load | {"api": api} for load in loads]
-    attempt = bench.run(model=model, load=loads, outputs=True, shutdown={"when": "load"})
+    loads = [load | {"api": "embeddings"} for load in loads]
+    attempt = bench.run(
+        model=model, load=loads, outputs={"under_load": "fail"}, shutdown={"when": "load"}
+    )
     verdict = attempt.verdict
     assert (verdict.outcome, verdict.checks) == (Outcome.PASSED, ALL_PASSED)
     assert len(verdict.load) == len(loads)
@@ -63,12 +63,14 @@ def test_every_pattern_and_a_stop_under_load_pass(bench, model, api):
     [
         ("padding", EMBED, "embeddings differ in a batch from those of the same texts alone; in 3"),
         ("second-engine", SCORE, "the DP engines may disagree"),
+        ("crowded", EMBED | {"requests": 16}, "under load from those of the idle server; in 2 of"),
+        ("worn-out", EMBED, "embeddings differ after the load from those before it"),
         ("deaf", SCORE, "every prompt gets the same score"),
         ("idle-engine", EMBED, "DP engines [1] pooled no tokens"),
     ],
 )
 def test_a_fault_fails(bench, model, fault, load, message):
-    verdict = bench.run(fault, model=model, load=load, outputs=True).verdict
+    verdict = bench.run(fault, model=model, load=load, outputs={"under_load": "fail"}).verdict
     assert verdict.outcome is Outcome.FAILED
     assert message in verdict.root_cause.message
 

@@ -43,6 +43,8 @@ def case(tmp_path):
         ({"load": EMBED | {"pattern": "one_rank"}}, "choose its DP engine"),
         ({"load": SCORE | {"pattern": "disconnect"}}, "no stream to hang up on"),
         ({"load": EMBED | {"limits": {"ttft": 1}}}, "streams show ttft"),
+        ({"load": EMBED, "mode": "full"}, "only piecewise graphs"),
+        ({"load": EMBED | {"command": ["x"]}, "outputs": {"under_load": "fail"}}, "no probes"),
         ({"load": EMBED, "entrypoint": "offline"}, "needs a server"),
         ({"load": EMBED, "args": {"max-model-len": 63}}, "a request takes 64 tokens"),
         ({"load": EMBED, "outputs": {"query": "a"}}, "needs `api: score`"),

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations
 
+from harness.analysis.checks.nonsense import has_real_outputs
 from harness.analysis.checks.outputs import OutputComparison, has_a_sampler
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
-from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
 from harness.core.pooling import NOUNS, SCORE, Vector, distance, scale_of
 from harness.core.recording.format import (
@@ -25,7 +26,8 @@ _ROUNDING = 1e-4
 _MOST_TOLD_APART = 32  # prompts, since every pair is measured
 _FLAWS = {"not-finite": "is NaN or infinite", "zero": "is all zeros"}
 _WAYS = {
-    "alone": "from one request to the next on an idle server",
+    "first": "from one request to the next on an idle server",
+    "alone": "after the load from those before it",
     "batch": "in a batch from those of the same texts alone",
     "busy": "under load from those of the idle server",
 }
@@ -63,31 +65,28 @@ def output_problems(run: RecordedRun) -> Iterator[Problem]:
     due = 1 + len(run.recording.all(EventKind.NEXT_LOAD))
     if len(found) < due and run.load_done < math.inf and not _has_unsound_answer(run):
         yield Problem(Kind.REQUEST_FAILED, run.load_done, "the outputs are not on record")
-    if not found or _has_no_real_values(run):
+    if not found or not has_real_outputs(run):
         return
-    differences = [problem for problem, fails in _differences(run) if fails]
+    problems = [problem for problem, fails in _differences(run) if fails]
     if run.reference and (problem := compare(run, run.reference).problem):
-        differences.append(problem)
-    if wrong := [problem for problem in differences if not problem.is_machine]:
-        yield from wrong
-        return
-    yield from [problem for outputs in found for problem in _all_alike(run, outputs)] or differences
-    for outputs in found:
-        yield from _unreached_engines(run, outputs)
+        problems.append(problem)
+    problems += _all_alike(run, found[0])
+    problems += [problem for outputs in found for problem in _unreached_engines(run, outputs)]
+    yield from [problem for problem in problems if not problem.is_machine] or problems[:1]
 
 
 def notes(run: RecordedRun) -> list[str]:
     """Says what was not checked, and gives the differences that did not fail the case."""
     if not run.recording.first(EventKind.POOLED_OUTPUTS):
         return []
-    if _has_no_real_values(run):
+    if not has_real_outputs(run):
         return ["The outputs are not real, so only their form was checked, and not their values"]
     return [problem.message for problem, fails in _differences(run) if not fails]
 
 
 def figures(run: RecordedRun) -> OutputFigures | None:
     found = run.recording.all(EventKind.POOLED_OUTPUTS)
-    if not found or _has_no_real_values(run):
+    if not found or not has_real_outputs(run):
         return None
     own = compare(run, run.reference).figures if run.reference else OutputFigures(None)
     own.inputs = len(found[0].fields["values"])
@@ -208,7 +207,8 @@ def _unreached_engines(run: RecordedRun, outputs: _Outputs) -> Iterator[Problem]
 
 
 def _untelling(run: RecordedRun, message: str) -> Problem:
-    return Problem(Kind.MACHINE, run.load_done, message, is_machine=True, check=Check.LOAD)
+    problem = Problem(Kind.MACHINE, run.load_done, message, is_machine=True, check=Check.LOAD)
+    return replace(problem, is_unchecked=True)
 
 
 def _apart(run: RecordedRun, gap: float) -> str:
@@ -225,9 +225,3 @@ def _has_unsound_answer(run: RecordedRun) -> bool:
     ]
     sizes = {answer["pooled"]["dimensions"] for answer in asked if "pooled" in answer}
     return len(sizes) > 1 or any("pooled" not in a or "flaw" in a["pooled"] for a in asked)
-
-
-def _has_no_real_values(run: RecordedRun) -> bool:
-    flags = {canonical_flag(name): value for name, value in run.scenario_keys["args"].items()}
-    is_dummy = run.manifest["model"]["dummy_weights"] or flags.get("load-format") == "dummy"
-    return is_dummy or not has_a_sampler(run)

@@ -447,7 +447,7 @@ class ProbedFields(TypedDict):
 class PooledRoundsFields(TypedDict):
     """One way of sending a pooling model the same texts again."""
 
-    way: Literal["alone", "batch", "busy"]  # one at a time, in one request, or within a pattern
+    way: Literal["first", "alone", "batch", "busy"]  # `first` is alone too, but before the load
     distances: list[list[float]]  # from the usual answers, by round and by text; 0 if not sent
     pattern: NotRequired[int]  # if busy, its place in the scenario's `load`
     most_in_flight: NotRequired[int]  # if busy, the most requests that were open with a probe
@@ -456,7 +456,7 @@ class PooledRoundsFields(TypedDict):
 class PooledOutputsFields(TypedDict):
     """A pooling model's `outputs`, whose requests have the stage `pooled`."""
 
-    values: list[list[float]]  # each prompt's vector or score when it is sent alone
+    values: list[list[float]]  # each prompt's vector or score alone, before the load
     repeats: list[PooledRoundsFields]  # of the prompts, and of three texts of filler words
     by_engine: list[
         int
