@@ -7,7 +7,7 @@ import pytest
 
 from harness.analysis.reports.terminal import _pooled
 from harness.core.verdict import Outcome
-from tests.support import ALL_PASSED, events
+from tests.support import ALL_PASSED, events, judge_again
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("_short_waits")]
 
@@ -65,7 +65,6 @@ def test_every_pattern_and_a_stop_under_load_pass(bench, model):
         ("second-engine", SCORE, "the DP engines may disagree"),
         ("crowded", EMBED | {"requests": 16}, "under load from those of the idle server; in 2 of"),
         ("worn-out", EMBED, "embeddings differ after the load from those before it"),
-        ("deaf", SCORE, "every prompt gets the same score"),
         ("idle-engine", EMBED, "DP engines [1] pooled no tokens"),
     ],
 )
@@ -75,10 +74,38 @@ def test_a_fault_fails(bench, model, fault, load, message):
     assert message in verdict.root_cause.message
 
 
-def test_a_difference_that_does_not_repeat_is_a_note(bench, model):
-    verdict = bench.run("one-bad-batch", model=model, load=EMBED, outputs=True).verdict
-    assert verdict.outcome is Outcome.PASSED
-    assert "in 1 of 3 rounds" in verdict.evidence_notes[0]
+def test_a_healthy_recording_with_one_thing_changed(bench, model):
+    folder = bench.run(model=model, load=EMBED, parallel={}, outputs=True).folder
+    healthy = (folder / "events.jsonl").read_text()
+
+    def verdict_if(kind, change):
+        rows = [*map(json.loads, healthy.splitlines())]
+        change([row for row in rows if row["kind"] == kind][-1])
+        (folder / "events.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        verdict = judge_again(folder)
+        causes = [cause.message for cause in verdict.causes]
+        return f"{verdict.outcome}: {' '.join([*causes, *verdict.evidence_notes])}"
+
+    def request(**changes):
+        return verdict_if("request", lambda row: row["pooled"].update(changes))
+
+    def outputs(**changes):
+        return verdict_if("pooled-outputs", lambda row: row.update(changes))
+
+    def repeat(place, **changes):
+        return verdict_if("pooled-outputs", lambda row: row["repeats"][place].update(changes))
+
+    assert request(flaw="not-finite").startswith("failed: the embedding of an input is NaN")
+    assert request(flaw="zero").startswith("failed: the embedding of an input is all zeros")
+    assert request(dimensions=8).startswith("failed: an embedding has 8 dimensions, not 16")
+    assert request(inputs=999).startswith("failed: an answer's usage counts")
+    assert outputs(kind="lost").startswith("failed: the outputs are not on record")
+    assert outputs(values=[[1, 0]] * 8) == "failed: every prompt gets the same embedding"
+    assert outputs(values=[[1, 0], [1, 0.05]]).startswith("error: the answers to different prompts")
+    assert repeat(2, distances=[[0.1], [0], [0]]).startswith("passed: A difference did not repeat")
+    assert repeat(2, distances=[[0.1], [0], [0.1]]).startswith("failed: embeddings differ in a")
+    assert repeat(3, distances=[[0.1], [0.1]]).startswith("passed: embeddings differ under load")
+    assert repeat(3, most_in_flight=1).startswith("passed: outputs under load were not checked")
 
 
 def test_outputs_that_never_reach_an_engine_do_not_pass(bench, model):
