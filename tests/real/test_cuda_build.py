@@ -149,6 +149,13 @@ def test_a_healthy_case_passes(run, release, case):
     assert (verdict["outcome"], verdict["checks"]) == ("passed", ALL_PASSED), verdict["root_cause"]
 
 
+def test_an_encoder_passes_with_graphs_and_no_kv_cache(run):
+    keys = {"model": {"name": "intfloat/e5-small-v2", "weights": "dummy", "layers": 1}}
+    keys |= {"parallel": {"dp": 2}, "load": {"api": "embeddings"}, "outputs": True}
+    verdict = run(NEWEST_CHECKED, keys | {"args": {"max-num-seqs": 8}}, tiny=False)
+    assert (verdict["outcome"], verdict["checks"]) == ("passed", ALL_PASSED), verdict["root_cause"]
+
+
 def test_a_search_keeps_a_healthy_server(driver, tmp_path):
     """Any problem that a check saw in a server that is still up would end its loads."""
     words = ["dp2_ep[graph]", "--bad", NEWEST_CHECKED, "--min-rate=0.9", "--jobs=1", "--tiny"]
