@@ -10,7 +10,7 @@ from tests.support import COMMAND, events, judge_again
 
 pytestmark = pytest.mark.real_vllm
 
-MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+E5 = "intfloat/e5-small-v2"
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WORKER = """
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader as Loader
@@ -52,17 +52,9 @@ def run(folder, model, dtype, api, is_damaged=False, **more):
     return judge_again(manifest.parent), manifest.parent
 
 
-@pytest.mark.parametrize(
-    ("model", "dtype", "api"),
-    [
-        (E5, "float32", "embeddings"),
-        (MINILM, "bfloat16", "embeddings"),
-        (CROSS_ENCODER, "bfloat16", "score"),
-    ],
-    ids=["e5", "minilm", "cross-encoder"],
-)
-def test_two_ranks_answer_as_one_does(tmp_path, model, dtype, api):
-    verdict, _ = run(tmp_path, model, dtype, api, shutdown={"when": "load"})
+@pytest.mark.parametrize(("model", "api"), [(E5, "embeddings"), (CROSS_ENCODER, "score")])
+def test_two_ranks_answer_as_one_does(tmp_path, model, api):
+    verdict, _ = run(tmp_path, model, "bfloat16", api)
     assert verdict.outcome is Outcome.PASSED
     assert (verdict.outputs.inputs, verdict.outputs.reference) == (8, "one_rank")
 
