@@ -82,7 +82,7 @@ raise SystemExit("it was imported")
 FORMAT = f"{own}(%(name)s pid=%(process)d) %(levelname)s %(asctime)s [%(f)s:%(n)d] %(message)s"
 WORDS = "nobind", "X-data-parallel-rank", "not supported/useful for dense models"
 METRICS = ("vllm:generation_tokens", "vllm:num_requests_running", "vllm:request_success",
-           "vllm:num_preemptions",
+           "vllm:num_preemptions", "vllm:prompt_tokens",
            "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens")
 PARTS = ["Avg prompt throughput: %.1f tokens/s", "Avg generation throughput: %.1f tokens/s",
          "Running: %d"]

@@ -62,7 +62,7 @@ def test_mypy_finds_each_wrong_key_and_type(tmp_path):
     ],
 )
 def test_what_is_recorded_whole_has_the_declared_fields(written, declared):
-    names = {field.name for field in fields(written)} - {"vocabulary"}
+    names = {field.name for field in fields(written)} - {"vocabulary", "vectors"}  # not recorded
     assert names == set(declared.__annotations__)
 
 

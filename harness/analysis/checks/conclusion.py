@@ -56,7 +56,7 @@ _BY_KIND = {
     Kind.HANG: (_STACKS,),
     Kind.PYTHON_EXCEPTION: (_LAST_GOOD,),
     Kind.WRONG_OUTPUT: (
-        "events.jsonl has every token's log-probabilities. Try the other references too.",
+        "events.jsonl has the log-probabilities, vectors or scores. Try the other references too.",
     ),
     Kind.UNPROVEN: (
         "See whether this vLLM says it in other words. If so, the harness needs an update.",
