@@ -105,7 +105,13 @@ def test_a_healthy_recording_with_one_thing_changed(bench, model):
     assert repeat(2, distances=[[0.1], [0], [0]]).startswith("passed: A difference did not repeat")
     assert repeat(2, distances=[[0.1], [0], [0.1]]).startswith("failed: embeddings differ in a")
     assert repeat(3, distances=[[0.1], [0.1]]).startswith("passed: embeddings differ under load")
-    assert repeat(3, most_in_flight=1).startswith("passed: outputs under load were not checked")
+    manifest = folder / "manifest.json"
+    manifest.write_text(
+        manifest.read_text().replace('"under_load": "note"', '"under_load": "fail"')
+    )
+    assert repeat(3, distances=[[0.1], [0.1]]).startswith("failed: embeddings differ under load")
+    assert repeat(3, most_in_flight=1).startswith("passed: outputs were not checked among other")
+    assert repeat(3, way="batch").startswith("error: outputs were not checked among other")
 
 
 def test_outputs_that_never_reach_an_engine_do_not_pass(bench, model):

@@ -152,10 +152,11 @@ def _differences(run: RecordedRun) -> Iterator[tuple[Problem, bool]]:
             yield Problem(Kind.WRONG_OUTPUT, outputs.time, message), has_repeated and counts
             if has_repeated:
                 break  # the other ways would only say it again
-        was_busy = any(repeat.get("most_in_flight", 0) > 1 for repeat in repeats)
-        if keys["under_load"] != "off" and not was_busy:
-            message = "outputs under load were not checked: no probe met another request"
-            yield _untelling(run, message), is_asked
+        in_flight = [repeat["most_in_flight"] for repeat in repeats if repeat["way"] == "busy"]
+        if keys["under_load"] != "off" and max(in_flight, default=0) < 2:
+            # A load of one request at a time is the scenario's choice, and a step of shrinking.
+            message = "outputs were not checked among other requests, since no probe met one"
+            yield _untelling(run, message), is_asked and not in_flight
 
 
 def _difference(run: RecordedRun, repeat: PooledRoundsFields, bad: list[list[float]]) -> str:
