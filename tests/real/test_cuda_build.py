@@ -119,7 +119,8 @@ def planned_nodes(prepared, visible):
         plan = instrumented(make_plan(case, prepared.target, model, layout, {}), topology, False)
         for index, node in enumerate(plan.nodes):
             wanted = {"tp": topology.tp, "pp": topology.pp, "ep": topology.ep, "device": "cuda"}
-            wanted["graphs"] = GRAPHS[plan.mode]
+            is_piecewise = scenario.pooling_api and plan.mode == "graph"
+            wanted["graphs"] = GRAPHS["piecewise" if is_piecewise else plan.mode]
             wanted["dp_backend"] = scenario.flags.get("data-parallel-backend", "mp")
             if executor := scenario.flags.get("distributed-executor-backend"):
                 wanted["executor"] = executor
@@ -146,6 +147,13 @@ def planned_nodes(prepared, visible):
 )
 def test_a_healthy_case_passes(run, release, case):
     verdict = run(release, case)
+    assert (verdict["outcome"], verdict["checks"]) == ("passed", ALL_PASSED), verdict["root_cause"]
+
+
+def test_an_encoder_passes_with_graphs_and_no_kv_cache(run):
+    keys = {"model": {"name": "intfloat/e5-small-v2", "weights": "dummy", "layers": 1}}
+    keys |= {"parallel": {"dp": 2}, "load": {"api": "embeddings"}, "outputs": True}
+    verdict = run(NEWEST_CHECKED, keys | {"args": {"max-num-seqs": 8}}, tiny=False)
     assert (verdict["outcome"], verdict["checks"]) == ("passed", ALL_PASSED), verdict["root_cause"]
 
 

@@ -16,6 +16,7 @@ from harness.analysis.checks import (
     leaks,
     nonsense,
     outputs,
+    pooling,
     requests,
     shutdown,
     speed,
@@ -67,6 +68,8 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     nonsense.nonsense_problems: BY_TIME,
     outputs.reference_problems: BY_TIME,
     under_load.under_load_problems: BY_TIME,
+    pooling.answer_problems: BY_TIME,
+    pooling.output_problems: BY_TIME,
     shutdown.leftover_problems: BY_TIME,
 }
 
@@ -141,15 +144,16 @@ def _judge_launch(
     verdict.evidence_notes += [problem.message for problem in unproven if problem not in causes]
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
     verdict.load = list(speed.load_figures(run).values())
-    verdict.outputs = outputs.output_figures(run)
     verdict.under_load = under_load.under_load_figures(run)
     verdict.evidence_notes += under_load.under_load_notes(run)
     verdict.memory = leaks.memory_figures(run)
     verdict.evidence_notes += leaks.growth_notes(run) + idle.idle_notes(run)
+    verdict.outputs = pooling.figures(run) if run.pooling_api else outputs.output_figures(run)
     verdict.ending = shutdown.ending_figures(run)
     verdict.vllm_version = run.version or None
     verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
     verdict.evidence_notes += compile_notes(run) + requests.further_load_notes(run)
+    verdict.evidence_notes += pooling.notes(run)
     add_hang(verdict, run)
     gpus.add_own_kernel(verdict, run)
     gpus.add_gpus(verdict, run)
@@ -352,7 +356,10 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
         yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
         if keys.get("limits") or any(run.loads[index].limits.memory_growth for index in left):
             yield "the growth of memory"
-    if output_keys := keys.get("outputs"):
+    if run.pooling_api:
+        if keys.get("outputs") and not pooling.values_in(recording):
+            yield "the outputs"
+    elif output_keys := keys.get("outputs"):
         due = len(output_keys["prompts"]) * run.topology.dp
         given = outputs.answers_in(recording)
         sound = sum(bool(steps_of(a)) and not has_nan(a) for a in given)
