@@ -46,6 +46,7 @@ PAGES_BY_COMMAND = {
     "compare": ["nightly"],
 }
 SCENARIO_PAGES = [
+    "accuracy",
     "scenarios",
     "load",
     "timeouts",

@@ -147,6 +147,30 @@ class UnderLoadFigures:
     preemptions: int | None  # meanwhile
 
 
+ACCURACY, FIGURES = "accuracy", "figures"
+
+
+@dataclass
+class Score:
+    """lm-eval's score, or a figure of the user's own client, with its bounds."""
+
+    name: str  # accuracy, or such as figures.f1
+    value: float
+    samples: int | None = None
+    task: str | None = None
+    metric: str | None = None
+    min: float | None = None
+    max: float | None = None
+    fails_below: float | None = None  # `min`, less what chance explains
+    reference: str | None = None
+    max_drop: float | None = None
+    reference_value: float | None = None
+    worse: int | None = None  # samples, than the reference's
+    better: int | None = None
+    visible_drop: float | None = None  # the least that would have failed
+    has_failed: bool = False
+
+
 @dataclass
 class StackGroup:
     """Processes whose main threads stand in the same place."""
@@ -228,6 +252,7 @@ class Verdict:
     load: list[LoadFigures] = field(default_factory=list)
     outputs: OutputFigures | None = None
     under_load: UnderLoadFigures | None = None
+    scores: list[Score] = field(default_factory=list)
     ending: Ending | None = None
     kernel: Kernel | None = None
     hang: Hang | None = None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.recording.format import (
+    ACCURACY_LOG,
     COMBINED_LOG,
     DUMPS,
     EVENTS,
@@ -96,7 +97,7 @@ def _prune_recording(seen: Observation, folder: Path) -> None:
             _replace(events, _without_bulk(events))
         shutil.rmtree(launch / RANK_LOGS, ignore_errors=True)
         bulk = [*launch.glob("load[0-9]*.log"), *launch.glob(f"{DUMPS}/*.nvcudmp")]
-        for file in (*bulk, launch / LINE_INDEX, log):
+        for file in (*bulk, launch / ACCURACY_LOG, launch / LINE_INDEX, log):
             file.unlink(missing_ok=True)
 
 

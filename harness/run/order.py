@@ -65,9 +65,10 @@ def expected_seconds(cases: Sequence[Case], results: Path) -> list[float]:
 
 def guessed_seconds(case: Case) -> float:
     scenario = case.scenario
-    launches = 1 + scenario.shutdown.restart + bool(scenario.outputs and scenario.outputs.reference)
+    launches = 1 + scenario.shutdown.restart + bool(scenario.reference)
     startup = 90 if scenario.mode == "eager" else 180
     load = sum(10 + load.requests * load.output_tokens[1] / 2000 for load in scenario.load)
+    startup += 120 if scenario.accuracy else 0
     return launches * startup + load + (scenario.timeouts.stall if scenario.fault else 0)
 
 

@@ -25,8 +25,8 @@ def parts_of(case: Case) -> dict[str, ExtraLaunch]:
     scenario, parts = case.scenario, {}
     if scenario.shutdown.restart:
         parts[RESTART] = ExtraLaunch(_with_plain_end(case, RESTART))
-    if scenario.outputs and scenario.outputs.reference:
-        parts[REFERENCE] = _reference(case, scenario.outputs.reference)
+    if scenario.reference:
+        parts[REFERENCE] = _reference(case, scenario.reference)
     return parts
 
 
@@ -54,7 +54,7 @@ def _eager(case: Case) -> dict[str, Any]:
 
 
 def _reference(case: Case, reference: str) -> ExtraLaunch:
-    """Gives the launch whose outputs the case's are compared with."""
+    """Gives the launch whose outputs and score the case's are compared with."""
     scenario, vllm = case.scenario, None
     requires = scenario.requires.model_dump(exclude_none=True, exclude={"versions", "gpus"})
     changes: dict[str, Any] = {"requires": Requires(**requires), "known_failure": []}
@@ -70,8 +70,11 @@ def _reference(case: Case, reference: str) -> ExtraLaunch:
         vllm = reference
     changes["load"] = [Load(requests=1, prompt_tokens=(2, 2), output_tokens=(2, 2))]
     if scenario.outputs:
-        outputs = scenario.outputs.model_copy(update={"under_load": "off"})
+        quiet = scenario.outputs.model_copy(update={"under_load": "off"})
+        outputs = quiet if quiet.reference else None  # else it is there for the score alone
         case = replace(case, scenario=scenario.model_copy(update={"outputs": outputs}))
+    if scenario.accuracy and scenario.accuracy.reference:
+        changes["accuracy"] = scenario.accuracy.without_bounds()
     return ExtraLaunch(_with_plain_end(case, REFERENCE, **changes), vllm)
 
 
@@ -80,7 +83,7 @@ def _with_plain_end(case: Case, name: str, **changes: Any) -> Case:
     scenario = case.scenario
     outputs = scenario.outputs and scenario.outputs.model_copy(update={"reference": None})
     changes |= {"shutdown": Shutdown(), "fault": None, "outputs": outputs}
-    return _changed(case, name, changes)
+    return _changed(case, name, {"accuracy": None} | changes)
 
 
 def _changed(case: Case, name: str, changes: dict[str, Any]) -> Case:

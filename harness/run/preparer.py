@@ -28,6 +28,7 @@ from harness.core.target import Target
 from harness.core.target_spec import SpecForm
 from harness.core.text import progress
 from harness.run import node_checks, requirements
+from harness.run.accuracy import Evaluation, TaskChecker
 from harness.run.environment import api_key_for, forwarded_variables, hub_token_for
 from harness.run.load.command import require_programs
 from harness.run.parts import ExtraLaunch
@@ -103,6 +104,7 @@ class Preparer:
         self._resolved: dict[str | None, tuple[Target, Runtime] | MachineError] = {}
         self._refused: dict[tuple[str | None, Driver], DriverError] = {}
         self._warned: set[str] = set()
+        self._tasks = TaskChecker()
 
     def share(self, case: Case) -> int:
         """Returns the case's share of the capacity, or skips it without fetching anything."""
@@ -144,6 +146,8 @@ class Preparer:
         debug(f"{case.id} has the model {model.folder}")
         model = with_companions(model, case, options.flags, token, target)
         self._check_container(case, target, model, runtime)
+        if accuracy := scenario.accuracy:
+            self._tasks.require_usable(Evaluation(case, accuracy, model.folder, model.companions))
         return PreparedCase(case, target, runtime, model)
 
     def prepare_part(self, part: ExtraLaunch, own: PreparedCase) -> PreparedCase:

@@ -30,7 +30,7 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
     """Skips a scenario that cannot run on this device, with this model or on a shared GPU."""
     requires, mode = scenario.requires, mode_on(device, scenario)
     is_split = share_gpu and scenario.parallel.topology.world_size > 1
-    reference = scenario.outputs and scenario.outputs.reference
+    reference = scenario.reference
     if requires.device not in (None, device):
         raise CannotRunHere(f"requires the {requires.device} device")
     if device == "cpu" and requires.concerns_gpus and not scenario.stand_in:
@@ -45,6 +45,11 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         )
     if reference == EAGER and mode == "eager":
         raise CannotRunHere("its reference is eager mode, in which it would run here itself")
+    if scenario.accuracy and model.has_dummy_weights:
+        raise CannotRunHere(f"{model.name} has dummy weights, so it cannot be scored")
+    has_own_bound = scenario.accuracy and scenario.accuracy.min_score
+    if model != scenario.model and (has_own_bound or any(x.figures for x in scenario.load)):
+        raise CannotRunHere("its bound on a score is for the real model, not a stand-in")
     if (reference or scenario.fails_under_load) and model.has_dummy_weights:
         raise CannotRunHere(f"{model.name} has dummy weights, so no outputs can be compared")
     features = {key for load in scenario.load for kind in load.mix for key in kind.features}

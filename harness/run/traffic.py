@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import json
 import re
+import tempfile
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from harness.analysis.checks.accuracy import lm_eval_failure
 from harness.analysis.checks.requests import command_failure, request_failure
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.cache import digest
@@ -25,18 +27,22 @@ from harness.core.compat.markers import (
 from harness.core.errors import MachineError
 from harness.core.kinds import Kind
 from harness.core.recording.format import (
+    ACCURACY_LOG,
     MANIFEST,
     EventKind,
     Manifest,
     PatternCounts,
     RequestEvent,
     RequestLabels,
+    read_manifest,
 )
 from harness.core.response import Response, has_tokens_without_text, lacks_tokens, may_have_text
 from harness.core.text import progress
+from harness.run.accuracy import Evaluation, result_in
 from harness.run.deployment import Deployment
 from harness.run.load.command import ClientCommand
 from harness.run.load.counters import Counters
+from harness.run.load.figures import figures_in
 from harness.run.load.patterns import (
     PatternContext,
     batches,
@@ -49,11 +55,13 @@ from harness.run.load.patterns import (
 from harness.run.load.probes import Probe, Probes
 from harness.run.load.sender import cancel, send_batch
 from harness.run.probing import Prober
+from harness.scenario.accuracy import Accuracy
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
 from harness.scenario.mix import controls_of
 from harness.scenario.requests import Batch, Request
 from harness.scenario.schema import Scenario
+from harness.targets import lm_eval
 
 if TYPE_CHECKING:
     from harness.run.load.client import Client
@@ -142,6 +150,10 @@ class Traffic:
             return False
         if not await self._probe_under(loads):
             return False
+        if accuracy := self._case.scenario.accuracy:
+            if not await self._watched(self._score(accuracy), is_external=True):
+                return False
+            self.in_flight = 0
         if not self._has_text and self._blank_tokens >= _FEW_TOKENS:
             self._to_recount = self._to_recount or self._blank
         if not await self._speculate():
@@ -319,19 +331,60 @@ class Traffic:
         return replace(request, body=request.body | {"cache_salt": salt})
 
     async def _run_command(self, index: int, load: Load) -> bool:
-        plan, recorder = self._deployment.plan, self._deployment.recorder
+        plan = self._deployment.plan
         port, url = self._deployment.frontend.local_port, self.url
         values = {"url": url, "host": LOOPBACK, "port": str(port)}
         values |= {"model": plan.model_names[0], "tokenizer": plan.model_folder}
+        with tempfile.TemporaryDirectory() as scratch:
+            figures = Path(scratch, "figures.json")
+            values["figures"] = str(figures)
+            command = ClientCommand(load, self._case.file.parent, values)
+            log, pattern = f"load{index}.log", self._earlier + index
+            seconds, counted = await self._run_client(command, {}, log, pattern)
+            self._done(index, seconds, counted | figures_in(figures))
+        if (code := counted["code"]) is None:
+            return False
+        return code == 0 or self._is_known(command_failure(code, command.last_line))
+
+    async def _score(self, accuracy: Accuracy) -> bool:
+        """Has lm-eval score the server. The judge decides what the score is worth."""
+        progress(f"  lm-eval: {accuracy.task}, {accuracy.concurrency} requests at once")
+        plan, recording = self._deployment.plan, self._deployment.recorder.folder
+        companions = read_manifest(recording)["model"].get("companions", {})
+        evaluation = Evaluation(self._case, accuracy, plan.model_folder, companions)
+        load = Load(command=lm_eval.lm_eval_command(), timeout=accuracy.timeout)
+        context = await self._client.longest_context()
+        with evaluation.running(model=plan.model_names[0], context=context) as (env, file):
+            command = ClientCommand(load, evaluation.folder, {})
+            seconds, counted = await self._run_client(command, env, ACCURACY_LOG)
+            result = result_in(file)
+        self._deployment.record(
+            EventKind.ACCURACY, seconds=seconds, lm_eval=lm_eval.VERSION, **counted, **result
+        )
+        if result.get("request_failed"):
+            return self._is_known(lm_eval_failure(result["error"]))
+        return counted["code"] == 0
+
+    async def _run_client(
+        self,
+        command: ClientCommand,
+        variables: dict[str, str],
+        log: str,
+        pattern: int | None = None,
+    ) -> tuple[float, PatternCounts]:
+        """Runs another program's requests, and gives their seconds and what vLLM counted.
+
+        Probes go beside it only if it is a `pattern` of the load.
+        """
+        plan, recorder = self._deployment.plan, self._deployment.recorder
         # The user's own key for OpenAI is none of this server's business.
-        env = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": plan.api_key or "none"}
-        command = ClientCommand(load, self._case.file.parent, values)
+        env = {"OPENAI_BASE_URL": f"{self.url}/v1", "OPENAI_API_KEY": plan.api_key or "none"}
         before, of_engines = await self._counters.settled_total(), await self._tokens_of_engines()
         earlier = await self._counters.responses()
         began, self._most_running = self._deployment.now(), 0
-        work = command.run(env, recorder.folder / f"load{index}.log", recorder.masker)
-        if self._prober and self._case.scenario.fails_under_load:
-            code, own = await self._prober.beside(self._answer_to, work, self._earlier + index)
+        work = command.run(env | variables, recorder.folder / log, recorder.masker)
+        if pattern is not None and self._prober and self._case.scenario.fails_under_load:
+            code, own = await self._prober.beside(self._answer_to, work, pattern)
             before, of_engines = before + own, {}  # the probes' tokens are not the command's
         else:
             code = await work
@@ -341,10 +394,7 @@ class Traffic:
         if earlier is not None and (later := await self._counters.responses()):
             counted["responses"] = dict(later - earlier)
         counted |= {"began": round(began, 6), "most_running": self._most_running}
-        self._done(index, seconds, {"code": code, "last_line": command.last_line, **counted})
-        if code is None:
-            return False
-        return code == 0 or self._is_known(command_failure(code, command.last_line))
+        return round(seconds, 6), {"code": code, "last_line": command.last_line, **counted}
 
     async def _tokens_of_engines(self) -> dict[int, int]:
         has_several = self._case.scenario.parallel.dp > 1

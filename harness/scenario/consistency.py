@@ -29,8 +29,8 @@ from harness.scenario.values import misspelling_in, names_in
 _OFFLINE_PATTERNS = ("burst", "one_rank", "waves", "sweep", "shared_prefix")
 _UNFIT = {
     "serve": ("script", "placeholder_prompt"),
-    "offline": ("script", "shutdown", "fault"),
-    "script": ("args", "load", "outputs", "shutdown", "fault", "placeholder_prompt"),
+    "offline": ("script", "shutdown", "fault", "accuracy"),
+    "script": ("args", "load", "outputs", "shutdown", "fault", "placeholder_prompt", "accuracy"),
 }
 
 _Conflict = tuple[KeyPath, str]
@@ -47,6 +47,7 @@ def conflicts(
     yield from _loads(scenario, folder, replay_reader)
     yield from _ending(scenario)
     yield from _outputs(scenario)
+    yield from _accuracy(scenario, folder)
     yield from _entrypoint(scenario, folder)
     yield from _nodes(scenario)
     yield from _deployment(scenario, folder)
@@ -310,6 +311,26 @@ def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
         yield path, "outputs.under_load needs a server; remove it"
     if under_load == "fail" and scenario.shutdown.when == "startup":
         yield path, "outputs.under_load: a server that is stopped during startup gets no load"
+
+
+def _accuracy(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+    """Refuses a score that cannot be had, or that cannot fail."""
+    if not (accuracy := scenario.accuracy):
+        return
+    reference, path = accuracy.reference, ("accuracy", "reference")
+    if accuracy.is_own_file and not os.path.isfile(folder / accuracy.task):
+        yield ("accuracy", "task"), f"accuracy.task: there is no file {folder / accuracy.task}"
+    if scenario.model.has_dummy_weights or scenario.flags.get("load-format") == "dummy":
+        yield ("accuracy",), "accuracy: dummy weights score by chance; use a real model"
+    if scenario.shutdown.when == "startup":
+        yield ("accuracy",), "a server that is stopped during startup cannot be scored; remove it"
+    if reference and reference != scenario.reference:
+        cause = f"one launch serves it and outputs.reference; write {scenario.reference} in both"
+        yield path, f"accuracy.reference: {cause}"
+    if reference == ONE_RANK and scenario.parallel.topology.world_size == 1:
+        yield path, "accuracy.reference: this case has one rank itself; choose another reference"
+    if reference == EAGER and scenario.mode == "eager":
+        yield path, "accuracy.reference: this case is eager itself; choose another reference"
 
 
 def _env(scenario: Scenario) -> Iterator[_Conflict]:

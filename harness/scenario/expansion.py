@@ -17,6 +17,7 @@ _MOST_VALUES_IN_ALL = 5_000_000
 _NAMED_BY_VALUE = (
     *(("mode",), ("entrypoint",), ("load", "pattern"), ("outputs", "reference")),
     *(("shutdown", key) for key in ("signal", "to", "when")),
+    *(("accuracy", key) for key in ("task", "reference")),
     *(("args", flag) for flag in ("distributed-executor-backend", "all2all-backend")),
 )
 _NAMING_A_MIX = ("adapter", "image", "json_schema", "tools")

@@ -29,6 +29,7 @@ from harness.scenario.values import (
 )
 
 ANY_TOOL = ("required", "auto")
+FIGURE_NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
 _STRUCTURED_TOKENS = (256, 256)
 
 _MOST_AT_ONCE = 10_000
@@ -51,7 +52,7 @@ KEYS_BY_PATTERN: dict[str, tuple[str, ...]] = {
     "shared_prefix": ("requests", "prefix_tokens", *_SHAPE),
     "disconnect": ("requests", "prompt_tokens", "output_tokens", "api", "sampling", "seed"),
     "replay": ("file", "concurrency", "stream"),
-    "command": ("command", "timeout"),
+    "command": ("command", "timeout", "figures"),
 }
 REQUIRED_KEYS = ("rate", "duration", "file", "command")
 # The checks count on one answer of a known length.
@@ -190,6 +191,21 @@ class Limits(Section):
     throughput: _Rate | None = None
 
 
+class Bounds(Section):
+    """The least and the most that a figure of the user's own client may be."""
+
+    min: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
+    max: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
+
+    @model_validator(mode="after")
+    def _can_fail_and_pass(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("it has no bound; add `min` or `max`")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("`min` is above `max`, so nothing could pass; swap them")
+        return self
+
+
 class Load(Section):
     """One pattern of requests. `KEYS_BY_PATTERN` says which keys each pattern takes."""
 
@@ -214,6 +230,7 @@ class Load(Section):
     file: str = ""
     command: Annotated[list[Text], BeforeValidator(words)] = []
     timeout: Duration = 3600.0
+    figures: dict[Annotated[str, matching(FIGURE_NAME, "a name such as f1")], Bounds] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -265,6 +282,7 @@ class Load(Section):
             keys[name] = keys[name][0] if len(set(keys[name])) == 1 else keys[name]
         # Left out unless set, so that a load from before these keys keeps its history.
         unset = [key for key in ("mix", "seed") if getattr(self, key) in ([], None)]
+        unset += [] if self.figures else ["figures"]
         own = [key for key in KEYS_BY_PATTERN[self.pattern] if key not in unset]
         return {key: keys[key] for key in ("pattern", *own, "limits")}
 

@@ -16,6 +16,7 @@ from pydantic import (
 
 from harness.core.compat.flags import canonical_flag
 from harness.core.topology import Topology
+from harness.scenario.accuracy import Accuracy
 from harness.scenario.load import Load
 from harness.scenario.sections import (
     Affected,
@@ -136,6 +137,7 @@ class Scenario(Section):
         list[Load], BeforeValidator(_listed), Field(min_length=1), WrapSerializer(_unlisted)
     ] = [Load()]
     outputs: Outputs | None = None
+    accuracy: Accuracy | None = None
     shutdown: Shutdown = Shutdown()
     fault: Fault | None = None
     timeouts: Timeouts = Timeouts()
@@ -157,8 +159,15 @@ class Scenario(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[["Scenario"], dict[str, Any]]) -> Any:
-        """Leaves out an empty `plugin_flags`, so that 0.1.0 can still replay the case."""
-        return {k: v for k, v in serialize(self).items() if v or k != "plugin_flags"}
+        """Leaves out later keys that are empty, so that 0.1.0 can still replay the case."""
+        later = ("plugin_flags", "accuracy")
+        return {k: v for k, v in serialize(self).items() if v or k not in later}
+
+    @property
+    def reference(self) -> str | None:
+        """The one further launch that outputs and accuracy are compared with."""
+        sections = (self.outputs, self.accuracy)
+        return next((one.reference for one in sections if one and one.reference), None)
 
     @property
     def uses_ray(self) -> bool:

@@ -205,10 +205,13 @@ def _under_load(value: Any) -> Any:
     return value
 
 
+Reference = Annotated[Text, BeforeValidator(_reference)]
+
+
 class Outputs(Section):
     """The `outputs` section: prompts whose answers are checked, and what to compare them with."""
 
-    reference: Annotated[Text, BeforeValidator(_reference)] | None = None
+    reference: Reference | None = None
     tolerance: Annotated[float, Field(strict=True, gt=0, le=5)] = 0.5
     prompts: Annotated[
         list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=1000)

@@ -18,6 +18,7 @@ from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
 from harness.scenario.document import KeyPath
 from harness.scenario.expansion import EXPANDING_KEYS
+from harness.scenario.load import Bounds
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import EAGER, ONE_RANK, Outputs
 
@@ -77,6 +78,8 @@ def _types_at(keys: tuple[str, ...]) -> list[Any]:
         return [JsonValue]
     if keys[-2:] == ("tools", "function"):  # the wrapper of OpenAI's API
         return types_at(keys[:-1])
+    if keys[:2] == ("load", "figures") and len(keys) < 4:  # the user chooses these names
+        return [dict] if len(keys) == 2 else [Bounds]
     return _flattened(keys_at(keys[:-1]).get(keys[-1]))
 
 
@@ -120,7 +123,7 @@ def value_meant(path: KeyPath, text: str, is_quoted: bool) -> Any:
             return text if is_quoted else words.get(text.lower(), text)
         case ("shutdown", "signal") if not text.upper().startswith("SIG"):
             text = f"SIG{text}"
-        case ("outputs", "reference"):
+        case ("outputs" | "accuracy", "reference"):
             return _keyword(text, (ONE_RANK, EAGER))
     types = types_at(setting)
     if JsonValue in types:

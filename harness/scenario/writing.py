@@ -21,6 +21,7 @@ from harness.core.compat.flags import (
 from harness.core.recording.secrets import MASK
 from harness.core.text import printable
 from harness.core.topology import Topology
+from harness.scenario.accuracy import Accuracy
 from harness.scenario.consistency import conflicts, model_folder
 from harness.scenario.document import KeyPath
 from harness.scenario.load import REQUIRED_KEYS, Load
@@ -53,6 +54,8 @@ def _differing(section: BaseModel) -> Keys:
             keys[name] = _differing(value)
         elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
             keys[name] = [_differing(item) for item in value]
+        elif isinstance(value, dict) and any(isinstance(one, BaseModel) for one in value.values()):
+            keys[name] = {key: _differing(one) for key, one in value.items()}
         else:
             keys[name] = int(dumped) if type(dumped) is float and dumped % 1 == 0 else dumped
     return keys
@@ -97,6 +100,8 @@ def with_files(keys: Keys, change: Callable[[str], str]) -> Keys:
             ]
         return new
 
+    if "accuracy" in keys and Accuracy.model_validate(keys["accuracy"]).is_own_file:
+        keys = keys | {"accuracy": keys["accuracy"] | {"task": change(keys["accuracy"]["task"])}}
     if "script" in keys:
         return keys | {"script": [*map(change, keys["script"])]}
     return keys | {"load": [*map(load, keys["load"])]}

@@ -80,6 +80,7 @@ class CaseSubject:
         scenario, folder = self.case.scenario, self.case.file.parent
         words = [*(scenario.script or ()), *(w for x in scenario.load for w in x.command or ())]
         files = [*scripts_among(words, folder), *(folder / x.file for x in scenario.load if x.file)]
+        files += scenario.accuracy.files(folder) if scenario.accuracy else []
         keys = keys_for_journal(scenario)
         return [self.title, keys, [file.read_bytes().hex() for file in files]]
 
@@ -114,8 +115,8 @@ def can_take_further_loads(scenario: Scenario, version: str) -> bool:
     # The harness cannot salt what the user's own client sends.
     can_salt = has(version, Feature.CACHE_SALT) and not any(x.command for x in scenario.load)
     # A reference is compared only after the stop, which cannot tell one load from another.
-    has_reference = scenario.outputs and scenario.outputs.reference
-    is_plain = not (has_reference or has_limits(scenario))
+    # lm-eval's prompts cannot be salted either.
+    is_plain = not (scenario.reference or scenario.accuracy or has_limits(scenario))
     return scenario.entrypoint == "serve" and is_left_alone and can_salt and is_plain
 
 

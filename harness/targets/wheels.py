@@ -29,10 +29,13 @@ from harness.targets.probe import EnvironmentInfo, probe
 from harness.targets.uv import run_uv
 
 
-def environment(name: str, version: str, recipe: object, install: Callable[[Path], None]) -> Path:
+def environment(
+    name: str, version: str, recipe: object, install: Callable[[Path], None], python: str = ""
+) -> Path:
     """Returns the Python of a cached environment. `install` gets that of an empty one."""
-    is_usable = supports_python(version, sys.version_info[:2])
-    python = os.path.realpath(sys.executable) if is_usable else "3.12"
+    if not python:  # then `version` is vLLM's
+        is_usable = supports_python(version, sys.version_info[:2])
+        python = os.path.realpath(sys.executable) if is_usable else "3.12"
     key = cache.digest([recipe, python, platform.machine()])
     entry = cache.entry_path("environments", f"{name}-{version}-{key}")
 

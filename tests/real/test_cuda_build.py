@@ -19,6 +19,7 @@ from harness.core.errors import CannotRunHere
 from harness.core.gpus import Gpu
 from harness.core.plan import Allocation
 from harness.run import requirements
+from harness.run.accuracy import TaskChecker
 from harness.run.evidence.instruments import DRIVERS, instrumented
 from harness.run.planner import make_plan
 from harness.run.session import Session
@@ -78,6 +79,7 @@ def test_every_planned_command_resolves_to_what_its_scenario_asks_for(
     monkeypatch.setattr(hub, "download", lambda model, *_, **__: write_model(model.name, tmp_path))
     # DeepEP cannot be built here, and the configuration does not import it.
     monkeypatch.setattr(requirements, "require_packages", lambda *_: None)
+    monkeypatch.setattr(TaskChecker, "require_usable", lambda *_: None)  # it fetches a data set
     options = {"vllm": release, "device": "cuda", "runtime": "local", "additions": ["ray"]}
     settings = load_settings(find_project(REPOSITORY), options | {"results": tmp_path})
     session, nodes, asked, skipped = Session(settings), {}, {}, set()

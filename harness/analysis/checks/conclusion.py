@@ -11,7 +11,8 @@ from harness.analysis.logs.rules import Rule, RuleRole
 from harness.analysis.logs.timeline import Stage
 from harness.core.compat.markers import ROCM
 from harness.core.kinds import Kind, Phase
-from harness.core.verdict import Failure, Gap, Outcome, Verdict
+from harness.core.recording.format import ACCURACY_LOG
+from harness.core.verdict import ACCURACY, FIGURES, Failure, Gap, Outcome, Verdict
 
 _NCCL_DEBUG = "Rerun with NCCL_DEBUG=INFO, and read the first NCCL WARN line."
 _STACKS = "While it hangs, take `py-spy dump --native --pid PID` of every rank, and compare them."
@@ -296,4 +297,10 @@ def _steps(verdict: Verdict, rule: Rule | None) -> list[str]:
         return steps
     if cause.kind is Kind.PROCESS_DIED and "exited with" in cause.message:
         return ["Read the end of that process's own log."]
+    if cause.kind is Kind.WRONG_OUTPUT and cause.message.startswith(ACCURACY):
+        return [
+            f"{ACCURACY_LOG} has the first wrong answers. `outputs` finds the first wrong token."
+        ]
+    if cause.kind is Kind.WRONG_OUTPUT and cause.message.startswith(f"{FIGURES}."):
+        return ["Read the client's own output, in the recording's load*.log."]
     return list(_BY_KIND.get(cause.kind, ()))

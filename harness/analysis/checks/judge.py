@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from harness.analysis.checks import (
+    accuracy,
     answers,
     crashes,
     gpus,
@@ -24,7 +25,7 @@ from harness.analysis.checks.causes import independent_causes
 from harness.analysis.checks.conclusion import conclude
 from harness.analysis.checks.preflight import with_preflight
 from harness.analysis.checks.problem import Problem
-from harness.analysis.checks.recorded_run import RecordedRun
+from harness.analysis.checks.recorded_run import RecordedRun, asks_for_reference
 from harness.analysis.checks.stacks import add_hang, compile_notes
 from harness.analysis.checks.starvation import blame_starvation
 from harness.analysis.logs.rules import RuleBook
@@ -63,6 +64,7 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     nonsense.nonsense_problems: BY_TIME,
     outputs.reference_problems: BY_TIME,
     under_load.under_load_problems: BY_TIME,
+    accuracy.score_problems: Check.LOAD,
     shutdown.leftover_problems: BY_TIME,
 }
 
@@ -140,6 +142,8 @@ def _judge_launch(
     verdict.outputs = outputs.output_figures(run)
     verdict.under_load = under_load.under_load_figures(run)
     verdict.evidence_notes += under_load.under_load_notes(run)
+    verdict.scores = [scored.score for scored in accuracy.scores_in(run)]
+    verdict.evidence_notes += accuracy.score_notes(run)
     verdict.ending = shutdown.ending_figures(run)
     verdict.vllm_version = run.version or None
     verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
@@ -267,7 +271,7 @@ def missing_parts(recording: Recording, verdict: Verdict) -> list[str]:
     scenario = recording.manifest["scenario"]
     is_asked = {
         RESTART: scenario.get("shutdown", {}).get("restart"),
-        REFERENCE: (scenario.get("outputs") or {}).get("reference"),
+        REFERENCE: asks_for_reference(recording.manifest, "outputs", "accuracy"),
     }
     return [name for name in is_asked if is_asked[name] and has_worked]
 
@@ -319,6 +323,7 @@ def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
         load=own.load,
         outputs=own.outputs,
         under_load=own.under_load,
+        scores=own.scores,
         ending=own.ending,
         known_findings=own.known_findings,
         stand_ins=own.stand_ins,
@@ -353,6 +358,7 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
             yield "the comparison with the reference"
         if output_keys.get("under_load") == "fail" and not is_done:
             yield "outputs under load"
+    yield from accuracy.unchecked(run)
     failed = {r.fields["stage"] for r in recording.all(EventKind.REQUEST) if r.fields["error"]}
     if controls_of(run.loads) and ("control" in failed or not is_done):
         yield "the effect of adapters and pictures"

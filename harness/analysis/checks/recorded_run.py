@@ -38,11 +38,14 @@ class RecordedRun:
         self, recording: Recording, rules: RuleBook, reference: Recording | None = None
     ) -> None:
         self.recording = recording
-        self.reference = reference  # the launch whose outputs this one's must match
         self.manifest: Manifest = recording.manifest
         sizes = self.manifest["topology"]
         self.topology = Topology(sizes["dp"], sizes["tp"], sizes["pp"], sizes["ep"])
         self.scenario_keys: dict[str, Any] = self.manifest["scenario"]
+        # The launch whose outputs, and whose score, this one's must match.
+        self.reference = reference if asks_for_reference(self.manifest, "outputs") else None
+        is_scored = asks_for_reference(self.manifest, "accuracy")
+        self.accuracy_reference = reference if is_scored else None
         self.entrypoint: str = self.scenario_keys["entrypoint"]
         self.version: str = self.manifest.get("target", {}).get("version", "")
         self.listening = self._time_of(EventKind.LISTENING)
@@ -163,6 +166,10 @@ class RecordedRun:
     def _time_of(self, kind: TypedKind[..., Fields]) -> float:
         event = self.recording.first(kind)
         return event.time if event else math.inf
+
+
+def asks_for_reference(manifest: Manifest, *sections: str) -> bool:
+    return any((manifest["scenario"].get(name) or {}).get("reference") for name in sections)
 
 
 def not_shown(run: RecordedRun, failure: Problem, subject: str, looked_for: str) -> Problem:

@@ -18,6 +18,7 @@ from harness.analysis.reports.failures import (
     row,
     summary,
 )
+from harness.analysis.reports.scores import in_words
 from harness.core.compat.versions import in_range
 from harness.core.recording.format import COMBINED_LOG, RANK_LOGS, STACKS
 from harness.core.text import counted, printable, shorten
@@ -95,6 +96,7 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield row("outputs", f"{compared}, {ties}, log-probabilities up to {most:.3f} apart")
     if verdict.under_load:
         yield row("probes", _probes(verdict.under_load))
+    yield from (row("score", in_words(score)) for score in verdict.scores)
     if verdict.ending:
         yield row("ending", _ending(verdict.ending))
     if target := manifest.get("target"):

@@ -181,7 +181,8 @@ def minutes_for(scenario: Scenario, further_loads: Sequence[list[Load]] = ()) ->
     timeouts = scenario.timeouts
     loads = sum(load.timeout if load.command else load.duration or 0 for load in scenario.load)
     launch = timeouts.startup + timeouts.stall + timeouts.shutdown + loads + _LOAD_ALLOWANCE
-    has_reference = bool(scenario.outputs and scenario.outputs.reference)
+    launch += scenario.accuracy.timeout if scenario.accuracy else 0
+    has_reference = bool(scenario.reference)
     seconds = launch * (1 + scenario.shutdown.restart + has_reference)
     if further_loads:  # a search sends only as many as take about as long as a few starts
         seconds += sum(x.duration or 0 for load in further_loads for x in load) + _LOAD_ALLOWANCE

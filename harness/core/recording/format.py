@@ -38,6 +38,7 @@ COMBINED_LOG = "combined.log"
 LINE_INDEX = "lines.tsv"
 RANK_LOGS = "ranks"
 VERDICT = "verdict.json"
+ACCURACY_LOG = "accuracy.log"
 STACKS = "stacks"
 DUMPS = "dumps"
 # Folders within a recording, each a recording itself.
@@ -416,6 +417,8 @@ class PatternCounts(TypedDict, total=False):
     responses: dict[str, int]  # vLLM's responses to a command, by class such as 2xx
     began: float  # the time at which a command was started
     most_running: int  # the most requests of a command that vLLM ran at once
+    figures: dict[str, float | list[float] | None]  # that a command reported; None for NaN
+    figures_error: str  # why they could not be read
 
 
 class PatternDoneFields(PatternCounts):
@@ -431,6 +434,24 @@ class ProbedFields(TypedDict):
     pattern: int  # its place in the scenario's `load`
     round: int  # counted from 0
     preemptions: int | None  # meanwhile, by vLLM's count; None without the metric
+
+
+class EvaluationFields(TypedDict, total=False):
+    """What lm-eval reported."""
+
+    metric: str  # with its filter
+    due: int  # samples that the task has, within the limit
+    scores: list[float]  # of each sample, in the task's order
+    prompts: str  # a digest of the samples' prompts and targets
+    error: str  # why there is no score
+    request_failed: bool  # that error came from a request or its answer
+
+
+class AccuracyFields(PatternCounts, EvaluationFields):
+    """The end of lm-eval's run, which is counted as a load's command is."""
+
+    seconds: float  # that it took
+    lm_eval: str  # its version
 
 
 class LoadCutFields(TypedDict):
@@ -663,6 +684,7 @@ class EventKind:
         "pattern-done", PatternDoneFields
     )  # one entry of the scenario's `load`
     PROBED = TypedKind("probed", ProbedFields)  # a pattern has been sent again, with probes
+    ACCURACY = TypedKind("accuracy", AccuracyFields)  # lm-eval has ended
     NEXT_LOAD = TypedKind("next-load", NextLoadFields)
     LOAD_CUT = TypedKind("load-cut", LoadCutFields)  # an exploration's time ran out
     LOAD_DONE = TypedKind("load-done", LoadDoneFields)  # the load and its checks are over

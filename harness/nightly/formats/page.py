@@ -33,7 +33,7 @@ from harness.nightly.formats.plots import (
     timelines,
     trend_plot,
 )
-from harness.nightly.formats.sparklines import COLUMNS, speed_table
+from harness.nightly.formats.sparklines import COLUMNS, score_rows, speed_table
 from harness.nightly.night_report import NightReport
 from harness.nightly.nights import Night, Point
 from harness.nightly.observation import READ_ERRORS
@@ -153,6 +153,7 @@ class Page:
                 report=report,
                 grid=grid_of(report),
                 speed=speed_table(report),
+                scores=score_rows(report),
                 details=self._details,
                 anchors={change: f"case-{n}" for n, change in enumerate(self._details, 1)},
                 command_for=lambda change: command_for(change, self._project),

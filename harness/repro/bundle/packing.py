@@ -43,6 +43,7 @@ from harness.repro.replay.differences import facts_of, is_minor
 from harness.repro.replay.source import Replay
 from harness.run.environment import masker_for
 from harness.run.manifest import made_by
+from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.writing import as_yaml, keys_of, with_files
 
@@ -107,6 +108,7 @@ def bundle_of(replay: Replay, to_redact: list[str], zip_name: str) -> Bundle:
     deciding = dict(cause.excerpt).get(cause.line or 0, "").strip()[:100]
     standalone = Standalone(replay, Recording(replay.folder), names)
     own = {name[2:]: (case.file.parent / word).read_bytes() for word, name in names.items()}
+    own |= _beside_the_task(case, names)
     texts = logs_of(replay.folder, deciding) | _texts_among(own)
     texts |= {source.PATCH: replay.diff} if replay.diff else {}
     redactor = _redactor(replay, to_redact, [*texts.values()])
@@ -264,6 +266,18 @@ def _redactor(replay: Replay, to_redact: list[str], texts: list[str]) -> Redacto
     for text in (json.dumps(manifest), *(f"image:{image}" for image in images), *texts):
         redactor.learn(text)
     return redactor
+
+
+def _beside_the_task(case: Case, names: dict[str, str]) -> dict[str, bytes]:
+    """Returns what the user's own lm-eval task names in its folder, such as its data."""
+    accuracy = case.scenario.accuracy
+    if not (accuracy and accuracy.is_own_file):
+        return {}
+    if accuracy.task not in names:
+        raise UsageError(f"the scenario's {case.file.parent / accuracy.task} is not here any more")
+    (task, *named), place = accuracy.files(case.file.parent), Path(names[accuracy.task]).parent
+    inside = (file for file in named if file.is_relative_to(task.parent))
+    return {str(place / file.relative_to(task.parent)): file.read_bytes() for file in inside}
 
 
 def _files_of_secrets(scenario: Scenario) -> set[str]:

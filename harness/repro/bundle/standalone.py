@@ -102,6 +102,7 @@ class Standalone:
             "start the server a second time": scenario.shutdown.restart,
             "check outputs": not self._is_wrong_under_load
             and (scenario.outputs or any(load.mix for load in scenario.load)),
+            "run lm-eval": scenario.accuracy,
             "check speed": any(load.limits != Limits() for load in scenario.load),
             "set up a container": self.replay.manifest["runtime"] == "docker",
             "look for what outlives the server": self.replay.verdict.checks[Check.SHUTDOWN]

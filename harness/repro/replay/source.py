@@ -243,12 +243,10 @@ def risks_of_case(case: Case) -> Iterator[str]:
     for key, value in scenario.container.model_dump(exclude_defaults=True).items():
         yield f"sets container.{key} to {json.dumps(value)}"
     yield from (f"mounts {mount}" for mount in scenario.mounts)
-    if (reference := scenario.outputs and scenario.outputs.reference) not in (
-        None,
-        EAGER,
-        ONE_RANK,
-    ):
-        yield f"also runs {reference}"
+    if scenario.reference not in (None, EAGER, ONE_RANK):
+        yield f"also runs {scenario.reference}"
+    if scenario.accuracy and scenario.accuracy.is_own_file:
+        yield f"has lm-eval load {folder / scenario.accuracy.task}, which can run code"
     for load in scenario.load:
         images = (kind.image for kind in load.mix if isinstance(kind.image, str))
         yield from (f"reads {folder / name}" for name in (load.file, *images) if name)

@@ -14,8 +14,10 @@ from harness.core.errors import CannotRunHere, UsageError
 from harness.core.recording.format import EVENTS, MANIFEST
 from harness.core.recording.reader import Recording
 from harness.core.text import did_you_mean
+from harness.core.verdict import ACCURACY, FIGURES
 from harness.run.placement import choose_device
 from harness.scenario.cases import Case
+from harness.scenario.load import FIGURE_NAME
 from harness.scenario.sections import Outputs
 from harness.scenario.settings import Settings
 from harness.search.compare.figures import FLAGS, KV_CACHE
@@ -33,8 +35,8 @@ from harness.search.trial import Bug, CandidateBuild, OtherFailure, Trial, Trial
 FAILS, SKIPPED, OUTPUTS = "fails", "skipped", "outputs"
 _FIGURES = (STARTUP.name, *OF_A_LOAD)
 _FORMS = (
-    "write such as 'throughput<800', 'attention=FLASHINFER', 'flags=--rope-scaling', "
-    f"'outputs!=RECORDING', {SKIPPED} or {FAILS}"
+    "write such as 'throughput<800', 'accuracy<0.4', 'attention=FLASHINFER', "
+    f"'flags=--rope-scaling', 'outputs!=RECORDING', {SKIPPED} or {FAILS}"
 )
 # A search takes one false hit for proof, but can do with some false misses.
 _LAUNCHES_TO_CONFIRM = 3
@@ -58,6 +60,10 @@ class Condition:
             return Metric(found[1], int(found[2] or 1) - 1)
         return STARTUP if self.name == STARTUP.name else None
 
+    @property
+    def is_of_a_score(self) -> bool:
+        return bool(re.fullmatch(rf"{ACCURACY}|{FIGURES}\.{FIGURE_NAME}(\.[0-9]+)?", self.name))
+
     def is_met_by(self, number: float) -> bool:
         return number < float(self.value) if self.operator == "<" else number > float(self.value)
 
@@ -69,10 +75,12 @@ def parse_condition(text: str) -> Condition:
         raise UsageError(f"--when: '{text}' is no condition; {_FORMS}")
     condition = Condition(*found.groups())
     name, operator = condition.name, condition.operator
+    if condition.is_of_a_score:
+        return _of_a_score(condition)
     is_number = bool(condition.metric or name == KV_CACHE)
     if operator in "<>" and not is_number:
         raise UsageError(
-            f"--when: '{name}' is no figure; {did_you_mean(name, [*_FIGURES, KV_CACHE])}"
+            f"--when: '{name}' is no figure; {did_you_mean(name, [*_FIGURES, KV_CACHE, ACCURACY])}"
         )
     if is_number and not (operator in "<>" and _is_positive(condition.value)):
         raise UsageError(f"--when: {name} takes < or > and a number of seconds or tokens")
@@ -84,6 +92,28 @@ def parse_condition(text: str) -> Condition:
     if not all((folder / file).is_file() for file in (MANIFEST, EVENTS)):
         raise UsageError(f"--when: {folder} is not the recording of a launch")
     return Condition(name, operator, str(folder))
+
+
+def _of_a_score(condition: Condition) -> Condition:
+    is_number = re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", condition.value)
+    if not (condition.operator in "<>" and is_number):
+        raise UsageError(f"--when: {condition.name} takes < or > and a number")
+    if condition.name == ACCURACY and not 0 < float(condition.value) < 1:
+        raise UsageError(f"--when: {ACCURACY} lies between 0 and 1; write 40% as 0.4")
+    return condition
+
+
+def _with_score_for(condition: Condition, case: Case) -> Case:
+    """Leaves out the runs of lm-eval that the condition does not look at."""
+    accuracy = case.scenario.accuracy
+    if condition.name == ACCURACY and not accuracy:
+        raise UsageError(f"--when: {case.id} has no `accuracy` to give a score")
+    if condition.name.startswith(f"{FIGURES}.") and not any(x.command for x in case.scenario.load):
+        raise UsageError(f"--when: {case.id} has no load with a `command` to report figures")
+    if not accuracy or condition.name in (FAILS, SKIPPED):
+        return case
+    kept = accuracy.without_bounds() if condition.name == ACCURACY else None
+    return replace(case, scenario=case.scenario.model_copy(update={"accuracy": kept}))
 
 
 def _is_positive(text: str) -> bool:
@@ -98,6 +128,7 @@ class DifferenceSubject(CaseSubject):
 
     def __init__(self, case: Case, condition: Condition, settings: Settings) -> None:
         self._condition, metric = condition, condition.metric
+        case = _with_score_for(condition, case)
         self._plan = measured(case, choose_device(settings), settings.tiny)
         needs_rounds = metric or condition.name in (FAILS, OUTPUTS)
         super().__init__(self._plan.case if needs_rounds else case)
@@ -141,7 +172,8 @@ class DifferenceSubject(CaseSubject):
         """Runs the case. A figure has to meet the condition in several launches in a row."""
         seconds = 0.0
         others: dict[str | None, OtherFailure] = {}
-        for _ in range(_LAUNCHES_TO_CONFIRM if self._condition.metric else 1):
+        is_noisy = self._condition.metric or self._condition.is_of_a_score
+        for _ in range(_LAUNCHES_TO_CONFIRM if is_noisy else 1):
             trial = self._as_trial(name, runner.run(self.case))
             seconds += trial.seconds
             others |= {other.signature: other for other in trial.others}
@@ -166,6 +198,11 @@ class DifferenceSubject(CaseSubject):
         condition, metric = self._condition, self._condition.metric
         if metric and (figure := launch.figures.get(metric)):
             return condition.is_met_by(figure), f"the {metric} is {metric.format(figure)}"
+        if condition.is_of_a_score:
+            if not (scored := launch.scores.get(condition.name)):
+                return None, ""
+            score = scored.score.value
+            return condition.is_met_by(score), f"{condition.name} is {score:.4g}"
         if condition.name == KV_CACHE and (tokens := launch.choices.kv_tokens):
             return condition.is_met_by(tokens), f"the KV cache holds {tokens:,} tokens"
         if (check := launch.outputs) and check.is_telling:

@@ -161,7 +161,7 @@ class Comparison:
 
     def run(self, one: ComparedCase) -> None:
         plan = measured(one.case, self.device, self.sides.new.tiny)
-        one.pair.without_outputs = plan.without_outputs
+        one.pair.without_outputs, one.pair.max_drop = plan.without_outputs, plan.max_drop
         broken = [side for side in Side if not self._fetch(one, plan, side)]
         versions = {target.version_before_patches for target in one.targets.values()}
         if self.sides.is_patch and len(versions) > 1:  # `nightly` can move between two fetches

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from harness.analysis.checks import outputs
+from harness.analysis.checks.accuracy import Scored, scores_in
 from harness.analysis.checks.known import DURING_SHUTDOWN, applicable_known_failures
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.analysis.logs.rules import built_in_rules
@@ -52,6 +53,7 @@ class MeasuredCase:
     case: Case
     origins: list[int | None]  # of each pattern in the scenario's own load; None for a warm-up
     without_outputs: str | None  # why they cannot be compared
+    max_drop: float = 0.0  # of lm-eval's score, from OLD to NEW
 
 
 def measured(case: Case, device: str, tiny: bool) -> MeasuredCase:
@@ -72,12 +74,16 @@ def measured(case: Case, device: str, tiny: bool) -> MeasuredCase:
     why_not, outputs = _without_outputs(case, device, tiny), scenario.outputs
     if outputs and outputs.reference not in (ONE_RANK, EAGER):  # OLD is the other vLLM here
         outputs = outputs.model_copy(update={"reference": None})
+    accuracy, max_drop = scenario.accuracy, scenario.accuracy and scenario.accuracy.max_drop
+    if accuracy and accuracy.reference not in (ONE_RANK, EAGER):
+        accuracy = accuracy.without_reference()
     changes = {
+        "accuracy": accuracy,
         "load": [load.model_copy(update={"seed": None}) for _, load in loads],
         "outputs": outputs or (None if why_not else Outputs(under_load="off")),
     }
     derived = replace(case, scenario=scenario.model_copy(update=changes))
-    return MeasuredCase(derived, [origin for origin, _ in loads], why_not)
+    return MeasuredCase(derived, [origin for origin, _ in loads], why_not, max_drop or 0.0)
 
 
 def _warm_up(load: Load) -> Load:
@@ -122,6 +128,7 @@ class ComparedLaunch:
     choices: Choices = field(default_factory=Choices)
     has_outputs: bool = False
     outputs: OutputCheck | None = None  # beside those of another launch
+    scores: dict[str, Scored] = field(default_factory=dict)
     is_cut_short: bool = False  # it failed before the end of its load
     known_failures: list[KnownFailure] = field(default_factory=list)  # that apply to its vLLM
 
@@ -162,6 +169,9 @@ def read_launch(
     recording = Recording(attempt.folder)
     launch.choices = choices_in(raw.decode(errors="replace") for raw in recording.raw_lines())
     launch.figures = _figures(recording, attempt.verdict, plan)
+    if attempt.verdict.scores:
+        found = scores_in(RecordedRun(recording, built_in_rules()))
+        launch.scores = {scored.score.name: scored for scored in found}
     has_served = attempt.verdict.checks[Check.LOAD] is Status.PASSED
     launch.has_outputs = not plan.without_outputs and (has_served or _has_answered(recording))
     has_all_rounds = bool(plan.origins) and len(attempt.verdict.load) == len(plan.origins)

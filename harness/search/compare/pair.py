@@ -14,6 +14,7 @@ from harness.search.compare.figures import (
 from harness.search.compare.launch import ComparedLaunch
 from harness.search.compare.options import ComparisonOptions
 from harness.search.compare.row import Judgement, Row
+from harness.search.compare.scores import score_rows
 
 
 class Side(StrEnum):
@@ -32,6 +33,7 @@ class Pair:
     old: list[ComparedLaunch] = field(default_factory=list)
     new: list[ComparedLaunch] = field(default_factory=list)
     translated: dict[Side, list[str]] = field(default_factory=dict)
+    max_drop: float = 0.0
 
     def of(self, side: Side) -> list[ComparedLaunch]:
         return self.old if side is Side.OLD else self.new
@@ -45,7 +47,8 @@ class Pair:
             return [verdict, *(flags if len(self.translated) == len(Side) else ())]
         outputs = outputs_row(old, new, options, self.without_outputs)
         measured = [*speed_rows(old, new, options), capacity_row(old, new, options)]
-        return [verdict, outputs, *measured, *choice_rows(old, new), *flags]
+        scores = score_rows(old, new, options, self.max_drop)
+        return [verdict, outputs, *scores, *measured, *choice_rows(old, new), *flags]
 
     def outcome(self) -> Judgement:
         """Returns the most severe judgement among the rows."""

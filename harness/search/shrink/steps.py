@@ -10,6 +10,7 @@ from harness.core import cache
 from harness.core.compat.flags import canonical_flag
 from harness.core.recording.secrets import Masker
 from harness.core.text import counted, duration
+from harness.scenario.accuracy import Accuracy
 from harness.scenario.document import KeyPath
 from harness.scenario.load import AROUND_CAPTURE_SIZES, KEYS_BY_PATTERN, Load
 from harness.scenario.schema import Parallel
@@ -197,8 +198,12 @@ def _settings(keys: Keys) -> Iterator[Dimension]:
         if not {name, canonical_flag(name)} & {*_FOR_ACCESS}
         and (section, name) != ("container", "image")
     ]
-    paths += [(key,) for key in ("outputs", "fault", "shutdown") if key in keys]
+    paths += [(key,) for key in ("outputs", "accuracy", "fault", "shutdown") if key in keys]
     yield RemovableItems("settings", paths, partial(_without_settings, keys))
+    if "accuracy" in keys:  # not its limit, since fewer samples only hide a drop
+        fewer = _powers_below(Accuracy.model_validate(keys["accuracy"]).concurrency)
+        at_once = partial(counted, noun="request")
+        yield _numbers(keys, ("accuracy", "concurrency"), fewer, at_once, " of lm-eval at once")
     others = json.dumps({key: value for key, value in keys.items() if key != "mounts"})
     if not any(mount.rpartition(":")[2] in others for mount in keys.get("mounts", ())):
         yield _switch("without mounts", keys, ("mounts",))
