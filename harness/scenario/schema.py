@@ -18,6 +18,7 @@ from pydantic import (
 
 from harness.core.compat.flags import canonical_flag
 from harness.core.topology import Topology
+from harness.scenario.accuracy import Accuracy
 from harness.scenario.load import CaseLimits, Load
 from harness.scenario.sections import (
     Affected,
@@ -139,6 +140,7 @@ class Scenario(Section):
     ] = [Load()]
     limits: CaseLimits = CaseLimits()
     outputs: Outputs | None = None
+    accuracy: Accuracy | None = None
     shutdown: Shutdown = Shutdown()
     fault: Fault | None = None
     timeouts: Timeouts = Timeouts()
@@ -166,15 +168,20 @@ class Scenario(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[["Scenario"], dict[str, Any]]) -> Any:
-        """Leaves out empty `plugin_flags` and `limits`, so that 0.1.0 can still replay the case."""
-        return {
-            k: v for k, v in serialize(self).items() if v or k not in ("plugin_flags", "limits")
-        }
+        """Leaves out later keys that are empty, so that 0.1.0 can still replay the case."""
+        later = ("plugin_flags", "limits", "accuracy")
+        return {k: v for k, v in serialize(self).items() if v or k not in later}
 
     @property
     def pooling_api(self) -> str | None:
         """`embeddings` or `score`, if the load is for a pooling model."""
         return next((load.api for load in self.load if load.is_pooling), None)
+
+    @property
+    def reference(self) -> str | None:
+        """The one further launch that outputs and accuracy are compared with."""
+        sections = (self.outputs, self.accuracy)
+        return next((one.reference for one in sections if one and one.reference), None)
 
     @property
     def uses_ray(self) -> bool:

@@ -110,6 +110,7 @@ class Standalone:
                 cause.kind is Kind.RESOURCE_LEAK and cause.phase == "serving"
                 for cause in self.replay.verdict.causes
             ),
+            "run lm-eval": scenario.accuracy,
             "set up a container": self.replay.manifest["runtime"] == "docker",
             "look for what outlives the server": self.replay.verdict.checks[Check.SHUTDOWN]
             is Status.FAILED,

@@ -11,6 +11,7 @@ from harness.core.compat.flags import canonical_flag
 from harness.core.pooling import PATHS
 from harness.core.recording.secrets import Masker
 from harness.core.text import counted, duration
+from harness.scenario.accuracy import Accuracy
 from harness.scenario.document import KeyPath
 from harness.scenario.load import AROUND_CAPTURE_SIZES, KEYS_BY_PATTERN, Load, for_api
 from harness.scenario.schema import Parallel
@@ -203,8 +204,13 @@ def _settings(keys: Keys) -> Iterator[Dimension]:
     ]
     if any(load.get("api") in PATHS for load in keys.get("load", ())):  # it would get no answer
         paths = [path for path in paths if canonical_flag(str(path[1])) not in _FOR_POOLING]
-    paths += [(key,) for key in ("outputs", "fault", "shutdown", "limits") if key in keys]
+    sections = ("outputs", "accuracy", "fault", "shutdown", "limits")
+    paths += [(key,) for key in sections if key in keys]
     yield RemovableItems("settings", paths, partial(_without_settings, keys))
+    if "accuracy" in keys:  # not its limit, since fewer samples only hide a drop
+        fewer = _powers_below(Accuracy.model_validate(keys["accuracy"]).concurrency)
+        at_once = partial(counted, noun="request")
+        yield _numbers(keys, ("accuracy", "concurrency"), fewer, at_once, " of lm-eval at once")
     others = json.dumps({key: value for key, value in keys.items() if key != "mounts"})
     if not any(mount.rpartition(":")[2] in others for mount in keys.get("mounts", ())):
         yield _switch("without mounts", keys, ("mounts",))
