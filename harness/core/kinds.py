@@ -39,7 +39,7 @@ class Kind(StrEnum):
     TOO_SLOW = "too-slow"  # outside the limits that the scenario sets
     WRONG_OUTPUT = "wrong-output"
     WRONG_TOPOLOGY = "wrong-topology"  # ran, but not as the scenario asked
-    UNPROVEN = "unproven"  # a newer vLLM, or too short a load, did not show what was looked for
+    UNPROVEN = "unproven"  # a newer vLLM did not show what was looked for
     MACHINE = "machine"
     INTERRUPTED = "interrupted"
 

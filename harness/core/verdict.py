@@ -310,6 +310,14 @@ class Verdict:
         return self.root_cause is not None and self.root_cause.kind is Kind.UNPROVEN
 
     @property
+    def is_unchecked(self) -> bool:
+        """Whether a check could not fail, as on too short a load, while the machine is sound."""
+        cause = self.root_cause
+        return (
+            cause is not None and cause.kind is Kind.MACHINE and " not checked: " in cause.message
+        )
+
+    @property
     def is_unexpected_failure(self) -> bool:
         return self.outcome is Outcome.FAILED and not self.expected
 

@@ -336,9 +336,16 @@ def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
 
 def _accuracy(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
     """Refuses a score that cannot be had, or that cannot fail."""
+    for index, load in enumerate(scenario.load):
+        if load.figures and not any("{figures}" in word for word in load.command):
+            cause = 'the command is not told where to write them; add "{figures}" to it'
+            yield ("load", index, "figures"), f"load.figures: {cause}"
     if not (accuracy := scenario.accuracy):
         return
     reference, path = accuracy.reference, ("accuracy", "reference")
+    if scenario.pooling_api:
+        cause = "lm-eval cannot score a pooling model; let a load's `command` report `figures`"
+        yield ("accuracy",), f"accuracy: {cause}"
     if accuracy.is_own_file and not os.path.isfile(folder / accuracy.task):
         yield ("accuracy", "task"), f"accuracy.task: there is no file {folder / accuracy.task}"
     if scenario.model.has_dummy_weights or scenario.flags.get("load-format") == "dummy":

@@ -1,6 +1,7 @@
 """The keys of a scenario's `load`. docs/load.md is their manual."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
@@ -201,13 +202,25 @@ class RequestKind(Section):
         return (1 if has_own_prompt else prompt_of_load) + self.answer_tokens(answer_of_load)[1]
 
 
+def _only_a_size(text: Any) -> Any:
+    """pydantic ignores whatever follows a size, and would read 5MB/s as 5MB."""
+    if isinstance(text, str) and not re.fullmatch(r"\s*[\d.]+\s*[A-Za-z]*\s*", text):
+        raise ValueError(f"got {text!r}, but expected the size of the whole growth, like 200MB")
+    return text
+
+
 def _with_a_unit(size: ByteSize) -> ByteSize:
     if size < 10**6:
         raise ValueError(f"{size:d} bytes is less than any process varies; write it like 200MB")
     return size
 
 
-_Growth = Annotated[ByteSize, AfterValidator(_with_a_unit), written_as("string", "integer")]
+_Growth = Annotated[
+    ByteSize,
+    BeforeValidator(_only_a_size),
+    AfterValidator(_with_a_unit),
+    written_as("string", "integer"),
+]
 
 
 class CaseLimits(Section):

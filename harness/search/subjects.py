@@ -173,7 +173,8 @@ def as_trial(name: str, attempt: Attempt, bug_filter: BugFilter) -> Trial:
         return replace(trial, others=_if_strict(verdict))
     if verdict.outcome is Outcome.SKIPPED:
         return replace(trial, result=TrialResult.UNTESTABLE, has_run=False)
-    if verdict.outcome is not Outcome.FAILED and not verdict.is_unproven:
+    cannot_tell = verdict.is_unproven or verdict.is_unchecked
+    if verdict.outcome is not Outcome.FAILED and not cannot_tell:
         return replace(trial, result=TrialResult.ERROR)
     failure = _the_bug(verdict, bug_filter)
     others = (cause for cause in _failures(verdict) if cause is not failure)
@@ -181,7 +182,7 @@ def as_trial(name: str, attempt: Attempt, bug_filter: BugFilter) -> Trial:
     if failure:
         bug = _describe(failure, attempt)
         return replace(trial, result=TrialResult.REPRODUCED, reason=bug.summary, bug=bug)
-    if verdict.is_unproven:  # it may not have run the way that shows the bug
+    if cannot_tell:  # it may not have run the way that shows the bug
         return replace(
             trial,
             result=TrialResult.UNTESTABLE,
@@ -202,7 +203,8 @@ def as_trial(name: str, attempt: Attempt, bug_filter: BugFilter) -> Trial:
 
 
 def _failures(verdict: Verdict) -> list[Failure]:
-    return [cause for cause in verdict.causes if cause.kind is not Kind.UNPROVEN]
+    unchecked = Kind.MACHINE if verdict.is_unchecked else None
+    return [cause for cause in verdict.causes if cause.kind not in (Kind.UNPROVEN, unchecked)]
 
 
 def _if_strict(verdict: Verdict) -> list[OtherFailure]:

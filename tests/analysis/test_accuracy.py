@@ -80,6 +80,18 @@ def test_a_drop_beside_a_reference(judged, own, reference, expected):
     assert result(judged(BESIDE, own, reference)) == expected
 
 
+def test_an_error_of_lm_eval_hides_no_failure_of_the_stop(tmp_path):
+    own = lm_eval_run(90) | {"code": 1, "error": "no disk"}
+    record(tmp_path / "case", "0.32.0", Try(keys={"accuracy": LEAST}, accuracy=own))
+    file = tmp_path / "case/events.jsonl"
+    rows = [json.loads(row) for row in file.read_text().splitlines()]
+    next(row for row in rows if row["kind"] == "leftovers")["ports"] = [8000]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows if row["kind"] != "load-done"))
+    verdict = judge_again(file.parent)
+    assert (result(verdict)[:2], verdict.checks["shutdown"]) == (("failed", "error"), "failed")
+    assert "no disk" in verdict.evidence_notes[0]
+
+
 def test_a_pass_says_what_would_have_failed(judged):
     (score,) = judged(LEAST | BESIDE, lm_eval_run(78), lm_eval_run(80)).scores
     assert in_words(score) == (
@@ -109,6 +121,11 @@ def test_a_score_without_a_bound_says_so_and_names_an_engine_that_it_missed(judg
         ('{"f1": [7], "cost": 3}', UNDECIDED),
         ('{"f1": "0.9", "cost": 3}', UNDECIDED),
         ('{"cost": 3}', UNDECIDED),
+        ('{"cost": 4}', WRONG),
+        ('{"f1": [1, 1], "cost": 4}', WRONG),
+        ('{"model": "moe", "f1": 0.1, "cost": 3}', WRONG),
+        ('{"model": "moe", "f1": NaN, "cost": 3}', WRONG),
+        ('{"model": "moe", "f1": 0.9, "cost": 3}', UNDECIDED),
         ('{"f1": 0.9, "cost": 3', UNDECIDED),
         ("[0.9]", UNDECIDED),
         (None, UNDECIDED),

@@ -8,6 +8,8 @@ import pytest
 from fixtures.nights import record
 from fixtures.soaks import LIMIT, MB, add_samples, soak
 from harness.analysis.checks.growth import growth_of
+from harness.analysis.reports.attempt import Attempt
+from harness.search.subjects import BugFilter, as_trial
 
 SECONDS = 600
 LEAKS = {
@@ -16,6 +18,9 @@ LEAKS = {
     "few steps": lambda t: 150 * (t // 130),
     "under a sawtooth": lambda t: t + 20 * (t % 45),
     "late": lambda t: 3 * max(0, t - 420),
+    "very late": lambda t: 50 * max(0, t - 550),
+    "speeding up": lambda t: 1000 * math.exp((t - 600) / 15),
+    "late, after a spike": lambda t: 10 * max(0, t - 500) + 3000 * (200 < t < 203),
     "beside a large step": lambda t: t + 5000 * (t > 300),
     "after garbage is freed": lambda t: 2 * t + 3000 * (t < 300),
     "slowing": lambda t: 40 * math.sqrt(t),
@@ -28,6 +33,8 @@ NO_LEAKS = {
     "one step": lambda t: 2000 * (t > 330),
     "one late step": lambda t: 2000 * (t > 560),
     "a short fill": lambda t: 50 * min(30, max(0, t - 500)),
+    "a step at the end": lambda t: 2000 * (t > 595),
+    "a step, and spikes": lambda t: 500 * (t > 300) + 500 * (t % 100 > 97),
     "a sawtooth": lambda t: 30 * (t % 101),
     "a long sawtooth": lambda t: 5 * ((t + 1) % 150),
     "given back": lambda t: 5 * t * (t < 590),
@@ -138,14 +145,26 @@ def test_the_sockets_of_a_growing_queue_are_no_leak(judged):
         ({"unsampled": ["GPU-0"]}, "too few samples of a GPU"),
     ],
 )
-def test_a_limit_that_could_not_fail_is_unproven(judged, how, words):
+def test_a_limit_that_could_not_fail_is_an_error(judged, how, words):
     verdict = judged(**how)
-    assert (verdict.outcome, verdict.is_unproven, verdict.checks["load"]) == (
-        "error",
-        True,
-        "error",
-    )
-    assert (words in verdict.root_cause.message, verdict.next_steps) == (True, [])
+    cause = verdict.root_cause
+    assert (verdict.outcome, cause.kind, verdict.checks["load"]) == ("error", "machine", "error")
+    assert (words in cause.message, verdict.next_steps) == (True, [])
+    # A search must not take it for the bug, or for a machine that keeps failing.
+    trial = as_trial("new", Attempt("case", {}, verdict), BugFilter(any_failure=True))
+    assert (trial.result, trial.others) == ("untestable", [])
+
+
+def test_a_limit_that_could_not_fail_hides_no_leak(judged):
+    verdict = judged(leak("rank0"), unsampled=["rank1"])
+    assert (verdict.outcome, verdict.root_cause.kind) == ("failed", "resource-leak")
+    assert ["too few samples of rank1" in note for note in verdict.evidence_notes] == [True]
+
+
+@pytest.mark.parametrize(("end", "outcome"), [(110, "passed"), (999, "failed")])
+def test_a_helper_leaks_only_if_it_stays(judged, end, outcome):
+    helper = {("server", "processes"): lambda t: t < end}
+    assert judged(helper | leak("helper")).outcome == outcome
 
 
 IDLE = {"engine": 0, "running": 0, "waiting": 0, "kv_usage": 0.0, "kv_usage_before": 0.0}

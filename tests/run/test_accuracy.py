@@ -52,6 +52,8 @@ def _lm_eval(monkeypatch):
         ({"accuracy": BESIDE, "parallel": {"dp": 1}}, "one rank itself"),
         ({"accuracy": BESIDE, "outputs": {"reference": "0.30.0"}}, "write 0.30.0 in both"),
         ({"load": {"command": ["x"], "figures": {"f1": {}}}}, "add `min` or `max`"),
+        ({"load": {"command": ["x"], "figures": {"f1": {"min": 1}}}}, "not told where"),
+        ({"accuracy": LEAST, "load": {"api": "embeddings"}}, "cannot score a pooling model"),
         ({"load": {"figures": {"f1": {"min": 1}}}}, "burst takes no `figures`"),
     ],
 )
@@ -100,7 +102,7 @@ def test_further_launches_do_only_what_they_are_for(bench, real):
 
 
 def test_a_written_scenario_keeps_its_bounds(bench, real):
-    load = {"command": ["x"], "figures": {"f1": {"min": 0}}}
+    load = {"command": ["x", "{figures}"], "figures": {"f1": {"min": 0}}}
     (case,) = load_cases(file := bench.scenario(accuracy=BESIDE, load=load, **real))
     file.write_text(as_yaml(keys_of(case.scenario)))
     assert load_cases(file)[0].scenario == case.scenario

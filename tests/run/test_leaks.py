@@ -77,6 +77,10 @@ GROWTH = {"memory_growth": "200MB"}
     ("keys", "words"),
     [
         ({"limits": {"memory_growth": 200}}, "write it like 200MB"),
+        *(
+            ({"limits": {"memory_growth": size}}, "size of the whole growth")
+            for size in ("5MB/s", "200MB per hour", "1 GB 500 MB", "1,5GB", "10%")
+        ),
         ({"limits": {"ttft": 1}}, "ttft"),
         ({"limits": GROWTH, "load": SOAK | {"duration": 29}}, "needs 30s of load"),
         ({"load": SOAK | {"duration": 29, "limits": GROWTH}}, "needs 30s of load"),
@@ -127,6 +131,22 @@ class TestWithTheDouble:
             ("the number of open files", [1]),
         ]
         assert [note.partition(" grew")[0] for note in verdict.evidence_notes] == ["rank0"]
+
+    def test_a_pattern_without_a_limit_gets_a_note_beside_one_that_has_one(self, bench):
+        soak = SOAK | {"duration": 1, "prompt_tokens": 2, "limits": GROWTH}
+        steady = {"pattern": "concurrency", "concurrency": 1, "requests": 120, "output_tokens": 1}
+        verdict = bench.run(
+            "pause:1 leak-files:1:load", parallel={"tp": 2}, load=[steady, soak]
+        ).verdict
+        (note,) = verdict.evidence_notes
+        assert (verdict.outcome, "on the concurrency load this can" in note) == ("passed", True)
+
+    def test_a_known_failure_of_a_command_says_that_growth_was_not_checked(self, bench):
+        known = {"device": "cpu", "kind": "request-failed", "message": "exited", "reason": "Ours."}
+        verdict = bench.run(load={"command": ["false"]}, limits=GROWTH, known_failure=known).verdict
+        assert verdict.evidence_notes == [
+            "Never checked, after the known failure: the growth of memory"
+        ]
 
     @pytest.mark.parametrize(
         ("fault", "words"),

@@ -75,7 +75,9 @@ def lm_eval_failure(error: str) -> str:
 
 
 def _undecided(time: float, message: str) -> Problem:
-    return Problem(Kind.MACHINE, time, message, is_machine=True, check=Check.LOAD)
+    return Problem(
+        Kind.MACHINE, time, message, is_machine=True, is_unchecked=True, check=Check.LOAD
+    )
 
 
 def _unfinished(run: RecordedRun, done: Event[AccuracyFields]) -> Problem | None:
@@ -189,12 +191,11 @@ def _missing_figures(run: RecordedRun) -> Iterator[Problem]:
             continue
         if error := done.fields.get("figures_error"):
             yield _undecided(done.time, f"the command's figures cannot be read: {error}")
-            continue
         figures = done.fields.get("figures", {})
         for name in run.loads[done.fields["pattern"]].figures:
-            if name not in figures:
+            if name not in figures and not error:
                 given = f"only {', '.join(figures)}" if figures else "nothing into {figures}"
                 message = f"{FIGURES}.{name} has a bound, but the load's command wrote {given}"
                 yield _undecided(done.time, message)
-            elif figures[name] is None:
+            elif name in figures and figures[name] is None:
                 yield Problem(Kind.WRONG_OUTPUT, done.time, f"{FIGURES}.{name} is NaN or infinite")

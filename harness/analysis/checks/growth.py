@@ -12,6 +12,7 @@ FEWEST_SAMPLES = 12  # after the warm-up
 _LONGEST_TOOTH = 1 / 3
 _STEP = 1 / 8
 _LATE = 2 / 5
+_MOMENT = 1 / 32
 # Shares of the growth.
 _BESIDE_ONE_STEP = 1 / 4
 _ONCE_LEVEL = 1 / 10
@@ -34,13 +35,18 @@ def growth_of(times: Sequence[float], values: Sequence[float]) -> Growth:
     last, end = len(times) - 1, _before_last_tooth(times, values, floor)
     total, seconds = floor[end] - floor[0], times[end] - times[0]
 
+    def before(index: int, share: float) -> int:
+        return max(0, min(bisect_left(times, times[index] - share * seconds), index - 1))
+
     def rise_until(index: int, share: float) -> float:
-        start = bisect_left(times, times[index] - share * seconds)
-        return floor[index] - floor[max(0, min(start, index - 1))]
+        return floor[index] - floor[before(index, share)]
 
     lasting = total
     beside_a_step = total - max(rise_until(index, _STEP) for index in range(end + 1))
-    if beside_a_step <= _BESIDE_ONE_STEP * total:
+    # A leak that starts late or speeds up is as short as a step, but has not ended.
+    ends = (end, before(end, _MOMENT), last, before(last, _MOMENT))
+    at_the_end = min(rise_until(index, _MOMENT) for index in ends)
+    if beside_a_step <= _BESIDE_ONE_STEP * total and at_the_end <= _ONCE_LEVEL * total:
         lasting = beside_a_step
     if (late := min(rise_until(end, _LATE), rise_until(last, _LATE))) <= _ONCE_LEVEL * total:
         lasting = min(lasting, late / _LATE)
@@ -58,5 +64,7 @@ def _before_last_tooth(times: Sequence[float], values: Sequence[float], floor: l
     longest = max(later - earlier for earlier, later in pairwise(lows))
     length = min(longest, _LONGEST_TOOTH * (times[-1] - times[0]))
     by_length = bisect_right(times, times[-1] - length) - 1
-    by_height = bisect_left(floor, floor[-1] - max(heights))
+    # Sample by sample, so that a brief spike excuses only a brief rise.
+    tallest = zip(reversed(floor), sorted(heights, reverse=True), strict=True)
+    by_height = bisect_left(floor, max(low - height for low, height in tallest))
     return max(1, by_length, by_height)

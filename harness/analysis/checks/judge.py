@@ -141,7 +141,9 @@ def _judge_launch(
     verdict = conclude(run, causes, problems, remarks)
     verdict.checks = _statuses(run, problems, is_error=verdict.outcome is Outcome.ERROR)
     for problem in unproven:
-        if verdict.checks[check := run.check_of(problem)] is Status.PASSED:
+        check = run.check_of(problem)
+        is_its_alone = problem.is_unchecked and check not in map(run.check_of, problems)
+        if verdict.checks[check] is Status.PASSED or is_its_alone:
             verdict.checks[check] = Status.ERROR
     verdict.evidence_notes += [problem.message for problem in unproven if problem not in causes]
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
@@ -359,8 +361,7 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
     if left := [index for index in range(len(run.loads)) if index not in done]:
         which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
         yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
-        if keys.get("limits") or any(run.loads[index].limits.memory_growth for index in left):
-            yield "the growth of memory"
+    yield from leaks.unchecked(run)
     if run.pooling_api:
         if keys.get("outputs") and not pooling.values_in(recording):
             yield "the outputs"

@@ -64,16 +64,22 @@ def leak_problems(run: RecordedRun) -> list[Problem]:
     """Finds growth beyond `memory_growth`, and a limit that could not be checked."""
     spans = [span for span in _spans(run) if span.limit]
     holders = _holders(run) if spans else []
-    problems = [problem for span in spans for problem in _unproven(run, holders, span)]
+    problems = [problem for span in spans for problem in _undecided(run, holders, span)]
     return problems + [problem for span in spans for problem in _leaks(run, holders, span)]
 
 
 def growth_notes(run: RecordedRun) -> list[str]:
     """Says what has grown clearly without a limit, and what a limit has excused."""
-    spans, holders, notes = _spans(run), _holders(run), []
-    if spans and not any(span.limit for span in spans) and _is_long_enough(spans[-1]):
-        leaks = _leaks(run, holders, spans[-1])
-        return [f"{leak.message}; with limits.memory_growth this can fail" for leak in leaks[:4]]
+    spans, holders = _spans(run), _holders(run)
+    # Each leak once, since a pattern is part of the whole load. A failure needs no note.
+    first: dict[str, str | None] = {}
+    limited = [span for span in spans if span.limit]
+    free = [span for span in spans[:-1] if not span.limit] if limited else spans[::-1]
+    for span in limited + free:
+        for leak in _leaks(run, holders, span, spans[-1].limit or _CLEAR_BYTES):
+            note = f"{leak.message}; with limits.memory_growth on {span.name} this can fail"
+            first.setdefault(leak.message.partition(" gained ")[0], None if span.limit else note)
+    notes = [note for note in first.values() if note][:4]
     for span in spans:
         for holder in holders if span.limit else ():
             growth = holder.memory_growth(span)
@@ -84,6 +90,13 @@ def growth_notes(run: RecordedRun) -> list[str]:
                     "memory that it had mapped before"
                 )
     return notes
+
+
+def unchecked(run: RecordedRun) -> list[str]:
+    """Names the limit on growth, if a known failure kept its load from ending well."""
+    asked = [run.scenario_keys.get("limits"), *(load.limits.memory_growth for load in run.loads)]
+    is_checked = sum(map(bool, asked)) <= sum(bool(span.limit) for span in _spans(run))
+    return [] if is_checked else ["the growth of memory"]
 
 
 def memory_figures(run: RecordedRun) -> list[MemoryFigures]:
@@ -169,7 +182,7 @@ def _gpu(run: RecordedRun, uuid: str) -> _Holder:
     return _Holder(f"GPU {index}" + (f" ({run.roster.label(rank)})" if rank else ""), rank, True)
 
 
-def _unproven(run: RecordedRun, holders: list[_Holder], span: _Span) -> Iterator[Problem]:
+def _undecided(run: RecordedRun, holders: list[_Holder], span: _Span) -> Iterator[Problem]:
     if not _is_long_enough(span):
         why = f"{span.name} took {span.end - span.start:.1f} s of the {SHORTEST_FOR_GROWTH:g} s"
         why += " that it needs; make it longer"
@@ -177,7 +190,8 @@ def _unproven(run: RecordedRun, holders: list[_Holder], span: _Span) -> Iterator
         why = f"{span.name} has too few samples of {', '.join(lacking)}"
     else:
         return
-    yield Problem(Kind.UNPROVEN, span.end, f"memory_growth is unproven: {why}", is_machine=True)
+    message = f"memory_growth is not checked: {why}"
+    yield Problem(Kind.MACHINE, span.end, message, is_machine=True, is_unchecked=True)
 
 
 def _unsampled(run: RecordedRun, holders: list[_Holder], span: _Span) -> list[str]:
@@ -191,14 +205,21 @@ def _unsampled(run: RecordedRun, holders: list[_Holder], span: _Span) -> list[st
     return lacking if has_gpus else [*lacking, "a GPU"]
 
 
-def _leaks(run: RecordedRun, holders: list[_Holder], span: _Span) -> list[Problem]:
+def _leaks(
+    run: RecordedRun, holders: list[_Holder], span: _Span, clear: float = _CLEAR_BYTES
+) -> list[Problem]:
     """Returns the leaks of memory, the fastest first, and then the others."""
     if not _is_long_enough(span):
         return []
+    # A helper that has ended, such as a compiler, has given everything back.
+    last = max(holders[0].series["processes"], default=None)
+    holders = [
+        h for h in holders if not h.process or h.process.is_vital or last in h.series["memory"]
+    ]
     grown = [(growth, h) for h in holders if (growth := h.memory_growth(span))]
     problems = []
     for growth, holder in sorted(grown, key=lambda pair: -pair[0].lasting):
-        if growth.lasting > (span.limit or _CLEAR_BYTES):
+        if growth.lasting > (span.limit or clear):
             message = (
                 f"{_memory_of(run, holder)} keeps growing; {holder.name} gained "
                 f"{megabytes(growth.lasting / growth.seconds)}/s during {span.name}, "

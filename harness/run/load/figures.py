@@ -23,9 +23,15 @@ def figures_in(file: Path) -> PatternCounts:
         written = json.loads(file.read_bytes(), parse_int=float)
         if not isinstance(written, dict) or len(written) > _MOST_FIGURES:
             raise ValueError(f'it is no object of up to {_MOST_FIGURES} keys, like {{"f1": 0.8}}')
-        return {"figures": {name: _figure(name, value) for name, value in written.items()}}
     except (OSError, ValueError, RecursionError) as error:
         return {"figures_error": shorten(str(error), 300)}
+    fields: PatternCounts = {"figures": {}}
+    for name, value in written.items():
+        try:
+            fields["figures"][name] = _figure(name, value)
+        except ValueError as error:  # another figure may still be out of bounds
+            fields.setdefault("figures_error", shorten(str(error), 300))
+    return fields
 
 
 def _figure(name: str, value: Any) -> float | list[float] | None:

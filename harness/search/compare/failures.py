@@ -1,5 +1,6 @@
 """How the launches of the two sides ended, and what only one side shows."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +20,8 @@ from harness.search.compare.row import Judgement, Row, rate_ruled_out, surely_mo
 
 _GRAVITY = (Judgement.KNOWN, Judgement.SUSPECT, Judgement.REGRESSION)
 _ERRORS_SHOWN = 4
-_UNPROVEN = " is unproven: "  # beside a real failure, a verdict has it only as a note
+# Beside a real failure, a verdict has these only as notes.
+_UNPROVEN = re.compile(" is (unproven|not checked): ")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class _Side:
             yield f"{label}: {headline(Attempt('', no_manifest(), verdict))}"
             yield from listed(f"{label}, also", [summary(x) for x in verdict.other_failures])
         notes = (note for launch in self.launches for note in launch.verdict.evidence_notes)
-        yield from (f"{name}: {note}" for note in dict.fromkeys(notes) if _UNPROVEN in note)
+        yield from (f"{name}: {note}" for note in dict.fromkeys(notes) if _UNPROVEN.search(note))
 
 
 def verdict_row(
