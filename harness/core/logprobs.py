@@ -64,6 +64,20 @@ def match(ours: Sequence[Step], theirs: Sequence[Step], allowed: Callable[[Step]
     return found
 
 
+def other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool = True) -> str | None:
+    """Returns how the texts of two answers with the same tokens differ, if they do."""
+    mine, other = ours.fields.get("text"), theirs.fields.get("text")
+    if mine is None or other is None or len(steps_of(ours)) != len(steps_of(theirs)):
+        return None
+    if not is_same_vllm:  # releases differ in spaces, and in what half a character becomes
+        mine, other = (re.sub(r"[\s\ufffd]", "", text) for text in (mine, other))
+    if mine == other:
+        return None
+    same = next(n for n in range(len(mine) + 1) if mine[n : n + 1] != other[n : n + 1])
+    mine, other = (repr(text[max(0, same - 10) :][:60]) for text in (mine, other))
+    return f"the token ids are the same, but the text has {mine}, not {other}"
+
+
 def or_rounding(tolerance: float) -> Callable[[Step], float]:
     """Gives the tolerance or, where logits are coarse, what rounding two of them can do."""
     return lambda step: max(tolerance, 2 * _rounding_step(step) + _NOISE)

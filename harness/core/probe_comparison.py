@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from harness.core.logprobs import Match, has_nan, loop_in, match, or_rounding, steps_of
+from harness.core.logprobs import Match, has_nan, loop_in, match, or_rounding, other_text, steps_of
 
 if TYPE_CHECKING:
     from harness.core.recording.format import RequestEvent
@@ -43,7 +43,7 @@ class ProbeComparison:
         self.idle = {_key(answer): answer for answer in idle if answer.fields["round"] == 0}
         self._markers = {a.fields["marker"] for a in idle if "marker" in a.fields}
         self.probes = [a for a in sound if a.fields["stage"] == "probe" and _key(a) in self.idle]
-        pairs = [a for a in idle if a.fields["round"] and _key(a) in self.idle]
+        self._pairs = pairs = [a for a in idle if a.fields["round"] and _key(a) in self.idle]
         # Coarse logits are allowed for token by token, and must not widen it for all.
         beyond = (self._match(answer, tolerance / _MARGIN) for answer in pairs)
         suspects = [answer for answer, found in zip(pairs, beyond, strict=True) if found.flaw]
@@ -59,6 +59,13 @@ class ProbeComparison:
     @cached_property
     def wrong(self) -> list[WrongProbe]:
         return [*filter(None, map(self._flaw, self.probes, self.matches))]
+
+    @cached_property
+    def wrong_pairs(self) -> list[WrongProbe]:
+        """The idle answers in pairs that are too far from those alone to be the healthy spread."""
+        widest = _WIDEST_SPREAD * self.tolerance
+        flaws = (self._flaw(answer, self._match(answer, widest)) for answer in self._pairs)
+        return [flaw for flaw in flaws if flaw and (flaw.difference or flaw.is_leak)]
 
     @cached_property
     def beyond_rounding(self) -> list[WrongProbe]:
@@ -95,6 +102,8 @@ class ProbeComparison:
         if loop_in(steps_of(probe), ours) and not loop_in(steps_of(idle), theirs):
             how = f"it repeats itself, as in {ours[-40:]!r}{then}"
             return WrongProbe(probe, how, gap, is_loop=True)
+        if not (found.flaw or found.has_near_tie) and (text := other_text(probe, idle)):
+            return WrongProbe(probe, text, math.inf)
         return WrongProbe(probe, found.flaw, gap) if found.flaw else None
 
     def _match(self, answer: RequestEvent, tolerance: float) -> Match:

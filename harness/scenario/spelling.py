@@ -125,6 +125,8 @@ def value_meant(path: KeyPath, text: str, is_quoted: bool) -> Any:
             text = f"SIG{text}"
         case ("outputs" | "accuracy", "reference"):
             return _keyword(text, (ONE_RANK, EAGER))
+        case ("outputs", "under_load") if text.lower() in _SWITCHES:
+            return "fail" if _SWITCHES[text.lower()] else "off"
     types = types_at(setting)
     if JsonValue in types:
         return text if is_quoted else _json_value(setting, text)

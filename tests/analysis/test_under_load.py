@@ -96,7 +96,18 @@ def test_loops_after_a_near_tie_take_three_prompts(prompts, repeats):
 def test_another_requests_number_needs_no_repeat():
     (leak,) = compared(answer("probe", 0, text="it is 112", marker="110")).repeated
     assert "says 112" in leak.how
-    assert not compared(answer("probe", 0, text="it is 110", marker="110")).wrong
+    own = [answer(stage, 0, text="it is 110", marker="110") for stage in ("idle", "probe")]
+    assert not compared(*own).wrong
+
+
+def test_the_same_tokens_must_give_the_same_text_under_load():
+    garbled = [answer("probe", 0, number=n, text="some wrds") for n in range(2)]
+    assert "the text has 'some wrds', not 'some words'" in compared(*garbled).repeated[0].how
+    tie = {"logprob": -0.7, "top": {"a": -0.7, "b": -0.71}}
+    parted = [
+        answer(s, 0, [tie | {"chosen": t}], text=t) for s, t in (("idle", "a"), ("probe", "b"))
+    ]
+    assert not compared(*parted).wrong
 
 
 @pytest.mark.parametrize(
@@ -138,6 +149,8 @@ BOTH, WRONG = idle(engines=(0, 1)), [off_by(0.6, 0, 0), off_by(0.6, 1, 1)]
 STUCK = [answer("probe", n, [step("!")] * 20, n, text="!" * 20) for n in range(2)]
 UNSURE = [step(n, -0.7, -0.71) for n in range(20)]
 APART = [one | {"logprobs": said(one["prompt"], one["engine"])} for one in BOTH]
+FINE = off_by(0, 0, 0)
+PAIRS = [answer("idle", prompt, said(prompt, 1.1), 1, 1) for prompt in range(2)]
 
 
 @pytest.mark.parametrize(
@@ -150,6 +163,9 @@ APART = [one | {"logprobs": said(one["prompt"], one["engine"])} for one in BOTH]
         ([*BOTH, answer("probe", 0, text="112")], "failed", "failed", "another request's"),
         ([*BOTH, answer("probe", 0, [step(1, None)])], "failed", "failed", "NaN"),
         ([*APART, off_by(0, 0, 0)], "failed", "passed", "engine 1 differs from engine 0"),
+        ([*BOTH, *PAIRS, FINE], "failed", "passed", "two requests at a time differ"),
+        ([*BOTH, PAIRS[0], FINE], "passed", "passed", "did not repeat"),
+        ([*BOTH, answer("idle", 0, number=1, text="112"), FINE], "failed", "failed", "says 112"),
         (BOTH, "error", "passed", "no probe was answered"),
         ([answer(s, 0, UNSURE) for s in ("idle", "probe")], "error", "passed", "sure of no token"),
     ],
@@ -163,6 +179,12 @@ def test_what_fails_and_what_is_only_a_note(answers, when_asked, by_default, wor
 def test_strict_makes_the_note_a_failure_and_a_check_without_probes_never_passes():
     assert outcome(recording(*BOTH, *WRONG), is_strict=True)[0] == "failed"
     assert outcome(recording(under_load="fail"))[0] == "error"
+
+
+def test_probes_that_met_no_other_request_are_noted():
+    note = "not checked among other requests"
+    assert note in outcome(recording(*BOTH, FINE, under_load="fail"))[1]
+    assert note not in outcome(recording(*BOTH, FINE, off_by(0, 1, 0), under_load="fail"))[1]
 
 
 def on_engine_1(steps_of, text, prompts=3):

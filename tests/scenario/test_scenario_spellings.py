@@ -168,6 +168,12 @@ def test_a_matrix_keeps_its_values_apart(write):
     ]
 
 
+def test_under_load_is_also_a_switch(scenario):
+    words = ("yes", "True", "ON", "FAIL", "no", "false", "Off", "Note")
+    read = [scenario(f"outputs: {{under_load: {word}}}").outputs.under_load for word in words]
+    assert read == ["fail", "fail", "fail", "fail", "off", "off", "off", "note"]
+
+
 def test_yes_and_no_stay_answers_in_a_schema(scenario):
     read = scenario("load: {mix: [{json_schema: {enum: [yes, no, 1], const: no}}]}")
     assert read.load[0].mix[0].json_schema == {"enum": ["yes", "no", 1], "const": "no"}

@@ -9,11 +9,10 @@ from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
-from harness.core.logprobs import Step, has_nan, lead, match, steps_of
+from harness.core.logprobs import Step, has_nan, lead, match, other_text, steps_of
 from harness.core.recording.format import EventKind, RequestEvent
 from harness.core.recording.reader import Recording
 from harness.core.response import IMPOSSIBLE
-from harness.core.text import shorten
 from harness.core.verdict import Check, OutputFigures
 from harness.scenario.sections import EAGER, ONE_RANK
 
@@ -157,7 +156,7 @@ def compare(run: RecordedRun, reference: Recording) -> OutputComparison:
         is_telling |= found.is_telling
         flaw = found.flaw
         if not (flaw or found.has_near_tie):
-            flaw = _other_text(answer, theirs, keys["reference"] in (ONE_RANK, EAGER))
+            flaw = other_text(answer, theirs, keys["reference"] in (ONE_RANK, EAGER))
         if flaw:
             flaws.append((answer, flaw))
     # Without a token to compare, every answer has failed already.
@@ -170,20 +169,6 @@ def compare(run: RecordedRun, reference: Recording) -> OutputComparison:
     where = _some_of([answer for answer, _ in flaws], answers)
     message = f"outputs differ from the reference's; in {where}: {flaws[0][1]}"
     return OutputComparison(figures, Problem(Kind.WRONG_OUTPUT, flaws[0][0].time, message))
-
-
-def _other_text(ours: RequestEvent, theirs: RequestEvent, is_same_vllm: bool) -> str | None:
-    """Returns how the texts of two answers with the same tokens differ, if they do."""
-    mine, other = ours.fields.get("text"), theirs.fields.get("text")
-    if mine is None or other is None or len(steps_of(ours)) != len(steps_of(theirs)):
-        return None
-    if not is_same_vllm:  # releases differ in spaces, and in what half a character becomes
-        mine, other = (re.sub(r"[\s\ufffd]", "", text) for text in (mine, other))
-    if mine == other:
-        return None
-    same = next(n for n in range(len(mine) + 1) if mine[n : n + 1] != other[n : n + 1])
-    mine, other = (repr(shorten(text[max(0, same - 10) :], 60)) for text in (mine, other))
-    return f"the token ids are the same, but the text has {mine}, not {other}"
 
 
 def largest_difference(one: RequestEvent, other: RequestEvent) -> float:

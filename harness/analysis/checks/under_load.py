@@ -14,6 +14,8 @@ from harness.core.recording.reader import Recording
 from harness.core.text import counted
 from harness.core.verdict import Check, UnderLoadFigures
 
+_ONCE = "A difference did not repeat, and so does not count: "
+
 
 def under_load_problems(run: RecordedRun) -> Iterator[Problem]:
     """Finds wrong answers under load, and a check that was asked for and could not fail."""
@@ -74,8 +76,10 @@ def _findings(run: RecordedRun) -> Iterator[tuple[Problem, bool]]:
         yield problem, counts or bool(compared.beyond_rounding)
     elif compared.wrong:
         problem = _problem(run, compared, compared.wrong[0])
-        problem.message = f"A difference did not repeat, and so does not count: {problem.message}"
+        problem.message = _ONCE + problem.message
         yield problem, False
+    if not compared.repeated and (pairs := compared.wrong_pairs):
+        yield _pairs_finding(run, pairs, counts, advice)
     for engine, flaws in compared.disagreements():
         message = (
             f"DP engines answer differently when idle; engine {engine} differs from engine 0 in "
@@ -87,6 +91,32 @@ def _findings(run: RecordedRun) -> Iterator[tuple[Problem, bool]]:
             message = f"outputs under load were not checked: {reason}"
             error = Problem(Kind.MACHINE, run.load_done, message, is_machine=True, check=Check.LOAD)
             yield replace(error, is_unchecked=True), is_asked
+        if is_asked and compared.probes and _in_flight(run, compared.probes) < 2:
+            # A load of one request at a time is the scenario's choice, and a step of shrinking.
+            message = "outputs were not checked among other requests, since no probe met one"
+            yield Problem(Kind.MACHINE, run.load_done, message), False
+
+
+def _pairs_finding(
+    run: RecordedRun, pairs: Sequence[WrongProbe], counts: bool, advice: str
+) -> tuple[Problem, bool]:
+    first, engine = pairs[0], pairs[0].answer.fields["engine"]
+    where = "" if engine is None else f" on DP engine {engine}"
+    message = (
+        f"outputs of two requests at a time differ from those alone; in "
+        f"{counted(len(pairs), 'answer')}, first for {_which(first)}{where}: {first.how}"
+    )
+    is_leak = any(pair.is_leak for pair in pairs)
+    repeats = len({pair.answer.fields["prompt"] for pair in pairs}) > 1
+    if not is_leak:
+        message = message + advice if repeats else _ONCE + message
+    problem = Problem(Kind.WRONG_OUTPUT, first.answer.time, message, check=Check.LOAD)
+    return problem, is_leak or (counts and repeats)
+
+
+def _which(probe: WrongProbe) -> str:
+    fields = probe.answer.fields
+    return "a long prompt" if "marker" in fields else f"prompt {fields['prompt'] + 1}"
 
 
 def _why_unchecked(run: RecordedRun, compared: ProbeComparison) -> Iterator[str]:
@@ -106,7 +136,6 @@ def _problem(run: RecordedRun, compared: ProbeComparison, first: WrongProbe) -> 
     load = f"load {fields['pattern'] + 1} ({name})" if len(run.loads) > 1 else f"the {name} load"
     engines = sorted({p.answer.fields["engine"] for p in compared.wrong} - {None}, key=str)
     where = f" on DP engine {' and '.join(map(str, engines))}" if engines else ""
-    which = "a long prompt" if "marker" in fields else f"prompt {fields['prompt'] + 1}"
     cache = "cached" if fields["is_cached"] else "not cached"
     busy = counted(_in_flight(run, [first.answer]), "request")
     is_wide = compared.spread > compared.tolerance
@@ -114,7 +143,7 @@ def _problem(run: RecordedRun, compared: ProbeComparison, first: WrongProbe) -> 
     message = (
         "outputs under load differ from the idle server's; "
         f"in {len(compared.wrong)} of {len(compared.probes)} probes{where}, first in {load} "
-        f"for {which} ({cache}) with up to {busy} in flight: {first.how} "
+        f"for {_which(first)} ({cache}) with up to {busy} in flight: {first.how} "
         f"(the tolerance is {compared.tolerance:.3g}{spread})"
     )
     return Problem(Kind.WRONG_OUTPUT, first.answer.time, message, check=Check.LOAD)
