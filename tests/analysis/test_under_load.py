@@ -148,6 +148,7 @@ def outcome(run, is_strict=False):
 BOTH, WRONG = idle(engines=(0, 1)), [off_by(0.6, 0, 0), off_by(0.6, 1, 1)]
 STUCK = [answer("probe", n, [step("!")] * 20, n, text="!" * 20) for n in range(2)]
 UNSURE = [step(n, -0.7, -0.71) for n in range(20)]
+ALIKE = [answer("idle", prompt, engine=engine) for prompt in (3, 4, 5) for engine in (0, 1)]
 APART = [one | {"logprobs": said(one["prompt"], one["engine"])} for one in BOTH]
 FINE = off_by(0, 0, 0)
 PAIRS = [answer("idle", prompt, said(prompt, 1.1), 1, 1) for prompt in range(2)]
@@ -162,7 +163,8 @@ PAIRS = [answer("idle", prompt, said(prompt, 1.1), 1, 1) for prompt in range(2)]
         ([*BOTH, *STUCK], "failed", "failed", "it repeats itself"),
         ([*BOTH, answer("probe", 0, text="112")], "failed", "failed", "another request's"),
         ([*BOTH, answer("probe", 0, [step(1, None)])], "failed", "failed", "NaN"),
-        ([*APART, off_by(0, 0, 0)], "failed", "passed", "engine 1 differs from engine 0"),
+        ([*APART, off_by(0, 0, 0)], "failed", "failed", "engine 1 differs from engine 0"),
+        ([*APART, *ALIKE, off_by(0, 0, 0)], "failed", "passed", "engine 1 differs from engine 0"),
         ([*BOTH, *PAIRS, FINE], "failed", "passed", "two requests at a time differ"),
         ([*BOTH, PAIRS[0], FINE], "passed", "passed", "did not repeat"),
         ([*BOTH, answer("idle", 0, number=1, text="112"), FINE], "failed", "failed", "says 112"),

@@ -203,8 +203,8 @@ def _spread(values: list[Vector], api: str, scale: float) -> float:
 def _unreached_engines(run: RecordedRun, outputs: _Outputs) -> Iterator[Problem]:
     tokens = outputs.fields["by_engine"] or [0] * run.topology.dp
     if run.topology.dp > 1 and (idle := [n for n, count in enumerate(tokens) if not count]):
-        message = f"the outputs of DP engines {idle} are unproven: /metrics shows none sent to them"
-        yield Problem(Kind.UNPROVEN, outputs.time, message, is_machine=True, check=Check.LOAD)
+        why = "/metrics shows no text sent there"
+        yield _untelling(run, f"the output of DP engines {idle} is not checked: {why}")
 
 
 def _untelling(run: RecordedRun, message: str) -> Problem:

@@ -81,14 +81,16 @@ def _findings(run: RecordedRun) -> Iterator[tuple[Problem, bool]]:
     if not compared.repeated and (pairs := compared.wrong_pairs):
         yield _pairs_finding(run, pairs, counts, advice)
     for engine, flaws in compared.disagreements():
+        # Alone, like engines compute alike, so no rounding moves most of their answers.
+        is_most = 2 * len(flaws) > sum(own == engine for own, _ in compared.idle)
         message = (
             f"DP engines answer differently when idle; engine {engine} differs from engine 0 in "
-            f"{counted(len(flaws), 'answer')}, first for {flaws[0]}{advice}"
+            f"{counted(len(flaws), 'answer')}, first for {flaws[0]}{'' if is_most else advice}"
         )
-        yield Problem(Kind.WRONG_OUTPUT, run.ready, message, check=Check.LOAD), counts
+        yield Problem(Kind.WRONG_OUTPUT, run.ready, message, check=Check.LOAD), counts or is_most
     if (is_asked or compared.idle) and run.load_done < math.inf and not compared.repeated:
         for reason in _why_unchecked(run, compared):
-            message = f"outputs under load were not checked: {reason}"
+            message = f"the output under load is not checked: {reason}"
             error = Problem(Kind.MACHINE, run.load_done, message, is_machine=True, check=Check.LOAD)
             yield replace(error, is_unchecked=True), is_asked
         if is_asked and compared.probes and _in_flight(run, compared.probes) < 2:
