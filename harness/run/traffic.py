@@ -218,6 +218,7 @@ class Traffic:
             return True
         probes = Probes(outputs, self.pins, await self._client.longest_context(), plan.can_salt)
         self._prober = Prober(self._deployment, self._client, probes, outputs.tolerance)
+        progress("  asking the idle server for the probes' answers")
         return await self._prober.when_idle(self._answer_to)
 
     async def _probe_under(self, loads: Sequence[Load]) -> bool:

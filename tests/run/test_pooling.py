@@ -117,7 +117,7 @@ def test_a_healthy_recording_with_one_thing_changed(bench, model):
 def test_outputs_that_never_reach_an_engine_do_not_pass(bench, model):
     verdict = bench.run("unbalanced", model=model, load=EMBED, outputs=True).verdict
     assert verdict.outcome is Outcome.ERROR
-    assert "the outputs of DP engines [1] are unproven" in verdict.root_cause.message
+    assert "the output of DP engines [1] is not checked" in verdict.root_cause.message
 
 
 def test_a_reference_shows_what_every_answer_has(bench, model):

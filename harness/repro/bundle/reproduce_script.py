@@ -78,13 +78,18 @@ def wait_until_up(port: int, processes: list[subprocess.Popen[bytes]]) -> None:
                 return
 
 
-def send(port: int, request: dict[str, Any], slots: threading.Semaphore) -> None:
+def send(
+    port: int, request: dict[str, Any], slots: threading.Semaphore, go: threading.Event
+) -> None:
     body, chunks, events = request["body"], 0, list[bytes]()
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     path = request.get("path", path)
     try:
         with contextlib.closing(connect(port)) as connection:
-            connection.request("POST", path, json.dumps(body), headers(request.get("engine")))
+            payload = json.dumps(body).encode()
+            connection.connect()
+            go.wait()
+            connection.request("POST", path, payload, headers(request.get("engine")))
             with connection.getresponse() as response:
                 for line in response:
                     if response.status != 200 or line.startswith(b'data: {"error"'):
@@ -132,13 +137,18 @@ def check_probes() -> None:
 def send_batch(port: int, batch: dict[str, Any]) -> None:
     began, requests = time.monotonic(), batch["requests"]
     slots, threads = threading.Semaphore(batch["concurrency"] or len(requests)), []
+    go = threading.Event()  # threads start slowly, and a burst has to arrive as one
     for request in requests:
-        time.sleep(max(0, began + request.get("at", 0) - time.monotonic()))
+        wait = began + request.get("at", 0) - time.monotonic()
+        if threads and (wait > 0 or len(threads) == batch["concurrency"]):
+            go.set()
+        time.sleep(max(0, wait))
         slots.acquire()
         if troubles or has_shown.is_set():
             break
-        threads.append(threading.Thread(target=send, args=(port, request, slots), daemon=True))
+        threads.append(threading.Thread(target=send, args=(port, request, slots, go), daemon=True))
         threads[-1].start()
+    go.set()
     while any(thread.is_alive() for thread in threads) and not has_shown.wait(0.01):
         pass
 

@@ -39,6 +39,7 @@ _BLANK = "CASE: dict[str, Any] = {}"
 _TINY_FOLDER, _ANY_KEY = "./model", "any-key"
 _ADDRESSES = ("--master-addr", "--data-parallel-address")
 _OF_THAT_MACHINE = ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN", "PATH", "HOME", "USER", "VLLM_HOST_IP")
+_SPARE_ROUNDS = 6
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+|\[masked\]")
 
 
@@ -194,6 +195,8 @@ class Standalone:
         sent = Counter((event.fields["stage"], event.fields.get("pattern")) for event in answered)
         rounds = Counter(event.fields["pattern"] for event in self.recording.all(EventKind.PROBED))
         again: list[Iterator[Batch]] = []
+        # A crash cuts a round short, and a shrunk load only just fills the batch that it needs.
+        spare = _SPARE_ROUNDS if self._is_wrong_under_load else 1
         if scenario.pooling_api:  # an encoder's context can be far shorter than a tiny model's
             used = [event.fields.get("prompt_ids", 0) for event in answered]
             context = max(used, default=0) or context
@@ -201,8 +204,9 @@ class Standalone:
             own = patterns.context_of(case, index, can_pin, context)
             most = sent["load", index] + load.concurrency
             yield from _bounded(patterns.batches(load, own), most)
-            if probes and not load.command:  # one more round than was finished
-                mixed = (probes.mixed_into(load, own, index, n) for n in range(rounds[index] + 1))
+            if probes and not load.command:
+                numbers = range(rounds[index] + spare)
+                mixed = (probes.mixed_into(load, own, index, number) for number in numbers)
                 most = sent["rerun", index] + sent["probe", index] + load.concurrency
                 again += [_bounded(batches, most) for batches in mixed]
         yield from chain(*again)
