@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
@@ -76,7 +77,7 @@ def make_plan(
     nodes = []
     for index in range(count):
         own = layout.part_of(allocation, index, count)
-        base = default_env(scenario, target, own, count)
+        base = default_env(scenario, target, own, count) | _hub_cache_env(Path(model.folder))
         node_env = base | layout.node_env(index, count, allocation) | env
         nodes.append(_node(index, case, target, model, own, node_env))
     if scenario.script:
@@ -122,6 +123,12 @@ def make_plan(
         overrides=overrides,
         stand_ins=stand_ins,
     )
+
+
+def _hub_cache_env(model: Path) -> dict[str, str]:
+    """vLLM follows the links of sentence-transformers modules only within its own hub cache."""
+    has_linked_modules = model.parent.name == "snapshots" and (model / "modules.json").exists()
+    return {"HF_HUB_CACHE": str(model.parents[2])} if has_linked_modules else {}
 
 
 def stop_signal(

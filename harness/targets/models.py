@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -224,10 +225,18 @@ def _with_fewer_layers(folder: Path, original: ModelFiles, layers: int) -> tuple
     def write(copy: Path) -> None:
         (copy / "config.json").write_text(json.dumps(config))
         for name in files:
-            (copy / name).symlink_to(folder / name)
+            if (folder / name / "config.json").is_file():
+                # vLLM refuses a sentence-transformers module that links out of the model.
+                shutil.copytree(folder / name, copy / name, copy_function=_copy_config)
+            else:
+                (copy / name).symlink_to(folder / name)
 
-    entry = cache.entry_path("models", f"layers-{cache.digest([str(folder), files, config])}")
+    entry = cache.entry_path("models", f"layers-{cache.digest([str(folder), config, files])}")
     return entry if downloads.is_dry_run() else cache.build_once(entry, write), counts[-1]
+
+
+def _copy_config(source: str, destination: str) -> None:
+    (shutil.copyfile if source.endswith(".json") else os.symlink)(source, destination)
 
 
 def _files_in(folder: Path) -> ModelFiles:

@@ -128,6 +128,8 @@ def test_a_layer_limit_leaves_the_model_as_it_is(bench):
     (folder := bench.folder / "big").mkdir()
     (folder / "config.json").write_text(config := json.dumps({"text_config": text}))
     (folder / "tokenizer.json").write_text("words")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").symlink_to(folder / "tokenizer.json")
     attempt = bench.run(model={"name": "../big", "weights": "dummy", "layers": 2})
     assert "layers: 2 of 3" in attempt.verdict.stand_ins
     served = folder / attempt.manifest["nodes"][0]["command"][2]
@@ -135,6 +137,15 @@ def test_a_layer_limit_leaves_the_model_as_it_is(bench):
     assert json.loads((served / "config.json").read_text()) == {"text_config": limited}
     assert (served / "tokenizer.json").read_text() == "words"
     assert (folder / "config.json").read_text() == config
+    assert (served / "1_Pooling/config.json").resolve().is_relative_to(served)
+
+
+def test_vllm_is_told_the_hub_cache_that_holds_a_sentence_transformers_model(bench):
+    (folder := bench.folder / "elsewhere/models--a--b/snapshots/0123").mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    (folder / "modules.json").write_text("[]")
+    attempt = bench.run(model=str(folder), parallel={})
+    assert attempt.manifest["nodes"][0]["env"]["HF_HUB_CACHE"] == str(bench.folder / "elsewhere")
 
 
 class TestRepeat:
