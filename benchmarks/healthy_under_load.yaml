@@ -14,5 +14,5 @@ variants:
     args: {api-server-count: 1}
   moe:
     model: {name: ibm-granite/granite-3.1-1b-a400m-instruct}
-  float32:
-    model: {dtype: float32}
+  distilled:
+    model: {name: distilbert/distilgpt2}
