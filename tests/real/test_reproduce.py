@@ -9,18 +9,9 @@ import pytest
 
 from harness.core.topology import Topology
 from harness.scenario.cases import load_cases
-from tests.support import COMMAND, REPOSITORY
+from tests.support import REPOSITORY
 
 pytestmark = pytest.mark.real_vllm
-
-
-@pytest.fixture
-def real(tmp_path):
-    def run(*words):
-        done = subprocess.run([COMMAND, *words, "--json"], cwd=tmp_path, stdout=subprocess.PIPE)
-        return json.loads(done.stdout)
-
-    return run
 
 
 def test_a_padded_case_is_shrunk_bundled_and_shown_again(real, tmp_path):

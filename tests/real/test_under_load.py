@@ -8,19 +8,10 @@ from pathlib import Path
 import pytest
 
 from harness.scenario.cases import load_cases
-from tests.support import COMMAND, REPOSITORY, events
+from tests.support import REPOSITORY, events
 
 pytestmark = pytest.mark.real_vllm
 VLLM = ("--vllm=community-cpu:0.32.0", "--device=cpu", "--runtime=local")
-
-
-@pytest.fixture
-def real(tmp_path):
-    def run(*words):
-        done = subprocess.run([COMMAND, *words, "--json"], cwd=tmp_path, stdout=subprocess.PIPE)
-        return json.loads(done.stdout)
-
-    return run
 
 
 def planted(folder, fault, args=None, **keys):
