@@ -22,6 +22,7 @@ def run(bench):
             "tokens": 4,
             "prompts": ["a", "b"],
             "tolerance": tolerance,
+            "under_load": "off",  # its probes would tell a wrong engine before the reference does
         }
         return bench.run(faults, model="../model", outputs=outputs, **keys)
 

@@ -144,8 +144,10 @@ def test_a_slowdown_is_caught_and_bisected(bench, compare, first_bad):
     load = {"requests": 1, "prompt_tokens": 16, "output_tokens": 1}
     bench.scenario("slow-stream@0.31.0,0.32.0", load=load, **ONE_RANK)
     found = compare("--margin=90", "--max-launches=12")
-    assert (found.code, found.rows["throughput"]["judgement"]) == (1, "regression")
-    assert first_bad(found.rows["throughput"]) == 1
+    # The launches end with the first of these that is certain.
+    rows = [found.rows[name] for name in ("throughput", "e2e_p50")]
+    slower = [row for row in rows if row["judgement"] == "regression"]
+    assert (found.code, first_bad(slower[-1])) == (1, 1)
 
 
 @pytest.mark.slow

@@ -218,7 +218,8 @@ def test_a_slowdown_is_found_beside_a_known_failure_of_the_stop(bench, compare):
     )
     code, rows = compare("--margin=90", "--max-launches=12")
     assert (code, rows["verdict"]["judgement"]) == (1, "known-failure")
-    assert rows["throughput"]["judgement"] == "regression"
+    # The launches end with the first of these that is certain.
+    assert "regression" in {rows[name]["judgement"] for name in ("throughput", "e2e_p50")}
 
 
 @pytest.mark.slow
