@@ -136,7 +136,8 @@ def check_probes() -> None:
 
 def send_batch(port: int, batch: dict[str, Any]) -> None:
     began, requests = time.monotonic(), batch["requests"]
-    slots, threads = threading.Semaphore(batch["concurrency"] or len(requests)), []
+    slots = threading.Semaphore(batch["concurrency"] or len(requests))
+    threads: list[threading.Thread] = []
     go = threading.Event()  # threads start slowly, and a burst has to arrive as one
     for request in requests:
         wait = began + request.get("at", 0) - time.monotonic()
