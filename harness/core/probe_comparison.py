@@ -45,8 +45,7 @@ class ProbeComparison:
         self.probes = [a for a in sound if a.fields["stage"] == "probe" and _key(a) in self.idle]
         self._pairs = pairs = [a for a in idle if a.fields["round"] and _key(a) in self.idle]
         # Coarse logits are allowed for token by token, and must not widen it for all.
-        beyond = (self._match(answer, tolerance / _MARGIN) for answer in pairs)
-        suspects = [answer for answer, found in zip(pairs, beyond, strict=True) if found.flaw]
+        suspects = [answer for answer in pairs if self._match(answer, tolerance / _MARGIN).flaw]
         self.spread = self._largest(pairs)
         widest = self._largest(suspects)
         is_rounding = widest <= _WIDEST_SPREAD * tolerance
