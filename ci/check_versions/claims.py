@@ -38,6 +38,7 @@ class Claim(NamedTuple):
 
 
 _COMMUNICATORS, _LAUNCHER = "distributed/device_communicators/", "entrypoints/**/launcher.py"
+_ROUTES = "entrypoints/**/api_*.py"
 # Every other marker is one that each release prints.
 _MARKER_OF = {
     Feature.LOGS_ARGUMENTS: "markers.ARGUMENTS",
@@ -46,12 +47,14 @@ _MARKER_OF = {
     Feature.LOGS_MEMORY_PROFILE: "markers.MEMORY_PROFILED",
     Feature.LOGS_DP_BACKEND: "markers.RAY_DP_BACKEND",
     Feature.GRAPH_MODES: "markers.GRAPH_KIND",
+    Feature.RELOAD_WEIGHTS: "markers.WEIGHTS_RELOADED",
+    Feature.PAUSE_REJECTS: "markers.REJECTED_WHILE_PAUSED",
 }
 # No verdict needs these, so the harness does not say which releases have them.
 _UNDATED = (
     *("markers.GRAPHS_SKIPPED", "markers.GRAPH_MODE_CHANGED", "markers.CONFIG_GRAPH_MODE"),
     *("markers.RELAY", "markers.V0_DRIVER", "markers.RANK_ANNOUNCEMENTS", "the ", "waits."),
-    *("markers.AT_IMPORT", "markers.ROCM"),
+    *("markers.AT_IMPORT", "markers.ROCM", "markers.WEIGHTS_GIB", "markers.KV_CACHE_GIB"),
 )
 # How the source shows a feature that is not a flag, a variable or a marker.
 _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
@@ -71,6 +74,11 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
     Feature.DP_RANK_HEADER: lambda r: Feature.DP_RANK_HEADER.label in r.texts,
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
     Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),
+    Feature.RESET_WHILE_RUNNING: lambda r: r.has_code("reset_running_requests", _ROUTES),
+    Feature.ENGINE_PAUSE: lambda r: r.has_code(
+        r"(?s)def sleep\(.{1,2000}?self\.pause_scheduler\(", "v1/engine/core.py"
+    ),
+    Feature.WEIGHT_CHECKER: lambda r: r.has_code('"/weight_checker"', _ROUTES),
 }
 # How the source shows the cause of each known finding, and no fix for it.
 _CAUSES: dict[str, Callable[[Release], bool]] = {

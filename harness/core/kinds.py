@@ -36,6 +36,7 @@ class Kind(StrEnum):
     PROCESS_DIED = "process-died"  # ended without a word, as after SIGKILL
     FORCED_KILL = "forced-kill"  # would not stop, so vLLM killed it
     REQUEST_FAILED = "request-failed"
+    STEP_FAILED = "step-failed"  # a step of the load got an error, or had no effect
     TOO_SLOW = "too-slow"  # outside the limits that the scenario sets
     WRONG_OUTPUT = "wrong-output"
     WRONG_TOPOLOGY = "wrong-topology"  # ran, but not as the scenario asked

@@ -16,7 +16,7 @@ from harness.core.recording.format import (
 IMPOSSIBLE = -9999.0  # what vLLM's server makes of a log-probability of minus infinity
 _ON_REQUEST = (
     *("logprobs", "text", "tool_calls", "received", "stream_flaw"),
-    *("prompt_tokens", "prompt_ids", "room", "negative_ids", "pooled"),
+    *("prompt_tokens", "prompt_ids", "room", "negative_ids", "cached_tokens", "pooled"),
 )
 
 
@@ -43,6 +43,7 @@ class Response:
     prompt_ids: int | None = None
     room: int | None = None
     negative_ids: int | None = None
+    cached_tokens: int | None = None
     pooled: PooledFields | None = None
     vectors: list[list[float]] | None = None  # too large to record
 

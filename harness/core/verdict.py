@@ -113,6 +113,19 @@ class LoadFigures:
     e2e_p99: float | None = None
 
 
+@dataclass(kw_only=True)
+class StepFigures:
+    """One step of the load."""
+
+    step: str  # such as "pause: keep"
+    pattern: int  # its pattern's place in the load
+    when: str  # before or during that pattern
+    seconds: float
+    open_requests: int  # of the pattern, that it met
+    aborted: int  # or rejected, as its mode allows
+    freed: int | None = None  # by a sleep, in bytes, on the GPU where that is least
+
+
 @dataclass
 class MemoryFigures:
     """The memory of one process or GPU over the whole load, in bytes and seconds."""
@@ -265,6 +278,7 @@ class Verdict:
     consequences: list[Failure] = field(default_factory=list)
     notes: list[Failure] = field(default_factory=list)
     load: list[LoadFigures] = field(default_factory=list)
+    steps: list[StepFigures] = field(default_factory=list)
     memory: list[MemoryFigures] = field(default_factory=list)
     outputs: OutputFigures | None = None
     under_load: UnderLoadFigures | None = None

@@ -12,7 +12,9 @@ from harness.core.cache import digest
 from harness.core.recording.format import Manifest, ModelFields
 from harness.core.recording.secrets import Masker
 from harness.scenario.identity import keys_for_history
+from harness.scenario.load import STEP_KEYS
 from harness.scenario.schema import COMMENTARY, Scenario
+from harness.scenario.steps import step_from
 from harness.scenario.values import written_secrets
 
 # These change what a failure is called, or whether the case runs, and not what it does.
@@ -121,6 +123,8 @@ def traits_of(manifest: Manifest) -> Iterator[str]:
         key for key in ("adapter", "image", "json_schema", "tools") for k in kinds if k.get(key)
     ]
     yield from (f"with {key} in the mix" for key in dict.fromkeys(features))
+    steps = (step_from(one) for load in loads for key in STEP_KEYS for one in load.get(key, ()))
+    yield from (f"with the step {name}" for name in dict.fromkeys(step.name for step in steps))
     if scenario.get("fault"):
         yield "with a fault injected"
     if (when := scenario.get("shutdown", {}).get("when", "idle")) != "idle":

@@ -29,6 +29,7 @@ from harness.run.requirements import backend_without_graphs, can_pin_engine, mod
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import TINY_MODELS
+from harness.scenario.step_needs import adapters_of_steps, env_for_steps, flags_for_steps
 from harness.scenario.values import with_values
 from harness.targets.models import ReadyModel
 
@@ -52,14 +53,15 @@ def make_plan(
     if scenario.mode is None and (backend := backend_without_graphs(scenario)):
         overrides.append(f"eager mode, since vLLM has no CUDA graphs with {backend}")
     own_flags, own_env = _filled_in(options, case, target, model)
-    flags = default_flags(scenario, target, allocation, mode) | own_flags
+    flags = default_flags(scenario, target, allocation, mode) | flags_for_steps(scenario)
+    flags |= own_flags
     names = _listed(own_flags.get("served-model-name"))
     if names and scenario.entrypoint == "serve":
         # Last, since vLLM puts the first into its answers and metrics.
         flags["served-model-name"] = [*names, allocation.served_name]
     if mode in vllm_flags.GRAPH_MODES:
         flags = vllm_flags.with_graph_mode(flags, mode)
-    env = {**host_variables, **own_env}
+    env = {**host_variables, **env_for_steps(scenario), **own_env}
     if model.dtype:
         _override(flags, {"dtype": model.dtype}, model.name, scenario, overrides)
     if scenario.pooling_api and model.name in TINY_MODELS:
@@ -94,6 +96,7 @@ def make_plan(
         command = commands.server(scenario, target, model)
         nodes = commands.serving(nodes, command, flags, topology, allocation)
     adapters = [one.name for one in companions_in(options.flags) if one.name]
+    adapters += [one.name for one in adapters_of_steps(scenario) if one.name]
     stand_ins = layout.stand_ins(scenario, count, allocation)
     stand_ins += node_checks.stand_ins(scenario, target)
     if speculates(flags) and not model.must_accept_drafts:

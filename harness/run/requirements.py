@@ -8,8 +8,17 @@ from harness.core.target import Target
 from harness.run.layout import engines_span_nodes, node_count
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import EAGER, Model
+from harness.scenario.step_needs import needs_real_weights
+from harness.scenario.steps import PAUSE, RELOAD_WEIGHTS, RESET_PREFIX_CACHE, RESET_WEIGHTS, SLEEP
 
 _PACKAGES = {"ray": "ray", "deepep": "deep-ep", "pplx": "pplx-kernels"}  # by back end
+_FEATURES_OF_STEPS = {
+    PAUSE: Feature.ENGINE_PAUSE,
+    SLEEP: Feature.ENGINE_PAUSE,
+    RESET_WEIGHTS: Feature.WEIGHT_CHECKER,
+    RELOAD_WEIGHTS: Feature.RELOAD_WEIGHTS,
+    RESET_PREFIX_CACHE: Feature.RESET_WHILE_RUNNING,
+}
 
 
 def mode_on(device: str, scenario: Scenario) -> str:
@@ -63,6 +72,13 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere(f"{model.name} has dummy weights, so its mix cannot be checked")
     if model != scenario.model and (own := sorted(features - {"json_schema"})):
         raise CannotRunHere(f"`{own[0]}` in its mix needs the real model, not a stand-in")
+    for step in scenario.steps:
+        if step.name == SLEEP and device == "cpu":
+            raise CannotRunHere("the step sleep does nothing on the CPU")
+        if needs_real_weights(step) and model.has_dummy_weights:
+            raise CannotRunHere(f"{model.name} has dummy weights, and {step.name} needs real ones")
+        if step.adapter and model != scenario.model:
+            raise CannotRunHere(f"the step {step.name} needs the real model, not a stand-in")
 
 
 def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:
@@ -86,6 +102,10 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
         Feature.HEADLESS_DP: nodes > 1,
         Feature.NODE_RANKS: engines_span_nodes(topology, nodes),
     }
+    if steps := scenario.steps:  # their probes go to each engine, and past its prefix cache
+        needed[Feature.CACHE_SALT] = True
+        needed[Feature.DP_RANK_HEADER] |= topology.dp > 1
+        needed |= {own: True for step in steps if (own := _FEATURES_OF_STEPS.get(step.name))}
     for feature, is_needed in needed.items():
         if is_needed and not has(version, feature):
             raise CannotRunHere(f"vLLM {version} lacks {feature.label} (since {feature.since})")

@@ -57,6 +57,7 @@ class ServingStages(Stages):
 
         client = Client(deployment.frontend.local_port, plan.served_name, plan.api_key)
         traffic = Traffic(deployment, await self._open.enter_async_context(client), self._case)
+        traffic.stepper.monitor = self._monitor
         if not await self._start(self._prove_ready(client, traffic)):
             return None
         self._note_ready()

@@ -58,6 +58,7 @@ from harness.run.load.probes import Probe, Probes
 from harness.run.load.sender import cancel, send_batch
 from harness.run.pooled_outputs import PooledOutputs, PooledProbes
 from harness.run.probing import Prober
+from harness.run.steps import Stepper
 from harness.scenario.accuracy import Accuracy
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
@@ -101,6 +102,7 @@ class Traffic:
             client, _COUNTER_PATIENCE, tokens_metric(case.scenario.pooling_api)
         )
         self.pins = engines_to_pin(case.scenario.parallel.dp, deployment.plan.can_pin_engine)
+        self.stepper = Stepper(deployment, client, case.scenario, self.pins)
 
     def followed_by(self, load: list[Load]) -> Traffic:
         """Gives the traffic of a further load on the same server."""
@@ -108,6 +110,7 @@ class Traffic:
         case = replace(self._case, scenario=scenario.model_copy(update={"load": load}))
         later = Traffic(self._deployment, self._client, case, self._earlier + len(scenario.load))
         later._prober, later._pooled = self._prober, self._pooled
+        later.stepper = self.stepper
         return later
 
     @property
@@ -116,6 +119,8 @@ class Traffic:
 
     def waiting_since(self) -> float:
         """Gives the time from which a stall counts. With no request open, there is none."""
+        if (since := self.stepper.waiting_since(self._last_progress)) is not None:
+            return since
         return self._last_progress if self.in_flight else self._deployment.now()
 
     def counter_deadline(self) -> float:
@@ -140,6 +145,8 @@ class Traffic:
         await idle.note_start()
         if not await self._probe_idle_server():
             return False
+        if not await self.stepper.note_start(self._answer_for_step, loads):
+            return False
         began = self._deployment.now()
         share = 0.5 if self._prober or self._pooled else 1  # with probes it is sent twice
         for index, load in enumerate(loads):
@@ -149,10 +156,13 @@ class Traffic:
                 break
             if len(loads) > 1 and not budget:
                 progress(f"  load {index + 1} of {len(loads)}: {load.pattern}")
+            pattern = self._earlier + index
+            if not await self.stepper.before(self._answer_for_step, load, pattern):
+                return False
             work = (self._run_command if load.command else self._send_pattern)(index, load)
             if not load.is_streamed:
                 work = self._watched(work, is_external=bool(load.command))
-            if not await work:
+            if not await self.stepper.during(self._answer_for_step, load, pattern, work):
                 return False
             self.in_flight = 0
         # After the load, so that whatever it has corrupted shows, and its figures stay its own.
@@ -178,7 +188,9 @@ class Traffic:
         return await self._send_all([(request, {"stage": "gauges"}) for request in probes])
 
     def _may_go_on(self, result: Response) -> bool:
-        return result.error is None or self._is_known(request_failure(result.fields))
+        if result.error is None or self.stepper.may_reject(result.error):
+            return True
+        return self._is_known(request_failure(result.fields))
 
     def _is_known(self, message: str | None) -> bool:
         return is_known_failure(message, self._case.scenario, self._deployment.recorder.folder)
@@ -255,6 +267,14 @@ class Traffic:
         self._deployment.record(EventKind.REQUEST, **labels, engine=None, **result.fields)
         return result if self._may_go_on(result) else None
 
+    async def _answer_for_step(
+        self, request: Request, /, **labels: Unpack[RequestLabels]
+    ) -> RequestEvent | None:
+        """Like `_answer_to`, but it does not count towards the pattern that may be running."""
+        result, record = await self._complete(request), self._deployment.record
+        event = record(EventKind.REQUEST, **labels, engine=request.engine, **result.fields)
+        return event if self._may_go_on(result) else None
+
     async def _control(self) -> bool:
         """Sends the control requests, which show that each feature in the mix takes effect."""
         for number, control in enumerate(controls_of(self._case.scenario.load)):
@@ -329,6 +349,7 @@ class Traffic:
         self, request: Request, /, **labels: Unpack[RequestLabels]
     ) -> RequestEvent | None:
         """Sends a request and records it. Gives its event, or None if the run may not go on."""
+        await self.stepper.is_serving.wait()
         number, self._sent = self._sent, self._sent + 1
         result = await self._complete(request)
         self._tokens += result.work
@@ -354,7 +375,7 @@ class Traffic:
             self._note_progress()
         self.in_flight += 1
         try:
-            result = await self._client.complete(self._salted(request), self._note_progress)
+            result = await self._client.complete(self._salted(request), self._note_chunk)
         finally:
             self.in_flight -= 1
         if lacks_tokens(result.fields) and len(self._to_recount) < _MOST_RECOUNTS:
@@ -480,6 +501,10 @@ class Traffic:
                 self.in_flight = sum(running.values()) if running else self.in_flight
                 self._most_running = max(self._most_running, self.in_flight)
             await asyncio.sleep(min(self._case.scenario.timeouts.stall / 4, _SLOWEST_WATCH))
+
+    def _note_chunk(self) -> None:
+        self._note_progress()
+        self.stepper.note_chunk()
 
     def _note_progress(self) -> None:
         self._last_progress = self._deployment.now()

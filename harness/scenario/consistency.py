@@ -25,6 +25,7 @@ from harness.scenario.sections import (
     mounted_from,
     sources_by_place,
 )
+from harness.scenario.step_needs import step_conflicts
 from harness.scenario.values import misspelling_in, names_in
 
 _OFFLINE_PATTERNS = ("burst", "one_rank", "waves", "sweep", "shared_prefix")
@@ -49,6 +50,7 @@ def conflicts(
     yield from _args(scenario)
     yield from _env(scenario)
     yield from _loads(scenario, folder, replay_reader)
+    yield from step_conflicts(scenario)
     yield from _limits(scenario)
     yield from _ending(scenario)
     yield from _outputs(scenario)

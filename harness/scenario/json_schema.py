@@ -108,6 +108,8 @@ DESCRIPTIONS = {
         "file": "For replay: a JSONL file with a request on each line.",
         "command": "Your own client, as a list of words. No shell reads them.",
         "timeout": "For command: how long it may take.",
+        "before": "Steps on the idle server before this pattern, such as [sleep, wake_up].",
+        "during": "Steps while its requests are open, such as [pause, reload_weights, resume].",
     },
     "CaseLimits": {"memory_growth": _GROWTH},
     "Limits": {

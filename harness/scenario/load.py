@@ -17,6 +17,7 @@ from pydantic import (
 
 from harness.core.pooling import PATHS, SCORE
 from harness.core.text import did_you_mean, shorten
+from harness.scenario.steps import Step, WrittenStep, in_working_order
 from harness.scenario.values import (
     MOST_HOURS,
     MOST_PROMPT_TOKENS,
@@ -66,6 +67,7 @@ _NOT_FOR_POOLING = {
     "disconnect": "a pooling model has no stream to hang up on",
 }
 _PAIR_TOKENS = 4  # that a tokenizer puts around a query and a document
+STEP_KEYS = ("before", "during")
 REQUIRED_KEYS = ("rate", "duration", "file", "command")
 # The checks count on one answer of a known length.
 _OURS_TO_SET = {
@@ -76,6 +78,7 @@ _OURS_TO_SET = {
 _Count = Annotated[int, Field(strict=True, ge=1, le=_MOST_AT_ONCE)]
 _Text = Annotated[str, Field(min_length=1)]
 _Rate = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+_Steps = Annotated[list[WrittenStep], Field(max_length=1000), AfterValidator(in_working_order)]
 _Pattern = Literal[
     "burst", "concurrency", "poisson", "ramp", "soak", "waves", "one_rank", "sweep",
     "long_prompts", "shared_prefix", "disconnect", "replay", "command",
@@ -296,6 +299,8 @@ class Load(Section):
     command: Annotated[list[Text], BeforeValidator(words)] = []
     timeout: Duration = 3600.0
     figures: dict[Annotated[str, matching(FIGURE_NAME, "a name such as f1")], Bounds] = {}
+    before: _Steps = []
+    during: _Steps = []
 
     @model_validator(mode="before")
     @classmethod
@@ -309,7 +314,7 @@ class Load(Section):
         name = f"{self.pattern} with `api: {self.api}`" if self.is_pooling else self.pattern
         if self.is_pooling and (cause := _NOT_FOR_POOLING.get(self.pattern)):
             raise ValueError(f"{cause}; use another pattern than {self.pattern}")
-        for key in sorted(self.model_fields_set - {"pattern", "limits", *own}):
+        for key in sorted(self.model_fields_set - {"pattern", "limits", *STEP_KEYS, *own}):
             raise ValueError(f"{name} takes no `{key}`; its keys are {', '.join(own)}")
         for key in own:
             if key in REQUIRED_KEYS and not (key in self.model_fields_set and getattr(self, key)):
@@ -319,6 +324,11 @@ class Load(Section):
         if self.limits.needs_streams and not self.is_streamed:
             raise ValueError(
                 "only the harness's own streams show ttft and itl; remove those limits"
+            )
+        if self.during and not self.is_streamed:
+            raise ValueError(
+                "only the harness's own streams show what a step does to open requests; "
+                "use `before` in place of `during`"
             )
         if self.limits.needs_requests and self.command:
             raise ValueError("only the harness's own requests show e2e; remove that limit")
@@ -359,11 +369,16 @@ class Load(Section):
         unset = [key for key in ("mix", "seed") if getattr(self, key) in ([], None)]
         unset += [] if self.figures else ["figures"]
         own = [key for key in self.own_keys if key not in unset]
+        own += [key for key in STEP_KEYS if getattr(self, key)]
         return {key: keys[key] for key in ("pattern", *own, "limits")}
 
     def plain(self, **keys: int) -> "Load":
         """Returns a burst with these keys, as far as this load's model takes them."""
         return Load.model_validate(for_api(keys, self.api))
+
+    @property
+    def steps(self) -> list[Step]:
+        return [*self.before, *self.during]
 
     @property
     def is_pooling(self) -> bool:

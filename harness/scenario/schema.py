@@ -31,6 +31,7 @@ from harness.scenario.sections import (
     Requires,
     Shutdown,
 )
+from harness.scenario.steps import Step
 from harness.scenario.values import (
     Duration,
     Section,
@@ -176,6 +177,15 @@ class Scenario(Section):
     def pooling_api(self) -> str | None:
         """`embeddings` or `score`, if the load is for a pooling model."""
         return next((load.api for load in self.load if load.is_pooling), None)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for load in self.load for step in load.steps]
+
+    @property
+    def outputs_for_steps(self) -> Outputs:
+        """The prompts whose answers no step may change."""
+        return self.outputs or Outputs(tokens=8)
 
     @property
     def reference(self) -> str | None:

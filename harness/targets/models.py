@@ -27,6 +27,7 @@ from harness.core.target import Target
 from harness.scenario.cases import Case
 from harness.scenario.consistency import model_folder
 from harness.scenario.sections import Model, mounted_from, sources_by_place
+from harness.scenario.step_needs import adapters_of_steps
 from harness.targets.tiny_models import tiny_model
 
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -125,7 +126,7 @@ def with_companions(
     """Adds the adapters, draft model and tokenizer that `flags`, as vLLM gets them, name."""
     is_dummy = model.dummy_weights or flags.get("load-format") == "dummy"
     paths, mounts, in_image = {}, set(model.mounts), bool(target.image_id)
-    for companion in companions_in(flags):
+    for companion in (*companions_in(flags), *adapters_of_steps(case.scenario)):
         paths[companion.key], folders = locate(companion, case, token, is_dummy, in_image)
         mounts |= set(map(str, folders))
     is_checked = speculates(flags) and not is_dummy and case.scenario.entrypoint == "serve"

@@ -68,7 +68,7 @@ def _essence(problem: Problem) -> str:
     # CUDA reports an illegal access late, so its wording and its stack are those of a later call.
     if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
         return ""
-    if problem.kind is Kind.WRONG_OUTPUT:  # which answers go wrong varies
+    if problem.kind in (Kind.WRONG_OUTPUT, Kind.STEP_FAILED):  # where they show varies
         return problem.message.partition("; ")[0]
     if problem.kind is Kind.RESOURCE_LEAK and problem.check is Check.LOAD:  # so do place and rate
         return problem.message.partition("; ")[0]

@@ -22,6 +22,7 @@ from harness.analysis.checks import (
     shutdown,
     speed,
     startup,
+    steps,
     under_load,
 )
 from harness.analysis.checks.causes import independent_causes
@@ -62,6 +63,7 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     requests.counter_problems: BY_TIME,
     requests.server_error_problems: BY_TIME,
     requests.strict_problems: BY_TIME,
+    steps.step_problems: Check.LOAD,
     leaks.leak_problems: Check.LOAD,
     idle.idle_problems: Check.LOAD,
     speed.limit_problems: BY_TIME,
@@ -148,6 +150,8 @@ def _judge_launch(
     verdict.evidence_notes += [problem.message for problem in unproven if problem not in causes]
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
     verdict.load = list(speed.load_figures(run).values())
+    verdict.steps = steps.step_figures(run)
+    verdict.evidence_notes += steps.step_notes(run)
     verdict.under_load = under_load.under_load_figures(run)
     verdict.evidence_notes += under_load.under_load_notes(run)
     verdict.memory = leaks.memory_figures(run)
@@ -333,6 +337,7 @@ def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
         part=name,
         other_failures=part.other_failures + earlier,
         load=own.load,
+        steps=own.steps,
         memory=own.memory,
         outputs=own.outputs,
         under_load=own.under_load,
@@ -361,6 +366,7 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
     if left := [index for index in range(len(run.loads)) if index not in done]:
         which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
         yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
+    yield from steps.unchecked(run)
     yield from leaks.unchecked(run)
     if run.pooling_api:
         if keys.get("outputs") and not pooling.values_in(recording):

@@ -1,5 +1,6 @@
 """The check for leaks under load: memory, open files, threads and processes that keep growing."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,17 +10,20 @@ from typing import NamedTuple
 from harness.analysis.checks.growth import FEWEST_SAMPLES, WARM_UP, Growth, growth_of
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
+from harness.analysis.checks.taken_steps import taken_steps
 from harness.analysis.logs.roster import Process
 from harness.core.kinds import Kind
 from harness.core.recording.format import Event, EventKind, UsageFields
 from harness.core.text import megabytes, shorten
 from harness.core.verdict import MemoryFigures
 from harness.scenario.load import SHORTEST_FOR_GROWTH, CaseLimits
+from harness.scenario.steps import SLEEP
 
 _CLEAR_BYTES = 100e6  # of growth that gets a note where there is no limit
 _CLEAR_COUNT = 64  # more than a pool of threads or compilers has
 _COUNTS = {"files": "open files", "threads": "threads", "processes": "processes"}
 _POINTS = 41  # of a plot
+_LAG = 2.0  # seconds by which a sample of GPU memory can be old
 
 
 class _Span(NamedTuple):
@@ -161,7 +165,13 @@ def _holders(run: RecordedRun) -> list[_Holder]:
 
 
 def _samples(run: RecordedRun) -> list[Event[UsageFields]]:
-    return [e for e in run.recording.all(EventKind.USAGE) if run.ready <= e.time <= run.load_done]
+    # What a sleep gives back comes again, which is no growth.
+    sleeps = [one for one in taken_steps(run) if one.step.name == SLEEP]
+    gaps = [(one.began, one.back.answered + _LAG if one.back else math.inf) for one in sleeps]
+    samples = (
+        e for e in run.recording.all(EventKind.USAGE) if run.ready <= e.time <= run.load_done
+    )
+    return [e for e in samples if not any(start <= e.time <= end for start, end in gaps)]
 
 
 def _name(run: RecordedRun, process: Process) -> str:

@@ -8,6 +8,7 @@ from harness.analysis.checks.crashes import has_crashed
 from harness.analysis.checks.outputs import largest_difference
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
+from harness.analysis.checks.taken_steps import hang_in_steps, is_allowed_to_fail, taken_steps
 from harness.core.compat.markers import (
     ACCEPTED_TOKENS_METRIC,
     CORRUPTED_REQUESTS,
@@ -34,7 +35,7 @@ _LOG_TRAILS_BY = 1.0  # seconds
 
 def request_problems(run: RecordedRun) -> Iterator[Problem]:
     """Finds requests that failed, hung, or got another number of tokens than they asked for."""
-    crashed = has_crashed(run)
+    crashed, taken = has_crashed(run), taken_steps(run)
     for request in run.recording.all(EventKind.REQUEST):
         if request.fields["stage"] == "stress" and request.time >= run.signalled:
             # It may fail now, but must not pass for whole when it is not.
@@ -44,6 +45,8 @@ def request_problems(run: RecordedRun) -> Iterator[Problem]:
             if not is_open_failure and (flaw := _flaw(request.fields)):
                 yield Problem(Kind.REQUEST_FAILED, request.time, f"{flaw}, and no error")
         elif message := request_failure(request.fields):
+            if is_allowed_to_fail(request, taken, run.version):
+                continue
             # A dying server may also end its streams early.
             is_cut = crashed and bool(
                 request.fields["error"] or request.fields["finish_reason"] in BROKEN_OFF
@@ -60,6 +63,7 @@ def request_problems(run: RecordedRun) -> Iterator[Problem]:
                 message = (
                     f"the script printed nothing for {event.fields['seconds']:g} s (timeouts.stall)"
                 )
+            message = hang_in_steps(run, event.time, message)
             yield Problem(Kind.HANG, event.time, message, is_consequence=crashed)
     for stress in run.recording.all(EventKind.STRESS_DONE):
         if (still_open := stress.fields["unfinished"]) and not run.was_broken_before_stop:
@@ -134,6 +138,7 @@ def _shortfalls(
             f"only {len(requests)} of {done.fields['sent']} requests are on record",
         )
     was_cut = any(request.fields["hung_up"] or request.fields["error"] for request in requests)
+    was_cut |= any(step.aborts_requests for step in load.during)
     if load.pattern == "disconnect" and must_hang_up and not was_cut:
         yield Kind.REQUEST_FAILED, "every answer ended before its client could hang up"
 
@@ -243,7 +248,11 @@ def counter_problems(run: RecordedRun) -> Iterator[Problem]:
     for done in run.recording.all(EventKind.PATTERN_DONE):
         if not (errors := done.fields.get("errors")):
             continue
-        requests = run.requests_by_pattern[done.fields["pattern"]]
+        requests = run.requests_by_pattern[done.fields["pattern"]] + [
+            r
+            for r in run.recording.all(EventKind.REQUEST)  # that a pause may have rejected
+            if r.fields["stage"] == "step" and 0 <= done.time - r.time <= done.fields["seconds"]
+        ]
         seen = sum(
             bool(r.fields["error"] or r.fields["finish_reason"] == "error") for r in requests
         )

@@ -33,6 +33,7 @@ from harness.core.verdict import (
     Outcome,
     OutputFigures,
     StackGroup,
+    StepFigures,
     UnderLoadFigures,
     Verdict,
 )
@@ -90,6 +91,7 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield row("finding", f"{finding.name}: {finding.reason}")
     yield from notes(verdict)
     yield from (row("load", _figures(figures)) for figures in verdict.load)
+    yield from (row("step", _step(figures)) for figures in verdict.steps)
     if verdict.memory:
         yield row("memory", _memory(verdict.memory))
     if (outputs := verdict.outputs) and outputs.inputs:
@@ -124,6 +126,17 @@ def _details(attempt: Attempt) -> Iterator[str]:
         yield from (row("next", step) for step in verdict.next_steps)
     if attempt.folder and target:
         yield from _logs(attempt.folder / (verdict.part or ""), cause)
+
+
+def _step(figures: StepFigures) -> str:
+    text = f"{figures.step} took {figures.seconds:.2f} s {figures.when} load {figures.pattern + 1}"
+    if figures.open_requests:
+        text += f", with {counted(figures.open_requests, 'request')} open"
+    if figures.aborted:
+        text += f", of which it ended {figures.aborted}"
+    if figures.freed is not None:
+        text += f", and freed at least {megabytes(figures.freed)} on each GPU"
+    return text
 
 
 def _probes(figures: UnderLoadFigures) -> str:

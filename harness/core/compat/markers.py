@@ -22,6 +22,15 @@ GRAPH_MODE_CHANGED = re.compile(r"; setting cudagraph_mode=(NONE|PIECEWISE|FULL\
 GRAPHS_CAPTURED = re.compile(r"Graph capturing finished in ")
 GRAPH_KIND = re.compile(r"Capturing CUDA graphs \((?:[\w -]+, )?(PIECEWISE|FULL)\)")
 ENGINE_UP = re.compile(r"init engine \(profile, create kv cache|# GPU blocks: ")
+WEIGHTS_RELOADED = re.compile(r"Reloading and processing weights took ")
+# What a rank gives back when it sleeps. Of the KV cache's lines, the first that a log has counts.
+WEIGHTS_GIB = re.compile(r"Model loading took (\d+(?:\.\d+)?) GiB")
+KV_CACHE_GIB = (
+    re.compile(r"Extended KV cache to \d+ blocks \((\d+(?:\.\d+)?) GiB"),
+    re.compile(r"reserved (\d+(?:\.\d+)?) GiB memory for KV Cache"),
+    re.compile(r"Available KV cache memory: (\d+(?:\.\d+)?) GiB"),
+)
+REJECTED_WHILE_PAUSED = re.compile(r"Generation is paused\. Please retry")  # in an answer
 
 RANK_ANNOUNCEMENTS = (
     re.compile(r"(?:Adjusting )?world_size=(?P<size>[1-9]\d{0,4}) rank=(?P<rank>\d{1,5}) "),

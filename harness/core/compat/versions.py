@@ -36,9 +36,14 @@ class Feature(Enum):
     NODE_RANKS = "0.11.1", "--nnodes"
     DP_RANK_HEADER = "0.11.1", "X-data-parallel-rank"
     CPU_NOBIND = "0.11.1", "VLLM_CPU_OMP_THREADS_BIND=nobind"
+    RESET_WHILE_RUNNING = "0.12.0", "resetting the prefix cache under load"
     SEPARATE_DENSE_ENGINES = "0.14.0", "DP engines of a dense model that know of no other"
+    RELOAD_WEIGHTS = "0.16.0", "`reload_weights` from a checkpoint"
+    ENGINE_PAUSE = "0.17.0", "a scheduler that /pause and /sleep stop"
     SHUTDOWN_TIMEOUT = "0.18.0", "--shutdown-timeout"
     WORKER_GRACE = "0.24.0", "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
+    WEIGHT_CHECKER = "0.32.0", "/weight_checker"
+    PAUSE_REJECTS = "0.33.0", "a pause that rejects new requests"
 
     @property
     def since(self) -> str:

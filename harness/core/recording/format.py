@@ -413,6 +413,7 @@ class AnswerFields(TypedDict):
     prompt_ids: NotRequired[int]  # how many were sent, if the server has to use just those
     room: NotRequired[int]  # the most tokens that the server's limits allow a short answer
     negative_ids: NotRequired[int]  # how many of its token ids were negative
+    cached_tokens: NotRequired[int]  # of its prompt, if the server tells and there were any
     pooled: NotRequired[PooledFields]  # from a pooling model, which is asked for no tokens
 
 
@@ -421,6 +422,13 @@ RequestStage = Literal[
     "idle", "probe", "rerun",  # a probe before the load, one within it, and the load around those
     "gauges",  # makes an engine step, which sets them
     "pooled",  # for the `outputs` of a pooling model
+    "step",  # shows what a step of the load has done
+]  # fmt: skip
+StepPurpose = Literal[
+    "baseline", "outputs",  # a probe before any step, and the same once the server is back
+    "cached", "cleared",  # one prompt, before and after a step that clears the prefix cache
+    "held",  # sent while the server is paused or asleep
+    "adapter",  # a probe for an adapter that a step has loaded
 ]  # fmt: skip
 
 
@@ -440,6 +448,8 @@ class RequestLabels(TypedDict, total=False):
     is_cached: bool  # for probes, whether the prefix cache has seen the prompt
     marker: str  # for long probes, the number that the prompt asks to recall
     in_flight: int  # for probes beside a command, the requests that vLLM was running
+    purpose: StepPurpose  # for steps, what it is to show
+    steps: int  # for steps, how many the server had taken when it was sent
 
 
 class RequestFields(RequestLabels, AnswerFields):
@@ -472,6 +482,35 @@ class PatternDoneFields(PatternCounts):
 
     pattern: int  # its place in the scenario's `load`
     seconds: float  # that it took
+
+
+class StepPlace(TypedDict):
+    """One step of a pattern's `before` or `during`."""
+
+    number: int  # its place among all steps that the server has taken
+    step: str | dict[str, Any]  # as a scenario has it
+    pattern: int  # its pattern's place in the scenario's `load`
+    when: Literal["before", "during"]  # that pattern
+
+
+class StepEvidence(TypedDict, total=False):
+    """What shows whether a step took effect."""
+
+    error: str  # why it failed
+    states: list[bool]  # by API server, whether it then is paused, is asleep or lists the adapter
+    statuses: list[int]  # by API server, of a request for the adapter that was unloaded
+    gpus_before: dict[str, int]  # bytes in use before a sleep, by UUID
+    gpus_after: dict[str, int]  # and while it lasts
+    chunks_meanwhile: int  # that streams got in the pause or sleep which this step ends
+    preemptions: int  # so far, by vLLM's count, after a pause that waits
+    changed: int  # tensors whose checksum is another after reset_weights
+
+
+class StepFields(StepPlace, StepEvidence):
+    """A step that the server has answered."""
+
+    began: float  # the time at which it was asked for
+    seconds: float  # until the answer
 
 
 class ProbedFields(TypedDict):
@@ -750,6 +789,8 @@ class EventKind:
     PATTERN_DONE = TypedKind(
         "pattern-done", PatternDoneFields
     )  # one entry of the scenario's `load`
+    STEP_BEGAN = TypedKind("step-began", StepPlace)
+    STEP = TypedKind("step", StepFields)  # when it has ended
     PROBED = TypedKind("probed", ProbedFields)  # a pattern has been sent again, with probes
     POOLED_OUTPUTS = TypedKind("pooled-outputs", PooledOutputsFields)  # after each load
     ACCURACY = TypedKind("accuracy", AccuracyFields)  # lm-eval has ended

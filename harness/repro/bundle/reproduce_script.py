@@ -30,6 +30,7 @@ NOT_UP = "the server did not come up"
 has_shown = threading.Event()
 troubles: list[str] = []
 answers: list[Any] = []  # to probes
+has_chunk, is_paused = threading.Event(), threading.Event()
 
 
 def launch(node: dict[str, Any], values: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -92,8 +93,11 @@ def send(
             connection.request("POST", path, payload, headers(request.get("engine")))
             with connection.getresponse() as response:
                 for line in response:
+                    if b"Generation is paused" in line and request.get("may_be_rejected"):
+                        return
                     if response.status != 200 or line.startswith(b'data: {"error"'):
                         raise OSError(f"HTTP {response.status}: {line[:300]!r}")
+                    has_chunk.set()
                     chunks += line.startswith(b"data:")
                     if chunks == request.get("hang_up_after") or line.startswith(b"data: [DONE]"):
                         answers.extend([answer_to(request, events)] if "probe" in request else [])
@@ -127,7 +131,7 @@ def check_probes() -> None:
 
     compared = ProbeComparison(answers, CASE["tolerance"])
     for probe in compared.repeated[:5]:
-        print(f"An answer under load is not the idle server's: {probe.how}")
+        print(f"An answer is not the idle server's: {probe.how}")
     if compared.repeated or any(map(has_nan, answers)):
         has_shown.set()
     elif not any(found.is_telling for found in compared.matches):
@@ -145,6 +149,10 @@ def send_batch(port: int, batch: dict[str, Any]) -> None:
             go.set()
         time.sleep(max(0, wait))
         slots.acquire()
+        if is_paused.is_set():  # as the harness does, it sends a paused server nothing more
+            go.set()
+        while is_paused.is_set() and not (troubles or has_shown.wait(0.01)):
+            pass
         if troubles or has_shown.is_set():
             break
         threads.append(threading.Thread(target=send, args=(port, request, slots, go), daemon=True))
@@ -152,6 +160,59 @@ def send_batch(port: int, batch: dict[str, Any]) -> None:
     go.set()
     while any(thread.is_alive() for thread in threads) and not has_shown.wait(0.01):
         pass
+
+
+def take_steps(port: int, steps: list[dict[str, Any]], is_sent: threading.Event) -> None:
+    """Until the load `is_sent`, each step waits for a token, so that it meets open requests."""
+    held: list[threading.Thread] = []
+    for step in steps:
+        has_chunk.clear()
+        while not (is_paused.is_set() or is_sent.is_set() or has_chunk.wait(0.01)):
+            pass
+        if troubles or has_shown.is_set():
+            return
+        if not step["serves"]:
+            is_paused.set()
+        try:
+            with contextlib.closing(connect(port)) as connection:
+                connection.request("POST", step["path"], json.dumps(step["body"] or {}), headers())
+                if (response := connection.getresponse()).status != 200:
+                    raise OSError(f"HTTP {response.status}: {response.read(300)!r}")
+        except (OSError, http.client.HTTPException) as error:
+            troubles.append(f"the step {step['path']} failed: {error}")
+            return
+        for request in step["held"]:
+            go = threading.Event()
+            go.set()
+            own = (port, {**request, "may_be_rejected": True}, threading.Semaphore(), go)
+            held.append(threading.Thread(target=send, args=own, daemon=True))
+            held[-1].start()
+        time.sleep(0.5 if step["held"] else 0)
+        if step["serves"]:
+            is_paused.clear()
+            while held:
+                held.pop().join()
+
+
+def send_all(port: int, batches: list[dict[str, Any]]) -> None:
+    stepping, is_sent = None, threading.Event()
+    for batch in batches:
+        if "steps" not in batch:
+            for request in batch["requests"]:
+                request["may_be_rejected"] = stepping is not None
+            send_batch(port, batch)
+            continue
+        is_sent.set()
+        if stepping:
+            stepping.join()
+            stepping = None
+        if batch["during"]:
+            is_sent.clear()
+            own = (port, batch["steps"], is_sent)
+            stepping = threading.Thread(target=take_steps, args=own, daemon=True)
+            stepping.start()
+        else:
+            take_steps(port, batch["steps"], is_sent)
 
 
 def wait_for_end(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
@@ -166,8 +227,7 @@ def wait_for_end(processes: list[subprocess.Popen[bytes]], seconds: float) -> No
 
 def serve(port: int, processes: list[subprocess.Popen[bytes]]) -> None:
     wait_until_up(port, processes)
-    for batch in json.loads((HERE / "requests.json").read_text()):
-        send_batch(port, batch)
+    send_all(port, json.loads((HERE / "requests.json").read_text()))
     if CASE["tolerance"] and not troubles:
         check_probes()
     if not (troubles or has_shown.is_set()):

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
+from harness.analysis.checks.steps import CHANGED_OUTPUTS
 from harness.analysis.checks.under_load import pattern_with_wrong_outputs
 from harness.analysis.reports.failures import summary
 from harness.backends.agent.supervisor.loopback import LOOPBACK
@@ -19,7 +21,7 @@ from harness.core.compat.flags import render_flags
 from harness.core.compat.versions import Feature, has
 from harness.core.kinds import Kind
 from harness.core.pooling import PATHS
-from harness.core.recording.format import EventKind, NodeFields
+from harness.core.recording.format import EventKind, NodeFields, RequestLabels
 from harness.core.recording.reader import Recording
 from harness.core.recording.redaction import PLACEHOLDER
 from harness.core.recording.secrets import MASK
@@ -27,9 +29,11 @@ from harness.core.verdict import Check, Failure, Status
 from harness.repro.replay.source import Replay
 from harness.run import commands, offline_job
 from harness.run.load import patterns
+from harness.run.load.control import call_for
 from harness.run.load.probes import Probe, Probes
 from harness.run.requirements import can_pin_engine
 from harness.scenario.requests import Batch, Request
+from harness.scenario.steps import ServerState, Step
 from harness.targets.models import context_for
 from harness.targets.tiny_models import tiny_files
 
@@ -43,6 +47,14 @@ _SPARE_ROUNDS = 6
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+|\[masked\]")
 
 
+class _Steps(NamedTuple):
+    """Steps among the batches. The script takes them once any earlier ones are over."""
+
+    steps: list[Step]
+    held: list[Request]  # sent while the server is paused or asleep
+    is_during: bool = False  # the batches that follow
+
+
 @dataclass(frozen=True)
 class Standalone:
     """Turns a recording into the inputs of a bundle's reproduce.py, which needs only vLLM."""
@@ -54,8 +66,9 @@ class Standalone:
     def case(self) -> dict[str, Any]:
         """Returns the value of `CASE` in the script."""
         scenario = self.replay.case.scenario
-        timeouts, cause, outputs = scenario.timeouts, self.replay.root_cause, scenario.outputs
+        timeouts, cause = scenario.timeouts, self.replay.root_cause
         waits = [event.fields["seconds"] for event in self.recording.all(EventKind.PATTERN_DONE)]
+        waits += [event.fields["seconds"] for event in self.recording.all(EventKind.STEP)]
         return {
             "reported": cause and summary(cause),
             "error": [],
@@ -63,7 +76,7 @@ class Standalone:
             "model": self._model(),
             "nodes": [self._node(node) for node in self.replay.manifest["nodes"]],
             "api_key": _ANY_KEY,
-            "tolerance": outputs.tolerance if outputs and self._is_wrong_under_load else None,
+            "tolerance": scenario.outputs_for_steps.tolerance if self._compares_probes else None,
             "stop": self._stop() if scenario.entrypoint == "serve" else None,
             "timeouts": {
                 "startup": timeouts.startup,
@@ -83,12 +96,15 @@ class Standalone:
             model, flags = self._model(), self._flags(node["flags"])
             files["job.json"] = offline_job.job_of(case, model, flags, "", node["envs"])
         elif scenario.entrypoint == "serve":
-            files["requests.json"] = [*map(self._batch, self._batches())]
+            files["requests.json"] = [
+                self._steps(one) if isinstance(one, _Steps) else self._batch(one)
+                for one in self._batches()
+            ]
         return files
 
     def programs(self) -> dict[str, str]:
         """Returns the Python files that the script starts, by name."""
-        if self._is_wrong_under_load:
+        if self._compares_probes:
             files = (Path(inspect.getfile(module)) for module in (logprobs, probe_comparison))
             return {file.name: _without_package(file.read_text()) for file in files}
         is_offline = self.replay.case.scenario.entrypoint == "offline"
@@ -102,7 +118,8 @@ class Standalone:
             "kill or freeze a rank": scenario.fault,
             "stop the server under load or during startup": scenario.shutdown.when != "idle",
             "start the server a second time": scenario.shutdown.restart,
-            "check outputs": not self._is_wrong_under_load
+            "check that each step took effect": scenario.steps,
+            "check outputs": not self._compares_probes
             and (scenario.outputs or any(load.mix for load in scenario.load)),
             "check speed": any(
                 load.limits.needs_requests or load.limits.throughput for load in scenario.load
@@ -117,6 +134,15 @@ class Standalone:
             is Status.FAILED,
         }
         yield from filter(left_out.get, left_out)
+
+    @property
+    def _compares_probes(self) -> bool:
+        return self._is_wrong_under_load or self._is_wrong_after_steps
+
+    @property
+    def _is_wrong_after_steps(self) -> bool:
+        cause = self.replay.root_cause
+        return bool(cause and cause.kind is Kind.WRONG_OUTPUT and CHANGED_OUTPUTS in cause.message)
 
     @cached_property
     def _is_wrong_under_load(self) -> bool:
@@ -179,7 +205,7 @@ class Standalone:
             "to": asked.to,
         }
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Batch | _Steps]:
         """Generates the recorded run's requests again."""
         case, version = self.replay.case, self.replay.manifest["target"]["version"]
         scenario, answered = case.scenario, self.recording.all(EventKind.REQUEST)
@@ -189,7 +215,9 @@ class Standalone:
         asked = scenario.flags.get("max-model-len")
         context = asked if type(asked) is int else context_for(case)
         probes = None
-        if scenario.outputs and any(event.fields["stage"] == "idle" for event in answered):
+        if self._is_wrong_after_steps:
+            yield from self._probes_alone(pins, context, {"stage": "idle", "round": 0})
+        elif scenario.outputs and any(event.fields["stage"] == "idle" for event in answered):
             probes = Probes(scenario.outputs, pins, context, has(version, Feature.CACHE_SALT))
             yield from (batch for pin in dict.fromkeys(pins) for batch in probes.when_idle(pin))
         sent = Counter((event.fields["stage"], event.fields.get("pattern")) for event in answered)
@@ -203,13 +231,49 @@ class Standalone:
         for index, load in enumerate(scenario.load):
             own = patterns.context_of(case, index, can_pin, context)
             most = sent["load", index] + load.concurrency
+            held = [patterns.probe(scenario.load, pin) for pin in pins]
+            for steps in _until_served_again(load.before):
+                yield _Steps(steps, held)
+                yield from self._probes_after_steps(pins, context, index)
+            yield from [_Steps(load.during, held, is_during=True)] if load.during else []
             yield from _bounded(patterns.batches(load, own), most)
+            if load.during:
+                yield _Steps([], [])
+                yield from self._probes_after_steps(pins, context, index)
             if probes and not load.command:
                 numbers = range(rounds[index] + spare)
                 mixed = (probes.mixed_into(load, own, index, number) for number in numbers)
                 most = sent["rerun", index] + sent["probe", index] + load.concurrency
                 again += [_bounded(batches, most) for batches in mixed]
         yield from chain(*again)
+
+    def _probes_after_steps(
+        self, pins: list[int | None], context: int, pattern: int
+    ) -> Iterator[Batch]:
+        # The script counts a difference once it has repeated.
+        for number in range(2) if self._is_wrong_after_steps else ():
+            labels: RequestLabels = {"stage": "probe", "pattern": pattern, "round": number}
+            yield from self._probes_alone(pins, context, labels)
+
+    def _probes_alone(
+        self, pins: list[int | None], context: int, labels: RequestLabels
+    ) -> Iterator[Batch]:
+        probes = Probes(self.replay.case.scenario.outputs_for_steps, pins, context, can_salt=True)
+        salt = f"steps-{next(self._salts)}"
+        return (Batch(probes.alone(pin, salt, labels), concurrency=1) for pin in pins)
+
+    @cached_property
+    def _salts(self) -> Iterator[int]:
+        return count()
+
+    def _steps(self, own: _Steps) -> dict[str, Any]:
+        calls, state, held = [], ServerState(), self._batch(Batch(own.held))["requests"]
+        for step in own.steps:
+            path, params, body = call_for(step, {})
+            state = state.after(step)
+            call = {"path": f"{path}?{urlencode(params)}" if params else path, "body": body}
+            calls.append(call | {"held": held * step.stops_generation, "serves": state.is_serving})
+        return {"steps": calls, "during": own.is_during}
 
     def _batch(self, batch: Batch) -> dict[str, Any]:
         words = self.replay.manifest["nodes"][0]["command"]
@@ -229,6 +293,14 @@ class Standalone:
             return {"body": body} | {key: value for key, value in when.items() if value is not None}
 
         return {"concurrency": batch.concurrency, "requests": [*map(request, batch.requests)]}
+
+
+def _until_served_again(steps: list[Step]) -> Iterator[list[Step]]:
+    state, start = ServerState(), 0
+    for end, step in enumerate(steps, 1):
+        if (state := state.after(step)).is_serving:
+            yield steps[start:end]
+            start = end
 
 
 def _bounded(batches: Iterable[Batch], most: int) -> Iterator[Batch]:

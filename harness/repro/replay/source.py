@@ -249,6 +249,8 @@ def risks_of_case(case: Case) -> Iterator[str]:
         yield f"has lm-eval load {folder / scenario.accuracy.task}, which can run code"
     for load in scenario.load:
         images = (kind.image for kind in load.mix if isinstance(kind.image, str))
+        adapters = (step.companion.source for step in load.steps if step.companion)
+        yield from (f"has vLLM load the adapter {source}" for source in adapters)
         yield from (f"reads {folder / name}" for name in (load.file, *images) if name)
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,6 +25,20 @@ _QUICK = aiohttp.ClientTimeout(total=10)
 _CHUNKS_WITHOUT_A_TOKEN = 2  # an echo of the prompt, and text that was held back until the end
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
+
+
+class Reply(NamedTuple):
+    """One API server's answer to a call that controls it."""
+
+    status: int  # 0 if the connection broke
+    text: str
+
+    @property
+    def json(self) -> Any:
+        """None if it is not JSON."""
+        with suppress(ValueError):
+            return json.loads(self.text)
+        return None
 
 
 class Client:
@@ -92,6 +106,16 @@ class Client:
             return [s for family in text_string_to_metric_families(text) for s in family.samples]
         except (*_NETWORK_ERRORS, ValueError):
             return None
+
+    async def call(
+        self, method: str, path: str, *, params: dict[str, str] | None = None, json: Any = None
+    ) -> list[Reply]:
+        """Sends a call to every API server, and waits as long as it takes for their replies."""
+        try:
+            async with self._session.request(method, path, params=params, json=json) as response:
+                return [Reply(response.status, await response.text(errors="replace"))]
+        except _NETWORK_ERRORS as error:
+            return [Reply(0, f"the connection broke: {error or type(error).__name__}")]
 
     async def complete(self, request: Request, on_progress: Callable[[], None]) -> Response:
         """Sends one request. Whatever the server does wrong is in the response, not raised."""
@@ -229,6 +253,8 @@ def _absorb(chunk: Any, result: Response) -> bool:
         result.tokens = int(usage["completion_tokens"])
         if usage.get("prompt_tokens") is not None:
             result.prompt_tokens = int(usage["prompt_tokens"])
+        if cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens"):
+            result.cached_tokens = int(cached)
     if not chunk.get("choices"):
         return False
     choice, *others = chunk["choices"]

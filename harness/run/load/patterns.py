@@ -84,6 +84,12 @@ def predictable(engine: int | None) -> Request:
     return Request(_body(_REFRAIN, _REFRAIN_TOKENS), engine=engine)
 
 
+def cacheable(length: int) -> Request:
+    """Makes a request whose prompt no other request can have left in the prefix cache."""
+    prompt = random.Random(0).choices(_TOKEN_IDS, k=length)
+    return Request(_body(prompt, 1) | {"cache_salt": "steps"})
+
+
 def with_token_lists(request: Request) -> list[Request]:
     """Gives the request with its tokens listed: by their ids or, before 0.10.2, by logprobs."""
     logprobs = {"logprobs": True, "top_logprobs": 1} if "messages" in request.body else {}

@@ -60,6 +60,10 @@ class Probes:
             for number in range(2)
         ]
 
+    def alone(self, engine: int | None, salt: str, labels: RequestLabels) -> list[Probe]:
+        """Gives every prompt once, to be sent one by one."""
+        return [self._probe(prompt, engine, salt, labels) for prompt in range(len(self._prompts))]
+
     def next(self, engine: int | None, pattern: int, number: int) -> Probe:
         """Gives an engine's next probe, for the round `number` of a pattern."""
         turn, kind = divmod(count := self.sent[engine], KINDS)

@@ -66,11 +66,17 @@ def sequences(scenario: Scenario, can_pin: bool, count: int, seed: str) -> list[
 
     Each pattern has a seed of its own, so it sends the same prompts wherever it stands.
     """
-    sequence = st.lists(_patterns(scenario, can_pin), min_size=1, max_size=_LONGEST_SEQUENCE)
-    chance, sampling = random.Random(seed), scenario.load[0].sampling
+    sequence = st.lists(patterns(scenario, can_pin), min_size=1, max_size=_LONGEST_SEQUENCE)
+    chance = random.Random(seed)
     drawn = [*{repr(one): one for one in _drawn(sequence, _SPARES * count, seed)}.values()]
     chance.shuffle(drawn)  # hypothesis gives near twins in a row, and only the first may be sent
-    drawn = _novel_first(drawn)[:count]
+    return with_own_seeds(_novel_first(drawn)[:count], scenario, chance)
+
+
+def with_own_seeds(
+    drawn: list[RequestSequence], scenario: Scenario, chance: random.Random
+) -> list[RequestSequence]:
+    sampling = scenario.load[0].sampling
     own = {"sampling": sampling} if sampling else {}
     return [[load | own | {"seed": chance.getrandbits(32)} for load in one] for one in drawn]
 
@@ -87,14 +93,14 @@ def _novel_first(drawn: list[RequestSequence]) -> list[RequestSequence]:
 
 
 @st.composite
-def _patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
+def patterns(draw: st.DrawFn, scenario: Scenario, can_pin: bool) -> Keys:
     kinds = ["burst", "disconnect", "waves", "disconnect", "burst", "shared_prefix"]
     if api := scenario.pooling_api:
         kinds = [kind for kind in kinds if kind != "disconnect"]
     elif can_pin and scenario.parallel.dp > 1:
         kinds.append("one_rank")
     kind = draw(st.sampled_from(kinds))
-    context = _context(scenario)
+    context = context_of(scenario)
     answers: tuple[int, ...] = _ANSWERS_TO_HANG_UP_ON if kind == "disconnect" else _ANSWERS
     if context <= 2 * max(answers):
         kind, answers = "burst", (1,)
@@ -122,7 +128,7 @@ def _any_of(values: list[int]) -> st.SearchStrategy[int]:
     return st.sampled_from([values[::2], values[1::2]]).flatmap(_any_of)
 
 
-def _context(scenario: Scenario) -> int:
+def context_of(scenario: Scenario) -> int:
     own = max(load.tokens_per_request for load in scenario.load)
     sure = _SURE_ENCODER_CONTEXT if scenario.pooling_api else _SURE_CONTEXT
     context = _number(scenario, "max-model-len") or max(sure, own)
@@ -159,13 +165,10 @@ def _number(scenario: Scenario, flag: str) -> int:
     return value if type(value) is int and value > 0 else 0
 
 
-def _drawn(strategy: st.SearchStrategy[_T], count: int, seed: str) -> list[_T]:
-    """Draws examples without shrinking them, which would take a server for each try."""
+def generating(count: int) -> hypothesis.settings:
+    """Gives settings that shrink no example, which would take a server for each try."""
     set_hypothesis_home_dir(cache_folder() / "hypothesis")
-    found: list[_T] = []
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
+    return hypothesis.settings(
         max_examples=count,
         database=None,
         deadline=None,
@@ -173,6 +176,13 @@ def _drawn(strategy: st.SearchStrategy[_T], count: int, seed: str) -> list[_T]:
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
+
+
+def _drawn(strategy: st.SearchStrategy[_T], count: int, seed: str) -> list[_T]:
+    found: list[_T] = []
+
+    @hypothesis.seed(seed)
+    @generating(count)
     @hypothesis.given(strategy)
     def collect(example: _T) -> None:
         found.append(example)

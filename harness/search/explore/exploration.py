@@ -8,7 +8,10 @@ from itertools import accumulate, count
 from pathlib import Path
 
 from harness.analysis.checks import pooling
+from harness.analysis.checks.recorded_run import RecordedRun
+from harness.analysis.checks.steps import CHANGED_OUTPUTS, pattern_with_a_failed_step
 from harness.analysis.checks.under_load import pattern_with_wrong_outputs
+from harness.analysis.logs.rules import built_in_rules
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.failures import summary
 from harness.analysis.reports.terminal import headline
@@ -27,6 +30,7 @@ from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import TINY_MODELS
 from harness.scenario.settings import Settings
+from harness.scenario.steps import Step
 from harness.scenario.writing import (
     Keys,
     as_yaml,
@@ -38,12 +42,15 @@ from harness.scenario.writing import (
 )
 from harness.search.belief import TRIES
 from harness.search.explore.draws import RequestSequence, SetUp, sequences, set_ups
+from harness.search.explore.step_draws import possible_steps, sequences_with_steps
 from harness.search.runner import Budget, TrialRunner, must_run_here
+from harness.search.shrink.load_steps import step_groups, without_steps
 from harness.targets.models import attention_heads
 
 # In a set-up that the harness made up, these say that it does not fit, and not that vLLM is wrong.
 _MISFITS = (Kind.BAD_CONFIG, Kind.GPU_OOM, Kind.KV_CACHE_TOO_SMALL, Kind.HOST_OOM)
 _SERVERS_IN_A_BUDGET = 5
+_MOST_TRIES_WITHOUT_STEPS = 8  # for one failure; each is a launch
 
 
 @dataclass
@@ -92,7 +99,9 @@ class ExploredServer:
             pattern = next((bisect_right(self._ends, line.time) for line in lines), pattern)
         if self._recording.first(EventKind.LOAD_DONE):
             pattern = min(pattern, len(self._ends) - 1)
-        if failure.kind is Kind.WRONG_OUTPUT:
+        if (stepped := self._pattern_of_step(failure)) is not None:
+            pattern = stepped
+        elif failure.kind is Kind.WRONG_OUTPUT:
             probed = pattern_with_wrong_outputs(self._recording)
             probed = (
                 pooling.pattern_with_wrong_outputs(self._recording) if probed is None else probed
@@ -102,6 +111,11 @@ class ExploredServer:
             pattern = self._last_probed(pattern)
         end = self._sequence_of(pattern) + 1
         return [self.drawn[start:end] for start in sorted({end - 1, max(0, end - 2), 0})[::-1]]
+
+    def _pattern_of_step(self, failure: Failure) -> int | None:
+        if failure.kind is not Kind.STEP_FAILED and CHANGED_OUTPUTS not in failure.message:
+            return None
+        return pattern_with_a_failed_step(RecordedRun(self._recording, built_in_rules()))
 
     def _last_probed(self, otherwise: int) -> int:
         sent = (request.fields for request in reversed(self._recording.all(EventKind.REQUEST)))
@@ -166,13 +180,17 @@ class Exploration:
         self._budget = Budget(self._options.max_launches, self._options.seconds)
         waiting, errors_in_a_row = self._set_ups(prepared), 0
         own, can_pin = waiting[0], has(prepared.target.version, Feature.DP_RANK_HEADER)
+        steps = possible_steps(self._case.scenario, lambda load: self._can_take(own, load))
         for number in count():
             if not waiting or errors_in_a_row == TRIES:
                 return
             if number and not self._budget.allows_another(number, self._overhead + 1):
                 return
             set_up = waiting.pop(0)
-            launch = self._launch(set_up, can_pin, f"{self._options.seed}/{number}")
+            # Steps change the server's flags, and leave less time for requests.
+            has_steps = bool(self._case.scenario.steps) or number % 2 == 1
+            seed = f"{self._options.seed}/{number}"
+            launch = self._launch(set_up, can_pin, steps if has_steps else [], seed)
             verdict = launch.attempt.verdict
             errors_in_a_row = errors_in_a_row + 1 if verdict.outcome is Outcome.ERROR else 0
             if errors_in_a_row:
@@ -193,18 +211,26 @@ class Exploration:
             topology = set_up.topology
             if topology.world_size > most or (heads or topology.tp) % topology.tp:
                 return False
-            if not (one := valid_scenario(self._keys(set_up), self._case.file.parent)):
-                return False
-            try:
-                self._runner.prepare(replace(self._case, scenario=one))
-            except CannotRunHere:
-                return False
-            return True
+            return self._can_run(self._keys(set_up))
 
         drawn = set_ups(own, self._device == "cuda", model.has_experts, str(self._options.seed))
         if not (fitting := [*filter(fits, drawn)]):
             raise UsageError(f"no set-up around {self._case.id} has only {counted(most, 'rank')}")
         return fitting
+
+    def _can_run(self, keys: Keys) -> bool:
+        if not (one := valid_scenario(keys, self._case.file.parent)):
+            return False
+        try:
+            self._runner.prepare(replace(self._case, scenario=one))
+        except CannotRunHere:
+            return False
+        return True
+
+    def _can_take(self, set_up: SetUp, load: Keys) -> bool:
+        least = {"prompt_tokens": 1, "output_tokens": 1}
+        is_generating = not self._case.scenario.pooling_api
+        return is_generating and self._can_run(self._keys(set_up) | {"load": [load | least]})
 
     def _keys(self, set_up: SetUp) -> Keys:
         keys = with_topology(keys_of(self._case.scenario), set_up.topology)
@@ -226,13 +252,16 @@ class Exploration:
     def _has_time_for(self, seconds: float) -> bool:
         return self._overhead + seconds < self._budget.seconds_left
 
-    def _launch(self, set_up: SetUp, can_pin: bool, seed: str) -> ExploredServer:
+    def _launch(self, set_up: SetUp, can_pin: bool, steps: list[Step], seed: str) -> ExploredServer:
         keys, options = self._keys(set_up), self._options
-        drawn = sequences(Scenario.model_validate(keys), can_pin, options.sequences, seed)
+        scenario, most = Scenario.model_validate(keys), options.sequences
+        drawn = sequences_with_steps(scenario, steps, can_pin, most, seed) if steps else []
+        what = "requests and steps" if drawn else "requests"
+        drawn = drawn or sequences(scenario, can_pin, most, seed)
         left = self._budget.seconds_left - self._overhead
         # At least as long as a start takes, or most of the budget would go to starting.
         seconds = max(1.0, min(left, max(options.seconds / _SERVERS_IN_A_BUDGET, self._overhead)))
-        progress(f"Exploring {set_up}, with requests for up to {duration(seconds)}")
+        progress(f"Exploring {set_up}, with {what} for up to {duration(seconds)}")
         case = replace(self._case_with(keys, drawn), load_seconds=seconds)
         return ExploredServer(set_up, keys, drawn, self._runner.run(case))
 
@@ -282,18 +311,38 @@ class Exploration:
             progress(f"Replaying the last {counted(len(sent), 'sequence')} on a new server")
             attempt = self._runner.run(self._case_with(launch.keys, sent))
             verdict = attempt.verdict
-            if verdict.outcome is Outcome.ERROR:
+            if verdict.outcome is Outcome.ERROR and not verdict.is_unchecked:
                 self.explored.errors.append(f"{launch.set_up}: {headline(attempt)}")
                 return
             if found.signature in verdict.signatures:
                 found.replays, found.recording = True, attempt.folder
                 self._save(found, launch.keys, sent)
-            for other in () if verdict.expected else verdict.causes:
+                self._drop_steps(found, launch.keys, sent, attempt.seconds)
+            for other in () if verdict.expected or not verdict.has_run else verdict.causes:
                 if other.signature not in failures:
                     self._replay(ExploredServer(launch.set_up, launch.keys, sent, attempt), other)
             if found.replays:
                 return
         found.replays = False
+
+    def _drop_steps(
+        self, found: FoundFailure, keys: Keys, sent: list[RequestSequence], seconds: float
+    ) -> None:
+        """Saves the failure again without each of the steps that it does not need."""
+        loads, needed = [load for one in sent for load in one], 0
+        for _ in range(_MOST_TRIES_WITHOUT_STEPS):
+            groups = step_groups(loads)[needed:]
+            if not groups or seconds > self._budget.seconds_left:
+                return
+            fewer = without_steps(loads, groups[:1])
+            if valid_scenario(keys | {"load": fewer}, self._case.file.parent):
+                progress(f"Replaying without {groups[0].label}")
+                attempt = self._runner.run(self._case_with(keys, [fewer]))
+                if found.signature in attempt.verdict.signatures:
+                    loads, found.recording = fewer, attempt.folder
+                    self._save(found, keys, [fewer])
+                    continue
+            needed += 1
 
     def _save(self, found: FoundFailure, keys: Keys, sent: list[RequestSequence]) -> None:
         scenario = self._case_with(keys, sent).scenario

@@ -5,6 +5,7 @@ from dataclasses import replace
 from harness.scenario.cases import Case
 from harness.scenario.mix import controls_of
 from harness.scenario.schema import Scenario
+from harness.scenario.step_needs import adapters_of_steps, env_for_steps, flags_for_steps
 from harness.scenario.values import written_secrets
 from harness.scenario.writing import valid_scenario
 from harness.search.shrink.steps import Dimension, ShrinkStep, dimensions
@@ -52,5 +53,6 @@ class StepCases:
             # A tiny model is made with a context that fits the load.
             scenario.model.is_tiny and context_for(replace(self._whole, scenario=scenario)),
             controls_of(scenario.load),  # the judge numbers them over all loads
+            [of(scenario) for of in (flags_for_steps, env_for_steps, adapters_of_steps)],
             written_secrets(step.keys),  # the recording masks those of its first load
         ]

@@ -13,11 +13,12 @@ from harness.core.recording.secrets import Masker
 from harness.core.text import counted, duration
 from harness.scenario.accuracy import Accuracy
 from harness.scenario.document import KeyPath
-from harness.scenario.load import AROUND_CAPTURE_SIZES, KEYS_BY_PATTERN, Load, for_api
+from harness.scenario.load import AROUND_CAPTURE_SIZES, KEYS_BY_PATTERN, STEP_KEYS, Load, for_api
 from harness.scenario.schema import Parallel
 from harness.scenario.sections import TINY_MODELS
 from harness.scenario.values import written_secrets
 from harness.scenario.writing import Keys, with_key, with_stand_in, with_topology
+from harness.search.shrink.load_steps import StepGroup, step_groups, without_steps
 
 _LEAST_LOAD = {"requests": 1, "prompt_tokens": 1, "output_tokens": 1}
 _LAYERS = (1, 2, 4, 8, 16)
@@ -153,12 +154,18 @@ def _load(keys: Keys) -> Iterator[Dimension]:
     if len(loads) > 1:
         mask = Masker(written_secrets(keys)).value
         yield _list(keys, ("load",), lambda load: f"the load {json.dumps(mask(load))}")
+    yield RemovableItems("steps", step_groups(loads), partial(_without_steps, keys))
     for index, own in enumerate(loads):
         load, path = Load.model_validate(own), ("load", index)
         names = load.own_keys
         of = f" in load {index + 1}" if len(loads) > 1 else ""
+        if load.during:
+            moved = {"before": [*own.get("before", ()), *own["during"]]}
+            idle = with_key(keys, path, with_key(own | moved, ("during",), None))
+            yield OrderedSteps([ShrinkStep(f"with its steps before the requests{of}", idle)])
         if load.pattern != "burst":
-            plain = {key: value for key, value in own.items() if key in KEYS_BY_PATTERN["burst"]}
+            kept = (*KEYS_BY_PATTERN["burst"], *STEP_KEYS)
+            plain = {key: value for key, value in own.items() if key in kept}
             count = {"sweep": max(load.sizes), "soak": load.concurrency}.get(load.pattern)
             plain |= {"requests": count} if count else {}
             yield OrderedSteps(
@@ -179,6 +186,11 @@ def _load(keys: Keys) -> Iterator[Dimension]:
         for key in ("mix", "sampling", "api", "stream", "limits"):
             if not (key == "api" and load.is_pooling):
                 yield _switch(f"without `{key}`{of}", keys, (*path, key))
+
+
+def _without_steps(keys: Keys, groups: Sequence[StepGroup]) -> ShrinkStep:
+    gone = groups[0].label if len(groups) == 1 else f"{len(groups)} groups of steps"
+    return ShrinkStep(f"without {gone}", keys | {"load": without_steps(keys["load"], groups)})
 
 
 def _amounts(load: Load) -> Iterator[tuple[str, Sequence[int], Callable[[int], str]]]:
