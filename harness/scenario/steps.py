@@ -160,7 +160,8 @@ class ServerState:
             return "it needs a paused server that has its weights; put pause before it"
         if step.name == RELOAD_WEIGHTS and "weights" in self.asleep:
             return "the weights have no GPU memory; put `wake_up: weights` before it"
-        if later.is_serving and not later.has_weights:
+        # vLLM serves again once all is awake, so the KV cache has to wait for the reload.
+        if not later.has_weights and not (later.is_paused or "kv_cache" in later.asleep):
             first = "`wake_up: weights` and " * ("weights" in self.asleep)
             return f"the weights are discarded; put {first}reload_weights before it"
         if step.name == RESET_PREFIX_CACHE and not self.is_serving:
@@ -206,16 +207,13 @@ def belonging_together(steps: Sequence[Step]) -> list[list[int]]:
     latest: dict[str, list[int]] = {}  # by the name of the first step, or of the adapter
     state = ServerState()
     for place, step in enumerate(steps):
+        ends_deep_sleep = step.name == RELOAD_WEIGHTS and state.asleep and not state.has_weights
         if step.name == UNLOAD_ADAPTER:
             latest[f"adapter {step.adapter}"].append(place)
-        elif step.name in (RESUME, WAKE_UP) or (step.name == RELOAD_WEIGHTS and state.asleep):
+        elif step.name in (RESUME, WAKE_UP) or ends_deep_sleep:
             latest[SLEEP if state.asleep else PAUSE].append(place)
         else:
             groups.append([place])
             latest[f"adapter {step.adapter}" if step.adapter else step.name] = groups[-1]
         state = state.after(step)
-    # What happens within a pause goes with it, and can also go by itself.
-    return [
-        [*range(group[0], group[-1] + 1)] if steps[group[0]].name == PAUSE else group
-        for group in groups
-    ]
+    return sorted(groups, key=max)  # what happens within a pause may have to go before it can

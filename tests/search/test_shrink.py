@@ -101,6 +101,14 @@ def test_what_the_bug_needs_is_kept_exactly(shrunk):
     assert {"with 16 requests", "without --needless-b", "with TP 1"} <= {*found.changes}
 
 
+def test_steps_that_the_bug_does_not_need_are_dropped(shrunk):
+    during = ["reset_prefix_cache", {"pause": "keep"}, "reload_weights", "resume"]
+    load = [{"before": ["pause", "resume"]}, {"pattern": "waves", "during": during}]
+    found = shrunk(lambda s: "keep" in str(s.steps), model="org/big", load=load)
+    (left,) = found.smallest.load
+    assert ([*map(str, left.before)], left.during) == (["pause: keep", "resume"], [])
+
+
 def test_a_real_model_loses_its_weights_and_layers(shrunk):
     def shows(s):
         return s.model.name == "org/big" and (s.model.layers or 99) >= 3

@@ -57,8 +57,10 @@ def step_figures(run: RecordedRun) -> list[StepFigures]:
     return [checks.figures(one, one.end) for one in checks.taken if one.end]
 
 
-def pattern_with_a_failed_step(run: RecordedRun) -> int | None:
-    found = (one for one, problem in _StepChecks(run).problems() if not problem.is_unchecked)
+def pattern_with_failed_step(run: RecordedRun, message: str) -> int | None:
+    """Returns the pattern among whose steps the failure with this message first showed."""
+    problems, what = _StepChecks(run).problems(), message.partition("; ")[0]
+    found = (one for one, problem in problems if problem.message.startswith(what))
     return next((one.place["pattern"] for one in found if one), None)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.analysis.checks import pooling
 from harness.analysis.checks.recorded_run import RecordedRun
-from harness.analysis.checks.steps import CHANGED_OUTPUTS, pattern_with_a_failed_step
+from harness.analysis.checks.steps import pattern_with_failed_step
 from harness.analysis.checks.under_load import pattern_with_wrong_outputs
 from harness.analysis.logs.rules import built_in_rules
 from harness.analysis.reports.attempt import Attempt
@@ -113,9 +113,10 @@ class ExploredServer:
         return [self.drawn[start:end] for start in sorted({end - 1, max(0, end - 2), 0})[::-1]]
 
     def _pattern_of_step(self, failure: Failure) -> int | None:
-        if failure.kind is not Kind.STEP_FAILED and CHANGED_OUTPUTS not in failure.message:
+        if failure.kind not in (Kind.STEP_FAILED, Kind.WRONG_OUTPUT):
             return None
-        return pattern_with_a_failed_step(RecordedRun(self._recording, built_in_rules()))
+        run = RecordedRun(self._recording, built_in_rules())
+        return pattern_with_failed_step(run, failure.message)
 
     def _last_probed(self, otherwise: int) -> int:
         sent = (request.fields for request in reversed(self._recording.all(EventKind.REQUEST)))

@@ -79,7 +79,7 @@ def sequences_with_steps(
             drawn.extend([self.sequence] if self.sequence else [])
 
     settings = hypothesis.settings(draws.generating(2 * count + 20), stateful_step_count=_MOVES)
-    run_state_machine_as_test(hypothesis.seed(seed)(Server), settings=settings)  # type: ignore[no-untyped-call]
+    run_state_machine_as_test(hypothesis.seed(seed)(Server), settings=settings)
     chance, distinct = random.Random(seed), [*{repr(one): one for one in drawn}.values()]
     chance.shuffle(distinct)
     return draws.with_own_seeds(distinct[:count], scenario, chance)
