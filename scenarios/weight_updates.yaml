@@ -6,7 +6,7 @@ load:
   - {requests: 8, output_tokens: 128, during: [pause: keep, reload_weights, resume]}
   - {requests: 8, output_tokens: 128, during: [pause: abort, reload_weights, resume]}
   - {requests: 8, output_tokens: 128, during: [pause: wait, resume]}
-  - {pattern: shared_prefix, output_tokens: 128, during: [reset_prefix_cache]}
+  - {requests: 8, output_tokens: 128, during: [reset_prefix_cache]}
 matrix:
   parallel: [{tp: 2}, {dp: 2}]
 tags: [nightly]

@@ -34,7 +34,10 @@ environment_variables: dict = { {f"VLLM_{v}": 0 for v in VARIABLES} }
 """,
     "vllm/v1/engine/core.py": """
 wait(envs.VLLM_ENGINE_READY_TIMEOUT_S, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
+def sleep(self): self.pause_scheduler(error="Generation is paused. Please retry")
+logger.info("Reloading and processing weights took %.2f seconds")
 """,
+    "vllm/entrypoints/rl/api_router.py": 'post("/weight_checker", reset_running_requests)',
     "vllm/config/lora.py": """
 Kinds = Literal["auto", "half"]
 class Adapters:

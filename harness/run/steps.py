@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import statistics
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
@@ -76,6 +77,7 @@ class Stepper:
         self._held: list[asyncio.Task[RequestEvent | None]] = []
         self._hold, self._chunks_when_silent, self._startup_seconds = _SHORTEST_HOLD, 0, 0.0
         self._calling: tuple[Step, float] | None = None  # with the time at which it began
+        self._step_ended = 0.0
         self._has_chunk = asyncio.Event()
         # Like a trainer, the load sends nothing new to a server that is paused or asleep.
         self.is_serving = asyncio.Event()
@@ -89,10 +91,10 @@ class Stepper:
         """Whether this is a paused server's answer. The judge decides if it had to be."""
         return bool(self._taken and REJECTED_WHILE_PAUSED.search(error))
 
-    def waiting_since(self, last_progress: float) -> float | None:
-        """Gives the time from which a stall counts, if a step is under way."""
+    def waiting_since(self, last_progress: float, of_requests: float) -> float:
+        """Gives the time from which a stall counts. Requests may stand still until a step ends."""
         if not self._calling:
-            return None
+            return max(of_requests, min(self._step_ended, self._deployment.now()))
         step, began = self._calling
         if step.name in _MOVING_WEIGHTS:  # which may take as long as a start does
             return began + max(0, self._startup_seconds - self._scenario.timeouts.stall)
@@ -187,12 +189,13 @@ class Stepper:
             evidence |= await self._evidence(step, checksums)
         except _BadReply as error:
             evidence["error"] = shorten(str(error), 500)
-        self._calling = None
+        self._calling, self._step_ended = None, math.inf
         seconds = round(deployment.now() - began if seconds is None else seconds, 6)
         if step.stops_generation and "error" not in evidence:
             await self._hold_requests(send, step)
             if step.name == SLEEP:
                 evidence["gpus_after"] = await self._gpu_memory()
+        self._step_ended = deployment.now()
         deployment.record(
             EventKind.STEP, **place, began=round(began, 6), seconds=seconds, **evidence
         )
@@ -211,9 +214,8 @@ class Stepper:
         path, params, body = call_for(step, self._manifest["model"].get("companions", {}))
         if step.name == RESET_PREFIX_CACHE and may_hold_blocks(self._scenario.args):
             params = (params or {}) | {"reset_external": "true"}  # a connector's hits count too
-        for reply in _accepted(
-            path, await self._client.call("POST", path, params=params, json=body)
-        ):
+        replies = await self._client.call("POST", path, params=params, json=body)
+        for reply in _accepted(path, replies):
             if isinstance(reply.json, dict) and reply.json.get("success") is False:
                 raise _BadReply(f"{path} answered {reply.text}")
 

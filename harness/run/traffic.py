@@ -119,9 +119,8 @@ class Traffic:
 
     def waiting_since(self) -> float:
         """Gives the time from which a stall counts. With no request open, there is none."""
-        if (since := self.stepper.waiting_since(self._last_progress)) is not None:
-            return since
-        return self._last_progress if self.in_flight else self._deployment.now()
+        since = self._last_progress if self.in_flight else self._deployment.now()
+        return self.stepper.waiting_since(self._last_progress, since)
 
     def counter_deadline(self) -> float:
         """Gives the time until which to wait for the metrics, which trail the tokens."""

@@ -86,7 +86,7 @@ class _StepChecks:
         for request in run.recording.all(EventKind.REQUEST) if self.taken else ():
             if request.fields["stage"] == "step":
                 self._sent[request.fields["purpose"], request.fields["steps"]].append(request)
-        self._baseline = {_key(answer): answer for answer in self._sent["baseline", 0]}
+        self._baseline = {_key(a): a for a in self._sent["baseline", 0] if not a.fields["error"]}
 
     def problems(self) -> Iterator[tuple[TakenStep | None, Problem]]:
         run, has_differed = self._run, False
@@ -122,7 +122,7 @@ class _StepChecks:
 
     def has_outputs(self, one: TakenStep) -> bool:
         answers = self._after(one, "outputs")
-        return bool(answers) and len(answers) == len(self._baseline)
+        return bool(answers) and len(answers) >= len(self._baseline)
 
     @cached_property
     def why_outputs_say_little(self) -> str | None:
