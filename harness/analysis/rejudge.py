@@ -5,8 +5,8 @@ from pathlib import Path
 from harness.analysis.checks.judge import judge
 from harness.analysis.log_files.lines import Splitter
 from harness.analysis.logs.detector import Detector
-from harness.analysis.logs.roster import Roster
 from harness.analysis.logs.rules import RuleBook
+from harness.analysis.logs.servers import detector_for, servers_in
 from harness.analysis.masking import without_secrets
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.terminal import describe
@@ -39,7 +39,9 @@ def judge_again(
             "its combined.log can still be diagnosed"
         ) from error
     if split:
-        _split(recording, Detector(Roster(attempt.topology), rules), split)
+        _split(
+            recording, detector_for(attempt.topology, servers_in(attempt.manifest), rules), split
+        )
     return verdict, report
 
 

@@ -86,7 +86,7 @@ class Backend(ABC):
         """Returns an allocation like that of `reserve`, and any command that would ask for it."""
         count = gpu_count(case.scenario, self.settings.share_gpu) if self.device == "cuda" else 0
         gpus = [Gpu(n, f"gpu-{n}", "not chosen yet", 0, "", "") for n in range(count)]
-        cores = list(range(case.scenario.parallel.topology.world_size))
+        cores = list(range(case.scenario.ranks))
         ports = [20000, 20001, 20002]
         return Allocation(self.device, gpus, cores, ports, "", self.settings.share_gpu), None
 
@@ -146,7 +146,7 @@ class Quarantine:
 
 
 def gpu_count(scenario: Scenario, share_gpu: bool) -> int:
-    return 1 if share_gpu else scenario.requires.gpus or scenario.parallel.topology.world_size
+    return 1 if share_gpu else scenario.requires.gpus or scenario.ranks
 
 
 def fitting_gpus(
@@ -162,7 +162,7 @@ def fitting_gpus(
         )
     fitting, demands = list(visible), []
     if (memory := requires.gpu_memory) and not (settings.tiny and scenario.stand_in):
-        needed = memory * (scenario.parallel.topology.world_size if settings.share_gpu else 1)
+        needed = memory * (scenario.ranks if settings.share_gpu else 1)
         fitting = [gpu for gpu in fitting if gpu.memory_bytes >= needed * _NOMINAL_SHARE]
         demands.append(f"{needed / 1e9:.0f} GB")
     if lowest := requires.compute_capability:

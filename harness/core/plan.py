@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from harness.core.gpus import Gpu
 from harness.core.recording.format import OfflineNodeFields
+from harness.core.topology import Server
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Allocation:
     hosts: tuple[Host, ...] = ()  # the head first; none where the case runs on this host
     job: str | None = None
     missing_tools: tuple[str, ...] = ()  # the compilers that any of `hosts` lacks
+    other_ranks: int = 0  # of the case's other servers, where all share one GPU
 
     @property
     def is_simulated(self) -> bool:
@@ -82,6 +84,16 @@ class Readiness(Enum):
 
     HTTP = auto()  # `/v1/models` on its port lists the name of this launch
     OUTPUT = auto()  # a line that it prints says so
+    PORT = auto()  # it listens
+
+
+@dataclass(frozen=True)
+class ApiServer:
+    """A port at which a service takes requests, and the DP engines that they can reach."""
+
+    node: int  # among the service's own
+    port: int
+    engines: range
 
 
 @dataclass(frozen=True)
@@ -93,13 +105,23 @@ class Service:
     readiness: Readiness
     stop_signal: signal.Signals
     signals_group: bool  # else only each node's top process gets the signal
+    api_servers: tuple[ApiServer, ...] = ()  # several with external or hybrid load balancing
+    server: Server | None = None  # with roles
+    mode: str = "eager"  # with roles; the plan has that of the decoders
+    uses_nixl: bool = False
+    kv_lease: float | None = None  # seconds for which it keeps blocks that nobody fetches
+
+    @property
+    def starts_later(self) -> bool:
+        """A router needs its servers, and a restart its fault."""
+        return bool(self.server and (self.server.is_router or self.server.is_restarted))
 
 
 @dataclass(frozen=True)
 class Plan:
     """The services of one launch, and what a client has to know about them."""
 
-    services: list[Service]  # the load goes to the first
+    services: list[Service]
     mode: str
     served_name: str  # of this launch alone
     model_names: list[str]  # that clients ask for: the model's first, and then any others
@@ -116,6 +138,11 @@ class Plan:
     def nodes(self) -> list[NodePlan]:
         """The nodes of all services. A recording numbers them in this order."""
         return [node for service in self.services for node in service.nodes]
+
+    @property
+    def servers(self) -> list[Server]:
+        """The replicas and the router of a case with roles."""
+        return [service.server for service in self.services if service.server]
 
     @property
     def report_mark(self) -> str:

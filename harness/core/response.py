@@ -16,7 +16,7 @@ from harness.core.recording.format import (
 IMPOSSIBLE = -9999.0  # what vLLM's server makes of a log-probability of minus infinity
 _ON_REQUEST = (
     *("logprobs", "text", "tool_calls", "received", "stream_flaw"),
-    *("prompt_tokens", "prompt_ids", "room", "negative_ids", "pooled"),
+    *("prompt_tokens", "prompt_ids", "room", "negative_ids", "pooled", "servers"),
 )
 
 
@@ -44,6 +44,7 @@ class Response:
     room: int | None = None
     negative_ids: int | None = None
     pooled: PooledFields | None = None
+    servers: list[str] | None = None
     vectors: list[list[float]] | None = None  # too large to record
 
     @property
@@ -57,6 +58,14 @@ class Response:
     def work(self) -> int:
         """The tokens that count towards the throughput."""
         return (self.prompt_tokens or 0) if self.pooled else self.tokens or self.chunks
+
+    def delay(self, seconds: float) -> None:
+        """Adds the time of an earlier step of the same request."""
+        self.seconds = round(self.seconds + seconds, 6)
+        if self.first_token_seconds is not None:
+            self.first_token_seconds = round(self.first_token_seconds + seconds, 6)
+        if self.last_token_seconds is not None:
+            self.last_token_seconds = round(self.last_token_seconds + seconds, 6)
 
     def add_chunk(self, choice: Any) -> None:
         """Counts a chunk of a stream. A token may have no text, and a chunk several tokens."""

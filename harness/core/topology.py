@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+PREFILL, DECODE, ROUTER = "prefill", "decode", "router"
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -29,3 +31,28 @@ class Topology:
 
     def __str__(self) -> str:
         return f"dp={self.dp} tp={self.tp} pp={self.pp} ep={'on' if self.ep else 'off'}"
+
+
+@dataclass(frozen=True)
+class Server:
+    """One of a launch's several programs: a replica of a role, or the router."""
+
+    role: str
+    replica: int
+    nodes: range  # its places among all nodes of the launch
+    topology: Topology
+    is_restarted: bool = False  # it takes the place of one that a fault has ended
+
+    @property
+    def name(self) -> str:
+        """Such as decode1, with which the names of its logs begin."""
+        name = self.role if self.is_router else f"{self.role}{self.replica}"
+        return f"{name}-restarted" if self.is_restarted else name
+
+    @property
+    def is_decoder(self) -> bool:
+        return self.role == DECODE
+
+    @property
+    def is_router(self) -> bool:
+        return self.role == ROUTER

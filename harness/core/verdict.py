@@ -43,6 +43,8 @@ class Failure:
     """One error, however often and on however many ranks it showed."""
 
     kind: Kind
+    role: str | None = None  # prefill, decode or router, in a case that has them
+    replica: int | None = None  # of that role; each numbers its own ranks
     rank: int | None = None  # the first on which it showed
     position: str | None = None  # of that rank, such as "DP1 TP0"
     phase: Phase | None = None
@@ -132,7 +134,18 @@ class Ending:
     to: str  # "server", "group" or such as "rank 1"
     completed: int  # requests, after the signal
     failed: int
-    seconds: float | None  # until every process had gone
+    seconds: float | None  # until every process had gone; with roles, those of the victim
+    recovery_seconds: float | None = None  # from a role's fault until its restart served
+
+
+@dataclass
+class TransferFigures:
+    """Where one decoder's prompt tokens came from, by its own count."""
+
+    server: str  # such as decode0
+    transferred: int = 0
+    cached: int = 0  # in its own prefix cache
+    computed: int = 0
 
 
 @dataclass
@@ -269,6 +282,7 @@ class Verdict:
     outputs: OutputFigures | None = None
     under_load: UnderLoadFigures | None = None
     scores: list[Score] = field(default_factory=list)
+    transfers: list[TransferFigures] = field(default_factory=list)
     ending: Ending | None = None
     kernel: Kernel | None = None
     hang: Hang | None = None

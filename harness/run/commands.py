@@ -10,7 +10,6 @@ from harness.core.compat import flags as vllm_flags
 from harness.core.compat.versions import Feature, has
 from harness.core.plan import Allocation, NodePlan, report_mark
 from harness.core.target import Target
-from harness.core.topology import Topology
 from harness.run import layout, node_checks, offline_job
 from harness.run.load.command import filled_in
 from harness.scenario.cases import Case
@@ -38,15 +37,18 @@ def serving(
     nodes: list[NodePlan],
     command: list[str],
     flags: dict[str, Any],
-    topology: Topology,
+    scenario: Scenario,
     allocation: Allocation,
 ) -> list[NodePlan]:
-    """Gives each node its `vllm serve` command. Only the head has an API server."""
-    planned = []
+    """Gives each node its `vllm serve` command. One without an API server is headless."""
+    planned, count, parallel = [], len(nodes), scenario.parallel
+    ports = {one.node: one.port for one in layout.api_servers(scenario, count, allocation)}
     for index, node in enumerate(nodes):
-        own = flags | layout.node_flags(index, len(nodes), topology, allocation)
-        if index == 0:
-            own |= {"host": LOOPBACK, "port": allocation.ports[0]}
+        own = flags | layout.node_flags(
+            index, count, parallel.topology, allocation, parallel.load_balancing
+        )
+        if index in ports:
+            own |= {"host": LOOPBACK, "port": ports[index]}
         else:
             own.pop("api-server-count", None)
         planned.append(replace(node, command=[*command, *vllm_flags.render_flags(own)]))

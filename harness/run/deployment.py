@@ -7,6 +7,7 @@ import shlex
 import signal
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal, cast
 
 from harness.analysis.logs.detector import Detector
@@ -28,14 +29,17 @@ from harness.core.recording.format import (
     Event,
     EventKind,
     ExitFields,
+    FaultFields,
     Fields,
     Keywords,
     Line,
     PidFields,
+    SignalFields,
     TypedKind,
 )
 from harness.core.recording.writer import Block, Recorder
 from harness.core.text import shorten
+from harness.core.topology import DECODE, ROUTER
 from harness.core.waiting import Wait
 from harness.run.live_analysis import Analysis
 from harness.run.load.sender import cancel
@@ -45,34 +49,63 @@ _TOO_MANY_TO_SHOW = (EventKind.REQUEST, EventKind.USAGE)
 
 
 class RunningService:
-    """A service's nodes while they run, and the way to its port from this host."""
+    """A service's nodes while they run, and the way to its ports from this host."""
 
-    def __init__(self, plan: Service) -> None:
-        self.plan = plan
+    def __init__(self, plan: Service, first_node: int) -> None:
+        self.plan, self.first_node = plan, first_node
         self.nodes: list[Node] = []
-        self.local_port = plan.port  # at which this host reaches it
-        self.tunnel: Tunnel | None = None  # to a head on another host
+        # By port: the node that listens there, and where this host reaches it.
+        self.listeners = {plan.port: 0} | {one.port: one.node for one in plan.api_servers}
+        self.local_ports = {port: port for port in self.listeners}
+        self.tunnels: dict[int, Tunnel] = {}  # by node, where that is on another host
+        self.is_spawned = False
+        self.tops_gone = self.nodes_empty = 0
+
+    @property
+    def role(self) -> str | None:
+        return self.plan.server.role if self.plan.server else None
+
+    @property
+    def name(self) -> str:
+        return self.plan.server.name if self.plan.server else "vLLM"
+
+    @property
+    def local_port(self) -> int:
+        return self.local_ports[self.plan.port]
 
     @property
     def is_remote(self) -> bool:
         return bool(self.plan.nodes[0].needs.host)
 
-    async def open_tunnel(self) -> None:
-        self.tunnel = Tunnel(self.nodes[0], self.plan.port)
-        self.local_port = await self.tunnel.open()
+    @property
+    def is_running(self) -> bool:
+        return self.is_spawned and not self.has_lost_a_top()
 
-    async def is_listening(self) -> bool:
-        if not self.tunnel:
-            return loopback.is_listening(self.plan.port)
-        return bool((await self.nodes[0].ask("listening", port=self.plan.port))["is_listening"])
+    def has_lost_a_top(self) -> bool:
+        return self.tops_gone > 0
 
-    async def require_own_listener(self) -> None:
+    def is_empty(self) -> bool:
+        return not self.is_spawned or self.nodes_empty == len(self.nodes)
+
+    async def open_tunnels(self) -> None:
+        for port, node in self.listeners.items():
+            self.tunnels[node] = Tunnel(self.nodes[node], port)
+            self.local_ports[port] = await self.tunnels[node].open()
+
+    async def is_listening(self, port: int | None = None) -> bool:
+        port = port or self.plan.port
+        if not self.tunnels:
+            return loopback.is_listening(port)
+        answer = await self.nodes[self.listeners[port]].ask("listening", port=port)
+        return bool(answer["is_listening"])
+
+    async def require_own_listener(self, port: int) -> None:
         """Raises MachineError if another program listens on the port.
 
         A vLLM whose port is taken between its bind and its listen says nothing, and stays.
         """
-        if (await self.nodes[0].ask("taken", port=self.plan.port))["is_taken"]:
-            raise _port_is_taken(self.plan.port)
+        if (await self.nodes[self.listeners[port]].ask("taken", port=port))["is_taken"]:
+            raise _port_is_taken(port)
 
 
 class Deployment:
@@ -80,7 +113,8 @@ class Deployment:
 
     def __init__(self, plan: Plan, detector: Detector, runtime: Runtime, recorder: Recorder):
         self.plan = plan
-        self.services = [RunningService(service) for service in plan.services]
+        firsts = accumulate((len(service.nodes) for service in plan.services), initial=0)
+        self.services = list(map(RunningService, plan.services, firsts))
         self.crashed = asyncio.Event()
         self.emptied = asyncio.Event()  # every process of every node is gone
         self.broken = asyncio.Event()  # the machine has failed; `close` raises the cause
@@ -95,16 +129,17 @@ class Deployment:
         self.log_limit = math.inf
         self.pattern_began = self.started  # or the startup
         self.answered = 0  # of the load's requests
+        self.proxy_port: int | None = None  # where the harness itself does the routing
         self.is_lent = False  # to an external client
-        self._steps = RankSteps(detector.roster)
-        detector.on_step = self._steps.feed
+        self._steps = {own.roster: RankSteps(own.roster) for own in detector.detectors}
+        for own in detector.detectors:
+            own.on_step = self._steps[own.roster].feed
         self._logged = 0
         self._runtime = runtime
         self.recorder = recorder
         self._detector, self.rules = detector, detector.rules
         self._tops: set[tuple[int, int]] = set()
         self._nodes: list[Node] = []  # of all services, in the order of `plan.nodes`
-        self._empty_nodes: set[int] = set()
         self._faults: list[Exception] = []
 
     def record(
@@ -127,8 +162,14 @@ class Deployment:
 
     @property
     def frontend(self) -> RunningService:
-        """The service that the load goes to."""
-        return self.services[0]
+        """The service that answers the load: the router, or else the first that generates."""
+        in_order = (s for role in (ROUTER, DECODE, None) for s in self.services if s.role == role)
+        return next(in_order)
+
+    @property
+    def client_port(self) -> int:
+        """Where another program on this host sends its requests."""
+        return self.proxy_port or self.frontend.local_port
 
     @property
     def has_fatal_error(self) -> bool:
@@ -143,14 +184,22 @@ class Deployment:
         return [p for p in self.roster.processes if p.is_vital and not p.has_exited]
 
     def startup_steps(self) -> RankSteps:
-        """Gives each rank's step. A progress bar counts too, whose line ends only with its step."""
-        if self.analysis.lag:  # the lines before the bar come first
-            return self._steps
-        for writer, text in self.recorder.open_lines(_LONGEST_BAR).items():
+        """Gives each rank's step, in the first server that is not up.
+
+        A progress bar counts too, whose line ends only with its step.
+        """
+        # The lines before the bar come first.
+        bars = {} if self.analysis.lag else self.recorder.open_lines(_LONGEST_BAR)
+        for (node, pid), text in bars.items():
             parsed = parse_line(text.decode(errors="replace"))[-1]
             if step := step_in(parsed):
-                self._steps.feed(self.roster.get(*writer), step, parsed)
-        return self._steps
+                self._steps[self.roster.of_node(node)].feed(
+                    self.roster.get(node, pid), step, parsed
+                )
+        first = [
+            self._steps[self.roster.of_node(s.first_node)] for s in self.services if s.is_spawned
+        ]
+        return next((steps for steps in first if not steps.is_up), first[0])
 
     async def reach_nodes(self) -> None:
         """Starts every node's supervisor, which runs nothing until `spawn`."""
@@ -167,7 +216,7 @@ class Deployment:
         for service in self.services:
             if service.is_remote:
                 await self.inspect()  # the wait for the cluster is no part of vLLM's startup
-                await service.open_tunnel()
+                await service.open_tunnels()
 
     async def ends_within(self, seconds: float) -> bool:
         """Whether the last process exits, or the machine fails, within that time."""
@@ -178,8 +227,15 @@ class Deployment:
             await cancel(ends)
         return bool(done)
 
-    def spawn(self) -> None:
-        for running, node in zip(self._nodes, self.plan.nodes, strict=True):
+    def spawn(self, services: Iterable[RunningService] = ()) -> None:
+        """Starts these services, or by default all that wait for no other."""
+        for service in services or [one for one in self.services if not one.plan.starts_later]:
+            service.is_spawned = True
+            self._spawn(service)
+        self.emptied.clear()
+
+    def _spawn(self, service: RunningService) -> None:
+        for running, node in zip(service.nodes, service.plan.nodes, strict=True):
             words = [*map("=".join, node.env.items()), *node.command]
             debug(f"{node.needs.name} runs env {shlex.join(self.recorder.masker.value(words))}")
             running.request(
@@ -191,24 +247,37 @@ class Deployment:
                 private_files=node.private_files,
             )
 
-    async def ask_to_stop(self, when: str) -> None:
+    async def ask_to_stop(self, when: str, spared: RunningService | None = None) -> None:
         """Signals each node's top process, as systemd does, or its group, as Ctrl-C does."""
         # Whatever has died by now must be on record as having died before the signal.
         await self.inspect()
-        for service in self.services:
+        for service in (one for one in self.services if one.is_spawned and one is not spared):
             number, to_group = service.plan.stop_signal, service.plan.signals_group
             to: Literal["group", "server"] = "group" if to_group else "server"
-            self.record(EventKind.SIGNAL, signal=number.name, to=to, when=when)
+            fields = SignalFields(signal=number.name, to=to, when=when)
+            if service.role:
+                fields["server"] = service.name
+            self.record(EventKind.SIGNAL, **fields)
             for node in service.nodes:
                 node.request("signal", signal=number, to_group=to_group)
 
     async def inject(self, victim: Process, number: signal.Signals, rank: int) -> None:
         """Sends a fault's signal to the process of one rank."""
         await self.inspect()
-        self.record(
-            EventKind.FAULT, signal=number.name, rank=rank, node=victim.node, pid=victim.pid
-        )
+        fields = FaultFields(signal=number.name, rank=rank, node=victim.node, pid=victim.pid)
+        if server := self.roster.of_node(victim.node).server:
+            fields["server"] = server.name
+        self.record(EventKind.FAULT, **fields)
         self._nodes[victim.node].request("signal", signal=number, pid=victim.pid)
+
+    async def inject_into_all(self, service: RunningService, number: signal.Signals) -> None:
+        """Sends a fault's signal to every process of a service, as the loss of its pod would."""
+        await self.inspect()
+        node, name = service.first_node, service.name
+        top = next((pid for its_node, pid in self._tops if its_node == node), 0)
+        self.record(EventKind.FAULT, signal=number.name, rank=None, node=node, pid=top, server=name)
+        for running in service.nodes:
+            await running.ask("signal-all", signal=number)
 
     async def inspect(self) -> list[Message]:
         """Asks each node which processes, ports and files in /dev/shm it has now."""
@@ -232,9 +301,8 @@ class Deployment:
         try:
             self.record(EventKind.CLEAN_UP)
         finally:
-            for service in self.services:
-                if service.tunnel:
-                    service.tunnel.close()
+            for tunnel in (one for service in self.services for one in service.tunnels.values()):
+                tunnel.close()
             closing = (node.close() for node in self._nodes)
             with Wait("cleaning up"):
                 results = await asyncio.gather(*closing, return_exceptions=True)
@@ -248,15 +316,18 @@ class Deployment:
                 raise fault
         for service in self.services:
             if service.nodes and not service.is_remote:
-                self._require_free_ports(service.plan.port)
+                self._require_free_ports(service)
 
-    def _require_free_ports(self, first: int) -> None:
+    def _require_free_ports(self, service: RunningService) -> None:
         """Raises MachineError if anything still listens, now that our processes are gone.
 
         vLLM shares its port with any other program that asks to, and would not notice one.
         """
         could_not_bind = any(finding.kind is Kind.PORT_IN_USE for finding in self.findings)
-        for port in ports.block_from(first) if could_not_bind else [first]:
+        for port in [
+            *service.listeners,
+            *(ports.block_from(service.plan.port) if could_not_bind else ()),
+        ]:
             if loopback.is_listening(port):
                 raise _port_is_taken(port)
 
@@ -288,6 +359,7 @@ class Deployment:
                     self.crashed.set()  # the detector may be far behind
                 if who in self._tops:
                     self._tops.remove(who)
+                    service.tops_gone += 1
                     self.on_top_exit(exit["code"])
             case "spawned":
                 top = cast(PidFields, {"node": node, **message})
@@ -298,11 +370,11 @@ class Deployment:
             case "frozen":
                 self.record(EventKind.FROZEN, node=node, **message)
             case "empty":
-                self._empty_nodes.add(node)
-                if len(self._empty_nodes) == len(self.plan.nodes):
+                service.nodes_empty += 1
+                if all(one.is_empty() for one in self.services):
                     self.emptied.set()
-            case "tunnel" if service.tunnel:
-                service.tunnel.hear(message)
+            case "tunnel" if tunnel := service.tunnels.get(node - service.first_node):
+                tunnel.hear(message)
             case "failure":
                 raise MachineError(message["message"])
             case "lost":

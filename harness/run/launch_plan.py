@@ -10,6 +10,7 @@ from harness.run.environment import forwarded_variables
 from harness.run.evidence.instruments import instrumented
 from harness.run.placement import PreparedCase
 from harness.run.planner import make_plan
+from harness.run.roles import plan_roles
 from harness.scenario.settings import Settings
 
 
@@ -20,11 +21,15 @@ def plan_launch(
     case, target = prepared.case, prepared.target
     build = [target.packages, target.image_id, *(patch.digest for patch in target.patches)]
     compiled = cache.entry_path("compile", cache.digest(build))
+    scenario, gpus = case.scenario, allocation.gpus
     allocation = replace(
         allocation,
-        gpus=allocation.gpus[: gpu_count(case.scenario, settings.share_gpu)],
+        gpus=gpus if scenario.roles else gpus[: gpu_count(scenario, settings.share_gpu)],
         served_name=served_name,
         shared_compile_cache=str(compiled) if settings.share_compile_cache else None,
     )
-    plan = make_plan(case, target, prepared.model, allocation, forwarded_variables(os.environ))
-    return allocation, instrumented(plan, case.scenario.parallel.topology, settings.core_dumps)
+    planner = plan_roles if scenario.roles else make_plan
+    plan = planner(case, target, prepared.model, allocation, forwarded_variables(os.environ))
+    used = {uuid for node in plan.nodes for uuid in node.needs.gpu_uuids}
+    allocation = replace(allocation, gpus=[gpu for gpu in allocation.gpus if gpu.uuid in used])
+    return allocation, instrumented(plan, scenario.parallel.topology, settings.core_dumps)

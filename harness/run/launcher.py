@@ -8,13 +8,12 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from harness.analysis.logs.detector import Detector
-from harness.analysis.logs.roster import Roster
 from harness.analysis.logs.rules import RuleBook
+from harness.analysis.logs.servers import detector_for
 from harness.backends.backend import Reservation
 from harness.backends.base import Runtime
 from harness.backends.host.ports import outwait_closed_connections
@@ -34,9 +33,11 @@ from harness.run.launch_plan import plan_launch
 from harness.run.offline import OfflineStages, ScriptStages
 from harness.run.placement import PreparedCase
 from harness.run.preparer import Preparer
+from harness.run.role_stages import RoleStages
 from harness.run.serving import ServingStages
 from harness.run.stages import ExternalClient, Stages
 from harness.scenario.cases import Case
+from harness.scenario.ports import port_blocks
 from harness.scenario.settings import Settings
 
 _STAGES: dict[str, type[Stages]] = {
@@ -135,8 +136,10 @@ class Launcher:
         )
         recorder.write_manifest(described)
         progress(f"Starting {case.id} on vLLM {target.version}; logs: {recorder.folder}")
+        case = replace(case, scenario=case.scenario.for_clients)
         deployment = self._deployment(plan, case.scenario.parallel.topology, runtime, recorder)
-        stages = _STAGES[case.scenario.entrypoint](deployment, case, allocation.gpus)
+        stages_of = RoleStages if case.scenario.roles else _STAGES[case.scenario.entrypoint]
+        stages = stages_of(deployment, case, allocation.gpus)
         stages.dump_limit = self._settings.dump_limit - _dumped_earlier(recorder.folder)
         stages.external_client = client
         run_then_clean_up(stages.run, deployment.close)
@@ -167,13 +170,18 @@ class Launcher:
     def _deployment(
         self, plan: Plan, topology: Topology, runtime: Runtime, recorder: Recorder
     ) -> Deployment:
-        deployment = Deployment(plan, Detector(Roster(topology), self._rules), runtime, recorder)
+        detector = detector_for(topology, plan.servers, self._rules)
+        deployment = Deployment(plan, detector, runtime, recorder)
         deployment.log_limit = int(self._settings.log_limit)
         return deployment
 
     def _plan(self, prepared: PreparedCase, allocation: Allocation) -> tuple[Allocation, Plan]:
         if not allocation.hosts:
-            outwait_closed_connections(allocation.ports[0], reuses_address(prepared.target.version))
+            reuses, blocks = (
+                reuses_address(prepared.target.version),
+                port_blocks(prepared.case.scenario),
+            )
+            outwait_closed_connections(allocation.ports[0], reuses, blocks)
         # A name of its own, so that an earlier server on this port cannot answer for it.
         return plan_launch(prepared, allocation, f"harness-{secrets.token_hex(6)}", self._settings)
 

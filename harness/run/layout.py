@@ -5,9 +5,10 @@ from typing import Any
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.compat.versions import Feature, has
-from harness.core.plan import Allocation
+from harness.core.plan import Allocation, ApiServer
 from harness.core.target import Target
 from harness.core.topology import Topology
+from harness.scenario.ports import ports_of_servers
 from harness.scenario.schema import Scenario
 
 _SHARED_GPU_SHARE = 0.8
@@ -15,7 +16,11 @@ _SHARED_GPU_KV_BYTES = 1 << 30
 
 
 def node_count(scenario: Scenario, node_per_rank: bool) -> int:
-    return scenario.parallel.topology.world_size if node_per_rank else scenario.nodes
+    """With external load balancing, each DP engine is a `vllm serve` of its own."""
+    parallel = scenario.parallel
+    if node_per_rank:
+        return parallel.topology.world_size
+    return parallel.dp if parallel.load_balancing == "external" else scenario.nodes
 
 
 def engines_span_nodes(topology: Topology, count: int) -> bool:
@@ -30,7 +35,7 @@ def part_of(allocation: Allocation, index: int, count: int) -> Allocation:
         allocation = replace(allocation, gpus=allocation.gpus[index * each : (index + 1) * each])
     if not allocation.hosts:
         return allocation
-    host = allocation.hosts[0 if allocation.node_per_rank else index]
+    host = allocation.hosts[index // max(1, count // len(allocation.hosts))]
     return replace(allocation, hosts=(host,), cores=host.cores)
 
 
@@ -44,7 +49,7 @@ def common_settings(
     if allocation.device == "cpu" or not allocation.is_one_machine:
         return flags, {}
     if allocation.node_per_rank:
-        flags |= sharing_flags(target, topology)
+        flags |= sharing_flags(target, topology.world_size + allocation.other_ranks)
     # vLLM sees that the nodes are one machine, and would try what only works within a node.
     if topology.tp > 1 and engines_span_nodes(topology, count):
         flags["disable-custom-all-reduce"] = True
@@ -54,9 +59,9 @@ def common_settings(
     return flags, env | ({"NCCL_SOCKET_IFNAME": "lo"} if is_loopback else {})
 
 
-def sharing_flags(target: Target, topology: Topology) -> dict[str, Any]:
+def sharing_flags(target: Target, ranks: int) -> dict[str, Any]:
     """Gives the flags with which all ranks, each as its own node, fit on one GPU."""
-    share = round(_SHARED_GPU_SHARE / topology.world_size, 3)
+    share = round(_SHARED_GPU_SHARE / ranks, 3)
     flags: dict[str, Any] = {"gpu-memory-utilization": share}
     if has(target.version, Feature.KV_CACHE_BYTES):
         # Profiling would take the other ranks' allocations for its own.
@@ -79,15 +84,27 @@ def node_env(index: int, count: int, allocation: Allocation) -> dict[str, str]:
     return env
 
 
+def api_servers(scenario: Scenario, count: int, allocation: Allocation) -> tuple[ApiServer, ...]:
+    """Gives the head's API server or, unless vLLM balances all load itself, each node's."""
+    first, engines = allocation.ports[0], scenario.parallel.dp
+    if scenario.parallel.load_balancing == "internal":
+        return (ApiServer(0, first, range(engines)),)
+    each, further = engines // count, first + ports_of_servers(scenario)[0].api_servers
+    return tuple(
+        ApiServer(n, further + n if n else first, range(n * each, (n + 1) * each))
+        for n in range(count)
+    )
+
+
 def node_flags(
-    index: int, count: int, topology: Topology, allocation: Allocation
+    index: int, count: int, topology: Topology, allocation: Allocation, balancing: str = "internal"
 ) -> dict[str, Any]:
     """Gives the flags that tell one node its ranks and where the head is."""
     if count == 1:
         return {}
     _, handshake_port, master_port = allocation.ports
     head, engines = _head_address(allocation), max(1, topology.dp // count)
-    flags: dict[str, Any] = {"headless": True} if index > 0 else {}
+    flags: dict[str, Any] = {"headless": True} if index and balancing == "internal" else {}
     if topology.dp > 1:
         flags |= {
             "data-parallel-size-local": engines,
@@ -101,6 +118,10 @@ def node_flags(
             "master-addr": head,
             "master-port": master_port,
         }
+    elif balancing == "external":
+        flags["data-parallel-rank"] = index
+    elif balancing == "hybrid":
+        flags |= {"data-parallel-hybrid-lb": True, "data-parallel-start-rank": index * engines}
     elif index > 0:
         flags["data-parallel-start-rank"] = index * engines
     return flags
@@ -111,8 +132,11 @@ def stand_ins(scenario: Scenario, count: int, allocation: Allocation) -> list[st
     notes = []
     if allocation.is_simulated:
         notes.append("device: simulated GPUs, without the model's kernels, FlashInfer or real NCCL")
-    if allocation.node_per_rank and allocation.gpus and count > 1:
-        notes.append(f"device: one GPU shared by {count} ranks")
+    ranks = count + allocation.other_ranks
+    if allocation.node_per_rank and allocation.gpus and ranks > 1:
+        notes.append(f"device: one GPU shared by {ranks} ranks")
+    elif allocation.gpus and count > scenario.nodes and allocation.is_one_machine:
+        notes.append("nodes: one for each DP engine, between which NCCL goes through sockets")
     if scenario.nodes > 1 and allocation.is_one_machine:
         notes.append(f"nodes: {scenario.nodes} on one machine")
     return notes

@@ -9,13 +9,14 @@ from importlib import metadata
 from typing import cast
 
 from harness.core.compat.builds import compiler_notes, kernel_notes
-from harness.core.plan import Allocation, NodePlan, Plan
+from harness.core.plan import Allocation, NodePlan, Plan, Service
 from harness.core.recording.format import (
     GpuFields,
     MadeByFields,
     Manifest,
     ModelFields,
     NodeFields,
+    ServerFields,
     TargetFields,
     TopologyFields,
 )
@@ -35,7 +36,7 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
         "case": case.id,
         "file": str(case.file),
         "scenario": case.scenario.model_dump(mode="json"),
-        "topology": describe_topology(case.scenario.parallel.topology),
+        "topology": describe_topology(case.by_role[-1].scenario.parallel.topology),
         "seed": case.scenario.seed,
         "load_seconds": case.load_seconds or 0,
         "made_by": made_by(),
@@ -82,6 +83,8 @@ def describe_launch(
                 "cores": len(head.cores),
             },
         }
+    if plan.servers:
+        described = described | {"servers": list(map(_describe_server, plan.services))}
     return described | {
         "target": cast(
             TargetFields, {k: v for k, v in asdict(target).items() if k != "vocabulary"}
@@ -99,6 +102,22 @@ def describe_launch(
 
 def describe_topology(topology: Topology) -> TopologyFields:
     return {"dp": topology.dp, "tp": topology.tp, "pp": topology.pp, "ep": topology.ep}
+
+
+def _describe_server(service: Service) -> ServerFields:
+    server, uuids = service.server, (uuid for n in service.nodes for uuid in n.needs.gpu_uuids)
+    assert server
+    return {
+        "role": server.role,
+        "replica": server.replica,
+        "is_restarted": server.is_restarted,
+        "nodes": list(server.nodes),
+        "topology": describe_topology(server.topology),
+        "mode": service.mode,
+        "gpus": list(dict.fromkeys(uuids)),
+        "uses_nixl": service.uses_nixl,
+        "kv_lease": service.kv_lease,
+    }
 
 
 def _describe_node(node: NodePlan) -> NodeFields:

@@ -78,7 +78,7 @@ def shard_of(cases: Sequence[Case], shard: tuple[int, int] | None) -> list[Case]
         return list(cases)
 
     def cost(case: Case) -> float:
-        return guessed_seconds(case) * case.scenario.parallel.topology.world_size
+        return guessed_seconds(case) * case.scenario.ranks
 
     loads, own = [0.0] * shard[1], set()
     for case in sorted(cases, key=lambda case: (-cost(case), case.id)):

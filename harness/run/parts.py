@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from harness.core.compat.flags import MULTI_RANK_FLAGS, canonical_flag, sets_graph_mode
 from harness.core.recording.format import BLOCKING, REFERENCE, RESTART
+from harness.core.topology import DECODE
 from harness.run.evidence.instruments import DUMPS_ON
 from harness.scenario.cases import Case
 from harness.scenario.load import CaseLimits
-from harness.scenario.schema import Parallel
-from harness.scenario.sections import EAGER, ONE_RANK, Requires, Shutdown
+from harness.scenario.roles import is_transfer_flag
+from harness.scenario.schema import Parallel, Scenario
+from harness.scenario.sections import EAGER, ONE_RANK, ONE_SERVER, Requires, Shutdown
 
 
 class ExtraLaunch(NamedTuple):
@@ -44,13 +46,31 @@ def rerun_of(case: Case, name: str) -> Case:
 
 
 def without_env(case: Case, name: str) -> Case:
-    return _changed(case, name, {"env": {}})
+    """Gives the case for a plain all-reduce. With roles, that runs on the first server's ranks."""
+    return _changed(case.by_role[0], name, {"env": {}})
+
+
+def without_roles(scenario: Scenario) -> Scenario:
+    """Gives one plain server: a decoder without its connector."""
+    decoder = scenario.of_role(DECODE)
+    args = {name: value for name, value in decoder.args.items() if not is_transfer_flag(name)}
+    return decoder.model_copy(update={"args": args})
 
 
 def _eager(case: Case) -> dict[str, Any]:
-    args = case.scenario.args.items()
-    kept = {name: value for name, value in args if not sets_graph_mode(canonical_flag(name), value)}
-    return {"mode": "eager", "args": kept}
+    def without_graphs(args: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in args.items() if not sets_graph_mode(canonical_flag(k), v)}
+
+    changes = {"mode": "eager", "args": without_graphs(case.scenario.args)}
+    if not (roles := case.scenario.roles):
+        return changes
+    eager = {
+        name: role.model_copy(
+            update={"mode": None, "args": role.args and without_graphs(role.args)}
+        )
+        for name, role in roles
+    }
+    return changes | {"roles": roles.model_copy(update=eager)}
 
 
 def _reference(case: Case, reference: str) -> ExtraLaunch:
@@ -58,6 +78,9 @@ def _reference(case: Case, reference: str) -> ExtraLaunch:
     scenario, vllm = case.scenario, None
     requires = scenario.requires.model_dump(exclude_none=True, exclude={"versions", "gpus"})
     changes: dict[str, Any] = {"requires": Requires(**requires), "known_failure": []}
+    if scenario.roles and reference in (ONE_RANK, ONE_SERVER):
+        scenario = without_roles(scenario)
+        case = replace(case, scenario=scenario)
     args = [(name, canonical_flag(name), value) for name, value in scenario.args.items()]
     if reference == ONE_RANK:
         kept = {n: v for n, flag, v in args if flag.partition(".")[0] not in MULTI_RANK_FLAGS}
@@ -66,7 +89,7 @@ def _reference(case: Case, reference: str) -> ExtraLaunch:
         changes |= _eager(case)
     elif reference.startswith("python:"):
         vllm = f"python:{case.file.parent / Path(reference.removeprefix('python:')).expanduser()}"
-    else:
+    elif reference != ONE_SERVER:
         vllm = reference
     if scenario.outputs:
         quiet = scenario.outputs.model_copy(update={"under_load": "off"})

@@ -68,7 +68,7 @@ def make_plan(
         flags["load-format"] = "dummy"
     if allocation.device == "cpu":
         _override(flags, {"gpu-memory-utilization": None}, "the CPU", scenario, overrides)
-    if count > 1:
+    if count > 1 or allocation.other_ranks:
         common_flags, common_env = layout.common_settings(target, topology, count, allocation)
         cause = "one node for each rank" if allocation.node_per_rank else f"{count} nodes"
         _override(flags, common_flags, cause, scenario, overrides)
@@ -92,7 +92,7 @@ def make_plan(
         ]
     else:
         command = commands.server(scenario, target, model)
-        nodes = commands.serving(nodes, command, flags, topology, allocation)
+        nodes = commands.serving(nodes, command, flags, scenario, allocation)
     adapters = [one.name for one in companions_in(options.flags) if one.name]
     stand_ins = layout.stand_ins(scenario, count, allocation)
     stand_ins += node_checks.stand_ins(scenario, target)
@@ -107,6 +107,7 @@ def make_plan(
         readiness=Readiness.HTTP if is_server else Readiness.OUTPUT,
         stop_signal=stop_signal(scenario, target, flags, overrides),
         signals_group=scenario.shutdown.to == "group" or not is_server,
+        api_servers=layout.api_servers(scenario, count, allocation) if is_server else (),
     )
     return Plan(
         services=[service],
@@ -137,7 +138,9 @@ def stop_signal(
     """Chooses the signal that stops vLLM, and notes an unusual choice in `overrides`."""
     if scenario.shutdown.signal:
         return signal.Signals[scenario.shutdown.signal]
-    api_servers = str(flags.get("api-server-count", scenario.parallel.dp))
+    parallel = scenario.parallel
+    nodes = 1 if parallel.load_balancing == "internal" else layout.node_count(scenario, False)
+    api_servers = str(flags.get("api-server-count", parallel.dp // nodes))
     is_ours = scenario.entrypoint == "serve" and not scenario.fault and api_servers.isdigit()
     if is_ours and sigterm_drops_timeout(target.version, int(api_servers)):
         overrides.append("stopped by SIGINT, since after SIGTERM this vLLM ignores its timeout")

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from filelock import FileLock
+from packaging.requirements import Requirement
 from pydantic import TypeAdapter
 
 from harness.backends.backend import (
@@ -20,6 +21,7 @@ from harness.backends.host import gpus
 from harness.backends.local import LocalRuntime
 from harness.core import cache
 from harness.core.compat.builds import compiler_notes, cuda_of_driver, cuda_of_number
+from harness.core.compat.model_config import ModelFiles
 from harness.core.debug import debug
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.plan import NodeNeeds
@@ -103,6 +105,7 @@ class Preparer:
         self._resolvers = {settings.vllm: Resolver(settings, device)}
         self._resolved: dict[str | None, tuple[Target, Runtime] | MachineError] = {}
         self._refused: dict[tuple[str | None, Driver], DriverError] = {}
+        self._adding: dict[tuple[str, ...], Preparer] = {}
         self._warned: set[str] = set()
         self._tasks = TaskChecker()
 
@@ -110,7 +113,8 @@ class Preparer:
         """Returns the case's share of the capacity, or skips it without fetching anything."""
         settings, device = self._settings, self._device
         chosen = choose_model(case, device, settings.tiny)
-        requirements.require_setting(case.scenario, chosen, device, settings.share_gpu)
+        for role in case.by_role:
+            requirements.require_setting(role.scenario, chosen, device, settings.share_gpu)
         require_programs(case)
         return self.backend.share(case)
 
@@ -123,7 +127,16 @@ class Preparer:
         spec = self._resolver(vllm).spec
         if spec.form in (SpecForm.RELEASE, SpecForm.COMMUNITY_CPU):
             self._require_features(spec.value, case)
-        return self._resolve(vllm, driver_for(settings, self._device, scenario))
+        resolved = self._resolve(vllm, driver_for(settings, self._device, scenario))
+        lacking = requirements.packages_for_roles(scenario, resolved[0])
+        added = {Requirement(text).name for text in settings.additions}
+        if not (lacking := [name for name in lacking if name not in added]):
+            return resolved
+        if spec.form is SpecForm.PYTHON:  # its owner decides what it has
+            options = " ".join(f"--with {name}" for name in lacking)
+            raise CannotRunHere(f"{spec} lacks the package {lacking[0]}; add {options}")
+        self._require_of(resolved[0], case)
+        return self._with(*lacking).target_for(case, vllm)
 
     def prepare(self, case: Case, vllm: str | None = None, is_part: bool = False) -> PreparedCase:
         """Fetches what the case needs, unless there is a reason to skip or refuse it."""
@@ -136,15 +149,22 @@ class Preparer:
             raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
         chosen = choose_model(case, device, settings.tiny)
         self._require_of(target, case)
-        options = requirements.options_for(target, scenario, has_stand_in=chosen != scenario.model)
+        roles, has_stand_in = case.by_role, chosen != scenario.model
+        options = [requirements.options_for(target, one.scenario, has_stand_in) for one in roles]
         target = self._with_tools(target, runtime, case)
         token = hub_token_for(scenario)
-        # A part asks no more of the model than its case, which may have been let through.
-        doubt = "its case is" if is_part else reason_to_launch(scenario, target, settings, device)
-        check = partial(require_fitting_model, scenario, target, chosen.name, doubt)
+
+        def check(files: ModelFiles) -> None:
+            for server in (role.scenario for role in roles):
+                # A part asks no more of the model than its case, which may have been let through.
+                own = reason_to_launch(server, target, settings, device)
+                doubt = "its case is" if is_part else own
+                require_fitting_model(server, target, chosen.name, doubt, files)
+
         model = prepare_model(chosen, case, device, token, check)
         debug(f"{case.id} has the model {model.folder}")
-        model = with_companions(model, case, options.flags, token, target)
+        for role, own in zip(roles, options, strict=True):
+            model = with_companions(model, role, own.flags, token, target)
         self._check_container(case, target, model, runtime)
         if accuracy := scenario.accuracy:
             self._tasks.require_usable(Evaluation(case, accuracy, model.folder, model.companions))
@@ -161,12 +181,15 @@ class Preparer:
         return prepared
 
     def _require_features(self, version: str, case: Case) -> None:
-        mode = requirements.mode_on(self._device, case.scenario)
-        requirements.require_features(version, case.scenario, mode, self._settings.share_gpu)
+        share_gpu, has_roles = self._settings.share_gpu, bool(case.scenario.roles)
+        for server in (role.scenario for role in case.by_role):
+            mode = requirements.mode_on(self._device, server)
+            requirements.require_features(version, server, mode, share_gpu, has_roles)
 
     def _require_of(self, target: Target, case: Case) -> None:
         self._require_features(target.version, case)
-        requirements.require_packages(target, case.scenario)
+        for role in case.by_role:
+            requirements.require_packages(target, role.scenario)
 
     def _check_container(
         self, case: Case, target: Target, model: ReadyModel, runtime: Runtime
@@ -208,13 +231,21 @@ class Preparer:
         settings = self._settings.model_copy(update={"patch": None})
         return type(self)(settings, self._device, self._results, self.backend)
 
+    def _with(self, *packages: str) -> "Preparer":
+        """Gives the preparer whose targets also have these packages, as after --with."""
+        if packages not in self._adding:
+            additions = sorted([*self._settings.additions, *packages])
+            settings = self._settings.model_copy(update={"additions": additions})
+            self._adding[packages] = type(self)(settings, self._device, self._results, self.backend)
+        return self._adding[packages]
+
     def _resolve(self, vllm: str | None, driver: Driver) -> tuple[Target, Runtime]:
         """Resolves once per run: `nightly` must not move, nor a failed pull be repeated."""
         if refusal := self._refused.get((vllm, driver)):
             raise refusal
         if vllm not in self._resolved:
             resolve, shared = partial(self._resolver(vllm).resolve, driver), self._results.shared
-            name = [vllm, str(self._settings.patch)]
+            name = [vllm, str(self._settings.patch), *self._settings.additions]
             try:
                 self._resolved[vllm] = resolve_once(shared, name, resolve) if shared else resolve()
             except DriverError as error:

@@ -2,10 +2,12 @@
 
 from harness.core.compat.flags import GRAPH_MODES, is_model_specific
 from harness.core.compat.options import WITHOUT_GRAPHS, FittedOptions, backend_in, fit_options
+from harness.core.compat.transfer import NIXL, uses_nixl
 from harness.core.compat.versions import Feature, has, in_range
 from harness.core.errors import CannotRunHere
 from harness.core.target import Target
 from harness.run.layout import engines_span_nodes, node_count
+from harness.scenario.roles import VLLM_ROUTER, transfer_config_in
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import EAGER, Model
 
@@ -29,7 +31,8 @@ def backend_without_graphs(scenario: Scenario) -> str | None:
 def can_pin_engine(scenario: Scenario, version: str) -> bool:
     """Whether a request can choose its DP engine. The pooling endpoints ignore the header."""
     has_header = has(version, Feature.DP_RANK_HEADER) and not scenario.pooling_api
-    return scenario.parallel.dp > 1 and has_header
+    has_own_port = scenario.parallel.load_balancing == "external"
+    return scenario.parallel.dp > 1 and (has_header or has_own_port) and not scenario.router
 
 
 def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bool) -> None:
@@ -45,6 +48,14 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere("the Ray executor needs a GPU for each rank; here mp would run instead")
     if is_split and scenario.entrypoint != "serve":
         raise CannotRunHere("only a server's ranks can be started as nodes that share a GPU")
+    balancing, has_one_rank = (
+        scenario.parallel.load_balancing,
+        scenario.parallel.topology.ranks_per_engine == 1,
+    )
+    if is_split and (balancing == "hybrid" or (balancing == "external" and not has_one_rank)):
+        raise CannotRunHere(
+            f"its {balancing} load balancing has nodes with several ranks, which cannot share a GPU"
+        )
     if scenario.nodes not in (1, node_count(scenario, share_gpu)):
         raise CannotRunHere(
             f"its {scenario.nodes} nodes have several ranks, which cannot share a GPU"
@@ -65,7 +76,9 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere(f"`{own[0]}` in its mix needs the real model, not a stand-in")
 
 
-def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:
+def require_features(
+    version: str, scenario: Scenario, mode: str, node_per_rank: bool, has_roles: bool = False
+) -> None:
     """Skips a scenario that needs something which this version of vLLM lacks."""
     if (versions := scenario.requires.versions) and not in_range(version, versions):
         raise CannotRunHere(f"requires vLLM {versions}, not {version}")
@@ -84,6 +97,9 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
         Feature.DP_RANK_HEADER: is_served and (has_one_rank or probes_engines),
         Feature.CACHE_SALT: scenario.fails_under_load,
         Feature.HEADLESS_DP: nodes > 1,
+        Feature.EXTERNAL_LB: scenario.parallel.load_balancing == "external",
+        Feature.HYBRID_LB: scenario.parallel.load_balancing == "hybrid",
+        Feature.TOKEN_SOURCES: has_roles,
         Feature.NODE_RANKS: engines_span_nodes(topology, nodes),
     }
     for feature, is_needed in needed.items():
@@ -97,6 +113,17 @@ def require_packages(target: Target, scenario: Scenario) -> None:
     for backend in backends:
         if (package := _PACKAGES.get(backend)) and package not in target.packages:
             raise CannotRunHere(f"{target.spec} lacks the package {package}")
+
+
+def packages_for_roles(scenario: Scenario, target: Target) -> list[str]:
+    """Lists what the connector and the router need, and the target lacks."""
+    servers = (replica.scenario for replica in scenario.replicas if replica.role)
+    configs = (transfer_config_in(server.args) for server in servers)
+    has_nixl = any(c is not None and uses_nixl({"kv_connector": NIXL} | c) for c in configs)
+    needed = {"nixl": has_nixl, VLLM_ROUTER: scenario.router == VLLM_ROUTER}
+    # NIXL also comes as nixl-cu12 and nixl-cu13.
+    names = [name.replace("_", "-") for name in target.packages]
+    return [p for p in needed if needed[p] and not any(name.startswith(p) for name in names)]
 
 
 def options_for(target: Target, scenario: Scenario, has_stand_in: bool) -> FittedOptions:

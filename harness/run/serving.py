@@ -9,13 +9,14 @@ from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from harness.analysis.checks.judge import is_healthy_so_far
 from harness.analysis.checks.requests import request_failure
+from harness.analysis.logs.roster import Process
 from harness.core.compat.markers import tokens_metric
 from harness.core.errors import MachineError
-from harness.core.plan import Readiness
+from harness.core.plan import ApiServer, Readiness
 from harness.core.recording.format import EventKind, LoadDoneFields
 from harness.core.recording.reader import Recording
 from harness.core.text import progress
@@ -34,12 +35,13 @@ if TYPE_CHECKING:
 
 _STREAMS = 8
 _LAST_BYTES = 1.0  # seconds for a client to notice that its server has gone
-_FAULT_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+FAULT_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
 class ServingStages(Stages):
     """The stages of a server: startup, load, and then a stop or a fault."""
 
+    _client: Client
     _stress: Stress | None = None
 
     async def run(self) -> None:
@@ -48,16 +50,12 @@ class ServingStages(Stages):
             await super().run()
 
     async def _work(self) -> float | None:
-        deployment, scenario, plan = self._deployment, self._scenario, self._deployment.plan
+        deployment, scenario = self._deployment, self._scenario
         if scenario.shutdown.when == "startup":
             return await self._stop_during_startup()
-        # It is slow to import, so vLLM gets a head start, and its output is recorded meanwhile.
-        await asyncio.to_thread(importlib.import_module, "harness.run.load.client")
-        from harness.run.load.client import Client
-
-        client = Client(deployment.frontend.local_port, plan.served_name, plan.api_key)
-        traffic = Traffic(deployment, await self._open.enter_async_context(client), self._case)
-        if not await self._start(self._prove_ready(client, traffic)):
+        client = self._client = await self._open_client()
+        traffic = Traffic(deployment, client, self._case)
+        if not await self._start(self._prove_ready(traffic)):
             return None
         self._note_ready()
         await deployment.analysis.catch_up()  # so that it takes no time from the load's client
@@ -88,6 +86,23 @@ class ServingStages(Stages):
             self._stress.send_no_more()
         return scenario.timeouts.shutdown
 
+    async def _open_client(self) -> Client:
+        # It is slow to import, so vLLM gets a head start, and its output is recorded meanwhile.
+        await asyncio.to_thread(importlib.import_module, "harness.run.load.client")
+        from harness.run.load.client import Client
+
+        deployment, plan = self._deployment, self._deployment.plan
+        if sum(len(service.api_servers) for service in plan.services) <= 1:
+            client = Client(deployment.frontend.local_port, plan.served_name, plan.api_key)
+            return await self._open.enter_async_context(client)
+        from harness.run.proxy import proxy_for
+        from harness.run.routing import RoutingClient
+
+        routing = await self._open.enter_async_context(RoutingClient(deployment))
+        if not self._scenario.router:
+            deployment.proxy_port = await self._open.enter_async_context(proxy_for(routing))
+        return routing
+
     async def _serve(self, load: Awaitable[bool], traffic: Traffic) -> bool:
         return await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight)
 
@@ -112,57 +127,91 @@ class ServingStages(Stages):
 
     async def _stop_during_startup(self) -> float | None:
         """Stops vLLM once every rank has a process, since that leaves the most to clean up."""
-        deployment, ranks = self._deployment, self._scenario.parallel.topology.world_size
+        deployment, topology = self._deployment, self._scenario.parallel.topology
+        spawned = (one.plan.server for one in deployment.services if one.is_spawned)
+        ranks = sum(one.topology.world_size for one in spawned if one) or topology.world_size
         has_ranks = self._until(lambda: len(deployment.roster.holders) >= ranks)
         if not await self._start(has_ranks, lambda: deployment.analysis.lag):
             return None
-        if await deployment.frontend.is_listening():
+        if all([await one.is_listening() for one in deployment.services if one.is_spawned]):
             raise MachineError("the server was up before it could be stopped during its startup")
         await deployment.ask_to_stop("startup")
         return self._scenario.timeouts.shutdown
 
-    async def _inject(self, fault: Fault) -> float:
+    async def _inject(self, fault: Fault) -> float | None:
         """Kills or freezes a rank, and gives the seconds that vLLM then has to exit."""
         deployment, timeouts = self._deployment, self._scenario.timeouts
-        victims = [p for p in deployment.roster.holders if deployment.roster.rank(p) == fault.rank]
-        if len(victims) != 1:
-            raise MachineError(f"cannot tell which process holds rank {fault.rank}")
-        progress(f"  fault: {fault.action} rank {fault.rank}")
+        rank = fault.victim_rank or 0
+        victim = self._holder_of(rank, deployment.frontend)
+        progress(f"  fault: {fault.action} rank {rank}")
         await self._monitor.poll()  # the kill must not excuse an Xid that came before it
-        await deployment.inject(victims[0], _FAULT_SIGNALS[fault.action], rank=fault.rank)
+        await deployment.inject(victim, FAULT_SIGNALS[fault.action], rank)
         # Only its own timeout tells vLLM that a rank is frozen.
         return timeouts.shutdown + (timeouts.stall if fault.action == "freeze" else 0)
+
+    def _holder_of(self, rank: int, service: RunningService) -> Process:
+        roster = self._deployment.roster.of_node(service.first_node)
+        holders = [process for process in roster.holders if roster.rank(process) == rank]
+        if len(holders) != 1:
+            raise MachineError(f"cannot tell which process holds rank {rank}")
+        return holders[0]
 
     async def _wait_for_end(self, limit: float) -> None:
         await super()._wait_for_end(limit)
         if self._stress:
             await self._stress.wind_up()
 
+    async def _wait_for_services(self) -> None:
+        for service in self._deployment.services:
+            if service.is_spawned and service.plan.readiness is Readiness.HTTP:
+                await self._wait_for_http(service)
+
     async def _wait_for_http(self, service: RunningService) -> None:
-        """Waits until the service lists its models, and makes sure that it is this launch's."""
+        """Waits until each of its ports answers, and makes sure that it is this launch's."""
         from harness.run.load.client import Client
 
-        plan, served = self._deployment.plan, None
-        async with Client(service.local_port, plan.served_name, plan.api_key) as client:
-            while served is None:
-                await asyncio.sleep(POLL)
-                # A bare connection costs far less than a request, and vLLM needs the cores.
-                if await service.is_listening():
-                    await service.require_own_listener()
-                    served = await client.served_models()
-        if plan.served_name not in served:
-            port = service.plan.port
-            raise MachineError(f"another server answers on port {port}; it serves {served}")
+        plan = self._deployment.plan
+        for port, local_port in service.local_ports.items():
+            async with Client(local_port, plan.served_name, plan.api_key) as client:
+                served = await self._models_at(service, port, client)
+                if plan.served_name not in served:
+                    raise MachineError(f"another server answers on port {port}; it serves {served}")
+                for own in service.plan.api_servers if len(service.listeners) > 1 else ():
+                    if own.port == port:
+                        await self._record_engines_of(service, own, client)
 
-    async def _prove_ready(self, client: Client, traffic: Traffic) -> bool:
-        """Whether the services come up, and every DP engine then generates tokens."""
-        deployment, plan = self._deployment, self._deployment.plan
-        for service in deployment.services:
-            if service.plan.readiness is Readiness.HTTP:
-                await self._wait_for_http(service)
-        deployment.record(EventKind.LISTENING, port=deployment.frontend.plan.port)
+    async def _models_at(self, service: RunningService, port: int, client: Client) -> list[str]:
+        while True:
+            await asyncio.sleep(POLL)
+            # A bare connection costs far less than a request, and vLLM needs the cores.
+            if await service.is_listening(port):
+                await service.require_own_listener(port)
+                if service.plan.readiness is Readiness.PORT:  # a router need not list any
+                    return [self._deployment.plan.served_name]
+                if (served := await client.served_models()) is not None:
+                    return served
+
+    async def _record_engines_of(
+        self, service: RunningService, api_server: ApiServer, client: Client
+    ) -> None:
+        """With internal load balancing, an API server would have the metrics of every engine."""
+        engines = await client.by_engine(tokens_metric(self._scenario.pooling_api))
+        self._deployment.record(
+            EventKind.API_SERVER,
+            node=service.first_node + api_server.node,
+            planned=list(api_server.engines),
+            engines=sorted(engines),
+        )
+
+    async def _prove_ready(self, traffic: Traffic) -> bool:
+        await self._wait_for_services()
+        self._deployment.record(EventKind.LISTENING, port=self._deployment.frontend.plan.port)
         self._has_answered = True
+        return await self._prove_engines(traffic)
 
+    async def _prove_engines(self, traffic: Traffic) -> bool:
+        """Whether every DP engine generates tokens."""
+        deployment, plan, client = self._deployment, self._deployment.plan, self._client
         count, pins, deadline = self._scenario.parallel.dp, traffic.pins, None
         while True:
             probes = [patterns.probe(self._scenario.load, engine) for engine in pins]
@@ -188,7 +237,7 @@ class Stress:
 
     def __init__(self, deployment: Deployment, client: Client, scenario: Scenario) -> None:
         self._deployment, self._client, self._scenario = deployment, client, scenario
-        self._streams: list[asyncio.Task[None]] = []
+        self._streams: list[asyncio.Future[Any]] = []
         self._is_flowing = asyncio.Event()
         self._is_ending = False
         self._known_failures = 0
@@ -218,6 +267,12 @@ class Stress:
 
     def send_no_more(self) -> None:
         self._is_ending = True
+
+    def add(self, request: asyncio.Future[Any]) -> None:
+        self._streams.append(request)
+
+    async def ended(self) -> None:
+        await asyncio.wait(self._streams)
 
     async def wind_up(self) -> None:
         """Records how many streams outlived the server, and closes them."""

@@ -220,8 +220,7 @@ class Stages(ABC):
         nodes = await deployment.inspect()
         ports = {port for node in nodes for port in node["ports"]}
         for service in deployment.services:
-            if await service.is_listening():
-                ports.add(service.plan.port)
+            ports |= {port for port in service.listeners if await service.is_listening(port)}
         deployment.record(
             EventKind.LEFTOVERS,
             processes=[{"node": i, "pid": p} for i, node in enumerate(nodes) for p in node["pids"]],

@@ -112,7 +112,7 @@ class Traffic:
 
     @property
     def url(self) -> str:
-        return f"http://{LOOPBACK}:{self._deployment.frontend.local_port}"
+        return f"http://{LOOPBACK}:{self._deployment.client_port}"
 
     def waiting_since(self) -> float:
         """Gives the time from which a stall counts. With no request open, there is none."""
@@ -374,7 +374,7 @@ class Traffic:
 
     async def _run_command(self, index: int, load: Load) -> bool:
         plan = self._deployment.plan
-        port, url = self._deployment.frontend.local_port, self.url
+        port, url = self._deployment.client_port, self.url
         values = {"url": url, "host": LOOPBACK, "port": str(port)}
         values |= {"model": plan.model_names[0], "tokenizer": plan.model_folder}
         with tempfile.TemporaryDirectory() as scratch:

@@ -35,7 +35,8 @@ def showing(describe: Callable[[], Words]) -> Iterator[None]:
 
 def of_startup(steps: RankSteps) -> Words:
     behind, step, ahead, percent = steps.slowest()
-    who = f"{ranks(behind)} {'are' if len(behind) > 1 else 'is'}" if behind else "vLLM is"
+    who = f"{ranks(behind)} of {steps.server}" if steps.server else ranks(behind)
+    who = f"{who if behind else steps.server or 'vLLM'} {'are' if len(behind) > 1 else 'is'}"
     if len(behind) > 1:
         step = step.replace("its process", "their processes")
     details = (percent, f"behind {ranks(ahead)}" if ahead else "")
@@ -57,5 +58,6 @@ def of_end(deployment: Deployment) -> Words:
     """Names the ranks that are left, or else the other processes, which wait for the ranks."""
     roster, left = deployment.roster, deployment.vital_processes
     numbers = sorted({rank for rank in map(roster.rank, left) if rank is not None})
+    numbers = [] if deployment.plan.servers else numbers  # each server has a rank 0
     who = ranks(numbers) if numbers else shorten(", ".join(sorted(map(roster.label, left))), 80)
     return f"waiting for {who or 'the last processes'} to exit", ""

@@ -4,7 +4,7 @@ import difflib
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from harness.scenario.expansion import expand
 from harness.scenario.inheritance import read_extended
 from harness.scenario.load import Load
 from harness.scenario.requests import read_replay
-from harness.scenario.schema import SCENARIO_FORMAT, Scenario
+from harness.scenario.schema import SCENARIO_FORMAT, Role, Scenario
 from harness.scenario.sections import Container
 from harness.scenario.spelling import keys_at, section_at
 
@@ -65,18 +65,24 @@ class Case:
     further_loads: tuple[list[Load], ...] = ()
 
     @property
+    def by_role(self) -> list["Case"]:
+        """The case of each role's server alone, the decoder's last. Without roles, only itself."""
+        firsts = (one for one in self.scenario.replicas if one.number == 0)
+        return [replace(self, scenario=one.scenario) for one in firsts]
+
+    @property
     def marks(self) -> list[str]:
-        topology = self.scenario.parallel.topology
+        servers = [case.scenario for case in self.by_role]
         applies = {
             "vllm": True,
-            "eager": self.scenario.mode == "eager",
-            "graph": self.scenario.mode not in ("eager", None),
-            "dp": topology.dp > 1,
-            "tp": topology.tp > 1,
-            "pp": topology.pp > 1,
-            "ep": topology.ep,
+            "eager": all(one.mode == "eager" for one in servers),
+            "graph": any(one.mode not in ("eager", None) for one in servers),
+            "dp": any(one.parallel.dp > 1 for one in servers),
+            "tp": any(one.parallel.tp > 1 for one in servers),
+            "pp": any(one.parallel.pp > 1 for one in servers),
+            "ep": any(one.parallel.ep for one in servers),
             "offline": self.scenario.entrypoint != "serve",
-            "multi_gpu": topology.world_size > 1,
+            "multi_gpu": self.scenario.ranks > 1,
         }
         return [mark for mark in MARKS if applies[mark]] + self.scenario.tags
 
@@ -153,6 +159,8 @@ def _fix_for_unknown_key(path: KeyPath) -> str:
         return f"write '{key.replace('volumes', 'mounts')}' beside 'container', not under it"
     if section is Container and key == "command":
         return "did you mean 'entrypoint'?"
+    if section is Role and key in Scenario.model_fields:
+        return "it is the same for all roles, so write it beside 'roles'"
     if section is not Scenario:
         return did_you_mean(key, keys_at(path[:-1]))
     if key == "exclude":

@@ -15,6 +15,7 @@ from harness.scenario.document import KeyPath
 from harness.scenario.load import SHORTEST_FOR_GROWTH, Limits, Load
 from harness.scenario.pooling import pooling_conflicts
 from harness.scenario.requests import Request, picture_url, read_replay
+from harness.scenario.role_conflicts import load_balancing_conflicts, role_conflicts
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import (
     EAGER,
@@ -30,10 +31,10 @@ from harness.scenario.values import misspelling_in, names_in
 _OFFLINE_PATTERNS = ("burst", "one_rank", "waves", "sweep", "shared_prefix")
 _UNFIT = {
     "serve": ("script", "placeholder_prompt"),
-    "offline": ("script", "shutdown", "fault", "limits", "accuracy"),
+    "offline": ("script", "shutdown", "fault", "limits", "accuracy", "roles"),
     "script": (
         *("args", "load", "outputs", "shutdown", "fault", "placeholder_prompt"),
-        *("limits", "accuracy"),
+        *("limits", "accuracy", "roles"),
     ),
 }
 
@@ -45,20 +46,25 @@ def conflicts(
     scenario: Scenario, folder: Path, replay_reader: _Reader = read_replay
 ) -> Iterator[_Conflict]:
     """Yields the key and the cause of each conflict. Paths start at `folder`."""
-    yield from _expert_parallelism(scenario)
-    yield from _args(scenario)
-    yield from _env(scenario)
-    yield from _loads(scenario, folder, replay_reader)
+    yield from role_conflicts(scenario, lambda server: _of_a_server(server, folder))
+    yield from _loads(scenario.for_clients, folder, replay_reader)
     yield from _limits(scenario)
     yield from _ending(scenario)
     yield from _outputs(scenario)
     yield from pooling_conflicts(scenario)
     yield from _accuracy(scenario, folder)
     yield from _entrypoint(scenario, folder)
-    yield from _nodes(scenario)
-    yield from _deployment(scenario, folder)
-    if (gpus := scenario.requires.gpus) and gpus < scenario.parallel.topology.world_size:
+    if (gpus := scenario.requires.gpus) and gpus < scenario.ranks:
         yield ("requires", "gpus"), "requires.gpus is less than the number of ranks; remove it"
+
+
+def _of_a_server(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+    yield from _expert_parallelism(scenario)
+    yield from _args(scenario)
+    yield from _env(scenario)
+    yield from _nodes(scenario)
+    yield from load_balancing_conflicts(scenario)
+    yield from _deployment(scenario, folder)
     for key, model in (("model", scenario.model), ("stand_in", scenario.stand_in)):
         if model and (cause := _model(model, scenario, folder)):
             yield (key,), f"{key}: {cause}"
@@ -294,7 +300,7 @@ def _limits(scenario: Scenario) -> Iterator[_Conflict]:
 
 def _ending(scenario: Scenario) -> Iterator[_Conflict]:
     fault, ranks = scenario.fault, scenario.parallel.topology.world_size
-    if fault and fault.rank >= ranks:
+    if fault and not fault.role and (fault.victim_rank or 0) >= ranks and not scenario.roles:
         yield ("fault", fault.action), f"fault.{fault.action}: the ranks are 0 to {ranks - 1}"
     asked = scenario.shutdown.model_dump(exclude_defaults=True, exclude={"restart"})
     for key in asked if fault else ():
@@ -316,11 +322,11 @@ def _outputs(scenario: Scenario) -> Iterator[_Conflict]:
     is_compared = is_compared or bool(scenario.pooling_api)
     if scenario.outputs and not is_compared and scenario.outputs.tolerance != Outputs().tolerance:
         yield ("outputs", "tolerance"), "outputs.tolerance needs a `reference`; add one"
-    if reference == ONE_RANK and scenario.parallel.topology.world_size == 1:
+    if reference == ONE_RANK and scenario.ranks == 1:
         yield path, "outputs.reference: this case has one rank itself; choose another reference"
     if reference and scenario.shutdown.when == "startup":
         yield path, "outputs.reference: a server that is stopped during startup has no outputs"
-    if reference == EAGER and scenario.mode == "eager":
+    if reference == EAGER and all(one.scenario.mode == "eager" for one in scenario.replicas):
         yield path, "outputs.reference: this case is eager itself; choose another reference"
     is_dummy = scenario.model.has_dummy_weights or scenario.flags.get("load-format") == "dummy"
     if reference and is_dummy:
@@ -355,9 +361,9 @@ def _accuracy(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
     if reference and reference != scenario.reference:
         cause = f"one launch serves it and outputs.reference; write {scenario.reference} in both"
         yield path, f"accuracy.reference: {cause}"
-    if reference == ONE_RANK and scenario.parallel.topology.world_size == 1:
+    if reference == ONE_RANK and scenario.ranks == 1:
         yield path, "accuracy.reference: this case has one rank itself; choose another reference"
-    if reference == EAGER and scenario.mode == "eager":
+    if reference == EAGER and all(one.scenario.mode == "eager" for one in scenario.replicas):
         yield path, "accuracy.reference: this case is eager itself; choose another reference"
 
 

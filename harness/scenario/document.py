@@ -69,7 +69,7 @@ class Document:
             return any(path[:n] in child.lines for n, part in enumerate(path) if type(part) is int)
 
         lines = {path: line for path, line in self.lines.items() if not is_replaced(path)}
-        return Document(child.file, _merged(self.data, child.data), lines | child.lines)
+        return Document(child.file, merged(self.data, child.data), lines | child.lines)
 
     def overlaid(self, target: KeyPath, value: Any, source: KeyPath) -> "Document":
         """A copy in which `value`, which the file has at `source`, is merged in at `target`."""
@@ -80,10 +80,11 @@ class Document:
             for path, line in self.lines.items()
             if path[: len(source)] == source
         }
-        return Document(self.file, _merged(self.data, value), self.lines | moved)
+        return Document(self.file, merged(self.data, value), self.lines | moved)
 
 
-def _merged(base: Any, overlay: Any) -> Any:
+def merged(base: Any, overlay: Any) -> Any:
+    """Merges mappings key by key. Any other value of `overlay` replaces that of `base`."""
     if not (isinstance(base, Mapping) and isinstance(overlay, Mapping)):
         return overlay
-    return {**base, **{key: _merged(base.get(key), value) for key, value in overlay.items()}}
+    return {**base, **{key: merged(base.get(key), value) for key, value in overlay.items()}}

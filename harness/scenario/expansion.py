@@ -16,6 +16,7 @@ _MOST_AXES = 20
 _MOST_VALUES_IN_ALL = 5_000_000
 _NAMED_BY_VALUE = (
     *(("mode",), ("entrypoint",), ("load", "pattern"), ("outputs", "reference")),
+    ("parallel", "load_balancing"),
     *(("shutdown", key) for key in ("signal", "to", "when")),
     *(("accuracy", key) for key in ("task", "reference")),
     *(("args", flag) for flag in ("distributed-executor-backend", "all2all-backend")),
@@ -43,13 +44,23 @@ def expand(document: Document) -> list[tuple[list[str], Document]]:
     return cases
 
 
+def axis_path(axis: str) -> tuple[str, ...]:
+    """Splits an axis into keys. The last may have dots of its own, as a flag does."""
+    return tuple(axis.split(".", 3 if axis.lower().startswith("roles.") else 1))
+
+
 def without_axes_set_by(changes: dict[str, Any], document: Document) -> Document:
     """Drops the matrix axes that a variant or an extending file sets, and their exclusions."""
 
     def is_set(axis: str) -> bool:
-        key, _, inner = axis.partition(".")
-        value = changes.get(key)
-        return key in changes and (not inner or not isinstance(value, dict) or inner in value)
+        value: Any = changes
+        for key in axis_path(axis):
+            if not isinstance(value, dict):
+                return True
+            if key not in value:
+                return False
+            value = value[key]
+        return True
 
     axes = _section(document, "matrix", _AXES)
     matrix = {key: values for key, values in axes.items() if not is_set(key)}
@@ -109,7 +120,7 @@ def _name(target: KeyPath) -> str:
 
 def _combinations(document: Document) -> list[tuple[_Choice, ...]]:
     axes = [
-        _axis(document, tuple(key.split(".", 1)), values, ("matrix", key))
+        _axis(document, axis_path(key), values, ("matrix", key))
         for key, values in _section(document, "matrix", _AXES).items()
         if key != "exclude"
     ]
@@ -147,6 +158,10 @@ def _axis(document: Document, target: KeyPath, values: Any, source: KeyPath) -> 
 def _label(target: KeyPath, value: Any, number: int) -> str:
     """Returns a value's part of a case's name. A secret goes by its number on the axis."""
     key = str(target[-1])
+    if target[0] == "roles" and len(target) > 2:
+        return f"{_slug(str(target[1]))}_{_label(target[2:], value, number)}"
+    if target == ("router",) and not isinstance(value, dict):
+        return f"router{number}" if isinstance(value, list) else _slug(str(value or "no_router"))
     if isinstance(value, dict):
         parts = (_label((*target, name), item, number) for name, item in value.items())
         return "-".join(parts) or "default"
@@ -163,7 +178,8 @@ def _label(target: KeyPath, value: Any, number: int) -> str:
         return _slug(str(value).rstrip("/").rpartition("/")[2])
     if isinstance(value, bool) or value is None:
         return _slug(key if value else f"no_{key}")
-    return _slug(f"{key}{value}" if target[0] in ("parallel", "fault") else f"{key}_{value}")
+    is_number = target[0] in ("parallel", "fault") and not isinstance(value, str)
+    return _slug(f"{key}{value}" if is_number else f"{key}_{value}")
 
 
 def _slug(text: str) -> str:

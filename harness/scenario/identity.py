@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.scenario.schema import COMMENTARY, Scenario
+from harness.scenario.schema import COMMENTARY, Role, Scenario
 
 _MODEL = "name revision weights dtype layers"
 # The keys that 0.1.0 put into a digest even at their defaults, by section. Never add to these.
@@ -64,6 +64,8 @@ def _drop_later_defaults(dumped: dict[str, Any], section: BaseModel, path: str) 
 
 def _sections_in(dumped: Any, value: Any) -> Iterator[tuple[dict[str, Any], BaseModel]]:
     """Yields each section that a key's value holds, beside its dump."""
+    if isinstance(value, Role):  # a default that it writes out overrides the scenario's value
+        return
     if isinstance(value, BaseModel):
         yield dumped, value
     elif isinstance(value, list):

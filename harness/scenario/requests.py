@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.errors import UsageError
-from harness.core.pooling import EMBEDDINGS, SCORE
+from harness.core.pooling import EMBEDDINGS, PATHS, SCORE
 from harness.core.text import read_text
 from harness.scenario.values import MOST_HOURS, MOST_REQUESTS, MOST_TOKENS
 
@@ -54,6 +54,12 @@ class Request:
         if "max_tokens" in self.body:
             return None
         return EMBEDDINGS if "input" in self.body else SCORE
+
+    @property
+    def path(self) -> str:
+        if self.pooling_api:
+            return PATHS[self.pooling_api]
+        return "/v1/chat/completions" if "messages" in self.body else "/v1/completions"
 
     @property
     def inputs(self) -> list[Any]:

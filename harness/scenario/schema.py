@@ -1,7 +1,7 @@
 """The keys of a scenario file. docs/scenarios.md is their manual."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -17,9 +17,10 @@ from pydantic import (
 )
 
 from harness.core.compat.flags import canonical_flag
-from harness.core.topology import Topology
+from harness.core.topology import DECODE, PREFILL, Topology
 from harness.scenario.accuracy import Accuracy
 from harness.scenario.load import CaseLimits, Load
+from harness.scenario.roles import MOST_REPLICAS, Router, keys_of_role
 from harness.scenario.sections import (
     Affected,
     Container,
@@ -103,10 +104,61 @@ class Parallel(Section):
     tp: Size = 1
     pp: Size = 1
     ep: Annotated[bool | int, BeforeValidator(_ep)] = False
+    load_balancing: Literal["internal", "hybrid", "external"] = "internal"
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: Callable[["Parallel"], dict[str, Any]]) -> Any:
+        """Leaves out later keys at their defaults, so that 0.1.0 can still replay the case."""
+        return {key: value for key, value in serialize(self).items() if value != "internal"}
 
     @property
     def topology(self) -> Topology:
         return Topology(self.dp, self.tp, self.pp, bool(self.ep))
+
+
+class Role(Section):
+    """One entry of `roles`: how many servers there are, and how they differ from the scenario."""
+
+    replicas: Annotated[int, Field(strict=True, ge=1, le=MOST_REPLICAS)] = 1
+    parallel: Parallel | None = None
+    nodes: Size | None = None
+    mode: Mode | None = None
+    args: dict[_FlagName, JsonValue] | None = None
+    plugin_flags: list[Annotated[_FlagName, AfterValidator(canonical_flag)]] | None = None
+    env: dict[_EnvName, _EnvValue | None] | None = None
+    shm_size: _Bytes | None = None
+
+    @model_serializer(mode="wrap")
+    def _only_given_keys(self, serialize: Callable[["Role"], dict[str, Any]]) -> Any:
+        """A default that is written out overrides the scenario's value, and any other must not."""
+        keys = {key: value for key, value in serialize(self).items() if value is not None}
+        if own := self.parallel:
+            given = (key for key in Parallel.model_fields if key in own.model_fields_set)
+            keys["parallel"] = {key: getattr(own, key) for key in given}
+        return keys
+
+
+class Roles(Section):
+    """The `roles` section: the servers that compute prompts, and those that generate."""
+
+    prefill: Role
+    decode: Role
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_dropped_keys(cls, keys: Any) -> Any:
+        """`prefill:` with nothing after it is a role like `prefill: {}`."""
+        if not isinstance(keys, dict):
+            return keys
+        return {role: {} if own is None else own for role, own in keys.items()}
+
+
+class Replica(NamedTuple):
+    """One `vllm serve` of a case, with its own keys. Without roles, a case has just one."""
+
+    role: str | None
+    number: int
+    scenario: "Scenario"
 
 
 class Timeouts(Section):
@@ -126,6 +178,8 @@ class Scenario(Section):
     stand_in: Model | None = None
     parallel: Parallel = Parallel()
     nodes: Size = 1
+    roles: Roles | None = None
+    router: Router | None = None
     mode: Mode | None = None
     entrypoint: Literal["serve", "offline", "script"] = "serve"
     script: Annotated[list[Text], BeforeValidator(_script), Field(min_length=1)] | None = None
@@ -169,8 +223,43 @@ class Scenario(Section):
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[["Scenario"], dict[str, Any]]) -> Any:
         """Leaves out later keys that are empty, so that 0.1.0 can still replay the case."""
-        later = ("plugin_flags", "limits", "accuracy")
+        later = ("plugin_flags", "limits", "accuracy", "roles", "router")
         return {k: v for k, v in serialize(self).items() if v or k not in later}
+
+    def of_role(self, role: str) -> "Scenario":
+        """Returns the scenario of one role's server, as if it ran alone and without a fault."""
+        keys = self.model_dump(mode="json", include={*Role.model_fields, "model", "roles"})
+        own = Scenario.model_validate(keys_of_role(keys, role))
+        changes = {key: getattr(own, key) for key in Role.model_fields if key != "replicas"}
+        return self.model_copy(update=changes | dict.fromkeys(("roles", "router", "fault")))
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """Every server of the case, the prefillers first."""
+        if not self.roles:
+            return [Replica(None, 0, self)]
+        return [
+            Replica(role, number, own)
+            for role in (PREFILL, DECODE)
+            for own in [self.of_role(role)]
+            for number in range(getattr(self.roles, role).replicas)
+        ]
+
+    @property
+    def ranks(self) -> int:
+        """The number of ranks in all servers together."""
+        return sum(one.scenario.parallel.topology.world_size for one in self.replicas)
+
+    @property
+    def for_clients(self) -> "Scenario":
+        """The scenario as requests meet it: all decoders' DP engines count as one server's."""
+        if not self.roles:
+            return self
+        decode = self.of_role(DECODE)
+        engines = {"dp": decode.parallel.dp * self.roles.decode.replicas}
+        whole = {"roles": self.roles, "router": self.router, "fault": self.fault}
+        parallel = decode.parallel.model_copy(update=engines)
+        return decode.model_copy(update=whole | {"parallel": parallel})
 
     @property
     def pooling_api(self) -> str | None:
@@ -195,7 +284,7 @@ class Scenario(Section):
 
     @property
     def secret_names(self) -> list[str]:
-        return names_in([self.args, self.env])
+        return names_in([self.args, self.env, self.roles and self.roles.model_dump()])
 
     @property
     def flags(self) -> dict[str, JsonValue]:

@@ -20,6 +20,7 @@ from harness.core.compat.versions import in_range
 from harness.core.errors import UsageError
 from harness.core.kinds import Kind
 from harness.core.target_spec import parse_spec
+from harness.core.topology import DECODE, PREFILL
 from harness.scenario.values import (
     MOST_PROMPT_TOKENS,
     Section,
@@ -42,7 +43,8 @@ _NEEDED_INSIDE = ("/", "/tmp", "/proc", "/sys", "/dev", "/dev/shm", "/.vllm-harn
 
 _Rank = Annotated[int, Field(strict=True, ge=0)]
 
-ONE_RANK, EAGER = "one_rank", "eager"
+ONE_RANK, ONE_SERVER, EAGER = "one_rank", "one_server", "eager"
+OF_THE_SAME_VLLM = (ONE_RANK, ONE_SERVER, EAGER)  # any other reference is another vLLM
 _PROMPTS = [
     "The three primary colours are",
     "Monday, Tuesday, Wednesday,",
@@ -178,21 +180,46 @@ class Shutdown(Section):
     restart: Switch = False
 
 
-class Fault(Section):
-    """The `fault` section: a rank that the harness kills or freezes on purpose."""
+def _victim(value: Any) -> Any:
+    if not (value in (PREFILL, DECODE) or (type(value) is int and value >= 0)):
+        raise ValueError(f"{value!r} is neither a rank nor a role; write 1, {PREFILL} or {DECODE}")
+    return value
 
-    kill: _Rank | None = None
-    freeze: _Rank | None = None
+
+_Victim = Annotated[_Rank | Literal["prefill", "decode"], BeforeValidator(_victim)]
+
+
+class Fault(Section):
+    """The `fault` section: a rank or a role's server that the harness kills or freezes."""
+
+    kill: _Victim | None = None
+    freeze: _Victim | None = None
+    replica: _Rank | None = None
+    rank: _Rank | None = None
+    restart: Switch = False
 
     @model_validator(mode="after")
     def _is_one(self) -> Self:
         if (self.kill is None) == (self.freeze is None):
             raise ValueError("name one rank, as `kill: 1` or as `freeze: 1`")
+        for key in ("replica", "rank", "restart"):
+            if not self.role and getattr(self, key) is not Fault.model_fields[key].default:
+                raise ValueError(f"`{key}` goes with a role, as in `{self.action}: {DECODE}`")
         return self
 
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: Callable[["Fault"], dict[str, Any]]) -> Any:
+        """Leaves out a role's keys, so that 0.1.0 can still replay the case."""
+        return {k: v for k, v in serialize(self).items() if self.role or k in ("kill", "freeze")}
+
     @property
-    def rank(self) -> int:
-        return self.kill or self.freeze or 0
+    def role(self) -> str | None:
+        return next((one for one in (self.kill, self.freeze) if isinstance(one, str)), None)
+
+    @property
+    def victim_rank(self) -> int | None:
+        """The rank that gets the signal, or None if every process of a server does."""
+        return next((one for one in (self.kill, self.freeze) if isinstance(one, int)), self.rank)
 
     @property
     def action(self) -> str:
@@ -200,10 +227,10 @@ class Fault(Section):
 
 
 def _reference(value: Any) -> Any:
-    choices = f"write {ONE_RANK}, {EAGER}, or another vLLM, as for --vllm"
+    choices = f"write {ONE_RANK}, {ONE_SERVER}, {EAGER}, or another vLLM, as for --vllm"
     if not isinstance(value, str):
         raise ValueError(choices)
-    if value in (ONE_RANK, EAGER):
+    if value in OF_THE_SAME_VLLM:
         return value
     try:
         # An environment need exist only on the machine that runs the case.

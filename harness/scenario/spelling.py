@@ -17,11 +17,12 @@ from pydantic import BaseModel, JsonValue
 from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
 from harness.scenario.document import KeyPath
-from harness.scenario.expansion import EXPANDING_KEYS
+from harness.scenario.expansion import EXPANDING_KEYS, axis_path
 from harness.scenario.load import Bounds
 from harness.scenario.schema import Scenario
-from harness.scenario.sections import EAGER, ONE_RANK, Outputs
+from harness.scenario.sections import OF_THE_SAME_VLLM, Outputs
 
+_FREE_KEYS = (("args",), ("env",))
 _TRUTHS = {"true": True, "false": False}
 _SWITCHES = _TRUTHS | {"yes": True, "no": False, "on": True, "off": False}
 _DECIMAL = re.compile(r"[-+]?(?!0\d)(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -43,8 +44,13 @@ def setting_at(path: KeyPath) -> KeyPath:
         case ("variants", _):
             return ()
         case ("matrix", "exclude", int(), str(axis), *rest) | ("matrix", str(axis), int(), *rest):
-            return ("matrix",) if axis == "exclude" else (*axis.split(".", 1), *rest)
+            return ("matrix",) if axis == "exclude" else (*axis_path(axis), *rest)
     return path
+
+
+def _as_without_roles(setting: KeyPath) -> KeyPath:
+    """A role's `args` and `env` are spelt like the scenario's own."""
+    return setting[2:] if setting[:1] == ("roles",) and setting[2:3] in _FREE_KEYS else setting
 
 
 def types_at(setting: KeyPath) -> list[Any]:
@@ -94,13 +100,14 @@ def _flattened(annotation: Any) -> list[Any]:
 
 def key_meant(parent: KeyPath, text: str) -> str:
     """Returns a key in its usual spelling."""
-    match setting := setting_at(parent):
+    match setting := _as_without_roles(setting_at(parent)):
         case ("matrix",) if _folded(text) == "exclude":
             return "exclude"
         case ("matrix",):
-            section, dot, inner = text.partition(".")
-            section = key_meant((), section)
-            return f"{section}.{key_meant((section,), inner)}" if dot else section
+            keys: list[str] = []
+            for key in axis_path(text):
+                keys.append(key_meant(tuple(keys), key))
+            return ".".join(keys)
         case ("args",):
             flag, dot, field = text.partition(".")
             return canonical_flag(flag.lower() + dot + field)
@@ -113,7 +120,7 @@ def value_meant(path: KeyPath, text: str, is_quoted: bool) -> Any:
     """Returns a scalar as its key's type, or raises ValueError if it is clearly a slip."""
     if not is_quoted and text in ("null", "Null", "NULL", "~"):
         return None
-    match setting := setting_at(path):
+    match setting := _as_without_roles(setting_at(path)):
         case ("args" | "env", *_) if not is_quoted and (found := _TYPESET.search(text)):
             raise ValueError(f"it has {found[0]!a}, as from a web page; type it again, or quote it")
         case ("args", str(flag)) | ("args", str(flag), int()):
@@ -124,7 +131,7 @@ def value_meant(path: KeyPath, text: str, is_quoted: bool) -> Any:
         case ("shutdown", "signal") if not text.upper().startswith("SIG"):
             text = f"SIG{text}"
         case ("outputs" | "accuracy", "reference"):
-            return _keyword(text, (ONE_RANK, EAGER))
+            return _keyword(text, OF_THE_SAME_VLLM)
         case ("outputs", "under_load") if text.lower() in _SWITCHES:
             return "fail" if _SWITCHES[text.lower()] else "off"
     types = types_at(setting)

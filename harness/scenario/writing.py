@@ -25,7 +25,7 @@ from harness.scenario.accuracy import Accuracy
 from harness.scenario.consistency import conflicts, model_folder
 from harness.scenario.document import KeyPath
 from harness.scenario.load import REQUIRED_KEYS, Load
-from harness.scenario.schema import COMMENTARY, Parallel, Scenario
+from harness.scenario.schema import COMMENTARY, Parallel, Role, Scenario
 from harness.scenario.sections import Model, mounted_from, sources_by_place
 from harness.scenario.spelling import is_mistakable
 from harness.scenario.values import texts_in
@@ -50,7 +50,9 @@ def _differing(section: BaseModel) -> Keys:
         value, field = getattr(section, name), type(section).model_fields[name]
         if value == field.default and not (isinstance(section, Load) and name in REQUIRED_KEYS):
             continue
-        if isinstance(value, BaseModel):
+        if isinstance(value, Role):  # a default that it writes out overrides the scenario's value
+            keys[name] = {k: v for k, v in dumped.items() if (k, v) != ("replicas", 1)}
+        elif isinstance(value, BaseModel):
             keys[name] = _differing(value)
         elif isinstance(value, list) and value and isinstance(value[0], BaseModel):
             keys[name] = [_differing(item) for item in value]

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
-from harness.analysis.reports.attempt import Attempt
+from harness.analysis.reports.attempt import Attempt, layout_of
 from harness.analysis.reports.failures import deciding_lines, summary
 from harness.analysis.reports.terminal import headline
 from harness.core.compat.versions import Feature, has
@@ -253,7 +253,7 @@ def bug_in(attempt: Attempt, text: str, signature: str) -> Bug:
     return Bug(
         summary=text,
         signature=signature,
-        setting=[f"{attempt.topology}, {manifest['mode']}, {device}", *verdict.stand_ins],
+        setting=[f"{layout_of(manifest)}, {manifest['mode']}, {device}", *verdict.stand_ins],
         command=_server_command(attempt),
     )
 

@@ -1,6 +1,7 @@
 """Which model a case runs here, with its adapters and draft model, and where their files are."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -24,8 +25,10 @@ from harness.core.compat.model_config import ModelFiles, length_in
 from harness.core.compat.versions import Feature, has
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.target import Target
+from harness.core.topology import Topology
 from harness.scenario.cases import Case
 from harness.scenario.consistency import model_folder
+from harness.scenario.schema import Scenario
 from harness.scenario.sections import Model, mounted_from, sources_by_place
 from harness.targets.tiny_models import tiny_model
 
@@ -89,14 +92,16 @@ def prepare_model(
         check(previewed[0])
 
     if model.is_tiny:
-        folder = tiny_model(model.name, scenario.parallel.topology, context_for(case))
+        folder = tiny_model(model.name, common_topology(scenario), context_for(case))
         mounts = {folder}
     elif local := _local_folder(model, case):
         folder, mounts = local, folders_behind(local)
     else:
         from harness.targets import hub  # slow to import, and most CPU runs never need it
 
-        memory = psutil.virtual_memory().total // scenario.parallel.dp
+        memory = psutil.virtual_memory().total // sum(
+            r.scenario.parallel.dp for r in scenario.replicas
+        )
         folder = hub.download(model, token, memory if device == "cpu" else None, preview=preview)
         mounts, revision = {hub.hub_cache()}, folder.name
     files = previewed[0] if previewed and downloads.is_dry_run() else _files_in(folder)
@@ -119,12 +124,19 @@ def prepare_model(
     )
 
 
+def common_topology(scenario: Scenario) -> Topology:
+    """Gives sizes that those of every role divide, so that one generated model fits them all."""
+    each = [replica.scenario.parallel.topology for replica in scenario.replicas]
+    dp, tp, pp = (math.lcm(*(getattr(one, key) for one in each)) for key in ("dp", "tp", "pp"))
+    return replace(each[-1], dp=dp, tp=tp, pp=pp)
+
+
 def with_companions(
     model: ReadyModel, case: Case, flags: dict[str, Any], token: str | None, target: Target
 ) -> ReadyModel:
     """Adds the adapters, draft model and tokenizer that `flags`, as vLLM gets them, name."""
     is_dummy = model.dummy_weights or flags.get("load-format") == "dummy"
-    paths, mounts, in_image = {}, set(model.mounts), bool(target.image_id)
+    paths, mounts, in_image = dict(model.companions), set(model.mounts), bool(target.image_id)
     for companion in companions_in(flags):
         paths[companion.key], folders = locate(companion, case, token, is_dummy, in_image)
         mounts |= set(map(str, folders))
@@ -147,7 +159,8 @@ def context_for(case: Case) -> int:
     users = (*case.scenario.load, case.scenario.outputs)
     longest = max(user.context_needed for user in users if user)
     needed = max(longest + 1, _SHORTEST_CONTEXT)
-    return max(1 << (needed - 1).bit_length(), length_in(case.scenario.flags) or 0)
+    lengths = (length_in(role.scenario.flags) or 0 for role in case.by_role)
+    return max(1 << (needed - 1).bit_length(), *lengths)
 
 
 def locate(

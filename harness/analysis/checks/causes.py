@@ -68,6 +68,8 @@ def _essence(problem: Problem) -> str:
     # CUDA reports an illegal access late, so its wording and its stack are those of a later call.
     if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
         return ""
+    if problem.server and problem.kind in (Kind.KV_TRANSFER, Kind.RESOURCE_LEAK):
+        return problem.message.partition("; ")[0]  # the replica and its counts vary
     if problem.kind is Kind.WRONG_OUTPUT:  # which answers go wrong varies
         return problem.message.partition("; ")[0]
     if problem.kind is Kind.RESOURCE_LEAK and problem.check is Check.LOAD:  # so do place and rate

@@ -7,6 +7,7 @@ from harness.analysis.checks.causes import signature
 from harness.analysis.checks.problem import Problem
 from harness.analysis.logs.detector import Detector
 from harness.analysis.logs.findings import FindingForm
+from harness.analysis.logs.roster import Roster
 from harness.analysis.logs.rules import Rule, RuleRole
 from harness.analysis.logs.timeline import Stage
 from harness.core.compat.markers import ROCM
@@ -166,8 +167,10 @@ def _fold(
 def _failure(group: Sequence[Problem], source: LogSource) -> Failure:
     """Makes one failure of equal problems, and names the rank on which it showed first."""
     group = _stack_first(group)
-    first, roster = group[0], source.detector.roster
-    ranks = [_rank(problem, source) for problem in group]
+    first, roster = group[0], _roster_of(group[0], source)
+    server = first.server or roster.server
+    # Each server numbers its own ranks.
+    ranks = [_rank(p, source) if _roster_of(p, source) is roster else None for p in group]
     known = sorted({rank for rank in ranks if rank is not None})
     rank = ranks[0]
     if rank is None and len(known) == 1:
@@ -185,6 +188,8 @@ def _failure(group: Sequence[Problem], source: LogSource) -> Failure:
     return Failure(
         kind=first.kind,
         message=first.message,
+        role=server.role if server else None,
+        replica=server.replica if server and not server.is_router else None,
         rank=rank,
         position=None if rank is None else roster.position(rank) or None,
         phase=source.phase_of(first),
@@ -201,6 +206,11 @@ def _failure(group: Sequence[Problem], source: LogSource) -> Failure:
         excerpt=first.excerpt,
         chain=finding.earlier_links if finding else [],
     )
+
+
+def _roster_of(problem: Problem, source: LogSource) -> Roster:
+    roster = source.detector.roster
+    return roster.of_node(problem.process.node) if problem.process else roster
 
 
 def _in_two_files(first: Problem, second: Problem, source: LogSource) -> bool:
@@ -235,7 +245,9 @@ def _place_blame(
     source: LogSource,
 ) -> None:
     """Corrects the failure's rank where its reporter only noticed that another rank failed."""
-    roster, finding = source.detector.roster, root.finding
+    roster, finding = _roster_of(root, source), root.finding
+    if roster.server:
+        problems = [problem for problem in problems if _roster_of(problem, source) is roster]
     is_cut_off = finding is not None and finding.form is FindingForm.CUT_OFF
     is_symptom = finding is not None and finding.role is RuleRole.SYMPTOM
     verdict.cause_is_missing = root.is_consequence or is_cut_off or is_symptom
@@ -250,7 +262,9 @@ def _place_blame(
     rank = _named_rank(root, problems, source)
     failure.rank, failure.ranks = rank, [] if rank is None else [rank]
     failure.position = None if rank is None else roster.position(rank) or None
-    if is_from_waiting_rank:
+    if roster.rosters != [roster]:  # it is not known whose ranks they would be
+        failure.rank, failure.ranks, failure.position = None, [], None
+    elif is_from_waiting_rank:
         reporting = {found for problem in problems if (found := _rank(problem, source)) is not None}
         everyone = range(
             min(roster.world_size or max(reporting, default=0), 1 << 12) if reporting else 0

@@ -22,6 +22,7 @@ from harness.core.text import shorten, signal_name
 _CRASH_SIGNALS = {-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE, -signal.SIGABRT}
 _ORDERLY_EXITS = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, None}
 _LONGEST_EXIT = 30.0  # seconds from a process's last error to its end
+_SEEN_LATE = 1.0  # seconds by which another server's error can precede a death's report
 _OF_A_DEATH = ("process-gone", "worker-died")
 # torch ends a rank whose peer has gone with an uncaught C++ exception.
 _ABORT = re.compile(r"terminate called|SIGABRT|Aborted|exit code: -6\b")
@@ -29,6 +30,27 @@ _ABORT = re.compile(r"terminate called|SIGABRT|Aborted|exit code: -6\b")
 
 def crash_problems(run: RecordedRun) -> list[Problem]:
     """Finds errors in the log, deaths, frozen processes and faults that only the driver saw."""
+    if not run.has_roles:
+        return _crashes_of_a_server(run)
+    problems = [problem for server in run.servers for problem in _crashes_of_a_server(server)]
+    deaths = [p for p in problems if p.is_fatal and p.time < run.signalled and p.process]
+    for problem in problems:
+        own = run.around(problem.process)
+        problem.is_consequence |= _needs_a_peer(problem, own) and any(
+            run.around(death.process) is not own and death.time <= problem.time + _SEEN_LATE
+            for death in deaths
+        )
+    return sorted(problems, key=lambda problem: problem.time)
+
+
+def _needs_a_peer(problem: Problem, run: RecordedRun) -> bool:
+    """Whether a server survived an error that the loss of another server brings about."""
+    if problem.is_fatal or not problem.finding:
+        return False
+    return problem.kind is Kind.KV_TRANSFER or bool(run.server and run.server.is_router)
+
+
+def _crashes_of_a_server(run: RecordedRun) -> list[Problem]:
     exits = [exit for exit in run.detector.exits if exit.time < run.clean_up]
     # An exit names the victim, and so replaces the lines about it, but only on its own node.
     killed = (e for e in exits if e.code == -signal.SIGKILL and e.time >= run.signalled)
@@ -51,14 +73,21 @@ def crash_problems(run: RecordedRun) -> list[Problem]:
 
 def has_crashed(run: RecordedRun) -> bool:
     """Whether vLLM had a fatal problem before it was asked to stop."""
-    return any(p.is_fatal and p.time < run.signalled for p in crash_problems(run))
+    return any(
+        problem.is_fatal and problem.time < server.signalled
+        for server in run.servers
+        for problem in _crashes_of_a_server(server)
+    )
 
 
 def remarks(run: RecordedRun) -> list[Problem]:
     """Returns the errors that fail nothing by themselves, which a verdict lists as notes."""
-    found = ((finding, _as_problem(finding)) for finding in run.detector.findings)
-    said = [p for finding, p in found if _is_remark(finding, run) or _is_provoked(p, run)]
-    return sorted([*said, *_survived_crashes(run)], key=lambda problem: problem.time)
+    said = []
+    for own in run.servers:
+        found = ((finding, _as_problem(finding)) for finding in own.detector.findings)
+        said += [p for finding, p in found if _is_remark(finding, own) or _is_provoked(p, own)]
+        said += _survived_crashes(own)
+    return sorted(said, key=lambda problem: problem.time)
 
 
 def _survived_crashes(run: RecordedRun) -> Iterator[Problem]:
@@ -78,6 +107,12 @@ def _survived_crashes(run: RecordedRun) -> Iterator[Problem]:
 
 def _is_provoked(problem: Problem, run: RecordedRun) -> bool:
     """Whether the scenario's own fault or stop is bound to bring this error about."""
+    if (
+        run.peer_fault is not None
+        and problem.time >= run.peer_fault
+        and _needs_a_peer(problem, run)
+    ):
+        return True
     if run.end is None or problem.time < run.signalled:
         return False
     if not (run.has_fault or run.was_stopped_starting):
@@ -165,7 +200,10 @@ def _is_missed_at_work(finding: Finding, run: RecordedRun) -> bool:
 def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | None:
     """Returns the problem that a process's exit is, or None for an orderly exit."""
     was_asked = exit.time >= run.signalled
-    if was_asked and exit.code in _ORDERLY_EXITS:
+    may_give_up = (
+        run.peer_fault is not None and exit.time >= run.peer_fault and run.ready < exit.time
+    )
+    if (was_asked or (may_give_up and _stops_as_a_whole(run))) and exit.code in _ORDERLY_EXITS:
         return None
     has_script = run.entrypoint == "script"
     if has_script and not exit.is_oom and _is_scripts_doing(exit, run):
@@ -197,6 +235,11 @@ def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | Non
         death.is_consequence |= _was_dismissed(exit, run, errors)
         death.is_consequence |= _precedes_engines_error(exit, run, errors)
     return death
+
+
+def _stops_as_a_whole(run: RecordedRun) -> bool:
+    """Whether a server that has lost its peer ends by itself, rather than losing a process."""
+    return not run.was_running_at(run.signalled)
 
 
 def _has_survived(error: Problem, exit: Exit, run: RecordedRun) -> bool:

@@ -129,7 +129,8 @@ def add_gpus(verdict: Verdict, run: RecordedRun) -> None:
     recording, manifest = run.recording, run.manifest
     gpu_by_rank = _gpu_by_rank(run)
     for gpu in manifest.get("gpus", ()) if recording.first(EventKind.GPU_MEMORY) else ():
-        uuid = gpu["uuid"]
+        if (uuid := gpu["uuid"]) in (known.uuid for known in verdict.gpus):
+            continue  # another server has it too
         before, peak, after = (_memory(recording, w).get(uuid) for w in ("before", "peak", "after"))
         events = (e.fields for e in recording.all(EventKind.GPU_EVENT) if e.fields["gpu"] == uuid)
         ranks = sorted(rank for rank, gpu_uuid in gpu_by_rank.items() if gpu_uuid == uuid)

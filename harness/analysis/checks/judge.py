@@ -19,9 +19,11 @@ from harness.analysis.checks import (
     outputs,
     pooling,
     requests,
+    role_faults,
     shutdown,
     speed,
     startup,
+    transfers,
     under_load,
 )
 from harness.analysis.checks.causes import independent_causes
@@ -62,6 +64,9 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     requests.counter_problems: BY_TIME,
     requests.server_error_problems: BY_TIME,
     requests.strict_problems: BY_TIME,
+    transfers.transfer_problems: Check.LOAD,
+    transfers.block_problems: BY_TIME,
+    role_faults.recovery_problems: BY_TIME,
     leaks.leak_problems: Check.LOAD,
     idle.idle_problems: Check.LOAD,
     speed.limit_problems: BY_TIME,
@@ -160,9 +165,13 @@ def _judge_launch(
     verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
     verdict.evidence_notes += compile_notes(run) + requests.further_load_notes(run)
     verdict.evidence_notes += pooling.notes(run)
+    verdict.transfers = transfers.transfer_figures(run)
+    verdict.evidence_notes += transfers.transfer_notes(run) + role_faults.recovery_notes(run)
     add_hang(verdict, run)
     gpus.add_own_kernel(verdict, run)
-    gpus.add_gpus(verdict, run)
+    for server in run.servers:
+        gpus.add_gpus(verdict, server)
+    verdict.evidence_notes = list(dict.fromkeys(verdict.evidence_notes))
 
     if verdict.has_run and expected:
         verdict.unexpected_pass = not causes
@@ -338,6 +347,7 @@ def _from_part(part: Verdict, name: str, own: Verdict) -> Verdict:
         under_load=own.under_load,
         scores=own.scores,
         ending=own.ending,
+        transfers=own.transfers,
         known_findings=own.known_findings,
         stand_ins=own.stand_ins,
         vllm_version=own.vllm_version,
@@ -361,6 +371,8 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
     if left := [index for index in range(len(run.loads)) if index not in done]:
         which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
         yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
+    if run.has_roles and not is_done:
+        yield "the transfers of the load"
     yield from leaks.unchecked(run)
     if run.pooling_api:
         if keys.get("outputs") and not pooling.values_in(recording):

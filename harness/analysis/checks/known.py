@@ -61,11 +61,11 @@ def _is_a_workers_kill(problem: Problem, process: Process, run: RecordedRun) -> 
 
 
 def _hits_worker_without_engine(problem: Problem, process: Process, run: RecordedRun) -> bool:
-    nodes_per_engine = max(1, len(run.manifest["nodes"]) // run.topology.dp)
+    nodes_per_engine = max(1, len(run.nodes) // run.topology.dp)
     # A signal to the whole group reaches the worker before it has begun to ignore it.
     was_signalled_itself = run.stop is not None and run.stop.get("to") == "group"
     return (
-        process.node % nodes_per_engine > 0
+        (process.node - run.nodes.start) % nodes_per_engine > 0
         and _is_a_workers_kill(problem, process, run)
         and not was_signalled_itself
     )
@@ -103,7 +103,11 @@ def _hits_output_task(problem: Problem, process: Process, run: RecordedRun) -> b
     A request that the stop cut short has the same error, but under frames of its own.
     """
     frames = problem.finding.frames if problem.finding else []
-    is_api_server = process.role is Role.API_SERVER or (process.is_top and process.node == 0)
+    is_balanced_inside = (
+        run.scenario_keys["parallel"].get("load_balancing", "internal") == "internal"
+    )
+    is_head = process.node == run.nodes.start or not is_balanced_inside
+    is_api_server = process.role is Role.API_SERVER or (process.is_top and is_head)
     is_the_tasks = bool(frames) and frames[0].endswith(":output_handler")
     return run.entrypoint == "serve" and is_api_server and is_the_tasks
 
@@ -133,6 +137,7 @@ def known_finding(problem: Problem, run: RecordedRun) -> KnownFinding | None:
 
     Only the normal shutdown of a server that had worked can have one.
     """
+    run = run.around(problem.process)
     if problem.time < run.signalled or run.was_broken_before_stop:
         return None
     if run.has_fault or run.was_stopped_starting:

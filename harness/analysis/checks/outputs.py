@@ -14,7 +14,7 @@ from harness.core.recording.format import EventKind, RequestEvent
 from harness.core.recording.reader import Recording
 from harness.core.response import IMPOSSIBLE
 from harness.core.verdict import Check, OutputFigures
-from harness.scenario.sections import EAGER, ONE_RANK
+from harness.scenario.sections import OF_THE_SAME_VLLM
 
 _LEAST_OF_THE_LIKELIEST = -20.0  # an even choice among 400 million tokens has more
 _ROUNDING = 0.05
@@ -156,7 +156,7 @@ def compare(run: RecordedRun, reference: Recording) -> OutputComparison:
         is_telling |= found.is_telling
         flaw = found.flaw
         if not (flaw or found.has_near_tie):
-            flaw = other_text(answer, theirs, keys["reference"] in (ONE_RANK, EAGER))
+            flaw = other_text(answer, theirs, keys["reference"] in OF_THE_SAME_VLLM)
         if flaw:
             flaws.append((answer, flaw))
     # Without a token to compare, every answer has failed already.

@@ -7,6 +7,7 @@ from harness.analysis.logs.roster import Process
 from harness.analysis.logs.rules import Rule
 from harness.core.compat import markers
 from harness.core.kinds import Kind
+from harness.core.topology import Server
 from harness.core.verdict import Check
 
 
@@ -34,6 +35,7 @@ class Problem:
     follows_a_death: bool = False  # of a peer, whose memory it may have touched
     last_error: "Problem | None" = None  # of a death: an error just before, which may be its cause
     check: Check | None = None  # the status it counts towards; by default, as judge.CHECKS says
+    server: Server | None = None  # with roles, where no process is known
 
     @classmethod
     def of(cls, finding: Finding) -> "Problem":

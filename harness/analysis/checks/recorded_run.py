@@ -1,14 +1,17 @@
 """What a check is given to look at."""
 
 import math
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.server_events import recording_of
 from harness.analysis.logs.detector import Detector
-from harness.analysis.logs.roster import Process, Roster
+from harness.analysis.logs.roster import Process
 from harness.analysis.logs.rules import RuleBook
+from harness.analysis.logs.servers import detector_for, servers_in
 from harness.core.compat.versions import NEWEST_CHECKED, is_checked
 from harness.core.kinds import Kind, Phase
 from harness.core.recording.format import (
@@ -18,10 +21,11 @@ from harness.core.recording.format import (
     Line,
     Manifest,
     RequestEvent,
+    ServerFields,
     TypedKind,
 )
 from harness.core.recording.reader import Recording
-from harness.core.topology import Topology
+from harness.core.topology import Server, Topology
 from harness.core.verdict import Check
 from harness.scenario.load import Load
 
@@ -32,20 +36,50 @@ class RecordedRun:
     `recording` has the events and lines, `detector` the errors in the log and the exits, and
     `roster` the processes and their ranks. `listening`, `ready`, `load_done`, `signalled` and
     `clean_up` are the times at which the run got that far, and are infinite if it never did.
+
+    With roles, `topology` counts the DP engines of all decoders, as the load meets them. A check of
+    processes looks at each of `servers` in turn.
     """
+
+    topology: Topology
+    signalled: float
 
     def __init__(
         self, recording: Recording, rules: RuleBook, reference: Recording | None = None
     ) -> None:
+        self._read(recording)
+        # The launch whose outputs, and whose score, this one's must match.
+        self.reference = reference if asks_for_reference(self.manifest, "outputs") else None
+        is_scored = asks_for_reference(self.manifest, "accuracy")
+        self.accuracy_reference = reference if is_scored else None
+        servers = servers_in(self.manifest)
+        decoders = sum(one.is_decoder and not one.is_restarted for one in servers)
+        self.topology = replace(self.topology, dp=self.topology.dp * (decoders or 1))
+        self.server: Server | None = None
+        self.nodes = range(len(self.manifest.get("nodes", ())))
+        self.peer_fault: float | None = None  # the time at which another server had its fault
+
+        self.detector = detector_for(self.topology, servers, rules)
+        self.last_line_before_stop: Line | None = None
+        self.last_lines: dict[Process, Line] = {}
+        for item in recording.replay():
+            if not isinstance(item, Line):
+                self.detector.feed_event(item)
+                continue
+            process = self.detector.feed_line(item)
+            if item.time < self.signalled and item.text.strip():
+                self.last_line_before_stop = self.last_lines[process] = item
+        self.roster = self.detector.roster
+        self._whole = self
+        described = zip(self.manifest.get("servers", ()), self.detector.detectors, strict=False)
+        self._servers = [self._of_one_server(*pair) for pair in described]
+
+    def _read(self, recording: Recording) -> None:
         self.recording = recording
         self.manifest: Manifest = recording.manifest
         sizes = self.manifest["topology"]
         self.topology = Topology(sizes["dp"], sizes["tp"], sizes["pp"], sizes["ep"])
         self.scenario_keys: dict[str, Any] = self.manifest["scenario"]
-        # The launch whose outputs, and whose score, this one's must match.
-        self.reference = reference if asks_for_reference(self.manifest, "outputs") else None
-        is_scored = asks_for_reference(self.manifest, "accuracy")
-        self.accuracy_reference = reference if is_scored else None
         self.entrypoint: str = self.scenario_keys["entrypoint"]
         self.version: str = self.manifest.get("target", {}).get("version", "")
         self.listening = self._time_of(EventKind.LISTENING)
@@ -60,17 +94,40 @@ class RecordedRun:
         self.signalled = self.end.time if self.end else math.inf
         self.clean_up = self._time_of(EventKind.CLEAN_UP)
 
-        self.detector = Detector(Roster(self.topology), rules)
-        self.last_line_before_stop: Line | None = None
-        self.last_lines: dict[Process, Line] = {}
-        for item in recording.replay():
-            if not isinstance(item, Line):
-                self.detector.feed_event(item)
-                continue
-            process = self.detector.feed_line(item)
-            if item.time < self.signalled and item.text.strip():
-                self.last_line_before_stop = self.last_lines[process] = item
-        self.roster = self.detector.roster
+    def _of_one_server(self, described: ServerFields, detector: Detector) -> "RecordedRun":
+        own, server = copy(self), detector.roster.server
+        assert server
+        own._read(recording_of(server, described, self.recording))
+        own.server, own.nodes, own._servers = server, server.nodes, []
+        own.detector, own.roster = detector, detector.roster
+        own.peer_fault = self.signalled if self.has_fault and not own.has_fault else None
+        return own
+
+    @property
+    def has_roles(self) -> bool:
+        return bool(self._servers)
+
+    @property
+    def servers(self) -> list["RecordedRun"]:
+        """Each server that was started, as if it had run alone. Without roles, just this run."""
+        return [one for one in self._servers if one.recording.first(EventKind.SPAWNED)] or [self]
+
+    def around(self, process: Process | None) -> "RecordedRun":
+        """Returns the run of the server that a process belongs to."""
+        return next((one for one in self._servers if process and process.node in one.nodes), self)
+
+    def server_named(self, name: str) -> Server:
+        return next(one.server for one in self._servers if one.server and one.server.name == name)
+
+    def has_left(self, server: Server) -> bool:
+        """Whether a server had the scenario's fault, or exited before it was asked to."""
+        own = next(one for one in self._servers if one.server == server)
+        return own.has_fault or not own.was_running_at(own.signalled)
+
+    def was_running_at(self, time: float) -> bool:
+        spawned = self.recording.first(EventKind.SPAWNED)
+        has_exited = any(e.process.is_top and e.time < time for e in self.detector.exits)
+        return spawned is not None and spawned.time < time and not has_exited
 
     @property
     def has_fault(self) -> bool:
@@ -132,7 +189,9 @@ class RecordedRun:
         """Whether vLLM had crashed or hung, so that an unclean shutdown is to be expected."""
         if self.entrypoint == "script" and self.has_finished_well:
             return False  # it stops its engines before it exits
-        times = [exit.time for exit in self.detector.exits]
+        if self._whole is not self and self._whole.was_broken_before_stop:
+            return True  # it then gets little time for its own stop
+        times = [exit.time for exit in self.detector.exits if self.peer_fault is None or exit.code]
         times += [finding.time for finding in self.detector.findings if finding.is_fatal]
         times += [event.time for event in self.recording.all(EventKind.GAVE_UP)]
         return any(time < self.signalled for time in times)
@@ -147,6 +206,10 @@ class RecordedRun:
         )
         if is_of_the_start or problem.time < min(self.listening, self.signalled):
             return "startup"
+        if self.has_roles and self.has_fault:  # the other servers go on
+            stop, own = self.recording.first(EventKind.SIGNAL), self.around(problem.process)
+            if own is self or not own.has_fault:
+                return "shutdown" if stop and problem.time >= stop.time else "serving"
         return "shutdown" if problem.time >= self.signalled else "serving"
 
     def container_of(self, node: int) -> str | None:

@@ -8,6 +8,7 @@ from harness.analysis.checks.crashes import has_crashed
 from harness.analysis.checks.outputs import largest_difference
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
+from harness.analysis.checks.role_faults import may_fail
 from harness.core.compat.markers import (
     ACCEPTED_TOKENS_METRIC,
     CORRUPTED_REQUESTS,
@@ -36,7 +37,7 @@ def request_problems(run: RecordedRun) -> Iterator[Problem]:
     """Finds requests that failed, hung, or got another number of tokens than they asked for."""
     crashed = has_crashed(run)
     for request in run.recording.all(EventKind.REQUEST):
-        if request.fields["stage"] == "stress" and request.time >= run.signalled:
+        if may_fail(request, run):
             # It may fail now, but must not pass for whole when it is not.
             is_open_failure = (
                 request.fields["error"] or request.fields["finish_reason"] in BROKEN_OFF
@@ -48,7 +49,10 @@ def request_problems(run: RecordedRun) -> Iterator[Problem]:
             is_cut = crashed and bool(
                 request.fields["error"] or request.fields["finish_reason"] in BROKEN_OFF
             )
-            yield Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=is_cut)
+            problem = Problem(Kind.REQUEST_FAILED, request.time, message, is_consequence=is_cut)
+            if names := request.fields.get("servers"):  # the last is where it failed
+                problem.server = run.server_named(names[-1])
+            yield problem
 
     for event in run.recording.all(EventKind.GAVE_UP):
         if event.fields["stage"] == "load":

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
+from harness.analysis.checks.role_faults import recovery_seconds
 from harness.analysis.logs.detector import Exit
 from harness.analysis.logs.roster import Process
 from harness.core.gpus import leaked_gpu_memory
@@ -24,6 +25,17 @@ _SINCE: dict[str, str] = {
 
 def leftover_problems(run: RecordedRun) -> Iterator[Problem]:
     """Finds processes, files in /dev/shm, ports and GPU memory that outlasted the shutdown."""
+    for own in run.servers:
+        yield from _leftovers(own)
+    left = run.recording.first(EventKind.LEFTOVERS)
+    if run.has_roles and left and run.is_stop_judged and not left.fields["processes"]:
+        waits = (e for e in run.recording.all(EventKind.GAVE_UP) if "server" not in e.fields)
+        for wait in (event for event in waits if event.fields["stage"] == "shutdown"):
+            message = f"a process was still running {wait.fields['seconds']:g} s after the signal"
+            yield Problem(Kind.HANG, left.time, message, is_consequence=run.was_broken_before_stop)
+
+
+def _leftovers(run: RecordedRun) -> Iterator[Problem]:
     left = run.recording.first(EventKind.LEFTOVERS)
     if left is None or not run.is_stop_judged:
         return
@@ -62,7 +74,8 @@ def _processes(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[Probl
     waits = [e for e in run.recording.all(EventKind.GAVE_UP) if e.fields["stage"] == "shutdown"]
     since = _SINCE[run.end.kind] if run.end else "the end"
     after = f"{waits[0].fields['seconds']:g} s after {since}" if waits else "at the end"
-    if waits and not alive:
+    # With roles, any server's process may be the one that was waited for.
+    if waits and not alive and (not run.server or "server" in waits[0].fields):
         message = f"a process was still running {after}"
         yield Problem(Kind.HANG, left.time, message, is_consequence=run.was_broken_before_stop)
 
@@ -91,7 +104,7 @@ def _serves_any(helper: Process, vital: list[Process]) -> bool:
 def _resources(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tuple[str, bool]]:
     """Yields each leak, and whether a surviving process could be what keeps it."""
     files = [] if run.has_fault else left.fields["shm"]  # a rank that is killed cannot clean up
-    for file in files:
+    for file in (one for one in files if one["ours"] or run.peer_fault is None):
         owner = "" if file["ours"] else "; it appeared during the run, with no owner in sight"
         size = counted(file["bytes"], "byte")
         may_be_in_use = file["in_use"] or file["name"].startswith(_TRACKED_SHM)
@@ -113,7 +126,8 @@ def ending_figures(run: RecordedRun) -> Ending | None:
     if not (end and left):
         return None
     if run.fault:
-        signal, to = run.fault["signal"], f"rank {run.fault['rank']}"
+        rank = None if run.fault["rank"] is None else f"rank {run.fault['rank']}"
+        signal, to = run.fault["signal"], " of ".join(filter(None, (rank, run.fault.get("server"))))
     elif run.stop and run.stopped_when in ("load", "startup"):
         signal, to = run.stop["signal"], run.stop["to"]
     else:
@@ -121,11 +135,13 @@ def ending_figures(run: RecordedRun) -> Ending | None:
     requests = run.recording.all(EventKind.REQUEST)
     stressed = [r for r in requests if r.fields["stage"] == "stress" and r.time >= end.time]
     whole = sum(r.fields["finish_reason"] == "length" or "pooled" in r.fields for r in stressed)
-    exits = [exit.time for exit in run.detector.exits if exit.time <= left.time]
+    victim = next((own for own in run.servers if own.has_fault), run)
+    exits = [exit.time for exit in victim.detector.exits if exit.time <= left.time]
     return Ending(
         signal=signal,
         to=to,
         completed=whole,
         failed=len(stressed) - whole,
         seconds=None if left.fields["processes"] or not exits else round(exits[-1] - end.time, 3),
+        recovery_seconds=recovery_seconds(run),
     )

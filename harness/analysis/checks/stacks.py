@@ -12,7 +12,7 @@ from harness.core.recording.format import (
     ProcessStateFields,
     StackFields,
 )
-from harness.core.verdict import Hang, StackGroup, Verdict
+from harness.core.verdict import Failure, Hang, StackGroup, Verdict
 
 FROZEN, IDLE, ELSEWHERE, UNKNOWN = "frozen", "waiting for work", "stuck", "without a stack"
 FOR_PEERS, FOR_THE_GPU = "waiting for peers", "waiting for the GPU"
@@ -37,7 +37,9 @@ def state_in_words(process: ProcessStateFields) -> str:
 
 def add_hang(verdict: Verdict, run: RecordedRun) -> None:
     """Adds the grouped stacks to the verdict, and blames the odd rank if none is named yet."""
-    root, taken = verdict.root_cause, run.recording.first(EventKind.STACKS)
+    root = verdict.root_cause
+    run = _suspect(run, root) if root and run.has_roles else run
+    taken = run.recording.first(EventKind.STACKS)
     if not (root and taken):
         return
     groups = _groups(taken.fields["processes"], run)
@@ -58,6 +60,21 @@ def add_hang(verdict: Verdict, run: RecordedRun) -> None:
     if odd and len(odd.ranks) == 1 and root.rank is None:
         root.rank, root.ranks = odd.ranks[0], odd.ranks
         root.position = run.roster.position(root.rank) or None
+        if run.server:
+            root.role, root.replica = run.server.role, run.server.replica
+
+
+def _suspect(run: RecordedRun, root: Failure) -> RecordedRun:
+    """Returns the server that the root cause names, or else one whose ranks are not all idle."""
+
+    def suspicion(own: RecordedRun) -> tuple[bool, bool, bool]:
+        taken = own.recording.first(EventKind.STACKS)
+        groups = [g for g in _groups(taken.fields["processes"] if taken else (), own) if g.ranks]
+        is_named = own.server and (own.server.role, own.server.replica) == (root.role, root.replica)
+        doings = {group.doing for group in groups}
+        return bool(is_named and groups), FROZEN in doings, bool(doings - {IDLE})
+
+    return max(run.servers, key=suspicion)
 
 
 def only_waiting(run: RecordedRun) -> set[tuple[int, int]]:

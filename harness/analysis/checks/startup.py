@@ -40,6 +40,13 @@ def topology_problems(run: RecordedRun) -> Iterator[Problem]:
     vLLM shows each of them, contradicts it, or does not say. Only the first passes.
     """
     yield from _engines(run)
+    for own in run.servers:
+        for problem in () if own.server and own.server.is_router else _of_a_server(own):
+            problem.server = own.server
+            yield problem
+
+
+def _of_a_server(run: RecordedRun) -> Iterator[Problem]:
     if run.ready == math.inf:
         if run.was_stopped_starting and run.detector.evidence.configs:
             yield from _settings(run)
@@ -49,6 +56,7 @@ def topology_problems(run: RecordedRun) -> Iterator[Problem]:
         return
     for check in (_settings, _ranks, _experts, _all2all, _executor, _dp_backend, _graphs):
         yield from check(run)
+    yield from _load_balancing(run)
     yield from shared_gpu_problems(run)
 
 
@@ -198,6 +206,23 @@ def _dp_backend(run: RecordedRun) -> Iterator[Problem]:
     elif backend == "ray":
         looked_for = "`Starting ray-based data parallel backend` line"
         yield _not_shown(run, f"{message} did not start it", "the DP back end ray", looked_for)
+
+
+def _load_balancing(run: RecordedRun) -> Iterator[Problem]:
+    """Checks that each API server has just its own node's engines."""
+    how = run.scenario_keys["parallel"].get("load_balancing", "internal")
+    if how == "internal":
+        return
+    message = f"the scenario needs {how} load balancing, but"
+    seen = {event.fields["node"]: event.fields for event in run.recording.all(EventKind.API_SERVER)}
+    for number, node in enumerate(run.nodes):
+        if not (own := seen.get(node)) or not own["engines"]:
+            metric = f"`{tokens_metric(run.pooling_api)}` in the /metrics of node {number}"
+            lack = f"{message} node {number} shows no DP engine"
+            yield _not_shown(run, lack, f"{how} load balancing", metric)
+        elif own["engines"] != own["planned"]:
+            has = f"has the DP engines {own['engines']}, not {own['planned']}"
+            yield _contradicted(run, f"{message} the API server of node {number} {has}")
 
 
 def _graphs(run: RecordedRun) -> Iterator[Problem]:

@@ -44,6 +44,11 @@ class Detector:
         self._readers: dict[Process, FindingReader] = {}
 
     @property
+    def detectors(self) -> list["Detector"]:
+        """That of each server, of which there are several only with roles."""
+        return [self]
+
+    @property
     def findings(self) -> list[Finding]:
         return self._findings.all()
 

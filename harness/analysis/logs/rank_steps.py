@@ -9,6 +9,7 @@ from harness.core.compat.steps import LOGS_ON_EVERY_RANK, Reach, StepKind, StepM
 
 _PERCENT = re.compile(r": +(\d{1,3})%")
 _UNSEEN, _UP = "starting its process", "finishing its startup"
+_ANSWERING = "answering its first requests"
 
 
 @dataclass
@@ -34,10 +35,18 @@ class RankSteps:
         self._ranks = [_Rank() for _ in range(roster.topology.world_size)]
         self._of_all = "starting"  # what vLLM does before and after its ranks' steps
 
+    @property
+    def is_up(self) -> bool:
+        return self._of_all == _ANSWERING
+
+    @property
+    def server(self) -> str | None:
+        return self._roster.server.name if self._roster.server else None
+
     def feed(self, process: Process, step: StepMarker, parsed: ParsedLine) -> None:
         if step.reach is None:
             if step.sign is StepKind.READY:
-                self._of_all = "answering its first requests"
+                self._of_all = _ANSWERING
             elif step.sign is StepKind.ENGINE:  # its arguments are read by the time it logs them
                 self._of_all = "starting the engine"
             elif step.sign is StepKind.OPENING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from harness.core.compat import markers
 from harness.core.compat.prefixes import ParsedLine, ProcessName, Role, parse_name, parse_title
 from harness.core.recording.format import Line
-from harness.core.topology import Topology
+from harness.core.topology import Server, Topology
 
 if TYPE_CHECKING:
     from harness.analysis.logs.findings import Finding
@@ -68,10 +68,22 @@ class Process:
 class Roster:
     """The processes of a run, and which rank each of them is."""
 
-    def __init__(self, topology: Topology) -> None:
-        self.topology = topology
-        self.processes: list[Process] = []
+    def __init__(self, topology: Topology, server: Server | None = None) -> None:
+        self.topology, self.server = topology, server
+        self._processes: list[Process] = []
         self._by_pid: dict[tuple[int, int], Process] = {}
+
+    @property
+    def processes(self) -> list[Process]:
+        return self._processes
+
+    @property
+    def rosters(self) -> list["Roster"]:
+        """That of each server, of which there are several only with roles."""
+        return [self]
+
+    def of_node(self, node: int) -> "Roster":
+        return self
 
     def get(self, node: int, pid: int) -> Process:
         return self._by_pid.get((node, pid)) or self._add(node, pid)
@@ -154,6 +166,13 @@ class Roster:
 
     def label(self, process: Process) -> str:
         """A name for people and for the process's log file."""
+        if not (server := self.server):
+            return self._label(process, process.node)
+        if server.is_router:
+            return server.name if process.is_top else f"{server.name}-pid{process.pid}"
+        return f"{server.name}-{self._label(process, process.node - server.nodes.start)}"
+
+    def _label(self, process: Process, node: int) -> str:
         if (rank := self.rank(process)) is not None:
             return f"rank{rank}"
         if process.role is Role.ENGINE and (engine := self.engine(process)) is not None:
@@ -165,8 +184,8 @@ class Roster:
         if process.drives is not None:
             return f"driver{process.drives}"
         if process.is_top:
-            return f"launcher{process.node}"
-        return f"node{process.node}-pid{process.pid}"
+            return f"launcher{node}"
+        return f"node{node}-pid{process.pid}"
 
     def _learn_from(self, process: Process, parsed: ParsedLine) -> None:
         if parsed.site and not process.uses_vllms_logger:

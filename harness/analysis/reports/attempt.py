@@ -1,7 +1,7 @@
 """One run of one case as the reporters see it, and how often a repeated case failed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from harness.core.recording.format import VERDICT, write_json
 from harness.core.text import counted
 from harness.core.topology import Topology
 from harness.core.verdict import Outcome, Verdict, machine_verdict
+from harness.scenario.roles import keys_of_role
 
 _Z = 1.96  # for 95%
 
@@ -47,7 +48,7 @@ class Attempt:
             "vllm_version": target.get("version"),
             "vllm_target": target.get("spec"),
             "image_digest": target.get("image_digest"),
-            "topology": self.topology,
+            "topology": layout_of(manifest),
             "mode": manifest.get("mode"),
             "device": manifest["device"],
             "runtime": manifest.get("runtime"),
@@ -58,7 +59,7 @@ class Attempt:
             **(
                 {
                     name: getattr(cause, name, None)
-                    for name in ("kind", "rank", "phase", "signature")
+                    for name in ("kind", "role", "replica", "rank", "phase", "signature")
                 }
             ),
             **{
@@ -70,6 +71,25 @@ class Attempt:
             "recording": self.folder,
         }
         return {name: str(value) for name, value in known.items() if value is not None}
+
+
+def layout_of(manifest: Mapping[str, Any]) -> str:
+    """Describes a case's parallel sizes, and with roles those of each."""
+    keys = manifest.get("scenario", {})
+    if not keys.get("roles"):
+        return f"{Topology(**manifest['topology'])}{_balancing(keys)}"
+    parts = []
+    for role, own in keys["roles"].items():
+        server = keys_of_role(keys, role)
+        sizes = {k: v for k, v in server["parallel"].items() if k in vars(Topology())}
+        replicas = f"{own['replicas']} x " if own.get("replicas", 1) > 1 else ""
+        parts.append(f"{replicas}{role} ({Topology(**sizes)}{_balancing(server)})")
+    return " + ".join([*parts, *(["router"] if keys.get("router") else [])])
+
+
+def _balancing(keys: Mapping[str, Any]) -> str:
+    how = keys.get("parallel", {}).get("load_balancing", "internal")
+    return "" if how == "internal" else f" lb={how}"
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ def summary(failure: Failure) -> str:
     text, comma = str(failure.kind), "," if failure.phase else ""
     if failure.container:
         text += f" in {failure.container}"
+    if failure.role:
+        text += f" in {server_of(failure)}"
     if failure.rank is not None:
         text += f" on rank {failure.rank}" + (f" ({failure.position})" if failure.position else "")
         if others := [rank for rank in failure.ranks if rank != failure.rank]:
@@ -58,10 +60,16 @@ def summary(failure: Failure) -> str:
     return f"{text}: {message}" + (f" (in {failure.function})" if failure.function else "")
 
 
+def server_of(failure: Failure) -> str:
+    role, replica = failure.role, failure.replica
+    return f"the {role}" if replica is None else f"{role} replica {replica}"
+
+
 def brief(failure: Failure) -> str:
     """Returns a failure's message and place, for a list of consequences or notes."""
     where = [place(failure.line, failure.file)] if failure.line else []
     where += [failure.container] if failure.container else []
+    where += [server_of(failure)] if failure.role else []
     where += [ranks(failure.ranks)] if failure.ranks else []
     where += [f"{failure.count} times"] if failure.count > max(1, len(failure.ranks)) else []
     message = shorten(_SOURCE_PLACE.sub("", " ".join(failure.message.split())), 140)

@@ -8,7 +8,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from harness.analysis.reports.attempt import Attempt
+from harness.analysis.reports.attempt import Attempt, layout_of
 from harness.analysis.reports.failures import (
     evidence,
     excusing_rules,
@@ -33,6 +33,7 @@ from harness.core.verdict import (
     Outcome,
     OutputFigures,
     StackGroup,
+    TransferFigures,
     UnderLoadFigures,
     Verdict,
 )
@@ -103,6 +104,7 @@ def _details(attempt: Attempt) -> Iterator[str]:
     if verdict.under_load:
         yield row("probes", _probes(verdict.under_load))
     yield from (row("score", in_words(score)) for score in verdict.scores)
+    yield from (row("transfer", _transfer(figures)) for figures in verdict.transfers)
     if verdict.ending:
         yield row("ending", _ending(verdict.ending))
     if target := manifest.get("target"):
@@ -113,9 +115,8 @@ def _details(attempt: Attempt) -> Iterator[str]:
         nodes = counted(len(manifest["nodes"]), f"{manifest['runtime']} node")
         entrypoint = manifest["scenario"]["entrypoint"]
         how = {"serve": manifest["mode"], "offline": f"offline, {manifest['mode']}"}
-        setting = (
-            f"{attempt.topology}, {how.get(entrypoint, entrypoint)}, {manifest['device']}, {nodes}"
-        )
+        mode = how.get(entrypoint, entrypoint)
+        setting = f"{layout_of(manifest)}, {mode}, {manifest['device']}, {nodes}"
         built = " with ".join([target["spec"], *target.get("additions", ())])
         yield row("ran", f"vLLM {target['version']} ({built}), {setting}")
     yield from (row("stand-in", note) for note in verdict.stand_ins)
@@ -144,11 +145,20 @@ def _pooled(outputs: OutputFigures) -> str:
 
 
 def _ending(end: Ending) -> str:
-    parts = [f"{end.signal} to {end.to if end.to.startswith('rank') else 'the ' + end.to}"]
+    parts = [f"{end.signal} to {'the ' + end.to if end.to in ('server', 'group') else end.to}"]
     if end.completed or end.failed:
         parts.append(f"then {counted(end.completed, 'request')} completed and {end.failed} failed")
     parts.append("not all ended" if end.seconds is None else f"all ended in {end.seconds:.1f} s")
+    if end.recovery_seconds is not None:
+        parts.append(f"its restart served {end.recovery_seconds:.1f} s after the fault")
     return "; ".join(parts)
+
+
+def _transfer(figures: TransferFigures) -> str:
+    return (
+        f"{figures.server} got {counted(figures.transferred, 'prompt token')} by transfer, "
+        f"had {figures.cached} cached and computed {figures.computed}"
+    )
 
 
 def _figures(load: LoadFigures) -> str:

@@ -23,6 +23,7 @@ from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
 from harness.core.plan import Allocation
 from harness.scenario.cases import Case
+from harness.scenario.ports import port_blocks
 from harness.scenario.settings import Settings
 
 _CORES_FOR_A_RANK = 4
@@ -53,7 +54,7 @@ class HostBackend(Backend):
     def share(self, case: Case) -> int:
         if self.device == "cuda":
             return self._fitting(case)[1]
-        return min(len(self._cores), _CORES_FOR_A_RANK * case.scenario.parallel.topology.world_size)
+        return min(len(self._cores), _CORES_FOR_A_RANK * case.scenario.ranks)
 
     def idle_share(self, case: Case) -> int:
         if self.device != "cuda":
@@ -71,6 +72,7 @@ class HostBackend(Backend):
                 count=self.share(needs.case),
                 memory=_memory_for(needs) if is_cpu else 0,
                 is_alone=needs.exclusive,
+                port_blocks=port_blocks(needs.case.scenario),
             )
             memory = int(psutil.virtual_memory().total * _USABLE_MEMORY)
             with Lease(lease_folder(), claim, partial(_usage, fitting), memory) as lease:
@@ -143,6 +145,7 @@ def _usage(fitting: list[Gpu]) -> Usage:
 
 def _memory_for(needs: CaseNeeds) -> int:
     """Estimates the bytes of host memory that a case takes on the CPU."""
-    topology = needs.case.scenario.parallel.topology
+    scenario = needs.case.scenario
+    engines = sum(replica.scenario.parallel.dp for replica in scenario.replicas)
     weights = sum(file.stat().st_size for file in Path(needs.model_folder).glob("*.safetensors"))
-    return topology.world_size * _BYTES_FOR_A_RANK + topology.dp * weights
+    return scenario.ranks * _BYTES_FOR_A_RANK + engines * weights

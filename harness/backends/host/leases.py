@@ -13,7 +13,7 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from harness.backends.agent.supervisor import scratch
-from harness.backends.host.ports import free_block
+from harness.backends.host.ports import block_from, free_block
 from harness.core.debug import debug
 from harness.core.errors import MachineError
 from harness.core.gpus import is_busy, leaked_gpu_memory
@@ -39,7 +39,8 @@ class Claim(BaseModel):
     seen: float = 0.0  # when a waiter last looked
     is_blocked: bool = False  # by processes that hold no lease
     held: list[str] = []
-    port: int | None = None  # the first of its block
+    port: int | None = None  # the first of its blocks
+    port_blocks: int = 1
     baseline: dict[str, int] = {}  # of each GPU's memory, when it was granted
     had_neighbours: bool = False
     free_from: float | None = None  # set once its owner has let go or died
@@ -295,7 +296,8 @@ class Lease:
 
     def _grant(self, chosen: list[str], holders: dict[str, Claim]) -> None:
         claim = self.claim
-        claim.port = free_block({holder.port for holder in holders.values()})
+        leased = {p for h in holders.values() if h.port for p in block_from(h.port, h.port_blocks)}
+        claim.port = free_block(leased, claim.port_blocks)
         claim.held = chosen
         claim.baseline = {name: self._usage[name].used for name in chosen if name in self._usage}
         for name, holder in holders.items():

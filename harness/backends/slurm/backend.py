@@ -29,6 +29,7 @@ from harness.core.target import Target
 from harness.core.text import counted
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
+from harness.scenario.ports import port_blocks
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
 
@@ -71,17 +72,30 @@ class SlurmBackend(Backend):
 
     def shape(self, scenario: Scenario, further_loads: Sequence[list[Load]] = ()) -> JobShape:
         """Returns the nodes, GPUs, cores and time that a scenario's job asks for."""
-        share_gpu = self.settings.share_gpu
-        nodes = 1 if share_gpu else scenario.nodes
-        gpus = gpu_count(scenario, share_gpu) // nodes if self.device == "cuda" else 0
+        nodes, ranks = self._nodes_and_their_ranks(scenario)
+        gpus = ranks if scenario.roles and nodes > 1 else 0
+        gpus = gpus or gpu_count(scenario, self.settings.share_gpu) // nodes
+        gpus = gpus if self.device == "cuda" else 0
         fitting = self._fitting(nodes, gpus)
-        ranks = scenario.parallel.topology.world_size // nodes
         # No more than its GPUs' part of a node, so that cores keep no other GPU idle.
         fair = min(m.cores * gpus // m.gpus if gpus else m.cores for m in fitting)
         cores = min(_CORES_FOR_THE_FRONT_END + _CORES_PER_RANK * ranks, max(1, fair))
         minutes = cluster.minutes_for(scenario, further_loads)
         minutes = min(minutes, self.cluster.longest_minutes or minutes)
         return JobShape(nodes, gpus, cores, minutes)
+
+    def _nodes_and_their_ranks(self, scenario: Scenario) -> tuple[int, int]:
+        """Roles share a node if they fit on one. Otherwise each replica has its own nodes."""
+        servers = [replica.scenario for replica in scenario.replicas]
+        fits = self.device == "cpu" or any(m.gpus >= scenario.ranks for m in self.cluster.machines)
+        is_small = all(one.nodes == 1 for one in servers) and (fits or not scenario.roles)
+        if self.settings.share_gpu or is_small:
+            return 1, scenario.ranks
+        if scenario.router:
+            cause = "its router needs all servers on one node, since they listen on loopback"
+            raise CannotRunHere(f"{cause}; without `router` they can have a node each")
+        most = max(one.parallel.topology.world_size // one.nodes for one in servers)
+        return sum(one.nodes for one in servers), most
 
     @contextmanager
     def reserve(self, needs: CaseNeeds) -> Iterator[Reservation]:
@@ -167,6 +181,7 @@ def survey(job: Job, addresses: dict[str, str], needs: CaseNeeds, wants_gpus: bo
         {
             "addresses": addresses,
             "wants_gpus": wants_gpus,
+            "port_blocks": port_blocks(needs.case.scenario),
             "in_private_shm": trial,
             "search_paths": dict(needs.search_paths),
         }

@@ -182,6 +182,8 @@ def minutes_for(scenario: Scenario, further_loads: Sequence[list[Load]] = ()) ->
     loads = sum(load.timeout if load.command else load.duration or 0 for load in scenario.load)
     launch = timeouts.startup + timeouts.stall + timeouts.shutdown + loads + _LOAD_ALLOWANCE
     launch += scenario.accuracy.timeout if scenario.accuracy else 0
+    if (fault := scenario.fault) and fault.role:  # the lease's end, and a restart
+        launch += timeouts.stall + _LOAD_ALLOWANCE + (timeouts.startup if fault.restart else 0)
     has_reference = bool(scenario.reference)
     seconds = launch * (1 + scenario.shutdown.restart + has_reference)
     if further_loads:  # a search sends only as many as take about as long as a few starts

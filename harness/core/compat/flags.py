@@ -70,12 +70,12 @@ RESERVED_FLAGS = {
             "data-parallel-rank",
             "data-parallel-start-rank",
             "data-parallel-size-local",
-            "data-parallel-external-lb",
-            "data-parallel-hybrid-lb",
             "data-parallel-multi-port-external-lb",
         ),
         _NODES,
     ),
+    "data-parallel-external-lb": "write `load_balancing: external` under `parallel`",
+    "data-parallel-hybrid-lb": "write `load_balancing: hybrid` under `parallel`",
 }
 
 # These describe one model, so they would break the stand-in that replaces it.

@@ -174,6 +174,20 @@ class NodeFields(OfflineNodeFields):
     host: NotRequired[str]  # under Slurm, its machine
 
 
+class ServerFields(TypedDict):
+    """One replica of a role, or the router."""
+
+    role: str  # prefill, decode or router
+    replica: int  # counted from 0 in each role
+    is_restarted: bool  # whether it takes the place of one that a fault has ended
+    nodes: list[int]  # their places in the manifest's `nodes`
+    topology: TopologyFields  # its own parallel sizes
+    mode: str  # such as eager or graph
+    gpus: list[str]  # their UUIDs
+    uses_nixl: bool  # whether its connector is NIXL, or has it
+    kv_lease: float | None  # seconds for which it keeps blocks that nobody fetches, if known
+
+
 class GpuWatchFields(TypedDict, total=False):
     """The manifest's fields that are added once NVML watches the GPUs."""
 
@@ -220,6 +234,7 @@ class Manifest(OptionFields, GpuWatchFields):
     gpus: NotRequired[list[GpuFields]]  # those that it held
     driver: NotRequired[str | None]  # the version of NVIDIA's driver
     nodes: NotRequired[list[NodeFields]]  # the head is the first
+    servers: NotRequired[list[ServerFields]]  # with roles; `topology` is then a decoder's
     overrides: NotRequired[list[str]]  # a sentence for each departure from the scenario
 
 
@@ -358,6 +373,51 @@ class EnginesFields(TypedDict):
     tokens: list[int]  # generated so far, by DP engine
 
 
+class ApiServerFields(TypedDict):
+    """One of the API servers of external or hybrid load balancing, once it has answered."""
+
+    node: int  # its place in the manifest's `nodes`
+    planned: list[int]  # the DP engines that it should have
+    engines: list[int]  # those that its /metrics lists
+
+
+class EngineTransferFields(TypedDict):
+    """What one DP engine of a role has counted over some requests."""
+
+    server: str  # such as decode0
+    engine: int  # its DP rank
+    prompts: int  # how many it began to answer
+    transferred: int  # prompt tokens that came from the connector
+    cached: int  # those from its own prefix cache
+    computed: int  # those that it computed
+    failed: int  # transfers and notifications
+    expired: int  # requests whose blocks nobody fetched within the lease
+
+
+class TransfersFields(TypedDict):
+    """The servers' counters over one part of the run."""
+
+    over: Literal["pairs", "router", "load", "restart"]  # all but `load` are long, fresh prompts
+    engines: list[EngineTransferFields]  # those whose /metrics has the counters
+
+
+class HeldBlocksFields(TypedDict):
+    """Whether one server freed its KV blocks, after a load or another server's fault."""
+
+    server: str  # such as prefill0
+    kv_usage: float | None  # the largest share that an engine still held; None without gauges
+    requests: int  # that were still running or waiting
+    seconds: float  # that the harness waited
+
+
+class RestartFields(TypedDict):
+    """The end of the wait for a server that was started again after its fault."""
+
+    server: str  # such as prefill0-restarted
+    spawned: float  # the time at which it was started
+    is_serving: bool  # whether requests pass through it again, also by way of a router
+
+
 class ReceivedFields(TypedDict):
     """What the chunks of an answer held."""
 
@@ -413,6 +473,7 @@ class AnswerFields(TypedDict):
     prompt_ids: NotRequired[int]  # how many were sent, if the server has to use just those
     room: NotRequired[int]  # the most tokens that the server's limits allow a short answer
     negative_ids: NotRequired[int]  # how many of its token ids were negative
+    servers: NotRequired[list[str]]  # with roles, those that it was sent to, in order
     pooled: NotRequired[PooledFields]  # from a pooling model, which is asked for no tokens
 
 
@@ -421,6 +482,8 @@ RequestStage = Literal[
     "idle", "probe", "rerun",  # a probe before the load, one within it, and the load around those
     "gauges",  # makes an engine step, which sets them
     "pooled",  # for the `outputs` of a pooling model
+    "transfer",  # a long, fresh prompt, whose KV cache a decoder has to fetch
+    "survivor", "retry",  # after a role's fault; one that may fail while a router finds its way
 ]  # fmt: skip
 
 
@@ -546,6 +609,7 @@ class GaveUpFields(TypedDict):
     stage: WaitStage  # whose timeout ran out
     seconds: float  # that timeout
     unfinished: NotRequired[int]  # in a load, the requests that were open
+    server: NotRequired[str]  # with roles, if only this one was waited for
 
 
 class CompilingFields(TypedDict):
@@ -658,13 +722,15 @@ class SignalFields(TypedDict):
     signal: str  # its name
     to: Literal["server", "group"]  # each node's top process, or that one's process group
     when: str  # the scenario's `shutdown.when`, or `failure`
+    server: NotRequired[str]  # with roles, each has a signal of its own
 
 
 class FaultFields(PidFields):
     """The signal with which the harness killed or froze a rank on purpose."""
 
     signal: str  # its name
-    rank: int  # that the process holds
+    rank: int | None  # that the process holds; None if all processes of a server got the signal
+    server: NotRequired[str]  # with roles, whose process it is
 
 
 class FinishedFields(TypedDict):
@@ -742,6 +808,10 @@ class EventKind:
     EXIT = TypedKind("exit", ExitFields)  # of any process
     LISTENING = TypedKind("listening", ListeningFields)  # our server answers, but may not work
     ENGINES = TypedKind("engines", EnginesFields)  # the proof that each DP engine works
+    API_SERVER = TypedKind("api-server", ApiServerFields)  # only where a server has several
+    TRANSFERS = TypedKind("transfers", TransfersFields)  # with roles
+    HELD_BLOCKS = TypedKind("held-blocks", HeldBlocksFields)  # with roles
+    RESTART = TypedKind("restart", RestartFields)  # after a role's fault
     READY = TypedKind("ready", NoFields)  # the startup is over
     EXTERNAL_CLIENT = TypedKind(
         "guest", NoFields

@@ -34,7 +34,7 @@ from harness.nightly.runs import check_manifest, in_brief
 from harness.run.spec import RunSpec
 from harness.scenario.cases import Case, load_cases
 from harness.scenario.schema import Scenario
-from harness.scenario.sections import EAGER, ONE_RANK
+from harness.scenario.sections import OF_THE_SAME_VLLM
 from harness.scenario.settings import Settings
 from harness.scenario.values import texts_in
 from harness.scenario.writing import as_it_runs, with_key, without_masks
@@ -243,7 +243,7 @@ def risks_of_case(case: Case) -> Iterator[str]:
     for key, value in scenario.container.model_dump(exclude_defaults=True).items():
         yield f"sets container.{key} to {json.dumps(value)}"
     yield from (f"mounts {mount}" for mount in scenario.mounts)
-    if scenario.reference not in (None, EAGER, ONE_RANK):
+    if scenario.reference not in (None, *OF_THE_SAME_VLLM):
         yield f"also runs {scenario.reference}"
     if scenario.accuracy and scenario.accuracy.is_own_file:
         yield f"has lm-eval load {folder / scenario.accuracy.task}, which can run code"

@@ -44,8 +44,9 @@ def py_spy() -> str:
 def instrumented(plan: Plan, topology: Topology, wants_dumps: bool) -> Plan:
     """Adds the tools and variables with which a failure leaves stacks, traces and dumps."""
     services = [
-        replace(service, nodes=[_node(node, topology, wants_dumps) for node in service.nodes])
+        replace(service, nodes=[_node(node, own, wants_dumps) for node in service.nodes])
         for service in plan.services
+        for own in [service.server.topology if service.server else topology]
     ]
     return replace(plan, services=services)
 

@@ -5,8 +5,8 @@ import json
 import math
 import resource
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from prometheus_client.samples import Sample
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.errors import MachineError
-from harness.core.pooling import PATHS, read_answer
+from harness.core.pooling import read_answer
 from harness.core.response import Response
 from harness.core.text import shorten
 from harness.scenario.requests import Request
@@ -25,6 +25,7 @@ _QUICK = aiohttp.ClientTimeout(total=10)
 _CHUNKS_WITHOUT_A_TOKEN = 2  # an echo of the prompt, and text that was held back until the end
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
+_MALFORMED = (ValueError, TypeError, AttributeError, KeyError)
 
 
 class Client:
@@ -128,10 +129,8 @@ class Client:
         except _Refused as refusal:
             result.error = shorten(str(refusal), 500)
         except _NETWORK_ERRORS as error:
-            if getattr(error, "errno", None) in _OUT_OF_SOCKETS:
-                raise MachineError(f"this machine cannot open more connections: {error}") from error
-            result.error = f"the connection broke: {error or type(error).__name__}"
-        except (ValueError, TypeError, AttributeError, KeyError) as error:
+            result.error = _broken(error)
+        except _MALFORMED as error:
             result.error = f"the answer is malformed: {error}"
         # With a chunk for every token after them, the empty ones at the start held none.
         if first_text is not None and result.chunks - before_text >= (result.tokens or math.inf):
@@ -145,19 +144,51 @@ class Client:
         result.seconds = round(time.monotonic() - began, 6)
         return result
 
-    async def _chunks(self, request: Request) -> AsyncGenerator[Any, None]:
-        """Yields the chunks of an answer. One that is not streamed is a single chunk."""
-        path = "/v1/chat/completions" if "messages" in request.body else "/v1/completions"
-        body = {**request.body, "model": request.model or self._model, "stream": request.stream}
-        if request.pooling_api:
-            path = PATHS[request.pooling_api]
-            del body["stream"]
-        elif request.stream:
-            body["stream_options"] = {"include_usage": True}
-        pin = {} if request.engine is None else {"X-data-parallel-rank": str(request.engine)}
+    async def answer(
+        self, path: str, body: Mapping[str, Any], engine: int | None
+    ) -> tuple[dict[str, Any], str | None]:
+        """Gives the whole answer to a request that is not streamed, and why it failed if it did."""
+        try:
+            async with self._posted(path, body, engine) as response:
+                answer = dict(await response.json(content_type=None))
+            _absorb(answer, result := Response(asked=1))
+        except _Refused as refusal:
+            return {}, shorten(str(refusal), 500)
+        except _NETWORK_ERRORS as error:
+            return {}, _broken(error)
+        except _MALFORMED as error:
+            return {}, f"the answer is malformed: {error}"
+        is_whole = result.finish_reason not in (None, "abort", "error")
+        return answer, None if is_whole else f"its finish reason is {result.finish_reason}"
+
+    def accepts(self, authorization: str | None) -> bool:
+        """Whether another program's header has the key, which this client adds to its requests."""
+        return self._session.headers.get("Authorization", authorization) == authorization
+
+    def send(
+        self, method: str, path: str, data: bytes, headers: Mapping[str, str]
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """Passes another program's request on."""
+        return self._session.request(method, path, data=data or None, headers=headers)
+
+    @asynccontextmanager
+    async def _posted(
+        self, path: str, body: Mapping[str, Any], engine: int | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        pin = {} if engine is None else {"X-data-parallel-rank": str(engine)}
         async with self._session.post(path, json=body, headers=pin) as response:
             if response.status != 200:
                 raise _Refused(f"HTTP {response.status}: {await response.text(errors='replace')}")
+            yield response
+
+    async def _chunks(self, request: Request) -> AsyncGenerator[Any, None]:
+        """Yields the chunks of an answer. One that is not streamed is a single chunk."""
+        body = {**request.body, "model": request.model or self._model, "stream": request.stream}
+        if request.pooling_api:
+            del body["stream"]
+        elif request.stream:
+            body["stream_options"] = {"include_usage": True}
+        async with self._posted(request.path, body, request.engine) as response:
             if not request.stream:
                 yield await response.json(content_type=None)
                 return
@@ -176,6 +207,12 @@ class Client:
 
 class _Refused(Exception):
     """The server has answered with an error, or has broken the protocol."""
+
+
+def _broken(error: Exception) -> str:
+    if getattr(error, "errno", None) in _OUT_OF_SOCKETS:
+        raise MachineError(f"this machine cannot open more connections: {error}") from error
+    return f"the connection broke: {error or type(error).__name__}"
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes, None]:

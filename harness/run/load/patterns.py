@@ -64,6 +64,11 @@ def probe(loads: Sequence[Load], engine: int | None) -> Request:
     return Request(body, engine=engine)
 
 
+def fresh(chance: random.Random, length: int) -> Request:
+    """Makes a short request with a prompt that no cache has seen."""
+    return Request(_body(chance.choices(_TOKEN_IDS, k=length), _PROBE_OUTPUT_TOKENS))
+
+
 def engines_to_pin(engines: int, can_pin: bool) -> list[int | None]:
     """Gives the DP rank to name in one request to each engine, or None where that cannot be."""
     return [engine if can_pin else None for engine in range(engines)]

@@ -35,7 +35,7 @@ from harness.run.requirements import options_for
 from harness.scenario.cases import Case
 from harness.scenario.load import Limits, Load
 from harness.scenario.schema import Scenario
-from harness.scenario.sections import EAGER, ONE_RANK, KnownFailure, Outputs
+from harness.scenario.sections import OF_THE_SAME_VLLM, KnownFailure, Outputs
 from harness.targets.models import choose_model
 
 ROUNDS = 3
@@ -72,11 +72,11 @@ def measured(case: Case, device: str, tiny: bool) -> MeasuredCase:
             if number == 0 or load.pattern not in (*_FIXED_PROMPTS, "soak")
         ]
     why_not, outputs = _without_outputs(case, device, tiny), scenario.outputs
-    if outputs and outputs.reference not in (ONE_RANK, EAGER):  # OLD is the other vLLM here
+    if outputs and outputs.reference not in OF_THE_SAME_VLLM:  # OLD is the other vLLM here
         outputs = outputs.model_copy(update={"reference": None})
     plain = Outputs(under_load="off").for_api(scenario.load[0].api)
     accuracy, max_drop = scenario.accuracy, scenario.accuracy and scenario.accuracy.max_drop
-    if accuracy and accuracy.reference not in (ONE_RANK, EAGER):
+    if accuracy and accuracy.reference not in OF_THE_SAME_VLLM:
         accuracy = accuracy.without_reference()
     changes = {
         "accuracy": accuracy,

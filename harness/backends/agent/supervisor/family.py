@@ -169,8 +169,11 @@ class Family:
                 (os.killpg if to_group else os.kill)(pid, number)
 
     def kill(self) -> None:
+        self.signal_all(signal.SIGKILL)
+
+    def signal_all(self, last: int) -> None:
         # Stopped first, so that none of them reports the death of another as an error.
-        for number in (signal.SIGSTOP, signal.SIGKILL):
+        for number in (signal.SIGSTOP, last):
             for pid in self.pids:
                 self.send_signal(pid, number)
 

@@ -1,7 +1,7 @@
 """The supervisor's loop. It speaks JSON lines with the harness on standard input and output.
 
-Requests: spawn, signal, tunnel, ping, and the questions inspect, listening, gpus, usage and for
-evidence.
+Requests: spawn, signal, tunnel, ping, and the questions inspect, listening, signal-all, gpus, usage
+and for evidence.
 Messages: hello, spawned, process, output, frozen, exit, empty, tunnel, answer, failure, finished.
 The bytes of an `output` follow its line as they are, since encoding them halves the speed.
 The end of input, whatever its cause, kills the family. So does a ping that is not followed in time.
@@ -123,6 +123,10 @@ class Supervisor:
             return {"is_listening": is_listening(request["port"])}
         if request["kind"] == "taken":
             return {"is_taken": self._is_taken(request["port"])}
+        if request["kind"] == "signal-all":
+            self._look()
+            self._family.signal_all(request["signal"])
+            return {}
         if request["kind"] == "gpus":
             return nvidia.report()
         if request["kind"] == "usage":

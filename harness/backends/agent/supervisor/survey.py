@@ -31,7 +31,7 @@ def main() -> None:
         "kernel": os.uname().release,
         "architecture": os.uname().machine,
         "boot_id": boot_id,
-        "ports": _free_ports(),
+        "ports": _free_ports(asked["port_blocks"] * _BLOCK),
         "has_private_shm": _succeeds([*asked["in_private_shm"], sys.executable, "-V"]),
         "granted": os.environ.get("CUDA_VISIBLE_DEVICES"),
     }
@@ -47,9 +47,9 @@ def main() -> None:
     print("survey", json.dumps(facts))
 
 
-def _free_ports() -> list[int]:
+def _free_ports(count: int) -> list[int]:
     for first in random.sample(_PORTS[::_BLOCK], len(_PORTS) // _BLOCK):
-        if all(map(_is_free, range(first, first + _BLOCK))):
+        if all(map(_is_free, range(first, first + count))):
             return [first, first + 1, first + 2]
     sys.exit(f"found no free ports from {_PORTS.start} to {_PORTS.stop}")
 

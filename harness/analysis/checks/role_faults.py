@@ -1,0 +1,66 @@
+"""The checks after one replica was killed or frozen: the others go on, and a restart serves."""
+
+import math
+from collections.abc import Iterator
+
+from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.recorded_run import RecordedRun
+from harness.core.kinds import Kind
+from harness.core.recording.format import EventKind, RequestEvent
+from harness.core.topology import ROUTER
+
+
+def may_fail(request: RequestEvent, run: RecordedRun) -> bool:
+    """Whether a request was open during a planned stop, or needed a server that has gone.
+
+    The others have to go on serving. Which ones a router chose is not known.
+    """
+    fields = request.fields
+    if request.time < run.signalled:
+        return False
+    if not (run.fault and run.has_roles):
+        return fields["stage"] == "stress"
+    names = fields.get("servers", [])
+    if names == [ROUTER]:
+        return fields["stage"] in ("stress", "retry") or _has_lost_a_role(run)
+    return any(run.has_left(run.server_named(name)) for name in names)
+
+
+def recovery_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds a restart that did not serve in time, and what a role's fault left unchecked."""
+    if not (run.fault and run.has_roles and (stop := run.recording.first(EventKind.SIGNAL))):
+        return
+    recording, restart = run.recording, run.recording.first(EventKind.RESTART)
+    if restart and not restart.fields["is_serving"]:
+        name, seconds = restart.fields["server"], restart.time - restart.fields["spawned"]
+        message = f"the restart did not bring requests through {name} in {seconds:.0f} s"
+        server = run.server_named(name)
+        yield Problem(Kind.HANG, restart.time, message, server=server, is_consequence=True)
+    after = [event for event in recording.all(EventKind.HELD_BLOCKS) if event.time > run.signalled]
+    looked_at = {event.fields["server"] for event in after}
+    first = (one.server for one in run.servers if one.server and not one.server.is_restarted)
+    unchecked = [
+        s.name for s in first if not (s.is_router or run.has_left(s) or s.name in looked_at)
+    ]
+    if run.scenario_keys["fault"].get("restart") and not restart:
+        unchecked.append("the restart")
+    if unchecked:
+        message = f"the recovery is not checked: the run ended before {unchecked[0]} was looked at"
+        yield Problem(Kind.MACHINE, stop.time, message, is_machine=True, is_unchecked=True)
+
+
+def recovery_seconds(run: RecordedRun) -> float | None:
+    """Gives the time from the fault until requests passed through the restarted server."""
+    restart = run.recording.first(EventKind.RESTART)
+    is_back = restart is not None and restart.fields["is_serving"] and run.signalled < math.inf
+    return round(restart.time - run.signalled, 3) if restart and is_back else None
+
+
+def recovery_notes(run: RecordedRun) -> list[str]:
+    others = (one.server for one in run.servers if one.server and one.peer_fault)
+    return [f"{one.name} stopped by itself after the fault" for one in others if run.has_left(one)]
+
+
+def _has_lost_a_role(run: RecordedRun) -> bool:
+    """Whether a server other than the victim has stopped, which a router may then lack."""
+    return any(run.has_left(one.server) for one in run.servers if one.server and one.peer_fault)
