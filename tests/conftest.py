@@ -12,7 +12,7 @@ import pytest
 from hypothesis.internal.conjecture import providers
 from hypothesis.internal.constants_ast import Constants
 
-from fixtures.bundles import add_torch, make_environment
+from fixtures.bundles import add_packages_for_roles, add_torch, make_environment
 from fixtures.index import IndexHandler
 from fixtures.nvml import FakeNvml
 from fixtures.signals import let_children_hear_signals
@@ -71,6 +71,7 @@ def _same_examples_in_every_run():
 @pytest.fixture(scope="session")
 def double(tmp_path_factory):
     environment = add_torch(make_environment(tmp_path_factory.mktemp("double") / "env", "0.32.0"))
+    add_packages_for_roles(environment)
     compileall.compile_dir(environment / "lib", quiet=1)
     return environment
 

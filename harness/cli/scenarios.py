@@ -4,10 +4,12 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 
+from harness.analysis.reports.attempt import layout_of
 from harness.cli import common
 from harness.core.compat.options import unknown_flags
 from harness.core.text import counted, printable, progress
 from harness.run.environment import masker_for
+from harness.run.manifest import describe_topology
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
 
@@ -20,7 +22,9 @@ def list_cases(options: Namespace) -> int:
     for case in cases:
         scenario = case.scenario
         description = " ".join(masker_for(scenario).text(scenario.description).split())
-        row = f"{case.id:<{width}}  {scenario.parallel.topology!s:<22}  {description}"
+        sizes = describe_topology(scenario.parallel.topology)
+        layout = layout_of({"scenario": scenario.model_dump(mode="json"), "topology": sizes})
+        row = f"{case.id:<{width}}  {layout:<22}  {description}"
         print(printable(row.rstrip()))
     return 0
 

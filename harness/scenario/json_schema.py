@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from harness.scenario.roles import ROLE_KEYS
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import TINY_MODELS
 
@@ -26,6 +27,8 @@ DESCRIPTIONS = {
         "stand_in": "The model that replaces `model` on the CPU or under --tiny.",
         "parallel": "How many ranks there are, and how they share the work.",
         "nodes": "vLLM's own multi-node mode: a head, and headless nodes.",
+        "roles": "Prefill and decode as separate servers. {} is enough for each.",
+        "router": "vllm-router, or your own router's command, in front of the roles.",
         "mode": "Without or with CUDA graphs. A list gives a case for each.",
         "entrypoint": "A server, LLM(...).generate, or your own script.",
         "script": "Your own Python file, or a list of it and its arguments.",
@@ -39,7 +42,7 @@ DESCRIPTIONS = {
         "outputs": "true looks for NaN. With a `reference`, answers are compared too.",
         "accuracy": "An lm-eval task that the server is scored on, after the load.",
         "shutdown": "How and when the server is asked to stop.",
-        "fault": "A rank that is killed or frozen under load.",
+        "fault": "A rank or a role's server that is killed or frozen under load.",
         "timeouts": "Each is written like 90, 90s, 1.5m or 1h.",
         "shm_size": "The size of each container's /dev/shm, such as 16GiB.",
         "plugin_flags": "Flags in args that no known vLLM has. They are passed on unchecked.",
@@ -65,7 +68,7 @@ DESCRIPTIONS = {
         "chat": "Ask through the chat API. Only for generation tasks.",
         "gen_kwargs": "lm-eval's settings for generation, such as max_gen_toks.",
         "min_score": "Between 0 and 1. A score fails if it is lower by more than chance.",
-        "reference": "one_rank, eager or another vLLM, which is scored on the same samples.",
+        "reference": "one_rank, one_server, eager or another vLLM, scored on the same samples.",
         "max_drop": "How far the score may lie below the reference's, such as 0.03.",
         "timeout": "For all of lm-eval's run.",
     },
@@ -78,6 +81,15 @@ DESCRIPTIONS = {
         "tp": "Tensor-parallel ranks of each pipeline stage.",
         "pp": "Pipeline stages of each engine.",
         "ep": "Expert parallelism: true, false, or its size, which must be dp x tp.",
+        "load_balancing": "external gives each DP engine an API server, and hybrid each node.",
+    },
+    "Roles": {
+        "prefill": "The servers that compute each prompt's KV cache.",
+        "decode": "The servers that fetch it and generate.",
+    },
+    "Role": {
+        "replicas": "How many such servers there are.",
+        **dict.fromkeys(ROLE_KEYS, "Merged into the scenario's own key, for this role alone."),
     },
     "Container": {
         "image": "The vLLM to run, unless the run names one.",
@@ -138,7 +150,7 @@ DESCRIPTIONS = {
         "strict": "Whether vLLM must hold the arguments to that schema.",
     },
     "Outputs": {
-        "reference": "The same scenario on one_rank, in eager mode, or on another vLLM.",
+        "reference": "The same scenario on one_rank or one_server, eager, or on another vLLM.",
         "tolerance": "How far log-probabilities, embeddings or scores may be apart.",
         "prompts": "Your own texts.",
         "padding": "Words put before each prompt, for bugs of long contexts.",
@@ -153,8 +165,11 @@ DESCRIPTIONS = {
         "restart": "Then start again on the same devices and port.",
     },
     "Fault": {
-        "kill": "The rank that gets SIGKILL.",
-        "freeze": "The rank that gets SIGSTOP.",
+        "kill": "The rank, or the role's server, that gets SIGKILL.",
+        "freeze": "The rank, or the role's server, that gets SIGSTOP.",
+        "replica": "Which of the role's servers. The default is the first.",
+        "rank": "One rank of that server. The default is all of its processes.",
+        "restart": "Whether that server is started again, and has to serve.",
     },
     "Timeouts": {
         "startup": "Until the server is ready.",
@@ -286,7 +301,9 @@ def _axes(scenario: _Schema, definitions: _Schema) -> _Schema:
             axes[f"{key}.{inner}"] = _axis(place, one["description"])
     description = "Combinations that are no case, such as [{mode: graph, parallel.tp: 4}]."
     axes["exclude"] = {"description": description, "type": "array", "items": {"type": "object"}}
-    return _closed(axes) | {"patternProperties": {r"^(args|env)\.": _list_of({})}}
+    return _closed(axes) | {
+        "patternProperties": {r"^(args|env|roles\.(prefill|decode))\.": _list_of({})}
+    }
 
 
 def _axis(place: str, description: str) -> _Schema:
