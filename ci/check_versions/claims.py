@@ -11,7 +11,7 @@ from ci.check_versions.release import Release
 from ci.check_versions.texts import HOLE
 from ci.check_versions.wording import Wordings, filled
 from harness.analysis.checks.known import known_flaws
-from harness.core.compat import flags, markers, model_config, options, prefixes
+from harness.core.compat import flags, markers, model_config, options, prefixes, transfer
 from harness.core.compat.timeouts import INNER_TIMEOUTS
 from harness.core.compat.versions import (
     Feature,
@@ -69,6 +69,10 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
         and r.has_code(r"= self\.num_gpu_blocks - 1\b", "v1/core/block_pool.py")  # the null block
     ),
     Feature.DP_RANK_HEADER: lambda r: Feature.DP_RANK_HEADER.label in r.texts,
+    Feature.KV_LEASE: lambda r: (
+        transfer.ABORT_TIMEOUT not in r.variables and transfer.SIDE_CHANNEL_PORT in r.variables
+    ),
+    Feature.TOKEN_SOURCES: lambda r: "vllm:prompt_tokens_by_source" in r.texts,
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
     Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),
 }

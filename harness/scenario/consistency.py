@@ -46,7 +46,7 @@ def conflicts(
     scenario: Scenario, folder: Path, replay_reader: _Reader = read_replay
 ) -> Iterator[_Conflict]:
     """Yields the key and the cause of each conflict. Paths start at `folder`."""
-    yield from role_conflicts(scenario, lambda server: _of_a_server(server, folder))
+    yield from role_conflicts(scenario, folder, lambda server: _of_a_server(server, folder))
     yield from _loads(scenario.for_clients, folder, replay_reader)
     yield from _limits(scenario)
     yield from _ending(scenario)

@@ -1,14 +1,19 @@
 """Mistakes in a scenario with roles, a router or several API servers."""
 
+import os
+import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from harness.core.compat.flags import canonical_flag
 from harness.core.compat.transfer import KV_ROLES, SIDE_CHANNEL_PORT, TRANSFER_FLAG
+from harness.core.text import did_you_mean
 from harness.core.topology import DECODE, PREFILL
 from harness.scenario.document import KeyPath
-from harness.scenario.roles import transfer_config_in
+from harness.scenario.roles import ROUTER_VALUES, transfer_config_in
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import ONE_SERVER
+from harness.scenario.values import names_in
 
 _Conflict = tuple[KeyPath, str]
 # One client speaks to every server.
@@ -17,7 +22,7 @@ _OF_ONE_SERVER = "so the harness chooses it for each; remove it"
 
 
 def role_conflicts(
-    scenario: Scenario, of_a_server: Callable[[Scenario], Iterator[_Conflict]]
+    scenario: Scenario, folder: Path, of_a_server: Callable[[Scenario], Iterator[_Conflict]]
 ) -> Iterator[_Conflict]:
     """Yields the conflicts of each server, at the role's own key if it has one."""
     if not scenario.roles:
@@ -43,7 +48,7 @@ def role_conflicts(
                     yield ("roles", role, section, name), cause
     yield from _whole_case(scenario)
     yield from _fault(scenario)
-    yield from _router(scenario)
+    yield from _router(scenario, folder)
 
 
 def load_balancing_conflicts(scenario: Scenario) -> Iterator[_Conflict]:
@@ -119,11 +124,25 @@ def _fault(scenario: Scenario) -> Iterator[_Conflict]:
             yield ("fault", key), f"fault.{key}: the {key}s of {fault.role} are 0 to {count - 1}"
 
 
-def _router(scenario: Scenario) -> Iterator[_Conflict]:
-    router = scenario.router
-    if isinstance(router, list) and not any("{port}" in word for word in router):
-        yield ("router",), 'router: the command is not told where to listen; add "{port}" to it'
+def _router(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
+    if isinstance(router := scenario.router, list):
+        yield from ((("router",), f"router: {cause}") for cause in _command(router, folder))
     for index, load in enumerate(scenario.load if router else ()):
         if load.pattern == "one_rank":
             cause = "load: one_rank cannot choose its engine through a router; remove one of them"
             yield ("load", index, "pattern"), cause
+
+
+def _command(words: list[str], folder: Path) -> Iterator[str]:
+    names = re.findall(r"(?<!\$)\{(\w+)\}", " ".join(words))
+    if "port" not in names:
+        yield 'the command is not told where to listen; add "{port}" to it'
+    for name in (one for one in names if one not in ROUTER_VALUES):
+        yield f"{{{name}}} is not filled in; {did_you_mean(name, ROUTER_VALUES)}"
+    for name in names_in(words):
+        yield f"${{{name}}} is filled in only in `args` and `env`; write its value"
+    # An absolute path or a program's name need exist only where the case runs.
+    program = words[0]
+    is_own = not os.path.isabs(program) and (program.endswith(".py") or "/" in program)
+    if is_own and not os.path.isfile(folder / program):
+        yield f"there is no file {folder / program}"

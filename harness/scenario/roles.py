@@ -16,6 +16,11 @@ VLLM_ROUTER = "vllm-router"
 MOST_REPLICAS = 64
 # What describes one server. Every other key is the whole case's.
 ROLE_KEYS = ("parallel", "nodes", "mode", "args", "plugin_flags", "env", "shm_size")
+# What a router's command can have in braces.
+ROUTER_VALUES = (
+    *("host", "port", "model"),
+    *(f"{role}_{what}" for role in ("prefill", "decode") for what in ("urls", "hosts", "ports")),
+)
 
 
 def _router(value: Any) -> Any:

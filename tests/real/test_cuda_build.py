@@ -15,6 +15,7 @@ from fixtures.catalogue_models import write_model
 from fixtures.simulated_gpus import simulate
 from harness.backends.host import gpus
 from harness.core.compat import options as all2all
+from harness.core.compat.transfer import KV_ROLES
 from harness.core.compat.versions import NEWEST_CHECKED
 from harness.core.errors import CannotRunHere
 from harness.core.gpus import Gpu
@@ -23,6 +24,7 @@ from harness.run import requirements
 from harness.run.accuracy import TaskChecker
 from harness.run.evidence.instruments import DRIVERS, instrumented
 from harness.run.planner import make_plan
+from harness.run.roles import plan_roles
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
 from harness.scenario.inheritance import bundled_folder
@@ -81,7 +83,8 @@ def test_every_planned_command_resolves_to_what_its_scenario_asks_for(
     # DeepEP cannot be built here, and the configuration does not import it.
     monkeypatch.setattr(requirements, "require_packages", lambda *_: None)
     monkeypatch.setattr(TaskChecker, "require_usable", lambda *_: None)  # it fetches a data set
-    options = {"vllm": release, "device": "cuda", "runtime": "local", "additions": ["ray"]}
+    added = ["nixl", "ray", "vllm-router"]
+    options = {"vllm": release, "device": "cuda", "runtime": "local", "additions": added}
     settings = load_settings(find_project(REPOSITORY), options | {"results": tmp_path})
     session, nodes, asked, skipped = Session(settings), {}, {}, set()
     for file in sorted(bundled_folder().rglob("[!_]*.yaml")):
@@ -113,16 +116,23 @@ def test_every_planned_command_resolves_to_what_its_scenario_asks_for(
 def planned_nodes(prepared, visible):
     """Each node as the case would launch it, with what vLLM has to make of that."""
     case, model = prepared.case, prepared.model
-    scenario, topology = case.scenario, case.scenario.parallel.topology
-    allocation = Allocation("cuda", visible[: topology.world_size], [], [19001, 19002, 19003], "m")
-    can_share = scenario.entrypoint == "serve" and case.id.startswith(("dp2_ep", "tp2["))
+    allocation = Allocation("cuda", visible[: case.scenario.ranks], [], [19001, 19002, 19003], "m")
+    can_share = case.id.startswith(("dp2_ep", "tp2[", "prefill_decode[decode_tp2"))
     shared = replace(allocation, gpus=visible[:1], node_per_rank=True)
+    planner = plan_roles if case.scenario.roles else make_plan
     for layout in (allocation, shared) if can_share else (allocation,):
-        plan = instrumented(make_plan(case, prepared.target, model, layout, {}), topology, False)
-        for index, node in enumerate(plan.nodes):
+        plan = planner(case, prepared.target, model, layout, {})
+        plan = instrumented(plan, case.scenario.parallel.topology, False)
+        servers = zip(case.scenario.replicas, plan.services, strict=False)  # without a router
+        nodes = [(replica, node) for replica, service in servers for node in service.nodes]
+        for index, ((role, _, scenario), node) in enumerate(nodes):
+            topology = scenario.parallel.topology
             wanted = {"tp": topology.tp, "pp": topology.pp, "ep": topology.ep, "device": "cuda"}
             is_piecewise = scenario.pooling_api and plan.mode == "graph"
             wanted["graphs"] = GRAPHS["piecewise" if is_piecewise else plan.mode]
+            wanted["load_balancing"] = scenario.parallel.load_balancing
+            if role:
+                wanted["connector"] = ["NixlConnector", KV_ROLES[role], "cuda"]
             wanted["dp_backend"] = scenario.flags.get("data-parallel-backend", "mp")
             if executor := scenario.flags.get("distributed-executor-backend"):
                 wanted["executor"] = executor
