@@ -14,7 +14,7 @@ from harness.core.compat.transfer import for_prefiller
 from harness.core.response import Response
 from harness.core.topology import DECODE, PREFILL, ROUTER
 from harness.run.deployment import Deployment, RunningService
-from harness.run.load.client import Client
+from harness.run.load.client import Client, Reply
 from harness.scenario.requests import Request
 
 
@@ -104,6 +104,13 @@ class RoutingClient(Client):
             first = server.replica * server.topology.dp if server else 0
             found += [_renumbered(sample, first) for sample in samples]
         return found
+
+    async def call(
+        self, method: str, path: str, *, params: dict[str, str] | None = None, json: Any = None
+    ) -> list[Reply]:
+        """All at once, since the DP engines of an MoE pause and resume only together."""
+        calls = (one.client.call(method, path, params=params, json=json) for one in self._decoders)
+        return [reply for replies in await asyncio.gather(*calls) for reply in replies]
 
     async def complete(self, request: Request, on_progress: Callable[[], None]) -> Response:
         if not self._has_router:

@@ -64,6 +64,8 @@ def _why_not(step: Step, scenario: Scenario) -> str | None:
     flags = scenario.flags
     if scenario.entrypoint != "serve":
         return "steps need a server; remove them, or the entrypoint"
+    if scenario.roles:
+        return "what a step does to transfers in flight is not checked; remove them, or `roles`"
     if scenario.pooling_api:
         return "steps are checked by generated tokens, which a pooling model lacks; remove them"
     if scenario.shutdown.when == "startup" and not scenario.shutdown.restart:

@@ -70,6 +70,14 @@ def test_a_step_that_goes_wrong_fails(bench, keys, fault, load, kind, words):
 
 
 @pytest.mark.slow
+def test_each_api_server_of_an_external_balancer_takes_the_steps(bench, keys):
+    parallel = {"dp": 2, "load_balancing": "external"}
+    attempt = bench.run("awaits-steps", **keys(during(*RELOAD)), parallel=parallel)
+    assert attempt.verdict.checks == ALL_PASSED
+    assert events(attempt.folder, "step")[0]["states"] == [True, True]
+
+
+@pytest.mark.slow
 def test_a_step_that_hangs_is_named(bench, keys):
     timeouts = {"stall": 2, "shutdown": 2}
     attempt = bench.run("hangs-in-resume", **keys(before("pause", "resume")), timeouts=timeouts)

@@ -68,6 +68,7 @@ def test_steps_count_in_a_digest_only_where_there_are_some(read):
         ("sleep, wake_up", "args: {enable-sleep-mode: false}", "the steps need it"),
         ("pause, resume", "env: {VLLM_SERVER_DEV_MODE: 0}", "the steps need it to be 1"),
         ("pause, resume", "entrypoint: offline", "steps need a server"),
+        ("pause, resume", "roles: {prefill: {}, decode: {}}", "remove them, or `roles`"),
         ("pause, resume", "shutdown: {when: startup}", "takes no steps"),
         ("pause, resume", "  api: embeddings", "pooling model"),
         ("load_adapter: a=o/r, unload_adapter: a", "args: {lora-modules: [a=o/s]}", "already"),
