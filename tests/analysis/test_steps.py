@@ -1,0 +1,119 @@
+"""The checks of steps, on a recording of real vLLM and on what it would be with a fault."""
+
+import pytest
+
+from fixtures.edited import Edited
+from harness.core.recording.format import Event
+from tests.support import ALL_PASSED, REPOSITORY
+
+ABORT, WAIT, RESET, KEEP, RELOAD, ZEROING = 0, 2, 4, 5, 6, 9  # the steps' numbers
+REJECTED = "error in mid-stream: Generation is paused. Please retry after it resumes."
+
+
+@pytest.fixture
+def run():
+    return Edited(REPOSITORY / "fixtures/recordings/cpu-0.32.0-tp2-steps")
+
+
+def step(run, number):
+    return run.all("step")[number].fields
+
+
+def requests(run, **labels):
+    return [r.fields for r in run.all("request") if labels.items() <= r.fields.items()]
+
+
+def load(run, pattern):
+    return requests(run, stage="load", pattern=pattern)
+
+
+def test_healthy_steps_pass_with_their_figures(run):
+    verdict = run.verdict()
+    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [])
+    met = [(one.step, one.open_requests, one.aborted) for one in verdict.steps]
+    assert (met[ABORT], met[WAIT]) == (("pause: abort", 4, 4), ("pause: wait", 4, 0))
+    assert (met[RELOAD], round(verdict.steps[RELOAD].seconds, 1)) == (("reload_weights", 4, 0), 7.4)
+
+
+def keep_in_place_of(run, mode):
+    for event in (run.all("step-began")[KEEP], run.all("step")[KEEP]):
+        event.fields["step"] = {"pause": mode}
+
+
+def flip_a_token(run):
+    answer = requests(run, purpose="outputs", steps=KEEP + 3)[0]["logprobs"][0]
+    answer["logprob"] -= 1
+
+
+FAULTS = {
+    "a request's finish reason is abort": [
+        lambda run: load(run, 1)[0].update(finish_reason="abort"),  # in a pause that waits
+        lambda run: load(run, 3)[0].update(finish_reason="abort"),  # that keeps
+        lambda run: load(run, 4)[0].update(finish_reason="abort"),  # after one that aborts
+    ],
+    "a request failed: it broke": [lambda run: load(run, 0)[0].update(error="it broke")],
+    # This release queues them.
+    "Generation is paused": [lambda run: requests(run, purpose="held")[0].update(error=REJECTED)],
+    "says that it is not paused": [lambda run: step(run, ABORT).update(states=[False])],
+    "API server 1 says that it is still": [lambda run: step(run, 1).update(states=[False, True])],
+    "a new request got tokens": [
+        lambda run: requests(run, purpose="held")[0].update(first_token_seconds=0.1)
+    ],
+    "open streams got 3 chunks": [lambda run: step(run, KEEP + 2).update(chunks_meanwhile=3)],
+    "did not abort open requests": [lambda run: keep_in_place_of(run, "abort")],
+    "did not wait for open requests": [lambda run: keep_in_place_of(run, "wait")],
+    "the step reset_prefix_cache did not clear": [
+        lambda run: requests(run, purpose="cleared", steps=RESET + 1)[0].update(cached_tokens=128)
+    ],
+    "the step pause did not clear": [
+        lambda run: requests(run, purpose="cleared")[0].update(cached_tokens=128)
+    ],
+    "the step reset_weights has no effect": [lambda run: step(run, ZEROING).update(changed=0)],
+    "no rank has logged a reload": [lambda run: run.without_lines("weights took 7.33")],
+    "after [pause: keep, reload_weights, resume] during load 4, in 1 of 12": [flip_a_token],
+    "not on record: 4 steps": [
+        lambda run: requests(run, purpose="outputs")[-1].update(purpose="cached")
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("words", "fault"), [(words, fault) for words, own in FAULTS.items() for fault in own]
+)
+def test_no_more_is_excused_than_a_mode_allows_and_each_step_needs_its_proof(run, words, fault):
+    fault(run)
+    verdict = run.verdict()
+    assert (verdict.outcome, words in verdict.root_cause.message) == ("failed", True)
+
+
+def test_a_newer_release_has_to_reject_new_requests_unless_it_keeps_them(run):
+    run.manifest["target"]["version"] = "0.33.0"
+    assert "did not reject new requests" in run.verdict().root_cause.message
+    held = requests(run, purpose="held")
+    for request in (held[0], held[1], held[3]):
+        request.update(error=REJECTED, first_token_seconds=None)
+    assert run.verdict().checks["load"] == "passed"
+    held[2].update(error=REJECTED, first_token_seconds=None)
+    assert run.verdict().checks["load"] == "failed"
+
+
+def test_a_step_that_met_no_request_or_no_cached_prompt_does_not_pass(run):
+    for request in load(run, 0):
+        request.update(finish_reason="length", tokens=request["asked"], received=None)
+    for request in requests(run, purpose="cached"):
+        request.pop("cached_tokens", None)
+    verdict = run.verdict()
+    assert (verdict.outcome, verdict.is_unchecked) == ("error", True)
+    said = [cause.message for cause in verdict.causes] + verdict.evidence_notes
+    assert ("met no open request" in str(said), "no cache hit even" in str(said)) == (True, True)
+
+
+def test_a_hang_names_its_step_and_a_known_failure_lists_those_never_taken(run):
+    began = run.all("step-began")[RELOAD].time
+    later = ("step", "step-began", "request", "pattern-done", "load-done", "idle", "cpu-wait")
+    run.events[:] = [e for e in run.events if e.time <= began or e.kind not in later]
+    run.events.append(Event(began + 9, "gave-up", {"stage": "load", "seconds": 9, "unfinished": 4}))
+    run.events.sort(key=lambda event: event.time)
+    verdict = run.expects(kind="hang", message="the step reload_weights did not return").verdict()
+    assert verdict.expected
+    assert "7 steps, from pause on" in verdict.evidence_notes[-1]
