@@ -304,3 +304,17 @@ def test_a_leak_on_the_gpu_of_rank_1_is_named_on_the_newest(run, tmp_path):
     assert (cause["kind"], cause["ranks"]) == ("resource-leak", [1])
     assert not any("KV blocks" in note for note in verdict["evidence_notes"])
     assert cause["message"].startswith("GPU memory keeps growing; GPU ")
+
+
+def test_sleep_frees_each_gpu_and_a_pause_rejects_new_requests(run):
+    busy = {"requests": 4, "prompt_tokens": 8, "output_tokens": 48}
+    deep = [{"sleep": 2}, {"wake_up": "weights"}, "reload_weights", "wake_up"]
+    case = {"model": "distilbert/distilgpt2", "parallel": {"tp": 2}, "mode": "eager"}
+    case["outputs"] = {"tokens": 2, "under_load": "off", "prompts": ["Hello"]}
+    case["load"] = [
+        busy | {"before": ["sleep", "wake_up"], "during": ["pause", "resume"]},
+        busy | {"during": deep},
+    ]
+    verdict = run(NEWEST_CHECKED, case | {"timeouts": {"stall": "3m"}}, tiny=False)
+    assert verdict["checks"] == ALL_PASSED
+    assert [step["freed"] > 20e9 for step in verdict["steps"] if step["freed"]] == [True, True]
