@@ -16,6 +16,7 @@ from harness.run.deployment import RunningService
 from harness.run.load.sender import cancel
 from harness.run.serving import FAULT_SIGNALS, ServingStages
 from harness.run.traffic import Traffic
+from harness.scenario.mix import controls_of
 from harness.scenario.sections import Fault
 
 if TYPE_CHECKING:
@@ -52,6 +53,9 @@ class RoleStages(ServingStages):
 
     async def _prove_engines(self, traffic: Traffic) -> bool:
         """Directly first, so that a router is not blamed for what the servers do."""
+        wants_logprobs = self._scenario.outputs or controls_of(self._scenario.load)
+        if wants_logprobs and not await self._transfers.warm_up():
+            return False
         if not await self._transfers.prove():
             return False
         if self._scenario.router and not await self._transfers.prove_router():

@@ -21,6 +21,7 @@ from harness.scenario.schema import Scenario
 
 _PROMPT_TOKENS = 600  # two whole chunks for a connector that moves 256 tokens at a time
 _MOST_PAIRS = 64
+_WARM_BATCH = 3
 _POLL = 0.05
 _COUNTER_PATIENCE = 5.0
 _STEP_EVERY = 1.0  # seconds
@@ -35,7 +36,8 @@ _GAUGES = (markers.KV_CACHE_USAGE, markers.RUNNING_REQUESTS_METRIC, markers.WAIT
 _COUNTERS = {
     markers.FIRST_TOKENS: "prompts",
     markers.EXPIRED_TRANSFERS: "expired",
-    **dict.fromkeys(markers.FAILED_TRANSFERS, "failed"),
+    markers.FAILED_TRANSFERS: "failed",
+    markers.FAILED_NOTIFICATIONS: "failed",
 }
 
 Over = Literal["pairs", "router", "load", "restart"]
@@ -105,10 +107,24 @@ class Transfers:
         limit = max(leases) + LEASE_GRACE
         return all(await asyncio.gather(*(self._wait_for_blocks(one, limit) for one in services)))
 
-    async def step_engines(self, service: RunningService, stage: RequestStage) -> bool:
+    async def warm_up(self) -> bool:
+        """Has every engine compile its log-probabilities, for one request and for several.
+
+        A decoder that compiles sends no heartbeats, and the leases of waiting requests run out.
+        """
+        servers = [one for one in self._deployment.services if one.is_running]
+        for count in (1, _WARM_BATCH):
+            steps = (self.step_engines(one, "startup", True) for one in servers * count)
+            if not all(await asyncio.gather(*steps)):
+                return False
+        return True
+
+    async def step_engines(
+        self, service: RunningService, stage: RequestStage, with_logprobs: bool = False
+    ) -> bool:
         """Sends each engine of a server a request that needs no other server."""
         routes = routes_to(one for one in self._client.endpoints if one.service is service)
-        request = patterns.probe(self._scenario.load, None)
+        request = patterns.of_one_token(with_logprobs)
         answers = (self._client.through(None, r, request, self._note_progress) for r in routes)
         return all(await asyncio.gather(*(self.recorded(answer, stage) for answer in answers)))
 

@@ -93,8 +93,8 @@ def _recomputed(run: RecordedRun, event: Event[TransfersFields]) -> Iterator[Pro
         if _described(run, server)["uses_nixl"]:
             is_wrong = computed > engine["prompts"]
         else:  # so only long prompts say anything
-            is_wrong = over != "load" and computed > engine["transferred"]
-        is_cached = over != "load" and engine["prompts"] and not engine["transferred"]
+            is_wrong = over != "load" and computed > max(engine["transferred"], engine["prompts"])
+        is_cached = over != "load" and engine["cached"] and not engine["transferred"]
         if is_wrong or is_cached:
             tokens = engine["transferred"] + engine["cached"] + computed
             message = (
@@ -114,20 +114,20 @@ def _uncounted(run: RecordedRun, event: Event[TransfersFields]) -> Iterator[Prob
             continue
         own = [engine for engine in counts if engine["server"] == server.name]
         is_due = over == "pairs" or (over == "restart" and server.is_restarted)
-        shown = {
-            e["engine"] for e in own if not is_due or e["transferred"] + e["computed"] + e["cached"]
-        }
+        shown = {engine["engine"] for engine in own if not is_due or _had_a_long_prompt(engine)}
         if lacking := sorted(set(range(server.topology.dp)) - shown):
             who = _who(server, {"engine": lacking[0]})
             message = f"a decoder shows no transfer; {who} counted no prompt tokens {_OVER[over]}"
             problem = Problem(Kind.KV_TRANSFER, event.time, message, server=server)
             looked_for = f"`{PROMPT_TOKEN_SOURCES_METRIC}` in /metrics"
             yield not_shown(run, problem, f"the transfer to {who}", looked_for)
-    if over == "router" and not any(
-        e["transferred"] + e["computed"] for e in _of_decoders(run, event)
-    ):
+    if over == "router" and not any(map(_had_a_long_prompt, _of_decoders(run, event))):
         message = f"a decoder shows no transfer; none counted any tokens {_OVER[over]}"
         yield Problem(Kind.KV_TRANSFER, event.time, message)
+
+
+def _had_a_long_prompt(engine: EngineTransferFields) -> bool:
+    return engine["transferred"] + engine["cached"] + engine["computed"] > engine["prompts"]
 
 
 def _failed(run: RecordedRun, event: Event[TransfersFields]) -> Iterator[Problem]:

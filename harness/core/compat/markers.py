@@ -48,10 +48,8 @@ KV_CACHE_USAGE = "vllm:kv_cache_usage_perc"  # from 0 to 1; from vLLM 0.9.2
 FINISHED_REQUESTS_METRIC = "vllm:request_success_total"  # by `finished_reason`, also `error`
 PROMPT_TOKEN_SOURCES_METRIC = "vllm:prompt_tokens_by_source_total"
 FIRST_TOKENS = "vllm:time_to_first_token_seconds_count"  # one for each prompt that is counted
-FAILED_TRANSFERS = (
-    "vllm:nixl_num_failed_transfers_total",
-    "vllm:nixl_num_failed_notifications_total",
-)
+FAILED_TRANSFERS = "vllm:nixl_num_failed_transfers_total"
+FAILED_NOTIFICATIONS = "vllm:nixl_num_failed_notifications_total"
 EXPIRED_TRANSFERS = "vllm:nixl_num_kv_expired_reqs_total"
 CORRUPTED_REQUESTS = "vllm:corrupted_requests_total"  # only with VLLM_COMPUTE_NANS_IN_LOGITS
 HTTP_RESPONSES = "http_requests_total"  # prometheus-fastapi-instrumentator's, from vLLM 0.8.3

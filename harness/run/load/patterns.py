@@ -69,6 +69,12 @@ def fresh(chance: random.Random, length: int) -> Request:
     return Request(_body(chance.choices(_TOKEN_IDS, k=length), _PROBE_OUTPUT_TOKENS))
 
 
+def of_one_token(with_logprobs: bool) -> Request:
+    """Makes a request that adds no more to a decoder's computed tokens than a transfer may."""
+    body = _body([_TOKEN_IDS[0]], _PROBE_PROMPT_TOKENS if with_logprobs else _PROBE_OUTPUT_TOKENS)
+    return Request(body | _FOR_OUTPUTS if with_logprobs else body)
+
+
 def engines_to_pin(engines: int, can_pin: bool) -> list[int | None]:
     """Gives the DP rank to name in one request to each engine, or None where that cannot be."""
     return [engine if can_pin else None for engine in range(engines)]
