@@ -48,6 +48,7 @@ class ModelConfig:
             raise ValueError
         if parallel_config.enable_expert_parallel:
             self._verify_with_expert_parallelism()
+        max_dcp_size = 1
         if envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN:
             pass
         else:
@@ -68,6 +69,7 @@ class FrontendArgs:
     "vllm/v1/executor/multiproc_executor.py": """
 logger.debug("Parent process exited")
 shutdown_requested.set()
+process_name += f"_DCP{rank}"
 """,
     "vllm/distributed/device_communicators/shm_broadcast.py": """
 MessageQueue.recv(self.remote_socket, timeout)
@@ -95,7 +97,7 @@ def execute_model(title="Capturing CUDA graphs"):
     bar(f"{title} ({mode})")
     logger.info("Initializing a V1 LLM engine (v%s) with config: %s")
     show(f"tensor_parallel_size={t}, pipeline_parallel_size={p}, "
-         f"enforce_eager={e}, device_config={d}")
+         f"decode_context_parallel_size={c}, enforce_eager={e}, device_config={d}")
     logger.info("non-default args: %s")
     logger.info("[EP Rank %s/%s] Expert parallelism is enabled")
     logger.info("Starting to load model %s")

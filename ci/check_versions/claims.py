@@ -51,7 +51,7 @@ _MARKER_OF = {
 _UNDATED = (
     *("markers.GRAPHS_SKIPPED", "markers.GRAPH_MODE_CHANGED", "markers.CONFIG_GRAPH_MODE"),
     *("markers.RELAY", "markers.V0_DRIVER", "markers.RANK_ANNOUNCEMENTS", "the ", "waits."),
-    *("markers.AT_IMPORT", "markers.ROCM"),
+    *("markers.AT_IMPORT", "markers.ROCM", "markers.DCP_KV_CACHE"),
 )
 # How the source shows a feature that is not a flag, a variable or a marker.
 _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
@@ -69,6 +69,7 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
         and r.has_code(r"= self\.num_gpu_blocks - 1\b", "v1/core/block_pool.py")  # the null block
     ),
     Feature.DP_RANK_HEADER: lambda r: Feature.DP_RANK_HEADER.label in r.texts,
+    Feature.DCP_NAMES: lambda r: r.has_code(r'process_name \+= f"_DCP', "v1/executor/*.py"),
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
     Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),
 }
@@ -153,6 +154,9 @@ def _markers(release: Release, said: Wordings) -> Iterator[Claim]:
     needed = {"tensor_parallel_size", "pipeline_parallel_size", "enforce_eager", "device_config"}
     shown = (dict(markers.CONFIG_SETTING.findall(filled(text))) for text in release.texts)
     yield Claim("the engine's config shows the topology", True, any(needed <= {*s} for s in shown))
+    is_stated = _says(release, "decode_context_parallel_size=" + HOLE + ", ")
+    is_logged = is_stated or bool(said["markers.DCP_KV_CACHE"])
+    yield Claim("it logs its DCP size", has(release.version, Feature.DCP), is_logged)
     for name, metric in vars(markers).items():
         if name.endswith("_METRIC"):  # Prometheus adds the ending to a counter
             is_there = bool({metric, metric.removesuffix("_total")} & release.texts)
@@ -275,6 +279,11 @@ def _refusals(release: Release) -> Iterator[Claim]:
             has(release.version, Feature.EXPERT_PARALLEL),
             in_method
             + r"if parallel_config.enable_expert_parallel:\s+self._verify_with_expert_par",
+        ),
+        (
+            "DCP over more ranks than hold one KV head",
+            has(release.version, Feature.DCP_NAMES),  # before, only MLA had DCP at all
+            r"max_dcp_size = ",
         ),
         (
             f"a max-model-len beyond the context without {allowed}",

@@ -15,6 +15,7 @@ from harness.core.errors import UsageError
 from harness.core.recording.format import write_atomically, write_json
 from harness.core.text import counted, printable, progress, shorten
 from harness.repro.replay.source import Replay
+from harness.run.manifest import describe_topology
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
 from harness.scenario.settings import Settings
@@ -269,7 +270,7 @@ def _as_json(explored: ExploreResult, seed: int) -> dict[str, Any]:
         ],
         "launches": [
             {
-                "topology": asdict(one.set_up.topology),
+                "topology": describe_topology(one.set_up.topology),
                 "mode": one.set_up.mode,
                 "outcome": one.attempt.verdict.outcome,
                 "sequences": one.sequences,

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Topology:
-    """The data-, tensor- and pipeline-parallel sizes, and whether experts are parallel."""
+    """The parallel sizes, and whether experts are parallel."""
 
     dp: int = 1
     tp: int = 1
     pp: int = 1
     ep: bool = False
+    dcp: int = 1  # it adds no ranks: this many of each TP group shard the KV cache
 
     @property
     def ranks_per_engine(self) -> int:
@@ -27,5 +28,11 @@ class Topology:
         parts = (("DP", engine, self.dp), ("PP", stage, self.pp), ("TP", shard, self.tp))
         return " ".join(f"{name}{index}" for name, index, size in parts if size > 1)
 
+    def dcp_for(self, tp: int) -> int:
+        """Gives the DCP size for another TP size, such that the same KV heads allow it."""
+        groups = max(1, self.tp // self.dcp)
+        return tp // groups if self.dcp > 1 and tp % groups == 0 else 1
+
     def __str__(self) -> str:
-        return f"dp={self.dp} tp={self.tp} pp={self.pp} ep={'on' if self.ep else 'off'}"
+        dcp = f" dcp={self.dcp}" if self.dcp > 1 else ""
+        return f"dp={self.dp} tp={self.tp} pp={self.pp}{dcp} ep={'on' if self.ep else 'off'}"

@@ -98,6 +98,8 @@ def traits_of(manifest: Manifest) -> Iterator[str]:
     sizes = {name: topology[name] for name in ("dp", "tp", "pp") if topology[name] > 1}
     if topology["ep"]:
         yield "with EP"
+    if dcp := topology.get("dcp"):
+        sizes = {"dcp": dcp} | sizes
     yield from (f"with {name.upper()}" for name in sizes)
     yield "on more than one rank" if sizes else "on one rank"
     yield "in eager mode" if manifest["mode"] == "eager" else "with CUDA graphs"

@@ -85,7 +85,8 @@ def running_script(node: NodePlan, case: Case, words: list[str], model: ReadyMod
     """Makes the node run the user's script, in the scenario's folder."""
     folder, topology = case.file.parent.resolve(), case.scenario.parallel.topology
     script = (folder / words[0]).resolve()
-    values = {"model": model.folder} | {k: str(getattr(topology, k)) for k in ("dp", "tp", "pp")}
+    sizes = {key: str(getattr(topology, key)) for key in ("dp", "tp", "pp", "dcp")}
+    values = {"model": model.folder} | sizes
     return replace(
         _also_reading(node, folder, script.parent),
         command=[node.needs.python, str(script), *filled_in(words[1:], values)],

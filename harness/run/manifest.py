@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import cast
 
 from harness.core.compat.builds import compiler_notes, kernel_notes
+from harness.core.compat.flags import dcp_in
 from harness.core.plan import Allocation, NodePlan, Plan
 from harness.core.recording.format import (
     GpuFields,
@@ -82,6 +83,8 @@ def describe_launch(
                 "cores": len(head.cores),
             },
         }
+    if (dcp := dcp_in(described["scenario"]["args"])) > 1 and not model.stands_in_for:
+        described = described | {"topology": {**described["topology"], "dcp": dcp}}
     return described | {
         "target": cast(
             TargetFields, {k: v for k, v in asdict(target).items() if k != "vocabulary"}
@@ -98,7 +101,8 @@ def describe_launch(
 
 
 def describe_topology(topology: Topology) -> TopologyFields:
-    return {"dp": topology.dp, "tp": topology.tp, "pp": topology.pp, "ep": topology.ep}
+    sizes = TopologyFields(dp=topology.dp, tp=topology.tp, pp=topology.pp, ep=topology.ep)
+    return {**sizes, "dcp": topology.dcp} if topology.dcp > 1 else sizes
 
 
 def _describe_node(node: NodePlan) -> NodeFields:

@@ -154,6 +154,8 @@ def default_flags(
     for flag, key in vllm_flags.PARALLEL_FLAGS.items():
         if (value := getattr(topology, key)) != getattr(Topology(), key):
             flags[flag] = value
+    if topology.dcp > 1:
+        flags[vllm_flags.DCP_FLAG] = topology.dcp
     if scenario.outputs and scenario.entrypoint == "serve" and not scenario.pooling_api:
         flags["return-tokens-as-token-ids"] = True
     if mode == "eager":

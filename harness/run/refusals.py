@@ -25,8 +25,9 @@ def require_fitting_model(
     scenario: Scenario, target: Target, name: str, doubt: str | None, files: ModelFiles
 ) -> None:
     """Raises ModelRulesOut. It is an error, since a skip would go unnoticed for ever."""
-    flags = options_for(target, scenario, has_stand_in=name != scenario.model.name).flags
-    topology, env = scenario.parallel.topology, {**os.environ, **scenario.env}
+    has_stand_in = name != scenario.model.name
+    flags = options_for(target, scenario, has_stand_in).flags
+    topology, env = scenario.topology_with(has_stand_in), {**os.environ, **scenario.env}
     causes = list(mismatches(files, topology, flags, env))
     fitting = None if name in TINY_MODELS else api_by_files(files, flags)
     if cause := wrong_api(scenario, fitting, "it"):

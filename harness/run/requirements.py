@@ -43,6 +43,8 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere("requires GPUs, and has no stand_in for the CPU")
     if scenario.uses_ray and (device == "cpu" or is_split):
         raise CannotRunHere("the Ray executor needs a GPU for each rank; here mp would run instead")
+    if device == "cpu" and scenario.topology_with(model != scenario.model).dcp > 1:
+        raise CannotRunHere("decode context parallelism needs GPUs; no CPU attention supports it")
     if is_split and scenario.entrypoint != "serve":
         raise CannotRunHere("only a server's ranks can be started as nodes that share a GPU")
     if scenario.nodes not in (1, node_count(scenario, share_gpu)):
@@ -79,6 +81,7 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
     needed = {
         Feature.DATA_PARALLEL: topology.dp > 1,
         Feature.EXPERT_PARALLEL: topology.ep,
+        Feature.DCP: topology.dcp > 1,
         Feature.GRAPHS_WITH_DP: topology.dp > 1 and mode != "eager",
         Feature.GRAPH_MODES: mode in GRAPH_MODES,
         Feature.DP_RANK_HEADER: is_served and (has_one_rank or probes_engines),

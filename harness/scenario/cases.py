@@ -44,6 +44,7 @@ MARKS = {
     "tp": "a case with tensor parallelism",
     "pp": "a case with pipeline parallelism",
     "ep": "a case with expert parallelism",
+    "dcp": "a case with decode context parallelism",
     "offline": "a case without a server",
     "multi_gpu": "a case with more than one rank",
 }
@@ -75,6 +76,7 @@ class Case:
             "tp": topology.tp > 1,
             "pp": topology.pp > 1,
             "ep": topology.ep,
+            "dcp": self.scenario.topology_with(has_stand_in=False).dcp > 1,
             "offline": self.scenario.entrypoint != "serve",
             "multi_gpu": topology.world_size > 1,
         }

@@ -46,6 +46,7 @@ def conflicts(
 ) -> Iterator[_Conflict]:
     """Yields the key and the cause of each conflict. Paths start at `folder`."""
     yield from _expert_parallelism(scenario)
+    yield from _context_parallelism(scenario)
     yield from _args(scenario)
     yield from _env(scenario)
     yield from _loads(scenario, folder, replay_reader)
@@ -221,6 +222,13 @@ def _expert_parallelism(scenario: Scenario) -> Iterator[_Conflict]:
         yield ("parallel", "ep"), "parallel.ep needs two ranks to share experts; raise dp or tp"
 
 
+def _context_parallelism(scenario: Scenario) -> Iterator[_Conflict]:
+    tp, dcp = scenario.parallel.tp, scenario.parallel.dcp
+    if tp % dcp:
+        cause = f"parallel.dcp is {dcp}, but it shards the KV cache over TP ranks, and tp is {tp}"
+        yield ("parallel", "dcp"), f"{cause}; make tp a multiple of dcp"
+
+
 def _args(scenario: Scenario) -> Iterator[_Conflict]:
     spellings: dict[str, str] = {}
     for name, value in scenario.args.items():
@@ -238,7 +246,8 @@ def _flag(flag: str, value: JsonValue, scenario: Scenario) -> str | None:
     if flag.startswith("no-") and isinstance(value, bool):
         flag, value = flag.removeprefix("no-"), not value
     topology = scenario.parallel.topology
-    if key := flags.PARALLEL_FLAGS.get(flag):
+    keys = flags.PARALLEL_FLAGS | ({flags.DCP_FLAG: "dcp"} if topology.dcp > 1 else {})
+    if key := keys.get(flag):
         if value == getattr(topology, key):
             return None
         return (

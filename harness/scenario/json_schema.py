@@ -78,6 +78,7 @@ DESCRIPTIONS = {
         "tp": "Tensor-parallel ranks of each pipeline stage.",
         "pp": "Pipeline stages of each engine.",
         "ep": "Expert parallelism: true, false, or its size, which must be dp x tp.",
+        "dcp": "Decode context parallelism: how many TP ranks shard the KV cache. It divides tp.",
     },
     "Container": {
         "image": "The vLLM to run, unless the run names one.",

@@ -1,6 +1,7 @@
 """The keys of a scenario file. docs/scenarios.md is their manual."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -16,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from harness.core.compat.flags import canonical_flag
+from harness.core.compat.flags import canonical_flag, dcp_in
 from harness.core.topology import Topology
 from harness.scenario.accuracy import Accuracy
 from harness.scenario.load import CaseLimits, Load
@@ -103,10 +104,16 @@ class Parallel(Section):
     tp: Size = 1
     pp: Size = 1
     ep: Annotated[bool | int, BeforeValidator(_ep)] = False
+    dcp: Size = 1
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: Callable[["Parallel"], dict[str, Any]]) -> Any:
+        """Leaves out what 0.1.0 lacks, so that it can still replay the case."""
+        return {k: v for k, v in serialize(self).items() if (k, v) != ("dcp", 1)}
 
     @property
     def topology(self) -> Topology:
-        return Topology(self.dp, self.tp, self.pp, bool(self.ep))
+        return Topology(self.dp, self.tp, self.pp, bool(self.ep), self.dcp)
 
 
 class Timeouts(Section):
@@ -171,6 +178,11 @@ class Scenario(Section):
         """Leaves out later keys that are empty, so that 0.1.0 can still replay the case."""
         later = ("plugin_flags", "limits", "accuracy")
         return {k: v for k, v in serialize(self).items() if v or k not in later}
+
+    def topology_with(self, has_stand_in: bool) -> Topology:
+        """Gives the sizes with a DCP size from `args`, which a stand-in does not get."""
+        given = 1 if has_stand_in else dcp_in(self.args)
+        return replace(self.parallel.topology, dcp=max(self.parallel.dcp, given))
 
     @property
     def pooling_api(self) -> str | None:

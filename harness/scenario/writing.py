@@ -4,7 +4,7 @@ import copy
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
 from harness.core.compat.flags import (
+    DCP_FLAG,
     MULTI_RANK_FLAGS,
     PARALLEL_FLAGS,
     canonical_flag,
+    dcp_in,
     is_model_specific,
 )
 from harness.core.recording.secrets import MASK
@@ -177,7 +179,7 @@ def as_it_runs(scenario: Scenario, has_stand_in: bool, device: str) -> Keys:
 
 def with_topology(keys: Keys, topology: Topology) -> Keys:
     """Changes the parallel sizes, and drops the keys and flags that no longer fit them."""
-    if topology == Parallel(**keys.get("parallel", {})).topology:
+    if topology == (before := Parallel(**keys.get("parallel", {})).topology):
         return keys
     sizes = {name: size for name, size in asdict(topology).items() if size is True or size > 1}
     keys = with_key(with_key(keys, ("parallel",), sizes or None), ("requires", "gpus"), None)
@@ -189,6 +191,10 @@ def with_topology(keys: Keys, topology: Topology) -> Keys:
     for flag in keys.get("args", {}):
         if canonical_flag(flag).partition(".")[0] in unfit:
             keys = with_key(keys, ("args", flag), None)
+        elif canonical_flag(flag) == DCP_FLAG and (before.dcp > 1 or topology.tp != before.tp):
+            given = dcp_in(keys["args"]) if before.dcp == 1 else 1  # else it repeats `parallel`
+            size = replace(before, dcp=given).dcp_for(topology.tp)
+            keys = with_key(keys, ("args", flag), size if size > 1 else None)
     return keys
 
 

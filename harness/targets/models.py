@@ -89,7 +89,8 @@ def prepare_model(
         check(previewed[0])
 
     if model.is_tiny:
-        folder = tiny_model(model.name, scenario.parallel.topology, context_for(case))
+        topology = scenario.topology_with(has_stand_in=model != scenario.model)
+        folder = tiny_model(model.name, topology, context_for(case))
         mounts = {folder}
     elif local := _local_folder(model, case):
         folder, mounts = local, folders_behind(local)

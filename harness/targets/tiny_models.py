@@ -38,6 +38,8 @@ def tiny_files(name: str, topology: Topology, context: int) -> dict[str, Any]:
 
 def _config(name: str, topology: Topology, context: int) -> dict[str, Any]:
     heads = math.lcm(4, topology.tp)
+    # The ranks of a DCP group have to hold the same KV head.
+    kv_heads = max(1, topology.tp // topology.dcp) if topology.dcp > 1 else heads
     dense = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -45,7 +47,7 @@ def _config(name: str, topology: Topology, context: int) -> dict[str, Any]:
         "intermediate_size": heads * _HEAD_SIZE * 2,
         "head_dim": _HEAD_SIZE,
         "num_attention_heads": heads,
-        "num_key_value_heads": heads,
+        "num_key_value_heads": kv_heads,
         "num_hidden_layers": max(2, topology.pp),
         "max_position_embeddings": context,
         "vocab_size": _VOCABULARY,

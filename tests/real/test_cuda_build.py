@@ -121,6 +121,7 @@ def planned_nodes(prepared, visible):
         plan = instrumented(make_plan(case, prepared.target, model, layout, {}), topology, False)
         for index, node in enumerate(plan.nodes):
             wanted = {"tp": topology.tp, "pp": topology.pp, "ep": topology.ep, "device": "cuda"}
+            wanted["dcp"] = scenario.topology_with(has_stand_in=False).dcp
             is_piecewise = scenario.pooling_api and plan.mode == "graph"
             wanted["graphs"] = GRAPHS["piecewise" if is_piecewise else plan.mode]
             wanted["dp_backend"] = scenario.flags.get("data-parallel-backend", "mp")

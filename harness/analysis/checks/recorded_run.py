@@ -40,7 +40,9 @@ class RecordedRun:
         self.recording = recording
         self.manifest: Manifest = recording.manifest
         sizes = self.manifest["topology"]
-        self.topology = Topology(sizes["dp"], sizes["tp"], sizes["pp"], sizes["ep"])
+        self.topology = Topology(
+            sizes["dp"], sizes["tp"], sizes["pp"], sizes["ep"], sizes.get("dcp", 1)
+        )
         self.scenario_keys: dict[str, Any] = self.manifest["scenario"]
         # The launch whose outputs, and whose score, this one's must match.
         self.reference = reference if asks_for_reference(self.manifest, "outputs") else None

@@ -9,7 +9,7 @@ from harness.analysis.checks.gpus import shared_gpu_problems
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
 from harness.core.compat import options
-from harness.core.compat.flags import GRAPH_MODES, canonical_flag
+from harness.core.compat.flags import DCP_FLAG, GRAPH_MODES, canonical_flag
 from harness.core.compat.markers import tokens_metric
 from harness.core.compat.versions import Feature, has, is_checked
 from harness.core.kinds import Kind
@@ -47,7 +47,7 @@ def topology_problems(run: RecordedRun) -> Iterator[Problem]:
     # A script that broke off may not have started all of its engines yet.
     if run.entrypoint == "script" and not run.has_finished_well:
         return
-    for check in (_settings, _ranks, _experts, _all2all, _executor, _dp_backend, _graphs):
+    for check in (_settings, _ranks, _dcp, _experts, _all2all, _executor, _dp_backend, _graphs):
         yield from check(run)
     yield from shared_gpu_problems(run)
 
@@ -135,6 +135,33 @@ def _ranks(run: RecordedRun) -> Iterator[Problem]:
     elif len(set(ranks)) != len(ranks) or any(rank >= world_size for rank in ranks):
         message = f"the scenario needs ranks 0 to {world_size - 1}, but these ran: {sorted(ranks)}"
         yield _contradicted(run, message)
+
+
+def _dcp(run: RecordedRun) -> Iterator[Problem]:
+    """Checks the DCP size that the engines log, and the DCP rank that each worker has taken."""
+    evidence, size, keys = run.detector.evidence, run.topology.dcp, run.scenario_keys
+    has_own_command = run.entrypoint == "script" or keys.get("container", {}).get("entrypoint")
+    if size == 1 and (has_own_command or DCP_FLAG in _flags(run)):
+        return  # its size need not be in the manifest
+    message = f"the scenario needs dcp={size}, but"
+    sizes = evidence.dcp_sizes | set(map(int, evidence.stated("decode_context_parallel_size")))
+    if others := sorted(sizes - {size}):
+        yield _contradicted(run, f"{message} vLLM ran with {others[0]}")
+        return
+    if size > 1 and not sizes:
+        looked_for = f"`decode_context_parallel_size=` in the {_CONFIG_LINE}"
+        yield _not_shown(run, f"{message} vLLM logged no DCP size", f"dcp={size}", looked_for)
+    # A worker names itself from the groups that it has joined. Ray's workers do not.
+    for process in run.roster.holders if has(run.version, Feature.DCP_NAMES) else ():
+        name, who = process.name, run.roster.label(process)
+        if not name or name.tp is None or name.dcp == (name.tp % size if size > 1 else None):
+            continue
+        if name.dcp is None:
+            looked_for = f"`_DCP` in the name of {who}"
+            yield _not_shown(run, f"{message} {who} is in no DCP group", f"dcp={size}", looked_for)
+        else:
+            yield _contradicted(run, f"{message} {who} is TP rank {name.tp}, DCP rank {name.dcp}")
+        return
 
 
 def _experts(run: RecordedRun) -> Iterator[Problem]:

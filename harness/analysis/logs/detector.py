@@ -106,6 +106,7 @@ class TopologyEvidence:
     configs: list[dict[str, str]] = field(default_factory=list)
     has_ep_argument: bool = False
     ep_sizes: set[int] = field(default_factory=set)
+    dcp_sizes: set[int] = field(default_factory=set)  # by which the KV cache was multiplied
     all2all_managers: set[str] = field(default_factory=set)
     has_ray_dp_backend: bool = False
     captures: dict[Process, CapturedGraphs] = field(
@@ -145,6 +146,8 @@ class TopologyEvidence:
             self.has_ep_argument |= markers.EP_ARGUMENT in text
         elif found := markers.EXPERT_MAP.match(text):
             self.ep_sizes.add(int(found["size"]))
+        elif found := markers.DCP_KV_CACHE.match(text):
+            self.dcp_sizes.add(int(found[1]))
         elif found := markers.ALL2ALL_MANAGER.match(text):
             self.all2all_managers.add(found[1])
         elif markers.RAY_DP_BACKEND.match(text):

@@ -46,6 +46,9 @@ PARALLEL_FLAGS = {
     "enable-expert-parallel": "ep",
 }
 
+# It is not among those, since a scenario may give it under `args` alone.
+DCP_FLAG = "decode-context-parallel-size"
+
 GRAPH_MODES = {"piecewise": "PIECEWISE", "full": "FULL"}
 
 _ADDRESS = "the harness serves plain HTTP on a fresh loopback port; remove it"
@@ -182,7 +185,7 @@ def canonical_flag(name: str) -> str:
     flag, dot, field = name.lstrip("-").partition(".")
     flag = SHORT_FLAGS.get(flag, flag.replace("_", "-"))
     # vLLM accepts abbreviations, and they must not slip past the checks on these flags.
-    checked = (*PARALLEL_FLAGS, *RESERVED_FLAGS, "enforce-eager", "served-model-name")
+    checked = (*PARALLEL_FLAGS, DCP_FLAG, *RESERVED_FLAGS, "enforce-eager", "served-model-name")
     completions = [known for known in checked if known.startswith(flag)]
     return (completions[0] if len(completions) == 1 else flag) + dot + field
 
@@ -201,6 +204,12 @@ def render_flags(flags: Mapping[str, JsonValue]) -> list[str]:
             values = value if isinstance(value, list) and not is_one_word else [value]
             words += [f"--{name}", *(v if isinstance(v, str) else json.dumps(v) for v in values)]
     return words
+
+
+def dcp_in(args: Mapping[str, Any]) -> int:
+    """Returns the DCP size that these flags give, in any spelling."""
+    given = next((str(v) for name, v in args.items() if canonical_flag(name) == DCP_FLAG), "")
+    return int(given) if re.fullmatch(r"[1-9][0-9]{0,2}", given) else 1
 
 
 def is_model_specific(flag: str) -> bool:

@@ -5,12 +5,14 @@ import re
 ENGINE_CONFIG = re.compile(r"Initializing an? (?:V[01] )?LLM engine \(v[^)]*\) with config: ")
 CONFIG_SETTING = re.compile(
     r"\b(tensor_parallel_size|pipeline_parallel_size|data_parallel_size|enforce_eager"
-    r"|device_config)=(\d+|True|False|[a-z]+)\b(?!\()"
+    r"|decode_context_parallel_size|device_config)=(\d+|True|False|[a-z]+)\b(?!\()"
 )
 CONFIG_GRAPH_MODE = re.compile(r"'cudagraph_mode': <CUDAGraphMode\.(NONE|PIECEWISE|FULL\w*):")
 ARGUMENTS = re.compile(r"non-default args: ")
 EP_ARGUMENT = "'enable_expert_parallel': True"
 EXPERT_MAP = re.compile(r"\[EP Rank \d+/(?P<size>\d{1,5})\] Expert parallelism is enabled")
+# Before 0.18 the engine's configuration lacks the DCP size.
+DCP_KV_CACHE = re.compile(r"Multiplying the GPU KV cache size by .{0,80}dcp_world_size (\d{1,5})")
 ALL2ALL_MANAGER = re.compile(r"Using ([\w -]{1,60}?) (?:all2all |(?<=all2allv ))manager\.")
 RAY_DP_BACKEND = re.compile(r"Starting ray-based data parallel backend")
 MEMORY_PROFILED = re.compile(

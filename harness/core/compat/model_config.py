@@ -55,6 +55,8 @@ def mismatches(
             f"its {heads} attention heads are not divisible by tp={topology.tp}; "
             f"set parallel.tp to {_either(sizes)}"
         )
+    if cause := _too_many_kv_heads(text, topology):
+        yield cause
     has_experts = any(re.search("expert|moe|block_configs", key) for key in text)
     if topology.ep and text["model_type"] in DENSE_TYPES and not has_experts:
         yield "it has no experts to share; turn parallel.ep off, or use an MoE model"
@@ -64,6 +66,19 @@ def mismatches(
             f"max-model-len is {asked}, and its context has {longest} tokens; "
             f"ask for at most {longest}, or set {ALLOW_LONG}=1"
         )
+
+
+def _too_many_kv_heads(text: dict[str, Any], topology: Topology) -> str | None:
+    """Without MLA, only TP ranks that hold the same KV head can shard its cache."""
+    kv_heads, tp, dcp = text.get("num_key_value_heads"), topology.tp, topology.dcp
+    may_have_mla = text["model_type"].startswith("deepseek") or "kv_lora_rank" in text
+    if dcp == 1 or may_have_mla or type(kv_heads) is not int or dcp * kv_heads <= tp:
+        return None
+    fix = f"set parallel.dcp to at most {tp // kv_heads}" if tp >= 2 * kv_heads else "remove dcp"
+    return (
+        f"with its {kv_heads} KV heads and no MLA, dcp={dcp} needs a tp of at least "
+        f"{dcp * kv_heads}, not {tp}; raise parallel.tp, or {fix}"
+    )
 
 
 def length_in(flags: Mapping[str, Any]) -> int | None:

@@ -87,6 +87,7 @@ class ProcessName:
     pp: int | None = None
     tp: int | None = None
     ep: int | None = None
+    dcp: int | None = None
     is_v0_worker: bool = False
     is_ray_worker: bool = False
 
@@ -145,7 +146,7 @@ _NAMES = (
     (
         Role.WORKER,
         r"(?:Vllm)?Worker(?:[_ ](?:DP(?P<dp>\d+)|PP(?P<pp>\d+)|TP(?P<tp>\d+)|EP(?P<ep>\d+)"
-        r"|[A-Z]+\d+))*",
+        r"|DCP(?P<dcp>\d+)|[A-Z]+\d+))*",
     ),
 )
 

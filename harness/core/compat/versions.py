@@ -33,6 +33,8 @@ class Feature(Enum):
     GRAPH_MODES = "0.10.1", "a choice of piecewise and full CUDA graphs"
     KV_CACHE_BYTES = "0.10.2", "--kv-cache-memory-bytes"
     IDLE_GAUGES = "0.10.2", "gauges that every step sets, also one without outputs"
+    DCP = "0.10.2", "--decode-context-parallel-size"
+    DCP_NAMES = "0.11.1", "the DCP rank in a worker's name"
     NODE_RANKS = "0.11.1", "--nnodes"
     DP_RANK_HEADER = "0.11.1", "X-data-parallel-rank"
     CPU_NOBIND = "0.11.1", "VLLM_CPU_OMP_THREADS_BIND=nobind"

@@ -75,6 +75,7 @@ class TopologyFields(TypedDict):
     tp: _ParallelSize  # the tensor-parallel size
     pp: _ParallelSize  # the pipeline-parallel size
     ep: Annotated[bool, Validation(is_strict=True)]  # whether expert parallelism is on
+    dcp: NotRequired[_ParallelSize]  # the decode-context-parallel size, if it is above 1
 
 
 class MadeByFields(TypedDict):

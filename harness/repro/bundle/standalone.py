@@ -77,7 +77,8 @@ class Standalone:
         case, files = self.replay.case, dict[str, Any]()
         scenario, node = case.scenario, self.replay.manifest["nodes"][0]
         if scenario.model.is_tiny:
-            tiny = tiny_files(scenario.model.name, scenario.parallel.topology, context_for(case))
+            topology = scenario.topology_with(has_stand_in=False)
+            tiny = tiny_files(scenario.model.name, topology, context_for(case))
             files = {f"model/{name}": content for name, content in tiny.items()}
         if scenario.entrypoint == "offline":
             model, flags = self._model(), self._flags(node["flags"])

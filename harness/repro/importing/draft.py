@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from harness.core.compat.flags import (
     COMPILE_CACHES,
+    DCP_FLAG,
     GRAPH_MODES,
     PARALLEL_FLAGS,
     RESERVED_FLAGS,
@@ -73,6 +74,14 @@ class Draft:
                 parallel[key] = self._report.guessed.get(flag) or 1 if size is None else size
                 if size is None:
                     unknown.append(f"{key.upper()} {parallel[key]}")
+        given = self._flags.get(DCP_FLAG)
+        if (dcp := self._take(DCP_FLAG, int, 1)) is None:
+            dcp = self._report.guessed.get(DCP_FLAG, 1)
+            unknown += [f"DCP {dcp}"] if dcp > 1 or given else []
+        if dcp > 0 and parallel["tp"] % dcp == 0:
+            parallel["dcp"] = dcp
+        else:  # that vLLM refuses it may be what the report is about
+            self._flags[DCP_FLAG] = dcp
         has_ep = self._take("enable-expert-parallel", bool, False)
         can_share = parallel["dp"] * parallel["tp"] > 1
         if has_ep is None and (can_share or unknown):

@@ -16,7 +16,7 @@ from harness.analysis.logs.rules import built_in_rules
 from harness.analysis.reports.failures import summary
 from harness.core.compat import markers
 from harness.core.compat.choices import entries_of, tokens_of
-from harness.core.compat.flags import PARALLEL_FLAGS, is_unset
+from harness.core.compat.flags import DCP_FLAG, PARALLEL_FLAGS, is_unset
 from harness.core.compat.versions import in_range
 from harness.core.errors import UsageError
 from harness.core.pooling import EMBEDDINGS, SCORE
@@ -237,9 +237,8 @@ def read_report(source: Source, folder: Path, nth: int | None) -> BugReport:
     launch.left_out += [f"line {n}: a quote is never closed" for n in shell.unreadable[:3]]
     shown, guessed = _of_ranks(roster, text)
     for one in reversed(logged):
-        shown |= {
-            k: v for k, v in one.flags.items() if k in ("model", "enforce-eager", *PARALLEL_FLAGS)
-        }
+        wanted = ("model", "enforce-eager", *PARALLEL_FLAGS, DCP_FLAG)
+        shown |= {k: v for k, v in one.flags.items() if k in wanted}
     if version and in_range(version, _BEFORE_DP_AND_EP):
         shown = {"data-parallel-size": 1, "enable-expert-parallel": False} | shown
     failure = without_tokens(summary(verdict.root_cause)) if verdict.root_cause else None
@@ -280,4 +279,5 @@ def _of_ranks(roster: LogOnlyRoster, text: str) -> tuple[dict[str, Any], dict[st
     return shown, {
         "data-parallel-size": engines,
         "tensor-parallel-size": within // (layout.pp or 1),
+        DCP_FLAG: max((name.dcp + 1 for name in names if name.dcp is not None), default=1),
     }

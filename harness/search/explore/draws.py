@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import hypothesis
@@ -57,6 +57,9 @@ def set_ups(own: SetUp, has_graphs: bool, has_experts: bool, seed: str) -> list[
     topologies = st.builds(Topology, *sizes, st.booleans() if has_experts else st.just(False))
     modes = st.sampled_from(["eager", "graph", *GRAPH_MODES] if has_graphs else ["eager"])
     others = [*dict.fromkeys(_drawn(st.builds(SetUp, topologies, modes), 300, seed))]
+    if topology.dcp > 1:  # only then is the model known to allow it
+        with_dcp = (replace(x.topology, dcp=topology.dcp_for(x.topology.tp)) for x in others)
+        others = [*dict.fromkeys([*others, *map(SetUp, with_dcp, (x.mode for x in others))])]
     random.Random(seed).shuffle(others)  # hypothesis begins with the plainest
     return [own, *(other for other in others if other != own)]
 

@@ -106,6 +106,8 @@ def _ranks(keys: Keys) -> Iterator[Dimension]:
         size = getattr(parallel, name)
         sizes = [n for n in range(1, size) if name != "tp" or size % n == 0]
         yield OrderedSteps([_with_size(keys, name, n) for n in sizes])
+    fewer = (n for n in range(1, parallel.dcp) if parallel.dcp % n == 0)
+    yield OrderedSteps([_with_size(keys, "dcp", n) for n in fewer])
     yield _switch("on one node", keys, ("nodes",))
     if parallel.ep:
         yield OrderedSteps(
@@ -116,6 +118,9 @@ def _ranks(keys: Keys) -> Iterator[Dimension]:
 def _with_size(keys: Keys, name: str, size: int) -> ShrinkStep:
     topology = Parallel(**keys["parallel"] | {name: size}).topology
     label = f"with {name.upper()} {size}"
+    if name == "tp" and topology.dcp > 1:
+        dcp = Parallel(**keys["parallel"]).topology.dcp_for(size)
+        topology, label = replace(topology, dcp=dcp), f"{label} and DCP {dcp}"
     if topology.ep and topology.dp * topology.tp == 1:
         topology, label = replace(topology, ep=False), f"{label}, and so without EP"
     return ShrinkStep(label, with_topology(keys, topology))
