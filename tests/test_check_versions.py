@@ -87,7 +87,7 @@ FORMAT = f"{own}(%(name)s pid=%(process)d) %(levelname)s %(asctime)s [%(f)s:%(n)
 WORDS = "nobind", "X-data-parallel-rank", "not supported/useful for dense models"
 METRICS = ("vllm:generation_tokens", "vllm:num_requests_running", "vllm:request_success",
            "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc",
-           "vllm:num_preemptions", "vllm:prompt_tokens",
+           "vllm:num_preemptions", "vllm:prompt_tokens", "vllm:prompt_tokens_by_source",
            "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens")
 PARTS = ["Avg prompt throughput: %.1f tokens/s", "Avg generation throughput: %.1f tokens/s",
          "Running: %d"]

@@ -70,6 +70,7 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
     ),
     Feature.DP_RANK_HEADER: lambda r: Feature.DP_RANK_HEADER.label in r.texts,
     Feature.DCP_NAMES: lambda r: r.has_code(r'process_name \+= f"_DCP', "v1/executor/*.py"),
+    Feature.TOKEN_SOURCES: lambda r: "vllm:prompt_tokens_by_source" in r.texts,
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,
     Feature.SEPARATE_DENSE_ENGINES: lambda r: _says(r, "not supported/useful for dense models"),
 }
@@ -160,7 +161,9 @@ def _markers(release: Release, said: Wordings) -> Iterator[Claim]:
     for name, metric in vars(markers).items():
         if name.endswith("_METRIC"):  # Prometheus adds the ending to a counter
             is_there = bool({metric, metric.removesuffix("_total")} & release.texts)
-            yield Claim(f"it has the metric {metric}", True, is_there)
+            is_new = metric == markers.PROMPT_TOKEN_SOURCES_METRIC
+            is_due = not is_new or has(release.version, Feature.TOKEN_SOURCES)
+            yield Claim(f"it has the metric {metric}", is_due, is_there)
 
 
 def _prefixes(release: Release) -> Iterator[Claim]:

@@ -11,6 +11,7 @@ from harness.core import cache
 from harness.core.compat import flags as vllm_flags
 from harness.core.compat import timeouts
 from harness.core.compat.flags import companions_in, speculates, with_sources
+from harness.core.compat.offloading import DEV_MODE, offloads
 from harness.core.compat.options import FittedOptions, backend_in
 from harness.core.compat.pooling import embedding_flags
 from harness.core.compat.versions import (
@@ -60,6 +61,8 @@ def make_plan(
     if mode in vllm_flags.GRAPH_MODES:
         flags = vllm_flags.with_graph_mode(flags, mode)
     env = {**host_variables, **own_env}
+    if scenario.checks_offloading:
+        _override(env, {DEV_MODE: "1"}, "the offload pattern's evictions", scenario, overrides)
     if model.dtype:
         _override(flags, {"dtype": model.dtype}, model.name, scenario, overrides)
     if scenario.pooling_api and model.name in TINY_MODELS:
@@ -99,6 +102,8 @@ def make_plan(
     if speculates(flags) and not model.must_accept_drafts:
         needed = f"a server, real weights and vLLM {Feature.DRAFT_COUNTERS.since}"
         stand_ins.append(f"speculation: not checked, which takes {needed}")
+    if offloads(flags) and not scenario.checks_offloading:
+        stand_ins.append("KV offloading: not checked, which takes a server and the offload pattern")
     stand_ins += _unchecked_all2all(scenario, model, allocation.device)
     is_server = scenario.entrypoint == "serve"
     service = Service(

@@ -86,6 +86,7 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
         Feature.GRAPH_MODES: mode in GRAPH_MODES,
         Feature.DP_RANK_HEADER: is_served and (has_one_rank or probes_engines),
         Feature.CACHE_SALT: scenario.fails_under_load,
+        Feature.TOKEN_SOURCES: scenario.checks_offloading,
         Feature.HEADLESS_DP: nodes > 1,
         Feature.NODE_RANKS: engines_span_nodes(topology, nodes),
     }

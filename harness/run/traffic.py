@@ -8,11 +8,12 @@ import re
 import tempfile
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from harness.analysis.checks.accuracy import lm_eval_failure
+from harness.analysis.checks.offloading import why_not_compared
 from harness.analysis.checks.requests import command_failure, request_failure
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.cache import digest
@@ -44,11 +45,13 @@ from harness.run.idle import IdleWatch
 from harness.run.load.command import ClientCommand
 from harness.run.load.counters import Counters
 from harness.run.load.figures import figures_in
+from harness.run.load.offload import Offloader
 from harness.run.load.patterns import (
     PatternContext,
     batches,
     context_of,
     engines_to_pin,
+    for_offloading,
     for_outputs,
     predictable,
     probe,
@@ -303,9 +306,13 @@ class Traffic:
         errors = await self._counters.errors()
         began, self._sent, self._tokens = self._deployment.now(), 0, 0
         labels: RequestLabels = {"stage": "load", "pattern": self._earlier + index}
-        for batch in batches(load, context):
-            if not await send_batch(batch, lambda request: self._send(request, **labels)):
+        if load.pattern == "offload":
+            if not await self._offload(load, labels):
                 return False
+        else:
+            for batch in batches(load, context):
+                if not await send_batch(batch, lambda request: self._send(request, **labels)):
+                    return False
         seconds, tokens = self._deployment.now() - began, self._tokens
         counted: PatternCounts = {"tokens": tokens}
         if engine is not None:
@@ -315,6 +322,22 @@ class Traffic:
             counted["errors"] = later - errors
         self._done(index, seconds, {"sent": self._sent, **counted})
         return True
+
+    async def _offload(self, load: Load, labels: RequestLabels) -> bool:
+        deployment, pattern = self._deployment, labels["pattern"]
+        is_compared = not why_not_compared(read_manifest(deployment.recorder.folder))
+        # The name is this launch's own, so a store that outlives it cannot know the prompts.
+        seed = f"{deployment.plan.served_name}/{pattern}"
+
+        async def step_engines() -> bool:  # with requests that are not the pattern's
+            sent, tokens = self._sent, self._tokens
+            may_go_on = await self._step_engines()
+            self._sent, self._tokens = sent, tokens
+            return may_go_on
+
+        send, stall = partial(self._answer_to, **labels), self._case.scenario.timeouts.stall
+        offloader = Offloader(deployment, self._client, pattern, send, step_engines, stall)
+        return await offloader.run([for_offloading(load, seed, e, is_compared) for e in self.pins])
 
     async def _context(self, index: int, load: Load) -> PatternContext:
         context = await self._client.longest_context() if load.pattern == "long_prompts" else 0

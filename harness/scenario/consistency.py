@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from harness.core.compat import flags
 from harness.core.compat.flags import companions_in
+from harness.core.compat.offloading import DEV_MODE, has_connector
 from harness.core.errors import UsageError
 from harness.core.text import did_you_mean, require_file
 from harness.scenario.document import KeyPath
@@ -50,6 +51,7 @@ def conflicts(
     yield from _args(scenario)
     yield from _env(scenario)
     yield from _loads(scenario, folder, replay_reader)
+    yield from _offloading(scenario)
     yield from _limits(scenario)
     yield from _ending(scenario)
     yield from _outputs(scenario)
@@ -289,6 +291,19 @@ def _loads(scenario: Scenario, folder: Path, replay_reader: _Reader) -> Iterator
             for api in sorted(apis - {load.api if load.is_pooling else None}, key=str):
                 fix = f"need `api: {api}`" if api else f"generate, and `api: {load.api}` cannot"
                 yield ("load", index, "file"), f"load.file: some of its requests {fix}"
+
+
+def _offloading(scenario: Scenario) -> Iterator[_Conflict]:
+    if not scenario.checks_offloading:
+        return
+    if not (has_connector(scenario.flags) or scenario.container.entrypoint):
+        fix = "add `kv-offloading-size` or `kv-transfer-config` to `args`"
+        yield ("load",), f"load: offload needs a connector; {fix}"
+    if scenario.env.get(DEV_MODE) == "0":
+        cause = "offload evicts through /reset_prefix_cache, which this turns off; remove it"
+        yield ("env", DEV_MODE), f"env.{DEV_MODE}: {cause}"
+    if scenario.shutdown.when == "startup" and not scenario.shutdown.restart:
+        yield ("load",), "a server that is stopped during startup offloads nothing; remove `load`"
 
 
 def _limits(scenario: Scenario) -> Iterator[_Conflict]:

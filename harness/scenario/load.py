@@ -57,6 +57,7 @@ KEYS_BY_PATTERN: dict[str, tuple[str, ...]] = {
     "long_prompts": ("requests", "output_tokens", "stream", "sampling", "seed"),
     "shared_prefix": ("requests", "prefix_tokens", *_SHAPE),
     "disconnect": ("requests", "prompt_tokens", "output_tokens", "api", "sampling", "seed"),
+    "offload": ("requests", "prompt_tokens", "output_tokens"),
     "replay": ("file", "concurrency", "stream"),
     "command": ("command", "timeout", "figures"),
 }
@@ -64,7 +65,9 @@ _FOR_GENERATING = ("output_tokens", "stream", "sampling", "mix")
 _NOT_FOR_POOLING = {
     "one_rank": "vLLM lets no pooling request choose its DP engine",
     "disconnect": "a pooling model has no stream to hang up on",
+    "offload": "it compares generated answers, which a pooling model does not give",
 }
+_SHORTEST_TO_OFFLOAD = 256  # tokens: a chunk of LMCache, and two blocks on the CPU
 _PAIR_TOKENS = 4  # that a tokenizer puts around a query and a document
 REQUIRED_KEYS = ("rate", "duration", "file", "command")
 # The checks count on one answer of a known length.
@@ -78,7 +81,7 @@ _Text = Annotated[str, Field(min_length=1)]
 _Rate = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
 _Pattern = Literal[
     "burst", "concurrency", "poisson", "ramp", "soak", "waves", "one_rank", "sweep",
-    "long_prompts", "shared_prefix", "disconnect", "replay", "command",
+    "long_prompts", "shared_prefix", "disconnect", "offload", "replay", "command",
 ]  # fmt: skip
 
 
@@ -331,6 +334,11 @@ class Load(Section):
             raise ValueError("answers of one token have no itl; raise output_tokens")
         if self.pattern == "disconnect" and self.output_tokens[0] < 4:
             raise ValueError("nobody can hang up on so short an answer; raise output_tokens to 4")
+        if self.pattern == "offload" and self.prompt_tokens[0] < _SHORTEST_TO_OFFLOAD:
+            raise ValueError(
+                f"only whole blocks are offloaded, so prompts need {_SHORTEST_TO_OFFLOAD} tokens "
+                "or more; set prompt_tokens, such as to 1024"
+            )
         if self.requests > _MOST_AT_ONCE and not {"rate", "concurrency"} & {*own}:
             raise ValueError(
                 f"the limit is {_MOST_AT_ONCE:,} requests at once; use the pattern concurrency"

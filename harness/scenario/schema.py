@@ -201,6 +201,10 @@ class Scenario(Section):
         return "ray" in map(self.flags.get, backends)
 
     @property
+    def checks_offloading(self) -> bool:
+        return any(load.pattern == "offload" for load in self.load)
+
+    @property
     def fails_under_load(self) -> bool:
         """Whether a difference in the outputs under load is a failure, and not only a note."""
         return self.outputs is not None and self.outputs.under_load == "fail"

@@ -40,6 +40,7 @@ EVERY_PATTERN = [
     {"pattern": "long_prompts"},
     {"pattern": "shared_prefix"},
     {"pattern": "disconnect"},
+    {"pattern": "offload", "requests": 1, "prompt_tokens": 256},
     {"pattern": "replay", "file": "requests.jsonl"},
     RUN_CLIENT,
 ]
@@ -115,7 +116,8 @@ def test_concurrency_is_held_and_the_first_failure_ends_the_batch():
 class TestRuns:
     @pytest.mark.slow
     def test_every_pattern_in_one_sequence(self, bench, folder):
-        attempt = bench.run(load=EVERY_PATTERN, args={"api-key": "a-long-secret"})
+        args = {"api-key": "a-long-secret", "kv-offloading-size": 1}
+        attempt = bench.run(load=EVERY_PATTERN, args=args)
         assert attempt.verdict.checks == ALL_PASSED
         figures = {load.pattern: load for load in attempt.verdict.load}
         assert list(figures) == list(KEYS_BY_PATTERN)
@@ -124,7 +126,7 @@ class TestRuns:
         assert all(load.throughput > 0 for load in figures.values())
         assert (figures["concurrency"].ttft_p99, figures["burst"].ttft_p99 > 0) == (None, True)
         assert sum(request["hung_up"] for request in events(attempt.folder, "request")) == 4
-        assert "Bearer [masked]" in (attempt.folder / "load12.log").read_text()
+        assert "Bearer [masked]" in (attempt.folder / "load13.log").read_text()
 
     @pytest.mark.slow
     def test_a_pause_is_no_stall(self, bench):

@@ -16,6 +16,7 @@ from harness.analysis.checks import (
     known,
     leaks,
     nonsense,
+    offloading,
     outputs,
     pooling,
     requests,
@@ -62,6 +63,7 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     requests.counter_problems: BY_TIME,
     requests.server_error_problems: BY_TIME,
     requests.strict_problems: BY_TIME,
+    offloading.offloading_problems: Check.LOAD,
     leaks.leak_problems: Check.LOAD,
     idle.idle_problems: Check.LOAD,
     speed.limit_problems: BY_TIME,
@@ -159,7 +161,7 @@ def _judge_launch(
     verdict.vllm_version = run.version or None
     verdict.evidence_notes += shutdown.leak_notes(run, causes) + requests.load_notes(run)
     verdict.evidence_notes += compile_notes(run) + requests.further_load_notes(run)
-    verdict.evidence_notes += pooling.notes(run)
+    verdict.evidence_notes += pooling.notes(run) + offloading.offloading_notes(run)
     add_hang(verdict, run)
     gpus.add_own_kernel(verdict, run)
     gpus.add_gpus(verdict, run)
@@ -362,6 +364,7 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
         which = "the load" if len(run.loads) == 1 else f"the load from pattern {left[0] + 1} on"
         yield f"the rest of {which}" if run.requests_by_pattern[left[0]] else which
     yield from leaks.unchecked(run)
+    yield from offloading.unchecked(run)
     if run.pooling_api:
         if keys.get("outputs") and not pooling.values_in(recording):
             yield "the outputs"

@@ -41,6 +41,7 @@ THROUGHPUT = re.compile(
 )
 GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
 PROMPT_TOKENS_METRIC = "vllm:prompt_tokens_total"  # the only tokens that a pooling model has
+PROMPT_TOKEN_SOURCES_METRIC = "vllm:prompt_tokens_by_source_total"
 DRAFTED_TOKENS_METRIC = "vllm:spec_decode_num_draft_tokens_total"
 ACCEPTED_TOKENS_METRIC = "vllm:spec_decode_num_accepted_tokens_total"
 RUNNING_REQUESTS_METRIC = "vllm:num_requests_running"

@@ -39,6 +39,7 @@ class Feature(Enum):
     DP_RANK_HEADER = "0.11.1", "X-data-parallel-rank"
     CPU_NOBIND = "0.11.1", "VLLM_CPU_OMP_THREADS_BIND=nobind"
     SEPARATE_DENSE_ENGINES = "0.14.0", "DP engines of a dense model that know of no other"
+    TOKEN_SOURCES = "0.16.0", "counters of prompt tokens by source"
     SHUTDOWN_TIMEOUT = "0.18.0", "--shutdown-timeout"
     WORKER_GRACE = "0.24.0", "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
 

@@ -483,6 +483,25 @@ class ProbedFields(TypedDict):
     preemptions: int | None  # meanwhile, by vLLM's count; None without the metric
 
 
+class SendingFields(TypedDict):
+    """One time that a prompt of the offload pattern was sent."""
+
+    number: int  # of its request
+    cached: NotRequired[int]  # tokens from the prefix cache; absent if vLLM did not count them
+    loaded: NotRequired[int]  # tokens from the connector; likewise
+
+
+class RepeatedFields(TypedDict):
+    """What became of one prompt of the offload pattern."""
+
+    pattern: int  # its place in the scenario's `load`
+    engine: int  # the DP engine that got it
+    prompt_tokens: int  # its length
+    before: list[SendingFields]  # the two before its eviction
+    after: list[SendingFields]  # one after each eviction, until it was loaded
+    reset_error: str | None  # why the prefix cache could not be reset
+
+
 class PooledRoundsFields(TypedDict):
     """One way of sending a pooling model the same texts again."""
 
@@ -752,6 +771,7 @@ class EventKind:
         "pattern-done", PatternDoneFields
     )  # one entry of the scenario's `load`
     PROBED = TypedKind("probed", ProbedFields)  # a pattern has been sent again, with probes
+    REPEATED = TypedKind("repeated", RepeatedFields)  # a prompt was evicted and sent again
     POOLED_OUTPUTS = TypedKind("pooled-outputs", PooledOutputsFields)  # after each load
     ACCURACY = TypedKind("accuracy", AccuracyFields)  # lm-eval has ended
     NEXT_LOAD = TypedKind("next-load", NextLoadFields)

@@ -100,6 +100,7 @@ class Standalone:
         scenario = self.replay.case.scenario
         left_out = {
             "run the load's own command": any(load.command for load in scenario.load),
+            "evict prompts and repeat them": scenario.checks_offloading,
             "kill or freeze a rank": scenario.fault,
             "stop the server under load or during startup": scenario.shutdown.when != "idle",
             "start the server a second time": scenario.shutdown.restart,

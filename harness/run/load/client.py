@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.core.compat.offloading import RESET_PREFIX_CACHE
 from harness.core.errors import MachineError
 from harness.core.pooling import PATHS, read_answer
 from harness.core.response import Response
@@ -92,6 +93,17 @@ class Client:
             return [s for family in text_string_to_metric_families(text) for s in family.samples]
         except (*_NETWORK_ERRORS, ValueError):
             return None
+
+    async def reset_prefix_cache(self, seconds: float) -> bool | str:
+        """Says whether it worked, which older releases leave open, or else what went wrong."""
+        timeout = aiohttp.ClientTimeout(total=seconds)
+        try:
+            async with self._session.post(RESET_PREFIX_CACHE, timeout=timeout) as response:
+                if response.status != 200:
+                    return f"{RESET_PREFIX_CACHE} gave HTTP {response.status}"
+                return bool(json.loads(await response.read() or "{}").get("success", True))
+        except (*_NETWORK_ERRORS, ValueError, AttributeError) as error:
+            return f"{RESET_PREFIX_CACHE} failed: {str(error) or type(error).__name__}"
 
     async def complete(self, request: Request, on_progress: Callable[[], None]) -> Response:
         """Sends one request. Whatever the server does wrong is in the response, not raised."""

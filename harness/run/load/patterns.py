@@ -31,6 +31,7 @@ _ALTERNATIVES = 5
 _PLAIN = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _FOR_OUTPUTS = {"logprobs": _ALTERNATIVES, "skip_special_tokens": True, **_PLAIN}
 _QUERY_WORDS = 8
+_QUOTED_TOKENS = 12
 _STRESS_INPUTS = 8
 _REFRAIN, _REFRAIN_TOKENS = "one, two, three, four, five, " * 4 + "one,", 24
 
@@ -118,6 +119,22 @@ def greedy_body(prompt: str, tokens: int) -> dict[str, Any]:
     return _body(prompt, tokens) | _FOR_OUTPUTS
 
 
+def for_offloading(load: Load, seed: str, engine: int | None, is_compared: bool) -> list[Request]:
+    """Makes prompts that end as an early passage begins.
+
+    A model goes on to copy that passage, so its answer depends on the KV that was loaded.
+    """
+    chance, requests = random.Random(f"{seed}/{engine}"), []
+    keys = _FOR_OUTPUTS | {"return_tokens_as_token_ids": True} if is_compared else {}
+    for _ in range(load.requests):
+        tokens = chance.choices(_TOKEN_IDS, k=chance.randint(*load.prompt_tokens) - _QUOTED_TOKENS)
+        start = chance.randrange(len(tokens) // 2)
+        prompt = tokens + tokens[start : start + _QUOTED_TOKENS]
+        body = _body(prompt, chance.randint(*load.output_tokens)) | keys
+        requests.append(Request(body, engine=engine, wants_logprobs=is_compared))
+    return requests
+
+
 def some_words(number: int) -> str:
     return " ".join(random.Random(0).choices(_WORDS, k=number))
 
@@ -134,7 +151,7 @@ def batches(load: Load, context: PatternContext) -> Iterator[Batch]:
     mixer = Mixer(load, context.folder, chance) if load.mix else None
     new, numbers = _Maker(load, chance, mixer).request, range(load.requests)
     match load.pattern:
-        case "burst":
+        case "burst" | "offload":  # with probes and in a bundle, nothing is evicted
             yield Batch([new() for _ in numbers])
         case "concurrency":
             yield Batch((new() for _ in numbers), load.concurrency)

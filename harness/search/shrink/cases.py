@@ -51,6 +51,7 @@ class StepCases:
             step.keys | {"load": None},
             # A tiny model is made with a context that fits the load.
             scenario.model.is_tiny and context_for(replace(self._whole, scenario=scenario)),
+            scenario.checks_offloading,  # its server has more endpoints
             controls_of(scenario.load),  # the judge numbers them over all loads
             written_secrets(step.keys),  # the recording masks those of its first load
         ]
