@@ -184,6 +184,21 @@ def test_a_server_of_the_wrong_size_fails(run, release, tmp_path):
     assert "needs tensor_parallel_size=2, but vLLM ran with 1" in verdict["root_cause"]["message"]
 
 
+@pytest.mark.parametrize("case", ["dcp[eager]", "dcp[graph]", "offloading[dp2]"])
+def test_dcp_and_offloading_pass_on_the_newest(run, case):
+    verdict = run(NEWEST_CHECKED, case)
+    assert (verdict["outcome"], verdict["checks"]) == ("passed", ALL_PASSED), verdict["root_cause"]
+
+
+def test_a_server_that_ignores_dcp_fails(run, tmp_path):
+    line, ignored = "        device_config = DeviceConfig(", "self.decode_context_parallel_size = 1"
+    changes = line, f"        {ignored}\n{line}"
+    patch = changed(NEWEST_CHECKED, "engine/arg_utils.py", *changes, tmp_path)
+    verdict = run(NEWEST_CHECKED, "dcp[eager]", "--patch", patch)
+    assert failure(verdict) == ("failed", "wrong-topology")
+    assert "needs dcp=2, but vLLM ran with 1" in verdict["root_cause"]["message"]
+
+
 def test_a_back_end_that_vllm_replaces_fails(run):
     """Without FlashInfer it only warns, and takes another."""
     keys = {"model": "tiny-moe", "parallel": {"dp": 2, "ep": True}, "mode": "eager"}

@@ -302,6 +302,10 @@ def _steps(verdict: Verdict, rule: Rule | None) -> list[str]:
         return []  # it says what to change
     if cause.kind is Kind.RESOURCE_LEAK and " keeps growing; " in cause.message:
         return [_WHAT_GROWS, _LAST_GOOD]
+    if cause.kind is Kind.KV_TRANSFER and cause.message.startswith("an evicted prompt "):
+        return ["Check that the store, such as --kv-offloading-size, has room for two prompts."]
+    if cause.kind is Kind.KV_TRANSFER and " from loaded KV" in cause.message:
+        return ["Rerun in eager mode and on one rank, to see which the connector's fault needs."]
     if cause.kind is Kind.WRONG_OUTPUT and cause.message.startswith(ACCURACY):
         return [
             f"{ACCURACY_LOG} has the first wrong answers. `outputs` finds the first wrong token."
