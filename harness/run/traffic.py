@@ -45,7 +45,6 @@ from harness.run.idle import IdleWatch
 from harness.run.load.command import ClientCommand
 from harness.run.load.counters import Counters
 from harness.run.load.figures import figures_in
-from harness.run.load.offload import Offloader
 from harness.run.load.patterns import (
     PatternContext,
     batches,
@@ -59,6 +58,7 @@ from harness.run.load.patterns import (
 )
 from harness.run.load.probes import Probe, Probes
 from harness.run.load.sender import cancel, send_batch
+from harness.run.offloading import Offloader
 from harness.run.pooled_outputs import PooledOutputs, PooledProbes
 from harness.run.probing import Prober
 from harness.scenario.accuracy import Accuracy

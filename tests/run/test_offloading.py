@@ -5,7 +5,7 @@ import pytest
 from fixtures.edited import Edited
 from harness.core.compat.offloading import is_most_of, offloads
 from harness.core.errors import CannotRunHere
-from harness.run.load import offload
+from harness.run import offloading
 from harness.run.load.patterns import for_offloading
 from harness.run.requirements import require_features
 from harness.scenario.cases import load_cases
@@ -22,7 +22,7 @@ RECORDED = REPOSITORY / "fixtures/recordings/cpu-0.32.0-offload"
 @pytest.fixture
 def run(bench, monkeypatch):
     """With a model whose weights pass for real."""
-    monkeypatch.setattr(offload, "_BEFORE_REPEATS", (0, 0))
+    monkeypatch.setattr(offloading, "_BEFORE_REPEATS", (0, 0))
     (bench.folder / "model").mkdir()
     (bench.folder / "model/config.json").write_text("{}")
     return lambda faults="": bench.run(faults, model="../model", **KEYS)
