@@ -7,6 +7,7 @@ import tarfile
 import pytest
 
 from ci.check_versions.__main__ import main
+from harness.core.compat.flags import DCP_FLAG
 from harness.core.compat.timeouts import INNER_TIMEOUTS
 from harness.core.compat.versions import NEWEST_CHECKED as KNOWN
 from harness.core.compat.versions import Feature
@@ -60,7 +61,8 @@ group.add_argument("--max-loras", **of_adapters["max_loras"])
 group.add_argument("--lora-dtype", **{**of_adapters["kind"], "help": "any"})
 group.add_argument("--quantization", "-q", default=None)
 """
-    + "".join(f"group.add_argument('--{flag}')\n" for flag in FLAGS),
+    + "".join(f"group.add_argument('--{flag}')\n" for flag in FLAGS if flag != DCP_FLAG)
+    + f"group.add_argument('--{DCP_FLAG}', default=1)",
     "vllm/entrypoints/openai/cli_args.py": """
 class FrontendArgs:
     return_tokens_as_token_ids: bool = False
