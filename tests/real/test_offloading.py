@@ -24,7 +24,8 @@ def test_only_a_connector_that_loads_passes(real, tmp_path, connector, words):
     keys = {
         "model": {"name": "distilbert/distilgpt2", "dtype": "float32"},
         "args": {"kv-transfer-config": config},
-        "env": {"PYTHONPATH": str(REPOSITORY / "fixtures")},
+        # Compiling the log-probabilities would take a minute.
+        "env": {"PYTHONPATH": str(REPOSITORY / "fixtures"), "TORCHDYNAMO_DISABLE": 1},
         "load": {"pattern": "offload", "requests": 4, "prompt_tokens": [400, 600]},
     }
     (tmp_path / "case.yaml").write_text(json.dumps(keys))
