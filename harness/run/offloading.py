@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from harness.core.compat.markers import PROMPT_TOKEN_SOURCES_METRIC
-from harness.core.compat.offloading import CACHED, COMPUTED, LOADED, is_most_of
+from harness.core.compat.offloading import is_most_of
+from harness.core.compat.transfer import CACHED, COMPUTED, TRANSFERRED
 from harness.core.recording.format import EventKind, RequestEvent, SendingFields
 from harness.run.deployment import Deployment
 from harness.run.load.sender import send_batch
@@ -116,7 +117,7 @@ class Offloader:
             now = await self._sources(engine) or before
             gains = {source: now[source] - before[source] for source in before}
             if sum(gains.values()) >= prompt.tokens:
-                sending["cached"], sending["loaded"] = gains[CACHED], gains[LOADED]
+                sending["cached"], sending["loaded"] = gains[CACHED], gains[TRANSFERRED]
                 break
             await asyncio.sleep(_POLL)
         prompt.sendings.append(sending)
@@ -129,7 +130,7 @@ class Offloader:
             for sample in await self.client.samples(PROMPT_TOKEN_SOURCES_METRIC) or ()
             if sample.labels.get("engine") == str(engine)
         }
-        sources = (COMPUTED, CACHED, LOADED)
+        sources = (COMPUTED, CACHED, TRANSFERRED)
         return {source: counts[source] for source in sources} if {*sources} <= {*counts} else {}
 
     def _record(self, prompts: list[list[_Prompt]], error: str | None) -> None:

@@ -170,6 +170,8 @@ def test_which_flags_offload(flags, expected):
         ({"args": {}}, "offload needs a connector"),
         ({"load": {"pattern": "offload"}}, "set prompt_tokens"),
         ({"load": LOAD | {"api": "embeddings"}}, "which a pooling model does not give"),
+        ({"roles": {"prefill": {}, "decode": {}}}, "the engines of one API server"),
+        ({"parallel": {"dp": 2, "load_balancing": "external"}}, "the engines of one API server"),
         ({"entrypoint": "offline"}, "offload needs a server"),
         ({"env": {"VLLM_SERVER_DEV_MODE": 0}}, "which this turns off"),
         ({"shutdown": {"when": "startup"}}, "offloads nothing"),
