@@ -41,7 +41,6 @@ THROUGHPUT = re.compile(
 )
 GENERATED_TOKENS_METRIC = "vllm:generation_tokens_total"
 PROMPT_TOKENS_METRIC = "vllm:prompt_tokens_total"  # the only tokens that a pooling model has
-PROMPT_TOKEN_SOURCES_METRIC = "vllm:prompt_tokens_by_source_total"
 DRAFTED_TOKENS_METRIC = "vllm:spec_decode_num_draft_tokens_total"
 ACCEPTED_TOKENS_METRIC = "vllm:spec_decode_num_accepted_tokens_total"
 RUNNING_REQUESTS_METRIC = "vllm:num_requests_running"
@@ -49,6 +48,13 @@ PREEMPTIONS_METRIC = "vllm:num_preemptions_total"
 WAITING_REQUESTS_METRIC = "vllm:num_requests_waiting"
 KV_CACHE_USAGE = "vllm:kv_cache_usage_perc"  # from 0 to 1; from vLLM 0.9.2
 FINISHED_REQUESTS_METRIC = "vllm:request_success_total"  # by `finished_reason`, also `error`
+PROMPT_TOKEN_SOURCES_METRIC = "vllm:prompt_tokens_by_source_total"
+FIRST_TOKENS = "vllm:time_to_first_token_seconds_count"  # one for each prompt that is counted
+FAILED_TRANSFERS = (
+    "vllm:nixl_num_failed_transfers_total",
+    "vllm:nixl_num_failed_notifications_total",
+)
+EXPIRED_TRANSFERS = "vllm:nixl_num_kv_expired_reqs_total"
 CORRUPTED_REQUESTS = "vllm:corrupted_requests_total"  # only with VLLM_COMPUTE_NANS_IN_LOGITS
 HTTP_RESPONSES = "http_requests_total"  # prometheus-fastapi-instrumentator's, from vLLM 0.8.3
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 
+from harness.core.compat.transfer import TRANSFER_FLAG
+
 # Only with this does a server have /reset_prefix_cache, which leaves a connector's store alone.
 DEV_MODE = "VLLM_SERVER_DEV_MODE"
 RESET_PREFIX_CACHE = "/reset_prefix_cache"
-# The values of the label `source`, by which vLLM counts prompt tokens.
-COMPUTED, CACHED, LOADED = "local_compute", "local_cache_hit", "external_kv_transfer"
 
-_SIZE, _CONFIG = "kv-offloading-size", "kv-transfer-config"
+_SIZE = "kv-offloading-size"
 # The connectors that keep KV for later requests, and those from outside vLLM, which may.
 _WITH_A_STORE = re.compile(
     r"Offload|LMCache|MooncakeStore|FlexKV|HF3FS|ExampleConnector|SharedStorage|module.path"
@@ -17,12 +17,12 @@ _WITH_A_STORE = re.compile(
 
 
 def has_connector(flags: Mapping[str, object]) -> bool:
-    return any(flag.startswith((_SIZE, _CONFIG)) for flag in flags)
+    return any(flag.startswith((_SIZE, TRANSFER_FLAG)) for flag in flags)
 
 
 def offloads(flags: Mapping[str, object]) -> bool:
     """Whether the flags name a connector that is known to offload, as NIXL's does not."""
-    config = {flag: value for flag, value in flags.items() if flag.startswith(_CONFIG)}
+    config = {flag: value for flag, value in flags.items() if flag.startswith(TRANSFER_FLAG)}
     return _SIZE in flags or bool(_WITH_A_STORE.search(str(config)))
 
 
