@@ -23,6 +23,7 @@ from harness.scenario.schema import Scenario
 from harness.scenario.writing import with_topology
 from harness.search.explore.draws import SetUp, set_ups
 from harness.search.shrink.steps import OrderedSteps, dimensions
+from harness.targets.models import common_topology
 from harness.targets.tiny_models import tiny_files
 from tests.support import ALL_PASSED, REPOSITORY, cause
 
@@ -129,6 +130,12 @@ def test_a_tiny_model_fits(tp, dcp):
     config = tiny_files("tiny-moe", Topology(tp=tp, dcp=dcp), 64)["config.json"]
     assert refusals(config, tp, dcp) == []
     assert config["num_attention_heads"] // config["num_key_value_heads"] % dcp == 0
+
+
+def test_one_tiny_model_fits_both_roles():
+    roles = {"prefill": {"parallel": {"tp": 2, "dcp": 2}}, "decode": {"parallel": {"tp": 4}}}
+    common = common_topology(Scenario.model_validate({"model": "tiny-moe", "roles": roles}))
+    assert refusals(tiny_files("tiny-moe", common, 64)["config.json"], 2, 2) == []
 
 
 def test_shrinking_keeps_sizes_that_the_model_allows():

@@ -184,5 +184,5 @@ def test_what_cannot_work_is_refused(bench, keys, words):
 
 def test_a_vllm_without_the_counter_is_skipped():
     scenario = Scenario.model_validate(KEYS | {"model": "tiny-dense"})
-    with pytest.raises(CannotRunHere, match="prompt tokens by source"):
+    with pytest.raises(CannotRunHere, match="prompt tokens by their source"):
         require_features("0.14.1", scenario, "eager", False)
