@@ -8,10 +8,14 @@ import pytest
 
 from fixtures.catalogue_models import SHAPES
 from fixtures.edited import Edited
+from harness.analysis.checks.recorded_run import RecordedRun
+from harness.analysis.checks.startup import topology_problems
 from harness.analysis.log_files.source import Source
+from harness.analysis.logs.rules import built_in_rules
 from harness.core.compat.flags import DCP_FLAG
 from harness.core.compat.model_config import ModelFiles, mismatches
 from harness.core.errors import CannotRunHere
+from harness.core.recording.format import Event
 from harness.core.topology import Topology
 from harness.nightly.setting import traits_of
 from harness.repro.importing.draft import Draft
@@ -28,7 +32,8 @@ from harness.targets.tiny_models import tiny_files
 from tests.support import ALL_PASSED, REPOSITORY, cause
 
 CUDA = {"device": "cuda"}
-RECORDED = REPOSITORY / "fixtures/recordings/sim-0.36.0-tp2-dcp2"
+RECORDED = REPOSITORY / "fixtures/recordings/sim-0.36.0-tp2-dcp2-interrupted"
+NEEDS = "the scenario needs dcp=2, but"
 STATED = "decode_context_parallel_size=2, "
 
 
@@ -49,8 +54,10 @@ def test_a_size_under_args_gets_the_proof_too(bench, simulate_gpus):
 
 
 def reworded(*changes, version=None):
-    """The CUDA build's healthy run, with other words in its log and its processes' titles."""
+    """The CUDA build's startup, with other words in its log and its processes' titles."""
     recording = Edited(RECORDED, version)
+    # The run was interrupted as it answered its first request.
+    recording.events.append(Event(recording.first("listening").time, "ready", {}))
     for old, new in changes:
         assert old in recording.text
         recording._lines = [replace(x, text=x.text.replace(old, new)) for x in recording._lines]
@@ -59,35 +66,46 @@ def reworded(*changes, version=None):
     return recording
 
 
-def test_the_cuda_build_passes():
-    assert reworded().verdict().checks == ALL_PASSED
+def problems(recording):
+    return [
+        (p.kind, p.message) for p in topology_problems(RecordedRun(recording, built_in_rules()))
+    ]
+
+
+def test_the_cuda_build_shows_it():
+    assert problems(reworded()) == []
+
+
+def test_the_cuda_build_without_it_fails():
+    recording = Edited(RECORDED.with_name("sim-0.36.0-dp2-ep-graph"))
+    recording.manifest["topology"]["dcp"] = 2
+    root = recording.verdict().root_cause
+    assert (root.kind, root.message) == ("wrong-topology", f"{NEEDS} vLLM ran with 1")
 
 
 @pytest.mark.parametrize(
     ("change", "words", "on_a_newer"),
     [
-        ((STATED, "decode_context_parallel_size=1, "), "vLLM ran with 1", "wrong-topology"),
         ((STATED, ""), "vLLM logged no DCP size", "unproven"),  # its arguments still show it
         (("_DCP1", ""), "rank1 is in no DCP group", "unproven"),
         (("_DCP1", "_DCP0"), "rank1 is TP rank 1, DCP rank 0", "wrong-topology"),
     ],
 )
 def test_the_log_has_to_show_it(change, words, on_a_newer):
-    root = reworded(change).verdict().root_cause
-    assert (root.kind, root.message) == ("wrong-topology", f"the scenario needs dcp=2, but {words}")
-    assert reworded(change, version="99.0.0").verdict().root_cause.kind == on_a_newer
+    assert problems(reworded(change)) == [("wrong-topology", f"{NEEDS} {words}")]
+    assert [kind for kind, _ in problems(reworded(change, version="99.0.0"))] == [on_a_newer]
 
 
 def test_an_older_release_shows_it_with_the_size_of_its_kv_cache():
     recording = reworded((STATED, ""))
     line = "INFO 01-01 00:00:00 [a.py:1] Multiplying the GPU KV cache size by the dcp_world_size 2."
-    assert recording.says(recording.top(), line, at=1).verdict().outcome == "passed"
+    assert problems(recording.says(recording.top(), line, at=1)) == []
 
 
 def test_it_must_not_run_unasked():
     recording = reworded()
     del recording.manifest["topology"]["dcp"]
-    assert recording.verdict().root_cause.message.endswith("needs dcp=1, but vLLM ran with 2")
+    assert problems(recording)[0][1] == "the scenario needs dcp=1, but vLLM ran with 2"
 
 
 @pytest.mark.parametrize(
