@@ -1,6 +1,7 @@
 """The keys of a scenario file. docs/scenarios.md is their manual."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -16,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from harness.core.compat.flags import canonical_flag
+from harness.core.compat.flags import canonical_flag, dcp_in
 from harness.core.topology import DECODE, PREFILL, Topology
 from harness.scenario.accuracy import Accuracy
 from harness.scenario.load import CaseLimits, Load
@@ -104,16 +105,18 @@ class Parallel(Section):
     tp: Size = 1
     pp: Size = 1
     ep: Annotated[bool | int, BeforeValidator(_ep)] = False
+    dcp: Size = 1
     load_balancing: Literal["internal", "hybrid", "external"] = "internal"
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, serialize: Callable[["Parallel"], dict[str, Any]]) -> Any:
         """Leaves out later keys at their defaults, so that 0.1.0 can still replay the case."""
-        return {key: value for key, value in serialize(self).items() if value != "internal"}
+        unused = (("dcp", 1), ("load_balancing", "internal"))
+        return dict(item for item in serialize(self).items() if item not in unused)
 
     @property
     def topology(self) -> Topology:
-        return Topology(self.dp, self.tp, self.pp, bool(self.ep))
+        return Topology(self.dp, self.tp, self.pp, bool(self.ep), self.dcp)
 
 
 class Role(Section):
@@ -226,6 +229,11 @@ class Scenario(Section):
         later = ("plugin_flags", "limits", "accuracy", "roles", "router")
         return {k: v for k, v in serialize(self).items() if v or k not in later}
 
+    def topology_with(self, has_stand_in: bool) -> Topology:
+        """Gives the sizes with a DCP size from `args`, which a stand-in does not get."""
+        given = 1 if has_stand_in else dcp_in(self.args)
+        return replace(self.parallel.topology, dcp=max(self.parallel.dcp, given))
+
     def of_role(self, role: str) -> "Scenario":
         """Returns the scenario of one role's server, as if it ran alone and without a fault."""
         keys = self.model_dump(mode="json", include={*Role.model_fields, "model", "roles"})
@@ -276,6 +284,10 @@ class Scenario(Section):
     def uses_ray(self) -> bool:
         backends = ("distributed-executor-backend", "data-parallel-backend")
         return "ray" in map(self.flags.get, backends)
+
+    @property
+    def checks_offloading(self) -> bool:
+        return any(load.pattern == "offload" for load in self.load)
 
     @property
     def fails_under_load(self) -> bool:

@@ -16,6 +16,7 @@ from harness.analysis.checks import (
     known,
     leaks,
     nonsense,
+    offloading,
     outputs,
     pooling,
     requests,
@@ -67,6 +68,7 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     transfers.transfer_problems: Check.LOAD,
     transfers.block_problems: BY_TIME,
     role_faults.recovery_problems: BY_TIME,
+    offloading.offloading_problems: Check.LOAD,
     leaks.leak_problems: Check.LOAD,
     idle.idle_problems: Check.LOAD,
     speed.limit_problems: BY_TIME,
@@ -167,6 +169,7 @@ def _judge_launch(
     verdict.evidence_notes += pooling.notes(run)
     verdict.transfers = transfers.transfer_figures(run)
     verdict.evidence_notes += transfers.transfer_notes(run) + role_faults.recovery_notes(run)
+    verdict.evidence_notes += offloading.offloading_notes(run)
     add_hang(verdict, run)
     gpus.add_own_kernel(verdict, run)
     for server in run.servers:
@@ -374,6 +377,7 @@ def _unchecked(run: RecordedRun) -> Iterator[str]:
     if run.has_roles and not is_done:
         yield "the transfers of the load"
     yield from leaks.unchecked(run)
+    yield from offloading.unchecked(run)
     if run.pooling_api:
         if keys.get("outputs") and not pooling.values_in(recording):
             yield "the outputs"

@@ -77,7 +77,8 @@ class Standalone:
         case, files = self.replay.case, dict[str, Any]()
         scenario, node = case.scenario, self.replay.manifest["nodes"][0]
         if scenario.model.is_tiny:
-            tiny = tiny_files(scenario.model.name, scenario.parallel.topology, context_for(case))
+            topology = scenario.topology_with(has_stand_in=False)
+            tiny = tiny_files(scenario.model.name, topology, context_for(case))
             files = {f"model/{name}": content for name, content in tiny.items()}
         if scenario.entrypoint == "offline":
             model, flags = self._model(), self._flags(node["flags"])
@@ -99,6 +100,7 @@ class Standalone:
         scenario = self.replay.case.scenario
         left_out = {
             "run the load's own command": any(load.command for load in scenario.load),
+            "evict prompts and repeat them": scenario.checks_offloading,
             "kill or freeze a rank": scenario.fault,
             "stop the server under load or during startup": scenario.shutdown.when != "idle",
             "start the server a second time": scenario.shutdown.restart,
