@@ -132,7 +132,7 @@ class LaterTimeouts(Timeouts):
 
 class LaterScenario(Scenario):
     limits: LaterLimits = LaterLimits()  # a name that 0.1.0 has in another section
-    roles: dict[str, Parallel] = Field({})
+    encoders: dict[str, Parallel] = Field({})
     timeouts: LaterTimeouts = LaterTimeouts()
     load: Annotated[list[LaterLoad], *Scenario.model_fields["load"].metadata] = Field([LaterLoad()])
 
@@ -147,7 +147,7 @@ def test_a_scenario_keeps_its_digests_when_keys_are_added(digests, schema, keys,
     "later",
     [
         {"limits": {"errors": 1}},
-        {"roles": {"prefill": {}}},
+        {"encoders": {"vision": {}}},
         {"timeouts": {"transfer": 1}},
         {"load": {"limits": {"errors": 1}}},
     ],
