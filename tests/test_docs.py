@@ -47,6 +47,8 @@ PAGES_BY_COMMAND = {
 }
 SCENARIO_PAGES = [
     "accuracy",
+    "roles",
+    "nodes",
     "scenarios",
     "load",
     "timeouts",

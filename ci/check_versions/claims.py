@@ -71,7 +71,7 @@ _SIGNS: dict[Feature, Callable[[Release], bool | None]] = {
     Feature.DP_RANK_HEADER: lambda r: Feature.DP_RANK_HEADER.label in r.texts,
     Feature.DCP_NAMES: lambda r: r.has_code(r'process_name \+= f"_DCP', "v1/executor/*.py"),
     Feature.KV_LEASE: lambda r: (
-        transfer.ABORT_TIMEOUT not in r.variables and transfer.SIDE_CHANNEL_PORT in r.variables
+        transfer.ABORT_TIMEOUT not in r.variables and "vllm:prompt_tokens_by_source" in r.texts
     ),
     Feature.TOKEN_SOURCES: lambda r: "vllm:prompt_tokens_by_source" in r.texts,
     Feature.CPU_NOBIND: lambda r: "nobind" in r.texts,

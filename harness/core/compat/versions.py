@@ -40,7 +40,7 @@ class Feature(Enum):
     CPU_NOBIND = "0.11.1", "VLLM_CPU_OMP_THREADS_BIND=nobind"
     SEPARATE_DENSE_ENGINES = "0.14.0", "DP engines of a dense model that know of no other"
     TOKEN_SOURCES = "0.16.0", "a count of prompt tokens by their source"
-    KV_LEASE = "0.21.0", "`kv_lease_duration`"
+    KV_LEASE = "0.22.0", "`kv_lease_duration`"
     EXTERNAL_LB = "0.9.2", "--data-parallel-rank"
     HYBRID_LB = "0.10.0", "--data-parallel-hybrid-lb"
     SHUTDOWN_TIMEOUT = "0.18.0", "--shutdown-timeout"
