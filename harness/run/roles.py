@@ -59,9 +59,8 @@ def plan_roles(
         server = _as_a_case(replica.scenario, config, fault if is_victim else None)
         plan = make_plan(replace(case, scenario=server), target, model, own, host_variables)
         service = _connected(plan.services[0], config, scenario, target, allocation, ports)
-        add(
-            replace(service, mode=plan.mode), replica.role, replica.number, server.parallel.topology
-        )
+        topology = server.topology_with(has_stand_in=bool(model.stands_in_for))
+        add(replace(service, mode=plan.mode), replica.role, replica.number, topology)
         victim = services[-1] if is_victim else victim
         overrides += [f"{replica.role}: {note}" for note in plan.overrides]
         stand_ins += plan.stand_ins

@@ -44,6 +44,7 @@ MARKS = {
     "tp": "a case with tensor parallelism",
     "pp": "a case with pipeline parallelism",
     "ep": "a case with expert parallelism",
+    "dcp": "a case with decode context parallelism",
     "offline": "a case without a server",
     "multi_gpu": "a case with more than one rank",
 }
@@ -81,6 +82,7 @@ class Case:
             "tp": any(one.parallel.tp > 1 for one in servers),
             "pp": any(one.parallel.pp > 1 for one in servers),
             "ep": any(one.parallel.ep for one in servers),
+            "dcp": any(one.topology_with(has_stand_in=False).dcp > 1 for one in servers),
             "offline": self.scenario.entrypoint != "serve",
             "multi_gpu": self.scenario.ranks > 1,
         }

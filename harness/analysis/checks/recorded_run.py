@@ -78,7 +78,9 @@ class RecordedRun:
         self.recording = recording
         self.manifest: Manifest = recording.manifest
         sizes = self.manifest["topology"]
-        self.topology = Topology(sizes["dp"], sizes["tp"], sizes["pp"], sizes["ep"])
+        self.topology = Topology(
+            sizes["dp"], sizes["tp"], sizes["pp"], sizes["ep"], sizes.get("dcp", 1)
+        )
         self.scenario_keys: dict[str, Any] = self.manifest["scenario"]
         self.entrypoint: str = self.scenario_keys["entrypoint"]
         self.version: str = self.manifest.get("target", {}).get("version", "")
