@@ -328,6 +328,8 @@ class Load(Section):
             raise ValueError(
                 "only the harness's own streams show ttft and itl; remove those limits"
             )
+        if self.during and self.pattern == "offload":
+            raise ValueError("offload counts each request's cache hits alone; use `before`")
         if self.during and not self.is_streamed:
             raise ValueError(
                 "only the harness's own streams show what a step does to open requests; "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.core.compat.flags import Companion, companions_in
+from harness.core.compat.offloading import DEV_MODE
 from harness.core.errors import UsageError
 from harness.scenario.document import KeyPath
 from harness.scenario.schema import Scenario
@@ -32,7 +33,7 @@ def flags_for_steps(scenario: Scenario) -> dict[str, Any]:
 
 
 def env_for_steps(scenario: Scenario) -> dict[str, str]:
-    names = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    names = (DEV_MODE, "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
     return {names[bool(step.adapter)]: "1" for step in scenario.steps}
 
 

@@ -91,6 +91,11 @@ def test_steps_during_a_load_need_its_streams(read, keys):
         read("pause, resume", keys, key="during")
 
 
+def test_no_step_disturbs_the_counts_of_offloading(read):
+    with pytest.raises(ScenarioError, match="use `before`"):
+        read("pause, resume", "  pattern: offload\n  prompt_tokens: 256", key="during")
+
+
 def test_the_server_gets_only_what_its_steps_need(read):
     assert (flags_for_steps(read("")), env_for_steps(read(""))) == ({}, {})
     sleeping = read("sleep, wake_up")
