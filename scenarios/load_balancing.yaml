@@ -1,8 +1,9 @@
 extends: _moe.yaml
-description: Each DP engine has an API server of its own, and the harness balances the load.
-parallel: {dp: 2, load_balancing: external}
+description: Each DP engine, or each node, has an API server, and the harness balances the load.
+parallel: {dp: 2}
+matrix:
+  parallel.load_balancing: [external]
 variants:
   hybrid:
-    description: Each of two nodes balances the load of its own two engines.
     parallel: {dp: 4, load_balancing: hybrid}
     nodes: 2
