@@ -94,7 +94,10 @@ def _node(node: dict[str, Any]) -> Iterator[str]:
         for rank, env in enumerate(node["envs"]):
             yield from [row(f"DP {rank}", " ".join(_assignments(env)))] if env else ()
     yield from (f"{assignment} \\" for assignment in _assignments(node["env"]))
-    yield shlex.join(node["command"])
+    if ray := node.get("ray"):
+        yield " ".join([*_assignments(ray["env"]), shlex.join(ray["command"])])
+    if node["command"]:
+        yield shlex.join(node["command"]) + ("  # with the same variables" if ray else "")
 
 
 def _assignments(env: dict[str, str]) -> list[str]:

@@ -65,16 +65,26 @@ class Allocation:
 
 
 @dataclass(frozen=True)
+class RayStart:
+    """The `ray start` that a node runs from before its command until after it."""
+
+    command: list[str]
+    env: dict[str, str]  # besides the node's
+    port: int  # of the GCS, on the head
+
+
+@dataclass(frozen=True)
 class NodePlan:
     """The command that one node's supervisor starts, with its environment."""
 
     needs: NodeNeeds
-    command: list[str]
+    command: list[str]  # none on a node that only has Ray's actors
     env: dict[str, str]
     private_folders: dict[str, str]  # variables that each get a fresh folder on the node
     private_files: dict[str, str] = field(default_factory=dict)  # likewise, with this content
     folder: str | None = None  # to run in
     arguments: OfflineNodeFields = field(default_factory=OfflineNodeFields)
+    ray: RayStart | None = None
 
 
 class Readiness(Enum):

@@ -19,6 +19,7 @@ from harness.backends.base import Evicted, Runtime
 from harness.backends.host import gpus, ports
 from harness.backends.node import Message, Node, Tunnel, writes_in
 from harness.core.compat.prefixes import parse_line
+from harness.core.compat.ray import TOKEN_FILE
 from harness.core.debug import debug, is_verbose
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
@@ -140,7 +141,7 @@ class Deployment:
 
     @property
     def vital_processes(self) -> list[Process]:
-        return [p for p in self.roster.processes if p.is_vital and not p.has_exited]
+        return [p for p in self.roster.processes if p.is_vital and not (p.has_exited or p.daemon)]
 
     def startup_steps(self) -> RankSteps:
         """Gives each rank's step. A progress bar counts too, whose line ends only with its step."""
@@ -179,17 +180,34 @@ class Deployment:
         return bool(done)
 
     def spawn(self) -> None:
-        for running, node in zip(self._nodes, self.plan.nodes, strict=True):
-            words = [*map("=".join, node.env.items()), *node.command]
-            debug(f"{node.needs.name} runs env {shlex.join(self.recorder.masker.value(words))}")
-            running.request(
-                "spawn",
-                command=node.command,
-                env=node.env,
-                folder=node.folder,
-                private_folders=node.private_folders,
-                private_files=node.private_files,
-            )
+        for index, node in enumerate(self.plan.nodes):
+            if node.command:
+                self._spawn(index, node.command, node.env)
+
+    def spawn_ray(self, index: int) -> None:
+        node = self.plan.nodes[index]
+        assert node.ray
+        self.recorder.masker = self.recorder.masker.with_more([node.private_files[TOKEN_FILE]])
+        self._spawn(index, node.ray.command, node.env | node.ray.env, is_ray=True)
+
+    def signal_ray(self, index: int, number: signal.Signals) -> None:
+        self._nodes[index].request("signal", signal=number, to_ray=True)
+
+    def _spawn(
+        self, index: int, command: list[str], env: dict[str, str], is_ray: bool = False
+    ) -> None:
+        node = self.plan.nodes[index]
+        words = [*map("=".join, env.items()), *command]
+        debug(f"{node.needs.name} runs env {shlex.join(self.recorder.masker.value(words))}")
+        self._nodes[index].request(
+            "spawn",
+            command=command,
+            env=env,
+            folder=node.folder,
+            private_folders=node.private_folders,
+            private_files=node.private_files,
+            is_ray=is_ray,
+        )
 
     async def ask_to_stop(self, when: str) -> None:
         """Signals each node's top process, as systemd does, or its group, as Ctrl-C does."""
@@ -293,6 +311,8 @@ class Deployment:
                 top = cast(PidFields, {"node": node, **message})
                 self._tops.add((node, top["pid"]))
                 self.record(EventKind.SPAWNED, **top)
+            case "ray-spawned":
+                self.record(EventKind.RAY_START, node=node, **message)
             case "process":
                 self.record(EventKind.PROCESS, node=node, **message)
             case "frozen":

@@ -107,6 +107,8 @@ def _describe_node(node: NodePlan) -> NodeFields:
     )
     if node.needs.host:
         fields["host"] = node.needs.host
+    if node.ray:
+        fields["ray"] = {"command": node.ray.command, "env": node.ray.env}
     return {**fields, **node.arguments}
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from harness.backends.agent.supervisor.evidence import SCRATCH
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core import cache
 from harness.core.compat import flags as vllm_flags
@@ -23,7 +24,7 @@ from harness.core.compat.versions import (
 from harness.core.plan import Allocation, NodePlan, Plan, Readiness, Service
 from harness.core.target import Target
 from harness.core.topology import Topology
-from harness.run import commands, layout, node_checks
+from harness.run import commands, layout, node_checks, ray_layout
 from harness.run.environment import api_key_for, secrets_for
 from harness.run.requirements import backend_without_graphs, can_pin_engine, mode_on, options_for
 from harness.scenario.cases import Case
@@ -46,6 +47,7 @@ def make_plan(
     scenario, topology = case.scenario, case.scenario.parallel.topology
     mode = mode_on(allocation.device, scenario)
     count = layout.node_count(scenario, allocation.node_per_rank)
+    has_ray_cluster = ray_layout.has_cluster(scenario, allocation.node_per_rank)
 
     options = options_for(target, scenario, has_stand_in=bool(model.stands_in_for))
     overrides = options.notes
@@ -70,6 +72,9 @@ def make_plan(
         _override(flags, {"gpu-memory-utilization": None}, "the CPU", scenario, overrides)
     if count > 1:
         common_flags, common_env = layout.common_settings(target, topology, count, allocation)
+        if has_ray_cluster:
+            rays_flags, rays_env = ray_layout.common_settings(scenario, count, allocation)
+            common_flags, common_env = common_flags | rays_flags, common_env | rays_env
         cause = "one node for each rank" if allocation.node_per_rank else f"{count} nodes"
         _override(flags, common_flags, cause, scenario, overrides)
         _override(env, common_env, cause, scenario, overrides)
@@ -90,6 +95,10 @@ def make_plan(
         nodes = [
             commands.running_driver(nodes[0], case, target, model, allocation, flags, overrides)
         ]
+    elif has_ray_cluster:
+        command = commands.server(scenario, target, model)
+        (head,) = commands.serving(nodes[:1], command, flags, topology, allocation)
+        nodes = ray_layout.with_cluster(head, nodes[1:], topology.world_size, target, allocation)
     else:
         command = commands.server(scenario, target, model)
         nodes = commands.serving(nodes, command, flags, topology, allocation)
@@ -226,6 +235,8 @@ def _network_env(scenario: Scenario, device: str) -> dict[str, str]:
         env["NCCL_SOCKET_IFNAME"] = "lo"
     if may_use_ray:
         env["RAY_ADDRESS"] = ""  # the shell's cluster would not run on this case's GPUs
+        if "TMPDIR" not in scenario.env:  # Ray also finds a cluster by a file in this folder
+            env["RAY_TMPDIR"] = f"{SCRATCH}tmp"
         if scenario.env.get("VLLM_HOST_IP", LOOPBACK) == LOOPBACK:
             # Despite its name it works on Linux. Without it Ray replaces a loopback address with
             # that of the default route, and listens on every interface.

@@ -136,6 +136,8 @@ class Preparer:
             raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
         chosen = choose_model(case, device, settings.tiny)
         self._require_of(target, case)
+        if scenario.uses_ray and device == "cpu" and target.packages:
+            requirements.require_ray_on_cpu(target, runtime)
         options = requirements.options_for(target, scenario, has_stand_in=chosen != scenario.model)
         target = self._with_tools(target, runtime, case)
         token = hub_token_for(scenario)
@@ -167,6 +169,7 @@ class Preparer:
     def _require_of(self, target: Target, case: Case) -> None:
         self._require_features(target.version, case)
         requirements.require_packages(target, case.scenario)
+        requirements.require_ray_cluster(target, case.scenario, self._settings.share_gpu)
 
     def _check_container(
         self, case: Case, target: Target, model: ReadyModel, runtime: Runtime

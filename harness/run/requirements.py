@@ -1,15 +1,27 @@
 """Every reason to skip a case. All are known before anything is started."""
 
+from harness.backends.base import Runtime
+from harness.core.compat import ray
 from harness.core.compat.flags import GRAPH_MODES, is_model_specific
 from harness.core.compat.options import WITHOUT_GRAPHS, FittedOptions, backend_in, fit_options
 from harness.core.compat.versions import Feature, has, in_range
 from harness.core.errors import CannotRunHere
+from harness.core.plan import NodeNeeds
 from harness.core.target import Target
 from harness.run.layout import engines_span_nodes, node_count
+from harness.run.ray_layout import has_cluster
+from harness.scenario.consistency import ray_conflicts
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import EAGER, Model
 
 _PACKAGES = {"ray": "ray", "deepep": "deep-ep", "pplx": "pplx-kernels"}  # by back end
+_RAY_DEVICE_KEY = """
+try:
+    from vllm.platforms.cpu import CpuPlatform
+    print(f"key={CpuPlatform.ray_device_key!r}")
+except (ImportError, AttributeError):
+    print("none")
+"""
 
 
 def mode_on(device: str, scenario: Scenario) -> str:
@@ -41,8 +53,9 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere(f"requires the {requires.device} device")
     if device == "cpu" and requires.concerns_gpus and not scenario.stand_in:
         raise CannotRunHere("requires GPUs, and has no stand_in for the CPU")
-    if scenario.uses_ray and (device == "cpu" or is_split):
-        raise CannotRunHere("the Ray executor needs a GPU for each rank; here mp would run instead")
+    if scenario.uses_ray and is_split:
+        for _, cause in ray_conflicts(scenario, node_count(scenario, share_gpu)):
+            raise CannotRunHere(f"ranks that share a GPU are each a node, and {cause}")
     if is_split and scenario.entrypoint != "serve":
         raise CannotRunHere("only a server's ranks can be started as nodes that share a GPU")
     if scenario.nodes not in (1, node_count(scenario, share_gpu)):
@@ -83,8 +96,8 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
         Feature.GRAPH_MODES: mode in GRAPH_MODES,
         Feature.DP_RANK_HEADER: is_served and (has_one_rank or probes_engines),
         Feature.CACHE_SALT: scenario.fails_under_load,
-        Feature.HEADLESS_DP: nodes > 1,
-        Feature.NODE_RANKS: engines_span_nodes(topology, nodes),
+        Feature.HEADLESS_DP: nodes > 1 and not scenario.uses_ray,
+        Feature.NODE_RANKS: engines_span_nodes(topology, nodes) and not scenario.uses_ray,
     }
     for feature, is_needed in needed.items():
         if is_needed and not has(version, feature):
@@ -97,6 +110,28 @@ def require_packages(target: Target, scenario: Scenario) -> None:
     for backend in backends:
         if (package := _PACKAGES.get(backend)) and package not in target.packages:
             raise CannotRunHere(f"{target.spec} lacks the package {package}")
+
+
+def require_ray_cluster(target: Target, scenario: Scenario, node_per_rank: bool) -> None:
+    """Skips a case whose Ray or vLLM is too old for the cluster that it needs."""
+    if not has_cluster(scenario, node_per_rank):
+        return
+    # Whoever reaches a cluster without a token can run any code on it.
+    if not in_range(version := target.packages["ray"], f">={ray.FIRST_WITH_TOKENS}"):
+        since = f"(since {ray.FIRST_WITH_TOKENS})"
+        raise CannotRunHere(f"Ray {version} lacks the tokens that keep a cluster private {since}")
+    spans = engines_span_nodes(scenario.parallel.topology, node_count(scenario, node_per_rank))
+    known = target.vocabulary.variables
+    is_needed = spans and scenario.flags.get("data-parallel-backend") == "ray"
+    if is_needed and known and ray.PACK_STRATEGY not in known:
+        raise CannotRunHere(f"vLLM {target.version} cannot spread a DP engine over Ray's nodes")
+
+
+def require_ray_on_cpu(target: Target, runtime: Runtime) -> None:
+    """Asks the target itself, since a patch or a plugin can give the CPU a resource of Ray's."""
+    needs = NodeNeeds(target.spec, target.python, target.image_id, read_only=target.mounts)
+    if "key='GPU'" not in runtime.run_python(needs, _RAY_DEVICE_KEY):
+        raise CannotRunHere(f"vLLM {target.version} does not run Ray on the CPU")
 
 
 def options_for(target: Target, scenario: Scenario, has_stand_in: bool) -> FittedOptions:

@@ -23,6 +23,7 @@ from harness.run.evidence.hangs import (
 from harness.run.evidence.instruments import collect_dumps, let_dumps_finish
 from harness.run.evidence.usage import sampling_usage
 from harness.run.load.sender import cancel
+from harness.run.ray_cluster import RayCluster
 from harness.scenario.cases import Case
 
 POLL = 0.05
@@ -61,6 +62,7 @@ class Stages(ABC):
         self._scenario = case.scenario
         self._gpus = used
         self._monitor = GpuMonitor(deployment, used)
+        self._ray = RayCluster(deployment)
         self._has_answered = self._has_hung = self._has_stacks = False
         self.dump_limit = 0
         self.external_client: ExternalClient | None = None
@@ -76,6 +78,8 @@ class Stages(ABC):
         if memory_before:
             deployment.record(EventKind.GPU_MEMORY, when="before", bytes=memory_before)
         async with self._monitor:
+            if self._ray:
+                await self._ray.start(self._scenario.timeouts.startup)
             deployment.spawn()
             async with sampling_usage(deployment, self._monitor):
                 limit = await self._work()
@@ -209,11 +213,14 @@ class Stages(ABC):
         sampling = asyncio.create_task(keep_sampling_stacks(deployment))
         try:
             with waits.showing(lambda: waits.of_end(deployment)):
-                has_ended = await deployment.ends_within(limit)
+                ends_within = self._ray.outlives_vllm if self._ray else deployment.ends_within
+                has_ended = await ends_within(limit)
         finally:
             await cancel([sampling])
         if not has_ended:
             self._give_up(stage="shutdown", seconds=limit)
+        elif self._ray and not deployment.broken.is_set():
+            await self._ray.stop(self._scenario.timeouts.shutdown if self._has_answered else limit)
 
     async def _record_leftovers(self) -> None:
         deployment = self._deployment

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from harness.core.compat import flags
+from harness.core.compat import flags, ray
 from harness.core.compat.flags import companions_in
 from harness.core.errors import UsageError
 from harness.core.text import did_you_mean, require_file
@@ -108,11 +108,25 @@ def _nodes(scenario: Scenario) -> Iterator[_Conflict]:
     if scenario.entrypoint != "serve":
         yield ("nodes",), "nodes: only a server has headless nodes; remove it, or the entrypoint"
     if scenario.uses_ray:
-        yield ("nodes",), "nodes: these are vLLM's own, and no Ray cluster; use the mp back end"
+        yield from ray_conflicts(scenario, nodes)
     if (scenario.requires.gpus or 0) % nodes:
         yield ("requires", "gpus"), f"requires.gpus does not divide over {nodes} nodes; change it"
     if "VLLM_HOST_IP" in scenario.env:
         yield ("env", "VLLM_HOST_IP"), "env.VLLM_HOST_IP differs from node to node; remove it"
+
+
+def ray_conflicts(scenario: Scenario, nodes: int) -> Iterator[_Conflict]:
+    """Yields what keeps a scenario from running on a Ray cluster of so many nodes."""
+    dp, executor = scenario.parallel.dp, scenario.flags.get("distributed-executor-backend", "ray")
+    if dp > 1 and scenario.flags.get("data-parallel-backend") != "ray":
+        cause = "Ray's executor does not put DP engines on other nodes"
+        yield ("args",), f"args: {cause}; add `data-parallel-backend: ray`"
+    if nodes > dp and executor != "ray":
+        cause = f"the {executor} executor cannot spread an engine over Ray's nodes"
+        yield ("args",), f"args: {cause}; use `distributed-executor-backend: ray`"
+    for name in scenario.env:
+        if reason := ray.RESERVED.get(name):
+            yield ("env", name), f"env.{name} cannot be set for Ray on several nodes: {reason}"
 
 
 def _deployment(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:

@@ -25,7 +25,7 @@ DESCRIPTIONS = {
         "model": "A hub id, a folder, tiny-dense or tiny-moe; or the long form.",
         "stand_in": "The model that replaces `model` on the CPU or under --tiny.",
         "parallel": "How many ranks there are, and how they share the work.",
-        "nodes": "vLLM's own multi-node mode: a head, and headless nodes.",
+        "nodes": "A head and headless nodes, or with Ray as a back end a private Ray cluster.",
         "mode": "Without or with CUDA graphs. A list gives a case for each.",
         "entrypoint": "A server, LLM(...).generate, or your own script.",
         "script": "Your own Python file, or a list of it and its arguments.",

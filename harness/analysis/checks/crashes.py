@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Iterator
 
+from harness.analysis.checks import ray_cluster
 from harness.analysis.checks.causes import AFTER_A_PEERS_DEATH, mark_consequences
 from harness.analysis.checks.gpus import unreported_access
 from harness.analysis.checks.known import known_finding
@@ -32,7 +33,7 @@ def crash_problems(run: RecordedRun) -> list[Problem]:
     exits = [exit for exit in run.detector.exits if exit.time < run.clean_up]
     # An exit names the victim, and so replaces the lines about it, but only on its own node.
     killed = (e for e in exits if e.code == -signal.SIGKILL and e.time >= run.signalled)
-    nodes_with_victims = {exit.process.node for exit in killed}
+    nodes_with_victims = {exit.process.node for exit in killed if not exit.process.daemon}
     problems = [
         p
         for p in _errors(run)
@@ -45,6 +46,7 @@ def crash_problems(run: RecordedRun) -> list[Problem]:
     problems = [*_freezes(run), *(p for p in problems if not _is_provoked(p, run))]
     problems += unreported_access(run, problems)
     problems.sort(key=lambda problem: problem.time)
+    ray_cluster.blame_daemons(problems)
     mark_consequences(problems, lambda p: p.time >= run.signalled and run.was_broken_before_stop)
     return problems + known
 
@@ -80,6 +82,8 @@ def _is_provoked(problem: Problem, run: RecordedRun) -> bool:
     """Whether the scenario's own fault or stop is bound to bring this error about."""
     if run.end is None or problem.time < run.signalled:
         return False
+    if problem.process and problem.process.daemon and not problem.finding:
+        return False  # Ray has to survive whatever happens to vLLM
     if not (run.has_fault or run.was_stopped_starting):
         # A signal to the group reaches the workers past their engine, which then misses them.
         stop = run.stop
@@ -164,7 +168,9 @@ def _is_missed_at_work(finding: Finding, run: RecordedRun) -> bool:
 
 def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | None:
     """Returns the problem that a process's exit is, or None for an orderly exit."""
-    was_asked = exit.time >= run.signalled
+    was_asked = exit.time >= run.signalled and not exit.process.daemon
+    if exit.process.daemon and ray_cluster.is_orderly(exit, run):
+        return None
     if was_asked and exit.code in _ORDERLY_EXITS:
         return None
     has_script = run.entrypoint == "script"

@@ -18,6 +18,7 @@ from harness.analysis.checks import (
     nonsense,
     outputs,
     pooling,
+    ray_cluster,
     requests,
     shutdown,
     speed,
@@ -55,6 +56,7 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     crashes.crash_problems: BY_TIME,  # an illegal memory access also fails its own status
     startup.timeout_problems: BY_TIME,
     startup.topology_problems: Check.STARTUP,
+    ray_cluster.placement_problems: Check.STARTUP,
     requests.request_problems: BY_TIME,
     requests.pattern_problems: BY_TIME,
     answers.answer_problems: BY_TIME,
@@ -251,7 +253,8 @@ def _statuses(run: RecordedRun, problems: list[Problem], is_error: bool) -> dict
     if unfinished:
         checks[unfinished] = Status.ERROR if is_error else Status.FAILED
     tops = [exit for exit in run.detector.exits if exit.process.is_top]
-    has_left = len(tops) == len(run.manifest["nodes"]) and tops[-1].time < run.signalled
+    started = run.recording.all(EventKind.SPAWNED)
+    has_left = len(tops) == len(started) and tops[-1].time < run.signalled
     if has_left and run.entrypoint != "script":
         checks[Check.SHUTDOWN] = Status.NOT_RUN  # there was no server left to stop
     if completed[Check.SHUTDOWN]:

@@ -10,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.ray_cluster import has_cluster
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.analysis.logs.roster import Process
 from harness.core.compat.prefixes import Role
@@ -67,7 +68,7 @@ def _hits_worker_without_engine(problem: Problem, process: Process, run: Recorde
     return (
         process.node % nodes_per_engine > 0
         and _is_a_workers_kill(problem, process, run)
-        and not was_signalled_itself
+        and not (was_signalled_itself or has_cluster(run))
     )
 
 
@@ -111,6 +112,8 @@ def _hits_output_task(problem: Problem, process: Process, run: RecordedRun) -> b
 def _hits_ray_actor(problem: Problem, process: Process, run: RecordedRun) -> bool:
     parents_titles = process.parent.titles if process.parent else []
     is_raylets = any(title.partition(" ")[0].endswith("/raylet") for title in parents_titles)
+    if process.daemon:  # the raylet's agents
+        return False
     return is_raylets or (process.name is not None and process.name.is_ray_worker)
 
 

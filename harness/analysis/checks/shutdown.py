@@ -59,6 +59,8 @@ def leak_notes(run: RecordedRun, causes: list[Problem]) -> list[str]:
 
 def _processes(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[Problem]:
     alive = [run.roster.get(entry["node"], entry["pid"]) for entry in left.fields["processes"]]
+    if not run.recording.first(EventKind.RAY_STOP):  # it stays up for as long as vLLM does
+        alive = [process for process in alive if not process.is_rays]
     waits = [e for e in run.recording.all(EventKind.GAVE_UP) if e.fields["stage"] == "shutdown"]
     since = _SINCE[run.end.kind] if run.end else "the end"
     after = f"{waits[0].fields['seconds']:g} s after {since}" if waits else "at the end"
@@ -121,7 +123,7 @@ def ending_figures(run: RecordedRun) -> Ending | None:
     requests = run.recording.all(EventKind.REQUEST)
     stressed = [r for r in requests if r.fields["stage"] == "stress" and r.time >= end.time]
     whole = sum(r.fields["finish_reason"] == "length" or "pooled" in r.fields for r in stressed)
-    exits = [exit.time for exit in run.detector.exits if exit.time <= left.time]
+    exits = [e.time for e in run.detector.exits if e.time <= left.time and not e.process.daemon]
     return Ending(
         signal=signal,
         to=to,

@@ -9,7 +9,7 @@ from harness.analysis.logs.reader import FindingReader
 from harness.analysis.logs.roster import Process, Roster
 from harness.analysis.logs.rules import RuleBook
 from harness.analysis.logs.timeline import Timeline
-from harness.core.compat import gpu_faults, markers
+from harness.core.compat import gpu_faults, markers, ray
 from harness.core.compat.prefixes import ParsedLine, parse_line
 from harness.core.compat.steps import StepMarker
 from harness.core.recording.format import AnyEvent, EventKind, Line
@@ -66,6 +66,8 @@ class Detector:
     def feed_event(self, event: AnyEvent) -> None:
         if EventKind.SPAWNED.matches(event):
             self.roster.get(event.fields["node"], event.fields["pid"]).is_top = True
+        elif EventKind.RAY_START.matches(event):
+            self.roster.get(event.fields["node"], event.fields["pid"]).daemon = ray.START
         elif EventKind.PROCESS.matches(event):
             self.roster.see_process(
                 event.fields["node"],

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from harness.core.compat import markers
+from harness.core.compat import markers, ray
 from harness.core.compat.prefixes import ParsedLine, ProcessName, Role, parse_name, parse_title
 from harness.core.recording.format import Line
 from harness.core.topology import Topology
@@ -23,6 +23,7 @@ class Process:
     titles: list[str] = field(default_factory=list)
     name: ProcessName | None = None
     is_top: bool = False  # the process that the harness started
+    daemon: str | None = None  # which of Ray's it is, in a cluster that the harness started
     drives: int | None = None  # offline, the DP engine whose `LLM` it holds
     loads_model: bool = False
     announced: tuple[int, int] | None = None  # a rank, and the size of the world that it is in
@@ -43,7 +44,13 @@ class Process:
     @property
     def is_vital(self) -> bool:
         """False for helpers, such as compilers, which come and go as they please."""
-        return self.is_top or self.holds_rank or (self.name, self.drives) != (None, None)
+        is_named = (self.name, self.drives, self.daemon) != (None, None, None)
+        return self.is_top or self.holds_rank or is_named
+
+    @property
+    def is_rays(self) -> bool:
+        """Whether it is a daemon of Ray's, or a child of one that runs nothing of vLLM's."""
+        return bool(next((p.daemon for p in self.lineage() if p.is_vital), None))
 
     def learn_name(self, name: ProcessName | None) -> None:
         """Merges in a name: a worker's grows as its groups form, and a title can lag behind."""
@@ -85,6 +92,8 @@ class Roster:
         # A forked helper keeps its parent's title without being a second such process.
         if not (process.parent and title in process.parent.titles):
             process.learn_name(parse_title(title))
+            if process.parent and process.parent.daemon:
+                process.daemon = ray.daemon_in(title) or process.daemon
 
     def see_line(self, line: Line, parsed: ParsedLine) -> Process:
         """Learns from a line, and returns the process that it belongs to."""
@@ -164,6 +173,8 @@ class Roster:
             return "coordinator"
         if process.drives is not None:
             return f"driver{process.drives}"
+        if process.daemon:
+            return f"node{process.node}-ray-{process.daemon}".replace("ray-raylet", "raylet")
         if process.is_top:
             return f"launcher{process.node}"
         return f"node{process.node}-pid{process.pid}"

@@ -237,5 +237,5 @@ def parse_name(name: str) -> ProcessName | None:
 
 def parse_title(title: str) -> ProcessName | None:
     """Parses a title such as `VLLM::Worker_TP1`. The part before the colons can be configured."""
-    found = re.fullmatch(r"[\w-]+::([\w =-]+)", title)
+    found = re.fullmatch(r"[\w-]+::([\w =-]+)(?:\.\w+)?", title)  # Ray adds the method
     return parse_name(found[1]) if found else None

@@ -165,13 +165,21 @@ class OfflineNodeFields(TypedDict, total=False):
     envs: list[dict[str, str]]  # the further variables of each DP rank
 
 
+class RayStartFields(TypedDict):
+    """How a node's part of a private Ray cluster was started."""
+
+    command: list[str]  # its `ray start`; `<short>` is a temporary folder
+    env: dict[str, str]  # the variables that it got besides the node's
+
+
 class NodeFields(OfflineNodeFields):
     """How one node was started."""
 
-    command: list[str]  # of its top process
+    command: list[str]  # of its top process; empty on a node that only has Ray's actors
     env: dict[str, str]  # the variables that were set; `<scratch>` is its temporary folder
     private_folders: NotRequired[list[str]]  # the variables that got a fresh folder
     host: NotRequired[str]  # under Slurm, its machine
+    ray: NotRequired[RayStartFields]  # with Ray on several nodes
 
 
 class GpuWatchFields(TypedDict, total=False):
@@ -660,6 +668,12 @@ class SignalFields(TypedDict):
     when: str  # the scenario's `shutdown.when`, or `failure`
 
 
+class RayStopFields(TypedDict):
+    """The SIGTERM to one node's `ray start`, once vLLM has gone."""
+
+    node: int  # its place in the manifest's `nodes`
+
+
 class FaultFields(PidFields):
     """The signal with which the harness killed or froze a rank on purpose."""
 
@@ -736,6 +750,7 @@ class EventKind:
     USAGE = TypedKind("usage", UsageFields)  # each second, and less often in a long pattern
     IDLE = TypedKind("idle", IdleFields)  # after each load
     SPAWNED = TypedKind("spawned", PidFields)  # a node's top process
+    RAY_START = TypedKind("ray-start", PidFields)  # a node's `ray start`
     PROCESS = TypedKind("process", ProcessFields)  # any process, when born or retitled
     FROZEN = TypedKind("frozen", FrozenFields)  # a signal stopped a process, or let it continue
     DRIVER = TypedKind("driver", DriverFields)  # offline, the process with a DP rank's `LLM`
@@ -766,6 +781,7 @@ class EventKind:
     FAULT = TypedKind("fault", FaultFields)  # the harness killed or froze a rank on purpose
     FINISHED = TypedKind("finished", FinishedFields)  # offline work has come to its own end
     STRESS_DONE = TypedKind("stress-done", StressDoneFields)  # the streams open during a stop
+    RAY_STOP = TypedKind("ray-stop", RayStopFields)
     LEFTOVERS = TypedKind("leftovers", LeftoversFields)  # when everything should have gone
     CLEAN_UP = TypedKind("clean-up", NoFields)  # from here on, the harness is the one that kills
     INTERRUPTED = TypedKind("interrupted", ReasonFields)  # by a signal or the deadline

@@ -210,6 +210,7 @@ class Masker:
     def __init__(self, secrets: Iterable[str], named: Mapping[str, str] | None = None) -> None:
         """A secret in `named` is replaced with `${NAME}`, and any other with the mask."""
         masks = dict.fromkeys(secrets, MASK)
+        self._secrets, self._named = [*masks], named
         self._cut_ends: dict[str, str] = {}
         for name, secret in (named or {}).items():
             mask = f"${{{name}}}"
@@ -224,6 +225,9 @@ class Masker:
         self._pattern = re.compile(b"|".join(map(_pattern_for, ordered))) if ordered else None
         self._masks = {_encoded(spelling): mask.encode() for spelling, mask in spelt.items()}
         self._ends = tuple(sorted(self._cut_ends, key=len, reverse=True))
+
+    def with_more(self, secrets: Iterable[str]) -> "Masker":
+        return Masker([*self._secrets, *secrets], self._named)
 
     def may_change(self, data: bytes) -> bool:
         """Whether any secret occurs. For a flood, this is a hundred times faster than masking."""

@@ -201,7 +201,8 @@ class IssueText:
         values = {"{vllm}": "vllm", "{python}": "python", "{port}": "8000", "{model}": model}
         for node in self.script_case["nodes"]:
             yield from (f"{name}={shlex.quote(value)} \\" for name, value in node["env"].items())
-            yield shlex.join(values.get(word, word) for word in node["command"])
+            for command in filter(None, (node.get("ray", {}).get("command"), node["command"])):
+                yield shlex.join(values.get(word, word) for word in command)
 
 
 def logs_of(folder: Path, deciding: str) -> dict[str, str]:

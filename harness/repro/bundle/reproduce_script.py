@@ -17,6 +17,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -28,6 +29,7 @@ CASE: dict[str, Any] = {}
 HERE = Path(__file__).resolve().parent
 NOT_UP = "the server did not come up"
 has_shown = threading.Event()
+ray_nodes_up = threading.Semaphore(0)
 troubles: list[str] = []
 answers: list[Any] = []  # to probes
 
@@ -51,6 +53,8 @@ def relay(process: subprocess.Popen[bytes]) -> None:
     unseen = CASE["error"]
     for line in process.stdout or ():
         os.write(1, line)
+        if b"Ray runtime started." in line:
+            ray_nodes_up.release()
         unseen = [words for words in unseen if not re.search(words, line.decode(errors="replace"))]
         if CASE["error"] and not unseen:
             has_shown.set()
@@ -177,22 +181,46 @@ def serve(port: int, processes: list[subprocess.Popen[bytes]]) -> None:
         wait_for_end(processes, CASE["timeouts"]["shutdown"])
 
 
+def start_ray(values: dict[str, str], started: list[subprocess.Popen[bytes]]) -> None:
+    """Starts a private cluster on this machine, one node after another."""
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        del os.environ[name]
+    values["temp"] = tempfile.mkdtemp(dir="/tmp")  # the paths of Ray's sockets have to be short
+    Path(values["temp"], "ray_non_carry_over_env_vars.json").write_text('["NCCL_HOSTID"]')
+    os.environ.update(RAY_AUTH_TOKEN=os.urandom(32).hex(), VLLM_CONFIG_ROOT=values["temp"])
+    for node in CASE["nodes"]:
+        env = {**node["env"], **node["ray"]["env"]}
+        started.append(launch({"command": node["ray"]["command"], "env": env}, values))
+        deadline = time.monotonic() + CASE["timeouts"]["startup"]
+        while not ray_nodes_up.acquire(timeout=0.1):
+            if started[-1].poll() is not None or time.monotonic() > deadline:
+                raise OSError("Ray did not start")
+
+
+def free_ports(*names: str) -> dict[str, str]:
+    with contextlib.ExitStack() as held:
+        bound = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
+        return {name: str(bound[place].getsockname()[1]) for place, name in enumerate(names)}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=CASE["model"], help="default: %(default)s")
     beside = shutil.which("vllm", path=os.path.dirname(sys.executable))
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    values = {"model": parser.parse_args().model, "port": str(port)}
+    values = {"model": parser.parse_args().model, **free_ports("port", "gcs_port", "client_port")}
+    port = int(values["port"])
     values.update(python=sys.executable, vllm=beside or "vllm")
     # In a background job SIGINT is ignored, and vLLM would inherit that.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     processes = []
+    of_ray: list[subprocess.Popen[bytes]] = []
     try:
+        if "ray" in CASE["nodes"][0]:
+            start_ray(values, of_ray)
         for node in CASE["nodes"]:
-            processes.append(launch(node, values))
+            if node["command"]:
+                processes.append(launch(node, values))
         if CASE["stop"]:
             serve(port, processes)
         else:
@@ -204,9 +232,11 @@ def main() -> int:
         print(f"Could not start vLLM: {error}")
         return 125
     finally:
-        for process in processes:
+        for process in processes + of_ray:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+        if "temp" in values:
+            shutil.rmtree(values["temp"], ignore_errors=True)
     if has_shown.is_set():
         print(f"\nREPRODUCED: {CASE['reported']}")
         return 1

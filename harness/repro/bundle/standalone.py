@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from harness.core.recording.redaction import PLACEHOLDER
 from harness.core.recording.secrets import MASK
 from harness.core.verdict import Check, Failure, Status
 from harness.repro.replay.source import Replay
-from harness.run import commands, offline_job
+from harness.run import commands, offline_job, ray_layout
 from harness.run.load import patterns
 from harness.run.load.probes import Probe, Probes
 from harness.run.requirements import can_pin_engine
@@ -61,7 +61,7 @@ class Standalone:
             "error": [],
             "phase": cause and cause.phase if scenario.entrypoint == "serve" else None,
             "model": self._model(),
-            "nodes": [self._node(node) for node in self.replay.manifest["nodes"]],
+            "nodes": [*map(self._with_ray, count(), self.replay.manifest["nodes"])],
             "api_key": _ANY_KEY,
             "tolerance": outputs.tolerance if outputs and self._is_wrong_under_load else None,
             "stop": self._stop() if scenario.entrypoint == "serve" else None,
@@ -133,6 +133,30 @@ class Standalone:
         is_tiny = self.replay.case.scenario.model.is_tiny
         return _TINY_FOLDER if is_tiny else str(self.replay.manifest["model"]["name"])
 
+    def _with_ray(self, index: int, node: NodeFields) -> dict[str, Any]:
+        """Returns a node with its `ray start`, if it had one, on loopback and free ports."""
+        plain = self._node(node)
+        if not (ray := node.get("ray")):
+            return plain
+        head, own = ray_layout.on_loopback(0), ray_layout.on_loopback(index)
+        fixed = {
+            "--address": f"{head}:{{gcs_port}}",
+            "--port": "{gcs_port}",
+            "--ray-client-server-port": "{client_port}",
+            "--node-ip-address": own,
+            "--temp-dir": f"{{temp}}/{index}",
+            "--data-parallel-address": head,
+        }
+
+        def moved(words: list[str]) -> list[str]:
+            return [fixed.get(flag, word) for flag, word in pairwise(["", *words])]
+
+        return {
+            "command": moved(plain["command"]),
+            "env": plain["env"] | {"VLLM_HOST_IP": own, "RAY_ADDRESS": fixed["--address"]},
+            "ray": {"command": ["{python}", *moved(ray["command"][1:])], "env": ray["env"]},
+        }
+
     def _node(self, node: NodeFields) -> dict[str, Any]:
         """Returns a node's command and environment, without what belonged to the machine."""
         scenario, manifest = self.replay.case.scenario, self.replay.manifest
@@ -147,6 +171,8 @@ class Standalone:
         env |= {"VLLM_API_KEY": _ANY_KEY} if "VLLM_API_KEY" in node["env"] else {}
         if manifest["gpus"] and len(manifest["nodes"]) == 1:
             env.pop("CUDA_VISIBLE_DEVICES", None)
+        if not words:
+            return {"command": [], "env": env}
         if scenario.script:
             own = [self.own_files.get(w, w.replace(folder, "{model}")) for w in words[2:]]
             return {"command": ["{python}", self.own_files[scenario.script[0]], *own], "env": env}

@@ -37,6 +37,7 @@ def plan_collective(plan: Plan, allocation: Allocation, ranks: int) -> Plan:
                 private_files={"HARNESS_JOB": json.dumps(job)},
                 folder=None,
                 arguments={},
+                ray=None,
             )
         )
     service = replace(plan.services[0], nodes=nodes, readiness=Readiness.OUTPUT)

@@ -87,7 +87,7 @@ class EvidenceCollector:
         """Makes the evidence folders, and returns the variables with their paths filled in."""
         self._scratch = scratch
         for folder in (tools.FOLDER, flight.FOLDER):
-            os.mkdir(os.path.join(scratch, folder))
+            os.makedirs(os.path.join(scratch, folder), exist_ok=True)
         return {
             name: os.path.join(scratch, text[len(SCRATCH) :]) if text.startswith(SCRATCH) else text
             for name, text in env.items()

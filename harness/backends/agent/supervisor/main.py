@@ -2,7 +2,8 @@
 
 Requests: spawn, signal, tunnel, ping, and the questions inspect, listening, gpus, usage and for
 evidence.
-Messages: hello, spawned, process, output, frozen, exit, empty, tunnel, answer, failure, finished.
+Messages: hello, spawned, ray-spawned, process, output, frozen, exit, empty, tunnel, answer,
+failure, finished.
 The bytes of an `output` follow its line as they are, since encoding them halves the speed.
 The end of input, whatever its cause, kills the family. So does a ping that is not followed in time.
 """
@@ -49,7 +50,10 @@ class Supervisor:
         self._evidence = EvidenceCollector(self._family)
         self._signal: str | None = None
         self._scratch: str | None = None
+        self._short: str | None = None
+        self._private: dict[str, str] = {}
         self._server: subprocess.Popen[bytes] | None = None
+        self._ray: subprocess.Popen[bytes] | None = None
         self._tick = _TICK
         self._gathers_until = 0.0
         self._is_dismissed = False
@@ -107,10 +111,11 @@ class Supervisor:
                 self._spawn(request)
             except OSError as error:
                 self._send({"kind": "failure", "message": f"cannot start vLLM: {error}"})
-        elif request["kind"] == "signal" and self._server:
+        elif request["kind"] == "signal":
             self._tick = _TICK_WHILE_STOPPING
-            pid = request.get("pid", self._server.pid)
-            self._family.send_signal(pid, request["signal"], request.get("to_group", False))
+            top = self._ray if request.get("to_ray") else self._server
+            if pid := request.get("pid", top and top.pid):
+                self._family.send_signal(pid, request["signal"], request.get("to_group", False))
         elif request["kind"] == "ping":
             signal.setitimer(signal.ITIMER_REAL, request["patience"])
         elif request["kind"] == "tunnel":
@@ -144,30 +149,42 @@ class Supervisor:
         return not before.isdisjoint(procfs.listeners())  # ours may have closed it just now
 
     def _spawn(self, request: dict[str, Any]) -> None:
-        command, folders = request["command"], request["private_folders"]
-        self._scratch = scratch.create()
-        private = {name: os.path.join(self._scratch, folder) for name, folder in folders.items()}
-        for folder in private.values():
-            os.makedirs(folder, exist_ok=True)
-        for name, content in request["private_files"].items():
-            private[name] = os.path.join(self._scratch, name)
-            with open(private[name], "w", encoding="utf-8") as file:
-                file.write(content)
+        command, inherited, is_ray = request["command"], dict(os.environ), request.get("is_ray")
+        self._scratch = self._scratch or self._make_private(request)
+        if is_ray:
+            self._short = scratch.create(is_short=True)
+            command = [self._short if word == scratch.SHORT_FOLDER else word for word in command]
+        if is_ray or self._ray:  # the shell's may name another cluster, its Redis or its token
+            inherited = {name: inherited[name] for name in inherited if not name.startswith("RAY_")}
         # As if the environment were activated: vLLM calls tools such as ninja by name.
         path = os.pathsep.join([os.path.dirname(command[0]), *os.get_exec_path()])
         env = self._evidence.settle_in(self._scratch, request["env"])
-        self._server = subprocess.Popen(
+        top = subprocess.Popen(
             command,
-            env={**os.environ, "PATH": path, **private, **env},
+            env={**inherited, "PATH": path, **self._private, **env},
             cwd=request["folder"],
             stdin=subprocess.DEVNULL,
             stdout=self._capture.writer.fileno(),
             stderr=self._capture.writer.fileno(),
             start_new_session=True,
         )
+        self._ray, self._server = (top, None) if is_ray else (self._ray, top)
         self._is_empty = False
-        self._send({"kind": "spawned", "pid": self._server.pid})
+        self._send({"kind": "ray-spawned" if is_ray else "spawned", "pid": top.pid})
         self._report_births()
+
+    def _make_private(self, request: dict[str, Any]) -> str:
+        """Makes the node's own folder, and in it what the private variables point to."""
+        root = self._scratch = scratch.create()
+        for name, folder in request["private_folders"].items():
+            self._private[name] = os.path.join(root, folder)
+            os.makedirs(self._private[name], exist_ok=True)
+        for name, content in request["private_files"].items():
+            with open(os.path.join(root, name), "w", encoding="utf-8") as file:
+                file.write(content)
+            if name.isidentifier():  # any other is found by its name
+                self._private[name] = file.name
+        return root
 
     def _report_births(self) -> None:
         births = self._family.births()
@@ -211,8 +228,8 @@ class Supervisor:
             time.sleep(_TICK_WHILE_STOPPING)
             self._look()
         self._shm.remove_ours()
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        for folder in filter(None, (self._scratch, self._short)):
+            shutil.rmtree(folder, ignore_errors=True)
         self._send({"kind": "finished", "unkillable": self._family.pids, "signal": self._signal})
 
     def _send(self, *messages: dict[str, Any]) -> None:

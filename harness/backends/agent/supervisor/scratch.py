@@ -11,6 +11,8 @@ from . import procfs
 PREFIX = "vllm-harness-"
 OWNER = ".owner"
 FAMILY = ".family"  # a line for each process: its pid and its start
+# In a command, a fresh folder with the shortest path. Ray's sockets lie 64 bytes further down.
+SHORT_FOLDER = "<short>"
 _LONGEST_PARENT = 40  # vLLM puts sockets there, and their paths end at 107 bytes
 
 
@@ -20,8 +22,9 @@ def parents() -> list[str]:
     return list(dict.fromkeys([temp if len(temp) <= _LONGEST_PARENT else "/tmp", "/tmp"]))
 
 
-def create() -> str:
-    folder = tempfile.mkdtemp(prefix=f"{PREFIX}{os.getpid()}-", dir=parents()[0])
+def create(is_short: bool = False) -> str:
+    parent = parents()[-1 if is_short else 0]
+    folder = tempfile.mkdtemp(prefix=f"{PREFIX}{os.getpid()}-", dir=parent)
     with open(os.path.join(folder, OWNER), "w") as file:
         file.write(own_identity())
     return folder
