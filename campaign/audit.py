@@ -81,7 +81,10 @@ def _differences(verdict: dict[str, Any], expected: Expected) -> Iterator[str]:
         yield f"{'false pass' if outcome == 'passed' else sort}: {said}"
     elif cause:
         wanted = {"kind": expected.kinds, "rank": expected.ranks, "phase": [expected.phase]}
-        if any(any(x is not None for x in v) and cause[k] not in v for k, v in wanted.items()):
+        is_other = not (cause.get("process") or "").endswith(expected.process)
+        if is_other or any(
+            any(x is not None for x in v) and cause[k] not in v for k, v in wanted.items()
+        ):
             yield f"wrong diagnosis: {said}"
 
 

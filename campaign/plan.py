@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+from campaign import ray_trials
 from campaign.accidents import ACCIDENTS
 from campaign.trial import PASSES, Expected, Trial
 
@@ -63,6 +64,7 @@ def trials(seed: int) -> list[Trial]:
         for runtime, source in product(_RUNTIMES, (_of_ranks, _of_the_server, _of_the_world))
         for trial in source(runtime, chance)
     ]
+    planned += [t for runtime in _RUNTIMES for t in ray_trials.trials(runtime, chance, _of_a_rank)]
     chance.shuffle(planned)
     return planned
 

@@ -34,7 +34,7 @@ class Runner(ExitStack):
         self.was_signalled = False
         self.was_killed = False  # so it could not wait for its servers to go, nor give a verdict
         self.mend: Callable[[], None] | None = None  # after which another run has to pass
-        self.keys: dict[str, Any] = {}  # for the scenario
+        self.keys: dict[str, Any] = dict(trial.keys)  # for the scenario
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_PASSED_ON)} | {
             "DOUBLE_ID": self.id,  # every process of the trial inherits it
             "TMPDIR": str(self.temp),

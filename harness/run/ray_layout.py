@@ -18,6 +18,7 @@ from harness.scenario.schema import Scenario
 _GCS_PORT, _CLIENT_PORT = 3, 4
 # By default Ray takes 30% of the memory, on each node. vLLM puts little there.
 _OBJECT_STORE_BYTES = 1 << 30
+_NO_GPU = 1000  # an index that no machine has
 _OF_THE_DAEMONS = {
     # Ray's workers then keep the supervisor's socket as their output, which tells who wrote each
     # line. Ray has no file to forward, so nothing comes late, twice or not at all.
@@ -66,8 +67,8 @@ def with_cluster(
     files = {ray.TOKEN_FILE: token, ray.NOT_CARRIED_OVER: json.dumps(sorted(own))}
     each = ranks // len(nodes)
     env = _OF_THE_DAEMONS | {name: _QUIET[name] for name in _QUIET if name not in head.env}
-    if allocation.device == "cpu":  # Ray counts the names, and opens no device
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(each)))
+    if allocation.device == "cpu":  # Ray only counts them
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(str(_NO_GPU + rank) for rank in range(each))
     return [
         replace(
             node,

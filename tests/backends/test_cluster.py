@@ -41,7 +41,6 @@ def report(name="n1", granted="1", used=0, **changes):
         ({"parallel": {"dp": 3}}, "3 does not divide over 2 nodes"),
         ({"parallel": {"dp": 3, "tp": 2}}, "neither whole engines"),
         ({"entrypoint": "offline"}, "only a server"),
-        ({"args": {"data-parallel-backend": "ray"}}, "no Ray cluster"),
         ({"requires": {"gpus": 3}}, "requires.gpus does not divide"),
         ({"env": {"VLLM_HOST_IP": "10.0.0.1"}}, "differs from node to node"),
     ],

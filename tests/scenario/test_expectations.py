@@ -37,7 +37,7 @@ NEW = Vocabulary(
         ({"requires": {"versions": "<0.20"}}, {}, "requires vLLM <0.20, not 0.32.0"),
         ({"requires": {"device": "cuda"}}, {}, "requires the cuda device"),
         ({"requires": {"gpus": 2}}, {}, "no stand_in"),
-        ({"args": {"distributed-executor-backend": "ray"}}, {}, "mp would run instead"),
+        ({"args": {"distributed-executor-backend": "ray"}}, {}, "lacks the package ray"),
         ({"args": {"distributed-executor-backend": "ray"}}, CUDA, "lacks the package ray"),
         ({"args": {"all2all-backend": "deepep_low_latency"}}, CUDA, "lacks the package deep-ep"),
         ({"args": {"all2all-backend": "pplx"}}, CUDA, "pplx"),
