@@ -145,16 +145,11 @@ class Standalone:
             "--ray-client-server-port": "{client_port}",
             "--node-ip-address": own,
             "--temp-dir": f"{{temp}}/{index}",
-            "--data-parallel-address": head,
         }
-
-        def moved(words: list[str]) -> list[str]:
-            return [fixed.get(flag, word) for flag, word in pairwise(["", *words])]
-
         return {
-            "command": moved(plain["command"]),
+            "command": _with_values(plain["command"], {"--data-parallel-address": head}),
             "env": plain["env"] | {"VLLM_HOST_IP": own, "RAY_ADDRESS": fixed["--address"]},
-            "ray": {"command": ["{python}", *moved(ray["command"][1:])], "env": ray["env"]},
+            "ray": ray | {"command": ["{python}", *_with_values(ray["command"][1:], fixed)]},
         }
 
     def _node(self, node: NodeFields) -> dict[str, Any]:
@@ -255,6 +250,10 @@ class Standalone:
             return {"body": body} | {key: value for key, value in when.items() if value is not None}
 
         return {"concurrency": batch.concurrency, "requests": [*map(request, batch.requests)]}
+
+
+def _with_values(words: list[str], by_flag: dict[str, str]) -> list[str]:
+    return [by_flag.get(flag, word) for flag, word in pairwise(["", *words])]
 
 
 def _bounded(batches: Iterable[Batch], most: int) -> Iterator[Batch]:
