@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from campaign import ray_trials
 from campaign.accidents import ACCIDENTS
 from campaign.plan import trials
 from campaign.site import open_site
@@ -29,6 +30,7 @@ SLICE = (
     "taken-port:startup local",
     "stale-server:load local",
     "cut-model:once local",
+    "ray SIGKILL-to-raylet:load docker",
 )
 
 
@@ -44,7 +46,7 @@ def campaign():
 def test_a_seed_gives_the_same_trials_and_they_cover_every_accident():
     assert trials(seed=1) == [*TRIALS.values()] != trials(seed=2)
     assert len(TRIALS) > 500
-    assert {trial.accident for trial in TRIALS.values()} == {None, *ACCIDENTS}
+    assert {trial.accident for trial in TRIALS.values()} == {None, *ACCIDENTS, *ray_trials.ACCIDENTS}
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from fixtures.bundles import add_ray, make_environment
 from fixtures.slurm import private_slurm
 from harness.backends.slurm import backend
 from harness.doctor.machine import examine
@@ -224,3 +225,12 @@ def test_doctor_tries_the_sites_options(bench, slurm):
     assert (status, "2 nodes, 4 GPUs" in detail) == ("ok", True)
     status, detail = doctors_line(bench, bench.settings(slurm_options=["--no-such"]), "cuda")
     assert (status, "--no-such" in detail) == ("error", True)
+
+
+def test_a_ray_cluster_spans_the_nodes_of_a_job(bench, slurm, tmp_path):
+    bench.double = add_ray(make_environment(tmp_path / "env", "0.32.0"))
+    keys = {"parallel": {"dp": 2, "tp": 2}, "args": {"data-parallel-backend": "ray"}}
+    attempt = bench.run("", CUDA, nodes=2, **keys)
+    assert attempt.verdict.checks == ALL_PASSED, attempt.verdict.root_cause
+    assert [node["host"] for node in attempt.manifest["nodes"] if "ray" in node] == ["n1", "n2"]
+    assert len(list(attempt.folder.glob("ranks/rank*.log"))) == 4

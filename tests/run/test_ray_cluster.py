@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from fixtures.bundles import add_ray, make_environment
+from fixtures.bundles import add_ray, add_torch, make_environment
 from harness.core.compat import ray
 from harness.core.errors import UsageError
 from harness.scenario.cases import load_cases
@@ -147,3 +147,15 @@ def test_what_cannot_work_is_refused(bench, keys, reason):
 def test_a_target_that_cannot_have_a_cluster_is_skipped(bench, tmp_path, installed, reason):
     bench.double = add_ray(make_environment(tmp_path / "env", "0.32.0"), **installed)
     assert reason in bench.run(**TP2).verdict.reason
+
+
+@pytest.mark.slow
+def test_the_all_reduce_runs_on_the_nodes_without_ray(bench, tmp_path, monkeypatch):
+    bench.double = add_torch(add_ray(make_environment(tmp_path / "env", "0.32.0")))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
+    attempt = bench.run("uses-torch", **TP2)
+    assert "GLOO_SOCKET_IFNAME=nowhere0 does not fit" in attempt.verdict.root_cause.message
+    launched = [
+        len(events(attempt.folder / "preflight", kind)) for kind in ("spawned", "ray-start")
+    ]
+    assert launched == [2, 0]
