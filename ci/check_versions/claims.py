@@ -95,6 +95,10 @@ _CAUSES: dict[str, Callable[[Release], bool]] = {
         and not r.has_code("stop_requested", "v1/engine/async_llm.py")
     ),
     "ray-actor-exits-with-1": lambda r: r.has_code(r"\bray\.kill\(", "**/executor/ray*.py"),
+    "ray-actor-leaves-its-queue": lambda r: (
+        r.has_code(r"\bray\.kill\(", "**/executor/ray*.py")
+        and r.has_code(r"shared_memory\.unlink\(\)", _COMMUNICATORS + "shm_broadcast.py")
+    ),
 }
 # Only with flags that the harness reserves, or outside `vllm serve`.
 _OTHER_PROCESSES = ("APIServer_DPRank_", "DPSupervisor", "vllm-weight-cache", HOLE)

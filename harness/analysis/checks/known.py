@@ -17,6 +17,7 @@ from harness.core.compat.prefixes import Role
 from harness.core.compat.timeouts import worker_grace
 from harness.core.compat.versions import in_range
 from harness.core.kinds import Kind
+from harness.core.recording.format import EventKind
 from harness.core.verdict import Check, KnownFinding, ShutdownFailure
 from harness.scenario.sections import KnownFailure, Pattern, VersionRange
 from harness.scenario.values import Section
@@ -45,11 +46,21 @@ class KnownFlaw(Section):
     def explains(self, problem: Problem, run: RecordedRun) -> bool:
         return (
             problem.kind is self.kind
-            and problem.process is not None
+            and (process := problem.process or _maker_of(problem, run)) is not None
             and in_range(run.version, self.versions)
             and re.search(self.message, problem.message) is not None
-            and _HITS[self.hits](problem, problem.process, run)
+            and _HITS[self.hits](problem, process, run)
         )
+
+
+def _maker_of(leak: Problem, run: RecordedRun) -> Process | None:
+    """Returns the first holder of a leaked file that is out of use; of several, the youngest."""
+    left = run.recording.first(EventKind.LEFTOVERS)
+    for file in left.fields["shm"] if left else ():
+        if leak.message.startswith(f"/dev/shm/{file['name']} ") and not file["in_use"]:
+            pids = file.get("first_held_by")
+            return run.roster.get(file["node"], pids[-1]) if pids else None
+    return None
 
 
 def _is_a_workers_kill(problem: Problem, process: Process, run: RecordedRun) -> bool:
@@ -117,11 +128,17 @@ def _hits_ray_actor(problem: Problem, process: Process, run: RecordedRun) -> boo
     return is_raylets or (process.name is not None and process.name.is_ray_worker)
 
 
+def _hits_file_of_killed_actor(problem: Problem, process: Process, run: RecordedRun) -> bool:
+    codes = [exit.code for exit in run.detector.exits if exit.process is process]
+    return codes == [1] and _hits_ray_actor(problem, process, run)
+
+
 _HITS: dict[str, Callable[[Problem, Process, RecordedRun], bool]] = {
     "workers-without-an-engine": _hits_worker_without_engine,
     "workers-with-nccl-in-graphs": _hits_worker_with_nccl_in_graphs,
     "output-task": _hits_output_task,
     "ray-actors": _hits_ray_actor,
+    "files-of-killed-ray-actors": _hits_file_of_killed_actor,
 }
 
 

@@ -90,7 +90,7 @@ class Roster:
         process.parent = self._by_pid.get((node, ppid))
         process.titles.append(title)
         # A forked helper keeps its parent's title without being a second such process.
-        if not (process.parent and title in process.parent.titles):
+        if not self._has_inherited(process, title):
             process.learn_name(parse_title(title))
             if process.parent and process.parent.daemon:
                 process.daemon = ray.daemon_in(title) or process.daemon
@@ -178,6 +178,13 @@ class Roster:
         if process.is_top:
             return f"launcher{process.node}"
         return f"node{process.node}-pid{process.pid}"
+
+    def _has_inherited(self, process: Process, title: str) -> bool:
+        if process.parent:
+            return title in process.parent.titles
+        # An orphan's parent can have gone before it was seen.
+        others = (p for p in self.processes if p.node == process.node and p is not process)
+        return not process.is_top and any(title in other.titles for other in others)
 
     def _learn_from(self, process: Process, parsed: ParsedLine) -> None:
         if parsed.site and not process.uses_vllms_logger:

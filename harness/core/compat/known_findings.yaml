@@ -39,3 +39,12 @@
   hits: ray-actors
   versions: ">=0.6"
   reason: vLLM has Ray end its actors, which exit with 1 without a teardown of their own.
+
+# Only ShmRingBuffer.__del__ unlinks a message queue, and ray.kill ends an actor without running
+# it. Ray first kills the actor's children, so Python's resource tracker cannot step in either.
+- name: ray-actor-leaves-its-queue
+  kind: resource-leak
+  message: '^/dev/shm/psm_\w+ was left behind \(\d+ bytes\)$'
+  hits: files-of-killed-ray-actors
+  versions: ">=0.6"
+  reason: vLLM has Ray kill its actors, whose message queues then stay in /dev/shm.

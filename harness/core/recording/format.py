@@ -701,6 +701,7 @@ class ShmFileFields(TypedDict):
     bytes: int  # its size
     ours: bool  # whether one of vLLM's processes was seen to hold it
     in_use: bool  # whether a process still holds it
+    first_held_by: NotRequired[list[int]]  # the pids that held it when it was first seen
 
 
 class LeftoversFields(TypedDict):

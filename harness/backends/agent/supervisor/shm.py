@@ -24,17 +24,18 @@ class SharedMemory:
     def __init__(self, folder: str = "/dev/shm") -> None:
         self._folder = folder
         self._foreign = set(self._files())
-        self._ours: set[_File] = set()
+        self._ours: dict[_File, list[int]] = {}  # with the first processes that held each
         self._looks: dict[_File, int] = {}
 
     def attribute(self, family: list[int]) -> None:
         """Give each new file to whoever holds it."""
-        new = set(self._files()) - self._foreign - self._ours
+        new = set(self._files()) - self._foreign - set(self._ours)
         self._looks = {file: self._looks.get(file, 0) + 1 for file in new}
         undecided = {file for file in new if self._looks[file] <= _LOOKS}
-        if undecided:
-            self._ours |= self._held(undecided, set(family))
-            undecided -= self._ours
+        for pid in family if undecided else ():
+            for file in self._held(undecided, {pid}):
+                self._ours.setdefault(file, []).append(pid)
+        undecided -= set(self._ours)
         if undecided:
             self._foreign |= self._held(undecided, procfs.pids() - set(family))
 
@@ -43,12 +44,18 @@ class SharedMemory:
         sizes = {file: size for file, size in self._files().items() if file not in self._foreign}
         in_use = self._held(set(sizes), set(family))
         return [
-            {"name": file.name, "bytes": size, "ours": file in self._ours, "in_use": file in in_use}
+            {
+                "name": file.name,
+                "bytes": size,
+                "ours": file in self._ours,
+                "in_use": file in in_use,
+                "first_held_by": self._ours.get(file, []),
+            }
             for file, size in sorted(sizes.items())
         ]
 
     def remove_ours(self) -> None:
-        for name, _ in self._ours & set(self._files()):
+        for name, _ in set(self._ours) & set(self._files()):
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self._folder, name))
 
