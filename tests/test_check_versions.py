@@ -71,6 +71,7 @@ shutdown_requested.set()
 """,
     "vllm/distributed/device_communicators/shm_broadcast.py": """
 MessageQueue.recv(self.remote_socket, timeout)
+self.shared_memory.unlink()
 """,
     "vllm/v1/executor/ray_executor.py": "ray.kill(worker)",
     "vllm/entrypoints/launcher.py": "loop.run_in_executor(None, partial(engine_client.shutdown))",
