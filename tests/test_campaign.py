@@ -46,7 +46,11 @@ def campaign():
 def test_a_seed_gives_the_same_trials_and_they_cover_every_accident():
     assert trials(seed=1) == [*TRIALS.values()] != trials(seed=2)
     assert len(TRIALS) > 500
-    assert {trial.accident for trial in TRIALS.values()} == {None, *ACCIDENTS, *ray_trials.ACCIDENTS}
+    assert {trial.accident for trial in TRIALS.values()} == {
+        None,
+        *ACCIDENTS,
+        *ray_trials.ACCIDENTS,
+    }
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from harness.backends.base import Runtime
 from harness.core.compat import ray
 from harness.core.compat.flags import GRAPH_MODES, is_model_specific
 from harness.core.compat.options import WITHOUT_GRAPHS, FittedOptions, backend_in, fit_options
+from harness.core.compat.transfer import NIXL, uses_nixl
 from harness.core.compat.versions import Feature, has, in_range
 from harness.core.errors import CannotRunHere
 from harness.core.plan import NodeNeeds
@@ -11,6 +12,7 @@ from harness.core.target import Target
 from harness.run.layout import engines_span_nodes, node_count
 from harness.run.ray_layout import has_cluster
 from harness.scenario.consistency import ray_conflicts
+from harness.scenario.roles import VLLM_ROUTER, transfer_config_in
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import EAGER, Model
 
@@ -41,7 +43,8 @@ def backend_without_graphs(scenario: Scenario) -> str | None:
 def can_pin_engine(scenario: Scenario, version: str) -> bool:
     """Whether a request can choose its DP engine. The pooling endpoints ignore the header."""
     has_header = has(version, Feature.DP_RANK_HEADER) and not scenario.pooling_api
-    return scenario.parallel.dp > 1 and has_header
+    has_own_port = scenario.parallel.load_balancing == "external"
+    return scenario.parallel.dp > 1 and (has_header or has_own_port) and not scenario.router
 
 
 def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bool) -> None:
@@ -58,6 +61,14 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
             raise CannotRunHere(f"ranks that share a GPU are each a node, and {cause}")
     if is_split and scenario.entrypoint != "serve":
         raise CannotRunHere("only a server's ranks can be started as nodes that share a GPU")
+    balancing, has_one_rank = (
+        scenario.parallel.load_balancing,
+        scenario.parallel.topology.ranks_per_engine == 1,
+    )
+    if is_split and (balancing == "hybrid" or (balancing == "external" and not has_one_rank)):
+        raise CannotRunHere(
+            f"its {balancing} load balancing has nodes with several ranks, which cannot share a GPU"
+        )
     if scenario.nodes not in (1, node_count(scenario, share_gpu)):
         raise CannotRunHere(
             f"its {scenario.nodes} nodes have several ranks, which cannot share a GPU"
@@ -78,7 +89,9 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere(f"`{own[0]}` in its mix needs the real model, not a stand-in")
 
 
-def require_features(version: str, scenario: Scenario, mode: str, node_per_rank: bool) -> None:
+def require_features(
+    version: str, scenario: Scenario, mode: str, node_per_rank: bool, has_roles: bool = False
+) -> None:
     """Skips a scenario that needs something which this version of vLLM lacks."""
     if (versions := scenario.requires.versions) and not in_range(version, versions):
         raise CannotRunHere(f"requires vLLM {versions}, not {version}")
@@ -98,6 +111,9 @@ def require_features(version: str, scenario: Scenario, mode: str, node_per_rank:
         Feature.CACHE_SALT: scenario.fails_under_load,
         Feature.HEADLESS_DP: nodes > 1 and not scenario.uses_ray,
         Feature.NODE_RANKS: engines_span_nodes(topology, nodes) and not scenario.uses_ray,
+        Feature.EXTERNAL_LB: scenario.parallel.load_balancing == "external",
+        Feature.HYBRID_LB: scenario.parallel.load_balancing == "hybrid",
+        Feature.TOKEN_SOURCES: has_roles,
     }
     for feature, is_needed in needed.items():
         if is_needed and not has(version, feature):
@@ -132,6 +148,17 @@ def require_ray_on_cpu(target: Target, runtime: Runtime) -> None:
     needs = NodeNeeds(target.spec, target.python, target.image_id, read_only=target.mounts)
     if "key='GPU'" not in runtime.run_python(needs, _RAY_DEVICE_KEY):
         raise CannotRunHere(f"vLLM {target.version} does not run Ray on the CPU")
+
+
+def packages_for_roles(scenario: Scenario, target: Target) -> list[str]:
+    """Lists what the connector and the router need, and the target lacks."""
+    servers = (replica.scenario for replica in scenario.replicas if replica.role)
+    configs = (transfer_config_in(server.args) for server in servers)
+    has_nixl = any(c is not None and uses_nixl({"kv_connector": NIXL} | c) for c in configs)
+    needed = {"nixl": has_nixl, VLLM_ROUTER: scenario.router == VLLM_ROUTER}
+    # NIXL also comes as nixl-cu12 and nixl-cu13.
+    names = [name.replace("_", "-") for name in target.packages]
+    return [p for p in needed if needed[p] and not any(name.startswith(p) for name in names)]
 
 
 def options_for(target: Target, scenario: Scenario, has_stand_in: bool) -> FittedOptions:
