@@ -126,6 +126,8 @@ def planned_nodes(prepared, visible):
         servers = zip(case.scenario.replicas, plan.services, strict=False)  # without a router
         nodes = [(replica, node) for replica, service in servers for node in service.nodes]
         for index, ((role, _, scenario), node) in enumerate(nodes):
+            if not node.command:  # it only has Ray's actors
+                continue
             topology = scenario.parallel.topology
             wanted = {"tp": topology.tp, "pp": topology.pp, "ep": topology.ep, "device": "cuda"}
             is_piecewise = scenario.pooling_api and plan.mode == "graph"
@@ -219,11 +221,21 @@ def test_a_newer_vllm_with_other_words_is_unproven_and_not_blamed(driver, tmp_pa
 
 @pytest.mark.parametrize("case", ["executors[tp2-ray]", "dp-ray"])
 def test_ray_finds_its_node(run, release, case):
-    """Under Ray, vLLM's stop really is unclean; docs/vllm-bugs.md says how."""
+    """Before it kept its SIGTERM handler, vLLM's stop under Ray's DP back end was unclean."""
     of_dp = {"model": "tiny-moe", "parallel": {"dp": 2}, "mode": "eager"}
     of_dp["args"] = {"data-parallel-backend": "ray"}
     verdict = run(release, of_dp if case == "dp-ray" else case, "--with", "ray")
-    assert verdict["checks"] | {"shutdown": "passed"} == ALL_PASSED, verdict["root_cause"]
+    excused = {"shutdown": "passed"} if (case, release) == ("dp-ray", RELEASES["older"]) else {}
+    assert verdict["checks"] | excused == ALL_PASSED, verdict["root_cause"]
+
+
+@pytest.mark.parametrize("case", ["ray_nodes[pp2]", "ray_nodes[dp2]"])
+def test_a_private_ray_cluster_of_two_nodes_passes(run, tmp_path, case):
+    verdict = run(NEWEST_CHECKED, case, "--with", "ray")
+    assert verdict["checks"] == ALL_PASSED, verdict["root_cause"]
+    for rank in (0, 1):
+        (log,) = tmp_path.glob(f"results/*/*/ranks/rank{rank}.log")
+        assert f" rank={rank} " in log.read_text()
 
 
 def test_a_rank_that_hangs_holds_its_peer_in_a_collective(run):
