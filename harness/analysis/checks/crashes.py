@@ -68,7 +68,7 @@ def _crashes_of_a_server(run: RecordedRun) -> list[Problem]:
     problems = [*_freezes(run), *(p for p in problems if not _is_provoked(p, run))]
     problems += unreported_access(run, problems)
     problems.sort(key=lambda problem: problem.time)
-    ray_cluster.blame_daemons(problems)
+    ray_cluster.blame_daemons(problems, run)
     mark_consequences(problems, lambda p: p.time >= run.signalled and run.was_broken_before_stop)
     return problems + known
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.analysis.logs.detector import Exit
+from harness.core.compat import ray
 from harness.core.kinds import Kind
 from harness.core.recording.format import EventKind
 from harness.core.text import counted
@@ -14,6 +15,7 @@ from harness.core.text import counted
 # What `ray start` does to a daemon that is slow to stop, and how it then ends itself.
 _OF_A_STOP = (0, 1, None, -signal.SIGTERM, -signal.SIGKILL, signal.SIGTERM, 128 + signal.SIGTERM)
 _AFTER_A_DAEMON = (Kind.PROCESS_DIED, Kind.PEER_LOST, Kind.FORCED_KILL)
+_ONE_LOOK = 0.05  # seconds
 _SEEN_LATE = 1.0  # seconds; a worker can be gone before the raylet whose socket it has lost
 
 
@@ -33,13 +35,25 @@ def is_orderly(exit: Exit, run: RecordedRun) -> bool:
     return was_asked and exit.code in _OF_A_STOP and not exit.is_oom
 
 
-def blame_daemons(problems: list[Problem]) -> None:
+def blame_daemons(problems: list[Problem], run: RecordedRun) -> None:
     """Marks the deaths that follow from a daemon's, with which Ray ends a node or the cluster."""
-    deaths = [p for p in problems if p.process and p.process.daemon and not p.finding]
-    first = next((p for p in deaths if p.is_fatal and p.kind is not Kind.HANG), None)
-    for problem in problems if first else ():
-        if first and problem is not first and problem.kind in _AFTER_A_DAEMON:
-            problem.is_consequence |= problem.time >= first.time - _SEEN_LATE
+    if not (first := _first_to_die(run)):
+        return
+    for problem in problems:
+        if problem.process is first.process and problem.time == first.time:
+            problem.is_consequence = False  # nothing that happens to vLLM should end a daemon
+        elif problem.kind in _AFTER_A_DAEMON and problem.time >= first.time - _SEEN_LATE:
+            problem.is_consequence = True
+
+
+def _first_to_die(run: RecordedRun) -> Exit | None:
+    exits = (e for e in run.detector.exits if e.process.daemon and e.time < run.clean_up)
+    deaths = [exit for exit in exits if not is_orderly(exit, run)]
+    # `ray start` exits with 1 once it has missed a daemon.
+    deaths = [e for e in deaths if (e.process.daemon, e.code) != (ray.START, 1)] or deaths
+    # Those of one moment come in any order. A daemon depends on those that started before it.
+    first = (exit for exit in deaths if exit.time <= deaths[0].time + _ONE_LOOK)
+    return min(first, key=lambda exit: run.roster.processes.index(exit.process), default=None)
 
 
 def placement_problems(run: RecordedRun) -> Iterator[Problem]:
