@@ -51,8 +51,13 @@ def _first_to_die(run: RecordedRun) -> Exit | None:
     deaths = [exit for exit in exits if not is_orderly(exit, run)]
     # `ray start` exits with 1 once it has missed a daemon.
     deaths = [e for e in deaths if (e.process.daemon, e.code) != (ray.START, 1)] or deaths
-    # Those of one moment come in any order. A daemon depends on those that started before it.
-    first = (exit for exit in deaths if exit.time <= deaths[0].time + _ONE_LOOK)
+    # Those of one moment come in any order.
+    first = [exit for exit in deaths if exit.time <= deaths[0].time + _ONE_LOOK]
+    if len(first) > 1:
+        said = ((line.node, ray.MISSED.search(line.text)) for line in run.recording.lines())
+        missed = {(node, found[1].replace("_", "-")) for node, found in said if found}
+        first = [e for e in first if (e.process.node, e.process.daemon) in missed] or first
+    # A daemon depends on those that started before it.
     return min(first, key=lambda exit: run.roster.processes.index(exit.process), default=None)
 
 

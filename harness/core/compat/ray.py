@@ -6,6 +6,9 @@ FIRST_WITH_TOKENS = "2.52"
 STARTED = "Ray runtime started."  # `ray start` prints it once its node has joined the cluster
 START = "start"  # the name of `ray start --block`, which is the parent of a node's other daemons
 
+# How `ray start` lists a daemon that it has missed, before it kills the others.
+MISSED = re.compile(r"\b([a-z_]+) \[exit code=")
+
 TOKEN_FILE = "RAY_AUTH_TOKEN_PATH"
 PACK_STRATEGY = "VLLM_RAY_DP_PACK_STRATEGY"
 # In VLLM_CONFIG_ROOT, the variables that vLLM is not to copy from the head to other nodes.
