@@ -1,0 +1,71 @@
+"""The judge on real vLLM 0.36.0 and Ray 2.61: TP2 on two nodes, and edits of that run."""
+
+import pytest
+
+from fixtures.edited import Edited
+from harness.core.recording.format import Event
+from tests.support import ALL_PASSED, REPOSITORY
+
+QUEUE = "ray-actor-leaves-its-queue"
+
+
+@pytest.fixture
+def run():
+    return Edited(REPOSITORY / "fixtures/recordings/sim-0.36.0-tp2-ray")
+
+
+def test_it_passes_with_a_rank_on_each_node_unless_the_judge_is_strict(run):
+    verdict = run.verdict()
+    assert verdict.checks == ALL_PASSED
+    assert {found.name for found in verdict.known_findings} == {QUEUE, "ray-actor-exits-with-1"}
+    assert [run.process(f"rank{rank}").node for rank in (0, 1)] == [0, 1]
+    assert run.verdict(is_strict=True).checks["shutdown"] == "failed"
+
+
+@pytest.mark.parametrize("change", ["holder", "unseen", "in_use", "name"])
+def test_only_the_queue_of_a_killed_actor_is_excused(run, change):
+    (file,) = run.first("leftovers").fields["shm"]
+    file |= {
+        "holder": {"first_held_by": [run.process("engine0").pid]},
+        "unseen": {"first_held_by": []},
+        "in_use": {"in_use": True},
+        "name": {"name": "nccl-abcdef"},
+    }[change]
+    assert run.verdict().root_cause.kind == "resource-leak"
+
+
+@pytest.mark.parametrize(
+    ("daemon", "code", "before"),
+    [
+        ("node1-raylet", -9, "load-done"),
+        ("node0-ray-gcs-server", 0, "ray-stop"),  # the signal to vLLM was not meant for it
+        ("node1-ray-dashboard-agent", 1, "ray-stop"),  # a child of the raylet, and no actor
+        ("node1-raylet", -11, "leftovers"),
+    ],
+)
+def test_a_daemon_that_dies_unasked_is_the_cause(run, daemon, code, before):
+    run.exits(run.process(daemon), code, at=run.first(before).time - 0.01)
+    assert run.verdict().root_cause.process == daemon
+
+
+def test_a_daemon_that_is_left_is_a_leak(run):
+    raylet = run.process("node1-raylet")
+    run.first("leftovers").fields["processes"].append({"node": 1, "pid": raylet.pid})
+    cause = run.verdict().root_cause
+    assert (cause.kind, cause.process) == ("resource-leak", "node1-raylet")
+
+
+def test_an_actor_that_outlives_vllm_is_a_leak_and_the_cluster_around_it_is_not(run):
+    left, actor = run.first("leftovers"), run.process("rank1")
+    alive = [p for p in run.processes if p.daemon or p is actor]
+    pids = {process.pid for process in alive}
+    run.events[:] = [
+        event
+        for event in run.events
+        if event.kind != "ray-stop" and not (event.kind == "exit" and event.fields["pid"] in pids)
+    ]
+    run.events.insert(-3, Event(left.time, "gave-up", {"stage": "shutdown", "seconds": 60}))
+    left.fields["processes"] = [{"node": p.node, "pid": p.pid} for p in alive]
+    verdict = run.verdict()
+    assert (verdict.root_cause.kind, verdict.root_cause.rank) == ("resource-leak", 1)
+    assert verdict.other_failures == []
