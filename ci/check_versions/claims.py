@@ -99,6 +99,9 @@ _CAUSES: dict[str, Callable[[Release], bool]] = {
         and not r.has_code("stop_requested", "v1/engine/async_llm.py")
     ),
     "ray-actor-exits-with-1": lambda r: r.has_code(r"\bray\.kill\(", "**/executor/ray*.py"),
+    "ray-kills-actors-of-dp-engines": lambda r: r.has_code(
+        r"ray\.kill\(actor\)\n.*\n\s*ray\.util\.remove_placement_group", "v1/**/utils.py"
+    ),
     "ray-actor-leaves-its-queue": lambda r: (
         r.has_code(r"\bray\.kill\(", "**/executor/ray*.py")
         and r.has_code(r"shared_memory\.unlink\(\)", _COMMUNICATORS + "shm_broadcast.py")

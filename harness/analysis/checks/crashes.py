@@ -239,6 +239,7 @@ def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | Non
     if kind is Kind.PROCESS_DIED:
         death.is_consequence |= _follows_a_cause(exit, run, errors)
         death.is_consequence |= _was_dismissed(exit, run, errors)
+        death.is_consequence |= not own and ray_cluster.is_dismissed(exit, run)
         death.is_consequence |= _precedes_engines_error(exit, run, errors)
     return death
 

@@ -134,7 +134,13 @@ def _hits_ray_actor(problem: Problem, process: Process, run: RecordedRun) -> boo
 
 def _hits_file_of_killed_actor(problem: Problem, process: Process, run: RecordedRun) -> bool:
     codes = [exit.code for exit in run.detector.exits if exit.process is process]
+    if codes == [-signal.SIGKILL]:
+        return _hits_actor_of_dp_backend(problem, process, run)
     return codes == [1] and _hits_ray_actor(problem, process, run)
+
+
+def _hits_actor_of_dp_backend(problem: Problem, process: Process, run: RecordedRun) -> bool:
+    return run.detector.evidence.has_ray_dp_backend and _hits_ray_actor(problem, process, run)
 
 
 _HITS: dict[str, Callable[[Problem, Process, RecordedRun], bool]] = {
@@ -142,6 +148,7 @@ _HITS: dict[str, Callable[[Problem, Process, RecordedRun], bool]] = {
     "workers-with-nccl-in-graphs": _hits_worker_with_nccl_in_graphs,
     "output-task": _hits_output_task,
     "ray-actors": _hits_ray_actor,
+    "actors-of-the-dp-backend": _hits_actor_of_dp_backend,
     "files-of-killed-ray-actors": _hits_file_of_killed_actor,
 }
 

@@ -35,6 +35,15 @@ def is_orderly(exit: Exit, run: RecordedRun) -> bool:
     return was_asked and exit.code in _OF_A_STOP and not exit.is_oom
 
 
+def is_dismissed(exit: Exit, run: RecordedRun) -> bool:
+    """Whether vLLM had Ray end this actor for another's death, which a busy node reports later."""
+    is_actor = exit.process.parent and exit.process.parent.daemon and not exit.process.daemon
+    if exit.code != 1 or not is_actor or exit.time >= run.signalled:
+        return False
+    others = (e for e in run.detector.exits if e.process.holds_rank and e.code != 1)
+    return any(0 <= e.time - exit.time <= _SEEN_LATE for e in others)
+
+
 def blame_daemons(problems: list[Problem], run: RecordedRun) -> None:
     """Marks the deaths that follow from a daemon's, with which Ray ends a node or the cluster."""
     if not (first := _first_to_die(run)):

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterator
 
 from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.ray_cluster import has_cluster
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.analysis.checks.role_faults import recovery_seconds
 from harness.analysis.logs.detector import Exit
@@ -82,6 +83,8 @@ def _processes(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[Probl
         yield Problem(Kind.HANG, left.time, message, is_consequence=run.was_broken_before_stop)
 
     hung_nodes = {process.node for process in alive if process.is_top}
+    if hung_nodes and has_cluster(run):  # its one server has actors on every node
+        hung_nodes = {process.node for process in alive}
     vital = [process for process in alive if process.is_vital]
     for process in sorted(alive, key=lambda process: not process.holds_rank):
         who = run.roster.label(process)

@@ -200,7 +200,7 @@ class Roster:
 
     def _has_inherited(self, process: Process, title: str) -> bool:
         if process.parent:
-            return title in process.parent.titles
+            return any(title in ancestor.titles for ancestor in process.parent.lineage())
         # An orphan's parent can have gone before it was seen.
         others = (p for p in self.processes if p.node == process.node and p is not process)
         return not process.is_top and any(title in other.titles for other in others)

@@ -40,6 +40,15 @@
   versions: ">=0.6"
   reason: vLLM has Ray end its actors, which exit with 1 without a teardown of their own.
 
+# CoreEngineActorManager.shutdown asks no engine or worker to stop. It kills the engines' actors and
+# removes their placement groups, on which Ray sends SIGKILL to whatever is still in them.
+- name: ray-kills-actors-of-dp-engines
+  kind: forced-kill
+  message: '^\S+ did not stop by itself, and got SIGKILL$'
+  hits: actors-of-the-dp-backend
+  versions: ">=0.9.1"
+  reason: With Ray as its DP back end, vLLM has Ray kill the engines and workers without asking them to stop.
+
 # Only ShmRingBuffer.__del__ unlinks a message queue, and ray.kill ends an actor without running
 # it. Ray first kills the actor's children, so Python's resource tracker cannot step in either.
 - name: ray-actor-leaves-its-queue
