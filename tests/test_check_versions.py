@@ -7,6 +7,7 @@ import tarfile
 import pytest
 
 from ci.check_versions.__main__ import main
+from harness.core.compat.flags import DCP_FLAG
 from harness.core.compat.timeouts import INNER_TIMEOUTS
 from harness.core.compat.versions import NEWEST_CHECKED as KNOWN
 from harness.core.compat.versions import Feature
@@ -48,6 +49,7 @@ class ModelConfig:
             raise ValueError
         if parallel_config.enable_expert_parallel:
             self._verify_with_expert_parallelism()
+        max_dcp_size = 1
         if envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN:
             pass
         else:
@@ -59,7 +61,8 @@ group.add_argument("--max-loras", **of_adapters["max_loras"])
 group.add_argument("--lora-dtype", **{**of_adapters["kind"], "help": "any"})
 group.add_argument("--quantization", "-q", default=None)
 """
-    + "".join(f"group.add_argument('--{flag}')\n" for flag in FLAGS),
+    + "".join(f"group.add_argument('--{flag}')\n" for flag in FLAGS if flag != DCP_FLAG)
+    + f"group.add_argument('--{DCP_FLAG}', default=1)",
     "vllm/entrypoints/openai/cli_args.py": """
 class FrontendArgs:
     return_tokens_as_token_ids: bool = False
@@ -68,11 +71,13 @@ class FrontendArgs:
     "vllm/v1/executor/multiproc_executor.py": """
 logger.debug("Parent process exited")
 shutdown_requested.set()
+process_name += f"_DCP{rank}"
 """,
     "vllm/distributed/device_communicators/shm_broadcast.py": """
 MessageQueue.recv(self.remote_socket, timeout)
 self.shared_memory.unlink()
 """,
+    "vllm/v1/engine/utils.py": "ray.kill(actor)\npass\nray.util.remove_placement_group(pg)",
     "vllm/v1/executor/ray_executor.py": "ray.kill(worker)",
     "vllm/entrypoints/launcher.py": "loop.run_in_executor(None, partial(engine_client.shutdown))",
     "vllm/entrypoints/openai/protocol.py": "class CompletionRequest:\n    cache_salt: str",
@@ -86,7 +91,7 @@ FORMAT = f"{own}(%(name)s pid=%(process)d) %(levelname)s %(asctime)s [%(f)s:%(n)
 WORDS = "nobind", "X-data-parallel-rank", "not supported/useful for dense models"
 METRICS = ("vllm:generation_tokens", "vllm:num_requests_running", "vllm:request_success",
            "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc",
-           "vllm:num_preemptions", "vllm:prompt_tokens",
+           "vllm:num_preemptions", "vllm:prompt_tokens", "vllm:prompt_tokens_by_source",
            "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens")
 PARTS = ["Avg prompt throughput: %.1f tokens/s", "Avg generation throughput: %.1f tokens/s",
          "Running: %d"]
@@ -96,7 +101,7 @@ def execute_model(title="Capturing CUDA graphs"):
     bar(f"{title} ({mode})")
     logger.info("Initializing a V1 LLM engine (v%s) with config: %s")
     show(f"tensor_parallel_size={t}, pipeline_parallel_size={p}, "
-         f"enforce_eager={e}, device_config={d}")
+         f"decode_context_parallel_size={c}, enforce_eager={e}, device_config={d}")
     logger.info("non-default args: %s")
     logger.info("[EP Rank %s/%s] Expert parallelism is enabled")
     logger.info("Starting to load model %s")

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from harness.core.compat import flags, ray
 from harness.core.compat.flags import companions_in
+from harness.core.compat.offloading import DEV_MODE, has_connector
 from harness.core.errors import UsageError
 from harness.core.text import did_you_mean, require_file
 from harness.scenario.document import KeyPath
@@ -48,6 +49,7 @@ def conflicts(
     """Yields the key and the cause of each conflict. Paths start at `folder`."""
     yield from role_conflicts(scenario, folder, lambda server: _of_a_server(server, folder))
     yield from _loads(scenario.for_clients, folder, replay_reader)
+    yield from _offloading(scenario)
     yield from _limits(scenario)
     yield from _ending(scenario)
     yield from _outputs(scenario)
@@ -60,6 +62,7 @@ def conflicts(
 
 def _of_a_server(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:
     yield from _expert_parallelism(scenario)
+    yield from _context_parallelism(scenario)
     yield from _args(scenario)
     yield from _env(scenario)
     yield from _nodes(scenario)
@@ -241,6 +244,13 @@ def _expert_parallelism(scenario: Scenario) -> Iterator[_Conflict]:
         yield ("parallel", "ep"), "parallel.ep needs two ranks to share experts; raise dp or tp"
 
 
+def _context_parallelism(scenario: Scenario) -> Iterator[_Conflict]:
+    tp, dcp = scenario.parallel.tp, scenario.parallel.dcp
+    if tp % dcp:
+        cause = f"parallel.dcp is {dcp}, but it shards the KV cache over TP ranks, and tp is {tp}"
+        yield ("parallel", "dcp"), f"{cause}; make tp a multiple of dcp"
+
+
 def _args(scenario: Scenario) -> Iterator[_Conflict]:
     spellings: dict[str, str] = {}
     for name, value in scenario.args.items():
@@ -258,7 +268,8 @@ def _flag(flag: str, value: JsonValue, scenario: Scenario) -> str | None:
     if flag.startswith("no-") and isinstance(value, bool):
         flag, value = flag.removeprefix("no-"), not value
     topology = scenario.parallel.topology
-    if key := flags.PARALLEL_FLAGS.get(flag):
+    keys = flags.PARALLEL_FLAGS | ({flags.DCP_FLAG: "dcp"} if topology.dcp > 1 else {})
+    if key := keys.get(flag):
         if value == getattr(topology, key):
             return None
         return (
@@ -300,6 +311,22 @@ def _loads(scenario: Scenario, folder: Path, replay_reader: _Reader) -> Iterator
             for api in sorted(apis - {load.api if load.is_pooling else None}, key=str):
                 fix = f"need `api: {api}`" if api else f"generate, and `api: {load.api}` cannot"
                 yield ("load", index, "file"), f"load.file: some of its requests {fix}"
+
+
+def _offloading(scenario: Scenario) -> Iterator[_Conflict]:
+    if not scenario.checks_offloading:
+        return
+    if scenario.roles or scenario.parallel.load_balancing != "internal":
+        cause = "offload resets and reads the engines of one API server"
+        yield ("load",), f"load: {cause}; remove it, or `roles` and `parallel.load_balancing`"
+    elif not (has_connector(scenario.flags) or scenario.container.entrypoint):
+        fix = "add `kv-offloading-size` or `kv-transfer-config` to `args`"
+        yield ("load",), f"load: offload needs a connector; {fix}"
+    if scenario.env.get(DEV_MODE) == "0":
+        cause = "offload evicts through /reset_prefix_cache, which this turns off; remove it"
+        yield ("env", DEV_MODE), f"env.{DEV_MODE}: {cause}"
+    if scenario.shutdown.when == "startup" and not scenario.shutdown.restart:
+        yield ("load",), "a server that is stopped during startup offloads nothing; remove `load`"
 
 
 def _limits(scenario: Scenario) -> Iterator[_Conflict]:

@@ -92,7 +92,8 @@ def prepare_model(
         check(previewed[0])
 
     if model.is_tiny:
-        folder = tiny_model(model.name, common_topology(scenario), context_for(case))
+        topology = common_topology(scenario, has_stand_in=model != scenario.model)
+        folder = tiny_model(model.name, topology, context_for(case))
         mounts = {folder}
     elif local := _local_folder(model, case):
         folder, mounts = local, folders_behind(local)
@@ -124,11 +125,12 @@ def prepare_model(
     )
 
 
-def common_topology(scenario: Scenario) -> Topology:
+def common_topology(scenario: Scenario, has_stand_in: bool = False) -> Topology:
     """Gives sizes that those of every role divide, so that one generated model fits them all."""
-    each = [replica.scenario.parallel.topology for replica in scenario.replicas]
+    each = [replica.scenario.topology_with(has_stand_in) for replica in scenario.replicas]
     dp, tp, pp = (math.lcm(*(getattr(one, key) for one in each)) for key in ("dp", "tp", "pp"))
-    return replace(each[-1], dp=dp, tp=tp, pp=pp)
+    kv_heads = math.gcd(*(max(1, one.tp // one.dcp) for one in each if one.dcp > 1)) or tp
+    return replace(each[-1], dp=dp, tp=tp, pp=pp, dcp=tp // kv_heads)
 
 
 def with_companions(
