@@ -69,3 +69,17 @@ def test_an_actor_that_outlives_vllm_is_a_leak_and_the_cluster_around_it_is_not(
     verdict = run.verdict()
     assert (verdict.root_cause.kind, verdict.root_cause.rank) == ("resource-leak", 1)
     assert verdict.other_failures == []
+
+
+@pytest.mark.parametrize(("has_dp_backend", "shutdown"), [(True, "passed"), (False, "failed")])
+def test_sigkill_to_an_actor_is_excused_only_under_the_dp_back_end(run, has_dp_backend, shutdown):
+    if has_dp_backend:
+        line = "INFO 01-01 00:00:00 [utils.py:1] Starting ray-based data parallel backend"
+        run.says(run.top(), line, at=1)
+    assert run.exits(run.process("rank0"), -9).verdict().checks["shutdown"] == shutdown
+
+
+def test_a_killed_rank_is_the_cause_even_if_its_node_reports_it_late(run):
+    time = run.first("load-done").time - 0.5
+    run.exits(run.process("rank0"), 1, at=time).exits(run.process("rank1"), -9, at=time + 0.1)
+    assert run.verdict().root_cause.rank == 1
