@@ -36,7 +36,8 @@ class Evaluation:
         self, case: Case, accuracy: Accuracy, model_folder: str, companions: Mapping[str, str]
     ) -> None:
         self.accuracy, self._scenario = accuracy, case.scenario
-        flags, task = case.scenario.flags, Path(os.path.abspath(case.file.parent / accuracy.task))
+        flags = case.by_role[-1].scenario.flags
+        task = Path(os.path.abspath(case.file.parent / accuracy.task))
         own = [companions.get(one.key) for one in companions_in(flags) if one.role == TOKENIZER]
         # The paths in a task file start beside it, so that it can be moved with its data.
         self.folder = task.parent if accuracy.is_own_file else case.file.parent

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from harness.analysis.checks.outputs import answers_in, has_a_sampler
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
-from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
 from harness.core.logprobs import LOOP_TOKENS, has_nan, loop_in, steps_of
 from harness.core.recording.format import RequestEvent
@@ -18,7 +17,7 @@ _LEAST_REPEATS = 4
 
 
 def has_real_outputs(run: RecordedRun) -> bool:
-    flags = {canonical_flag(name): value for name, value in run.scenario_keys["args"].items()}
+    flags = run.answering_flags
     is_dummy = run.manifest.get("model", {}).get("dummy_weights")
     return has_a_sampler(run) and not (is_dummy or flags.get("load-format") == "dummy")
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
-from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
 from harness.core.logprobs import Step, has_nan, lead, match, other_text, steps_of
 from harness.core.recording.format import EventKind, RequestEvent
@@ -81,7 +80,7 @@ def has_a_sampler(run: RecordedRun) -> bool:
 def _impossible_numbers(run: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:
     if not has_a_sampler(run):
         return
-    flags = {canonical_flag(name): value for name, value in run.scenario_keys["args"].items()}
+    flags = run.answering_flags
     are_logits = str(flags.get("logprobs-mode")).endswith("logits")
     flaws = {
         place: flaw

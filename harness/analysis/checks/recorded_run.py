@@ -12,6 +12,7 @@ from harness.analysis.logs.detector import Detector
 from harness.analysis.logs.roster import Process
 from harness.analysis.logs.rules import RuleBook
 from harness.analysis.logs.servers import detector_for, servers_in
+from harness.core.compat.flags import canonical_flag
 from harness.core.compat.versions import NEWEST_CHECKED, is_checked
 from harness.core.kinds import Kind, Phase
 from harness.core.recording.format import (
@@ -25,9 +26,10 @@ from harness.core.recording.format import (
     TypedKind,
 )
 from harness.core.recording.reader import Recording
-from harness.core.topology import Server, Topology
+from harness.core.topology import DECODE, Server, Topology
 from harness.core.verdict import Check
 from harness.scenario.load import Load
+from harness.scenario.roles import keys_of_role
 
 
 class RecordedRun:
@@ -171,6 +173,13 @@ class RecordedRun:
         return [
             Load.model_validate(keys) for keys in listed[: cut.fields["patterns"] if cut else None]
         ]
+
+    @property
+    def answering_flags(self) -> dict[str, Any]:
+        """The `args` of the server that generates, which with roles is a decoder."""
+        keys = self.scenario_keys
+        args = (keys_of_role(keys, DECODE) if keys.get("roles") else keys)["args"]
+        return {canonical_flag(name): value for name, value in args.items()}
 
     @cached_property
     def pooling_api(self) -> str | None:

@@ -25,9 +25,9 @@ _SINCE: dict[str, str] = {
 
 def leftover_problems(run: RecordedRun) -> Iterator[Problem]:
     """Finds processes, files in /dev/shm, ports and GPU memory that outlasted the shutdown."""
-    for own in run.servers:
-        yield from _leftovers(own)
     left = run.recording.first(EventKind.LEFTOVERS)
+    for own in run.servers if left else ():
+        yield from _leftovers(own, run)
     if run.has_roles and left and run.is_stop_judged and not left.fields["processes"]:
         waits = (e for e in run.recording.all(EventKind.GAVE_UP) if "server" not in e.fields)
         for wait in (event for event in waits if event.fields["stage"] == "shutdown"):
@@ -35,16 +35,21 @@ def leftover_problems(run: RecordedRun) -> Iterator[Problem]:
             yield Problem(Kind.HANG, left.time, message, is_consequence=run.was_broken_before_stop)
 
 
-def _leftovers(run: RecordedRun) -> Iterator[Problem]:
-    left = run.recording.first(EventKind.LEFTOVERS)
-    if left is None or not run.is_stop_judged:
+def _leftovers(run: RecordedRun, whole: RecordedRun) -> Iterator[Problem]:
+    left, of_all = (one.recording.first(EventKind.LEFTOVERS) for one in (run, whole))
+    if left is None or of_all is None or not run.is_stop_judged:
         return
     lingering = list(_processes(run, left))
     yield from lingering
-    for message, may_be_in_use in _resources(run, left):
+    # With roles, any server's process may be what holds a port or a shared GPU.
+    has_survivors = bool(lingering or of_all.fields["processes"])
+    for message, may_be_in_use, is_its_own in _resources(run, left, whole):
         # What a crashed or a surviving process holds is only a consequence.
-        is_explained = run.was_broken_before_stop or (may_be_in_use and bool(lingering))
-        yield Problem(Kind.RESOURCE_LEAK, left.time, message, is_consequence=is_explained)
+        is_explained = run.was_broken_before_stop or (may_be_in_use and has_survivors)
+        server = run.server if is_its_own else None
+        yield Problem(
+            Kind.RESOURCE_LEAK, left.time, message, server=server, is_consequence=is_explained
+        )
 
 
 def ended_early(leak: Problem, run: RecordedRun) -> list[Exit]:
@@ -101,23 +106,34 @@ def _serves_any(helper: Process, vital: list[Process]) -> bool:
     return any(ancestor in vital for ancestor in helper.lineage())
 
 
-def _resources(run: RecordedRun, left: Event[LeftoversFields]) -> Iterator[tuple[str, bool]]:
-    """Yields each leak, and whether a surviving process could be what keeps it."""
+def _resources(
+    run: RecordedRun, left: Event[LeftoversFields], whole: RecordedRun
+) -> Iterator[tuple[str, bool, bool]]:
+    """Yields each leak, whether a survivor may keep it, and whether it is surely this server's."""
+    has_own_shm = run.manifest.get("runtime") == "docker"
+    has_own_shm &= run.scenario_keys.get("container", {}).get("ipc") != "host"
+    listed = (file for e in whole.recording.all(EventKind.LEFTOVERS) for file in e.fields["shm"])
+    claimed = {file["name"] for file in listed if file["ours"] and run is not whole}
     files = [] if run.has_fault else left.fields["shm"]  # a rank that is killed cannot clean up
     for file in (one for one in files if one["ours"] or run.peer_fault is None):
+        if file["name"] in claimed and not file["ours"]:
+            continue  # another server's
         owner = "" if file["ours"] else "; it appeared during the run, with no owner in sight"
         size = counted(file["bytes"], "byte")
         may_be_in_use = file["in_use"] or file["name"].startswith(_TRACKED_SHM)
-        yield f"/dev/shm/{file['name']} was left behind ({size}){owner}", may_be_in_use
+        message = f"/dev/shm/{file['name']} was left behind ({size}){owner}"
+        yield message, may_be_in_use, file["ours"] or has_own_shm
     for port in left.fields["ports"]:
-        yield f"port {port} is still open", True
+        yield f"port {port} is still open", True, False
     memory = {
         event.fields["when"]: event.fields["bytes"]
         for event in run.recording.all(EventKind.GPU_MEMORY)
     }
     if "after" in memory:
         for uuid, grown in leaked_gpu_memory(memory["before"], memory["after"]).items():
-            yield f"{grown >> 20} MiB more memory than before is in use on {uuid}", True
+            if run is whole or any(gpu["uuid"] == uuid for gpu in run.manifest["gpus"]):
+                message = f"{grown >> 20} MiB more memory than before is in use on {uuid}"
+                yield message, True, not run.manifest.get("share_gpu")
 
 
 def ending_figures(run: RecordedRun) -> Ending | None:
