@@ -56,7 +56,7 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere(
             f"its {balancing} load balancing has nodes with several ranks, which cannot share a GPU"
         )
-    if scenario.nodes not in (1, node_count(scenario, share_gpu)):
+    if share_gpu and scenario.nodes not in (1, node_count(scenario, share_gpu)):
         raise CannotRunHere(
             f"its {scenario.nodes} nodes have several ranks, which cannot share a GPU"
         )
