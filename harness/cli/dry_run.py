@@ -10,7 +10,6 @@ from harness.analysis.logs.rules import load_rules
 from harness.analysis.reports.failures import row
 from harness.cli import common
 from harness.core.text import printable, progress
-from harness.core.topology import Topology
 from harness.run.dry_run import ERROR, SKIPPED, WOULD_RUN, DryRun
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
@@ -60,7 +59,7 @@ def _case(case: dict[str, Any]) -> Iterator[str]:
 
 
 def _launch(launch: dict[str, Any]) -> Iterator[str]:
-    setting = [Topology(**launch["topology"]), launch["mode"], launch["device"], launch["runtime"]]
+    setting = [launch["layout"], launch["mode"], launch["device"], launch["runtime"]]
     version = launch["version"] or "of an unknown version"
     yield row("runs", f"vLLM {version} ({launch['vllm']}), {', '.join(map(str, setting))}")
     yield row("model", launch["model"])
@@ -72,8 +71,8 @@ def _launch(launch: dict[str, Any]) -> Iterator[str]:
         yield row("unknown", _NO_VERSION)
     yield from (row("stand-in", note) for note in launch["stand_ins"])
     yield from (row("override", note) for note in launch["overrides"])
-    for number, node in enumerate(launch["nodes"]):
-        yield row(f"node {number}", _devices(node))
+    for node in launch["nodes"]:
+        yield row(node["name"], _devices(node))
         yield from (f"  {line}" for line in _node(node))
 
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from harness.analysis.logs.servers import node_names
+from harness.analysis.reports.attempt import layout_of
 from harness.backends.backend import ContainerUse
 from harness.backends.base import Runtime
 from harness.backends.local import LocalRuntime
@@ -19,6 +21,7 @@ from harness.run.parts import parts_of
 from harness.run.placement import PreparedCase, backend_for, choose_device
 from harness.run.preparer import Preparer, Resolved
 from harness.run.results import ResultsFolder
+from harness.run.roles import allocation_for
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
 from harness.targets.models import ReadyModel
@@ -107,7 +110,10 @@ class DryRun:
         own = self._preparer.prepare(case)
         parts = {n: self._preparer.prepare_part(part, own) for n, part in parts_of(case).items()}
         allocation, reservation = self._backend.preview(case)
-        launches = [self._launch(n, one, allocation) for n, one in [(None, own), *parts.items()]]
+        launches = [
+            self._launch(name, one, allocation_for(one.case.scenario, case.scenario, allocation))
+            for name, one in [(None, own), *parts.items()]
+        ]
         return {"launches": launches, "reservation": reservation}
 
     def _launch(
@@ -118,7 +124,7 @@ class DryRun:
         runtime = "docker" if target.image_id else settings.runtime or "local"
         case = manifest.describe_case(prepared.case, settings, self._device)
         whole = manifest.describe_launch(case, target, runtime, model, allocation, plan)
-        nodes = zip(whole["nodes"], plan.nodes, strict=True)
+        nodes = zip(node_names(whole), whole["nodes"], plan.nodes, strict=True)
         return {
             "part": part,
             "vllm": target.spec,
@@ -127,7 +133,8 @@ class DryRun:
             "image": target.image_name,
             "model": model.name,
             **{k: v for k, v in whole.items() if k in _AS_IN_A_MANIFEST},
-            "nodes": [{**fields, **_place_of(node, allocation)} for fields, node in nodes],
+            "layout": layout_of(whole),
+            "nodes": [{"name": n, **own, **_place_of(node, allocation)} for n, own, node in nodes],
         }
 
 

@@ -9,16 +9,24 @@ from pathlib import Path
 
 from harness.analysis.checks.gpus import kernel_fault
 from harness.analysis.checks.judge import judge
-from harness.analysis.checks.preflight import Collective, assess_folder, failed_in_set_up
+from harness.analysis.checks.preflight import (
+    Collective,
+    assess_folder,
+    env_in_set_up,
+    failed_in_set_up,
+    server_in_set_up,
+)
 from harness.analysis.logs.rules import RuleBook
 from harness.core.recording.format import BLOCKING, KNOWN_GOOD, PREFLIGHT, WITH_DUMPS, EventKind
 from harness.core.recording.reader import Recording
 from harness.core.text import progress
+from harness.core.topology import Server
 from harness.core.verdict import Verdict
 from harness.run.interrupts import suppress_deadline
 from harness.run.launcher import Launcher, OpenRecording, ReservedCase
-from harness.run.parts import rerun_of, without_env
+from harness.run.parts import rerun_of, without_env, without_roles
 from harness.run.preparer import Preparer
+from harness.run.roles import share_of
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
 
@@ -42,7 +50,10 @@ class FollowUps:
         if verdict.is_unexpected_failure and kernel_fault(verdict) and gpus:
             self._name_the_kernel(reserved, folder, verdict)
         elif failed_in_set_up(verdict):
-            self.try_all_reduce(reserved, folder, Recording(folder).manifest["nodes"][0]["env"])
+            manifest = Recording(folder).manifest
+            if server := server_in_set_up(manifest, verdict):
+                reserved = _of_one_server(reserved, server)
+            self.try_all_reduce(reserved, folder, env_in_set_up(manifest, verdict))
 
     def try_all_reduce(
         self, reserved: ReservedCase, folder: Path, env: dict[str, str] | None = None
@@ -94,3 +105,13 @@ class FollowUps:
         except OSError as error:  # a full disk must not cost the case its verdict
             progress(f"{case.id} could not be recorded: {error}")
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _of_one_server(reserved: ReservedCase, server: Server) -> ReservedCase:
+    """Gives the case as that of one replica, on that replica's devices."""
+    case, reservation = reserved.prepared.case, reserved.reservation
+    own = replace(case, scenario=without_roles(case.scenario, server.role))
+    share = share_of(case.scenario, reservation.allocation, server.role, server.replica)
+    return ReservedCase(
+        replace(reserved.prepared, case=own), replace(reservation, allocation=share)
+    )

@@ -34,6 +34,7 @@ from harness.run.offline import OfflineStages, ScriptStages
 from harness.run.placement import PreparedCase
 from harness.run.preparer import Preparer
 from harness.run.role_stages import RoleStages
+from harness.run.roles import allocation_for
 from harness.run.serving import ServingStages
 from harness.run.stages import ExternalClient, Stages
 from harness.scenario.cases import Case
@@ -130,7 +131,8 @@ class Launcher:
         """Starts vLLM, takes it through its entry point's stages, and leaves nothing running."""
         case, target, recorder = prepared.case, prepared.target, launch.recorder
         runtime = reserved.runtime_for(prepared)
-        allocation, plan = self._plan(prepared, reserved.reservation.allocation)
+        whole, allocation = reserved.prepared.case.scenario, reserved.reservation.allocation
+        allocation, plan = self._plan(prepared, allocation_for(case.scenario, whole, allocation))
         described = manifest.describe_launch(
             launch.manifest, target, runtime.name, prepared.model, allocation, plan
         )

@@ -41,20 +41,20 @@ def rerun_of(case: Case, name: str) -> Case:
     changes: dict[str, Any] = {"env": scenario.env | {DUMPS_ON: "1"}}
     if name == BLOCKING:  # a graph is launched as a whole, so only eager mode shows the kernel
         changes = {"env": scenario.env | {DUMPS_ON: "0", "CUDA_LAUNCH_BLOCKING": "1"}}
-        changes |= _eager(case) if scenario.mode else {}
+        changes |= _eager(case) if any(one.scenario.mode for one in case.by_role) else {}
     return _changed(case, name, changes | {"known_failure": []})
 
 
 def without_env(case: Case, name: str) -> Case:
-    """Gives the case for a plain all-reduce. With roles, that runs on the first server's ranks."""
-    return _changed(case.by_role[0], name, {"env": {}})
+    """Gives the case for a plain all-reduce."""
+    return _changed(case, name, {"env": {}})
 
 
-def without_roles(scenario: Scenario) -> Scenario:
-    """Gives one plain server: a decoder without its connector."""
-    decoder = scenario.of_role(DECODE)
-    args = {name: value for name, value in decoder.args.items() if not is_transfer_flag(name)}
-    return decoder.model_copy(update={"args": args})
+def without_roles(scenario: Scenario, role: str = DECODE) -> Scenario:
+    """Gives one plain server: that of a role, without its connector."""
+    server = scenario.of_role(role)
+    args = {name: value for name, value in server.args.items() if not is_transfer_flag(name)}
+    return server.model_copy(update={"args": args})
 
 
 def _eager(case: Case) -> dict[str, Any]:

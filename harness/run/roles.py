@@ -84,6 +84,18 @@ def _named(node: NodePlan, server: str, number: int) -> NodePlan:
     return replace(node, needs=replace(node.needs, name=f"{server} node {number}"))
 
 
+def share_of(scenario: Scenario, allocation: Allocation, role: str, number: int) -> Allocation:
+    """Gives one replica's devices, hosts and ports, for a launch that has them to itself."""
+    place = [one[:2] for one in scenario.replicas].index((role, number))
+    return replace(_shares(scenario, allocation)[place], other_ranks=0)
+
+
+def allocation_for(part: Scenario, case: Scenario, allocation: Allocation) -> Allocation:
+    """Where each replica has its own hosts, a plain server as the reference gets a decoder's."""
+    is_apart = case.roles and not part.roles and len(allocation.hosts) > 1
+    return share_of(case, allocation, DECODE, 0) if is_apart else allocation
+
+
 def _shares(scenario: Scenario, allocation: Allocation) -> list[Allocation]:
     """Divides the case's devices, hosts and ports among its replicas."""
     shares, ranks_before, hosts_before = [], 0, 0
@@ -185,7 +197,9 @@ def _router(
         folder = str(case.file.parent.resolve())
         values = {"host": LOOPBACK, "port": str(port), "model": of_a_decoder.model_names[0]}
         command = _own_router(scenario.router, values, urls, target, Path(folder))
-        needs = replace(needs, read_only=tuple(sorted({*needs.read_only, folder})))
+        scripts = (Path(folder, word).resolve() for word in command if word.endswith(".py"))
+        folders = {folder, *(str(script.parent) for script in scripts if script.is_file())}
+        needs = replace(needs, read_only=tuple(sorted({*needs.read_only, *folders})))
     else:
         assert scenario.router == VLLM_ROUTER
         command = _vllm_router(port, urls, target)

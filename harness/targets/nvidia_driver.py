@@ -105,6 +105,8 @@ def _refusal_in_container(target: Target, runtime: Runtime, gpu: str, built: str
 
 def may_replace_libcuda(scenario: Scenario | None) -> bool:
     """Tells whether the settings may load another libcuda, so that only a run can check it."""
+    if scenario and scenario.roles:
+        return all(may_replace_libcuda(replica.scenario) for replica in scenario.replicas)
     own = scenario.env if scenario else {}
     if "LD_LIBRARY_PATH" in own or (scenario and scenario.container.entrypoint):
         return True

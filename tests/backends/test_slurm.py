@@ -10,8 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from fixtures.roles import with_roles
 from fixtures.slurm import private_slurm
+from harness.analysis.reports.terminal import describe
 from harness.backends.slurm import backend
+from harness.cli.main import main
 from harness.doctor.machine import examine
 from harness.scenario.project import find_project
 from tests.support import ALL_PASSED, cause, events, judge_again, wait_until
@@ -224,3 +227,36 @@ def test_doctor_tries_the_sites_options(bench, slurm):
     assert (status, "2 nodes, 4 GPUs" in detail) == ("ok", True)
     status, detail = doctors_line(bench, bench.settings(slurm_options=["--no-such"]), "cuda")
     assert (status, "--no-such" in detail) == ("error", True)
+
+
+class TestRoles:
+    def placed(self, manifest):
+        return [(node["host"], node["env"]["CUDA_VISIBLE_DEVICES"]) for node in manifest["nodes"]]
+
+    def test_those_that_fit_share_a_node_with_their_router(self, bench, slurm):
+        attempt = bench.run(options=CUDA, **with_roles(router="vllm-router"))
+        assert attempt.verdict.outcome == "passed", describe(attempt)
+        assert self.placed(attempt.manifest) == [("n1", "0"), ("n1", "1"), ("n1", "")]
+
+    def test_others_get_a_node_each_and_the_reference_a_decoders(self, bench, slurm, capsys):
+        (model := bench.folder / "model").mkdir()
+        (model / "config.json").write_text('{"vocab_size": 2048}')
+        outputs = {"reference": "one_server", "under_load": "off"}
+        keys = with_roles(decode={"parallel": {"tp": 2}}, model=str(model), outputs=outputs)
+        attempt = bench.run(options=CUDA, **keys)
+        assert attempt.verdict.outcome == "passed", describe(attempt)
+        reference = json.loads((attempt.folder / "reference/manifest.json").read_text())
+        assert self.placed(attempt.manifest) == [("n1", "0"), ("n2", "0,1")]
+        assert self.placed(reference) == [("n2", "0,1")]
+
+        dry = bench.command("run", "case", "--dry-run", "--runtime", "slurm", "--device", "cuda")
+        assert main([*dry[1:], "--json"]) == 0
+        launch = json.loads(capsys.readouterr().out)["cases"][0]["launches"][0]
+        assert self.placed(launch) == [("<node 0>", "0"), ("<node 1>", "0,1")]
+
+    def test_external_load_balancing_reaches_both_nodes(self, bench, slurm):
+        parallel = {"dp": 4, "load_balancing": "external"}
+        attempt = bench.run(options=CUDA, parallel=parallel, nodes=2)
+        assert attempt.verdict.outcome == "passed", describe(attempt)
+        assert self.placed(attempt.manifest) == [(n, gpu) for n in ("n1", "n2") for gpu in "01"]
+        assert events(attempt.folder, "pattern-done")[0]["by_engine"] == [4] * 4

@@ -33,6 +33,8 @@ def crash_problems(run: RecordedRun) -> list[Problem]:
     if not run.has_roles:
         return _crashes_of_a_server(run)
     problems = [problem for server in run.servers for problem in _crashes_of_a_server(server)]
+    if run.manifest.get("share_gpu"):  # an Xid may then be any server's
+        problems += unreported_access(run, problems)
     deaths = [p for p in problems if p.is_fatal and p.time < run.signalled and p.process]
     for problem in problems:
         own = run.around(problem.process)
@@ -65,7 +67,8 @@ def _crashes_of_a_server(run: RecordedRun) -> list[Problem]:
         if death := _death(exit, run, problems):
             (known if known_finding(death, run) else problems).append(death)
     problems = [*_freezes(run), *(p for p in problems if not _is_provoked(p, run))]
-    problems += unreported_access(run, problems)
+    if not (run.server and run.manifest.get("share_gpu")):
+        problems += unreported_access(run, problems)
     problems.sort(key=lambda problem: problem.time)
     mark_consequences(problems, lambda p: p.time >= run.signalled and run.was_broken_before_stop)
     return problems + known

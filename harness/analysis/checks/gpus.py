@@ -118,10 +118,29 @@ def shared_gpu_problems(run: RecordedRun) -> Iterator[Problem]:
             messages.append(f"ranks {listed} sat on one device, GPU {gpu['index']}")
     # A script's other engines may still have been starting.
     if not messages and len(gpu_by_rank) < world_size and run.entrypoint != "script":
-        messages += _unused(run)
+        messages += _unused(run, world_size)
     for message in messages:
         needed = f"the scenario needs {counted(world_size, 'GPU')}, but {message}"
         yield Problem(Kind.WRONG_TOPOLOGY, run.ready, needed)
+
+
+def strayed_rank_problems(run: RecordedRun) -> Iterator[Problem]:
+    """With roles, finds a rank on a GPU of another server's."""
+    if not run.has_roles or run.manifest.get("share_gpu") or run.ready == math.inf:
+        return
+    indices, has_strayed = {gpu["uuid"]: gpu["index"] for gpu in run.manifest["gpus"]}, False
+    for one in run.servers:
+        own = {gpu["uuid"] for gpu in one.manifest["gpus"]}
+        for rank, uuid in _gpu_by_rank(one).items():
+            if uuid not in own:
+                has_strayed, where = True, f"rank {rank} sat on GPU {indices[uuid]}"
+                message = f"each server needs GPUs of its own, but {where}, which is another's"
+                yield Problem(Kind.WRONG_TOPOLOGY, run.ready, message, server=one.server)
+    # Without pids, only the counts show it. Each server has looked among its own GPUs.
+    if not (has_strayed or any(any(shared_gpu_problems(one)) for one in run.servers)):
+        for message in _unused(run, len(indices)):
+            needed = f"each server needs GPUs of its own, but {message}"
+            yield Problem(Kind.WRONG_TOPOLOGY, run.ready, needed)
 
 
 def add_gpus(verdict: Verdict, run: RecordedRun) -> None:
@@ -161,7 +180,7 @@ def _gpu_by_rank(run: RecordedRun) -> dict[int, str]:
     return gpu_by_rank
 
 
-def _unused(run: RecordedRun) -> list[str]:
+def _unused(run: RecordedRun, needed: int) -> list[str]:
     """Finds an empty GPU beside one with several processes, which shows even without pids."""
     gpus, users = run.manifest["gpus"], [found["gpu"] for found in _processes(run.recording)]
     before, peak = (_memory(run.recording, when) for when in ("before", "peak"))
@@ -172,7 +191,7 @@ def _unused(run: RecordedRun) -> list[str]:
         if (uuid := gpu["uuid"]) not in users
         and peak.get(uuid, math.inf) - before.get(uuid, 0) < _LESS_THAN_A_CONTEXT
     ]
-    if not shared or len(gpus) - len(empty) >= run.topology.world_size:
+    if not shared or len(gpus) - len(empty) >= needed:
         return []
     return [f"no process sat on GPU {empty[0]}, and several on GPU {shared[0]}"]
 

@@ -10,6 +10,7 @@ from typing import Literal
 
 from harness.analysis.checks.gpus import hardware_events
 from harness.analysis.checks.stacks import FOR_PEERS
+from harness.analysis.logs.servers import servers_in
 from harness.core.compat import waits
 from harness.core.compat.builds import cuda_of_number, mismatch, runs
 from harness.core.kinds import Kind
@@ -18,10 +19,12 @@ from harness.core.recording.format import (
     PREFLIGHT,
     CollectiveFields,
     EventKind,
+    Manifest,
     NodeFactsFields,
 )
 from harness.core.recording.reader import Recording
 from harness.core.text import counted
+from harness.core.topology import Server
 from harness.core.verdict import Check, Failure, Outcome, Preflight, Status, Verdict
 
 _STEPS = {
@@ -182,6 +185,20 @@ def failed_in_set_up(verdict: Verdict) -> bool:
     return root.kind in _OF_THE_SET_UP or is_connecting
 
 
+def server_in_set_up(manifest: Manifest, verdict: Verdict) -> Server | None:
+    """With roles, gives the server whose start failed, or in doubt the one with most ranks."""
+    root, servers = verdict.root_cause, [one for one in servers_in(manifest) if not one.is_router]
+    named = [
+        one for one in servers if root and (one.role, one.replica) == (root.role, root.replica)
+    ]
+    return max(named or servers, key=lambda one: one.topology.world_size, default=None)
+
+
+def env_in_set_up(manifest: Manifest, verdict: Verdict) -> dict[str, str]:
+    server = server_in_set_up(manifest, verdict)
+    return manifest["nodes"][server.nodes.start if server else 0]["env"]
+
+
 def assess(own: Collective, good: Collective | None, env: Mapping[str, str] | None) -> Preflight:
     """Says whether the machine is at fault, in which case the result has a `fix`.
 
@@ -217,7 +234,7 @@ def with_preflight(verdict: Verdict, recording: Recording) -> Verdict:
     """Turns a failed startup into an error of the machine, if the preflight shows it is one."""
     if not failed_in_set_up(verdict):
         return verdict
-    found = verdict.preflight = assess_folder(recording, recording.manifest["nodes"][0]["env"])
+    found = verdict.preflight = assess_folder(recording, env_in_set_up(recording.manifest, verdict))
     if not (found and found.fix and verdict.root_cause):
         if found and not found.passed and not recording.part(KNOWN_GOOD):
             verdict.next_steps.insert(0, "--known-good TARGET tells the machine from the target.")

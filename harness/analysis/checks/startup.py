@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.analysis.checks.crashes import has_crashed
-from harness.analysis.checks.gpus import shared_gpu_problems
+from harness.analysis.checks.gpus import shared_gpu_problems, strayed_rank_problems
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
 from harness.core.compat import options
@@ -40,6 +40,7 @@ def topology_problems(run: RecordedRun) -> Iterator[Problem]:
     vLLM shows each of them, contradicts it, or does not say. Only the first passes.
     """
     yield from _engines(run)
+    yield from strayed_rank_problems(run)
     for own in run.servers:
         for problem in () if own.server and own.server.is_router else _of_a_server(own):
             problem.server = own.server

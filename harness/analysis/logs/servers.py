@@ -116,3 +116,12 @@ def servers_in(manifest: Manifest) -> list[Server]:
         )
         for one in manifest.get("servers", ())
     ]
+
+
+def node_names(manifest: Manifest) -> list[str]:
+    """Names each node of a launch, such as `node 1`, `decode0` or `prefill0, node 1`."""
+    return [
+        f"{server.name}, node {number}" if len(server.nodes) > 1 else server.name
+        for server in servers_in(manifest)
+        for number in range(len(server.nodes))
+    ] or [f"node {number}" for number in range(len(manifest["nodes"]))]

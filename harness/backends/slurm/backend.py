@@ -126,7 +126,10 @@ class SlurmBackend(Backend):
             Host(f"<node {n}>", f"<address of node {n}>", "<interface>", cores, "", "", str(n))
             for n in range(shape.nodes)
         )
-        gpus = [replace(gpu, index=gpu.index % shape.gpus_per_node) for gpu in allocation.gpus]
+        gpus = [
+            replace(allocation.gpus[0], index=n % shape.gpus_per_node, uuid=f"gpu-{n}")
+            for n in range(shape.nodes * shape.gpus_per_node)
+        ]
         words = cluster.sbatch_words(case.id, shape, self.settings.slurm_options)
         return replace(allocation, gpus=gpus, cores=cores, hosts=hosts), shlex.join(
             ["sbatch", *words]

@@ -224,6 +224,12 @@ def set_aside_failed_gpus(folder: Path, quarantine: Quarantine) -> None:
         for event, reason in hardware_events(launch):
             uuids = [gpu["uuid"] for gpu in launch.manifest["gpus"]]
             hosts = [node.get("host") for node in launch.manifest["nodes"]]
-            for place, uuid in enumerate(uuids):
-                if event.fields["gpu"] in (uuid, None):
-                    quarantine.add(uuid, FailedGpu(reason, hosts[place * len(hosts) // len(uuids)]))
+            groups = [
+                (one["gpus"], [hosts[node] for node in one["nodes"]])
+                for one in launch.manifest.get("servers", ())
+            ]
+            for own, places in groups or [(uuids, hosts)]:
+                for place, uuid in enumerate(own):
+                    if event.fields["gpu"] in (uuid, None):
+                        host = places[place * len(places) // len(own)]
+                        quarantine.add(uuid, FailedGpu(reason, host))
