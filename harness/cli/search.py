@@ -271,6 +271,7 @@ def _as_json(explored: ExploreResult, seed: int) -> dict[str, Any]:
             {
                 "topology": asdict(one.set_up.topology),
                 "mode": one.set_up.mode,
+                "role": one.set_up.role,
                 "outcome": one.attempt.verdict.outcome,
                 "sequences": one.sequences,
                 "requests": one.requests,

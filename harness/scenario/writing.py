@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -104,14 +105,18 @@ def with_files(keys: Keys, change: Callable[[str], str]) -> Keys:
 
     if "accuracy" in keys and Accuracy.model_validate(keys["accuracy"]).is_own_file:
         keys = keys | {"accuracy": keys["accuracy"] | {"task": change(keys["accuracy"]["task"])}}
+    if isinstance(keys.get("router"), list):
+        keys = keys | {"router": [*map(change, keys["router"])]}
     if "script" in keys:
         return keys | {"script": [*map(change, keys["script"])]}
     return keys | {"load": [*map(load, keys["load"])]}
 
 
-def without_masks(keys: Keys) -> Keys:
+def without_masks(keys: Keys, prefix: str = "") -> Keys:
     """Turns each masked secret into `${NAME}`, unless the case can do without its value."""
     keys = dict(keys)
+    if roles := keys.get("roles"):  # each may have another value under the same name
+        keys["roles"] = {role: without_masks(own, f"{role}_") for role, own in roles.items()}
     for section in keys.keys() & _ONE_ENTRY_A_LINE:
         entries = {}
         for name, value in keys[section].items():
@@ -119,7 +124,7 @@ def without_masks(keys: Keys) -> Keys:
             if flag in _ANY_KEY_WILL_DO or not any(MASK in text for text in texts_in(value)):
                 entries[name] = value
             elif flag not in _FOUND_BY_THE_HARNESS:
-                entries[name] = "${" + flag.upper().replace("-", "_").replace(".", "_") + "}"
+                entries[name] = "${" + re.sub(r"[-.]", "_", prefix + flag).upper() + "}"
         keys[section] = entries
     return keys
 
@@ -182,6 +187,7 @@ def with_topology(keys: Keys, topology: Topology) -> Keys:
     if topology == Parallel(**keys.get("parallel", {})).topology:
         return keys
     sizes = {name: size for name, size in asdict(topology).items() if size is True or size > 1}
+    sizes |= {k: v for k, v in keys.get("parallel", {}).items() if k == "load_balancing"}
     keys = with_key(with_key(keys, ("parallel",), sizes or None), ("requires", "gpus"), None)
     if topology.world_size % keys.get("nodes", 1):
         keys = with_key(keys, ("nodes",), None)
@@ -196,10 +202,15 @@ def with_topology(keys: Keys, topology: Topology) -> Keys:
 
 def with_stand_in(keys: Keys, stand_in: Keys) -> Keys:
     """Replaces the model, and drops the flags and requirements that describe the real one."""
-    flags = {
-        k: v for k, v in keys.get("args", {}).items() if not is_model_specific(canonical_flag(k))
-    }
-    return with_key(keys | {"model": stand_in, "args": flags}, ("requires", "gpu_memory"), None)
+
+    def general(own: Keys) -> Keys:
+        flags = own.get("args", {}).items()
+        return {k: v for k, v in flags if not is_model_specific(canonical_flag(k))}
+
+    keys = keys | {"model": stand_in, "args": general(keys)}
+    if roles := keys.get("roles"):
+        keys["roles"] = {r: with_key(o, ("args",), general(o) or None) for r, o in roles.items()}
+    return with_key(keys, ("requires", "gpu_memory"), None)
 
 
 def with_key(keys: Keys, path: KeyPath, value: Any) -> Keys:

@@ -27,6 +27,7 @@ from harness.scenario.identity import keys_for_journal
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
 from harness.search.runner import TrialRunner
+from harness.search.server_commands import commands_of_servers
 from harness.search.trial import (
     BEFORE_THE_BUG,
     IF_STRICT,
@@ -79,6 +80,7 @@ class CaseSubject:
     def identity(self) -> object:
         scenario, folder = self.case.scenario, self.case.file.parent
         words = [*(scenario.script or ()), *(w for x in scenario.load for w in x.command or ())]
+        words += scenario.router if isinstance(scenario.router, list) else []
         files = [*scripts_among(words, folder), *(folder / x.file for x in scenario.load if x.file)]
         files += scenario.accuracy.files(folder) if scenario.accuracy else []
         keys = keys_for_journal(scenario)
@@ -261,6 +263,8 @@ def bug_in(attempt: Attempt, text: str, signature: str) -> Bug:
 def _server_command(attempt: Attempt) -> str | None:
     """Returns the server's command for an issue, without the flags that differ in each run."""
     manifest = attempt.manifest
+    if manifest.get("servers") or "load_balancing" in manifest["scenario"].get("parallel", ()):
+        return commands_of_servers(manifest)
     if manifest["scenario"]["entrypoint"] != "serve" or len(manifest["nodes"]) > 1:
         return None
     command, model = manifest["nodes"][0]["command"], manifest["model"]

@@ -31,6 +31,11 @@ _RUNS_OF_BLANKS = re.compile(r"#(?:[\s,:.#_-]*#)+")
 _MODULE = re.compile(r"^(?:\w+\.)+(?=\w+(?::|$))")
 # Sentences that versions add to the same error.
 _ADVICE = re.compile(r"\.? +(?:Did you mean|Please |Try |See |For more |Set TORCH|Consider ).*")
+# A bug stays the same in another replica, without the router and in one plain server.
+_OF_A_ROLE = re.compile(
+    r"\b(?:prefill|decode)\d+(?:-restarted)?-|(?:in the \w+ step|through the router): "
+)
+_STAY = re.compile("(?:requests|KV blocks) stay ")
 _COMMON_FUNCTIONS = ("forward", "__init__", "__post_init__", "apply", "build", "load_weights")
 _WRAPPER = re.compile(r"Error in model execution(?: \(input dumped to \S+\))?: ")
 
@@ -68,7 +73,8 @@ def _essence(problem: Problem) -> str:
     # CUDA reports an illegal access late, so its wording and its stack are those of a later call.
     if problem.kind is Kind.ILLEGAL_MEMORY_ACCESS:
         return ""
-    if problem.server and problem.kind in (Kind.KV_TRANSFER, Kind.RESOURCE_LEAK):
+    is_held = problem.kind is Kind.RESOURCE_LEAK and _STAY.match(problem.message)
+    if problem.server and (problem.kind is Kind.KV_TRANSFER or is_held):
         return problem.message.partition("; ")[0]  # the replica and its counts vary
     if problem.kind is Kind.WRONG_OUTPUT:  # which answers go wrong varies
         return problem.message.partition("; ")[0]
@@ -79,7 +85,7 @@ def _essence(problem: Problem) -> str:
     place = problem.function if problem.kind is Kind.NATIVE_CRASH else None
     if finding and rule and rule.identity != "message":
         return f"{rule.name}|{_plain(finding.matched) if rule.identity == 'match' else ''}|{place}"
-    message = problem.message
+    message = _OF_A_ROLE.sub("", problem.message)
     if relay := markers.RELAY.match(message):
         message = relay["error"]
     if finding and finding.form is FindingForm.LINE:

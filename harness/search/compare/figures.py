@@ -8,6 +8,7 @@ from statistics import fmean
 from harness.analysis.reports.metric import Metric
 from harness.core.compat.choices import BACK_ENDS, plain
 from harness.core.text import counted
+from harness.core.topology import PREFILL
 from harness.search.compare.launch import ComparedLaunch, OutputCheck, name_of
 from harness.search.compare.options import ComparisonOptions
 from harness.search.compare.row import Judgement, Row, student_bound, surely_more
@@ -47,17 +48,18 @@ def capacity_row(
 def choice_rows(old: Sequence[ComparedLaunch], new: Sequence[ComparedLaunch]) -> Iterator[Row]:
     """Yields a row for each back end, and for each other setting of vLLM that differs."""
     names = dict.fromkeys(name for x in (*old, *new) for name in x.choices.settings)
-    for name in sorted(names, key=lambda name: name not in BACK_ENDS):
+    back_ends = {*BACK_ENDS, *(f"{PREFILL}.{name}" for name in BACK_ENDS)}
+    for name in sorted(names, key=lambda name: name not in back_ends):
         before, after = (_values(side, name) for side in (old, new))
         cells = (name, name, " or ".join(before.values()), " or ".join(after.values()))
         if before and after and not before.keys() & after.keys():
             if len(before) == len(after) == 1:  # else it is a name that each launch makes up
                 yield Row(*cells, Judgement.CHANGED, when=f"{name}={cells[3]}")
-            elif name in BACK_ENDS:
+            elif name in back_ends:
                 yield Row(*cells, Judgement.CHANGED)
-        elif name in BACK_ENDS and not (before and after):
+        elif name in back_ends and not (before and after):
             yield Row(*cells, Judgement.NOT_COMPARED)
-        elif name in BACK_ENDS:
+        elif name in back_ends:
             is_same = before.keys() == after.keys()
             yield Row(*cells, Judgement.SAME if is_same else Judgement.UNCERTAIN)
 

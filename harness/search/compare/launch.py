@@ -12,6 +12,7 @@ from harness.analysis.checks.accuracy import Scored, scores_in
 from harness.analysis.checks.known import DURING_SHUTDOWN, applicable_known_failures
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.analysis.logs.rules import built_in_rules
+from harness.analysis.logs.servers import servers_in
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.metric import OF_A_LOAD, Metric
 from harness.core.compat.choices import Choices, choices_in
@@ -19,6 +20,7 @@ from harness.core.errors import CannotRunHere
 from harness.core.logprobs import has_nan, steps_of
 from harness.core.recording.format import EventKind
 from harness.core.recording.reader import Recording
+from harness.core.topology import DECODE, PREFILL
 from harness.core.verdict import (
     STAGES,
     Check,
@@ -98,7 +100,7 @@ def _warm_up(load: Load) -> Load:
 def _without_outputs(case: Case, device: str, tiny: bool) -> str | None:
     """Returns why the outputs of the two sides cannot be compared, if they cannot."""
     with suppress(CannotRunHere):
-        is_dummy = case.scenario.flags.get("load-format") == "dummy"
+        is_dummy = any(one.scenario.flags.get("load-format") == "dummy" for one in case.by_role)
         if is_dummy or choose_model(case, device, tiny).has_dummy_weights:
             return "the model has dummy weights"
     if not case.scenario.outputs and (flag := _barring_flag(case.scenario)):
@@ -107,7 +109,8 @@ def _without_outputs(case: Case, device: str, tiny: bool) -> str | None:
 
 
 def _barring_flag(scenario: Scenario) -> str | None:
-    return next((flag for flag in scenario.flags if flag.startswith(_BAR_LOGPROBS)), None)
+    flags = (flag for replica in scenario.replicas for flag in replica.scenario.flags)
+    return next((flag for flag in flags if flag.startswith(_BAR_LOGPROBS)), None)
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ def read_launch(
     if not (attempt.verdict.has_run and attempt.folder):
         return launch
     recording = Recording(attempt.folder)
-    launch.choices = choices_in(raw.decode(errors="replace") for raw in recording.raw_lines())
+    launch.choices = _choices(recording)
     launch.figures = _figures(recording, attempt.verdict, plan)
     if attempt.verdict.scores:
         found = scores_in(RecordedRun(recording, built_in_rules()))
@@ -182,6 +185,19 @@ def read_launch(
     if launch.has_outputs and reference:
         launch.outputs = _check_outputs(recording, Recording(reference))
     return launch
+
+
+def _choices(recording: Recording) -> Choices:
+    """With roles, they are the decoders', and the prefillers' settings have a prefix."""
+    if not (servers := servers_in(recording.manifest)):
+        return choices_in(raw.decode(errors="replace") for raw in recording.raw_lines())
+    roles = {node: server.role for server in servers for node in server.nodes}
+    decode, prefill = (
+        choices_in(line.text for line in recording.lines() if roles[line.node] == role)
+        for role in (DECODE, PREFILL)
+    )
+    decode.settings |= {f"{PREFILL}.{name}": value for name, value in prefill.settings.items()}
+    return decode
 
 
 def _has_answered(recording: Recording) -> bool:
@@ -241,5 +257,6 @@ def name_of(metric: Metric) -> str:
 def translations(prepared: PreparedCase) -> list[str]:
     """Returns notes on the flags and variables that this vLLM does not take as written."""
     scenario, has_stand_in = prepared.case.scenario, bool(prepared.model.stands_in_for)
-    notes = options_for(prepared.target, scenario, has_stand_in).notes
+    each = (options_for(prepared.target, x.scenario, has_stand_in) for x in prepared.case.by_role)
+    notes = dict.fromkeys(note for options in each for note in options.notes)
     return [masker_for(scenario).text(note) for note in notes if "this vLLM" in note]

@@ -38,9 +38,10 @@ class SetUp:
 
     topology: Topology
     mode: str
+    role: str | None = None  # whose servers have them
 
     def __str__(self) -> str:
-        return f"{self.topology}, {self.mode}"
+        return f"{self.topology}, {self.mode}" + (f" in {self.role}" if self.role else "")
 
 
 def set_ups(own: SetUp, has_graphs: bool, has_experts: bool, seed: str) -> list[SetUp]:

@@ -21,7 +21,6 @@ from harness.core.text import counted, duration, progress, shorten
 from harness.core.verdict import Check, Failure, Outcome, Status
 from harness.run.environment import masker_for
 from harness.run.placement import PreparedCase, choose_device
-from harness.run.requirements import mode_on
 from harness.run.results import ResultsFolder, folder_name
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
@@ -33,11 +32,11 @@ from harness.scenario.writing import (
     keys_of,
     valid_scenario,
     with_absolute_paths,
-    with_topology,
     without_masks,
 )
 from harness.search.belief import TRIES
-from harness.search.explore.draws import RequestSequence, SetUp, sequences, set_ups
+from harness.search.explore.draws import RequestSequence, SetUp, sequences
+from harness.search.explore.roles import as_requests_meet_it, set_ups_of, with_set_up
 from harness.search.runner import Budget, TrialRunner, must_run_here
 from harness.targets.models import attention_heads
 
@@ -184,8 +183,7 @@ class Exploration:
     def _set_ups(self, prepared: PreparedCase) -> list[SetUp]:
         """Returns the set-ups that can run here, within the limit on ranks."""
         scenario, model = self._case.scenario, prepared.model
-        own = SetUp(scenario.parallel.topology, mode_on(self._device, scenario))
-        most = self._options.max_ranks or max(2, own.topology.world_size)
+        most = self._options.max_ranks or max(2, scenario.ranks)
         # A tiny model is made to fit its ranks.
         heads = None if model.name in TINY_MODELS else attention_heads(Path(model.folder))
 
@@ -193,7 +191,8 @@ class Exploration:
             topology = set_up.topology
             if topology.world_size > most or (heads or topology.tp) % topology.tp:
                 return False
-            if not (one := valid_scenario(self._keys(set_up), self._case.file.parent)):
+            one = valid_scenario(self._keys(set_up), self._case.file.parent)
+            if not one or one.ranks > most:
                 return False
             try:
                 self._runner.prepare(replace(self._case, scenario=one))
@@ -201,17 +200,16 @@ class Exploration:
                 return False
             return True
 
-        drawn = set_ups(own, self._device == "cuda", model.has_experts, str(self._options.seed))
+        drawn = set_ups_of(scenario, self._device, model.has_experts, str(self._options.seed))
         if not (fitting := [*filter(fits, drawn)]):
             raise UsageError(f"no set-up around {self._case.id} has only {counted(most, 'rank')}")
         return fitting
 
     def _keys(self, set_up: SetUp) -> Keys:
-        keys = with_topology(keys_of(self._case.scenario), set_up.topology)
+        keys = with_set_up(keys_of(self._case.scenario), set_up)
         # The limits are for the scenario's own load, which is not sent.
         left_out = ("description", "tags", "affected", "limits")
-        kept = {k: v for k, v in keys.items() if k not in left_out}
-        return kept | {"mode": set_up.mode}
+        return {k: v for k, v in keys.items() if k not in left_out}
 
     def _case_with(self, keys: Keys, sent: list[RequestSequence]) -> Case:
         scenario = Scenario.model_validate(keys | {"load": [load for one in sent for load in one]})
@@ -228,7 +226,8 @@ class Exploration:
 
     def _launch(self, set_up: SetUp, can_pin: bool, seed: str) -> ExploredServer:
         keys, options = self._keys(set_up), self._options
-        drawn = sequences(Scenario.model_validate(keys), can_pin, options.sequences, seed)
+        scenario = as_requests_meet_it(Scenario.model_validate(keys))
+        drawn = sequences(scenario, can_pin and not scenario.router, options.sequences, seed)
         left = self._budget.seconds_left - self._overhead
         # At least as long as a start takes, or most of the budget would go to starting.
         seconds = max(1.0, min(left, max(options.seconds / _SERVERS_IN_A_BUDGET, self._overhead)))

@@ -7,7 +7,8 @@ from harness.scenario.mix import controls_of
 from harness.scenario.schema import Scenario
 from harness.scenario.values import written_secrets
 from harness.scenario.writing import valid_scenario
-from harness.search.shrink.steps import Dimension, ShrinkStep, dimensions
+from harness.search.shrink.roles import all_dimensions
+from harness.search.shrink.steps import Dimension, ShrinkStep
 from harness.search.subjects import can_take_further_loads
 from harness.targets.models import context_for
 
@@ -37,7 +38,7 @@ class StepCases:
 
     def dimensions(self, step: ShrinkStep) -> list[Dimension]:
         if (name := step.name) not in self._dimensions:
-            self._dimensions[name] = dimensions(step.keys, self._has_experts)
+            self._dimensions[name] = all_dimensions(step.keys, self._has_experts)
         return self._dimensions[name]
 
     def can_follow(self, first: ShrinkStep, step: ShrinkStep) -> bool:

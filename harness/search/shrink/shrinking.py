@@ -238,8 +238,9 @@ class Shrinking:
         """Returns the scenario's keys with the model and the mode that this machine would use."""
         scenario, device = self._case.scenario, choose_device(self._settings)
         chosen = choose_model(self._case, device, self._settings.tiny)
-        require_setting(scenario, chosen, device, self._settings.share_gpu)
-        mode_on(device, scenario)  # raises where the mode cannot be had
+        for role in self._case.by_role:
+            require_setting(role.scenario, chosen, device, self._settings.share_gpu)
+            mode_on(device, role.scenario)  # raises where the mode cannot be had
         keys = as_it_runs(scenario, chosen != scenario.model, device)
         return with_key(keys, ("stand_in",), None)
 
