@@ -19,7 +19,7 @@ from harness.run.routing import Endpoint, RoutingClient, of_role, routes_to
 from harness.scenario.requests import Request
 from harness.scenario.schema import Scenario
 
-_PROMPT_TOKENS = 600  # two whole chunks for a connector that moves 256 tokens at a time
+PROMPT_TOKENS = 600  # two whole chunks for a connector that moves 256 tokens at a time
 _MOST_PAIRS = 64
 _POLL = 0.05
 _COUNTER_PATIENCE = 5.0
@@ -77,8 +77,8 @@ class Transfers:
 
     async def fresh_requests(self, count: int) -> list[Request]:
         """Makes requests whose prompts no cache has seen."""
-        context = await self._client.longest_context() or _PROMPT_TOKENS
-        length = max(1, min(_PROMPT_TOKENS, context - 4))
+        context = await self._client.longest_context() or PROMPT_TOKENS
+        length = max(1, min(PROMPT_TOKENS, context - 4))
         return [patterns.fresh(self._chance, length) for _ in range(count)]
 
     @asynccontextmanager

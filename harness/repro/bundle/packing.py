@@ -14,6 +14,7 @@ from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any
 
+from harness.analysis.reports.attempt import layout_of
 from harness.analysis.reports.failures import evidence, row, summary
 from harness.analysis.reports.markdown import block, code, folded
 from harness.analysis.reports.terminal import facts
@@ -34,9 +35,9 @@ from harness.core.recording.reader import Recording
 from harness.core.recording.redaction import PLACEHOLDER, Redactor
 from harness.core.recording.secrets import is_secrets_name
 from harness.core.text import ANSI_ESCAPE, shorten
-from harness.core.topology import Topology
 from harness.core.verdict import Verdict
 from harness.nightly.observation import read_verdict
+from harness.repro.bundle.servers import StandaloneServers, has_several_api_servers
 from harness.repro.bundle.standalone import SCRIPT, Standalone, error_patterns, script_for
 from harness.repro.replay import source
 from harness.repro.replay.differences import facts_of, is_minor
@@ -102,11 +103,15 @@ def bundle_of(replay: Replay, to_redact: list[str], zip_name: str) -> Bundle:
         return names.setdefault(word, f"./{source.OWN_FILES}/{len(names) + 1}/{name}")
 
     keys = with_files(keys_of(case.scenario), placed)
-    for word in {*(case.scenario.script or ())[:1], *(x.file for x in case.scenario.load)} - {""}:
+    needed = {*(case.scenario.script or ())[:1], *(x.file for x in case.scenario.load)}
+    if isinstance(router := case.scenario.router, list):
+        needed |= {word for word in router[:2] if word.endswith(".py")}
+    for word in needed - {""}:
         if word not in names:
             raise UsageError(f"the scenario's {case.file.parent / word} is not here any more")
     deciding = dict(cause.excerpt).get(cause.line or 0, "").strip()[:100]
-    standalone = Standalone(replay, Recording(replay.folder), names)
+    kind = StandaloneServers if has_several_api_servers(case.scenario) else Standalone
+    standalone = kind(replay, Recording(replay.folder), names)
     own = {name[2:]: (case.file.parent / word).read_bytes() for word, name in names.items()}
     own |= _beside_the_task(case, names)
     texts = logs_of(replay.folder, deciding) | _texts_among(own)
@@ -155,7 +160,7 @@ class IssueText:
         cause, manifest = self.verdict.root_cause, self.manifest
         what = " ".join(cause.message.split()) if cause else ""
         what = shorten(what, 120) + (f" in {cause.function}" if cause and cause.function else "")
-        where = f"{Topology(**manifest['topology'])}, {manifest['mode']}, {manifest['device']}"
+        where = f"{layout_of(manifest)}, {manifest['mode']}, {manifest['device']}"
         return shorten(f"[Bug]: {what} ({where}, v{manifest['target']['version']})", _TITLE_LIMIT)
 
     def environment(self, is_whole: bool) -> list[str]:
@@ -179,14 +184,15 @@ class IssueText:
         yield folded("As recorded with the failure", fitted(self.environment(is_whole=False)))
         yield "### 🐛 Describe the bug"
         yield code(summary(cause))
-        setting = f"{Topology(**self.manifest['topology'])}, {self.manifest['mode']}"
+        setting = f"{layout_of(self.manifest)}, {self.manifest['mode']}"
         rows = [("vLLM", f"{target['version']} ({target['spec']})"), ("Set-up", setting)]
         rows += [("Stand-in", note) for note in self.verdict.stand_ins[:10]]
         yield "\n".join(f"- **{label}**: {code(shorten(text, 300))}" for label, text in rows)
         yield fitted([*evidence(self.verdict), *starmap(row, facts(self.verdict))])
         yield "#### To reproduce"
         name = shlex.quote(self.zip_name)
-        yield "The attached zip has a script that needs only vLLM, and each rank's log."
+        needs = ", ".join(["vLLM", *self.script_case.get("needs", ())])
+        yield f"The attached zip has a script that needs only {needs}, and each rank's log."
         yield block([f"unzip {name} -d bug && python bug/{SCRIPT}"], "sh")
         if self.script_gaps:
             gaps = "; ".join(self.script_gaps)
@@ -200,6 +206,7 @@ class IssueText:
         model = self.script_case["model"]
         values = {"{vllm}": "vllm", "{python}": "python", "{port}": "8000", "{model}": model}
         for node in self.script_case["nodes"]:
+            yield from [f"# {node['name']}"] if node.get("name") else ()
             yield from (f"{name}={shlex.quote(value)} \\" for name, value in node["env"].items())
             yield shlex.join(values.get(word, word) for word in node["command"])
 
@@ -282,7 +289,8 @@ def _beside_the_task(case: Case, names: dict[str, str]) -> dict[str, bytes]:
 
 def _files_of_secrets(scenario: Scenario) -> set[str]:
     """Finds files such as that of --token-file, whose bare secret no redactor would spot."""
-    commands = (scenario.script or [], *(load.command for load in scenario.load))
+    router = scenario.router if isinstance(scenario.router, list) else []
+    commands = (scenario.script or [], router, *(load.command for load in scenario.load))
     return {
         word
         for command in commands

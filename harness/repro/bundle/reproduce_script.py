@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Reproduces a failure of vLLM. Run it with the Python that has vLLM; it needs nothing else.
+"""Reproduces a failure of vLLM. Run it with the Python that has vLLM, and any `needs` below.
 
 Exit code 1: the reported error showed. 0: nothing went wrong. 125: something else did.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import re
@@ -30,6 +31,8 @@ NOT_UP = "the server did not come up"
 has_shown = threading.Event()
 troubles: list[str] = []
 answers: list[Any] = []  # to probes
+ROUTES: dict[str, Any] = CASE.get("routes", {})  # the ports, where there are several API servers
+turns = itertools.count()
 
 
 def launch(node: dict[str, Any], values: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -43,14 +46,14 @@ def launch(node: dict[str, Any], values: dict[str, str]) -> subprocess.Popen[byt
     print("+", *command, flush=True)
     pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = subprocess.Popen(command, env=env, cwd=HERE, start_new_session=True, **pipes)
-    threading.Thread(target=relay, args=(process,), daemon=True).start()
+    threading.Thread(target=relay, args=(process, node.get("name")), daemon=True).start()
     return process
 
 
-def relay(process: subprocess.Popen[bytes]) -> None:
+def relay(process: subprocess.Popen[bytes], name: str | None) -> None:
     unseen = CASE["error"]
     for line in process.stdout or ():
-        os.write(1, line)
+        os.write(1, f"{name} | ".encode() + line if name else line)
         unseen = [words for words in unseen if not re.search(words, line.decode(errors="replace"))]
         if CASE["error"] and not unseen:
             has_shown.set()
@@ -68,14 +71,56 @@ def headers(engine: int | None = None) -> dict[str, str]:
 
 def wait_until_up(port: int, processes: list[subprocess.Popen[bytes]]) -> None:
     deadline = time.monotonic() + CASE["timeouts"]["startup"]
-    while not has_shown.wait(0.2):
+    while not (troubles or has_shown.wait(0.2)):
         if time.monotonic() > deadline or any(p.poll() is not None for p in processes):
             troubles.append(NOT_UP)
             return
         with contextlib.suppress(OSError), contextlib.closing(connect(port)) as connection:
+            if port == ROUTES.get("router"):  # it need not list any model
+                connection.connect()
+                return
             connection.request("GET", "/v1/models", headers=headers())
             if connection.getresponse().status == 200:
                 return
+
+
+def route(port: int, engine: int | None) -> tuple[int | None, int, int | None]:
+    """Chooses a prefiller's port, the port that generates, and the DP rank to name there."""
+    if not ROUTES or ROUTES["router"]:
+        return None, ROUTES.get("router", port), engine
+    turn, prefillers, decoders = next(turns), ROUTES["prefill"], ROUTES["decode"]
+    port, engine = (
+        (decoders[turn % len(decoders)], None) if engine is None else ROUTES["engines"][engine]
+    )
+    return prefillers[turn % len(prefillers)] if prefillers else None, port, engine
+
+
+def prefilled(port: int, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    """Has a prefiller compute the prompt, and gives the decoder's request for its blocks."""
+    first = {k: v for k, v in body.items() if k not in ("stream_options", "min_tokens")}
+    first.update({"max_completion_tokens": 1} if "max_completion_tokens" in body else {})
+    with contextlib.closing(connect(port)) as connection:
+        payload = json.dumps({**first, **ROUTES["first_step"]}).encode()
+        connection.request("POST", path, payload, headers())
+        response = connection.getresponse()
+        answer = response.read()
+    if response.status != 200:
+        raise OSError(f"in the prefill step: HTTP {response.status}: {answer[:300]!r}")
+    params = json.loads(answer).get("kv_transfer_params")
+    return {**body, "kv_transfer_params": params} if params else body
+
+
+def check_transfers(requests: int) -> None:
+    """A decoder may compute the last token of each prompt, and has to be sent all others."""
+    computed = 0.0
+    for port in ROUTES["decode"]:
+        with contextlib.closing(connect(port)) as connection:
+            connection.request("GET", "/metrics", headers=headers())
+            metrics = connection.getresponse().read().decode()
+        computed += sum(map(float, re.findall(ROUTES["computed"], metrics)))
+    print(f"The decoders computed {computed:.0f} tokens of {requests} prompts themselves.")
+    if computed > requests:
+        has_shown.set()
 
 
 def send(
@@ -84,12 +129,16 @@ def send(
     body, chunks, events = request["body"], 0, list[bytes]()
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     path = request.get("path", path)
+    prefiller, port, engine = route(port, request.get("engine"))
     try:
+        if prefiller:
+            go.wait()
+            body = prefilled(prefiller, path, body)
         with contextlib.closing(connect(port)) as connection:
             payload = json.dumps(body).encode()
             connection.connect()
             go.wait()
-            connection.request("POST", path, payload, headers(request.get("engine")))
+            connection.request("POST", path, payload, headers(engine))
             with connection.getresponse() as response:
                 for line in response:
                     if response.status != 200 or line.startswith(b'data: {"error"'):
@@ -164,10 +213,27 @@ def wait_for_end(processes: list[subprocess.Popen[bytes]], seconds: float) -> No
         troubles.append("it ended with an error")
 
 
+def start(port: int, values: dict[str, str], processes: list[subprocess.Popen[bytes]]) -> None:
+    """Starts every node, and a router once its servers are up."""
+    ports = ROUTES["prefill"] + ROUTES["decode"] if ROUTES else [port]
+    for own in filter(None, (*ports, ROUTES.get("router"))):
+        socket.create_server(("127.0.0.1", own)).close()  # vLLM would share it with a stranger
+    nodes = CASE["nodes"][:-1] if ROUTES.get("router") else CASE["nodes"]
+    for node in nodes:
+        processes.append(launch(node, values))
+    for own in ports if CASE["stop"] else ():
+        wait_until_up(own, processes)
+    if ROUTES.get("router") and not (troubles or has_shown.is_set()):
+        processes.append(launch(CASE["nodes"][-1], values))
+        wait_until_up(ROUTES["router"], processes)
+
+
 def serve(port: int, processes: list[subprocess.Popen[bytes]]) -> None:
-    wait_until_up(port, processes)
-    for batch in json.loads((HERE / "requests.json").read_text()):
+    batches = json.loads((HERE / "requests.json").read_text())
+    for batch in batches:
         send_batch(port, batch)
+    if "computed" in ROUTES and not troubles:
+        check_transfers(sum(len(batch["requests"]) for batch in batches))
     if CASE["tolerance"] and not troubles:
         check_probes()
     if not (troubles or has_shown.is_set()):
@@ -189,10 +255,9 @@ def main() -> int:
     # In a background job SIGINT is ignored, and vLLM would inherit that.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
-    processes = []
+    processes: list[subprocess.Popen[bytes]] = []
     try:
-        for node in CASE["nodes"]:
-            processes.append(launch(node, values))
+        start(port, values, processes)
         if CASE["stop"]:
             serve(port, processes)
         else:
@@ -212,9 +277,8 @@ def main() -> int:
         return 1
     print(f"\nFAILED: {troubles[0]}" if troubles else "\nNothing went wrong.")
     print(f"The report has: {CASE['reported']}")
-    is_other = (
-        CASE["error"] or CASE["tolerance"] or (NOT_UP in troubles) != (CASE["phase"] == "startup")
-    )
+    has_own_sign = CASE["error"] or CASE["tolerance"] or "computed" in ROUTES
+    is_other = has_own_sign or (NOT_UP in troubles) != (CASE["phase"] == "startup")
     return 0 if not troubles else 125 if is_other else 1
 
 

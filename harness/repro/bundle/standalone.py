@@ -5,7 +5,7 @@ import pprint
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -30,7 +30,7 @@ from harness.run.load import patterns
 from harness.run.load.probes import Probe, Probes
 from harness.run.requirements import can_pin_engine
 from harness.scenario.requests import Batch, Request
-from harness.targets.models import context_for
+from harness.targets.models import common_topology, context_for
 from harness.targets.tiny_models import tiny_files
 
 SCRIPT = "reproduce.py"
@@ -53,6 +53,9 @@ class Standalone:
 
     def case(self) -> dict[str, Any]:
         """Returns the value of `CASE` in the script."""
+        return self._without_nodes() | {"nodes": [*map(self._node, self.replay.manifest["nodes"])]}
+
+    def _without_nodes(self) -> dict[str, Any]:
         scenario = self.replay.case.scenario
         timeouts, cause, outputs = scenario.timeouts, self.replay.root_cause, scenario.outputs
         waits = [event.fields["seconds"] for event in self.recording.all(EventKind.PATTERN_DONE)]
@@ -61,7 +64,6 @@ class Standalone:
             "error": [],
             "phase": cause and cause.phase if scenario.entrypoint == "serve" else None,
             "model": self._model(),
-            "nodes": [self._node(node) for node in self.replay.manifest["nodes"]],
             "api_key": _ANY_KEY,
             "tolerance": outputs.tolerance if outputs and self._is_wrong_under_load else None,
             "stop": self._stop() if scenario.entrypoint == "serve" else None,
@@ -77,7 +79,7 @@ class Standalone:
         case, files = self.replay.case, dict[str, Any]()
         scenario, node = case.scenario, self.replay.manifest["nodes"][0]
         if scenario.model.is_tiny:
-            tiny = tiny_files(scenario.model.name, scenario.parallel.topology, context_for(case))
+            tiny = tiny_files(scenario.model.name, common_topology(scenario), context_for(case))
             files = {f"model/{name}": content for name, content in tiny.items()}
         if scenario.entrypoint == "offline":
             model, flags = self._model(), self._flags(node["flags"])
@@ -99,7 +101,7 @@ class Standalone:
         scenario = self.replay.case.scenario
         left_out = {
             "run the load's own command": any(load.command for load in scenario.load),
-            "kill or freeze a rank": scenario.fault,
+            f"kill or freeze a {'server' if scenario.roles else 'rank'}": scenario.fault,
             "stop the server under load or during startup": scenario.shutdown.when != "idle",
             "start the server a second time": scenario.shutdown.restart,
             "check outputs": not self._is_wrong_under_load
@@ -157,12 +159,13 @@ class Standalone:
 
     def _flags(self, words: list[str]) -> list[str]:
         model, kept, flag = self.replay.manifest["model"], [], ""
-        fixed = {"--port": "{port}", "--api-key": _ANY_KEY, **dict.fromkeys(_ADDRESSES, LOOPBACK)}
+        fixed = {"--api-key": _ANY_KEY, **dict.fromkeys(_ADDRESSES, LOOPBACK)}
         for word in words:
             for companion, path in model.get("companions", {}).items():
                 word = word.replace(path, companion.rpartition(" ")[2])
             is_flag = word.startswith("--")
             flag = word if is_flag else flag
+            word = self._port_word(word) if flag == "--port" and not is_flag else word
             if flag != "--hf-token":
                 kept.append(word if is_flag else fixed.get(flag, word))
         layers = model.get("layers")
@@ -171,6 +174,9 @@ class Standalone:
             "hf-overrides.num_hidden_layers": layers and layers[0],
         }
         return kept + render_flags({name: value for name, value in more.items() if value})
+
+    def _port_word(self, recorded: str) -> str:
+        return "{port}"
 
     def _stop(self) -> dict[str, str]:
         sent, asked = self.recording.first(EventKind.SIGNAL), self.replay.case.scenario.shutdown
@@ -182,6 +188,7 @@ class Standalone:
     def _batches(self) -> Iterator[Batch]:
         """Generates the recorded run's requests again."""
         case, version = self.replay.case, self.replay.manifest["target"]["version"]
+        case = replace(case, scenario=case.scenario.for_clients)
         scenario, answered = case.scenario, self.recording.all(EventKind.REQUEST)
         can_pin = can_pin_engine(scenario, version)
         pins = patterns.engines_to_pin(scenario.parallel.dp, can_pin)

@@ -86,6 +86,27 @@ class Draft:
         nodes, local = self._flags.get("nnodes"), self._flags.get("data-parallel-size-local")
         nodes = nodes or (parallel["dp"] // local if type(local) is int and local else 1)
         self.keys |= {"nodes": nodes} if nodes != 1 else {}
+        self._load_balancing()
+
+    def _load_balancing(self) -> None:
+        """Reads the flags as vLLM does: a rank on a node with an API server implies the mode."""
+        flags = self._flags
+        has_api = not flags.get("headless") and self._report.launch.is_whole
+        for how, rank in (
+            ("external", "data-parallel-rank"),
+            ("hybrid", "data-parallel-start-rank"),
+        ):
+            switch = f"data-parallel-{how}-lb"
+            if not (flags.get(switch) is True or (has_api and rank in flags)):
+                continue
+            keys = with_key(self.keys, ("parallel", "load_balancing"), how)
+            if how == "external":  # each engine is a node then, on whatever machine
+                keys = with_key(keys, ("nodes",), None)
+            sizes = {key: keys[key] for key in ("parallel", "nodes") if key in keys}
+            if not (self._report.launch.is_offline or _first_mistake({"model": "m/m"} | sizes)):
+                self.keys = keys
+                self._flags = {k: v for k, v in flags.items() if k not in (switch, rank)}
+            return
 
     def _mode(self) -> None:
         is_eager, flags = self._take("enforce-eager", bool, False), self._flags

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from harness.analysis.logs.servers import servers_in
 from harness.analysis.reports.attempt import Attempt
 from harness.analysis.reports.failures import summary
+from harness.core.compat.transfer import SIDE_CHANNEL_PORT
 from harness.core.compat.versions import USUAL_SUSPECTS
 from harness.core.recording.format import Manifest
 from harness.core.text import counted, shorten
@@ -39,7 +41,6 @@ def facts_of(manifest: Manifest) -> dict[str, str]:
     """Returns the build, model, hardware, variables and packages of a run, by label."""
     target, model, host = manifest["target"], manifest["model"], manifest.get("host", {})
     names = [gpu["name"] for gpu in manifest.get("gpus", ())]
-    env = manifest["nodes"][0].get("env", {}) if manifest.get("nodes") else {}
     facts = {
         "vLLM": target["version"],
         "image": target.get("image_digest"),
@@ -50,10 +51,23 @@ def facts_of(manifest: Manifest) -> dict[str, str]:
         "GPUs": ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names)),
         "driver": manifest.get("driver"),
         **{key: host.get(key) for key in ("architecture", "kernel", "cores")},
-        **{k: v for k, v in env.items() if is_forwarded(k) and "<scratch>" not in v},
+        **_variables(manifest),
         **{_PACKAGE + name: version for name, version in target.get("packages", {}).items()},
     }
     return {name: str(value) for name, value in facts.items() if value}
+
+
+def _variables(manifest: Manifest) -> dict[str, str]:
+    """Returns those of the head node. One in which the roles differ is named for each."""
+    nodes = manifest.get("nodes", ())
+    heads = {one.role: one.nodes.start for one in servers_in(manifest) if not one.is_router}
+    envs = {role: nodes[n].get("env", {}) for role, n in (heads or {"": 0}).items() if nodes}
+    return {
+        name if all(e.get(name) == value for e in envs.values()) else f"{name} in {role}": value
+        for role, env in envs.items()
+        for name, value in env.items()
+        if is_forwarded(name) and "<scratch>" not in value and name != SIDE_CHANNEL_PORT
+    }
 
 
 def is_minor(what: str) -> bool:

@@ -232,14 +232,10 @@ def risks_of_options(spec: RunSpec) -> Iterator[str]:
 def risks_of_case(case: Case) -> Iterator[str]:
     """Yields what in a case could run someone else's code, or read this machine's files."""
     scenario, folder = case.scenario, case.file.parent
-    for command in filter(None, (scenario.script, *(load.command for load in scenario.load))):
+    router = scenario.router if isinstance(scenario.router, list) else None
+    for command in filter(None, (scenario.script, router, *(x.command for x in scenario.load))):
         yield f"runs {shlex.join(command)} in {folder}"
-    yield from (f"sets {name}={shlex.quote(value)}" for name, value in scenario.env.items())
-    for flag, value in scenario.flags.items():
-        if value is not False and (
-            _LOADS_CODE.search(_searchable_text(flag, value)) or not _is_plain(value)
-        ):
-            yield f"passes --{flag} {json.dumps(value)}"
+    yield from dict.fromkeys(x for role in case.by_role for x in _risks_of_server(role.scenario))
     for key, value in scenario.container.model_dump(exclude_defaults=True).items():
         yield f"sets container.{key} to {json.dumps(value)}"
     yield from (f"mounts {mount}" for mount in scenario.mounts)
@@ -250,6 +246,15 @@ def risks_of_case(case: Case) -> Iterator[str]:
     for load in scenario.load:
         images = (kind.image for kind in load.mix if isinstance(kind.image, str))
         yield from (f"reads {folder / name}" for name in (load.file, *images) if name)
+
+
+def _risks_of_server(scenario: Scenario) -> Iterator[str]:
+    yield from (f"sets {name}={shlex.quote(value)}" for name, value in scenario.env.items())
+    for flag, value in scenario.flags.items():
+        if value is not False and (
+            _LOADS_CODE.search(_searchable_text(flag, value)) or not _is_plain(value)
+        ):
+            yield f"passes --{flag} {json.dumps(value)}"
 
 
 def _searchable_text(flag: str, value: Any) -> str:
