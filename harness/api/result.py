@@ -14,6 +14,8 @@ class RootCause:
     """The first failure of a run: its kind, its rank and its line in the log."""
 
     kind: str
+    role: str | None = None  # prefill, decode or router, in a case that has them
+    replica: int | None = None
     rank: int | None
     phase: Literal["startup", "serving", "shutdown"] | None
     line: int | None

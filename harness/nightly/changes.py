@@ -260,7 +260,7 @@ def command_for(change: CaseChange, project: Project) -> str | None:
     if repeat > 1:
         command += f" --repeat {repeat}"
     scenario = seen.manifest["scenario"]
-    if names := names_in([scenario.get("args"), scenario.get("env")]):
+    if names := names_in([scenario.get(key) for key in ("args", "env", "roles")]):
         command += f"  # set {' and '.join(names)} first"
     # A nightly's version has only a short hash, which --vllm does not take.
     if seen.build.pinned == SpecForm.NIGHTLY and seen.build.revision:

@@ -12,6 +12,7 @@ from harness.core.cache import digest
 from harness.core.recording.format import Manifest, ModelFields
 from harness.core.recording.secrets import Masker
 from harness.scenario.identity import keys_for_history
+from harness.scenario.roles import keys_of_role
 from harness.scenario.schema import COMMENTARY, Scenario
 from harness.scenario.values import written_secrets
 
@@ -94,8 +95,26 @@ def _hardware(manifest: Manifest) -> str:
 
 def traits_of(manifest: Manifest) -> Iterator[str]:
     """Yields what failing cases may share, the most useful first. Each reads well after "all"."""
+    keys, servers = manifest["scenario"], manifest.get("servers")
+    if not servers:
+        yield from _traits_of_server(manifest)
+        return
+    yield "with prefill and decode"
+    yield from ["through a router"] if keys.get("router") else ()
+    traits: dict[str, None] = {}
+    for one in (one for one in servers if one["role"] in keys["roles"]):
+        own = keys_of_role(keys, one["role"]) | {"fault": keys.get("fault")}
+        nodes = [manifest["nodes"][number] for number in one["nodes"]]
+        alone = manifest | {"scenario": own, "nodes": nodes, "topology": one["topology"]}
+        traits |= dict.fromkeys(_traits_of_server(alone | {"mode": one["mode"]}))
+    yield from (trait for trait in traits if trait != "on one rank")
+
+
+def _traits_of_server(manifest: Manifest) -> Iterator[str]:
     scenario, topology = manifest["scenario"], manifest["topology"]
     sizes = {name: topology[name] for name in ("dp", "tp", "pp") if topology[name] > 1}
+    if (balancing := scenario.get("parallel", {}).get("load_balancing", "internal")) != "internal":
+        yield f"with {balancing} load balancing"
     if topology["ep"]:
         yield "with EP"
     yield from (f"with {name.upper()}" for name in sizes)

@@ -4,9 +4,11 @@ import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, cast
 
 from harness.analysis.logs.roster import Process, Roster
+from harness.analysis.logs.servers import roster_for, servers_in
 from harness.core.compat.prefixes import ParsedLine, parse_line
 from harness.core.recording.format import (
     COMBINED_LOG,
@@ -91,7 +93,8 @@ def lanes_of(recording: Recording, lines: Collection[int], budget: int) -> list[
     `lines` are the numbers of the causes' lines, whose context is always kept.
     """
     keys = recording.manifest["topology"]
-    roster = Roster(Topology(keys["dp"], keys["tp"], keys["pp"], keys["ep"]))
+    servers = servers_in(recording.manifest)
+    roster = roster_for(Topology(keys["dp"], keys["tp"], keys["pp"], keys["ep"]), servers)
     started, exits = _starts_and_exits(recording, roster)
     samplers = _sample(recording, lines, budget)
     rows = [
@@ -111,10 +114,10 @@ def lanes_of(recording: Recording, lines: Collection[int], budget: int) -> list[
     for process in roster.processes:
         if not (process.is_vital or process in shown):
             continue
-        rank, label = roster.rank(process), roster.label(process)
+        rank, label, own = roster.rank(process), roster.label(process), roster.of_node(process.node)
         is_helper = not (process.is_vital or any(s.number in lines for s in shown[process]))
         label = "others" if is_helper else label
-        lane = lanes.setdefault(label, Lane(label, "" if rank is None else roster.position(rank)))
+        lane = lanes.setdefault(label, Lane(label, "" if rank is None else own.position(rank)))
         lane.lines = sorted([*lane.lines, *shown[process]])
         lane.total += sum(1 + line.left_out for line in shown[process])
         sampler = samplers.get((b"%d" % process.node, b"%d" % process.pid))
@@ -124,9 +127,13 @@ def lanes_of(recording: Recording, lines: Collection[int], budget: int) -> list[
         }
         if not is_helper:
             lane.started, lane.exit = started.get(process), exits.get(process)
-    for rank in range(roster.topology.world_size):  # a rank that never started gets a lane too
-        lanes.setdefault(f"rank{rank}", Lane(f"rank{rank}", roster.position(rank)))
-    return sorted(lanes.values(), key=_order)
+    for own in roster.rosters:  # a rank that never started gets a lane too
+        if not (own.server and (own.server.is_router or own.server.is_restarted)):
+            prefix = f"{own.server.name}-" if own.server else ""
+            for rank in range(own.topology.world_size):
+                label = f"{prefix}rank{rank}"
+                lanes.setdefault(label, Lane(label, own.position(rank)))
+    return sorted(lanes.values(), key=partial(_order, [server.name for server in servers]))
 
 
 def _starts_and_exits(
@@ -204,7 +211,10 @@ def _shown(line: Line, parts: Sequence[ParsedLine], left_out: int) -> ExcerptLin
     )
 
 
-def _order(lane: Lane) -> tuple[int, int, str]:
+def _order(servers: list[str], lane: Lane) -> tuple[int, int, int, str]:
+    """Keeps each server's lanes together. The name of a restarted one is the longer match."""
+    own = max((s for s in servers if f"{lane.label}-".startswith(f"{s}-")), key=len, default="")
+    label = lane.label.removeprefix(f"{own}-")
     kinds = ("rank", "engine", "driver", "coordinator", "api-server", "launcher", "node", "")
-    kind = next(number for number, kind in enumerate(kinds) if lane.label.startswith(kind))
-    return kind, len(lane.label), lane.label
+    kind = next(number for number, kind in enumerate(kinds) if label.startswith(kind))
+    return [*servers, ""].index(own), kind, len(label), label

@@ -123,6 +123,8 @@ def _failure(group: FailureGroup, project: Project) -> dict[str, Any]:
         "state": group.state,
         "summary": summary(group.failure),
         "kind": group.failure.kind,
+        "role": group.failure.role,
+        "replica": group.failure.replica,
         "rank": group.failure.rank,
         "cases": [change.case for change in group.changes],
         "shared": group.shared,

@@ -208,6 +208,10 @@ class TimelinePlot:
     ticks: list[tuple[float, str]]
     tracks: list[Track]
 
+    @property
+    def longest_name(self) -> int:
+        return max(len(f"{track.label} {track.position}") for track in self.tracks)
+
 
 def cause_time(recording: Recording, lanes: Sequence[Lane], failure: Failure) -> float:
     """Returns when the root cause happened: the time of its line, or else of the closest event."""
@@ -225,7 +229,9 @@ def cause_time(recording: Recording, lanes: Sequence[Lane], failure: Failure) ->
 def cause_lane(lanes: Sequence[Lane], failure: Failure) -> Lane | None:
     """Returns the lane of the rank that failed, even if another process logged the error."""
     by_label = {lane.label: lane for lane in lanes}
-    return by_label.get(f"rank{failure.rank}") or by_label.get(failure.process or "")
+    server = "" if failure.replica is None else f"{failure.role}{failure.replica}-"
+    server += "restarted-" if (failure.process or "").startswith(f"{server}restarted-") else ""
+    return by_label.get(f"{server}rank{failure.rank}") or by_label.get(failure.process or "")
 
 
 def timelines(recording: Recording, lanes: Sequence[Lane], failure: Failure) -> list[TimelinePlot]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
+from harness.analysis.reports.attempt import layout_of
 from harness.analysis.reports.failures import deciding_lines, summary
 from harness.analysis.reports.markdown import block, code, folded, table
 from harness.core.text import counted, shorten
@@ -103,7 +104,7 @@ def facts_of(group: FailureGroup) -> Iterator[tuple[str, Sentence]]:
     if group.state in (State.NEW_FAILURE, State.STILL_FAILING):
         yield from _origin(group)
     if setting := group.shown_by.setting:
-        ran = f"{group.shown_by.attempt.topology}; {setting.model}; {setting.hardware}"
+        ran = f"{layout_of(group.shown_by.manifest)}; {setting.model}; {setting.hardware}"
         yield "Set-up" if len(group.changes) == 1 else "First set-up", [plain(ran)]
     if stand_ins := group.shown_by.verdict.stand_ins:
         yield "Stand-ins", [plain("; ".join(stand_ins))]

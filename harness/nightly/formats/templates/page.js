@@ -110,12 +110,15 @@ class Viewer {
     this.whole.addEventListener("change", () => this.panes.forEach((pane) => pane.draw(true)));
     this.panes = logs.lanes.map((lane) => new Pane(lane, this));
     const isBlamed = (pane) => pane.box.classList.contains("blamed");
-    const inOrder = [...this.panes].sort((a, b) => isBlamed(b) - isBlamed(a));
+    // With roles, the other ranks of the same server come next.
+    const serverOf = (pane) => pane?.label.match(/^(prefill|decode)\d+(-restarted)?/)?.[0];
+    const isNear = (pane) => serverOf(pane) === serverOf(this.panes.find(isBlamed));
+    const inOrder = [...this.panes].sort((a, b) => isBlamed(b) - isBlamed(a) || isNear(b) - isNear(a));
     root.querySelector(".panes").replaceChildren(...inOrder.map((pane) => pane.box));
     root.querySelector(".choices").append(...this.panes.map((pane) => pane.choice));
     const hasCause = (pane) => pane.all.some((row) => row.number === logs.cause);
     const speaking = inOrder.filter((pane) => pane.all.length);
-    const ranks = speaking.filter((pane) => pane.label.startsWith("rank"));
+    const ranks = speaking.filter((pane) => /(^|-)rank\d/.test(pane.label));
     const chosen = (ranks.length > 1 ? ranks : speaking.slice(0, 2)).slice(0, PANES_AT_FIRST);
     for (const pane of this.panes) {
       pane.check.checked = chosen.includes(pane) || isBlamed(pane) || hasCause(pane);
