@@ -14,6 +14,7 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -85,14 +86,24 @@ def _kill_worker(front: str, runner: Runner) -> None:
 
 
 def _supervisor(runner: Runner) -> psutil.Process:
-    (found,) = psutil.Process(runner.harness.pid).children()
+    """That of the server which stands at the gate."""
+    (found,) = (
+        child
+        for child in psutil.Process(runner.harness.pid).children()
+        if any("gate" in top.environ().get("DOUBLE_FAULTS", "") for top in child.children())
+    )
     return found
+
+
+def _container(runner: Runner) -> dict[str, Any]:
+    role = runner.trial.roles.role if runner.trial.roles else ""
+    return next(one for one in runner.containers() if role in json.dumps(one["Labels"]))
 
 
 def _kill_supervisor(runner: Runner) -> None:
     runner.start()
     runner.reach_gate()
-    runner.engine.remove(runner.containers()[0]) if runner.engine else _supervisor(runner).kill()
+    runner.engine.remove(_container(runner)) if runner.engine else _supervisor(runner).kill()
 
 
 def _kill_harness_and_supervisor(runner: Runner) -> None:
@@ -145,15 +156,14 @@ def _fill_disk(seconds: float | None, runner: Runner) -> None:
         (disk / "ballast").unlink()
 
 
-def _port(recording: Path) -> int:
-    command = json.loads((recording / "manifest.json").read_text())["nodes"][0]["command"]
-    return int(command[command.index("--port") + 1])
+def _port(runner: Runner) -> int:
+    return runner.wait_for(partial(runner.port, runner.reach_gate()))
 
 
 def _take_port(runner: Runner) -> None:
     runner.keys["timeouts"] = {"startup": "15m"}  # so the trial fails if that is waited out
     runner.start()
-    runner.enter_context(socket.create_server(("127.0.0.1", _port(runner.reach_gate()))))
+    runner.enter_context(socket.create_server(("127.0.0.1", _port(runner))))
     runner.open_gate()
 
 
@@ -180,7 +190,7 @@ class _SharingServer(ThreadingHTTPServer):
 
 def _serve_stale(runner: Runner) -> None:
     runner.start()
-    server = _SharingServer(("127.0.0.1", _port(runner.reach_gate())), _StaleServer)
+    server = _SharingServer(("127.0.0.1", _port(runner)), _StaleServer)
     threading.Thread(target=runner.enter_context(server).serve_forever, daemon=True).start()
     runner.callback(server.shutdown)
     runner.open_gate()

@@ -72,9 +72,8 @@ def _of_the_run(
 
 def _differences(verdict: dict[str, Any], expected: Expected) -> Iterator[str]:
     outcome, cause = verdict["outcome"], verdict["root_cause"] or {}
-    said = (
-        f"{outcome}, {', '.join(str(cause.get(k)) for k in ('kind', 'rank', 'phase', 'message'))}"
-    )
+    shown = ("kind", "role", "replica", "rank", "phase", "message")
+    said = f"{outcome}, {', '.join(str(cause.get(key)) for key in shown)}"
     if outcome not in expected.outcomes:
         is_false_failure = outcome == "failed" or expected.outcomes == ("passed",)
         sort = "false failure" if is_false_failure else "wrong diagnosis"
@@ -82,6 +81,8 @@ def _differences(verdict: dict[str, Any], expected: Expected) -> Iterator[str]:
     elif cause:
         wanted = {"kind": expected.kinds, "rank": expected.ranks, "phase": [expected.phase]}
         if any(any(x is not None for x in v) and cause[k] not in v for k, v in wanted.items()):
+            yield f"wrong diagnosis: {said}"
+        if expected.servers and (cause["role"], cause["replica"]) not in expected.servers:
             yield f"wrong diagnosis: {said}"
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from campaign.accidents import ACCIDENTS
+from campaign.roles import with_roles
 from campaign.trial import PASSES, Expected, Trial
 
 _RUNTIMES = ("local", "docker")
@@ -63,6 +64,7 @@ def trials(seed: int) -> list[Trial]:
         for runtime, source in product(_RUNTIMES, (_of_ranks, _of_the_server, _of_the_world))
         for trial in source(runtime, chance)
     ]
+    planned += list(with_roles(planned, random.Random(seed)))
     chance.shuffle(planned)
     return planned
 

@@ -62,6 +62,23 @@ class Runner(ExitStack):
             command += [f"--vllm-{word}" for word in words]
         self.harness = self._spawn([*command, "--vllm", self.target], "output")
         self.callback(self._end_all)
+        if self.trial.roles and self.trial.roles.replica:  # replicas differ only in their ports
+            port = self.wait_for(lambda: next(map(self.port, self.results.glob("*/[!.]*/")), None))
+            (self.double / f"struck-{self.id}-{port}").touch()
+
+    def port(self, recording: Path) -> int | None:
+        """That of the server which has the trial's faults, once the launch is planned."""
+        try:
+            manifest = json.loads((recording / "manifest.json").read_text())
+        except FileNotFoundError:
+            return None
+        if "nodes" not in manifest:
+            return None
+        node = 0
+        if roles := self.trial.roles:
+            node = [one for one in manifest["servers"] if one["role"] == roles.role][-1]["nodes"][0]
+        command = manifest["nodes"][node]["command"]
+        return int(command[command.index("--port") + 1])
 
     def clean(self) -> str:
         """What it says that it has removed."""
@@ -99,13 +116,15 @@ class Runner(ExitStack):
         return [c for c in listed if any(mark in json.dumps(c["Labels"]) for mark in marks)]
 
     def _scenario(self) -> str:
-        keys = {
+        keys: dict[str, Any] = {
             "model": "tiny-moe",
             "parallel": self.trial.parallel,
             "load": {"requests": 8, "prompt_tokens": 16, "output_tokens": 4},
             "env": {"DOUBLE_FAULTS": " ".join(self.trial.faults), "DOUBLE_ID": self.id},
             "timeouts": dict.fromkeys(("startup", "stall", "shutdown"), 90) | self.trial.timeouts,
         }
+        if roles := self.trial.roles:
+            keys |= roles.keys(self.trial.parallel, keys["env"])
         return "".join(f"{key}: {json.dumps(value)}\n" for key, value in (keys | self.keys).items())
 
     def _spawn(

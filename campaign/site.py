@@ -13,7 +13,7 @@ from campaign.accidents import ACCIDENTS
 from campaign.engine import Engine
 from campaign.runner import PATIENCE, Runner
 from campaign.trial import PASSES, Trial
-from fixtures.bundles import add_torch, make_environment
+from fixtures.bundles import add_packages_for_roles, add_torch, make_environment
 
 # Trials share no leases, or they would take turns on the cores. So each has ports of its own.
 _PORT_RANGES = [f"{low}-{low + 499}" for low in range(10_000, 20_000, 500)]
@@ -64,7 +64,7 @@ def open_site(with_docker: bool, evidence: Path | None = None) -> Iterator[Site]
     with ExitStack() as stack:
         # A short name, since the paths of sockets end at 107 bytes.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="c", dir="/tmp")))
-        add_torch(make_environment(folder / "double", "0.32.0"))
+        add_packages_for_roles(add_torch(make_environment(folder / "double", "0.32.0")))
         engine = Engine(folder / "e") if with_docker else None
         if engine:
             stack.callback(engine.close)

@@ -9,7 +9,7 @@ import pytest
 from campaign.accidents import ACCIDENTS
 from campaign.plan import trials
 from campaign.site import open_site
-from campaign.trial import PASSES
+from campaign.trial import PASSES, Roles
 
 pytestmark = pytest.mark.xdist_group("campaign")  # one site, with its engine and its ports
 TRIALS = {trial.name: trial for trial in trials(seed=1)}
@@ -45,6 +45,22 @@ def test_a_seed_gives_the_same_trials_and_they_cover_every_accident():
     assert trials(seed=1) == [*TRIALS.values()] != trials(seed=2)
     assert len(TRIALS) > 500
     assert {trial.accident for trial in TRIALS.values()} == {None, *ACCIDENTS}
+
+
+def test_each_role_has_every_accident_that_can_meet_a_server():
+    downloads = {"cut-wheel", "cut-model", "cut-image", "SIGKILL-in-a-download"}
+    for role in ("prefill", "decode"):
+        own = {t.accident for t in TRIALS.values() if t.roles and t.roles.role == role}
+        assert own == {None, *ACCIDENTS} - downloads
+
+
+@pytest.mark.slow
+def test_the_audit_sees_the_wrong_replica(campaign):
+    second = Roles("decode", replica=1, has_router=True, kills_the_other=False)
+    trial = replace(TRIALS["abort:1:load local"], roles=second)
+    expected = replace(trial.expected, servers=(("decode", 0),))
+    (flaw,) = campaign.run(replace(trial, expected=expected))
+    assert flaw.startswith("wrong diagnosis: failed, native-crash, decode, 1, 1, serving")
 
 
 @pytest.mark.slow
