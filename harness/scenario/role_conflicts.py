@@ -25,6 +25,7 @@ def role_conflicts(
     scenario: Scenario, folder: Path, of_a_server: Callable[[Scenario], Iterator[_Conflict]]
 ) -> Iterator[_Conflict]:
     """Yields the conflicts of each server, at the role's own key if it has one."""
+    yield from _lost_rank(scenario)
     if not scenario.roles:
         yield from of_a_server(scenario)
         yield from _without_roles(scenario)
@@ -122,6 +123,16 @@ def _fault(scenario: Scenario) -> Iterator[_Conflict]:
     for key, count in (("replica", len(replicas)), ("rank", ranks)):
         if (getattr(fault, key) or 0) >= count:
             yield ("fault", key), f"fault.{key}: the {key}s of {fault.role} are 0 to {count - 1}"
+
+
+def _lost_rank(scenario: Scenario) -> Iterator[_Conflict]:
+    if not (fault := scenario.fault) or fault.victim_rank is None:
+        return
+    victim = scenario.of_role(fault.role) if fault.role and scenario.roles else scenario
+    if (how := victim.parallel.load_balancing) != "internal":
+        cause = f"all of vLLM has to end after losing a rank, but with {how} load balancing"
+        fix = "remove its `rank`" if fault.role else "remove one of them"
+        yield ("fault",), f"fault: {cause} the other API servers may go on; {fix}"
 
 
 def _router(scenario: Scenario, folder: Path) -> Iterator[_Conflict]:

@@ -15,6 +15,8 @@ from harness.cli.main import main
 from harness.core.errors import MachineError
 from harness.core.recording.reader import Recording
 from harness.run.evidence.gpu_monitor import set_aside_failed_gpus
+from harness.scenario.cases import load_cases
+from harness.scenario.document import ScenarioError
 from tests.support import events, judge_again
 
 pytestmark = pytest.mark.usefixtures("_short_waits")
@@ -46,6 +48,19 @@ def test_a_dry_run_names_each_nodes_server_and_masks_its_secrets(bench, simulate
     for words in ("prefill0: GPU 0", "decode0, node 1: GPU 2", "router:", "+ decode (dp=2"):
         assert words in text
     assert ("MY_TOKEN" in text, "hunter2" in text) == (True, False)
+
+
+def test_a_lost_rank_is_refused_where_other_api_servers_may_go_on(bench):
+    external = {"parallel": {"dp": 2, "load_balancing": "external"}}
+    roles = with_roles(decode=external)
+    for keys in (
+        external | {"fault": {"kill": 1}},
+        roles | {"fault": {"kill": "decode", "rank": 1}},
+    ):
+        with pytest.raises(ScenarioError, match="the other API servers may go on"):
+            load_cases(bench.scenario(**keys))
+    for fault in ({"kill": "decode"}, {"kill": "prefill", "rank": 0}):
+        assert load_cases(bench.scenario(**roles, fault=fault))
 
 
 def test_a_lease_holds_all_blocks_of_its_case(tmp_path, bench, monkeypatch):

@@ -69,7 +69,8 @@ def test_a_bug_keeps_its_signature_in_every_server(plain, others):
 
 class TestShrink:
     def test_one_plain_server_comes_first(self, shrink):
-        keys = LARGE | {"fault": {"kill": "decode", "replica": 2, "rank": 1}}
+        roles = LARGE["roles"] | {"decode": {"parallel": {"dp": 2}, "args": {"mine": 1}}}
+        keys = LARGE | {"roles": roles, "fault": {"kill": "decode", "rank": 1}}
         found = shrink(lambda s: "mine" in s.replicas[-1].scenario.args, **keys)
         first = next(one for one in found.tried if one != found.tried[0])
         assert (first.roles, first.router, first.fault.kill, first.parallel.dp) == (
@@ -79,7 +80,6 @@ class TestShrink:
             2,
         )
         assert (found.smallest.roles, found.smallest.args) == (None, {"mine": 1})
-        assert "with internal load balancing" in found.needless
 
     def test_the_prefiller_is_tried_alone_too(self, shrink):
         found = shrink(lambda s: "only-prefill" in s.replicas[0].scenario.args, **LARGE)
