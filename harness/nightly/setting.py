@@ -117,6 +117,8 @@ def _traits_of_server(manifest: Manifest) -> Iterator[str]:
         yield f"with {balancing} load balancing"
     if topology["ep"]:
         yield "with EP"
+    if dcp := topology.get("dcp"):
+        sizes = {"dcp": dcp} | sizes
     yield from (f"with {name.upper()}" for name in sizes)
     yield "on more than one rank" if sizes else "on one rank"
     yield "in eager mode" if manifest["mode"] == "eager" else "with CUDA graphs"

@@ -46,6 +46,8 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere("requires GPUs, and has no stand_in for the CPU")
     if scenario.uses_ray and (device == "cpu" or is_split):
         raise CannotRunHere("the Ray executor needs a GPU for each rank; here mp would run instead")
+    if device == "cpu" and scenario.topology_with(model != scenario.model).dcp > 1:
+        raise CannotRunHere("decode context parallelism needs GPUs; no CPU attention supports it")
     if is_split and scenario.entrypoint != "serve":
         raise CannotRunHere("only a server's ranks can be started as nodes that share a GPU")
     balancing, has_one_rank = (
@@ -92,6 +94,7 @@ def require_features(
     needed = {
         Feature.DATA_PARALLEL: topology.dp > 1,
         Feature.EXPERT_PARALLEL: topology.ep,
+        Feature.DCP: topology.dcp > 1,
         Feature.GRAPHS_WITH_DP: topology.dp > 1 and mode != "eager",
         Feature.GRAPH_MODES: mode in GRAPH_MODES,
         Feature.DP_RANK_HEADER: is_served and (has_one_rank or probes_engines),
@@ -99,7 +102,7 @@ def require_features(
         Feature.HEADLESS_DP: nodes > 1,
         Feature.EXTERNAL_LB: scenario.parallel.load_balancing == "external",
         Feature.HYBRID_LB: scenario.parallel.load_balancing == "hybrid",
-        Feature.TOKEN_SOURCES: has_roles,
+        Feature.TOKEN_SOURCES: has_roles or scenario.checks_offloading,
         Feature.NODE_RANKS: engines_span_nodes(topology, nodes),
     }
     for feature, is_needed in needed.items():

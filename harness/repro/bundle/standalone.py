@@ -102,6 +102,7 @@ class Standalone:
         left_out = {
             "run the load's own command": any(load.command for load in scenario.load),
             f"kill or freeze a {'server' if scenario.roles else 'rank'}": scenario.fault,
+            "evict prompts and repeat them": scenario.checks_offloading,
             "stop the server under load or during startup": scenario.shutdown.when != "idle",
             "start the server a second time": scenario.shutdown.restart,
             "check outputs": not self._is_wrong_under_load
