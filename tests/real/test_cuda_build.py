@@ -41,6 +41,8 @@ pytestmark = pytest.mark.cuda_build
 RELEASES = {"newest": NEWEST_CHECKED, "older": "0.26.0"}
 SIMULATED = "device: simulated GPUs"
 ONE_RANK = "self.tensor_parallel_size = 1"
+# Ray listens on every interface, and asks the clouds' metadata addresses where it runs.
+WITHOUT_A_NETWORK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 GRAPHS = {"eager": "NONE", "graph": "FULL_AND_PIECEWISE", "piecewise": "PIECEWISE", "full": "FULL"}
 
 
@@ -63,6 +65,9 @@ def run(driver, tmp_path):
             case = tmp_path / "case.yaml"
         options += ("--vllm", release, "--runtime", "local", *(["--tiny"] if tiny else []))
         command = [COMMAND, "run", case, "--json", "--results", tmp_path / "results", *options]
+        if "ray" in options:
+            packages_of(release, "ray")
+            command = [*WITHOUT_A_NETWORK, *command]
         done = subprocess.run(
             command, stdout=subprocess.PIPE, env=os.environ | driver, cwd=REPOSITORY
         )
@@ -245,7 +250,7 @@ def test_ray_finds_its_node(run, release, case):
     assert verdict["checks"] | excused == ALL_PASSED, verdict["root_cause"]
 
 
-@pytest.mark.parametrize("case", ["ray_nodes[pp2]", "ray_nodes[dp2]"])
+@pytest.mark.parametrize("case", ["ray_nodes[tp2]", "ray_nodes[pp2]", "ray_nodes[dp2]"])
 def test_a_private_ray_cluster_of_two_nodes_passes(run, tmp_path, case):
     verdict = run(NEWEST_CHECKED, case, "--with", "ray")
     assert verdict["checks"] == ALL_PASSED, verdict["root_cause"]
@@ -284,9 +289,9 @@ def failure(verdict):
     return verdict["outcome"], (verdict["root_cause"] or {}).get("kind")
 
 
-def packages_of(release):
+def packages_of(release, *added):
     """Its site-packages, installed if need be."""
-    options = {"vllm": release, "device": "cuda", "runtime": "local"}
+    options = {"vllm": release, "device": "cuda", "runtime": "local", "additions": [*added]}
     target, _ = Resolver(load_settings(find_project(REPOSITORY), options), "cuda").resolve()
     return next(Path(target.python).parents[1].glob("lib/*/site-packages"))
 
