@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+from campaign import ray_trials
 from campaign.accidents import ACCIDENTS
+from campaign.roles import with_roles
 from campaign.trial import PASSES, Expected, Trial
 
 _RUNTIMES = ("local", "docker")
@@ -63,6 +65,8 @@ def trials(seed: int) -> list[Trial]:
         for runtime, source in product(_RUNTIMES, (_of_ranks, _of_the_server, _of_the_world))
         for trial in source(runtime, chance)
     ]
+    planned += list(with_roles(planned, random.Random(seed)))
+    planned += [t for runtime in _RUNTIMES for t in ray_trials.trials(runtime, chance, _of_a_rank)]
     chance.shuffle(planned)
     return planned
 

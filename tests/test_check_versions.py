@@ -78,7 +78,9 @@ process_name += f"_DCP{rank}"
 """,
     "vllm/distributed/device_communicators/shm_broadcast.py": """
 MessageQueue.recv(self.remote_socket, timeout)
+self.shared_memory.unlink()
 """,
+    "vllm/v1/engine/utils.py": "ray.kill(actor)\npass\nray.util.remove_placement_group(pg)",
     "vllm/v1/executor/ray_executor.py": "ray.kill(worker)",
     "vllm/entrypoints/launcher.py": "loop.run_in_executor(None, partial(engine_client.shutdown))",
     "vllm/entrypoints/openai/protocol.py": "class CompletionRequest:\n    cache_salt: str",

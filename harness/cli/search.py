@@ -272,6 +272,7 @@ def _as_json(explored: ExploreResult, seed: int) -> dict[str, Any]:
             {
                 "topology": describe_topology(one.set_up.topology),
                 "mode": one.set_up.mode,
+                "role": one.set_up.role,
                 "outcome": one.attempt.verdict.outcome,
                 "sequences": one.sequences,
                 "requests": one.requests,

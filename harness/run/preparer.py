@@ -149,6 +149,8 @@ class Preparer:
             raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
         chosen = choose_model(case, device, settings.tiny)
         self._require_of(target, case)
+        if scenario.uses_ray and device == "cpu" and target.packages:
+            requirements.require_ray_on_cpu(target, runtime)
         roles, has_stand_in = case.by_role, chosen != scenario.model
         options = [requirements.options_for(target, one.scenario, has_stand_in) for one in roles]
         target = self._with_tools(target, runtime, case)
@@ -190,6 +192,7 @@ class Preparer:
         self._require_features(target.version, case)
         for role in case.by_role:
             requirements.require_packages(target, role.scenario)
+        requirements.require_ray_cluster(target, case.scenario, self._settings.share_gpu)
 
     def _check_container(
         self, case: Case, target: Target, model: ReadyModel, runtime: Runtime

@@ -1,12 +1,17 @@
 """Every reason to skip a case. All are known before anything is started."""
 
+from harness.backends.base import Runtime
+from harness.core.compat import ray
 from harness.core.compat.flags import GRAPH_MODES, is_model_specific
 from harness.core.compat.options import WITHOUT_GRAPHS, FittedOptions, backend_in, fit_options
 from harness.core.compat.transfer import NIXL, uses_nixl
 from harness.core.compat.versions import Feature, has, in_range
 from harness.core.errors import CannotRunHere
+from harness.core.plan import NodeNeeds
 from harness.core.target import Target
 from harness.run.layout import engines_span_nodes, node_count
+from harness.run.ray_layout import has_cluster
+from harness.scenario.consistency import ray_conflicts
 from harness.scenario.roles import VLLM_ROUTER, transfer_config_in
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import EAGER, Model
@@ -21,6 +26,13 @@ _FEATURES_OF_STEPS = {
     RELOAD_WEIGHTS: Feature.RELOAD_WEIGHTS,
     RESET_PREFIX_CACHE: Feature.RESET_WHILE_RUNNING,
 }
+_RAY_DEVICE_KEY = """
+try:
+    from vllm.platforms.cpu import CpuPlatform
+    print(f"key={CpuPlatform.ray_device_key!r}")
+except (ImportError, AttributeError):
+    print("none")
+"""
 
 
 def mode_on(device: str, scenario: Scenario) -> str:
@@ -53,8 +65,9 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere(f"requires the {requires.device} device")
     if device == "cpu" and requires.concerns_gpus and not scenario.stand_in:
         raise CannotRunHere("requires GPUs, and has no stand_in for the CPU")
-    if scenario.uses_ray and (device == "cpu" or is_split):
-        raise CannotRunHere("the Ray executor needs a GPU for each rank; here mp would run instead")
+    if scenario.uses_ray and is_split:
+        for _, cause in ray_conflicts(scenario, node_count(scenario, share_gpu)):
+            raise CannotRunHere(f"ranks that share a GPU are each a node, and {cause}")
     if device == "cpu" and scenario.topology_with(model != scenario.model).dcp > 1:
         raise CannotRunHere("decode context parallelism needs GPUs; no CPU attention supports it")
     if is_split and scenario.entrypoint != "serve":
@@ -67,7 +80,7 @@ def require_setting(scenario: Scenario, model: Model, device: str, share_gpu: bo
         raise CannotRunHere(
             f"its {balancing} load balancing has nodes with several ranks, which cannot share a GPU"
         )
-    if scenario.nodes not in (1, node_count(scenario, share_gpu)):
+    if share_gpu and scenario.nodes not in (1, node_count(scenario, share_gpu)):
         raise CannotRunHere(
             f"its {scenario.nodes} nodes have several ranks, which cannot share a GPU"
         )
@@ -115,11 +128,11 @@ def require_features(
         Feature.GRAPH_MODES: mode in GRAPH_MODES,
         Feature.DP_RANK_HEADER: is_served and (has_one_rank or probes_engines),
         Feature.CACHE_SALT: scenario.fails_under_load,
-        Feature.HEADLESS_DP: nodes > 1,
+        Feature.HEADLESS_DP: nodes > 1 and not scenario.uses_ray,
+        Feature.NODE_RANKS: engines_span_nodes(topology, nodes) and not scenario.uses_ray,
         Feature.EXTERNAL_LB: scenario.parallel.load_balancing == "external",
         Feature.HYBRID_LB: scenario.parallel.load_balancing == "hybrid",
         Feature.TOKEN_SOURCES: has_roles or scenario.checks_offloading,
-        Feature.NODE_RANKS: engines_span_nodes(topology, nodes),
     }
     if steps := scenario.steps:  # their probes go to each engine, and past its prefix cache
         needed[Feature.CACHE_SALT] = True
@@ -136,6 +149,28 @@ def require_packages(target: Target, scenario: Scenario) -> None:
     for backend in backends:
         if (package := _PACKAGES.get(backend)) and package not in target.packages:
             raise CannotRunHere(f"{target.spec} lacks the package {package}")
+
+
+def require_ray_cluster(target: Target, scenario: Scenario, node_per_rank: bool) -> None:
+    """Skips a case whose Ray or vLLM is too old for the cluster that it needs."""
+    if not has_cluster(scenario, node_per_rank):
+        return
+    # Whoever reaches a cluster without a token can run any code on it.
+    if not in_range(version := target.packages["ray"], f">={ray.FIRST_WITH_TOKENS}"):
+        since = f"(since {ray.FIRST_WITH_TOKENS})"
+        raise CannotRunHere(f"Ray {version} lacks the tokens that keep a cluster private {since}")
+    spans = engines_span_nodes(scenario.parallel.topology, node_count(scenario, node_per_rank))
+    known = target.vocabulary.variables
+    is_needed = spans and scenario.flags.get("data-parallel-backend") == "ray"
+    if is_needed and known and ray.PACK_STRATEGY not in known:
+        raise CannotRunHere(f"vLLM {target.version} cannot spread a DP engine over Ray's nodes")
+
+
+def require_ray_on_cpu(target: Target, runtime: Runtime) -> None:
+    """Asks the target itself, since a patch or a plugin can give the CPU a resource of Ray's."""
+    needs = NodeNeeds(target.spec, target.python, target.image_id, read_only=target.mounts)
+    if "key='GPU'" not in runtime.run_python(needs, _RAY_DEVICE_KEY):
+        raise CannotRunHere(f"vLLM {target.version} does not run Ray on the CPU")
 
 
 def packages_for_roles(scenario: Scenario, target: Target) -> list[str]:

@@ -41,6 +41,8 @@ pytestmark = pytest.mark.cuda_build
 RELEASES = {"newest": NEWEST_CHECKED, "older": "0.26.0"}
 SIMULATED = "device: simulated GPUs"
 ONE_RANK = "self.tensor_parallel_size = 1"
+# Ray listens on every interface, and asks the clouds' metadata addresses where it runs.
+WITHOUT_A_NETWORK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 GRAPHS = {"eager": "NONE", "graph": "FULL_AND_PIECEWISE", "piecewise": "PIECEWISE", "full": "FULL"}
 
 
@@ -63,6 +65,9 @@ def run(driver, tmp_path):
             case = tmp_path / "case.yaml"
         options += ("--vllm", release, "--runtime", "local", *(["--tiny"] if tiny else []))
         command = [COMMAND, "run", case, "--json", "--results", tmp_path / "results", *options]
+        if "ray" in options:
+            packages_of(release, "ray")
+            command = [*WITHOUT_A_NETWORK, *command]
         done = subprocess.run(
             command, stdout=subprocess.PIPE, env=os.environ | driver, cwd=REPOSITORY
         )
@@ -126,6 +131,8 @@ def planned_nodes(prepared, visible):
         servers = zip(case.scenario.replicas, plan.services, strict=False)  # without a router
         nodes = [(replica, node) for replica, service in servers for node in service.nodes]
         for index, ((role, _, scenario), node) in enumerate(nodes):
+            if not node.command:  # it only has Ray's actors
+                continue
             topology = scenario.parallel.topology
             wanted = {"tp": topology.tp, "pp": topology.pp, "ep": topology.ep, "device": "cuda"}
             wanted["dcp"] = scenario.topology_with(has_stand_in=False).dcp
@@ -235,11 +242,21 @@ def test_a_newer_vllm_with_other_words_is_unproven_and_not_blamed(driver, tmp_pa
 
 @pytest.mark.parametrize("case", ["executors[tp2-ray]", "dp-ray"])
 def test_ray_finds_its_node(run, release, case):
-    """Under Ray, vLLM's stop really is unclean; docs/vllm-bugs.md says how."""
+    """Before it kept its SIGTERM handler, vLLM's stop under Ray's DP back end was unclean."""
     of_dp = {"model": "tiny-moe", "parallel": {"dp": 2}, "mode": "eager"}
     of_dp["args"] = {"data-parallel-backend": "ray"}
     verdict = run(release, of_dp if case == "dp-ray" else case, "--with", "ray")
-    assert verdict["checks"] | {"shutdown": "passed"} == ALL_PASSED, verdict["root_cause"]
+    excused = {"shutdown": "passed"} if (case, release) == ("dp-ray", RELEASES["older"]) else {}
+    assert verdict["checks"] | excused == ALL_PASSED, verdict["root_cause"]
+
+
+@pytest.mark.parametrize("case", ["ray_nodes[tp2]", "ray_nodes[pp2]", "ray_nodes[dp2]"])
+def test_a_private_ray_cluster_of_two_nodes_passes(run, tmp_path, case):
+    verdict = run(NEWEST_CHECKED, case, "--with", "ray")
+    assert verdict["checks"] == ALL_PASSED, verdict["root_cause"]
+    for rank in (0, 1):
+        (log,) = tmp_path.glob(f"results/*/*/ranks/rank{rank}.log")
+        assert f" rank={rank} " in log.read_text()
 
 
 def test_a_rank_that_hangs_holds_its_peer_in_a_collective(run):
@@ -272,9 +289,9 @@ def failure(verdict):
     return verdict["outcome"], (verdict["root_cause"] or {}).get("kind")
 
 
-def packages_of(release):
+def packages_of(release, *added):
     """Its site-packages, installed if need be."""
-    options = {"vllm": release, "device": "cuda", "runtime": "local"}
+    options = {"vllm": release, "device": "cuda", "runtime": "local", "additions": [*added]}
     target, _ = Resolver(load_settings(find_project(REPOSITORY), options), "cuda").resolve()
     return next(Path(target.python).parents[1].glob("lib/*/site-packages"))
 

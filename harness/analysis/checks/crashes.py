@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Iterator
 
+from harness.analysis.checks import ray_cluster
 from harness.analysis.checks.causes import AFTER_A_PEERS_DEATH, mark_consequences
 from harness.analysis.checks.gpus import unreported_access
 from harness.analysis.checks.known import known_finding
@@ -33,6 +34,8 @@ def crash_problems(run: RecordedRun) -> list[Problem]:
     if not run.has_roles:
         return _crashes_of_a_server(run)
     problems = [problem for server in run.servers for problem in _crashes_of_a_server(server)]
+    if run.manifest.get("share_gpu"):  # an Xid may then be any server's
+        problems += unreported_access(run, problems)
     deaths = [p for p in problems if p.is_fatal and p.time < run.signalled and p.process]
     for problem in problems:
         own = run.around(problem.process)
@@ -54,7 +57,7 @@ def _crashes_of_a_server(run: RecordedRun) -> list[Problem]:
     exits = [exit for exit in run.detector.exits if exit.time < run.clean_up]
     # An exit names the victim, and so replaces the lines about it, but only on its own node.
     killed = (e for e in exits if e.code == -signal.SIGKILL and e.time >= run.signalled)
-    nodes_with_victims = {exit.process.node for exit in killed}
+    nodes_with_victims = {exit.process.node for exit in killed if not exit.process.daemon}
     problems = [
         p
         for p in _errors(run)
@@ -65,8 +68,10 @@ def _crashes_of_a_server(run: RecordedRun) -> list[Problem]:
         if death := _death(exit, run, problems):
             (known if known_finding(death, run) else problems).append(death)
     problems = [*_freezes(run), *(p for p in problems if not _is_provoked(p, run))]
-    problems += unreported_access(run, problems)
+    if not (run.server and run.manifest.get("share_gpu")):
+        problems += unreported_access(run, problems)
     problems.sort(key=lambda problem: problem.time)
+    ray_cluster.blame_daemons(problems, run)
     mark_consequences(problems, lambda p: p.time >= run.signalled and run.was_broken_before_stop)
     return problems + known
 
@@ -115,6 +120,8 @@ def _is_provoked(problem: Problem, run: RecordedRun) -> bool:
         return True
     if run.end is None or problem.time < run.signalled:
         return False
+    if problem.process and problem.process.daemon and not problem.finding:
+        return False  # Ray has to survive whatever happens to vLLM
     if not (run.has_fault or run.was_stopped_starting):
         # A signal to the group reaches the workers past their engine, which then misses them.
         stop = run.stop
@@ -199,7 +206,9 @@ def _is_missed_at_work(finding: Finding, run: RecordedRun) -> bool:
 
 def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | None:
     """Returns the problem that a process's exit is, or None for an orderly exit."""
-    was_asked = exit.time >= run.signalled
+    was_asked = exit.time >= run.signalled and not exit.process.daemon
+    if exit.process.daemon and ray_cluster.is_orderly(exit, run):
+        return None
     may_give_up = (
         run.peer_fault is not None and exit.time >= run.peer_fault and run.ready < exit.time
     )
@@ -233,6 +242,7 @@ def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | Non
     if kind is Kind.PROCESS_DIED:
         death.is_consequence |= _follows_a_cause(exit, run, errors)
         death.is_consequence |= _was_dismissed(exit, run, errors)
+        death.is_consequence |= not own and ray_cluster.is_dismissed(exit, run)
         death.is_consequence |= _precedes_engines_error(exit, run, errors)
     return death
 

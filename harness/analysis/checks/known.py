@@ -10,12 +10,14 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from harness.analysis.checks.problem import Problem
+from harness.analysis.checks.ray_cluster import has_cluster
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.analysis.logs.roster import Process
 from harness.core.compat.prefixes import Role
 from harness.core.compat.timeouts import worker_grace
 from harness.core.compat.versions import in_range
 from harness.core.kinds import Kind
+from harness.core.recording.format import EventKind
 from harness.core.verdict import Check, KnownFinding, ShutdownFailure
 from harness.scenario.sections import KnownFailure, Pattern, VersionRange
 from harness.scenario.values import Section
@@ -44,11 +46,21 @@ class KnownFlaw(Section):
     def explains(self, problem: Problem, run: RecordedRun) -> bool:
         return (
             problem.kind is self.kind
-            and problem.process is not None
+            and (process := problem.process or _maker_of(problem, run)) is not None
             and in_range(run.version, self.versions)
             and re.search(self.message, problem.message) is not None
-            and _HITS[self.hits](problem, problem.process, run)
+            and _HITS[self.hits](problem, process, run)
         )
+
+
+def _maker_of(leak: Problem, run: RecordedRun) -> Process | None:
+    """Returns the first holder of a leaked file that is out of use; of several, the youngest."""
+    left = run.recording.first(EventKind.LEFTOVERS)
+    for file in left.fields["shm"] if left else ():
+        if leak.message.startswith(f"/dev/shm/{file['name']} ") and not file["in_use"]:
+            pids = file.get("first_held_by")
+            return run.roster.get(file["node"], pids[-1]) if pids else None
+    return None
 
 
 def _is_a_workers_kill(problem: Problem, process: Process, run: RecordedRun) -> bool:
@@ -67,7 +79,7 @@ def _hits_worker_without_engine(problem: Problem, process: Process, run: Recorde
     return (
         (process.node - run.nodes.start) % nodes_per_engine > 0
         and _is_a_workers_kill(problem, process, run)
-        and not was_signalled_itself
+        and not (was_signalled_itself or has_cluster(run))
     )
 
 
@@ -115,7 +127,20 @@ def _hits_output_task(problem: Problem, process: Process, run: RecordedRun) -> b
 def _hits_ray_actor(problem: Problem, process: Process, run: RecordedRun) -> bool:
     parents_titles = process.parent.titles if process.parent else []
     is_raylets = any(title.partition(" ")[0].endswith("/raylet") for title in parents_titles)
+    if process.daemon:  # the raylet's agents
+        return False
     return is_raylets or (process.name is not None and process.name.is_ray_worker)
+
+
+def _hits_file_of_killed_actor(problem: Problem, process: Process, run: RecordedRun) -> bool:
+    codes = [exit.code for exit in run.detector.exits if exit.process is process]
+    if codes == [-signal.SIGKILL]:
+        return _hits_actor_of_dp_backend(problem, process, run)
+    return codes == [1] and _hits_ray_actor(problem, process, run)
+
+
+def _hits_actor_of_dp_backend(problem: Problem, process: Process, run: RecordedRun) -> bool:
+    return run.detector.evidence.has_ray_dp_backend and _hits_ray_actor(problem, process, run)
 
 
 _HITS: dict[str, Callable[[Problem, Process, RecordedRun], bool]] = {
@@ -123,6 +148,8 @@ _HITS: dict[str, Callable[[Problem, Process, RecordedRun], bool]] = {
     "workers-with-nccl-in-graphs": _hits_worker_with_nccl_in_graphs,
     "output-task": _hits_output_task,
     "ray-actors": _hits_ray_actor,
+    "actors-of-the-dp-backend": _hits_actor_of_dp_backend,
+    "files-of-killed-ray-actors": _hits_file_of_killed_actor,
 }
 
 

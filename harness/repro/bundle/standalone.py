@@ -5,9 +5,9 @@ import pprint
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -27,14 +27,14 @@ from harness.core.recording.redaction import PLACEHOLDER
 from harness.core.recording.secrets import MASK
 from harness.core.verdict import Check, Failure, Status
 from harness.repro.replay.source import Replay
-from harness.run import commands, offline_job
+from harness.run import commands, offline_job, ray_layout
 from harness.run.load import patterns
 from harness.run.load.control import call_for
 from harness.run.load.probes import Probe, Probes
 from harness.run.requirements import can_pin_engine
 from harness.scenario.requests import Batch, Request
 from harness.scenario.steps import ServerState, Step
-from harness.targets.models import context_for
+from harness.targets.models import common_topology, context_for
 from harness.targets.tiny_models import tiny_files
 
 SCRIPT = "reproduce.py"
@@ -65,6 +65,10 @@ class Standalone:
 
     def case(self) -> dict[str, Any]:
         """Returns the value of `CASE` in the script."""
+        nodes = map(self._with_ray, count(), self.replay.manifest["nodes"])
+        return self._without_nodes() | {"nodes": [*nodes]}
+
+    def _without_nodes(self) -> dict[str, Any]:
         scenario = self.replay.case.scenario
         timeouts, cause = scenario.timeouts, self.replay.root_cause
         waits = [event.fields["seconds"] for event in self.recording.all(EventKind.PATTERN_DONE)]
@@ -74,7 +78,6 @@ class Standalone:
             "error": [],
             "phase": cause and cause.phase if scenario.entrypoint == "serve" else None,
             "model": self._model(),
-            "nodes": [self._node(node) for node in self.replay.manifest["nodes"]],
             "api_key": _ANY_KEY,
             "tolerance": scenario.outputs_for_steps.tolerance if self._compares_probes else None,
             "stop": self._stop() if scenario.entrypoint == "serve" else None,
@@ -90,8 +93,7 @@ class Standalone:
         case, files = self.replay.case, dict[str, Any]()
         scenario, node = case.scenario, self.replay.manifest["nodes"][0]
         if scenario.model.is_tiny:
-            topology = scenario.topology_with(has_stand_in=False)
-            tiny = tiny_files(scenario.model.name, topology, context_for(case))
+            tiny = tiny_files(scenario.model.name, common_topology(scenario), context_for(case))
             files = {f"model/{name}": content for name, content in tiny.items()}
         if scenario.entrypoint == "offline":
             model, flags = self._model(), self._flags(node["flags"])
@@ -116,8 +118,8 @@ class Standalone:
         scenario = self.replay.case.scenario
         left_out = {
             "run the load's own command": any(load.command for load in scenario.load),
+            f"kill or freeze a {'server' if scenario.roles else 'rank'}": scenario.fault,
             "evict prompts and repeat them": scenario.checks_offloading,
-            "kill or freeze a rank": scenario.fault,
             "stop the server under load or during startup": scenario.shutdown.when != "idle",
             "start the server a second time": scenario.shutdown.restart,
             "check that each step took effect": scenario.steps,
@@ -161,6 +163,25 @@ class Standalone:
         is_tiny = self.replay.case.scenario.model.is_tiny
         return _TINY_FOLDER if is_tiny else str(self.replay.manifest["model"]["name"])
 
+    def _with_ray(self, index: int, node: NodeFields) -> dict[str, Any]:
+        """Returns a node with its `ray start`, if it had one, on loopback and free ports."""
+        plain = self._node(node)
+        if not (ray := node.get("ray")):
+            return plain
+        head, own = ray_layout.on_loopback(0), ray_layout.on_loopback(index)
+        fixed = {
+            "--address": f"{head}:{{gcs_port}}",
+            "--port": "{gcs_port}",
+            "--ray-client-server-port": "{client_port}",
+            "--node-ip-address": own,
+            "--temp-dir": f"{{temp}}/{index}",
+        }
+        return {
+            "command": _with_values(plain["command"], {"--data-parallel-address": head}),
+            "env": plain["env"] | {"VLLM_HOST_IP": own, "RAY_ADDRESS": fixed["--address"]},
+            "ray": ray | {"command": ["{python}", *_with_values(ray["command"][1:], fixed)]},
+        }
+
     def _node(self, node: NodeFields) -> dict[str, Any]:
         """Returns a node's command and environment, without what belonged to the machine."""
         scenario, manifest = self.replay.case.scenario, self.replay.manifest
@@ -175,6 +196,8 @@ class Standalone:
         env |= {"VLLM_API_KEY": _ANY_KEY} if "VLLM_API_KEY" in node["env"] else {}
         if manifest["gpus"] and len(manifest["nodes"]) == 1:
             env.pop("CUDA_VISIBLE_DEVICES", None)
+        if not words:
+            return {"command": [], "env": env}
         if scenario.script:
             own = [self.own_files.get(w, w.replace(folder, "{model}")) for w in words[2:]]
             return {"command": ["{python}", self.own_files[scenario.script[0]], *own], "env": env}
@@ -185,12 +208,13 @@ class Standalone:
 
     def _flags(self, words: list[str]) -> list[str]:
         model, kept, flag = self.replay.manifest["model"], [], ""
-        fixed = {"--port": "{port}", "--api-key": _ANY_KEY, **dict.fromkeys(_ADDRESSES, LOOPBACK)}
+        fixed = {"--api-key": _ANY_KEY, **dict.fromkeys(_ADDRESSES, LOOPBACK)}
         for word in words:
             for companion, path in model.get("companions", {}).items():
                 word = word.replace(path, companion.rpartition(" ")[2])
             is_flag = word.startswith("--")
             flag = word if is_flag else flag
+            word = self._port_word(word) if flag == "--port" and not is_flag else word
             if flag != "--hf-token":
                 kept.append(word if is_flag else fixed.get(flag, word))
         layers = model.get("layers")
@@ -199,6 +223,9 @@ class Standalone:
             "hf-overrides.num_hidden_layers": layers and layers[0],
         }
         return kept + render_flags({name: value for name, value in more.items() if value})
+
+    def _port_word(self, recorded: str) -> str:
+        return "{port}"
 
     def _stop(self) -> dict[str, str]:
         sent, asked = self.recording.first(EventKind.SIGNAL), self.replay.case.scenario.shutdown
@@ -210,6 +237,7 @@ class Standalone:
     def _batches(self) -> Iterator[Batch | _Steps]:
         """Generates the recorded run's requests again."""
         case, version = self.replay.case, self.replay.manifest["target"]["version"]
+        case = replace(case, scenario=case.scenario.for_clients)
         scenario, answered = case.scenario, self.recording.all(EventKind.REQUEST)
         can_pin = can_pin_engine(scenario, version)
         pins = patterns.engines_to_pin(scenario.parallel.dp, can_pin)
@@ -303,6 +331,10 @@ def _until_served_again(steps: list[Step]) -> Iterator[list[Step]]:
         if (state := state.after(step)).is_serving:
             yield steps[start:end]
             start = end
+
+
+def _with_values(words: list[str], by_flag: dict[str, str]) -> list[str]:
+    return [by_flag.get(flag, word) for flag, word in pairwise(["", *words])]
 
 
 def _bounded(batches: Iterable[Batch], most: int) -> Iterator[Batch]:

@@ -24,7 +24,6 @@ from harness.core.text import counted, duration, progress, shorten
 from harness.core.verdict import Check, Failure, Outcome, Status
 from harness.run.environment import masker_for
 from harness.run.placement import PreparedCase, choose_device
-from harness.run.requirements import mode_on
 from harness.run.results import ResultsFolder, folder_name
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
@@ -37,11 +36,11 @@ from harness.scenario.writing import (
     keys_of,
     valid_scenario,
     with_absolute_paths,
-    with_topology,
     without_masks,
 )
 from harness.search.belief import TRIES
-from harness.search.explore.draws import RequestSequence, SetUp, sequences, set_ups
+from harness.search.explore.draws import RequestSequence, SetUp, sequences
+from harness.search.explore.roles import as_requests_meet_it, set_ups_of, with_set_up
 from harness.search.explore.step_draws import possible_steps, sequences_with_steps
 from harness.search.runner import Budget, TrialRunner, must_run_here
 from harness.search.shrink.load_steps import step_groups, without_steps
@@ -203,8 +202,7 @@ class Exploration:
     def _set_ups(self, prepared: PreparedCase) -> list[SetUp]:
         """Returns the set-ups that can run here, within the limit on ranks."""
         scenario, model = self._case.scenario, prepared.model
-        own = SetUp(scenario.parallel.topology, mode_on(self._device, scenario))
-        most = self._options.max_ranks or max(2, own.topology.world_size)
+        most = self._options.max_ranks or max(2, scenario.ranks)
         # A tiny model is made to fit its ranks.
         heads = None if model.name in TINY_MODELS else attention_heads(Path(model.folder))
 
@@ -212,9 +210,12 @@ class Exploration:
             topology = set_up.topology
             if topology.world_size > most or (heads or topology.tp) % topology.tp:
                 return False
+            one = valid_scenario(self._keys(set_up), self._case.file.parent)
+            if not one or one.ranks > most:
+                return False
             return self._can_run(self._keys(set_up))
 
-        drawn = set_ups(own, self._device == "cuda", model.has_experts, str(self._options.seed))
+        drawn = set_ups_of(scenario, self._device, model.has_experts, str(self._options.seed))
         if not (fitting := [*filter(fits, drawn)]):
             raise UsageError(f"no set-up around {self._case.id} has only {counted(most, 'rank')}")
         return fitting
@@ -230,15 +231,14 @@ class Exploration:
 
     def _can_take(self, set_up: SetUp, load: Keys) -> bool:
         least = {"prompt_tokens": 1, "output_tokens": 1}
-        is_generating = not self._case.scenario.pooling_api
-        return is_generating and self._can_run(self._keys(set_up) | {"load": [load | least]})
+        is_ruled_out = self._case.scenario.pooling_api or self._case.scenario.roles
+        return not is_ruled_out and self._can_run(self._keys(set_up) | {"load": [load | least]})
 
     def _keys(self, set_up: SetUp) -> Keys:
-        keys = with_topology(keys_of(self._case.scenario), set_up.topology)
+        keys = with_set_up(keys_of(self._case.scenario), set_up)
         # The limits are for the scenario's own load, which is not sent.
         left_out = ("description", "tags", "affected", "limits")
-        kept = {k: v for k, v in keys.items() if k not in left_out}
-        return kept | {"mode": set_up.mode}
+        return {k: v for k, v in keys.items() if k not in left_out}
 
     def _case_with(self, keys: Keys, sent: list[RequestSequence]) -> Case:
         scenario = Scenario.model_validate(keys | {"load": [load for one in sent for load in one]})
@@ -255,7 +255,8 @@ class Exploration:
 
     def _launch(self, set_up: SetUp, can_pin: bool, steps: list[Step], seed: str) -> ExploredServer:
         keys, options = self._keys(set_up), self._options
-        scenario, most = Scenario.model_validate(keys), options.sequences
+        scenario = as_requests_meet_it(Scenario.model_validate(keys))
+        can_pin, most = can_pin and not scenario.router, options.sequences
         drawn = sequences_with_steps(scenario, steps, can_pin, most, seed) if steps else []
         what = "requests and steps" if drawn else "requests"
         drawn = drawn or sequences(scenario, can_pin, most, seed)
