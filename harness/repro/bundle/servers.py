@@ -11,7 +11,7 @@ from harness.core.compat.markers import PROMPT_TOKEN_SOURCES_METRIC
 from harness.core.kinds import Kind
 from harness.core.recording.format import EventKind, NodeFields
 from harness.core.topology import DECODE, PREFILL, ROUTER
-from harness.repro.bundle.standalone import Standalone
+from harness.repro.bundle.standalone import Standalone, StepsBatch
 from harness.run.load import patterns
 from harness.run.transfers import PROMPT_TOKENS
 from harness.scenario.ports import ports_of_servers
@@ -103,7 +103,7 @@ class StandaloneServers(Standalone):
     def _port_word(self, recorded: str) -> str:
         return recorded
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Batch | StepsBatch]:
         """Begins with as many long prompts as have shown the transfer."""
         case, sent = self.replay.case, self.recording.all(EventKind.REQUEST)
         if case.scenario.roles:

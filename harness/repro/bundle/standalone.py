@@ -47,7 +47,7 @@ _SPARE_ROUNDS = 6
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+|\[masked\]")
 
 
-class _Steps(NamedTuple):
+class StepsBatch(NamedTuple):
     """Steps among the batches. The script takes them once any earlier ones are over."""
 
     steps: list[Step]
@@ -100,7 +100,7 @@ class Standalone:
             files["job.json"] = offline_job.job_of(case, model, flags, "", node["envs"])
         elif scenario.entrypoint == "serve":
             files["requests.json"] = [
-                self._steps(one) if isinstance(one, _Steps) else self._batch(one)
+                self._steps(one) if isinstance(one, StepsBatch) else self._batch(one)
                 for one in self._batches()
             ]
         return files
@@ -234,7 +234,7 @@ class Standalone:
             "to": asked.to,
         }
 
-    def _batches(self) -> Iterator[Batch | _Steps]:
+    def _batches(self) -> Iterator[Batch | StepsBatch]:
         """Generates the recorded run's requests again."""
         case, version = self.replay.case, self.replay.manifest["target"]["version"]
         case = replace(case, scenario=case.scenario.for_clients)
@@ -263,12 +263,12 @@ class Standalone:
             most = sent["load", index] + load.concurrency
             held = [patterns.probe(scenario.load, pin) for pin in pins]
             for steps in _until_served_again(load.before):
-                yield _Steps(steps, held)
+                yield StepsBatch(steps, held)
                 yield from self._probes_after_steps(pins, context, index)
-            yield from [_Steps(load.during, held, is_during=True)] if load.during else []
+            yield from [StepsBatch(load.during, held, is_during=True)] if load.during else []
             yield from _bounded(patterns.batches(load, own), most)
             if load.during:
-                yield _Steps([], [])
+                yield StepsBatch([], [])
                 yield from self._probes_after_steps(pins, context, index)
             if probes and not load.command:
                 numbers = range(rounds[index] + spare)
@@ -296,7 +296,7 @@ class Standalone:
     def _salts(self) -> Iterator[int]:
         return count()
 
-    def _steps(self, own: _Steps) -> dict[str, Any]:
+    def _steps(self, own: StepsBatch) -> dict[str, Any]:
         calls, state, held = [], ServerState(), self._batch(Batch(own.held))["requests"]
         for step in own.steps:
             path, params, body = call_for(step, {})
