@@ -61,7 +61,7 @@ def test_without_the_transfer_only_its_proof_fails(real, tmp_path):
 
 
 def test_a_prefiller_that_is_killed_from_outside_is_the_root_cause(tmp_path):
-    load = {"pattern": "poisson", "rate": 2, "duration": 120}
+    load = {"pattern": "poisson", "rate": 2, "requests": 240}
     command = [COMMAND, "run", pair(tmp_path, load=load), *VLLM, "--json"]
 
     def folder_under_load():

@@ -128,7 +128,7 @@ def test_a_prefiller_that_is_killed_from_outside_is_the_root_cause(run, bench):
 
     with ThreadPoolExecutor() as pool:
         killing = pool.submit(kill)
-        attempt = run(load={"pattern": "poisson", "rate": 20, "duration": 60, "prompt_tokens": 16})
+        attempt = run(load={"pattern": "poisson", "rate": 20, "requests": 1200, "prompt_tokens": 16})
         killing.result()
     assert named(attempt) == ("process-died", "prefill", 0, 0)
     assert attempt.verdict.other_failures == []
