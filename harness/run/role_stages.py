@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from harness.run.routing import RoutingClient
     from harness.run.transfers import Transfers
 
-_RETRY_AFTER = 0.5  # seconds
+_ROUTER_STALLS = 3  # by default vllm-router leaves a failed server alone for a minute
 
 
 class RoleStages(ServingStages):
@@ -103,8 +103,10 @@ class RoleStages(ServingStages):
         await stress.wind_up()
         self._stress = None
         if not self._has_hung and await self._survivors_serve():
-            checks = [self._blocks_are_freed(), *([self._restart()] if fault.restart else [])]
-            await asyncio.gather(*checks)
+            if fault.restart:
+                await self._restart()
+            else:
+                await self._blocks_are_freed(self._running(PREFILL, DECODE))
         if self._has_hung or deployment.broken.is_set():
             return None
         await deployment.ask_to_stop("idle", spared=victim)
@@ -153,49 +155,45 @@ class RoleStages(ServingStages):
                 return False
             if not (self._running(PREFILL) and self._running(DECODE)):
                 return True
-            return await transfers.prove() and await self._through_router(stall)
+            if not await transfers.prove():
+                return False
+            return not self._scenario.router or await transfers.retry_router(stall)
 
         return await self._unless_silent(ask())
 
-    async def _blocks_are_freed(self) -> bool:
+    async def _blocks_are_freed(self, servers: list[RunningService]) -> bool:
         with Wait("waiting for the KV blocks of lost requests to be freed"):
-            servers = self._running(PREFILL, DECODE)
             return await self._unless_silent(self._transfers.wait_for_blocks(servers))
 
-    async def _restart(self) -> bool:
-        deployment, limit = self._deployment, self._scenario.timeouts.startup
+    async def _restart(self) -> None:
+        """The others' leases run out while the server starts."""
+        deployment, transfers, timeouts = self._deployment, self._transfers, self._scenario.timeouts
         service, spawned, is_serving = deployment.services[-1], deployment.now(), False
+        freeing = asyncio.create_task(self._blocks_are_freed(self._running(PREFILL, DECODE)))
         progress(f"  starting {service.name}")
         deployment.spawn([service])
 
         async def come_back() -> None:
             nonlocal is_serving
             await self._wait_for_http(service)
-            is_serving = await self._transfers.prove(service) and await self._through_router(limit)
+            if self._scenario.outputs and not await transfers.warm_up():
+                return
+            is_serving = await transfers.prove(service)
+            if is_serving and self._scenario.router:
+                is_serving = False
+                await asyncio.shield(freeing)  # a try that fails begins a new lease
+                is_serving = await transfers.retry_router(_ROUTER_STALLS * timeouts.stall, service)
 
-        await self._within(limit, service.name, come_back(), self._until(service.has_lost_a_top))
-        deployment.record(
-            EventKind.RESTART, server=service.name, spawned=spawned, is_serving=is_serving
-        )
-        return is_serving
-
-    async def _through_router(self, seconds: float) -> bool:
-        """A router may need some tries to learn which servers it has. The last has to succeed."""
-        client, transfers, deadline = (
-            self._routing,
-            self._transfers,
-            self._deployment.now() + seconds,
-        )
-        while self._scenario.router:
-            (request,) = await transfers.fresh_requests(1)
-            is_last = self._deployment.now() > deadline or not self._running(ROUTER)
-            answer = client.complete(request, lambda: None)
-            if await transfers.recorded(answer, "survivor" if is_last else "retry"):
-                break
-            if is_last:
-                return False
-            await asyncio.sleep(_RETRY_AFTER)
-        return True
+        try:
+            has_died = self._until(service.has_lost_a_top)
+            await self._within(timeouts.startup, service.name, come_back(), has_died)
+            deployment.record(
+                EventKind.RESTART, server=service.name, spawned=spawned, is_serving=is_serving
+            )
+            if await freeing and is_serving:
+                await self._blocks_are_freed([service])
+        finally:
+            await cancel([freeing])
 
     async def _unless_silent(self, work: Awaitable[bool]) -> bool:
         """Gives the result of `work`, or False once a request has had no answer for too long."""

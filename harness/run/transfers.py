@@ -6,22 +6,30 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from itertools import cycle, islice, product
 from typing import Literal
 
 from harness.core.compat import markers, transfer
-from harness.core.recording.format import EngineTransferFields, EventKind, RequestStage
+from harness.core.recording.format import (
+    EngineTransferFields,
+    EventKind,
+    RequestLabels,
+    RequestStage,
+)
 from harness.core.response import Response
 from harness.core.topology import DECODE, PREFILL
 from harness.run.deployment import Deployment, RunningService
 from harness.run.load import patterns
-from harness.run.routing import Endpoint, RoutingClient, of_role, routes_to
+from harness.run.routing import Endpoint, Route, RoutingClient, of_role, routes_to
 from harness.scenario.requests import Request
 from harness.scenario.schema import Scenario
 
 PROMPT_TOKENS = 600  # two whole chunks for a connector that moves 256 tokens at a time
 _MOST_PAIRS = 64
 _WARM_BATCH = 3
+_COMPARED = 2  # of the prompts of `outputs`
+_RETRY_AFTER = 0.5  # seconds
 _POLL = 0.05
 _COUNTER_PATIENCE = 5.0
 _STEP_EVERY = 1.0  # seconds
@@ -51,6 +59,7 @@ class Transfers:
         self._deployment, self._client, self._scenario = deployment, client, scenario
         self._chance = random.Random(f"{scenario.seed}/transfers")
         self._idle_usage: dict[str, float] = {}  # by server; some models keep blocks for good
+        self._routed_to: set[str] = set()
         self.last_progress = 0.0
         self.in_flight = 0
 
@@ -69,13 +78,63 @@ class Transfers:
             self._client.through(prefiller, decoder, request, self._note_progress)
             for (prefiller, decoder), request in zip(pairs, requests, strict=True)
         )
-        return await self._counted("restart" if newcomer else "pairs", list(answers))
+        sent: list[Awaitable[bool]] = [self.recorded(answer, "transfer") for answer in answers]
+        sent += [one for pair in pairs for one in self._to_compare(*pair)]
+        return await self._counted("restart" if newcomer else "pairs", sent)
 
     async def prove_router(self) -> bool:
         """A router can leave out the prefill step, and every answer is then still right."""
-        requests = await self.fresh_requests(2 * self._scenario.parallel.dp)
-        answers = [self._client.complete(request, self._note_progress) for request in requests]
-        return await self._counted("router", answers)
+        return await self._counted("router", await self._through_router("transfer"))
+
+    async def retry_router(self, seconds: float, newcomer: RunningService | None = None) -> bool:
+        """After a fault, a router may need some tries to learn which servers it has.
+
+        Only the last try counts. It has to reach a restarted server that it used before.
+        """
+        deadline, server = self._deployment.now() + seconds, newcomer and newcomer.plan.server
+        is_due = bool(server and replace(server, is_restarted=False).name in self._routed_to)
+        while True:
+            is_last = self._deployment.now() > deadline or not self._deployment.frontend.is_running
+            before, sent = (
+                await self._read(),
+                await self._through_router("survivor" if is_last else "retry"),
+            )
+            if all(await asyncio.gather(*sent)):
+                engines = await self._gains(before, len(sent))
+                has_reached = not is_due or any(
+                    one["prompts"] for one in engines if server and one["server"] == server.name
+                )
+                of_decoders = (one for one in engines if one["server"].startswith(DECODE))
+                has_fetched = all(
+                    one["computed"] <= max(one["prompts"], one["transferred"])
+                    for one in of_decoders
+                )
+                if is_last or (has_reached and has_fetched):
+                    self._deployment.record(EventKind.TRANSFERS, over="router", engines=engines)
+                    return has_reached
+            if is_last:
+                return False
+            await asyncio.sleep(_RETRY_AFTER)
+
+    async def _through_router(self, stage: RequestStage) -> list[Awaitable[bool]]:
+        sides = (routes_to(of_role(self._client.endpoints, role)) for role in (PREFILL, DECODE))
+        requests = await self.fresh_requests(2 * max(map(len, sides)))
+        answers = (self._client.complete(request, self._note_progress) for request in requests)
+        return [self.recorded(answer, stage) for answer in answers]
+
+    def _to_compare(self, prefiller: Route, decoder: Route) -> list[Awaitable[bool]]:
+        """Gives the requests whose answers have to be the same before and after a fault."""
+        outputs, sent = self._scenario.outputs, list[Awaitable[bool]]()
+        prompts = patterns.padded(outputs)[:_COMPARED] if outputs and self._scenario.fault else []
+        for number, prompt in enumerate(prompts):
+            assert outputs
+            salt = {"cache_salt": f"{self._chance.getrandbits(64):x}"}
+            request = Request(
+                patterns.greedy_body(prompt, outputs.tokens) | salt, wants_logprobs=True
+            )
+            answer = self._client.through(prefiller, decoder, request, self._note_progress)
+            sent.append(self.recorded(answer, "transfer", number))
+        return sent
 
     async def fresh_requests(self, count: int) -> list[Request]:
         """Makes requests whose prompts no cache has seen."""
@@ -90,16 +149,21 @@ class Transfers:
         yield goes_on
         if not all(goes_on):
             return
-        deadline = time.monotonic() + _COUNTER_PATIENCE
-        while True:  # the counters trail the answers
-            now = await self._read()
-            gains = {key: now[key] - before.get(key, Counter()) for key in now}
-            of_decoders = (gain for (name, _), gain in gains.items() if name.startswith(DECODE))
-            if sum(g["prompts"] for g in of_decoders) >= prompts or time.monotonic() > deadline:
-                break
-            await asyncio.sleep(_POLL)
-        engines = [_fields(*key, gain) for key, gain in gains.items()]
+        engines = await self._gains(before, prompts)
+        if over in ("router", "load"):
+            self._routed_to |= {one["server"] for one in engines if one["prompts"]}
         self._deployment.record(EventKind.TRANSFERS, over=over, engines=engines)
+
+    async def _gains(self, before: _Counts, prompts: int) -> list[EngineTransferFields]:
+        """Waits until the decoders have counted so many more prompts, since counters trail."""
+        deadline = time.monotonic() + _COUNTER_PATIENCE
+        while True:
+            now = await self._read()
+            gains = [_fields(*key, now[key] - before.get(key, Counter())) for key in now]
+            counted = sum(one["prompts"] for one in gains if one["server"].startswith(DECODE))
+            if counted >= prompts or time.monotonic() > deadline:
+                return gains
+            await asyncio.sleep(_POLL)
 
     async def wait_for_blocks(self, services: Sequence[RunningService]) -> bool:
         """Waits for as long as the longest lease, until these servers hold no request's blocks."""
@@ -128,7 +192,9 @@ class Transfers:
         answers = (self._client.through(None, r, request, self._note_progress) for r in routes)
         return all(await asyncio.gather(*(self.recorded(answer, stage) for answer in answers)))
 
-    async def recorded(self, answer: Awaitable[Response], stage: RequestStage) -> bool:
+    async def recorded(
+        self, answer: Awaitable[Response], stage: RequestStage, prompt: int | None = None
+    ) -> bool:
         if not self.in_flight:
             self._note_progress()
         self.in_flight += 1
@@ -136,12 +202,15 @@ class Transfers:
             result = await answer
         finally:
             self.in_flight -= 1
-        self._deployment.record(EventKind.REQUEST, stage=stage, engine=None, **result.fields)
+        labels = RequestLabels(stage=stage)
+        if prompt is not None:
+            labels["prompt"] = prompt
+        self._deployment.record(EventKind.REQUEST, **labels, engine=None, **result.fields)
         return result.error is None
 
-    async def _counted(self, over: Over, answers: Sequence[Awaitable[Response]]) -> bool:
-        async with self.counting(over, len(answers)) as goes_on:
-            goes_on += await asyncio.gather(*(self.recorded(one, "transfer") for one in answers))
+    async def _counted(self, over: Over, sent: Sequence[Awaitable[bool]]) -> bool:
+        async with self.counting(over, len(sent)) as goes_on:
+            goes_on += await asyncio.gather(*sent)
         return all(goes_on)
 
     async def _wait_for_blocks(self, service: RunningService, limit: float) -> bool:

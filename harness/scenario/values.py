@@ -55,6 +55,9 @@ def words(value: Any) -> Any:
     """Checks that a command is a list of words, and not a line for a shell."""
     if isinstance(value, str):
         raise ValueError("no shell runs it, so write a list of words, such as [python, client.py]")
+    for word in value if isinstance(value, list) else ():
+        if isinstance(word, dict) and list(word.values()) == [None]:
+            raise ValueError(f"YAML reads {{{next(iter(word))}}} as a mapping; put it in quotes")
     if isinstance(value, list) and any("\0" in word for word in value if isinstance(word, str)):
         raise ValueError("it holds a NUL character, which no command line can; remove it")
     return value

@@ -34,7 +34,7 @@ def test_the_layout(bench):
     (entry,) = json.loads((run / "index.json").read_text())["attempts"]
     assert (entry["case"], entry["number"], entry["folder"]) == ("case[eager]", 1, "case-eager")
     manifest = json.loads((attempt.folder / "manifest.json").read_text())
-    assert (manifest["format"], manifest["target"]["packages"]) == (1, {"vllm": "0.32.0"})
+    assert (manifest["format"], manifest["target"]["packages"]["vllm"]) == (1, "0.32.0")
     assert manifest["nodes"][0]["command"][1] == "serve"
 
 

@@ -80,13 +80,22 @@ def test_a_prefiller_that_is_killed_from_outside_is_the_root_cause(tmp_path):
 
 @pytest.mark.parametrize(
     "fault",
-    [{"kill": "prefill", "restart": True}, {"kill": "decode"}, {"freeze": "prefill"}],
-    ids=["restart", "decode", "freeze"],
+    [{"kill": "prefill", "restart": True}, {"freeze": "prefill"}],
+    ids=["restart", "freeze"],
 )
 def test_the_other_server_goes_on_after_a_fault(real, tmp_path, fault):
     verdict = verdict_of(real, pair(tmp_path, fault=fault, timeouts={"stall": 40}), *VLLM)
     assert verdict["outcome"] == "passed"
     assert bool(verdict["ending"]["recovery_seconds"]) == ("restart" in fault)
+
+
+def test_vllm_router_takes_a_restarted_decoder_back_and_its_answers_are_as_before(real, tmp_path):
+    keys = {"router": "vllm-router", "outputs": {"under_load": "off", "tokens": 8}}
+    verdict = verdict_of(
+        real, pair(tmp_path, fault={"kill": "decode", "restart": True}, **keys), *VLLM
+    )
+    assert verdict["outcome"] == "passed"
+    assert verdict["ending"]["recovery_seconds"] > 0
 
 
 def test_external_load_balancing(real, tmp_path):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fixtures.edited import Edited
 from harness.analysis.reports.terminal import describe
 from harness.run import transfers
 from tests.support import ALL_PASSED, REPOSITORY, events, judge_again, wait_until
@@ -68,7 +69,7 @@ def test_every_replica_has_its_own_ranks_and_every_decoder_shows_transfers(run):
 def test_a_decoder_that_computes_every_prompt_fails_although_all_answers_are_right(run):
     attempt = run(decode="recomputes", outputs=True)
     assert named(attempt) == ("kv-transfer", "decode", 0, None)
-    assert "decode0 got 0 of the 252 tokens" in attempt.verdict.root_cause.message
+    assert "decode0 fetched 0 of the 252 tokens" in attempt.verdict.root_cause.message
     assert not [request for request in events(attempt.folder, "request") if request["error"]]
     assert attempt.verdict.other_failures == []
 
@@ -77,7 +78,7 @@ def test_a_decoder_that_computes_every_prompt_fails_although_all_answers_are_rig
 @pytest.mark.parametrize(
     ("prefill", "decode", "role", "words"),
     [
-        ({}, "recomputes-short", "decode", "of the load by transfer"),
+        ({}, "recomputes-short", "decode", "of the load, and computed"),
         ({}, {"args": {"kv-transfer-config": False}}, "decode", "computes prompts itself"),
         ({"args": {"kv-transfer-config": False}}, {}, "decode", "computes prompts itself"),
         ({}, "counts-failed-transfers", "decode", "transfers failed"),
@@ -128,7 +129,9 @@ def test_a_prefiller_that_is_killed_from_outside_is_the_root_cause(run, bench):
 
     with ThreadPoolExecutor() as pool:
         killing = pool.submit(kill)
-        attempt = run(load={"pattern": "poisson", "rate": 20, "requests": 1200, "prompt_tokens": 16})
+        attempt = run(
+            load={"pattern": "poisson", "rate": 20, "requests": 1200, "prompt_tokens": 16}
+        )
         killing.result()
     assert named(attempt) == ("process-died", "prefill", 0, 0)
     assert attempt.verdict.other_failures == []
@@ -189,6 +192,21 @@ class TestRouter:
         assert "through the router" in attempt.verdict.root_cause.message
 
     @slow
+    def test_one_that_has_the_prefiller_answer_a_chat_fails(self, run, bench):
+        attempt = run(router=own_router(bench, "--skips-decode"), load={"api": "chat"})
+        assert "the decoders counted 0 of the 8 requests" in attempt.verdict.root_cause.message
+
+    @slow
+    @pytest.mark.parametrize(
+        ("faults", "kind"),
+        [((), None), (("--forgets",), "hang"), (("--falls-back",), "kv-transfer")],
+    )
+    def test_it_has_to_take_a_restarted_server_back(self, run, bench, faults, kind):
+        keys = {"fault": {"kill": "decode", "restart": True}, "timeouts": {"stall": 2}}
+        attempt = run(decode={"replicas": 2}, router=own_router(bench, *faults), **keys)
+        assert getattr(attempt.verdict.root_cause, "kind", None) == kind, describe(attempt)
+
+    @slow
     def test_its_death_is_the_root_cause(self, run, bench):
         attempt = run(router=own_router(bench, "--dies-under-load"))
         assert named(attempt) == ("process-died", "router", None, None)
@@ -242,6 +260,17 @@ class TestFaults:
     def test_a_survivor_that_leaks_crashes_or_hangs_fails(self, run, victim, faults, expected):
         attempt = run(**faults, fault={"kill": victim}, timeouts={"stall": 3})
         assert named(attempt)[:2] == expected, describe(attempt)
+
+    @slow
+    def test_answers_after_a_restart_are_those_from_before(self, run, real_model):
+        keys = {"model": real_model, "outputs": {"under_load": "off"}}
+        attempt = run(fault={"kill": "prefill", "restart": True}, **keys)
+        assert attempt.verdict.outcome == "passed", describe(attempt)
+        stored = Edited(attempt.folder)
+        last = [r for r in stored.all("request") if "prompt" in r.fields][-1].fields
+        last["logprobs"][1] = {"chosen": "other", "logprob": -0.1, "top": {"other": -0.1, "b": -9}}
+        words = "outputs differ after the fault; through prefill0-restarted and decode0"
+        assert stored.verdict().root_cause.message.startswith(words)
 
     @slow
     def test_a_survivor_may_stop_cleanly(self, run):

@@ -86,6 +86,8 @@ def test_a_secret_in_a_role_is_the_cases(cases):
         (PAIR + "fault: {freeze: prefill, rank: 1}", "ranks of prefill are 0 to 0"),
         (PAIR + "fault: {kill: router}", "neither a rank nor a role"),
         (PAIR + "router: nginx", "write vllm-router, or a list"),
+        (PAIR + "router: [proxy, {port}]", "{port} as a mapping; put it in quotes"),
+        ("load: {command: [curl, {url}]}", "{url} as a mapping; put it in quotes"),
         (PAIR + "router: [proxy]", "not told where to listen"),
         (PAIR + "router: [proxy.py, '{port}']", "there is no file"),
         (PAIR + "router: [proxy, '{port}', '{decode_url}']", "did you mean 'decode_urls'"),

@@ -277,7 +277,7 @@ def test_a_jobs_node_reports_its_driver_and_compilers(bench):
     tool = bench.folder / "nvidia-smi"
     tool.write_text("#!/bin/sh\necho '0, GPU-0, 81920, 0, 570.1, 9.0, Simulated GPU'\n")
     tool.chmod(0o755)
-    asked = {"addresses": {"n1": ""}, "wants_gpus": True, "in_private_shm": []}
+    asked = {"addresses": {"n1": ""}, "wants_gpus": True, "in_private_shm": [], "port_blocks": 1}
     asked["search_paths"] = {"CUDA_HOME": "/nowhere"}
     command = supervisor_command(sys.executable, str(SUPERVISOR_FOLDER.parent), "survey")
     env = {"SLURMD_NODENAME": "n1", "PATH": bench.folder}

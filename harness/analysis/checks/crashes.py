@@ -53,6 +53,12 @@ def _needs_a_peer(problem: Problem, run: RecordedRun) -> bool:
     return problem.kind is Kind.KV_TRANSFER or bool(run.server and run.server.is_router)
 
 
+def _has_lost_a_peer(run: RecordedRun, time: float) -> bool:
+    """Whether another server has had its fault. One that was started after that has lost none."""
+    is_new = run.server is not None and run.server.is_restarted
+    return run.peer_fault is not None and time >= run.peer_fault and not is_new
+
+
 def _crashes_of_a_server(run: RecordedRun) -> list[Problem]:
     exits = [exit for exit in run.detector.exits if exit.time < run.clean_up]
     # An exit names the victim, and so replaces the lines about it, but only on its own node.
@@ -112,11 +118,7 @@ def _survived_crashes(run: RecordedRun) -> Iterator[Problem]:
 
 def _is_provoked(problem: Problem, run: RecordedRun) -> bool:
     """Whether the scenario's own fault or stop is bound to bring this error about."""
-    if (
-        run.peer_fault is not None
-        and problem.time >= run.peer_fault
-        and _needs_a_peer(problem, run)
-    ):
+    if _has_lost_a_peer(run, problem.time) and _needs_a_peer(problem, run):
         return True
     if run.end is None or problem.time < run.signalled:
         return False
@@ -209,9 +211,7 @@ def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | Non
     was_asked = exit.time >= run.signalled and not exit.process.daemon
     if exit.process.daemon and ray_cluster.is_orderly(exit, run):
         return None
-    may_give_up = (
-        run.peer_fault is not None and exit.time >= run.peer_fault and run.ready < exit.time
-    )
+    may_give_up = _has_lost_a_peer(run, exit.time)
     if (was_asked or (may_give_up and _stops_as_a_whole(run))) and exit.code in _ORDERLY_EXITS:
         return None
     has_script = run.entrypoint == "script"

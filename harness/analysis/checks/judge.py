@@ -72,6 +72,7 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     transfers.transfer_problems: Check.LOAD,
     transfers.block_problems: BY_TIME,
     role_faults.recovery_problems: BY_TIME,
+    role_faults.changed_output_problems: Check.LOAD,
     offloading.offloading_problems: Check.LOAD,
     leaks.leak_problems: Check.LOAD,
     idle.idle_problems: Check.LOAD,

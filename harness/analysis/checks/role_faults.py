@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from harness.analysis.checks.nonsense import has_real_outputs
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.core.kinds import Kind
+from harness.core.logprobs import has_nan, match, or_rounding, steps_of
 from harness.core.recording.format import EventKind, RequestEvent
 from harness.core.topology import ROUTER
 
@@ -47,6 +49,29 @@ def recovery_problems(run: RecordedRun) -> Iterator[Problem]:
     if unchecked:
         message = f"the recovery is not checked: the run ended before {unchecked[0]} was looked at"
         yield Problem(Kind.MACHINE, stop.time, message, is_machine=True, is_unchecked=True)
+
+
+def changed_output_problems(run: RecordedRun) -> Iterator[Problem]:
+    """Finds a pair whose answers after the fault are not those from before it."""
+    if not (run.has_roles and run.has_fault and has_real_outputs(run)):
+        return
+    tolerance = or_rounding((run.scenario_keys["outputs"] or {}).get("tolerance", 0))
+    before: dict[int, RequestEvent] = {}
+    for answer in run.recording.all(EventKind.REQUEST):
+        fields = answer.fields
+        if fields["stage"] != "transfer" or "prompt" not in fields or fields["error"]:
+            continue
+        first = before.setdefault(fields["prompt"], answer)
+        if has_nan(answer) or not steps_of(answer):
+            flaw: str | None = "its log-probabilities are NaN or missing"
+        else:
+            flaw = (
+                None if has_nan(first) else match(steps_of(answer), steps_of(first), tolerance).flaw
+            )
+        if flaw:
+            what = "after the fault" if answer.time > run.signalled else "from pair to pair"
+            message = f"outputs differ {what}; through {' and '.join(fields['servers'])}: {flaw}"
+            yield Problem(Kind.WRONG_OUTPUT, answer.time, message)
 
 
 def recovery_seconds(run: RecordedRun) -> float | None:

@@ -21,7 +21,7 @@ from harness.core.topology import ROUTER, Server
 from harness.core.verdict import TransferFigures
 
 _OVER = {
-    "pairs": "of long prompts that a prefiller had computed",
+    "pairs": "of long prompts from each prefiller",
     "router": "of long prompts through the router",
     "load": "of the load",
     "restart": "of long prompts after the restart",
@@ -33,8 +33,13 @@ def transfer_problems(run: RecordedRun) -> Iterator[Problem]:
     if not run.has_roles:
         return
     events = run.recording.all(EventKind.TRANSFERS)
+    since = run.ready
     for event in events:
-        for problem in (*_recomputed(run, event), *_uncounted(run, event), *_failed(run, event)):
+        found = [*_recomputed(run, event), *_uncounted(run, event), *_failed(run, event)]
+        if event.fields["over"] == "load":
+            found += _bypassed(run, event, since)
+            since = event.time
+        for problem in found:
             problem.is_consequence = has_crashed(run)
             yield problem
     due = {"pairs", "load", *(["router"] if run.scenario_keys.get("router") else [])}
@@ -98,9 +103,9 @@ def _recomputed(run: RecordedRun, event: Event[TransfersFields]) -> Iterator[Pro
         if is_wrong or is_cached:
             tokens = engine["transferred"] + engine["cached"] + computed
             message = (
-                f"a decoder computes prompts itself; {_who(server, engine)} got "
-                f"{engine['transferred']} of the {counted(tokens, 'token')} {_OVER[over]} "
-                f"by transfer, and computed {computed}"
+                f"a decoder computes prompts itself; {_who(server, engine)} fetched "
+                f"{engine['transferred']} of the {counted(tokens, 'token')} {_OVER[over]}, "
+                f"and computed {computed}"
             )
             yield Problem(Kind.KV_TRANSFER, event.time, message, server=server)
 
@@ -130,15 +135,30 @@ def _had_a_long_prompt(engine: EngineTransferFields) -> bool:
     return engine["transferred"] + engine["cached"] + engine["computed"] > engine["prompts"]
 
 
+def _bypassed(run: RecordedRun, event: Event[TransfersFields], since: float) -> Iterator[Problem]:
+    """A router can have a prefiller answer by itself. For a single token that is no flaw."""
+    answers = (
+        r.fields for r in run.recording.all(EventKind.REQUEST) if since < r.time < event.time
+    )
+    due = sum(a.get("servers") == [ROUTER] and (a["tokens"] or 0) > 1 for a in answers)
+    decoders = _of_decoders(run, event)
+    if decoders and (seen := sum(engine["prompts"] for engine in decoders)) < due:
+        message = (
+            f"requests are answered without a decoder; the decoders counted {seen} of the "
+            f"{counted(due, 'request')} that went through the router"
+        )
+        yield Problem(Kind.KV_TRANSFER, event.time, message, server=run.server_named(ROUTER))
+
+
 def _failed(run: RecordedRun, event: Event[TransfersFields]) -> Iterator[Problem]:
     """A fault, or a client that hangs up, can leave a transfer without its other side."""
     has_disconnects = event.fields["over"] == "load" and any(
         request.fields["hung_up"] for request in run.recording.all(EventKind.REQUEST)
     )
-    for engine in (
-        event.fields["engines"] if event.time < run.signalled and not has_disconnects else ()
-    ):
+    for engine in () if has_disconnects else event.fields["engines"]:
         server = run.server_named(engine["server"])
+        if event.time > run.signalled and not server.is_restarted:
+            continue
         who = _who(server, engine)
         if failed := engine["failed"]:
             message = f"transfers failed; {who} counts {failed} {_OVER[event.fields['over']]}"
