@@ -119,10 +119,10 @@ class Stepper:
     async def before(self, send: Send, load: Load, pattern: int) -> bool:
         try:
             await self._fill_prefix_cache(send, load.before)
-            for place, step in enumerate(load.before, 1):
+            for step in load.before:
                 await self._take(send, step, pattern, "before")
                 # At once, since the next step could repair what this one has broken.
-                if self._state.is_serving and (not step.adapter or place == len(load.before)):
+                if self._state.is_serving:
                     await self._ask_probes(send, "outputs")
             await self._fill_prefix_cache(send, load.during)
         except _Failed:

@@ -8,6 +8,7 @@ from tests.support import ALL_PASSED, REPOSITORY
 
 ABORT, WAIT, RESET, KEEP, RELOAD, ZEROING = 0, 2, 4, 5, 6, 9  # the steps' numbers
 REJECTED = "error in mid-stream: Generation is paused. Please retry after it resumes."
+OPEN_TEXT = "The text of requests that were open during a step is not compared"
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def load(run, pattern):
 
 def test_healthy_steps_pass_with_their_figures(run):
     verdict = run.verdict()
-    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [])
+    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT])
     met = [(one.step, one.open_requests, one.aborted) for one in verdict.steps]
     assert (met[ABORT], met[WAIT]) == (("pause: abort", 4, 4), ("pause: wait", 4, 0))
     assert (met[RELOAD], round(verdict.steps[RELOAD].seconds, 1)) == (("reload_weights", 4, 0), 7.4)
@@ -106,6 +107,45 @@ def test_a_step_that_met_no_request_or_no_cached_prompt_does_not_pass(run):
     assert (verdict.outcome, verdict.is_unchecked) == ("error", True)
     said = [cause.message for cause in verdict.causes] + verdict.evidence_notes
     assert ("met no open request" in str(said), "no cache hit even" in str(said)) == (True, True)
+
+
+def finish(request, tokens, **fields):
+    request.update(finish_reason="length", asked=tokens, tokens=tokens, chunks=tokens, **fields)
+    request["received"] = None
+
+
+@pytest.mark.parametrize(
+    ("tokens", "earlier", "outcome"),
+    [(256, 0, "failed"), (8, 0, "error"), (256, 0.5, "error")],
+    ids=["ran on", "had few tokens left", "ended within the call's latency"],
+)
+def test_an_abort_fails_if_its_requests_clearly_ran_on(run, tokens, earlier, outcome):
+    for request in load(run, 0):
+        last = request["last_token_seconds"] - earlier
+        finish(request, tokens, first_token_seconds=0.58, last_token_seconds=last)
+    verdict = run.verdict()
+    words = "did not abort open requests" if outcome == "failed" else "met no open request"
+    assert (verdict.outcome, words in verdict.root_cause.message) == (outcome, True)
+    assert ("met no open request" in str(verdict)) == (outcome == "error")
+
+
+@pytest.mark.parametrize(
+    ("engine", "later", "has_failed"),
+    [(1, 0.6, True), (1, 0, False), (0, 0.6, False), (None, 0.6, False)],
+)
+def test_an_abort_on_one_engine_does_not_vouch_for_another(run, engine, later, has_failed):
+    for request in load(run, 0):
+        request["engine"] = 0
+    own = load(run, 0)[0]
+    finish(own, 256, engine=engine, last_token_seconds=own["last_token_seconds"] + later)
+    assert ("1 on DP engine 1 ran to the end" in str(run.verdict())) == has_failed
+    assert (run.verdict().outcome == "failed") == has_failed
+
+
+def test_an_adapter_of_during_is_noted_as_not_compared(run):
+    for event in (run.all("step-began")[RESET], run.all("step")[RESET]):
+        event.fields["step"] = {"load_adapter": "own=./own"}
+    assert "while an adapter of `during` is loaded" in run.verdict().evidence_notes[-1]
 
 
 def test_a_hang_names_its_step_and_a_known_failure_lists_those_never_taken(run):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fixtures.bundles import make_environment
+from fixtures.edited import Edited
 from harness.run import steps
 from harness.scenario.cases import load_cases
 from tests.repro.test_bundle import reproduce, unzipped
@@ -41,7 +42,8 @@ def test_every_step_of_the_cpu_passes_on_a_healthy_server(bench, keys):
     pauses = [during({"pause": mode}, "resume") for mode in ("abort", "wait")]
     loads = [*pauses, during(*RELOAD), before("reset_prefix_cache", *ADAPTER)]
     attempt = bench.run("awaits-steps", **keys(*loads))
-    assert (attempt.verdict.checks, attempt.verdict.evidence_notes) == (ALL_PASSED, [])
+    (note,) = attempt.verdict.evidence_notes
+    assert (attempt.verdict.checks, "open during a step" in note) == (ALL_PASSED, True)
     pausing = [one for one in attempt.verdict.steps if one.step.startswith("pause")]
     assert [(one.open_requests > 0, one.aborted > 0) for one in pausing] == [
         (True, True),
@@ -62,6 +64,7 @@ def test_every_step_of_the_cpu_passes_on_a_healthy_server(bench, keys):
         ("leaky-pause", before("pause", "resume"), "step-failed", "did not stop generation"),
         ("ignores-unload_lora_adapter", before(*ADAPTER), "step-failed", "is still serving"),
         ("idle-adapter", before(*ADAPTER), "step-failed", "an adapter without effect"),
+        ("adapter-in-base", before(*ADAPTER), "wrong-output", "after [load_adapter: own]"),
     ],
 )
 def test_a_step_that_goes_wrong_fails(bench, keys, fault, load, kind, words):
@@ -75,6 +78,9 @@ def test_each_api_server_of_an_external_balancer_takes_the_steps(bench, keys):
     attempt = bench.run("awaits-steps", **keys(during(*RELOAD)), parallel=parallel)
     assert attempt.verdict.checks == ALL_PASSED
     assert events(attempt.folder, "step")[0]["states"] == [True, True]
+    run = Edited(attempt.folder)
+    run.without_lines("Reloading and processing weights", node=1)
+    assert "no rank on node 1 has logged a reload" in run.verdict().root_cause.message
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from harness.core.compat import markers
 from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
 from harness.core.logprobs import has_nan, match, or_rounding, other_text, steps_of
-from harness.core.recording.format import EventKind, RequestEvent, StepFields, StepPurpose
+from harness.core.recording.format import EventKind, Line, RequestEvent, StepFields, StepPurpose
 from harness.core.text import counted, megabytes
 from harness.core.verdict import StepFigures
 from harness.scenario.sections import Outputs
@@ -35,6 +35,8 @@ CHANGED_OUTPUTS = "outputs differ from those before the steps"
 _SHARE_FREED, _SHARE_FREED_BY_A_STAGE = 0.8, 0.4
 _LEAST_FREED = 2 << 20  # bytes; CUDA maps no less
 _LEAST_EFFECT = 0.5  # of an adapter, in log-probability, as in a mix
+# An abort takes a while to reach the engine. A stream that goes on for both of these outlived it.
+_CHUNKS_AFTER_ABORT, _SECONDS_AFTER_ABORT = 64, 0.25
 
 
 def step_problems(run: RecordedRun) -> Iterator[Problem]:
@@ -48,6 +50,8 @@ def step_notes(run: RecordedRun) -> list[str]:
     notes = [problem.message for _, problem in checks.problems() if not _counts(problem, run)]
     if checks.taken and (why := checks.why_outputs_say_little):
         notes.append(f"Whether the steps kept the weights is not checked: {why}")
+    else:
+        notes += checks.not_compared()
     notes += [f"The run ended in the step {checks.name(s)}" for s in checks.taken if not s.end]
     return notes
 
@@ -123,6 +127,17 @@ class _StepChecks:
     def has_outputs(self, one: TakenStep) -> bool:
         answers = self._after(one, "outputs")
         return bool(answers) and len(answers) >= len(self._baseline)
+
+    def not_compared(self) -> Iterator[str]:
+        """Names what the probes miss, since they wait for the end of a pattern with `during`."""
+        during = [one for one in self.taken if one.place["when"] == "during" and one.has_worked]
+        if any(not one.has_aborted(request) for one in during for request in self._met(one)):
+            yield "The text of requests that were open during a step is not compared"
+        if any(one.step.name == LOAD_ADAPTER for one in during):
+            yield (
+                "The base model's answers are not compared while an adapter of `during` is loaded, "
+                "as they are with one of `before`"
+            )
 
     @cached_property
     def why_outputs_say_little(self) -> str | None:
@@ -208,6 +223,24 @@ class _StepChecks:
             what = "did not abort" if one.step.aborts_requests else "did not wait for"
             how = f"{len(kept)} that had begun went on once the server was back"
             yield self._failure(one, f"{what} open requests", how)
+        elif drained := self._drained(one):
+            seconds = max(_token_times(request)[1] for request in drained) - one.began
+            how = f"{len(drained)}{_on_engine(drained[0])} ran to the end, "
+            how += f"with tokens for {seconds:.1f} s after the call"
+            yield self._failure(one, "did not abort open requests", how)
+
+    def _drained(self, one: TakenStep) -> list[RequestEvent]:
+        """Returns the requests that ran on long after an abort, on an engine that aborted none."""
+        met = self._met(one) if one.step.aborts_requests else []
+        aborted = [*filter(one.has_aborted, met)]
+        if aborted:  # a request that was not pinned may have been on any engine
+            engines = {request.fields["engine"] for request in aborted}
+            met = [r for r in met if None not in engines and r.fields["engine"] not in engines]
+            met = [r for r in met if r.fields["engine"] is not None]
+        # Another engine's aborts show when the call had arrived.
+        since = max((request.time for request in aborted), default=one.began)
+        late = [request for request in met if _has_run_on(request, since, one.until)]
+        return [r for r in late if r.fields["engine"] == late[0].fields["engine"]]
 
     def _kept(self, one: TakenStep) -> list[RequestEvent]:
         times = ((request, *_token_times(request)) for request in self._met(one))
@@ -222,7 +255,7 @@ class _StepChecks:
             met = [*filter(one.has_aborted, met)]
         elif one.step.value == "keep" and one.step.name == PAUSE:
             met = [request for request in met if request.time > one.until]
-        if not met:
+        if not (met or self._drained(one)):
             yield self._unchecked(one, "it met no open request; raise requests or output_tokens")
 
     def _cache_hits(self, one: TakenStep) -> Iterator[Problem]:
@@ -272,16 +305,23 @@ class _StepChecks:
         return (_least([markers.WEIGHTS_GIB], texts) + _least(of_cache, texts)) * (1 << 30)
 
     @cached_property
-    def _reload_times(self) -> list[float]:
+    def _reloads(self) -> list[Line]:
         lines = self._run.recording.lines()
-        return [line.time for line in lines if markers.WEIGHTS_RELOADED.search(line.text)]
+        return [line for line in lines if markers.WEIGHTS_RELOADED.search(line.text)]
 
     def _no_reload(self, one: TakenStep) -> Iterator[Problem]:
         later = (other for other in self.taken if other.step == one.step)
         limit = next((other.began for other in later if other.began > one.began), math.inf)
-        if not any(one.began <= time < limit for time in self._reload_times):
+        logged = {line.node for line in self._reloads if one.began <= line.time < limit}
+        # Each API server gets the call, and only the first rank of its node logs the reload.
+        called = {event.fields["node"] for event in self._run.recording.all(EventKind.API_SERVER)}
+        if not logged:
             failure = self._failure(one, "has no effect", "no rank has logged a reload")
             yield not_shown(self._run, failure, "the reload", "line that tells of it")
+        elif silent := called - logged:
+            where = f"on node {min(silent)}"
+            failure = self._failure(one, "has no effect", f"no rank {where} has logged a reload")
+            yield not_shown(self._run, failure, "the reload", f"line {where} that tells of it")
 
     def _idle_adapter(self, one: TakenStep) -> Iterator[Problem]:
         gaps = defaultdict(list)
@@ -354,6 +394,16 @@ def _token_times(request: RequestEvent) -> tuple[float, float]:
     if first is None or last is None:
         return math.inf, math.inf
     return sent_at(request) + first, sent_at(request) + last
+
+
+def _has_run_on(request: RequestEvent, since: float, until: float) -> bool:
+    """Whether it got many tokens after one time, and its last before the other."""
+    first, last = _token_times(request)
+    if not (first < last and since + _SECONDS_AFTER_ABORT <= last < until):
+        return False
+    # Chunks, since an API server that is too busy to take the call also merges tokens.
+    chunks = min(request.fields["chunks"], request.fields["asked"])
+    return chunks * (last - max(first, since)) / (last - first) >= _CHUNKS_AFTER_ABORT
 
 
 def _key(answer: RequestEvent) -> tuple[int | None, int]:
