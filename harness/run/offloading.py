@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from harness.core.compat.markers import PROMPT_TOKEN_SOURCES_METRIC
-from harness.core.compat.offloading import is_most_of
+from harness.core.compat.offloading import RESET_PREFIX_CACHE, is_most_of
 from harness.core.compat.transfer import CACHED, COMPUTED, TRANSFERRED
 from harness.core.recording.format import EventKind, RequestEvent, SendingFields
 from harness.run.deployment import Deployment
@@ -90,9 +90,21 @@ class Offloader:
             # Only in a step does an engine learn that a store has ended.
             if seconds and not await self.step_engines():
                 return False, None
-            if (outcome := await self.client.reset_prefix_cache(self.stall)) is not False:
+            if (outcome := await self._reset()) is not False:
                 return True, None if outcome is True else outcome
         return True, f"its blocks were still held after {sum(_BEFORE_RESETS):.0f} s"
+
+    async def _reset(self) -> bool | str:
+        """Says whether it worked, which older releases leave open, or else what went wrong."""
+        try:
+            async with asyncio.timeout(self.stall):
+                (reply,) = await self.client.call("POST", RESET_PREFIX_CACHE)
+        except TimeoutError:
+            return f"{RESET_PREFIX_CACHE} gave no answer in {self.stall:g} s"
+        if reply.status != 200:
+            how = f"gave HTTP {reply.status}" if reply.status else f"failed: {reply.text}"
+            return f"{RESET_PREFIX_CACHE} {how}"
+        return bool(reply.json.get("success", True)) if isinstance(reply.json, dict) else True
 
     async def _send_to_engines(self, prompts: list[list[_Prompt]]) -> bool:
         """Each engine has one request at a time, so that its counters are about that one."""

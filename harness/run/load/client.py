@@ -15,7 +15,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
-from harness.core.compat.offloading import RESET_PREFIX_CACHE
 from harness.core.errors import MachineError
 from harness.core.pooling import read_answer
 from harness.core.response import Response
@@ -118,17 +117,6 @@ class Client:
                 return [Reply(response.status, await response.text(errors="replace"))]
         except _NETWORK_ERRORS as error:
             return [Reply(0, f"the connection broke: {error or type(error).__name__}")]
-
-    async def reset_prefix_cache(self, seconds: float) -> bool | str:
-        """Says whether it worked, which older releases leave open, or else what went wrong."""
-        timeout = aiohttp.ClientTimeout(total=seconds)
-        try:
-            async with self._session.post(RESET_PREFIX_CACHE, timeout=timeout) as response:
-                if response.status != 200:
-                    return f"{RESET_PREFIX_CACHE} gave HTTP {response.status}"
-                return bool(json.loads(await response.read() or "{}").get("success", True))
-        except (*_NETWORK_ERRORS, ValueError, AttributeError) as error:
-            return f"{RESET_PREFIX_CACHE} failed: {str(error) or type(error).__name__}"
 
     async def complete(self, request: Request, on_progress: Callable[[], None]) -> Response:
         """Sends one request. Whatever the server does wrong is in the response, not raised."""
