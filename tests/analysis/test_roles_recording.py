@@ -3,6 +3,10 @@
 import pytest
 
 from fixtures.edited import Edited
+from harness.analysis.logs.servers import roster_for
+from harness.analysis.logs.splitter import RankLogs
+from harness.core.compat.transfer import KV_ROLES
+from harness.core.topology import Server, Topology
 from tests.support import REPOSITORY
 
 RECORDING = REPOSITORY / "fixtures/recordings/with_faults/cpu-0.32.0-prefill-restarted"
@@ -44,3 +48,16 @@ def test_a_transfer_that_the_restarted_server_counts_as_failed_fails(run):
 def test_a_recording_without_the_survivors_blocks_does_not_pass(run):
     run.events = [event for event in run.events if event.kind != "held-blocks"]
     assert "the recovery is not checked" in run.verdict().root_cause.message
+
+
+def test_namesakes_keep_their_logs_while_another_server_gains_processes(tmp_path):
+    servers = [Server(role, 0, range(n, n + 1), Topology()) for n, role in enumerate(KV_ROLES)]
+    roster = roster_for(Topology(), servers)
+    logs = RankLogs(tmp_path, roster)
+    for pid in (1, 2, 3):
+        roster.see_process(1, pid, 0, f"vllm{pid}::APIServer")
+    for pid in (1, 3, 2):
+        logs.write(roster.get(1, pid), b"%d" % pid)
+        logs.flush()
+        roster.get(0, 100 + pid)
+    assert sorted(file.read_text() for file in tmp_path.iterdir()) == ["1", "2", "3"]

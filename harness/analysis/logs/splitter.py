@@ -38,7 +38,9 @@ class RankLogs:
         if file == old_file:
             return file
         if file in self._files.values():  # two processes claim one name, and both are kept
-            file = self._folder / f"{label}.{self._roster.processes.index(process)}.log"
+            # Its place within its own server, which another server's processes cannot move.
+            place = self._roster.of_node(process.node).processes.index(process)
+            file = self._folder / f"{label}.{place}.log"
         if old_file:
             old_file.rename(file)
         self._files[process] = file
