@@ -63,7 +63,7 @@ def test_each_role_has_every_accident_that_can_meet_a_server():
 @pytest.mark.slow
 def test_the_audit_sees_the_wrong_replica(campaign):
     second = Roles("decode", replica=1, has_router=True, kills_the_other=False)
-    trial = replace(TRIALS["abort:1:load local"], roles=second)
+    trial = replace(TRIALS["abort:1:load local"], roles=second, node_per_rank=False)
     expected = replace(trial.expected, servers=(("decode", 0),))
     (flaw,) = campaign.run(replace(trial, expected=expected))
     assert flaw.startswith("wrong diagnosis: failed, native-crash, decode, 1, 1, serving")
