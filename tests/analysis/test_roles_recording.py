@@ -9,7 +9,7 @@ from harness.core.compat.transfer import KV_ROLES
 from harness.core.topology import Server, Topology
 from tests.support import REPOSITORY
 
-RECORDING = REPOSITORY / "fixtures/recordings/with_faults/cpu-0.32.0-prefill-restarted"
+RECORDING = REPOSITORY / "fixtures/recordings/unhealthy/cpu-0.32.0-prefill-restarted"
 FAILED = "ERROR 03-01 00:00:09 [base_worker.py:1] NIXL transfer failure: transfer_setup_failed"
 ACCESS = "RuntimeError: CUDA error: an illegal memory access was encountered"
 

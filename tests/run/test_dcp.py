@@ -32,7 +32,7 @@ from harness.targets.tiny_models import tiny_files
 from tests.support import ALL_PASSED, REPOSITORY, cause
 
 CUDA = {"device": "cuda"}
-RECORDED = REPOSITORY / "fixtures/recordings/sim-0.36.0-tp2-dcp2-interrupted"
+RECORDED = REPOSITORY / "fixtures/recordings/unhealthy/sim-0.36.0-tp2-dcp2-interrupted"
 NEEDS = "the scenario needs dcp=2, but"
 STATED = "decode_context_parallel_size=2, "
 
