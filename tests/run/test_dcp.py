@@ -77,7 +77,7 @@ def test_the_cuda_build_shows_it():
 
 
 def test_the_cuda_build_without_it_fails():
-    recording = Edited(RECORDED.with_name("sim-0.36.0-dp2-ep-graph"))
+    recording = Edited(RECORDED.parents[1] / "sim-0.36.0-dp2-ep-graph")
     recording.manifest["topology"]["dcp"] = 2
     root = recording.verdict().root_cause
     assert (root.kind, root.message) == ("wrong-topology", f"{NEEDS} vLLM ran with 1")
