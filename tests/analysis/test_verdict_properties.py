@@ -192,6 +192,7 @@ def test_a_known_crash_hides_no_earlier_fault_and_none_of_another_rank(
     run = Edited(data.draw(st.sampled_from(runs[0]))).expects(
         kind="python-exception", message=KNOWN
     )
+    assume(sum(process.holds_rank for process in run.processes) > 1)
     crashed, crash = run.process("rank1"), moment(run, known_share * 0.99, "ready", "signal")
     known = logs.failure("", 9, KNOWN, announcement="WorkerProc hit an exception.")
     assert run.says(crashed, *known, at=crash).exits(crashed, 1, at=crash).verdict().expected
