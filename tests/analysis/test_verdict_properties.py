@@ -202,5 +202,8 @@ def test_a_known_crash_hides_no_earlier_fault_and_none_of_another_rank(
         # A crash does bring about these, and an illegal access to the dead rank's memory.
         assume(kind in ("python-exception", "cuda-error", "gpu-oom", "cuda-graph-capture"))
         process, prefix = run.process("rank0"), ""
+        # Ray ends its actors with the code 1, and a rank's last words come before its death.
+        deaths = (e for e in run.all("exit") if e.fields["pid"] == process.pid and e.fields["code"])
+        time = min([time, *(death.time - 0.001 for death in deaths)])
     run.says(process, *written(lines, "{prefix}ERROR {stamp} [core.py:1] ", "", prefix), at=time)
     assert run.verdict().is_unexpected_failure
