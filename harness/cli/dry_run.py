@@ -86,6 +86,9 @@ def _node(node: dict[str, Any]) -> Iterator[str]:
     for place, source in node["mounts"].items():
         yield row("mount", source if source == place else f"{source} at {place}")
     yield from (row(key, node[key]) for key in ("user", "folder") if node[key])
+    yield from (row("device", device) for device in node["devices"])
+    yield from (row("cap-add", name) for name in node["capabilities"])
+    yield from (row("ulimit", f"{name}={limit}") for name, limit in node["ulimits"].items())
     if private := [*node["private_folders"], *node["private_files"]]:
         yield row("private", f"a fresh path for each of {', '.join(private)}")
     if "flags" in node:  # offline, the driver passes them on

@@ -24,6 +24,9 @@ class NodeNeeds:
     placed: Mapping[str, str] = field(default_factory=dict)  # host paths by path inside
     user: str | None = None  # by default, the image's
     has_host_ipc: bool = False
+    devices: tuple[str, ...] = ()  # each HOST[:INSIDE], a file or a folder of them; no GPUs
+    capabilities: tuple[str, ...] = ()  # to add, without CAP_
+    ulimits: Mapping[str, int] = field(default_factory=dict)  # soft and hard; -1 is no limit
     volumes: Mapping[str, str] = field(default_factory=dict)  # by name, the path inside
     host: str | None = None  # of a cluster; its loopback and its GPUs are out of our reach
 

@@ -146,6 +146,9 @@ def _place_of(node: NodePlan, allocation: Allocation) -> dict[str, Any]:
         "cores": list(needs.cores),
         "mounts": mounts if needs.image else {},
         "user": needs.user,
+        "devices": list(needs.devices),
+        "capabilities": list(needs.capabilities),
+        "ulimits": dict(needs.ulimits),
         "folder": node.folder,
         "private_files": list(node.private_files),
     }

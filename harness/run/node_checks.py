@@ -36,14 +36,15 @@ def stand_ins(scenario: Scenario, target: Target) -> list[str]:
     asked, given, notes = scenario.container, container_for(scenario, target), []
     if asked.image and target.spec != f"{SpecForm.IMAGE}:{asked.image}":
         notes.append(f"image: {target.spec}, not {asked.image}")
-    if lost := [k for k in ("entrypoint", "user", "ipc") if getattr(asked, k) != getattr(given, k)]:
+    keys = (key for key in Container.model_fields if key != "image")
+    if lost := [key for key in keys if getattr(asked, key) != getattr(given, key)]:
         where = "another image" if target.image_id else "none"
         notes.append(f"container: {where}, so without its {', '.join(lost)}")
     return notes
 
 
 def needs_of(name: str, case: Case, target: Target, model: ReadyModel) -> NodeNeeds:
-    """Returns a node's image, mounts and user, but no devices."""
+    """Returns a node's image, mounts and privileges, but no GPUs or cores."""
     container = container_for(case.scenario, target)
     return NodeNeeds(
         name=name,
@@ -54,6 +55,9 @@ def needs_of(name: str, case: Case, target: Target, model: ReadyModel) -> NodeNe
         placed=sources_by_place(case.scenario.mounts, case.file.parent),
         user=container.user,
         has_host_ipc=container.ipc == "host",
+        devices=tuple(container.devices),
+        capabilities=tuple(container.capabilities),
+        ulimits=container.ulimits,
     )
 
 
@@ -74,7 +78,7 @@ def require_mounts(case: Case) -> None:
 
 
 def check_container(case: Case, target: Target, model: ReadyModel, runtime: Runtime) -> None:
-    """Starts a container without devices, to see that its user can read and run what vLLM needs."""
+    """Starts a container without GPUs, to see that its user can read and run what vLLM needs."""
     scenario = case.scenario
     if not target.image_id or not (
         scenario.container != Container() or scenario.mounts or model.companions

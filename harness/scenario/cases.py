@@ -161,6 +161,8 @@ def _fix_for_unknown_key(path: KeyPath) -> str:
         return f"write '{key.replace('volumes', 'mounts')}' beside 'container', not under it"
     if section is Container and key == "command":
         return "did you mean 'entrypoint'?"
+    if section is Container and key in ("cap_add", "cap-add"):
+        return "did you mean 'capabilities'?"
     if section is Role and key in Scenario.model_fields:
         return "it is the same for all roles, so write it beside 'roles'"
     if section is not Scenario:

@@ -97,6 +97,9 @@ DESCRIPTIONS = {
         "entrypoint": "The words that replace `vllm serve`. No shell reads them.",
         "user": "A name or a number, with or without :GROUP.",
         "ipc": "host joins the host's IPC namespace.",
+        "devices": "Device files, or folders of them, such as /dev/infiniband.",
+        "capabilities": "Linux capabilities to add, such as IPC_LOCK.",
+        "ulimits": "Resource limits, such as memlock. -1 is no limit.",
     },
     "Load": {
         "figures": "Bounds on the figures that the command writes as JSON into {figures}.",

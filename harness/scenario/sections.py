@@ -21,6 +21,7 @@ from harness.core.errors import UsageError
 from harness.core.kinds import Kind
 from harness.core.target_spec import parse_spec
 from harness.core.topology import DECODE, PREFILL
+from harness.scenario.privileges import Capabilities, Devices, Ulimits
 from harness.scenario.values import (
     MOST_PROMPT_TOKENS,
     Section,
@@ -153,6 +154,15 @@ class Container(Section):
     entrypoint: Annotated[list[Text], BeforeValidator(words), Field(min_length=1)] | None = None
     user: _User | None = None
     ipc: Literal["private", "host"] = "private"
+    devices: Devices = Field(default_factory=list)
+    capabilities: Capabilities = Field(default_factory=list)
+    ulimits: Ulimits = Field(default_factory=dict)
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: Callable[["Container"], dict[str, Any]]) -> Any:
+        """Leaves out later keys that are empty, so that 0.1.0 can still replay the case."""
+        later = ("devices", "capabilities", "ulimits")
+        return {key: v for key, v in serialize(self).items() if v or key not in later}
 
 
 def sources_by_place(mounts: Iterable[str], folder: Path) -> dict[str, str]:

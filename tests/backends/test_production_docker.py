@@ -1,6 +1,7 @@
 """A scenario's own container, against a real engine."""
 
 import os
+import re
 
 import pytest
 
@@ -12,6 +13,13 @@ DOCKER = {"runtime": "docker"}
 START = """
 import os, sys
 print("as", os.getuid(), "in", os.readlink("/proc/self/ns/ipc"), flush=True)
+os.execvp("vllm", ["vllm", "serve", *sys.argv[1:]])
+"""
+SHOW_PRIVILEGES = """
+import os, re, resource, sys
+effective = int(re.search(r"CapEff:\\s*(\\w+)", open("/proc/self/status").read())[1], 16)
+os.close(os.open("/dev/fabric/tun", os.O_RDWR))
+print("IPC_LOCK", effective >> 14 & 1, resource.getrlimit(resource.RLIMIT_NOFILE), flush=True)
 os.execvp("vllm", ["vllm", "serve", *sys.argv[1:]])
 """
 
@@ -47,6 +55,19 @@ def test_a_private_image_is_pulled_with_a_helper_and_run_as_production_runs_it(
 
 
 @pytest.mark.usefixtures("docker_client")
+@pytest.mark.skipif(not os.path.exists("/dev/net/tun"), reason="no folder of devices to pass on")
+def test_a_container_gets_a_folder_of_devices_a_capability_and_a_ulimit(bench, on_double):
+    container = {"devices": ["/dev/net:/dev/fabric"], "capabilities": ["IPC_LOCK"]}
+    container |= {"ulimits": {"nofile": 999}, "entrypoint": ["python3", "-c", SHOW_PRIVILEGES]}
+    attempt = bench.run(options=DOCKER, container=container)
+    assert attempt.verdict.checks == ALL_PASSED, attempt.verdict.root_cause
+    assert "IPC_LOCK 1 (999, 999)" in (attempt.folder / "combined.log").read_text()
+
+    dry = on_double("run", bench.scenario(container=container), "--dry-run", "--runtime", "docker")
+    assert re.search(r"/dev/net:/dev/fabric\n.*IPC_LOCK\n.*nofile=999", dry.progress)
+
+
+@pytest.mark.usefixtures("docker_client")
 def test_with_the_hosts_ipc_a_leak_is_still_found_and_stays_off_the_host(bench):
     attempt = bench.run("leak-shm:0", DOCKER, container={"ipc": "host"})
     assert cause(attempt) == ("resource-leak", None, "shutdown")
@@ -59,6 +80,7 @@ def test_with_the_hosts_ipc_a_leak_is_still_found_and_stays_off_the_host(bench):
     [
         ({"container": {"user": 1234}, "mounts": ["../shut:/a"]}, "user 1234 cannot read /a"),
         ({"container": {"entrypoint": ["/no/start"]}}, "there is no program /no/start"),
+        ({"container": {"devices": ["/dev/no-such"]}}, "/dev/no-such"),
         ({"args": {"lora-modules": "sql=/no/sql"}}, "cannot read /no/sql"),
     ],
 )

@@ -19,6 +19,8 @@ from harness.core.recording.secrets import Masker
 from harness.core.target import Target
 from harness.core.text import shorten
 from harness.nightly.setting import scenario_digest
+from harness.repro.replay.source import risks_of_case
+from harness.run.dry_run import DryRun
 from harness.run.environment import masker_for
 from harness.run.load.client import Client
 from harness.run.planner import make_plan
@@ -197,6 +199,23 @@ def test_what_is_missing_is_an_error_before_any_device(bench, monkeypatch, keys,
     assert events(attempt.folder, "placed") == []
 
 
+def test_privileges_are_read_as_docker_writes_them_and_named_where_they_are_left_out(bench):
+    container = {
+        "devices": ["/dev/infiniband/:/dev/infiniband:rwm", "/dev/a:/dev/b"],
+        "capabilities": ["cap_ipc_lock", "IPC_LOCK"],
+        "ulimits": {"memlock": {"soft": -1, "hard": -1}, "stack": "unlimited", "core": "0:0"},
+    }
+    (case,) = load_cases(bench.scenario(container=container))
+    assert case.scenario.container.model_dump(exclude_defaults=True) == {
+        "devices": ["/dev/infiniband", "/dev/a:/dev/b"],
+        "capabilities": ["IPC_LOCK"],
+        "ulimits": {"memlock": -1, "stack": -1, "core": 0},
+    }
+    assert 'sets container.capabilities to ["IPC_LOCK"]' in risks_of_case(case)
+    (launch,) = DryRun(bench.settings()).describe(case)["launches"]
+    assert "container: none, so without its devices, capabilities, ulimits" in launch["stand_ins"]
+
+
 def test_a_named_vllm_wins_over_the_image_which_needs_docker(bench):
     (case,) = load_cases(bench.scenario(container={"image": "ours:1"}))
     Session(bench.settings(runtime="local")).prepare(case)
@@ -222,6 +241,14 @@ def test_a_named_vllm_wins_over_the_image_which_needs_docker(bench):
         ("container: {entrypoint: sh start}", "list of words"),
         ("container: {entrypoint: [a]}\nentrypoint: offline", "replaces `vllm serve`"),
         ("container: {ipc: host}\nshm_size: 1GiB", "remove shm_size"),
+        ("container: {devices: [infiniband]}", "is no device below /dev"),
+        ("container: {devices: [/dev/../etc]}", "is no device below /dev"),
+        ("container: {devices: [/dev/nvidia0]}", "gets the GPUs that are free"),
+        ("container: {capabilities: [IPC_LOK]}", "did you mean 'ipc_lock'?"),
+        ("container: {cap_add: [IPC_LOCK]}", "did you mean 'capabilities'?"),
+        ("container: {ulimits: {memlok: 1}}", "did you mean 'memlock'?"),
+        ("container: {ulimits: {memlock: 1GB}}", "is no limit"),
+        ("container: {ulimits: {nofile: {soft: 1, hard: 2}}}", "write the soft one"),
         ("mounts: [/a:/b:rw]", "read-only"),
         ("mounts: [/a:b]", "is no mount"),
         ("mounts: [/a:/tmp/]", "its own /tmp"),

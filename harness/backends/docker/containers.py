@@ -11,7 +11,7 @@ import os
 import secrets
 import socket
 import struct
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -81,8 +81,9 @@ class DockerRuntime:
             image = api.inspect_image(needs.image or "").get("Config") or {}
             user = needs.user or image.get("User")
             config = host_config(replace(needs, user=user), job_container(self._client))
-            if "ulimits" in config and "name=rootless" in (api.info()["SecurityOptions"] or ()):
-                del config["ulimits"]  # it cannot raise a limit, and would start nothing
+            if needs.gpu_uuids and "name=rootless" in (api.info()["SecurityOptions"] or ()):
+                # It cannot raise a limit and would start nothing, so only the scenario's stay.
+                config["ulimits"] = _ulimits(needs.ulimits)
             name = f"{LABEL}-{secrets.token_hex(6)}"
             debug(f"starting the container {name} of {needs.image} for {needs.name}")
             create = partial(
@@ -165,7 +166,10 @@ def host_config(needs: NodeNeeds, job: JobContainer | None = None) -> dict[str, 
         "auto_remove": True,
         "network_mode": job.network if job else "host",
         "ipc_mode": "private",
-        "cap_add": ["SYS_PTRACE"],  # for py-spy; it reaches only the container's own processes
+        # SYS_PTRACE is for py-spy; it reaches only the container's own processes.
+        "cap_add": sorted({"SYS_PTRACE", *needs.capabilities}),
+        "devices": list(needs.devices),
+        "ulimits": _ulimits({"memlock": -1, **needs.ulimits} if needs.gpu_uuids else needs.ulimits),
         "shm_size": needs.shm_bytes,
         "mounts": mounts,
         "log_config": LogConfig(type="none"),
@@ -179,8 +183,12 @@ def host_config(needs: NodeNeeds, job: JobContainer | None = None) -> dict[str, 
         config["cpuset_cpus"] = ",".join(map(str, needs.cores))
     if needs.gpu_uuids:
         gpus = DeviceRequest(device_ids=list(needs.gpu_uuids), capabilities=[["gpu"]])
-        config |= {"device_requests": [gpus], "ulimits": [Ulimit(name="memlock", soft=-1, hard=-1)]}
+        config["device_requests"] = [gpus]
     return config
+
+
+def _ulimits(limits: Mapping[str, int]) -> list[Ulimit]:
+    return [Ulimit(name=name, soft=limit, hard=limit) for name, limit in limits.items()]
 
 
 class _ContainerChannel:

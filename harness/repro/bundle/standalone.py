@@ -3,6 +3,7 @@
 import inspect
 import pprint
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ from harness.run.load.control import call_for
 from harness.run.load.probes import Probe, Probes
 from harness.run.requirements import can_pin_engine
 from harness.scenario.requests import Batch, Request
+from harness.scenario.sections import Container
 from harness.scenario.steps import ServerState, Step
 from harness.targets.models import common_topology, context_for
 from harness.targets.tiny_models import tiny_files
@@ -133,7 +135,7 @@ class Standalone:
                 for cause in self.replay.verdict.causes
             ),
             "run lm-eval": scenario.accuracy,
-            "set up a container": self.replay.manifest["runtime"] == "docker",
+            _container_gap(scenario.container): self.replay.manifest["target"].get("image_name"),
             "look for what outlives the server": self.replay.verdict.checks[Check.SHUTDOWN]
             is Status.FAILED,
         }
@@ -323,6 +325,14 @@ class Standalone:
             return {"body": body} | {key: value for key, value in when.items() if value is not None}
 
         return {"concurrency": batch.concurrency, "requests": [*map(request, batch.requests)]}
+
+
+def _container_gap(container: Container) -> str:
+    """Names the flags of `docker run` without which the script may not show the failure."""
+    flags = [f"--device={device}" for device in container.devices]
+    flags += [f"--cap-add={name}" for name in container.capabilities]
+    flags += [f"--ulimit={name}={limit}" for name, limit in container.ulimits.items()]
+    return f"set up a container with {shlex.join(flags)}" if flags else "set up a container"
 
 
 def _until_served_again(steps: list[Step]) -> Iterator[list[Step]]:
