@@ -17,7 +17,7 @@ from typing import ClassVar, Literal, NamedTuple
 from harness.backends.base import Runtime
 from harness.core.errors import CannotRunHere
 from harness.core.gpus import Gpu
-from harness.core.plan import Allocation
+from harness.core.plan import Allocation, NodeNeeds
 from harness.core.recording.format import write_json
 from harness.core.target import Target
 from harness.core.text import counted
@@ -40,6 +40,8 @@ class CaseNeeds:
     search_paths: Mapping[str, str]  # the scenario's variables that say where compilers are
     may_replace_libcuda: bool  # then the node's own driver rules out no build
     exclusive: bool = False  # no other case may run on the machine meanwhile
+    # Without devices, the case's own first: what its nodes can fetch before they hold any GPU.
+    launches: tuple[NodeNeeds, ...] = ()
 
 
 @dataclass
@@ -57,6 +59,15 @@ class ContainerUse(Enum):
     NEVER = auto()
     FOR_IMAGES = auto()  # and a release comes as its image if Docker can be reached
     ALWAYS = auto()  # a wheel or a python: target is mounted into one
+    ONLY_IMAGES = auto()  # since a wheel or a python: target cannot get to its nodes
+
+
+class Spread(NamedTuple):
+    """How many machines a case takes, and how many ranks and GPUs on each."""
+
+    nodes: int
+    ranks: int
+    gpus: int
 
 
 class Backend(ABC):
@@ -65,6 +76,8 @@ class Backend(ABC):
     containers: ClassVar[ContainerUse] = ContainerUse.NEVER
     # If false, this host's GPUs, driver and compilers say nothing about those of a case's nodes.
     is_this_host: ClassVar[bool] = False
+    # If true, its nodes do not see this host's files, and its targets have `files`.
+    sends_files: ClassVar[bool] = False
 
     def __init__(self, settings: Settings, device: str) -> None:
         self.settings, self.device = settings, device
@@ -90,6 +103,32 @@ class Backend(ABC):
         ports = [20000, 20001, 20002]
         return Allocation(self.device, gpus, cores, ports, "", self.settings.share_gpu), None
 
+    def spread(self, scenario: Scenario, most_gpus: int) -> Spread:
+        """Roles share a machine if they fit its `most_gpus`. Else each replica has its own."""
+        servers = [replica.scenario for replica in scenario.replicas]
+        fits = self.device == "cpu" or most_gpus >= scenario.ranks
+        is_small = all(one.nodes == 1 for one in servers) and (fits or not scenario.roles)
+        if self.settings.share_gpu or is_small:
+            nodes, ranks = 1, scenario.ranks
+        elif scenario.router:
+            cause = "its router needs all servers on one node, since they listen on loopback"
+            raise CannotRunHere(f"{cause}; without `router` they can have a node each")
+        else:
+            nodes = sum(one.nodes for one in servers)
+            ranks = max(one.parallel.topology.world_size // one.nodes for one in servers)
+        gpus = gpu_count(scenario, self.settings.share_gpu) // nodes
+        gpus = ranks if scenario.roles and nodes > 1 else gpus
+        return Spread(nodes, ranks, gpus if self.device == "cuda" else 0)
+
+    @classmethod
+    def container_use(cls, settings: Settings) -> ContainerUse:
+        return cls.containers
+
+    @classmethod
+    def image_source(cls, settings: Settings) -> str:
+        """Names the `ImageSource`, from targets/resolve.py, that turns images into targets."""
+        return "harness.targets.containers:Containers"
+
     @classmethod
     def default_device(cls) -> str:
         """Returns the device for a run without --device."""
@@ -106,6 +145,10 @@ class Backend(ABC):
     def examine(self) -> tuple[Literal["ok", "warning", "error"], str]:
         """Returns `doctor`'s line about a place other than this host, without reserving."""
         return "ok", f"room for {counted(self.most_at_once(), 'case')} at once"
+
+    def clean(self) -> list[str]:
+        """Removes what killed runs have left in a place other than this host, and names it."""
+        return []
 
 
 def find_backend(name: str | None) -> type[Backend]:

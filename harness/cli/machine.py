@@ -14,6 +14,7 @@ from harness.core.errors import MachineError
 from harness.core.text import printable, progress
 from harness.doctor.machine import DoctorLine, examine
 from harness.doctor.self_test import TargetTests, write_archive
+from harness.run.placement import backend_for, choose_device
 from harness.scenario.options import BACKENDS
 from harness.scenario.settings import Settings
 
@@ -32,11 +33,14 @@ def clean(options: Namespace) -> int:
     abandoned = local.abandoned_folders()
     processes = [pid for folder in abandoned for pid in local.remove(folder)]
     folders = [*map(str, abandoned + cache.remove_abandoned_drafts())]
+    settings = common.settings(options)
+    remote = backend_for(settings, choose_device(settings)).clean()
     if options.json:
-        common.print_json({"containers": containers, "processes": processes, "folders": folders})
+        found = {"containers": containers, "processes": processes, "folders": folders}
+        common.print_json(found | ({"remote": remote} if remote else {}))
     else:
         done = [f"ended process {pid}" for pid in processes]
-        done += [f"removed {name}" for name in containers + folders]
+        done += [f"removed {name}" for name in containers + folders + remote]
         print(printable("\n".join(done) or "nothing to remove"))
     return 0
 

@@ -118,7 +118,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE.zip",
         help="run all that needs a real GPU, on one, within ten minutes, and pack the recordings",
     )
-    command("clean", "machine", "clean", "remove containers and half-built caches of killed runs")
+    clean = command("clean", "machine", "clean", "remove what killed runs have left behind")
+    clean.add_argument("--runtime", **BY_ATTRIBUTE["runtime"].argparse_keywords())
     bisect = command("bisect", "search", "bisect", "find the first vLLM that has a bug")
     arguments.add_bisect(bisect)
     importing = command("import", "repro", "import_", "make a scenario of a command or a report")

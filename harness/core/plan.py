@@ -7,7 +7,18 @@ from enum import Enum, auto
 
 from harness.core.gpus import Gpu
 from harness.core.recording.format import OfflineNodeFields
+from harness.core.text import with_paths
 from harness.core.topology import Server
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Files of one commit on the hub, which a node fetches itself."""
+
+    name: str
+    commit: str
+    files: tuple[str, ...]
+    token: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,11 @@ class NodeNeeds:
     has_host_ipc: bool = False
     volumes: Mapping[str, str] = field(default_factory=dict)  # by name, the path inside
     host: str | None = None  # of a cluster; its loopback and its GPUs are out of our reach
+    recipe: str | None = None  # that of the target
+    # Where the target has `files`, by the path on the node. `read_only` and the values of `placed`
+    # are then the node's paths too, and it must have those that are not sent.
+    sent: Mapping[str, str] = field(default_factory=dict)  # this host's file or folder
+    fetched: Mapping[str, Snapshot] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,7 @@ class Host:
     kernel: str
     architecture: str
     boot_id: str  # the same for two names of one machine
+    network: str = ""  # its network namespace, in which two pods of one machine differ
 
 
 @dataclass(frozen=True)
@@ -64,6 +81,10 @@ class Allocation:
     @property
     def is_one_machine(self) -> bool:
         return len({host.boot_id for host in self.hosts}) <= 1
+
+    @property
+    def shares_loopback(self) -> bool:
+        return len({(host.boot_id, host.network) for host in self.hosts}) <= 1
 
 
 @dataclass(frozen=True)
@@ -143,6 +164,11 @@ class Plan:
     sends_probes: bool  # to compare outputs under load with the idle server's
     overrides: list[str]  # what differs from the scenario, for people
     stand_ins: list[str]  # what only imitates the scenario, such as a shared GPU
+    moved: Mapping[str, str] = field(default_factory=dict)  # the nodes' paths by this host's
+
+    def on_nodes(self, path: str) -> str:
+        """Gives the path under which the nodes have a file of this host."""
+        return with_paths(path, self.moved)
 
     @property
     def nodes(self) -> list[NodePlan]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 from harness.core.compat.options import Vocabulary
+from harness.core.plan import NodeNeeds
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,15 @@ class Target:
     variant: str | None = None  # such as cu129, if the driver ruled out vLLM's default build
     missing_tools: tuple[str, ...] = ()  # of the compilers that build kernels on first use
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    # For nodes that do not see this host's files: their folder for those that they are sent.
+    files: str | None = None
+    recipe: str | None = None  # in a back end's own words, how another node gets the same vLLM
+
+    def node_needs(self, name: str) -> NodeNeeds:
+        """Returns what a node needs to run this vLLM's Python, without devices or a model."""
+        return NodeNeeds(
+            name, self.python, self.image_id, read_only=self.mounts, recipe=self.recipe
+        )
 
     @classmethod
     def expected(cls, version: str, prefix: object, image: str | None = None) -> Self:
@@ -52,7 +62,8 @@ class Target:
     def is_same_as(self, other: "Target") -> bool:
         """Whether both are one installation, whatever they were named by."""
         commands = {os.path.realpath(target.executable) for target in (self, other)}
-        return self.image_id == other.image_id and len(commands) == 1
+        is_alike = (self.image_id, self.patches) == (other.image_id, other.patches)
+        return is_alike and len(commands) == 1
 
     @property
     def version_before_patches(self) -> str:

@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
@@ -152,3 +152,12 @@ def _encoding_of(start: bytes) -> str:
 
 def megabytes(count: float) -> str:
     return f"{count / 1e6:,.{0 if count >= 1e7 else 1 if count >= 1e6 else 2}f} MB"
+
+
+def with_paths(text: str, paths: Mapping[str, str]) -> str:
+    """Replaces whole paths and the starts of longer ones, also within a flag's value or JSON."""
+    if not paths:
+        return text
+    known = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
+    pattern = rf"""(?:^|(?<=[=:,"'\s]))(?:{known})(?=$|[/:,"'\s])"""
+    return re.sub(pattern, lambda found: paths[found[0]], text)

@@ -70,7 +70,9 @@ def examine(project: Project, settings: Settings) -> Iterator[DoctorLine]:
     """Yields a line for each thing that a run with these settings relies on."""
     backend, device = find_backend(settings.runtime), choose_device(settings)
     spec = Resolver(settings, device).spec
-    needs_engine = backend.containers is ContainerUse.ALWAYS or spec.form is SpecForm.IMAGE
+    needs_engine = (
+        spec.form is SpecForm.IMAGE or backend.container_use(settings) is ContainerUse.ALWAYS
+    )
     questions: dict[str, Callable[[], Answer]] = {
         "device": lambda: _device(device),
         "docker": lambda: _docker(device, needs_engine),
@@ -83,7 +85,7 @@ def examine(project: Project, settings: Settings) -> Iterator[DoctorLine]:
         "cache": lambda: _space(cache_folder(), 20, "for vLLM's environments"),
         "shm": lambda: _space(Path("/dev/shm"), 1, "for the local runtime's ranks"),
     }
-    if device != "cuda":
+    if device != "cuda" or backend.sends_files:
         del questions["kernels"]
     if not backend.is_this_host:
         of_the_host = ("device", "docker", "leases", "tools", "shm")
@@ -138,6 +140,8 @@ def _leases(device: str) -> Answer:
 
 
 def _target(spec: Spec, driver: Driver, settings: Settings) -> Answer:
+    if find_backend(settings.runtime).sends_files:
+        return "ok", f"{spec}, which the first run looks for on the nodes"
     if spec.form is SpecForm.PYTHON:
         found = probe(LocalRuntime(), NodeNeeds(str(spec), spec.value))
         status, remark = _fit(found.cuda, str(spec), driver, bool(settings.base_image))
@@ -168,10 +172,11 @@ def _fit(built: str | None, name: str, driver: Driver, in_image: bool) -> Answer
 
 
 def _takes_image(spec: Spec, settings: Settings) -> bool:
-    containers = find_backend(settings.runtime).containers
+    containers = find_backend(settings.runtime).container_use(settings)
     if spec.form is SpecForm.PYTHON or containers is ContainerUse.NEVER:
         return False
-    return spec.form is SpecForm.IMAGE or _docker("cpu", is_needed=False)[0] == "ok"
+    is_certain = spec.form is SpecForm.IMAGE or containers is ContainerUse.ONLY_IMAGES
+    return is_certain or _docker("cpu", is_needed=False)[0] == "ok"
 
 
 def _kernels(spec: Spec, settings: Settings) -> Answer:

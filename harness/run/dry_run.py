@@ -63,7 +63,7 @@ class _DryPreparer(Preparer):
                 target = replace(
                     target, python=f"{_COPY}/bin/python", executable=f"{_COPY}/bin/vllm"
                 )
-        if not is_image and self.backend.containers is ContainerUse.ALWAYS:
+        if not is_image and self.backend.container_use(settings) is ContainerUse.ALWAYS:
             if settings.base_image and not target.packages:  # else Docker has been asked
                 downloads.note(f"the image {settings.base_image}, unless Docker has it")
             image = settings.base_image or "<this host's system>"
@@ -121,7 +121,7 @@ class DryRun:
     ) -> dict[str, Any]:
         settings, target, model = self._settings, prepared.target, prepared.model
         allocation, plan = plan_launch(prepared, allocation, _SERVED_NAME, settings)
-        runtime = "docker" if target.image_id else settings.runtime or "local"
+        runtime = settings.runtime or ("docker" if target.image_id else "local")
         case = manifest.describe_case(prepared.case, settings, self._device)
         whole = manifest.describe_launch(case, target, runtime, model, allocation, plan)
         nodes = zip(node_names(whole), whole["nodes"], plan.nodes, strict=True)

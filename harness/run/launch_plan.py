@@ -10,6 +10,7 @@ from harness.run.environment import forwarded_variables
 from harness.run.evidence.instruments import instrumented
 from harness.run.placement import PreparedCase
 from harness.run.planner import make_plan
+from harness.run.remote_paths import plan_on_nodes
 from harness.run.roles import plan_roles
 from harness.scenario.settings import Settings
 
@@ -20,7 +21,9 @@ def plan_launch(
     """Returns the part of the case's allocation that this launch uses, and its plan."""
     case, target = prepared.case, prepared.target
     build = [target.packages, target.image_id, *(patch.digest for patch in target.patches)]
-    compiled = cache.entry_path("compile", cache.digest(build))
+    compiled: object = cache.entry_path("compile", cache.digest(build))
+    if target.files:
+        compiled = f"{target.files}/compile-{cache.digest(build)}"
     scenario, gpus = case.scenario, allocation.gpus
     allocation = replace(
         allocation,
@@ -32,4 +35,5 @@ def plan_launch(
     plan = planner(case, target, prepared.model, allocation, forwarded_variables(os.environ))
     used = {uuid for node in plan.nodes for uuid in node.needs.gpu_uuids}
     allocation = replace(allocation, gpus=[gpu for gpu in allocation.gpus if gpu.uuid in used])
-    return allocation, instrumented(plan, scenario.parallel.topology, settings.core_dumps)
+    plan = instrumented(plan, scenario.parallel.topology, settings.core_dumps)
+    return allocation, plan_on_nodes(plan, target, prepared.model)

@@ -6,7 +6,7 @@ import platform
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib import metadata
-from typing import cast
+from typing import Any, cast
 
 from harness.core.compat.builds import compiler_notes, kernel_notes
 from harness.core.compat.flags import dcp_in
@@ -89,11 +89,9 @@ def describe_launch(
     elif (dcp := dcp_in(described["scenario"]["args"])) > 1 and not model.stands_in_for:
         described = described | {"topology": {**described["topology"], "dcp": dcp}}
     return described | {
-        "target": cast(
-            TargetFields, {k: v for k, v in asdict(target).items() if k != "vocabulary"}
-        ),
+        "target": cast(TargetFields, _recorded(target)),
         "runtime": runtime,
-        "model": cast(ModelFields, asdict(model)),
+        "model": cast(ModelFields, _recorded(model)),
         "mode": plan.mode,
         "gpus": [cast(GpuFields, asdict(gpu)) for gpu in allocation.gpus],
         "driver": allocation.gpus[0].driver if allocation.gpus else None,
@@ -101,6 +99,11 @@ def describe_launch(
         "overrides": plan.overrides,
         "stand_ins": _stand_ins(target, model, allocation, plan),
     }
+
+
+def _recorded(part: Target | ReadyModel) -> dict[str, Any]:
+    left_out = ("vocabulary", "files", "recipe", "remote")
+    return {name: value for name, value in asdict(part).items() if name not in left_out}
 
 
 def describe_topology(topology: Topology) -> TopologyFields:

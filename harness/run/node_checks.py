@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.core.target import Target
 from harness.core.target_spec import SpecForm
+from harness.core.text import with_paths
+from harness.run.remote_paths import needs_on_nodes
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import Container, sources_by_place
@@ -45,10 +47,8 @@ def stand_ins(scenario: Scenario, target: Target) -> list[str]:
 def needs_of(name: str, case: Case, target: Target, model: ReadyModel) -> NodeNeeds:
     """Returns a node's image, mounts and user, but no devices."""
     container = container_for(case.scenario, target)
-    return NodeNeeds(
-        name=name,
-        python=target.python,
-        image=target.image_id,
+    return replace(
+        target.node_needs(name),
         shm_bytes=int(case.scenario.shm_size),
         read_only=tuple(sorted({*target.mounts, *model.mounts})),
         placed=sources_by_place(case.scenario.mounts, case.file.parent),
@@ -62,9 +62,7 @@ def with_real_paths(value: Any, case: Case, target: Target) -> Any:
     sources = sources_by_place(case.scenario.mounts, case.file.parent)
     if target.image_id or not sources:
         return value
-    places = "|".join(map(re.escape, sorted(sources, key=len, reverse=True)))
-    path = re.compile(rf"""(?:^|(?<=[=:,"'\s]))(?:{places})(?=$|[/:,"'\s])""")
-    return with_texts(value, lambda text: path.sub(lambda found: sources[found[0]], text))
+    return with_texts(value, lambda text: with_paths(text, sources))
 
 
 def require_mounts(case: Case) -> None:
@@ -80,14 +78,15 @@ def check_container(case: Case, target: Target, model: ReadyModel, runtime: Runt
         scenario.container != Container() or scenario.mounts or model.companions
     ):
         return
-    needs = needs_of(f"{case.id} check", case, target, model)
+    needs, moved = needs_on_nodes(needs_of(f"{case.id} check", case, target, model), target, model)
+    whole = [with_paths(path, moved) for path in (model.folder, *model.companions.values())]
     entrypoint = container_for(scenario, target).entrypoint
     asked = {
-        "whole": [model.folder, *model.companions.values()],
+        "whole": [path for path in whole if path not in needs.fetched],
         "present": list(needs.placed),
         "program": entrypoint[0] if entrypoint else target.executable,
     }
     script = f"{_CHECK.read_text()}\nmain({asked!r})"
-    printed = runtime.run_python(needs, script)
+    printed = runtime.run_python(replace(needs, fetched={}), script)
     if faults := json.loads(printed.strip().rpartition("\n")[2]):
         raise MachineError(f"in the container of {target.image_name}, {faults[0]}")

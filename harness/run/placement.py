@@ -1,5 +1,6 @@
 """Choosing a run's back end and device, and what a prepared case needs of that back end."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from harness.backends.backend import (
@@ -8,7 +9,10 @@ from harness.backends.backend import (
     find_backend,
 )
 from harness.backends.base import Runtime
+from harness.core.plan import NodeNeeds
 from harness.core.target import Target
+from harness.run.node_checks import needs_of
+from harness.run.remote_paths import needs_on_nodes
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
 from harness.targets.models import ReadyModel
@@ -25,7 +29,12 @@ class PreparedCase:
     runtime: Runtime
     model: ReadyModel
 
-    def needs(self, exclusive: bool = False) -> CaseNeeds:
+    def node_needs(self) -> NodeNeeds:
+        """Returns what each of its nodes needs besides devices."""
+        needs = needs_of(self.case.id, self.case, self.target, self.model)
+        return needs_on_nodes(needs, self.target, self.model)[0]
+
+    def needs(self, exclusive: bool = False, parts: Iterable["PreparedCase"] = ()) -> CaseNeeds:
         """Returns the argument for `Backend.reserve`."""
         scenario = self.case.scenario
         return CaseNeeds(
@@ -36,6 +45,7 @@ class PreparedCase:
             search_paths=search_paths(scenario.env),
             may_replace_libcuda=may_replace_libcuda(scenario),
             exclusive=exclusive,
+            launches=tuple(one.node_needs() for one in (self, *parts)),
         )
 
 

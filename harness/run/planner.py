@@ -87,7 +87,8 @@ def make_plan(
     nodes = []
     for index in range(count):
         own = layout.part_of(allocation, index, count)
-        base = default_env(scenario, target, own, count) | _hub_cache_env(Path(model.folder))
+        base = default_env(scenario, target, own, count)
+        base |= {} if target.files else _hub_cache_env(Path(model.folder))
         node_env = base | layout.node_env(index, count, allocation) | env
         nodes.append(_node(index, case, target, model, own, node_env))
     if scenario.script:

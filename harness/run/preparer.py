@@ -1,7 +1,6 @@
 """Before a case takes any device: its reasons to skip, its target and its model."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -18,13 +17,11 @@ from harness.backends.backend import (
 )
 from harness.backends.base import Runtime
 from harness.backends.host import gpus
-from harness.backends.local import LocalRuntime
 from harness.core import cache
 from harness.core.compat.builds import compiler_notes, cuda_of_driver, cuda_of_number
 from harness.core.compat.model_config import ModelFiles
 from harness.core.debug import debug
 from harness.core.errors import CannotRunHere, MachineError, UsageError
-from harness.core.plan import NodeNeeds
 from harness.core.recording.format import write_atomically
 from harness.core.target import Target
 from harness.core.target_spec import SpecForm
@@ -36,13 +33,22 @@ from harness.run.load.command import require_programs
 from harness.run.parts import ExtraLaunch
 from harness.run.placement import PreparedCase
 from harness.run.refusals import reason_to_launch, require_fitting_model
+from harness.run.remote_paths import needs_on_nodes
 from harness.run.results import ResultsFolder
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
+from harness.scenario.sections import sources_by_place
 from harness.scenario.settings import Settings
-from harness.targets.models import ReadyModel, choose_model, prepare_model, with_companions
+from harness.targets.models import (
+    ReadyModel,
+    RemoteNodes,
+    choose_model,
+    prepare_model,
+    with_companions,
+)
 from harness.targets.nvidia_driver import Driver, DriverError, may_replace_libcuda
 from harness.targets.probe import missing_tools
+from harness.targets.remote_folder import copy_without_weights
 from harness.targets.resolve import Resolver
 
 Resolved = tuple[Target, Runtime]
@@ -51,7 +57,7 @@ _PIN: TypeAdapter[Target | str] = TypeAdapter(Target | str)  # a text is why the
 _CONSUMER_GPUS = ("GeForce", "TITAN")
 
 
-def resolve_once(folder: Path, name: object, resolve: Callable[[], Resolved]) -> Resolved:
+def resolve_once(folder: Path, name: object, resolver: Resolver, driver: Driver) -> Resolved:
     """Resolves a target once for all of a run's processes, so that `nightly` cannot move.
 
     `name` is JSON that tells this target from the run's others.
@@ -60,7 +66,7 @@ def resolve_once(folder: Path, name: object, resolve: Callable[[], Resolved]) ->
     with FileLock(file.with_suffix(".lock")):
         if not file.exists():
             try:
-                resolved = resolve()
+                resolved = resolver.resolve(driver)
             except DriverError:
                 raise  # another scenario may bring its own libcuda
             except MachineError as error:
@@ -70,11 +76,7 @@ def resolve_once(folder: Path, name: object, resolve: Callable[[], Resolved]) ->
             return resolved
     if isinstance(target := _PIN.validate_json(file.read_bytes()), str):
         raise MachineError(target)
-    if not target.image_id:
-        return target, LocalRuntime()
-    from harness.backends.docker import containers, engine  # the SDK is slow to import
-
-    return target, containers.DockerRuntime(engine.connect())
+    return target, resolver.runtime_for(target)
 
 
 def driver_for(settings: Settings, device: str, scenario: Scenario | None = None) -> Driver:
@@ -143,7 +145,8 @@ class Preparer:
         settings, scenario, device = self._settings, case.scenario, self._device
         self.share(case)
         api_key_for(scenario, forwarded_variables(os.environ))  # every secret has to be usable
-        node_checks.require_mounts(case)
+        if not find_backend(settings.runtime).sends_files:  # else the nodes may have them
+            node_checks.require_mounts(case)
         target, runtime = self.target_for(case, vllm)
         if device == "cuda" and target.is_cpu_build:
             raise MachineError(f"{target.spec} is a build for the CPU; choose the cpu device")
@@ -163,7 +166,14 @@ class Preparer:
                 doubt = "its case is" if is_part else own
                 require_fitting_model(server, target, chosen.name, doubt, files)
 
-        model = prepare_model(chosen, case, device, token, check)
+        nodes = None
+        if target.files:
+            placed = sources_by_place(scenario.mounts, case.file.parent)
+            needs, _ = needs_on_nodes(replace(target.node_needs(case.id), placed=placed), target)
+            nodes = RemoteNodes(
+                partial(copy_without_weights, runtime, needs), bool(target.image_id)
+            )
+        model = prepare_model(chosen, case, device, token, check, nodes)
         debug(f"{case.id} has the model {model.folder}")
         for role, own in zip(roles, options, strict=True):
             model = with_companions(model, role, own.flags, token, target)
@@ -205,7 +215,7 @@ class Preparer:
         is_here = find_backend(self._settings.runtime).is_this_host
         if not (self._device == "cuda" and target.is_cuda_environment and is_here):
             return target
-        needs = NodeNeeds(target.spec, target.python, target.image_id, read_only=target.mounts)
+        needs = target.node_needs(target.spec)
         missing = missing_tools(runtime, needs, case.scenario.env)
         for note in compiler_notes(missing):
             if note not in self._warned:
@@ -218,7 +228,7 @@ class Preparer:
         settings, image = self._settings, case.scenario.container.image
         if settings.vllm or not image:
             return settings.vllm
-        if find_backend(settings.runtime).containers is ContainerUse.NEVER:
+        if find_backend(settings.runtime).container_use(settings) is ContainerUse.NEVER:
             cause = f"its image cannot use the {settings.runtime} runtime"
             raise UsageError(f"{cause}; name a vLLM with --vllm, or use the docker runtime")
         return f"{SpecForm.IMAGE}:{image}"
@@ -247,10 +257,14 @@ class Preparer:
         if refusal := self._refused.get((vllm, driver)):
             raise refusal
         if vllm not in self._resolved:
-            resolve, shared = partial(self._resolver(vllm).resolve, driver), self._results.shared
+            resolver, shared = self._resolver(vllm), self._results.shared
             name = [vllm, str(self._settings.patch), *self._settings.additions]
             try:
-                self._resolved[vllm] = resolve_once(shared, name, resolve) if shared else resolve()
+                self._resolved[vllm] = (
+                    resolve_once(shared, name, resolver, driver)
+                    if shared
+                    else resolver.resolve(driver)
+                )
             except DriverError as error:
                 self._refused[vllm, driver] = error
                 raise

@@ -109,7 +109,7 @@ def _command(index: int, gcs: str, ranks: int, target: Target, allocation: Alloc
 
 
 def _address(index: int, allocation: Allocation) -> str:
-    return on_loopback(index) if allocation.is_one_machine else allocation.hosts[index].address
+    return on_loopback(index) if allocation.shares_loopback else allocation.hosts[index].address
 
 
 def on_loopback(index: int) -> str:

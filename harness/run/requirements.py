@@ -7,7 +7,6 @@ from harness.core.compat.options import WITHOUT_GRAPHS, FittedOptions, backend_i
 from harness.core.compat.transfer import NIXL, uses_nixl
 from harness.core.compat.versions import Feature, has, in_range
 from harness.core.errors import CannotRunHere
-from harness.core.plan import NodeNeeds
 from harness.core.target import Target
 from harness.run.layout import engines_span_nodes, node_count
 from harness.run.ray_layout import has_cluster
@@ -168,7 +167,7 @@ def require_ray_cluster(target: Target, scenario: Scenario, node_per_rank: bool)
 
 def require_ray_on_cpu(target: Target, runtime: Runtime) -> None:
     """Asks the target itself, since a patch or a plugin can give the CPU a resource of Ray's."""
-    needs = NodeNeeds(target.spec, target.python, target.image_id, read_only=target.mounts)
+    needs = target.node_needs(target.spec)
     if "key='GPU'" not in runtime.run_python(needs, _RAY_DEVICE_KEY):
         raise CannotRunHere(f"vLLM {target.version} does not run Ray on the CPU")
 

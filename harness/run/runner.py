@@ -1,6 +1,7 @@
 """Runs one case from start to finish. `Runner.run` shows all of the steps in order."""
 
 import json
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -76,7 +77,7 @@ class Runner:
                     ):
                         prepared = self.preparer.prepare(case)
                         parts = self._prepare_parts(prepared)
-                        reserved = self._reserve(prepared, devices, alone=bool(first_try))
+                        reserved = self._reserve(prepared, devices, bool(first_try), parts.values())
                         launch.recorder.event(EventKind.PLACED)
                         launcher.deploy(prepared, reserved, launch, client)
                     # Before the release, so that no other case is given a GPU that has failed.
@@ -172,10 +173,15 @@ class Runner:
             attempt.verdict = _not_recorded(describe_error(error))
 
     def _reserve(
-        self, prepared: PreparedCase, devices: ExitStack, alone: bool = False
+        self,
+        prepared: PreparedCase,
+        devices: ExitStack,
+        alone: bool = False,
+        parts: Iterable[PreparedCase] = (),
     ) -> ReservedCase:
         """Waits for the case's devices, which stay reserved until `devices` is closed."""
-        reservation = devices.enter_context(self.preparer.backend.reserve(prepared.needs(alone)))
+        needs = prepared.needs(alone, parts)
+        reservation = devices.enter_context(self.preparer.backend.reserve(needs))
         return ReservedCase(prepared, reservation)
 
     def _run_alone(self, case: Case, first: Attempt) -> Attempt:

@@ -211,7 +211,8 @@ class Stepper:
             await self._ask_probes(send, "adapter", step.adapter)
 
     async def _call(self, step: Step) -> None:
-        path, params, body = call_for(step, self._manifest["model"].get("companions", {}))
+        here, plan = self._manifest["model"].get("companions", {}), self._deployment.plan
+        path, params, body = call_for(step, {key: plan.on_nodes(here[key]) for key in here})
         if step.name == RESET_PREFIX_CACHE and may_hold_blocks(self._scenario.args):
             params = (params or {}) | {"reset_external": "true"}  # a connector's hits count too
         replies = await self._client.call("POST", path, params=params, json=body)

@@ -12,13 +12,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from harness.backends.backend import find_backend
 from harness.backends.base import Runtime
 from harness.backends.host import gpus
 from harness.backends.host.backend import lease_for_command
 from harness.backends.host.lease_folder import lease_folder_on_host
 from harness.backends.local import LocalRuntime
 from harness.core.debug import debug
-from harness.core.errors import MachineError
+from harness.core.errors import MachineError, UsageError
 from harness.core.gpus import Gpu
 from harness.core.kinds import Kind
 from harness.core.plan import NodeNeeds
@@ -80,6 +81,9 @@ class CommandSubject:
         if not self._installs:
             needs, held = NodeNeeds(name, sys.executable), _gpus_of(settings, is_in_image=False)
             return partial(self._run, on_host, needs, held, os.environ | _on_host() | env, None)
+        if find_backend(settings.runtime).sends_files:
+            cause = f"runs on this host, and the {settings.runtime} runtime has vLLM elsewhere"
+            raise UsageError(f"the command of --run {cause}; give a scenario, or --runtime local")
         with self._until_deadline():
             target, runtime = resolve_target(settings)
         build, held = CandidateBuild.of(target), _gpus_of(settings, bool(target.image_id))

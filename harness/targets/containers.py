@@ -173,6 +173,12 @@ class Containers:
         with engine_errors(f"look up {name} in its registry"):
             return f"{name}@{self._client.images.get_registry_data(name).id}"
 
+    def patched(self, target: Target, patches: Sequence[Patch]) -> Target:
+        return image_patched(target, self._runtime, patches)
+
+    def runtime_for(self, target: Target) -> Runtime:
+        return self._runtime
+
     def contain(self, target: Target, folders: list[str]) -> tuple[Target, Runtime]:
         """Mounts a host's environment into an image. `folders` are those that its Python reads."""
         if name := self._settings.base_image:

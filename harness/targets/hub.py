@@ -13,6 +13,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from harness.core import downloads
 from harness.core.debug import debug
 from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.plan import Snapshot
 from harness.core.text import progress
 from harness.core.waiting import Wait
 from harness.scenario.sections import Model
@@ -20,6 +21,7 @@ from harness.scenario.sections import Model
 # In order of preference. Many repositories hold their weights in several of these.
 _WEIGHT_FORMATS = (".safetensors", ".bin", ".pt", ".gguf")
 _OTHER_WEIGHTS = (".pth", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel")
+WEIGHTS = _WEIGHT_FORMATS + _OTHER_WEIGHTS
 
 
 def hub_cache() -> Path:
@@ -33,10 +35,12 @@ def download(
     role: str = "model",
     config: str = "config.json",
     preview: Callable[[Path, list[str]], None] | None = None,
+    for_nodes: list[str] | None = None,
 ) -> Path:
     """Fetches one commit of a model, and returns its folder, which is named after the commit.
 
     If files are missing, `preview` first gets a folder with only the config, and all their names.
+    With `for_nodes`, this host fetches no weights, and that list gets the names of all files.
     """
     try:
         api = huggingface_hub.HfApi(token=token)
@@ -45,10 +49,17 @@ def download(
         raise UsageError(f"{role} '{model.name}' is neither a hub id nor a folder") from error
     except Exception as error:  # the hub's HTTP library, and so its errors, vary by release
         debug(f"the hub says nothing of {model.name} ({error}), so looking in its cache")
-        return _cached(model, error, role, config)
+        cached = _cached(model, error, role, config)
+        if for_nodes is not None:
+            names = [str(file.relative_to(cached)) for file in cached.rglob("*") if file.is_file()]
+            for_nodes += files_to_fetch(sorted(names), with_weights=model.weights == "real")
+        return cached
 
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     to_fetch = files_to_fetch(list(sizes), with_weights=model.weights == "real")
+    if for_nodes is not None:
+        for_nodes += to_fetch
+        to_fetch = files_to_fetch(to_fetch, with_weights=False)
     total = sum(sizes[name] for name in to_fetch)
     if memory_limit is not None and total > memory_limit:
         raise CannotRunHere(
@@ -80,6 +91,16 @@ def download(
     if missing := [name for name in to_fetch if not Path(folder, name).exists()]:
         raise MachineError(f"the download of {model.name} broke off before {missing[0]}")
     return Path(folder).resolve()
+
+
+def describe(
+    model: Model, token: str | None, role: str = "model", config: str = "config.json"
+) -> tuple[Path, Snapshot]:
+    """Fetches a model without its weights, and says what other machines have to fetch."""
+    names: list[str] = []
+    folder = download(model, token, None, role, config, for_nodes=names)
+    downloads.note(f"the {role} {model.name}, on each node that lacks it")
+    return folder, Snapshot(model.name, folder.name, tuple(names), token)
 
 
 def _preview(model: Model, commit: str, token: str | None, look: Callable[[Path], None]) -> None:
@@ -120,7 +141,7 @@ def _shown(model: Model, sizes: dict[str, int]) -> Iterator[type[tqdm]]:
 
 def files_to_fetch(names: Sequence[str], with_weights: bool) -> list[str]:
     """Chooses a repository's files, with the weights in only one format."""
-    weights = [name for name in names if name.endswith(_WEIGHT_FORMATS + _OTHER_WEIGHTS)]
+    weights = [name for name in names if name.endswith(WEIGHTS)]
     to_fetch = [name for name in names if name not in weights and not name.startswith("runs/")]
     for suffix in _WEIGHT_FORMATS if with_weights else ():
         if chosen := [name for name in weights if name.endswith(suffix) and "/" not in name]:

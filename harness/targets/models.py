@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -24,6 +24,7 @@ from harness.core.compat.flags import (
 from harness.core.compat.model_config import ModelFiles, length_in
 from harness.core.compat.versions import Feature, has
 from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.plan import Snapshot
 from harness.core.target import Target
 from harness.core.topology import Topology
 from harness.scenario.cases import Case
@@ -65,6 +66,15 @@ class ReadyModel:
     # The path for vLLM of each adapter, draft model and tokenizer, by what the scenario calls it.
     companions: dict[str, str] = field(default_factory=dict)
     must_accept_drafts: bool = False
+    # For each folder that this host has without its weights, where the nodes get the whole.
+    remote: dict[str, Snapshot | str] = field(default_factory=dict)
+
+
+class RemoteNodes(NamedTuple):
+    """Nodes that do not see this host's files."""
+
+    copy: Callable[[str], Path]  # a folder of theirs to this host, without its weights
+    in_image: bool
 
 
 def choose_model(case: Case, device: str, tiny: bool) -> Model:
@@ -83,10 +93,13 @@ def prepare_model(
     device: str,
     token: str | None,
     check: Callable[[ModelFiles], None] = lambda _: None,
+    nodes: RemoteNodes | None = None,
 ) -> ReadyModel:
     """Generates, finds or downloads a model's files. `check` comes before any weights."""
     scenario, revision = case.scenario, None
     previewed: list[ModelFiles] = []
+    origin: Snapshot | str | None = None
+    mounted = mounted_from(model.name, sources_by_place(scenario.mounts, case.file.parent))
 
     def preview(folder: Path, names: list[str]) -> None:
         previewed.append(ModelFiles(_read(folder), names))
@@ -96,8 +109,17 @@ def prepare_model(
         topology = common_topology(scenario, has_stand_in=model != scenario.model)
         folder = tiny_model(model.name, topology, context_for(case))
         mounts = {folder}
-    elif local := _local_folder(model, case):
-        folder, mounts = local, folders_behind(local)
+    elif nodes and mounted and not mounted.is_dir():
+        origin = model.name if nodes.in_image else str(mounted)
+        folder = nodes.copy(origin)
+        mounts = {folder}
+    elif local := _local_folder(model, mounted, case):
+        folder, mounts = local, {local} if nodes else folders_behind(local)
+    elif nodes:
+        from harness.targets import hub  # slow to import
+
+        folder, origin = hub.describe(model, token)
+        mounts, revision = {folder}, origin.commit
     else:
         from harness.targets import hub  # slow to import, and most CPU runs never need it
 
@@ -107,12 +129,15 @@ def prepare_model(
         folder = hub.download(model, token, memory if device == "cpu" else None, preview=preview)
         mounts, revision = {hub.hub_cache()}, folder.name
     files = previewed[0] if previewed and downloads.is_dry_run() else _files_in(folder)
+    if isinstance(origin, Snapshot):
+        files = ModelFiles(files.config, origin.files)
     if not previewed:
         check(files)
     layers = None
     if model.layers:
         folder, full = _with_fewer_layers(folder, files, model.layers)
-        mounts, layers = mounts | {folder}, (min(model.layers, full), full)
+        mounts, layers = {folder} if nodes else mounts | {folder}, (min(model.layers, full), full)
+        origin = None  # the copy has no weights, and is sent
     return ReadyModel(
         name=model.name,
         folder=str(folder),
@@ -123,6 +148,7 @@ def prepare_model(
         dtype=model.dtype,
         has_experts=_has_experts(files.config),
         layers=layers,
+        remote={str(folder): origin} if origin else {},
     )
 
 
@@ -140,18 +166,24 @@ def with_companions(
     """Adds the adapters, draft model and tokenizer that `flags`, as vLLM gets them, name."""
     is_dummy = model.dummy_weights or flags.get("load-format") == "dummy"
     paths, mounts, in_image = dict(model.companions), set(model.mounts), bool(target.image_id)
+    remote = dict(model.remote)
     for companion in (*companions_in(flags), *adapters_of_steps(case.scenario)):
-        paths[companion.key], folders = locate(companion, case, token, is_dummy, in_image)
+        paths[companion.key], folders = locate(
+            companion, case, token, is_dummy, in_image, remote if target.files else None
+        )
         mounts |= set(map(str, folders))
     is_checked = speculates(flags) and not is_dummy and case.scenario.entrypoint == "serve"
     is_checked &= has(target.version, Feature.DRAFT_COUNTERS)
     return replace(
-        model, companions=paths, mounts=tuple(sorted(mounts)), must_accept_drafts=is_checked
+        model,
+        companions=paths,
+        mounts=tuple(sorted(mounts)),
+        must_accept_drafts=is_checked,
+        remote=remote,
     )
 
 
-def _local_folder(model: Model, case: Case) -> Path | None:
-    mounted = mounted_from(model.name, sources_by_place(case.scenario.mounts, case.file.parent))
+def _local_folder(model: Model, mounted: Path | None, case: Case) -> Path | None:
     if mounted and not mounted.is_dir():
         raise MachineError(f"the model {model.name} is not here: there is no folder {mounted}")
     return mounted.resolve() if mounted else model_folder(model, case.file.parent)
@@ -167,22 +199,30 @@ def context_for(case: Case) -> int:
 
 
 def locate(
-    companion: Companion, case: Case, token: str | None, is_dummy: bool, in_image: bool
+    companion: Companion,
+    case: Case,
+    token: str | None,
+    is_dummy: bool,
+    in_image: bool,
+    remote: dict[str, Snapshot | str] | None = None,
 ) -> tuple[str, set[Path]]:
     """Finds or fetches an adapter, a draft model or a tokenizer, before a device is taken.
 
     Returns its path for vLLM, and the folders that a container needs beside the scenario's mounts.
+    For nodes that do not see this host's files, `remote` gets what they have to fetch.
     """
     role, source, _, _ = companion
     if mounted := mounted_from(source, sources_by_place(case.scenario.mounts, case.file.parent)):
-        _require(companion, mounted)
+        if remote is None or mounted.exists():
+            _require(companion, mounted)
         return source if in_image else str(mounted), set()
     local = case.file.parent / os.path.expanduser(source)
     if in_image and source.startswith("/") and not os.path.exists(local):
         return source, set()  # the image may have it, which the container's check will show
     if source.startswith(("/", ".", "~")) or os.path.exists(local):
         _require(companion, local)
-        return str(local.resolve()), folders_behind(local.resolve())
+        local = local.resolve()
+        return str(local), folders_behind(local) if remote is None else {local}
 
     from harness.targets import hub  # slow to import
 
@@ -190,10 +230,14 @@ def locate(
     model = Model.model_construct(
         name=source, revision=companion.revision, weights="real" if has_weights else "dummy"
     )
-    folder = hub.download(model, token, None, role, _CONFIGS[role])
+    if remote is None:
+        folder = hub.download(model, token, None, role, _CONFIGS[role])
+    else:
+        folder, snapshot = hub.describe(model, token, role, _CONFIGS[role])
+        remote[str(folder)] = snapshot
     if not downloads.is_dry_run():
         _require(companion, folder)
-    return str(folder), {hub.hub_cache()}
+    return str(folder), {hub.hub_cache() if remote is None else folder}
 
 
 def folders_behind(path: Path) -> set[Path]:

@@ -1,7 +1,7 @@
 """Choosing the build of vLLM that the NVIDIA driver runs, and refusing one that it cannot."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
@@ -10,7 +10,6 @@ from harness.core import downloads
 from harness.core.compat import builds
 from harness.core.compat.builds import COMPATIBILITY_VARIABLE, CUDA_12_VARIANT, NEWEST_CUDA
 from harness.core.errors import MachineError, UnavailableError
-from harness.core.plan import NodeNeeds
 from harness.core.target import Target
 from harness.core.target_spec import Spec, SpecForm
 from harness.scenario.schema import Scenario
@@ -84,7 +83,7 @@ def _refusal_in_container(target: Target, runtime: Runtime, gpu: str, built: str
     if downloads.is_dry_run():  # which touches no GPU
         return None
     name = f"the image {target.image_name}"
-    needs = NodeNeeds(name, target.python, target.image_id, (gpu,), read_only=target.mounts)
+    needs = replace(target.node_needs(name), gpu_uuids=(gpu,))
     asked = f"[driver(), os.environ.get({COMPATIBILITY_VARIABLE!r}, '')]"
     try:
         found, switch = ask_about_cuda(runtime, needs, asked)

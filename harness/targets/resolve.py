@@ -1,10 +1,11 @@
 """From the `--vllm` and `--runtime` settings to an installed target and a runtime for it."""
 
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from harness.backends.backend import (
     ContainerUse,
@@ -28,8 +29,29 @@ from harness.targets.pins import Pins
 from harness.targets.probe import EnvironmentInfo, probe
 from harness.targets.wheels import latest_release
 
-if TYPE_CHECKING:
-    from harness.targets.containers import Containers
+_ENVIRONMENTS = (SpecForm.PYTHON, SpecForm.COMMUNITY_CPU)
+
+
+class ImageSource(Protocol):
+    """Turns images into targets for one container engine. It is made from the settings."""
+
+    def official_target(
+        self, spec: Spec, device: str, variant: str | None
+    ) -> tuple[Target, Runtime]:
+        """Gives vLLM's own image, or raises UnavailableError if there is none."""
+
+    def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]: ...
+
+    def with_digest(self, spec: Spec, device: str) -> str:
+        """Returns an image's name with the digest that its tag has now."""
+
+    def patched(self, target: Target, patches: Sequence[Patch]) -> Target: ...
+
+    def contain(self, target: Target, folders: list[str]) -> tuple[Target, Runtime]:
+        """Mounts an environment of this host into an image, for `ContainerUse.ALWAYS`."""
+
+    def runtime_for(self, target: Target) -> Runtime:
+        """Gives the runtime for a target that another process has resolved."""
 
 
 class _Found(NamedTuple):
@@ -47,13 +69,16 @@ class Resolver:
         self._settings = settings
         self._device = device
         self._pins = Pins(settings)
-        self._container_use = find_backend(settings.runtime).containers
+        self._container_use = find_backend(settings.runtime).container_use(settings)
         self._is_cpu_default = settings.vllm is None and device == "cpu"
         default = CPU_RELEASE if device == "cpu" else "latest"
         self.spec = parse_spec(default if settings.vllm is None else settings.vllm)
         if self.spec.form is SpecForm.IMAGE and self._container_use is ContainerUse.NEVER:
             cause = f"is an image, so it cannot use the {settings.runtime} runtime"
             raise UsageError(f"{self.spec} {cause}")
+        if self.spec.form in _ENVIRONMENTS and self._container_use is ContainerUse.ONLY_IMAGES:
+            cause = f"is no image, so it cannot get to the nodes of the {settings.runtime} runtime"
+            raise UsageError(f"{self.spec} {cause}; name a release, nightly or image:REF")
         if self.spec.form is SpecForm.COMMUNITY_CPU and device == "cuda":
             raise UsageError(f"{self.spec} runs only on the CPU; choose the cpu device")
         if settings.base_image and self._container_use is not ContainerUse.ALWAYS:
@@ -70,7 +95,7 @@ class Resolver:
             request = pull_request(spec, self._device, self._settings)
             spec, patches = request.base, [request.patch, *patches]
         found = self._find(spec, driver)
-        target, runtime, environment = _patched(found, patches) if patches else found
+        target, runtime, environment = self._patched(found, patches) if patches else found
         if environment and self._container_use is ContainerUse.ALWAYS:
             target, runtime = self._containers.contain(target, environment.folders)
         if environment or spec.form is SpecForm.IMAGE:  # vLLM's own image has been checked
@@ -82,6 +107,10 @@ class Resolver:
             )
             progress(f"{target.spec} cannot have the dependencies of {day}, and has {own}")
         return replace(target, additions=tuple(self._settings.additions)), runtime
+
+    def runtime_for(self, target: Target) -> Runtime:
+        """Gives the runtime for a target that another process has resolved."""
+        return self._containers.runtime_for(target) if target.image_id else LocalRuntime()
 
     def fixed_name(self) -> str:
         """Returns a value for `--vllm` that names what this one is now, and fetches no build."""
@@ -129,13 +158,16 @@ class Resolver:
         return self._official_target(spec, driver)
 
     @cached_property
-    def _containers(self) -> "Containers":
-        from harness.targets.containers import Containers  # the SDK is slow to import
-
-        return Containers(self._settings)
+    def _containers(self) -> ImageSource:
+        """Imports it only now, since Docker's SDK is slow to import."""
+        name = find_backend(self._settings.runtime).image_source(self._settings)
+        source: ImageSource = pkgutil.resolve_name(name)(self._settings)
+        return source
 
     def _official_target(self, spec: Spec, driver: Driver) -> _Found:
         """Returns vLLM's own image where Docker may be used and has one, else its wheel."""
+        if self._container_use is ContainerUse.ONLY_IMAGES:
+            return self._first_variant(spec, driver, in_image=True, get=self._official_image)
         if self._container_use is not ContainerUse.NEVER and self._has_engine():
             try:
                 return self._first_variant(spec, driver, in_image=True, get=self._official_image)
@@ -208,6 +240,8 @@ class Resolver:
         try:
             return self._containers is not None
         except MachineError:
+            if self._container_use is ContainerUse.ONLY_IMAGES:
+                raise
             progress("No Docker engine can be reached, so trying vLLM's wheel")
             return False
 
@@ -231,13 +265,17 @@ class Resolver:
         target = replace(target, dependencies_as_of=day_of_dependencies(python))
         return _Found(target, local, found)
 
+    def _patched(self, found: _Found, patches: list[Patch]) -> _Found:
+        target, runtime, environment = found
+        if environment:
+            return _environment_patched(target, runtime, environment, patches)
+        target = self._containers.patched(target, patches)
+        return _Found(patching.labelled(target, patches), runtime)
 
-def _patched(found: _Found, patches: list[Patch]) -> _Found:
-    target, runtime, original = found
-    if original is None:
-        from harness.targets.containers import image_patched  # the SDK is slow to import
 
-        return _Found(patching.labelled(image_patched(target, runtime, patches), patches), runtime)
+def _environment_patched(
+    target: Target, runtime: Runtime, original: EnvironmentInfo, patches: list[Patch]
+) -> _Found:
     needs = NodeNeeds(target.spec, target.python)
     changes = patching.changes_for(patches, runtime, needs)
     needs = replace(needs, python=str(patching.environment_patched(original, changes)))

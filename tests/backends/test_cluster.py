@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from harness.backends.slurm import backend, cluster
-from harness.backends.slurm.backend import allocation_from
 from harness.backends.slurm.cluster import parse_cluster
 from harness.backends.slurm.job import Job, disturbance
+from harness.backends.survey import allocation_from
 from harness.core.errors import MachineError, UsageError
 from harness.run.placement import backend_for, choose_device
 from harness.run.session import Session

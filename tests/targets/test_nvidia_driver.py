@@ -12,7 +12,7 @@ import pytest
 from fixtures.cuda_wheels import build_libcuda, cuda_environment, publish_torch, publish_vllm
 from harness.backends.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.backends.local import LocalRuntime
-from harness.backends.slurm.backend import allocation_from, require_drivers
+from harness.backends.survey import allocation_from, require_drivers
 from harness.core import cache
 from harness.core.compat.builds import cuda_of_driver
 from harness.core.errors import MachineError, UnavailableError
@@ -25,6 +25,7 @@ from harness.run.session import Session
 from harness.scenario.cases import load_cases
 from harness.targets import wheels
 from harness.targets.containers import Containers
+from harness.targets.models import ReadyModel
 from harness.targets.nvidia_driver import Driver, DriverError, require_runs, variants_for
 from harness.targets.resolve import Resolver
 
@@ -288,7 +289,7 @@ def test_a_jobs_node_reports_its_driver_and_compilers(bench):
 
     (case,) = load_cases(bench.scenario())
     target = Target("0.36.0", "0.36.0", "python", "vllm", {}, cuda="12.9")
-    prepared = PreparedCase(case, target, None, SimpleNamespace(folder=""))
+    prepared = PreparedCase(case, target, None, ReadyModel("", "", True))
     require_drivers(reports, prepared.needs())
     with pytest.raises(MachineError, match=f"node n1: {TOO_OLD} .* UV_CUDA_DRIVER_VERSION=570.1,"):
         require_drivers(reports, replace(prepared.needs(), target=replace(target, cuda="13.0")))

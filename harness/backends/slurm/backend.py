@@ -5,35 +5,29 @@ import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property
-from ipaddress import ip_address
-from typing import Any, Literal
+from typing import Literal
 
 from harness.backends.backend import (
     Backend,
     CaseNeeds,
     Reservation,
     fitting_gpus,
-    gpu_count,
 )
 from harness.backends.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.backends.slurm import cluster
 from harness.backends.slurm.cluster import Cluster, JobShape, Machine, read_cluster
 from harness.backends.slurm.job import Job, SlurmRuntime, in_private_shm, step, submitted
-from harness.core.compat import builds
+from harness.backends.survey import Report, allocation_from, question, require_drivers
 from harness.core.errors import CannotRunHere, MachineError
-from harness.core.gpus import Gpu, is_busy
 from harness.core.plan import Allocation, Host
 from harness.core.target import Target
 from harness.core.text import counted
 from harness.scenario.cases import Case
 from harness.scenario.load import Load
-from harness.scenario.ports import port_blocks
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
-
-Report = dict[str, Any]  # of supervisor/survey.py
 
 _PATIENCE = 900.0  # a node's prolog runs first
 _COMMANDS = ("sinfo", "sbatch", "srun", "scontrol", "scancel")
@@ -72,10 +66,8 @@ class SlurmBackend(Backend):
 
     def shape(self, scenario: Scenario, further_loads: Sequence[list[Load]] = ()) -> JobShape:
         """Returns the nodes, GPUs, cores and time that a scenario's job asks for."""
-        nodes, ranks = self._nodes_and_their_ranks(scenario)
-        gpus = ranks if scenario.roles and nodes > 1 else 0
-        gpus = gpus or gpu_count(scenario, self.settings.share_gpu) // nodes
-        gpus = gpus if self.device == "cuda" else 0
+        most = max((machine.gpus for machine in self.cluster.machines), default=0)
+        nodes, ranks, gpus = self.spread(scenario, most)
         fitting = self._fitting(nodes, gpus)
         # No more than its GPUs' part of a node, so that cores keep no other GPU idle.
         fair = min(m.cores * gpus // m.gpus if gpus else m.cores for m in fitting)
@@ -83,19 +75,6 @@ class SlurmBackend(Backend):
         minutes = cluster.minutes_for(scenario, further_loads)
         minutes = min(minutes, self.cluster.longest_minutes or minutes)
         return JobShape(nodes, gpus, cores, minutes)
-
-    def _nodes_and_their_ranks(self, scenario: Scenario) -> tuple[int, int]:
-        """Roles share a node if they fit on one. Otherwise each replica has its own nodes."""
-        servers = [replica.scenario for replica in scenario.replicas]
-        fits = self.device == "cpu" or any(m.gpus >= scenario.ranks for m in self.cluster.machines)
-        is_small = all(one.nodes == 1 for one in servers) and (fits or not scenario.roles)
-        if self.settings.share_gpu or is_small:
-            return 1, scenario.ranks
-        if scenario.router:
-            cause = "its router needs all servers on one node, since they listen on loopback"
-            raise CannotRunHere(f"{cause}; without `router` they can have a node each")
-        most = max(one.parallel.topology.world_size // one.nodes for one in servers)
-        return sum(one.nodes for one in servers), most
 
     @contextmanager
     def reserve(self, needs: CaseNeeds) -> Iterator[Reservation]:
@@ -180,15 +159,7 @@ def survey(job: Job, addresses: dict[str, str], needs: CaseNeeds, wants_gpus: bo
     """Asks each of the job's nodes for its GPUs, free ports and compilers."""
     python = needs.target.python
     trial = in_private_shm(python)
-    asked = json.dumps(
-        {
-            "addresses": addresses,
-            "wants_gpus": wants_gpus,
-            "port_blocks": port_blocks(needs.case.scenario),
-            "in_private_shm": trial,
-            "search_paths": dict(needs.search_paths),
-        }
-    )
+    asked = json.dumps(question(needs, addresses, wants_gpus) | {"in_private_shm": trial})
     command = [*supervisor_command(python, str(SUPERVISOR_FOLDER.parent), "survey"), asked]
     paths = [str(job.pulse), str(SUPERVISOR_FOLDER), python, needs.model_folder]
     try:
@@ -202,62 +173,3 @@ def survey(job: Job, addresses: dict[str, str], needs: CaseNeeds, wants_gpus: bo
         job.require_undisturbed()
         raise MachineError(f"node {silent[0]} did not describe itself")
     return [reports[name] for name in addresses]
-
-
-def allocation_from(reports: list[Report], gpus_per_node: int, job: str) -> Allocation:
-    """Turns the nodes' reports into an allocation, or raises what is wrong with a node."""
-    for report in reports:
-        if "error" in report:
-            raise MachineError(f"node {report['name']}: {report['error']}")
-    allocation = Allocation(
-        device="cuda" if gpus_per_node else "cpu",
-        gpus=[gpu for r in reports if gpus_per_node for gpu in _granted(r, gpus_per_node)],
-        cores=reports[0]["cores"],
-        ports=reports[0]["ports"],
-        served_name="",
-        hosts=tuple(Host(*(report[f.name] for f in fields(Host))) for report in reports),
-        job=job,
-        missing_tools=tuple(dict.fromkeys(t for r in reports for t in r.get("missing_tools", ()))),
-    )
-    for host in () if allocation.is_one_machine else allocation.hosts:
-        if ip_address(host.address).is_loopback:
-            cause = "takes another node's address for its own loopback; fix NodeAddr or /etc/hosts"
-            raise MachineError(f"node {host.name} {cause}")
-    return allocation
-
-
-def require_drivers(reports: list[Report], needs: CaseNeeds) -> None:
-    """Refuses a node whose driver is too old. Only a running job can tell."""
-    built = needs.target.cuda
-    if not built or needs.may_replace_libcuda:
-        return
-    for report in reports:
-        number = report.get("driver_cuda")
-        if number and not builds.runs(cuda := builds.cuda_of_number(number), built):
-            cause, fix = builds.mismatch(cuda, built, needs.target.spec)
-            version = report["gpus"][0]["driver"]
-            raise MachineError(
-                f"node {report['name']}: {cause}. {fix} With UV_CUDA_DRIVER_VERSION={version}, "
-                "the harness chooses a build for that driver before it submits a job."
-            )
-
-
-def _granted(report: Report, count: int) -> list[Gpu]:
-    """Returns the idle GPUs that Slurm gave the job on one node.
-
-    Where Slurm confines a job to its GPUs, both it and nvidia-smi number them from 0.
-    """
-    node, named, shown = report["name"], report["granted"], report["gpus"]
-    if named is None and len(shown) != count:
-        raise MachineError(f"node {node}: Slurm set no CUDA_VISIBLE_DEVICES, to say which GPUs")
-    own = [g for g in shown if named is None or {str(g["index"]), g["uuid"]} & {*named.split(",")}]
-    if len(own) < count:
-        found = f"Slurm gave it '{named}', of which nvidia-smi shows {len(own)}"
-        raise MachineError(f"node {node} needs {counted(count, 'whole GPU')}, but {found}")
-    idle = [gpu for gpu in own if not is_busy(gpu["used_bytes"], gpu["memory_bytes"])]
-    if len(idle) < count:
-        in_use = ", ".join(
-            f"{g['used_bytes'] >> 20} MiB of {g['uuid']}" for g in own if g not in idle
-        )
-        raise MachineError(f"node {node}: other processes hold {in_use}, which is this job's")
-    return [Gpu(**{k: v for k, v in gpu.items() if k != "used_bytes"}) for gpu in idle[:count]]

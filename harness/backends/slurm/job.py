@@ -1,23 +1,19 @@
 """One case's job. Its batch script only holds the nodes, and supervisors run as its steps."""
 
-import asyncio
 import json
 import re
 import secrets
 import shlex
 import subprocess
 import sys
-import tempfile
 import time
-from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import IO, Self
 
 from harness.backends.base import SUPERVISOR_FOLDER, Channel, Evicted, supervisor_command
+from harness.backends.pipes import PipeChannel
 from harness.backends.slurm import cluster
 from harness.core.cache import cache_folder
 from harness.core.debug import debug_command
@@ -48,8 +44,6 @@ _ENDS = {
     "COMPLETED": "it saw no sign of the harness in the cache folder, which its nodes must share",
 }
 
-_HELLO = b'{"kind": "hello"}\n'
-_EXIT_PATIENCE = 5.0
 _OUT_OF_MEMORY = re.compile(r"oom.kill|Out Of Memory")
 
 _IF_SHARED = """
@@ -159,71 +153,6 @@ def submitted(words: Sequence[str]) -> Iterator[Job]:
             keeper.wait(_CANCEL_PATIENCE)
 
 
-class StepChannel:
-    """The standard streams of a supervisor on a job's node, as srun carries them."""
-
-    def __init__(self, job: Job, listener: Process, speaker: Process, errors: IO[bytes]) -> None:
-        assert listener.stdin and speaker.stdout
-        self._job, self._steps, self._errors = job, (listener, speaker), errors
-        self._stdin, self._stdout = listener.stdin, speaker.stdout
-
-    @classmethod
-    async def open(cls, job: Job, listening: list[str], speaking: list[str]) -> Self:
-        errors = tempfile.TemporaryFile()  # noqa: SIM115 - `destroy` closes it
-        start = partial(
-            asyncio.create_subprocess_exec,
-            stderr=errors,
-            env=cluster.environment(),
-            start_new_session=True,  # out of reach of Ctrl-C, which is the harness's to handle
-        )
-        listener = await start(*listening, stdin=PIPE, stdout=DEVNULL)
-        return cls(job, listener, await start(*speaking, stdin=DEVNULL, stdout=PIPE), errors)
-
-    def send(self, data: bytes) -> None:
-        if not self._stdin.is_closing():
-            self._stdin.write(data)
-
-    def end_input(self) -> None:
-        self._stdin.close()
-
-    async def output(self) -> AsyncIterator[bytes]:
-        # A site's task prolog may print first.
-        while (line := await self._stdout.readline()) and not line.endswith(_HELLO):
-            pass
-        while data := await self._stdout.read(1 << 16):
-            yield data
-
-    def saw_process(self, pid: int) -> None:
-        """Slurm ends what a step leaves."""
-
-    async def destroy(self) -> str:
-        self.end_input()
-        await asyncio.gather(self._drain(), *map(_end, self._steps))
-        with self._errors as file:
-            file.seek(0)
-            errors = file.read().decode(errors="replace")
-        await asyncio.to_thread(self._job.require_undisturbed)
-        if _OUT_OF_MEMORY.search(errors):
-            cause = "a process was killed at its memory limit; raise --mem in slurm-options"
-            raise Evicted(f"Slurm cut job {self._job.id} short: {cause}")
-        return cluster.last_words(errors)
-
-    async def _drain(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(3 * _EXIT_PATIENCE):
-                await self._stdout.read()
-
-
-async def _end(srun: Process) -> None:
-    for means in (None, srun.terminate, srun.kill):
-        with suppress(TimeoutError, ProcessLookupError):
-            if means:
-                means()
-            async with asyncio.timeout(_EXIT_PATIENCE):
-                await srun.wait()
-            return
-
-
 def step(job: Job, hosts: Sequence[str], paths: Sequence[str], command: Sequence[str]) -> list[str]:
     """Returns an srun command that runs once on each host, if the host sees the paths."""
     return [
@@ -254,11 +183,19 @@ class SlurmRuntime:
         # Input takes a step of its own. Where srun's connection carries data both ways, TCP
         # holds small writes back, which adds 40 ms to the first token of a request.
         pipe = f"/tmp/vllm-harness-{secrets.token_hex(8)}"
-        return await StepChannel.open(
-            self._job,
-            listening=self._step(needs, ["/bin/sh", "-c", _INTO_PIPE, "sh", pipe]),
-            speaking=self._step(needs, ["/bin/sh", "-c", _FROM_PIPE, "sh", pipe, *command]),
+        return await PipeChannel.open(
+            self._step(needs, ["/bin/sh", "-c", _FROM_PIPE, "sh", pipe, *command]),
+            self._explain,
+            cluster.environment(),
+            sending=self._step(needs, ["/bin/sh", "-c", _INTO_PIPE, "sh", pipe]),
         )
+
+    def _explain(self, code: int, errors: str) -> str:
+        self._job.require_undisturbed()
+        if _OUT_OF_MEMORY.search(errors):
+            cause = "a process was killed at its memory limit; raise --mem in slurm-options"
+            raise Evicted(f"Slurm cut job {self._job.id} short: {cause}")
+        return cluster.last_words(errors)
 
     def run_python(self, needs: NodeNeeds, script: str) -> str:
         return cluster.run(*self._step(needs, [needs.python, "-c", script]))

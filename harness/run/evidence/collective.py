@@ -32,7 +32,7 @@ def plan_collective(plan: Plan, allocation: Allocation, ranks: int) -> Plan:
         nodes.append(
             replace(
                 node,
-                command=[node.needs.python, str(DRIVERS / "collective.py")],
+                command=[node.needs.python, plan.on_nodes(str(DRIVERS / "collective.py"))],
                 env=node.env | ({"NCCL_DEBUG": "INFO"} if allocation.gpus else {}),
                 private_files={"HARNESS_JOB": json.dumps(job)},
                 folder=None,

@@ -119,7 +119,7 @@ class GpuMonitor:
                 own = self._own = GpuWatch(nvml, self._uuids)
             self._polls.append(lambda: asyncio.wrap_future(self._thread.submit(self._poll, own)))
             return [own.describe()]
-        described, library = [], os.path.dirname(nvml.__file__)
+        described, library = [], os.path.dirname(deployment.plan.on_nodes(nvml.__file__))
         by_gpus = {node.needs.gpu_uuids: index for index, node in enumerate(deployment.plan.nodes)}
         for uuids, node in by_gpus.items():
             described.append(await deployment.ask(node, "watch", library=library, uuids=uuids))

@@ -54,8 +54,9 @@ async def record_stacks_of_the_killed(deployment: Deployment) -> None:
 
 
 async def ask_all(deployment: Deployment, kind: str, about: Sequence[Process]) -> list[Message]:
+    tool = deployment.plan.on_nodes(py_spy())
     questions = (
-        deployment.ask(node, kind, py_spy=py_spy(), pids=[p.pid for p in about if p.node == node])
+        deployment.ask(node, kind, py_spy=tool, pids=[p.pid for p in about if p.node == node])
         for node in range(len(deployment.plan.nodes))
     )
     return list(await asyncio.gather(*questions))

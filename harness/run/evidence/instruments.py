@@ -12,6 +12,7 @@ from typing import cast
 
 from harness.backends.agent.supervisor import flight, tools
 from harness.backends.agent.supervisor.evidence import SCRATCH
+from harness.backends.host import gpus
 from harness.core.kinds import OF_A_KERNEL
 from harness.core.plan import NodePlan, Plan
 from harness.core.recording.format import DUMPS, DumpFields, EventKind
@@ -57,6 +58,8 @@ def has_dumps(node: NodePlan) -> bool:
 
 def _node(node: NodePlan, topology: Topology, wants_dumps: bool) -> NodePlan:
     paths = {str(DRIVERS), py_spy()} - {"py-spy"}
+    if node.needs.host and node.needs.gpu_uuids:  # its supervisor watches them
+        paths.add(gpus.library().__file__)
     needs = replace(node.needs, read_only=tuple(sorted({*node.needs.read_only, *paths})))
     node = replace(node, needs=needs)
     if not needs.gpu_uuids:

@@ -22,7 +22,11 @@ _BLOCK = 16  # offline DP counts on from its master port
 
 
 def main() -> None:
-    asked, name = json.loads(sys.argv[2]), os.environ["SLURMD_NODENAME"]
+    print("survey", json.dumps(describe(json.loads(sys.argv[2]))))
+
+
+def describe(asked: dict[str, Any]) -> dict[str, Any]:
+    name, trial = asked.get("name") or os.environ["SLURMD_NODENAME"], asked.get("in_private_shm")
     with open("/proc/sys/kernel/random/boot_id") as file:
         boot_id = file.read().strip()
     facts: dict[str, Any] = {
@@ -31,8 +35,9 @@ def main() -> None:
         "kernel": os.uname().release,
         "architecture": os.uname().machine,
         "boot_id": boot_id,
+        "network": os.readlink("/proc/self/ns/net"),
         "ports": _free_ports(asked["port_blocks"] * _BLOCK),
-        "has_private_shm": _succeeds([*asked["in_private_shm"], sys.executable, "-V"]),
+        "has_private_shm": trial and _succeeds([*trial, sys.executable, "-V"]),
         "granted": os.environ.get("CUDA_VISIBLE_DEVICES"),
     }
     peers = [address for node, address in asked["addresses"].items() if node != name]
@@ -44,7 +49,7 @@ def main() -> None:
     if asked["wants_gpus"]:
         facts.update(nvidia.report(), **cuda.driver())
         facts["missing_tools"] = cuda.missing_tools(asked["search_paths"])
-    print("survey", json.dumps(facts))
+    return facts
 
 
 def _free_ports(count: int) -> list[int]:
