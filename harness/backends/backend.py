@@ -74,6 +74,7 @@ class Backend(ABC):
     """A place where cases run. Making one checks the settings and touches nothing."""
 
     containers: ClassVar[ContainerUse] = ContainerUse.NEVER
+    containers_share_host: ClassVar[bool] = False  # its images' targets have `shares_host`
     # If false, this host's GPUs, driver and compilers say nothing about those of a case's nodes.
     is_this_host: ClassVar[bool] = False
     # If true, its nodes do not see this host's files, and its targets have `files`.

@@ -97,13 +97,12 @@ class LocalRuntime:
     async def start(self, needs: NodeNeeds) -> Channel:
         node_id = secrets.token_hex(8)
         process = await asyncio.create_subprocess_exec(
-            *(_IN_PRIVATE_SHM if not self._shares_shm and has_private_shm() else ()),
-            *supervisor_command(needs.python, str(SUPERVISOR_FOLDER.parent)),
+            *self._supervisor(needs),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             limit=_BUFFER,
-            env=_environment() | {_NODE_ID: node_id},
+            env=self._environment() | {_NODE_ID: node_id},
             # Out of reach of Ctrl-C, which is the harness's to handle.
             start_new_session=True,
         )
@@ -115,8 +114,8 @@ class LocalRuntime:
     def run_python(self, needs: NodeNeeds, script: str) -> str:
         try:
             done = subprocess.run(
-                [needs.python, "-c", script],
-                env=_environment(),
+                self._placed(needs, [needs.python, "-c", script]),
+                env=self._environment(),
                 cwd="/",
                 capture_output=True,
                 text=True,
@@ -124,14 +123,24 @@ class LocalRuntime:
                 timeout=120,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise MachineError(f"{needs.python} does not run: {error}") from error
+            raise MachineError(f"{self._failure(needs)}: {error}") from error
         if done.returncode != 0:
-            raise MachineError(f"{needs.python} does not run: {done.stderr.strip()[-500:]}")
+            raise MachineError(f"{self._failure(needs)}: {done.stderr.strip()[-500:]}")
         return done.stdout
 
+    def _supervisor(self, needs: NodeNeeds) -> list[str]:
+        prefix = _IN_PRIVATE_SHM if not self._shares_shm and has_private_shm() else ()
+        return [*prefix, *supervisor_command(needs.python, str(SUPERVISOR_FOLDER.parent))]
 
-def _environment() -> dict[str, str]:
-    return {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+    def _placed(self, needs: NodeNeeds, command: list[str]) -> list[str]:
+        """Returns what runs a command where a node would run."""
+        return command
+
+    def _environment(self) -> dict[str, str]:
+        return {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+
+    def _failure(self, needs: NodeNeeds) -> str:
+        return f"{needs.python} does not run"
 
 
 class _LocalChannel:
@@ -142,6 +151,7 @@ class _LocalChannel:
         self._process, self._node_id = process, node_id
         self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
         self._descendants: dict[int, psutil.Process] = {}
+        self._supervisors = {process.pid}  # under Apptainer, it is a child of that process
 
     def send(self, data: bytes) -> None:
         if not self._stdin.is_closing():
@@ -157,6 +167,8 @@ class _LocalChannel:
     def saw_process(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
             self._descendants[pid] = psutil.Process(pid)
+            if len(self._descendants) == 1:
+                self._supervisors.add(self._descendants[pid].ppid())
 
     async def destroy(self) -> str:
         self.end_input()
@@ -184,5 +196,5 @@ class _LocalChannel:
                 if process.environ().get(_NODE_ID) == self._node_id:
                     found.append(process)
         kill_with_descendants(found)
-        for folder in abandoned_folders(self._process.pid):
+        for folder in (one for pid in self._supervisors for one in abandoned_folders(pid)):
             remove(folder)

@@ -40,7 +40,7 @@ class Task:
             command=[self._needs.python, "-I", "-S", "-c", _SCRIPT.read_text(), *words],
             env=dict(env),
             folder=str(folder),
-            private_folders={},
+            private_folders={"HOME": "home"} if self._needs.shares_host else {},
             private_files={},
         )
         async with asyncio.timeout(seconds):

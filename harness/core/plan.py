@@ -40,6 +40,7 @@ class NodeNeeds:
     ulimits: Mapping[str, int] = field(default_factory=dict)  # soft and hard; -1 is no limit
     volumes: Mapping[str, str] = field(default_factory=dict)  # by name, the path inside
     host: str | None = None  # of a cluster; its loopback and its GPUs are out of our reach
+    shares_host: bool = False  # as the target has it
     recipe: str | None = None  # that of the target
     # Where the target has `files`, by the path on the node. `read_only` and the values of `placed`
     # are then the node's paths too, and it must have those that are not sent.

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 from harness.core.compat.options import Vocabulary
@@ -36,6 +36,8 @@ class Target:
     image_id: str | None = None
     image_digest: str | None = None
     mounts: tuple[str, ...] = ()
+    # Its container runs as the user, with the host's pids and all of its GPUs, as in Apptainer.
+    shares_host: bool = False
     dependencies_as_of: str | None = None
     additions: tuple[str, ...] = ()  # from --with
     patches: tuple[AppliedPatch, ...] = ()  # a pull request's, then that of --patch
@@ -49,9 +51,8 @@ class Target:
 
     def node_needs(self, name: str) -> NodeNeeds:
         """Returns what a node needs to run this vLLM's Python, without devices or a model."""
-        return NodeNeeds(
-            name, self.python, self.image_id, read_only=self.mounts, recipe=self.recipe
-        )
+        needs = NodeNeeds(name, self.python, self.image_id, read_only=self.mounts)
+        return replace(needs, shares_host=self.shares_host, recipe=self.recipe)
 
     @classmethod
     def expected(cls, version: str, prefix: object, image: str | None = None) -> Self:

@@ -55,6 +55,7 @@ def parse_spec(text: str) -> Spec:
             SpecForm.PYTHON: _interpreter,
             SpecForm.COMMUNITY_CPU: _release,
             SpecForm.PULL_REQUEST: _number,
+            SpecForm.IMAGE: _image,
         }
         return Spec(SpecForm(prefix), readers.get(SpecForm(prefix), str)(value))
     if text.lower() in (SpecForm.LATEST, SpecForm.NIGHTLY):
@@ -67,6 +68,16 @@ def parse_spec(text: str) -> Spec:
             f"`git rev-parse {text}` prints it"
         )
     return Spec(SpecForm.RELEASE, _release(text))
+
+
+def is_image_file(name: str) -> bool:
+    """Tells an image for Apptainer or Pyxis from one of a registry."""
+    has_suffix = name.endswith((".sif", ".sqsh", ".squashfs"))
+    return name.startswith(("/", ".", "~")) or (has_suffix and ":" not in name)
+
+
+def _image(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text)) if is_image_file(text) else text
 
 
 def _release(text: str) -> str:

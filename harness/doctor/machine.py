@@ -90,6 +90,9 @@ def examine(project: Project, settings: Settings) -> Iterator[DoctorLine]:
     if not backend.is_this_host:
         of_the_host = ("device", "docker", "leases", "tools", "shm")
         questions = {name: ask for name, ask in questions.items() if name not in of_the_host}
+    elif backend.containers_share_host:
+        del questions["docker"], questions["shm"]
+    if "docker" not in questions:
         questions = {str(settings.runtime): lambda: backend(settings, device).examine()} | questions
     for name, ask in questions.items():
         try:
@@ -176,6 +179,7 @@ def _takes_image(spec: Spec, settings: Settings) -> bool:
     if spec.form is SpecForm.PYTHON or containers is ContainerUse.NEVER:
         return False
     is_certain = spec.form is SpecForm.IMAGE or containers is ContainerUse.ONLY_IMAGES
+    is_certain |= find_backend(settings.runtime).containers_share_host
     return is_certain or _docker("cpu", is_needed=False)[0] == "ok"
 
 

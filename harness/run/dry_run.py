@@ -64,11 +64,14 @@ class _DryPreparer(Preparer):
                     target, python=f"{_COPY}/bin/python", executable=f"{_COPY}/bin/vllm"
                 )
         if not is_image and self.backend.container_use(settings) is ContainerUse.ALWAYS:
-            if settings.base_image and not target.packages:  # else Docker has been asked
-                downloads.note(f"the image {settings.base_image}, unless Docker has it")
+            # Else the engine has been asked.
+            if settings.base_image and not target.packages:
+                keeper = "the cache" if self.backend.containers_share_host else "Docker"
+                downloads.note(f"the image {settings.base_image}, unless {keeper} has it")
             image = settings.base_image or "<this host's system>"
             target = replace(target, image_name=image, image_id=image)
-        return replace(target, spec=str(spec), packages={}, cuda=None)
+        shares_host = bool(target.image_id) and self.backend.containers_share_host
+        return replace(target, spec=str(spec), packages={}, cuda=None, shares_host=shares_host)
 
     def _require_of(self, target: Target, case: Case) -> None:
         if target.packages:

@@ -27,6 +27,10 @@ def container_for(scenario: Scenario, target: Target) -> Container:
     container = scenario.container
     if not target.image_id:
         return Container()
+    if target.shares_host:  # only root could give these
+        devices = [device for device in container.devices if ":" not in device]
+        own: dict[str, Any] = {"user": None, "capabilities": [], "devices": devices}
+        container = container.model_copy(update=own)
     # An image's start script is in its other builds too, and in no release of vLLM's own.
     if container.image and not target.spec.startswith(f"{SpecForm.IMAGE}:"):
         return container.model_copy(update={"entrypoint": None})
@@ -39,7 +43,16 @@ def stand_ins(scenario: Scenario, target: Target) -> list[str]:
     if asked.image and target.spec != f"{SpecForm.IMAGE}:{asked.image}":
         notes.append(f"image: {target.spec}, not {asked.image}")
     keys = (key for key in Container.model_fields if key != "image")
-    if lost := [key for key in keys if getattr(asked, key) != getattr(given, key)]:
+    lost = [key for key in keys if getattr(asked, key) != getattr(given, key)]
+    if target.shares_host:
+        rootless = [key for key in lost if key != "entrypoint"]
+        lost = [key for key in lost if key not in rootless]
+        if scenario.shm_size != Scenario.model_fields["shm_size"].default:
+            rootless.append("shm_size")
+        if rootless:
+            listed = ", ".join(rootless).replace("devices", "renamed devices")
+            notes.append(f"container: runs without root, so without its {listed}")
+    if lost:
         where = "another image" if target.image_id else "none"
         notes.append(f"container: {where}, so without its {', '.join(lost)}")
     return notes

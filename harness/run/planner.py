@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.backends.agent.supervisor.evidence import SCRATCH
 from harness.backends.agent.supervisor.loopback import LOOPBACK
+from harness.backends.apptainer import DRIVER_LIBRARIES
 from harness.core import cache
 from harness.core.compat import flags as vllm_flags
 from harness.core.compat import timeouts
@@ -228,7 +229,8 @@ def default_env(
         }
     # Indices, since vLLM before 0.24 cannot read UUIDs. A container numbers its GPUs from 0.
     gpus = allocation.gpus
-    indices = range(len(gpus)) if target.image_id else [gpu.index for gpu in gpus]
+    has_own_container = target.image_id and not target.shares_host
+    indices = range(len(gpus)) if has_own_container else [gpu.index for gpu in gpus]
     return env | {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, indices)),
@@ -317,9 +319,15 @@ def _node(
     if needs.user and target.python.startswith(target.mounts):
         # The image around a host's environment knows no user, and torch asks for a name.
         private["HOME"], env = "home", {"USER": needs.user.partition(":")[0]} | env
+    if target.shares_host:  # the user's own home folder stays outside
+        private["HOME"] = "home"
+        if allocation.gpus and (libraries := env.get("LD_LIBRARY_PATH")) is not None:
+            env = env | {"LD_LIBRARY_PATH": f"{libraries}:{DRIVER_LIBRARIES}".lstrip(":")}
     volumes = {}
     if not needs.user and (root := allocation.shared_compile_cache):  # only root can write there
-        if target.image_id:  # a volume, so that the container's root owns no file of the host
+        if target.shares_host:
+            volumes = {root: root}
+        elif target.image_id:  # a volume, so that the container's root owns no file of the host
             volumes = {f"vllm-harness-{cache.digest(root)}": _CACHE_IN_CONTAINER}
             root = _CACHE_IN_CONTAINER
         env = {name: f"{root}/{folder}" for name, folder in vllm_flags.COMPILE_CACHES.items()} | env

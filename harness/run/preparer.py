@@ -230,7 +230,10 @@ class Preparer:
             return settings.vllm
         if find_backend(settings.runtime).container_use(settings) is ContainerUse.NEVER:
             cause = f"its image cannot use the {settings.runtime} runtime"
-            raise UsageError(f"{cause}; name a vLLM with --vllm, or use the docker runtime")
+            fix = (
+                "set slurm-containers" if settings.runtime == "slurm" else "use the docker runtime"
+            )
+            raise UsageError(f"{cause}; name a vLLM with --vllm, or {fix}")
         return f"{SpecForm.IMAGE}:{image}"
 
     def _resolver(self, vllm: str | None) -> Resolver:

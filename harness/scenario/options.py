@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 # The places to run, by their names for --runtime. Each is imported only when it is used.
 BACKENDS = {
+    "apptainer": "harness.backends.apptainer:ApptainerBackend",
     "docker": "harness.backends.host.backend:DockerBackend",
     "local": "harness.backends.host.backend:LocalBackend",
     "slurm": "harness.backends.slurm.backend:SlurmBackend",
@@ -188,7 +189,7 @@ OPTIONS = (
     ),
     Option(
         "base-image",
-        "the image for a wheel or python: target under Docker (default: this host's /usr)",
+        "the image for a wheel or python: target in a container (default: this host's /usr)",
         "REF",
         affects=Affects.TARGET,
     ),

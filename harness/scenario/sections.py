@@ -19,7 +19,7 @@ from pydantic import (
 from harness.core.compat.versions import in_range
 from harness.core.errors import UsageError
 from harness.core.kinds import Kind
-from harness.core.target_spec import parse_spec
+from harness.core.target_spec import is_image_file, parse_spec
 from harness.core.topology import DECODE, PREFILL
 from harness.scenario.privileges import Capabilities, Devices, Ulimits
 from harness.scenario.values import (
@@ -136,11 +136,21 @@ def _mount(value: Any) -> str:
     return ":".join([source, *places])
 
 
+def _whole_path(image: str) -> str:
+    if is_image_file(image) and not image.startswith("/"):
+        raise ValueError(f"write the whole path of {image}, as in /images/vllm.sif")
+    return os.path.normpath(image) if is_image_file(image) else image
+
+
 Mount = Annotated[str, BeforeValidator(_mount)]
 _Image = Annotated[
     str,
     AfterValidator(without_variables),
-    matching(r"(?!\w+://)\w[\w.:/@-]*", "an image; write it like registry.example.com/vllm:1.2"),
+    matching(
+        r"(?!\w+://)\w[\w.:/@-]*|/[^\0\n]+",
+        "an image; write it like registry.example.com/vllm:1.2 or /images/vllm.sif",
+    ),
+    AfterValidator(_whole_path),
 ]
 _User = Annotated[
     Text, BeforeValidator(_user), matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user such as 1000:1000")

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, Va
 
 from harness.core.compat.versions import CPU_RELEASE
 from harness.core.errors import UsageError
+from harness.core.target_spec import is_image_file
 from harness.core.text import did_you_mean
 from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, BackendName, Option
 from harness.scenario.project import DEFAULT_FOLDER, Project
@@ -94,6 +95,7 @@ class Settings(_Table):
     wheel_index: str = "https://wheels.vllm.ai"
     image_repository: str = "vllm/vllm-openai"
     slurm_options: list[str] = []
+    slurm_containers: Literal["apptainer", "pyxis"] | None = None
     cache_limit: ByteSize = ByteSize(50 * 10**9)
     cpu_fallback: Annotated[CpuFallback | None, BeforeValidator(_fallback)] = BUNDLED_FALLBACK
 
@@ -120,6 +122,10 @@ def _anchored(settings: Settings, project: Project) -> dict[str, Any]:
             value = project.root / value
         elif option.metavar == "TARGET" and value.startswith("python:"):
             value = f"python:{project.root / Path(value.removeprefix('python:')).expanduser()}"
+        elif option.metavar in ("TARGET", "REF"):
+            name = value.removeprefix("image:")
+            if is_image_file(name):
+                value = value.removesuffix(name) + str(project.root / Path(name).expanduser())
         values[option.attribute] = value
     if (fallback := settings.cpu_fallback) and fallback.constraints:
         constraints = project.root / fallback.constraints

@@ -91,6 +91,9 @@ class CommandSubject:
         if not target.image_id:
             env |= _on_host() | {"VIRTUAL_ENV": str(Path(target.python).parents[1])}
             runtime = on_host
+        elif target.shares_host:  # its container sees every GPU
+            indices = ",".join(str(gpu.index) for gpu in held)
+            env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": indices}
         return partial(self._run, runtime, _needs(name, target, held), held, env, build)
 
     @contextmanager
@@ -185,10 +188,8 @@ def _secrets_of(command: str) -> set[str]:
 
 
 def _needs(name: str, target: Target, held: list[Gpu]) -> NodeNeeds:
-    return NodeNeeds(
-        name,
-        target.python,
-        target.image_id,
+    return replace(
+        target.node_needs(name),
         gpu_uuids=tuple(gpu.uuid for gpu in held) if target.image_id else (),
         shm_bytes=_SHM_BYTES,
         read_only=tuple(sorted({*target.mounts, os.getcwd()})),

@@ -18,7 +18,7 @@ from harness.core.compat.versions import CPU_RELEASE
 from harness.core.errors import MachineError, UnavailableError, UsageError
 from harness.core.plan import NodeNeeds
 from harness.core.target import Target
-from harness.core.target_spec import Spec, SpecForm, parse_spec
+from harness.core.target_spec import Spec, SpecForm, is_image_file, parse_spec
 from harness.core.text import progress
 from harness.scenario.settings import BUNDLED_FALLBACK, Settings
 from harness.targets import additions, community, patching, wheels
@@ -75,14 +75,21 @@ class Resolver:
         self.spec = parse_spec(default if settings.vllm is None else settings.vllm)
         if self.spec.form is SpecForm.IMAGE and self._container_use is ContainerUse.NEVER:
             cause = f"is an image, so it cannot use the {settings.runtime} runtime"
+            cause += " unless slurm-containers is set" if settings.runtime == "slurm" else ""
             raise UsageError(f"{self.spec} {cause}")
+        names = (self.spec.value if self.spec.form is SpecForm.IMAGE else "", settings.base_image)
+        file = next((name for name in names if name and is_image_file(name)), None)
+        if file and not find_backend(settings.runtime).containers_share_host:
+            raise UsageError(f"{file} is an image file, which needs the apptainer or slurm runtime")
         if self.spec.form in _ENVIRONMENTS and self._container_use is ContainerUse.ONLY_IMAGES:
             cause = f"is no image, so it cannot get to the nodes of the {settings.runtime} runtime"
             raise UsageError(f"{self.spec} {cause}; name a release, nightly or image:REF")
         if self.spec.form is SpecForm.COMMUNITY_CPU and device == "cuda":
             raise UsageError(f"{self.spec} runs only on the CPU; choose the cpu device")
         if settings.base_image and self._container_use is not ContainerUse.ALWAYS:
-            raise UsageError("the base-image option needs the docker runtime")
+            raise UsageError(
+                "the base-image option needs the docker runtime, or Apptainer or Pyxis"
+            )
         self._patches = [read_patch(settings.patch)] if settings.patch else []
 
     def resolve(self, driver: Driver | None = None) -> tuple[Target, Runtime]:

@@ -9,16 +9,26 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
+from harness.backends import apptainer
 from harness.backends.backend import (
     Backend,
     CaseNeeds,
+    ContainerUse,
     Reservation,
     fitting_gpus,
 )
 from harness.backends.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.backends.slurm import cluster
 from harness.backends.slurm.cluster import Cluster, JobShape, Machine, read_cluster
-from harness.backends.slurm.job import Job, SlurmRuntime, in_private_shm, step, submitted
+from harness.backends.slurm.containers import PYXIS, Step, step_for
+from harness.backends.slurm.job import (
+    Job,
+    SlurmRuntime,
+    agent_folder,
+    in_private_shm,
+    run_step,
+    submitted,
+)
 from harness.backends.survey import Report, allocation_from, question, require_drivers
 from harness.core.errors import CannotRunHere, MachineError
 from harness.core.plan import Allocation, Host
@@ -29,7 +39,6 @@ from harness.scenario.load import Load
 from harness.scenario.schema import Scenario
 from harness.scenario.settings import Settings
 
-_PATIENCE = 900.0  # a node's prolog runs first
 _COMMANDS = ("sinfo", "sbatch", "srun", "scontrol", "scancel")
 # Each case at work is a few processes on a login node that others use too.
 _MOST_AT_ONCE = {"cuda": 64, "cpu": 16}
@@ -40,9 +49,22 @@ _CORES_PER_RANK = 2
 class SlurmBackend(Backend):
     """A Slurm cluster. Slurm does the scheduling, and the harness limits how many jobs wait."""
 
+    containers_share_host = True
+
     def __init__(self, settings: Settings, device: str) -> None:
         super().__init__(settings, device)
         cluster.check(settings.slurm_options)
+
+    @classmethod
+    def container_use(cls, settings: Settings) -> ContainerUse:
+        if not settings.slurm_containers:
+            return ContainerUse.NEVER
+        return ContainerUse.ALWAYS if settings.base_image else ContainerUse.FOR_IMAGES
+
+    @classmethod
+    def image_source(cls, settings: Settings) -> str:
+        name = "PyxisImages" if settings.slurm_containers == PYXIS else "ApptainerImages"
+        return f"harness.targets.image_files:{name}"
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -87,14 +109,15 @@ class SlurmBackend(Backend):
         words = cluster.excluding(failed, settings.slurm_options)
         with submitted(cluster.sbatch_words(case.id, shape, words)) as job:
             addresses = job.wait(case.id)
-            reports = survey(job, addresses, needs, wants_gpus=bool(shape.gpus_per_node))
+            engine, in_image = settings.slurm_containers, bool(needs.target.image_id)
+            reports = survey(job, addresses, needs, bool(shape.gpus_per_node), engine)
             allocation = allocation_from(reports, shape.gpus_per_node, job.id)
             if allocation.gpus:
                 require_drivers(reports, needs)
                 self._require_fitting_gpus(case.scenario, allocation)
             allocation = replace(allocation, node_per_rank=settings.share_gpu)
-            with_private_shm = [report["name"] for report in reports if report["has_private_shm"]]
-            runtime = SlurmRuntime(job, allocation.hosts[0].name, with_private_shm)
+            with_private_shm = [(r["name"], in_image) for r in reports if r["has_private_shm"]]
+            runtime = SlurmRuntime(job, allocation.hosts[0].name, with_private_shm, engine)
             yield Reservation(allocation, runtime)
 
     def preview(self, case: Case) -> tuple[Allocation, str | None]:
@@ -123,6 +146,8 @@ class SlurmBackend(Backend):
         )
         version = cluster.run("sinfo", "--version").strip()
         detail = f"{version}; {counted(len(machines), 'node')}, {counted(self.cluster.gpus, 'GPU')}"
+        if engine := self.settings.slurm_containers:
+            detail += f"; {_examine_pyxis() if engine == PYXIS else apptainer.examine()}"
         words = cluster.sbatch_words("doctor", shape, self.settings.slurm_options)
         cluster.run("sbatch", "--test-only", *words, "--wrap=true")
         if down := [machine.name for machine in machines if not machine.is_up]:
@@ -146,6 +171,12 @@ class SlurmBackend(Backend):
             raise CannotRunHere(f"{reason}: {given}; ask for others in slurm-options") from None
 
 
+def _examine_pyxis() -> str:
+    if "--container-image" not in cluster.run("srun", "--help"):
+        raise MachineError("srun has no --container-image, so this cluster has no Pyxis")
+    return "Pyxis"
+
+
 def _require_torch_for_gpus(target: Target) -> None:
     """uv's `auto` goes by the driver of the machine that installs, and a login node has none."""
     if target.packages.get("torch", "").endswith("+cpu"):
@@ -155,18 +186,20 @@ def _require_torch_for_gpus(target: Target) -> None:
         )
 
 
-def survey(job: Job, addresses: dict[str, str], needs: CaseNeeds, wants_gpus: bool) -> list[Report]:
-    """Asks each of the job's nodes for its GPUs, free ports and compilers."""
-    python = needs.target.python
-    trial = in_private_shm(python)
+def survey(
+    job: Job, addresses: dict[str, str], needs: CaseNeeds, wants_gpus: bool, engine: str | None
+) -> list[Report]:
+    """Asks each of the job's nodes for its GPUs, free ports and compilers, as vLLM sees them."""
+    node, hosts = needs.launches[0], list(addresses)
+    has_own_shm = node.image and engine != PYXIS
+    trial = None if has_own_shm else in_private_shm(node)
     asked = json.dumps(question(needs, addresses, wants_gpus) | {"in_private_shm": trial})
-    command = [*supervisor_command(python, str(SUPERVISOR_FOLDER.parent), "survey"), asked]
-    paths = [str(job.pulse), str(SUPERVISOR_FOLDER), python, needs.model_folder]
-    try:
-        output = cluster.run(*step(job, list(addresses), paths, command), patience=_PATIENCE)
-    except MachineError:
-        job.require_undisturbed()
-        raise
+    command = [*supervisor_command(node.python, agent_folder(node), "survey"), asked]
+    step = step_for(engine, node, command, wants_gpus)
+    paths = [str(job.pulse), str(SUPERVISOR_FOLDER), *step.paths, needs.model_folder]
+    if step.options:  # from inside its container, the node's own paths are out of sight
+        run_step(job, hosts, Step(["true"], paths, step.env))
+    output = run_step(job, hosts, step._replace(paths=paths))
     rows = (row.partition("survey {") for row in output.splitlines())
     reports = {r["name"]: r for r in (json.loads("{" + rest) for _, mark, rest in rows if mark)}
     if silent := [name for name in addresses if name not in reports]:

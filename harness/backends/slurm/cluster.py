@@ -4,7 +4,7 @@ import math
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.core.debug import debug_command
@@ -41,12 +41,12 @@ def environment() -> dict[str, str]:
     }
 
 
-def run(*command: str, patience: float = _PATIENCE) -> str:
+def run(*command: str, patience: float = _PATIENCE, env: Mapping[str, str] | None = None) -> str:
     debug_command(command)
     try:
         done = subprocess.run(
             command,
-            env=environment(),
+            env=env or environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

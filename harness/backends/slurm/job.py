@@ -1,5 +1,6 @@
 """One case's job. Its batch script only holds the nodes, and supervisors run as its steps."""
 
+import asyncio
 import json
 import re
 import secrets
@@ -13,8 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.backends.base import SUPERVISOR_FOLDER, Channel, Evicted, supervisor_command
+from harness.backends.image_file import AGENT_INSIDE
 from harness.backends.pipes import PipeChannel
 from harness.backends.slurm import cluster
+from harness.backends.slurm.containers import Step, step_for
 from harness.core.cache import cache_folder
 from harness.core.debug import debug_command
 from harness.core.errors import MachineError
@@ -27,6 +30,7 @@ _ORPHAN_PATIENCE = 60  # seconds without a sign of the keeper, after which a job
 _CANCEL_PATIENCE = 30.0
 _CONTROLLER_PAUSES = (1.0, 5.0, 15.0)
 _SLOWEST_POLL = 10.0
+_STEP_PATIENCE = 900.0  # a node's prolog runs first, and an image may have to be unpacked
 _WAITING = ("PENDING", "CONFIGURING")
 # No other job's end will lift these.
 _HOPELESS = re.compile(
@@ -153,42 +157,69 @@ def submitted(words: Sequence[str]) -> Iterator[Job]:
             keeper.wait(_CANCEL_PATIENCE)
 
 
-def step(job: Job, hosts: Sequence[str], paths: Sequence[str], command: Sequence[str]) -> list[str]:
-    """Returns an srun command that runs once on each host, if the host sees the paths."""
+def _srun(job: Job, hosts: Sequence[str], step: Step, prefix: Sequence[str] = ()) -> list[str]:
+    """Returns an srun command that runs once on each host, if the host sees the step's paths."""
+    paths = () if step.options else step.paths  # Pyxis says itself what it cannot mount
     return [
         *("srun", f"--jobid={job.id}", f"--nodelist={','.join(hosts)}", "--job-name=vllm-harness"),
         *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"),
         *("--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--quiet"),
-        *("/bin/sh", "-c", _IF_SHARED, "sh", *paths, "--", *command),
+        *step.options,
+        *("/bin/sh", "-c", _IF_SHARED, "sh", *paths, "--", *prefix, *step.command),
     ]
 
 
-def in_private_shm(python: str) -> list[str]:
+def run_step(job: Job, hosts: Sequence[str], step: Step, patience: float = _STEP_PATIENCE) -> str:
+    """Runs a step to its end, and returns what it prints."""
+    try:
+        return cluster.run(*_srun(job, hosts, step), patience=patience, env=step.env)
+    except MachineError:
+        job.require_undisturbed()
+        raise
+
+
+def agent_folder(needs: NodeNeeds) -> str:
+    return AGENT_INSIDE if needs.image else str(SUPERVISOR_FOLDER.parent)
+
+
+def in_private_shm(needs: NodeNeeds) -> list[str]:
     """Returns the prefix that gives a command its own /dev/shm, apart from other jobs' files."""
-    return [python, "-I", "-S", str(SUPERVISOR_FOLDER.with_name("private_shm.py"))]
+    return [needs.python, "-I", "-S", f"{agent_folder(needs)}/private_shm.py"]
 
 
 class SlurmRuntime:
-    """Runs each node as a step of a Slurm job, without a container."""
+    """Runs each node as a step of a Slurm job, in a container of `engine` if it has an image."""
 
     name = "slurm"
 
-    def __init__(self, job: Job, head: str, with_private_shm: Collection[str]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        head: str,
+        with_private_shm: Collection[tuple[str, bool]],  # a host, and whether in an image
+        engine: str | None,
+    ) -> None:
         self._job, self._head, self._with_private_shm = job, head, with_private_shm
+        self._engine = engine
 
     async def start(self, needs: NodeNeeds) -> Channel:
-        command = supervisor_command(needs.python, str(SUPERVISOR_FOLDER.parent))
-        if needs.host in self._with_private_shm:
-            command = [*in_private_shm(needs.python), *command]
+        command = supervisor_command(needs.python, agent_folder(needs))
+        if (needs.host, bool(needs.image)) in self._with_private_shm:
+            command = [*in_private_shm(needs), *command]
+        step, hosts = self._step(needs, command), [needs.host or self._head]
         # Input takes a step of its own. Where srun's connection carries data both ways, TCP
         # holds small writes back, which adds 40 ms to the first token of a request.
         pipe = f"/tmp/vllm-harness-{secrets.token_hex(8)}"
-        return await PipeChannel.open(
-            self._step(needs, ["/bin/sh", "-c", _FROM_PIPE, "sh", pipe, *command]),
+        sending = Step(["/bin/sh", "-c", _INTO_PIPE, "sh", pipe], step.paths, step.env)
+        channel = await PipeChannel.open(
+            _srun(self._job, hosts, step, ["/bin/sh", "-c", _FROM_PIPE, "sh", pipe]),
             self._explain,
-            cluster.environment(),
-            sending=self._step(needs, ["/bin/sh", "-c", _INTO_PIPE, "sh", pipe]),
+            step.env,
+            sending=_srun(self._job, hosts, sending),
         )
+        if needs.image:  # which may first be unpacked, for longer than a supervisor has to answer
+            await _await_greeting(channel)
+        return channel
 
     def _explain(self, code: int, errors: str) -> str:
         self._job.require_undisturbed()
@@ -198,8 +229,18 @@ class SlurmRuntime:
         return cluster.last_words(errors)
 
     def run_python(self, needs: NodeNeeds, script: str) -> str:
-        return cluster.run(*self._step(needs, [needs.python, "-c", script]))
+        step = self._step(needs, [needs.python, "-c", script])
+        return run_step(self._job, [needs.host or self._head], step)
 
-    def _step(self, needs: NodeNeeds, command: list[str]) -> list[str]:
-        paths = [needs.python, *needs.read_only]
-        return step(self._job, [needs.host or self._head], paths, command)
+    def _step(self, needs: NodeNeeds, command: list[str]) -> Step:
+        return step_for(self._engine, needs, command, bool(needs.gpu_uuids))
+
+
+async def _await_greeting(channel: PipeChannel) -> None:
+    try:
+        with suppress(TimeoutError):  # the first question then says that nobody answers
+            async with asyncio.timeout(_STEP_PATIENCE):
+                await channel.greeting()
+    except asyncio.CancelledError:
+        await channel.destroy()
+        raise

@@ -19,6 +19,7 @@ from harness.backends.host import gpus
 from harness.core.compat import gpu_faults
 from harness.core.errors import MachineError
 from harness.core.gpus import Gpu
+from harness.core.plan import NodeNeeds
 from harness.core.recording.format import MANIFEST, EventKind, GpuEventFields, GpuProcessFields
 from harness.core.recording.reader import Recording
 from harness.run.deployment import Deployment
@@ -166,7 +167,7 @@ class GpuMonitor:
         A killed rank can take seconds to let go of its GPU, and only then is seen to exit.
         """
         needs, pids = self._deployment.plan.nodes[0].needs, self._ranks_in_containers
-        if not (needs.image or needs.host):
+        if _has_our_pids(needs):
             pids = {rank.pid for rank in self._deployment.roster.holders if not rank.has_exited}
         fields, uuid = event.copy(), event["gpu"]
         if any(map(is_being_killed, pids)):
@@ -184,10 +185,10 @@ class GpuMonitor:
         holders, needs = self._deployment.roster.holders, nodes[0].needs
         for uuid, state in self._latest.items():
             near = holders  # on this host, a rank can stray to another node's GPU
-            if needs.image or needs.host:
+            if not _has_our_pids(needs):
                 near = [p for p in holders if uuid in nodes[p.node].needs.gpu_uuids]
             for pid, used in state.get("processes", []):
-                inner = _innermost_pid(pid) if needs.image else pid
+                inner = pid if needs.host or _has_our_pids(needs) else _innermost_pid(pid)
                 ours = [p for p in near if p.pid == inner]
                 found.append({"gpu": uuid, "bytes": used})
                 if len(ours) == 1:
@@ -195,6 +196,10 @@ class GpuMonitor:
                 if ours and needs.image and not needs.host:
                     self._ranks_in_containers.add(pid)
         return found
+
+
+def _has_our_pids(needs: NodeNeeds) -> bool:
+    return not needs.host and (needs.shares_host or not needs.image)
 
 
 def is_being_killed(pid: int) -> bool:
