@@ -78,6 +78,8 @@ class Backend(ABC):
     is_this_host: ClassVar[bool] = False
     # If true, its nodes do not see this host's files, and its targets have `files`.
     sends_files: ClassVar[bool] = False
+    # Names the `Installer`, from targets/resolve.py, if its nodes get each vLLM by themselves.
+    installer: ClassVar[str | None] = None
 
     def __init__(self, settings: Settings, device: str) -> None:
         self.settings, self.device = settings, device
@@ -196,13 +198,24 @@ def fitting_gpus(
     scenario: Scenario, visible: Sequence[Gpu], settings: Settings
 ) -> tuple[list[Gpu], int]:
     """Returns the GPUs that meet the scenario's `requires`, and how many of them it takes."""
-    requires = scenario.requires
     count = gpu_count(scenario, settings.share_gpu)
     if len(visible) < count:
         raise CannotRunHere(
             f"needs {count} GPUs, and this machine shows {len(visible)}; "
             "the share-gpu option runs all ranks on one"
         )
+    fitting, demands = suitable_gpus(scenario, visible, settings)
+    if len(fitting) < count:
+        asked = f"{counted(count, 'GPU')} of at least {' and '.join(demands)}"
+        raise CannotRunHere(f"requires {asked}, and this machine shows {len(fitting)}")
+    return fitting, count
+
+
+def suitable_gpus(
+    scenario: Scenario, visible: Sequence[Gpu], settings: Settings
+) -> tuple[list[Gpu], list[str]]:
+    """Returns the GPUs that are large and new enough for the scenario, and what that takes."""
+    requires = scenario.requires
     fitting, demands = list(visible), []
     if (memory := requires.gpu_memory) and not (settings.tiny and scenario.stand_in):
         needed = memory * (scenario.ranks if settings.share_gpu else 1)
@@ -211,7 +224,4 @@ def fitting_gpus(
     if lowest := requires.compute_capability:
         fitting = [gpu for gpu in fitting if float(gpu.compute_capability) >= float(lowest)]
         demands.append(f"compute capability {lowest}")
-    if len(fitting) < count:
-        asked = f"{counted(count, 'GPU')} of at least {' and '.join(demands)}"
-        raise CannotRunHere(f"requires {asked}, and this machine shows {len(fitting)}")
-    return fitting, count
+    return fitting, demands

@@ -1,5 +1,6 @@
 """Small files of this host that are sent to nodes which do not share its file system."""
 
+import hashlib
 import io
 import os
 import tarfile
@@ -27,6 +28,12 @@ def place_for(root: str, path: str | Path) -> str | None:
         if size > MOST_BYTES or len(state) > MOST_FILES:
             return None
     return f"{root}/{cache.digest([str(path), state])}/{Path(path).name}" if state else None
+
+
+def content_digest(path: Path) -> str:
+    """Tells two folders apart by their files' names and bytes, wherever they are installed."""
+    files = {name: hashlib.sha256(file.read_bytes()).hexdigest() for name, file in _files(path)}
+    return cache.digest(files)
 
 
 def archive(paths: Mapping[str, str]) -> bytes:

@@ -1,6 +1,6 @@
 """What other machines report of themselves, through supervisor/survey.py, as an allocation."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from ipaddress import ip_address
 from typing import Any
 
@@ -25,6 +25,19 @@ def question(needs: CaseNeeds, addresses: dict[str, str], wants_gpus: bool) -> d
     }
 
 
+def placeholders(allocation: Allocation, nodes: int, gpus: int, cores: int) -> Allocation:
+    """Gives a dry run's allocation hosts that nobody has chosen yet, each with these devices."""
+    numbers = list(range(cores))
+    hosts = tuple(
+        Host(f"<node {n}>", f"<address of node {n}>", "<interface>", numbers, "", "", str(n))
+        for n in range(nodes)
+    )
+    own = [
+        replace(allocation.gpus[0], index=n % gpus, uuid=f"gpu-{n}") for n in range(nodes * gpus)
+    ]
+    return replace(allocation, gpus=own, cores=numbers, hosts=hosts)
+
+
 def allocation_from(reports: list[Report], gpus_per_node: int, job: str | None) -> Allocation:
     """Turns the nodes' reports into an allocation, or raises what is wrong with a node."""
     for report in reports:
@@ -42,7 +55,9 @@ def allocation_from(reports: list[Report], gpus_per_node: int, job: str | None) 
     )
     for host in () if allocation.shares_loopback else allocation.hosts:
         if ip_address(host.address).is_loopback:
-            cause = "takes another node's address for its own loopback; fix NodeAddr or /etc/hosts"
+            cause = (
+                "takes another node's address for its own loopback; fix its address or /etc/hosts"
+            )
             raise MachineError(f"node {host.name} {cause}")
     return allocation
 

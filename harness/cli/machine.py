@@ -6,11 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from harness.backends import local
-from harness.backends.docker import engine
+from harness.backends.host.leftovers import remove_abandoned
 from harness.cli import common
-from harness.core import cache
-from harness.core.errors import MachineError
 from harness.core.text import printable, progress
 from harness.doctor.machine import DoctorLine, examine
 from harness.doctor.self_test import TargetTests, write_archive
@@ -23,16 +20,7 @@ _GPU_TEST_SECONDS = 9 * 60  # which leaves a minute for the last stop and the ar
 
 
 def clean(options: Namespace) -> int:
-    try:
-        client = engine.connect()
-    except MachineError:
-        progress("No Docker engine can be reached, so no container was looked for.")
-        containers = []
-    else:
-        containers = engine.remove_abandoned_containers(client)
-    abandoned = local.abandoned_folders()
-    processes = [pid for folder in abandoned for pid in local.remove(folder)]
-    folders = [*map(str, abandoned + cache.remove_abandoned_drafts())]
+    containers, processes, folders = remove_abandoned()
     settings = common.settings(options)
     remote = backend_for(settings, choose_device(settings)).clean()
     if options.json:

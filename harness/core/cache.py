@@ -34,7 +34,7 @@ def entry_path(kind: str, name: str) -> Path:
     return cache_folder() / kind / name
 
 
-def build_once(entry: Path, build: Callable[[Path], None]) -> Path:
+def build_once(entry: Path, build: Callable[[Path], object]) -> Path:
     """Have `build` fill a folder that gets the entry's name only once it is complete."""
     if entry.exists():
         debug(f"the cache has {entry}")

@@ -41,7 +41,8 @@ class Spec:
 _PREFIXED = (SpecForm.IMAGE, SpecForm.PYTHON, SpecForm.COMMUNITY_CPU, SpecForm.PULL_REQUEST)
 
 
-def parse_spec(text: str) -> Spec:
+def parse_spec(text: str, is_here: bool = True) -> Spec:
+    """Without `is_here`, a `python:` path is another machine's, and stays as it is written."""
     text = text.strip()
     prefix, colon, value = text.partition(":")
     prefix, value = prefix.lower().replace("_", "-"), value.strip()
@@ -52,7 +53,7 @@ def parse_spec(text: str) -> Spec:
         if not value:
             raise UsageError(f"--vllm {text}: something must follow the colon")
         readers = {
-            SpecForm.PYTHON: _interpreter,
+            SpecForm.PYTHON: _interpreter if is_here else str,
             SpecForm.COMMUNITY_CPU: _release,
             SpecForm.PULL_REQUEST: _number,
         }

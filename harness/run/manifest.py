@@ -84,6 +84,8 @@ def describe_launch(
                 "cores": len(head.cores),
             },
         }
+    if moved := {here: there for here, there in plan.moved.items() if here != there}:
+        described = described | {"moved": moved}
     if plan.servers:
         described = described | {"servers": list(map(_describe_server, plan.services))}
     elif (dcp := dcp_in(described["scenario"]["args"])) > 1 and not model.stands_in_for:

@@ -196,7 +196,10 @@ def _must_run_alone(attempt: Attempt, reserved: ReservedCase) -> bool:
     had_neighbours = reserved.reservation.had_neighbours
     if not (attempt.folder and attempt.verdict.is_unexpected_failure and had_neighbours):
         return False
-    return _may_blame_a_neighbours_file(Recording(attempt.folder), attempt.verdict)
+    # Another machine's back end tells of neighbours only if they shared /dev/shm.
+    is_elsewhere = bool(reserved.reservation.allocation.hosts)
+    may_blame = _may_blame_a_neighbours_file(Recording(attempt.folder), attempt.verdict)
+    return may_blame and (is_elsewhere or not local.has_private_shm())
 
 
 def _may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool:
@@ -207,7 +210,7 @@ def _may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool
         return False
     unowned = tuple(f"/dev/shm/{file['name']} " for file in left.fields["shm"] if not file["ours"])
     causes = verdict.causes
-    return all(c.message.startswith(unowned) for c in causes) and not local.has_private_shm()
+    return all(c.message.startswith(unowned) for c in causes)
 
 
 def _not_recorded(cause: str) -> Verdict:

@@ -12,6 +12,7 @@ BACKENDS = {
     "docker": "harness.backends.host.backend:DockerBackend",
     "local": "harness.backends.host.backend:LocalBackend",
     "slurm": "harness.backends.slurm.backend:SlurmBackend",
+    "ssh": "harness.backends.ssh.backend:SshBackend",
 }
 DEFAULT_BACKEND = "harness.backends.host.backend:HostBackend"
 if TYPE_CHECKING:

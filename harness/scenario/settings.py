@@ -9,7 +9,15 @@ from typing import Annotated, Any, Literal
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
 from harness.core.compat.versions import CPU_RELEASE
 from harness.core.errors import UsageError
@@ -59,6 +67,12 @@ def _shard(value: Any) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def _ssh_host(name: str) -> str:
+    if not re.fullmatch(r"[^\s,-][^\s,]*", name := name.strip()):
+        raise ValueError(f"'{name}' is not one host as ssh takes it, such as gpu1 or me@gpu1")
+    return name
+
+
 def _budget(value: Any) -> float:
     return 0.0 if str(value) in ("0", "0.0", "0s") else seconds(value)
 
@@ -94,6 +108,10 @@ class Settings(_Table):
     wheel_index: str = "https://wheels.vllm.ai"
     image_repository: str = "vllm/vllm-openai"
     slurm_options: list[str] = []
+    ssh_hosts: list[Annotated[str, AfterValidator(_ssh_host)]] = []
+    ssh_options: list[str] = []
+    ssh_runtime: Literal["docker", "local"] | None = None
+    ssh_env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
     cache_limit: ByteSize = ByteSize(50 * 10**9)
     cpu_fallback: Annotated[CpuFallback | None, BeforeValidator(_fallback)] = BUNDLED_FALLBACK
 

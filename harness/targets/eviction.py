@@ -13,7 +13,7 @@ from harness.targets.uv import own_download_cache, run_uv
 
 
 def evictable() -> set[Path]:
-    return {*cache.entries("environments"), *cache.entries("images")}
+    return {*cache.entries("environments"), *cache.entries("images"), *cache.entries("sent")}
 
 
 def keep_under(limit: int) -> None:

@@ -287,7 +287,7 @@ def _with_fewer_layers(folder: Path, original: ModelFiles, layers: int) -> tuple
         for name in files:
             if (folder / name / "config.json").is_file():
                 # vLLM refuses a sentence-transformers module that links out of the model.
-                shutil.copytree(folder / name, copy / name, copy_function=_copy_config)
+                shutil.copytree(folder / name, copy / name, copy_function=copy_or_link)
             else:
                 (copy / name).symlink_to(folder / name)
 
@@ -295,7 +295,7 @@ def _with_fewer_layers(folder: Path, original: ModelFiles, layers: int) -> tuple
     return entry if downloads.is_dry_run() else cache.build_once(entry, write), counts[-1]
 
 
-def _copy_config(source: str, destination: str) -> None:
+def copy_or_link(source: str, destination: str) -> None:
     (shutil.copyfile if source.endswith(".json") else os.symlink)(source, destination)
 
 

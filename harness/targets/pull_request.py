@@ -63,7 +63,7 @@ class PullRequest:
 
 def base_of(spec: str, device: str, settings: Settings) -> str | None:
     """Returns the `--vllm` value that a `pr:N` is applied to, or None for any other target."""
-    parsed = parse_spec(spec)
+    parsed = parse_spec(spec, is_here=False)
     if parsed.form is not SpecForm.PULL_REQUEST:
         return None
     return str(pull_request(parsed, device, settings).base)

@@ -54,12 +54,29 @@ class ImageSource(Protocol):
         """Gives the runtime for a target that another process has resolved."""
 
 
+class Installer(Protocol):
+    """Has a back end's nodes get a vLLM by themselves. It is made from the settings and device."""
+
+    def install(
+        self, spec: Spec, patches: list[Patch], driver: Driver
+    ) -> tuple[Target, Runtime]: ...
+
+    def fixed_name(self, spec: Spec) -> str: ...
+
+    def runtime_for(self, target: Target) -> Runtime: ...
+
+
 class _Found(NamedTuple):
     """An installed target, with the runtime that starts it on this host."""
 
     target: Target
     runtime: Runtime
     environment: EnvironmentInfo | None = None  # unless it is an image
+
+
+def spec_for(text: str, settings: Settings) -> Spec:
+    """Parses a value of --vllm, whose path need not exist here if the nodes are elsewhere."""
+    return parse_spec(text, is_here=not find_backend(settings.runtime).sends_files)
 
 
 class Resolver:
@@ -69,10 +86,14 @@ class Resolver:
         self._settings = settings
         self._device = device
         self._pins = Pins(settings)
-        self._container_use = find_backend(settings.runtime).container_use(settings)
+        backend = find_backend(settings.runtime)
+        self._container_use = backend.container_use(settings)
+        self._installer: Installer | None = None
+        if backend.installer:
+            self._installer = pkgutil.resolve_name(backend.installer)(settings, device)
         self._is_cpu_default = settings.vllm is None and device == "cpu"
         default = CPU_RELEASE if device == "cpu" else "latest"
-        self.spec = parse_spec(default if settings.vllm is None else settings.vllm)
+        self.spec = spec_for(default if settings.vllm is None else settings.vllm, settings)
         if self.spec.form is SpecForm.IMAGE and self._container_use is ContainerUse.NEVER:
             cause = f"is an image, so it cannot use the {settings.runtime} runtime"
             raise UsageError(f"{self.spec} {cause}")
@@ -94,6 +115,9 @@ class Resolver:
 
             request = pull_request(spec, self._device, self._settings)
             spec, patches = request.base, [request.patch, *patches]
+        return (self._installer or self).install(spec, patches, driver)
+
+    def install(self, spec: Spec, patches: list[Patch], driver: Driver) -> tuple[Target, Runtime]:
         found = self._find(spec, driver)
         target, runtime, environment = self._patched(found, patches) if patches else found
         if environment and self._container_use is ContainerUse.ALWAYS:
@@ -110,6 +134,8 @@ class Resolver:
 
     def runtime_for(self, target: Target) -> Runtime:
         """Gives the runtime for a target that another process has resolved."""
+        if self._installer:
+            return self._installer.runtime_for(target)
         return self._containers.runtime_for(target) if target.image_id else LocalRuntime()
 
     def fixed_name(self) -> str:
@@ -117,6 +143,8 @@ class Resolver:
         spec = self.spec
         if spec.form is SpecForm.PULL_REQUEST:
             raise UsageError(f"{spec} has no fixed name; save its diff, and give that to --patch")
+        if self._installer:
+            return self._installer.fixed_name(spec)
         if spec.form is SpecForm.LATEST:
             return latest_release(may_be_stale=False)
         if spec.form is SpecForm.IMAGE:

@@ -12,7 +12,6 @@ import pytest
 
 from fixtures.bundles import add_ray, make_environment
 from fixtures.roles import with_roles
-from fixtures.slurm import private_slurm
 from harness.analysis.reports.terminal import describe
 from harness.backends.slurm import backend
 from harness.cli.main import main
@@ -30,23 +29,6 @@ import json, sys, urllib.request
 body = json.dumps({"prompt": "x" * 300_000, "max_tokens": 3}).encode()
 print(sys.argv[1], urllib.request.urlopen(sys.argv[1] + "/v1/completions", body).status)
 """
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with private_slurm() as slurm:
-        yield slurm
-
-
-@pytest.fixture
-def slurm(cluster, bench, monkeypatch):
-    for name, value in cluster.variables.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("DOUBLE_GPU_MEMORY", str(bench.folder / "gpu-memory"))
-    yield cluster
-    left = cluster.live_jobs()
-    cluster.clear()
-    assert left == []
 
 
 def doctors_line(bench, settings, device):

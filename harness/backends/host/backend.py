@@ -26,8 +26,8 @@ from harness.scenario.cases import Case
 from harness.scenario.ports import port_blocks
 from harness.scenario.settings import Settings
 
-_CORES_FOR_A_RANK = 4
-_BYTES_FOR_A_RANK = 3 << 30  # its processes and its KV cache, without the weights
+CORES_FOR_A_RANK = 4
+BYTES_FOR_A_RANK = 3 << 30  # its processes and its KV cache, without the weights
 _USABLE_MEMORY = 0.9
 
 
@@ -49,21 +49,21 @@ class HostBackend(Backend):
         return len(self._gpus) if self.device == "cuda" else len(self._cores)
 
     def most_at_once(self) -> int:
-        return self.capacity() // (1 if self.device == "cuda" else _CORES_FOR_A_RANK) or 1
+        return self.capacity() // (1 if self.device == "cuda" else CORES_FOR_A_RANK) or 1
 
     def share(self, case: Case) -> int:
         if self.device == "cuda":
             return self._fitting(case)[1]
-        return min(len(self._cores), _CORES_FOR_A_RANK * case.scenario.ranks)
+        return min(len(self._cores), CORES_FOR_A_RANK * case.scenario.ranks)
 
     def idle_share(self, case: Case) -> int:
         if self.device != "cuda":
             return 0
-        return len(idle_gpus(lease_folder(), _usage(self._healthy_gpus(case))))
+        return idle_count(self._healthy_gpus(case))
 
     @contextmanager
     def reserve(self, needs: CaseNeeds) -> Iterator[Reservation]:
-        is_cpu, cores = self.device == "cpu", _by_name(self._cores)
+        is_cpu, cores = self.device == "cpu", by_name(self._cores)
         while True:
             fitting = [] if is_cpu else self._healthy_gpus(needs.case)
             claim = Claim(
@@ -74,8 +74,7 @@ class HostBackend(Backend):
                 is_alone=needs.exclusive,
                 port_blocks=port_blocks(needs.case.scenario),
             )
-            memory = int(psutil.virtual_memory().total * _USABLE_MEMORY)
-            with Lease(lease_folder(), claim, partial(_usage, fitting), memory) as lease:
+            with lease_on(claim, fitting) as lease:
                 if self.quarantine.gpus.keys() & claim.held:
                     continue  # it failed while this case waited
                 assert claim.port
@@ -127,14 +126,26 @@ class DockerBackend(HostBackend):
     containers = ContainerUse.ALWAYS
 
 
+def lease_on(claim: Claim, fitting: list[Gpu]) -> Lease:
+    """Returns a case's lease on some of these GPUs or, without any, on cores."""
+    memory = int(psutil.virtual_memory().total * _USABLE_MEMORY)
+    return Lease(lease_folder(), claim, partial(_usage, fitting), memory)
+
+
+def idle_count(among: list[Gpu]) -> int:
+    """Counts those of these GPUs or, without any, the cores that nobody holds or waits for."""
+    cores = {name: Memory(0, 1, name) for name in by_name(sorted(os.sched_getaffinity(0)))}
+    return len(idle_gpus(lease_folder(), _usage(among) if among else cores))
+
+
 def lease_for_command(who: str, held: list[Gpu]) -> Lease:
     """Returns a lease on all of these GPUs or, without any, on all cores."""
-    choices = [gpu.uuid for gpu in held] or list(_by_name(sorted(os.sched_getaffinity(0))))
+    choices = [gpu.uuid for gpu in held] or list(by_name(sorted(os.sched_getaffinity(0))))
     claim = Claim(who=who, choices=choices, count=len(choices))
     return Lease(lease_folder(), claim, partial(_usage, held), 0, for_command=True)
 
 
-def _by_name(cores: list[int]) -> dict[str, int]:
+def by_name(cores: list[int]) -> dict[str, int]:
     return {f"core-{core}": core for core in cores}
 
 
@@ -148,4 +159,4 @@ def _memory_for(needs: CaseNeeds) -> int:
     scenario = needs.case.scenario
     engines = sum(replica.scenario.parallel.dp for replica in scenario.replicas)
     weights = sum(file.stat().st_size for file in Path(needs.model_folder).glob("*.safetensors"))
-    return scenario.ranks * _BYTES_FOR_A_RANK + engines * weights
+    return scenario.ranks * BYTES_FOR_A_RANK + engines * weights

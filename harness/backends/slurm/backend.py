@@ -19,9 +19,9 @@ from harness.backends.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.backends.slurm import cluster
 from harness.backends.slurm.cluster import Cluster, JobShape, Machine, read_cluster
 from harness.backends.slurm.job import Job, SlurmRuntime, in_private_shm, step, submitted
-from harness.backends.survey import Report, allocation_from, question, require_drivers
+from harness.backends.survey import Report, allocation_from, placeholders, question, require_drivers
 from harness.core.errors import CannotRunHere, MachineError
-from harness.core.plan import Allocation, Host
+from harness.core.plan import Allocation
 from harness.core.target import Target
 from harness.core.text import counted
 from harness.scenario.cases import Case
@@ -100,19 +100,11 @@ class SlurmBackend(Backend):
     def preview(self, case: Case) -> tuple[Allocation, str | None]:
         """Only a running job has nodes, so placeholders stand for them."""
         allocation, shape = super().preview(case)[0], self.shape(case.scenario)
-        cores = list(range(shape.cores_per_node))
-        hosts = tuple(
-            Host(f"<node {n}>", f"<address of node {n}>", "<interface>", cores, "", "", str(n))
-            for n in range(shape.nodes)
-        )
-        gpus = [
-            replace(allocation.gpus[0], index=n % shape.gpus_per_node, uuid=f"gpu-{n}")
-            for n in range(shape.nodes * shape.gpus_per_node)
-        ]
         words = cluster.sbatch_words(case.id, shape, self.settings.slurm_options)
-        return replace(allocation, gpus=gpus, cores=cores, hosts=hosts), shlex.join(
-            ["sbatch", *words]
+        allocation = placeholders(
+            allocation, shape.nodes, shape.gpus_per_node, shape.cores_per_node
         )
+        return allocation, shlex.join(["sbatch", *words])
 
     def examine(self) -> tuple[Literal["ok", "warning", "error"], str]:
         if missing := [command for command in _COMMANDS if not shutil.which(command)]:

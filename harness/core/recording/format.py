@@ -245,6 +245,7 @@ class Manifest(OptionFields, GpuWatchFields):
     nodes: NotRequired[list[NodeFields]]  # the head is the first
     servers: NotRequired[list[ServerFields]]  # with roles; `topology` is then a decoder's
     overrides: NotRequired[list[str]]  # a sentence for each departure from the scenario
+    moved: NotRequired[dict[str, str]]  # by this host's path, that of a file on other machines
 
 
 # events.jsonl. `EventKind`, below, says which kind of event has which of these.

@@ -266,7 +266,10 @@ def _redactor(replay: Replay, to_redact: list[str], texts: list[str]) -> Redacto
     hosts = [maker.get("host") for maker in makers] + [
         node.get("host") for node in manifest["nodes"]
     ]
-    for host in filter(None, hosts):
+    for login in filter(None, hosts):
+        user, _, host = login.removeprefix("ssh://").rpartition("@")
+        if user:
+            redactor.know("user", user)
         redactor.know("host", host)
         redactor.know("host", host.partition(".")[0])
     base_image = manifest.get("base_image")

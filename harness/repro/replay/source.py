@@ -28,6 +28,7 @@ from harness.core.recording.format import (
 )
 from harness.core.recording.reader import Recording
 from harness.core.target_spec import SpecForm, parse_spec
+from harness.core.text import with_paths
 from harness.core.verdict import Failure, Outcome, Verdict
 from harness.nightly.observation import READ_ERRORS, RecordedBuild, verdict_in
 from harness.nightly.runs import check_manifest, in_brief
@@ -36,7 +37,7 @@ from harness.scenario.cases import Case, load_cases
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import OF_THE_SAME_VLLM
 from harness.scenario.settings import Settings
-from harness.scenario.values import texts_in
+from harness.scenario.values import texts_in, with_texts
 from harness.scenario.writing import as_it_runs, with_key, without_masks
 
 BUNDLE_FORMAT = 1
@@ -117,6 +118,8 @@ def _read(folder: Path) -> Replay:
     check_manifest(manifest)
     if "target" not in manifest:
         raise UsageError(f"{folder} never got as far as a launch; run its scenario instead")
+    back = {there: here for here, there in manifest.get("moved", {}).items()}
+    manifest["nodes"] = with_texts(manifest["nodes"], lambda text: with_paths(text, back))
     case = _bundled_case(folder) if is_bundle else _recorded_case(folder, manifest)
     return Replay(folder, manifest, verdict_in(folder), replace(case, id=str(manifest["case"])))
 

@@ -187,7 +187,7 @@ class GpuMonitor:
             if needs.image or needs.host:
                 near = [p for p in holders if uuid in nodes[p.node].needs.gpu_uuids]
             for pid, used in state.get("processes", []):
-                inner = _innermost_pid(pid) if needs.image else pid
+                inner = _innermost_pid(pid) if needs.image and not needs.host else pid
                 ours = [p for p in near if p.pid == inner]
                 found.append({"gpu": uuid, "bytes": used})
                 if len(ours) == 1:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from harness.core.errors import UsageError
-from harness.core.target_spec import parse_spec
 from harness.run.placement import choose_device
 from harness.scenario.settings import Settings
 from harness.search.runner import trial_settings
 from harness.targets.pull_request import base_of
+from harness.targets.resolve import spec_for
 
 _FALSE_ALARMS = 0.04  # for all the figures of a run together
 _MOST_FOR_AN_UPGRADE, _MOST_FOR_A_PATCH = 6, 30
@@ -67,7 +67,7 @@ def sides_of(named: Sequence[str], settings: Settings) -> Sides:
     if len(named) == 2:
         old: str | None = named[0]
         bases = [base, new.vllm if new.patch else None]
-        is_patch = parse_spec(named[0]) in [parse_spec(name) for name in bases if name]
+        is_patch = spec_for(named[0], new) in [spec_for(name, new) for name in bases if name]
     elif base or new.patch:
         old, is_patch = base or new.vllm, True
     else:

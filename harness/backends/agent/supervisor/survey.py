@@ -27,15 +27,12 @@ def main() -> None:
 
 def describe(asked: dict[str, Any]) -> dict[str, Any]:
     name, trial = asked.get("name") or os.environ["SLURMD_NODENAME"], asked.get("in_private_shm")
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        boot_id = file.read().strip()
     facts: dict[str, Any] = {
         "name": name,
         "cores": sorted(os.sched_getaffinity(0)),
         "kernel": os.uname().release,
         "architecture": os.uname().machine,
-        "boot_id": boot_id,
-        "network": os.readlink("/proc/self/ns/net"),
+        **identity(),
         "ports": _free_ports(asked["port_blocks"] * _BLOCK),
         "has_private_shm": trial and _succeeds([*trial, sys.executable, "-V"]),
         "granted": os.environ.get("CUDA_VISIBLE_DEVICES"),
@@ -50,6 +47,11 @@ def describe(asked: dict[str, Any]) -> dict[str, Any]:
         facts.update(nvidia.report(), **cuda.driver())
         facts["missing_tools"] = cuda.missing_tools(asked["search_paths"])
     return facts
+
+
+def identity() -> dict[str, str]:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return {"boot_id": file.read().strip(), "network": os.readlink("/proc/self/ns/net")}
 
 
 def _free_ports(count: int) -> list[int]:
