@@ -12,9 +12,11 @@ import pytest
 from hypothesis.internal.conjecture import providers
 from hypothesis.internal.constants_ast import Constants
 
+from fixtures.apptainer import Tags
 from fixtures.bundles import add_packages_for_roles, add_torch, make_environment
 from fixtures.index import IndexHandler
 from fixtures.nvml import FakeNvml
+from fixtures.registry import PASSWORD, USER
 from fixtures.signals import let_children_hear_signals
 from harness.analysis.checks import known
 from harness.backends.docker import engine
@@ -140,6 +142,16 @@ def serve():
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def tags(bench, serve, monkeypatch):
+    """A registry on loopback, and the login to it as Apptainer takes one."""
+    tags = Tags()
+    tags.repository = serve(tags.handler).removeprefix("http://") + "/team/vllm"
+    for name, value in (("NOHTTPS", "1"), ("DOCKER_USERNAME", USER), ("DOCKER_PASSWORD", PASSWORD)):
+        monkeypatch.setenv(f"APPTAINER_{name}", value)
+    return tags
 
 
 @pytest.fixture

@@ -33,6 +33,7 @@ from harness.core.waiting import Wait
 from harness.scenario.settings import Settings
 from harness.targets import overlays, patching, registry
 from harness.targets.additions import require_added
+from harness.targets.eviction import keep_under
 from harness.targets.patch import Patch
 from harness.targets.pins import Pins
 from harness.targets.probe import probe
@@ -128,6 +129,7 @@ class _ImageFiles(ABC):
             pinned = self._look_up(name, can_move)
         if not (file := self._cached(pinned)).exists():
             downloads.before_installing(f"the image {name}", expected)
+            keep_under(self._settings.cache_limit)  # each night's would soon fill a home folder
 
         def build(draft: Path) -> None:
             progress(f"Pulling {name}, and converting it for {self.engine}")

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
+import psutil
 import pytest
 
+from fixtures.apptainer import VARIABLES, double_as_files, require_apptainer
 from fixtures.slurm import private_slurm
 from fixtures.ssh import HOSTS, private_hosts
 from tests.support import wait_until
@@ -51,6 +54,45 @@ def hosts(ssh_hosts, bench, monkeypatch):
         ssh_hosts.link(host, "up")
         ssh_hosts.export(host)
     wait_until(lambda: ssh_hosts.left() == [], 20)
+
+
+@pytest.fixture
+def apptainer(bench, monkeypatch):
+    require_apptainer()
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="session")
+def image_files(tmp_path_factory):
+    require_apptainer()
+    return double_as_files(tmp_path_factory.mktemp("images"), "0.32.0")
+
+
+@pytest.fixture
+def sif(image_files, apptainer):
+    return image_files[0]
+
+
+@pytest.fixture
+def on_apptainer(apptainer, bench):
+    return Place("apptainer", partial(_containers_of, bench))
+
+
+@pytest.fixture
+def on_slurm_in_apptainer(slurm, sif, bench):
+    (bench.folder / "pyproject.toml").write_text(
+        '[tool.vllm-harness]\nslurm-containers = "apptainer"\n'
+    )
+    return Place("slurm", slurm.live_jobs, {"vllm": f"image:{sif}"})
+
+
+def _containers_of(bench):
+    """Apptainer's own processes, which have a container's mounts in their variables."""
+    found = (
+        one for one in psutil.process_iter(["name", "environ"]) if one.info["name"] == "starter"
+    )
+    return [one for one in found if str(bench.folder) in str(one.info["environ"])]
 
 
 @pytest.fixture

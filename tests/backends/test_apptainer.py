@@ -7,11 +7,9 @@ import tarfile
 
 import pytest
 
-from fixtures.apptainer import Tags, write_pyxis
-from fixtures.bundles import image_archive, publish_wheel
-from fixtures.registry import PASSWORD, USER
-from harness.core import cache
-from harness.targets.eviction import keep_under
+from fixtures.apptainer import write_pyxis
+from fixtures.bundles import publish_wheel
+from fixtures.registry import PASSWORD
 from tests.support import ALL_PASSED, cause, events
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("apptainer")]
@@ -74,53 +72,13 @@ def _busy_shell(monkeypatch):
     monkeypatch.setenv("APPTAINER_BIND", "/etc")
 
 
-@pytest.fixture
-def tags(serve, monkeypatch):
-    tags = Tags()
-    tags.repository = serve(tags.handler).removeprefix("http://") + "/team/vllm"
-    for name, value in (("NOHTTPS", "1"), ("DOCKER_USERNAME", USER), ("DOCKER_PASSWORD", PASSWORD)):
-        monkeypatch.setenv(f"APPTAINER_{name}", value)
-    return tags
-
-
 @pytest.mark.usefixtures("_busy_shell")
 def test_an_image_file_takes_a_patch_and_a_package_and_nothing_of_the_shell(bench, site, sif):
     attempt = run_changed(bench, site, {"runtime": "apptainer", "vllm": f"image:{sif}"})
     assert attempt.manifest["runtime"] == "apptainer"
 
 
-def test_a_tag_is_converted_once_until_it_moves_and_counts_towards_the_limit(bench, tags, ask):
-    options = {"runtime": "apptainer", "vllm": f"image:{tags.repository}:stable"}
-    words = [f"--{name}={value}" for name, value in options.items()]
-    for version in ("0.31.0", "0.32.0"):
-        digest = tags.push("stable", image_archive(version))
-        dry = ask("run", bench.scenario(), "--dry-run", "--device=cpu", *words)
-        assert [one["what"] for one in dry.downloads] == [f"the image {tags.repository}:stable"]
-        attempt = bench.run(options=options, parallel={})
-        assert attempt.verdict.checks == ALL_PASSED, attempt.verdict.root_cause
-        target = attempt.manifest["target"]
-        assert (target["version"], target["image_digest"]) == (
-            version,
-            f"{tags.repository}@{digest}",
-        )
-    assert ask("run", bench.scenario(), "--dry-run", "--device=cpu", *words).downloads == []
-
-    tags.is_down = True
-    assert (
-        f"name as {tags.repository}@{digest}"
-        in bench.run(options=options).verdict.root_cause.message
-    )
-
-    files = sorted(cache.cache_folder().glob("images/*/*"), key=os.path.getmtime)
-    assert [file.name for file in files] == ["image.sif"] * 2
-    cache.release_all()
-    keep_under(files[1].stat().st_size * 3 // 2)
-    assert [file.exists() for file in files] == [False, True]
-
-
-def test_gpus_keep_the_hosts_numbers_and_a_rank_is_found_on_its_own(
-    bench, simulate_gpus, monkeypatch
-):
+def test_gpus_keep_the_hosts_numbers(bench, simulate_gpus, monkeypatch):
     simulate_gpus(4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     options = {"runtime": "apptainer", "device": "cuda"}
@@ -165,6 +123,8 @@ def test_under_slurm_a_release_is_its_image_with_the_jobs_gpus(bench, slurm, tag
     assert variables(attempt, "SLURMD_NODENAME") == {"n1", "n2"}
     assert variables(attempt, "CUDA_VISIBLE_DEVICES") == {"0,1"}
     assert variables(attempt, "APPTAINER_NAME") == {"image.sif"}
+    kept = [file for file in bench.folder.glob("results/**/*") if file.is_file()]
+    assert [file for file in kept if PASSWORD.encode() in file.read_bytes()] == []
 
 
 @pytest.mark.xdist_group("slurm")
