@@ -37,11 +37,10 @@ from harness.core.target_spec import Spec, SpecForm
 from harness.core.text import counted
 from harness.run.evidence.instruments import py_spy
 from harness.run.placement import choose_device
-from harness.run.preparer import driver_for
 from harness.scenario.catalogue import select_cases
 from harness.scenario.project import Project
 from harness.scenario.settings import Settings
-from harness.targets.nvidia_driver import Driver, variants_for
+from harness.targets.nvidia_driver import Driver, driver_for, variants_for
 from harness.targets.probe import missing_tools, probe
 from harness.targets.resolve import Resolver
 

@@ -218,6 +218,7 @@ class Deployment:
             if service.is_remote:
                 await self.inspect()  # the wait for the cluster is no part of vLLM's startup
                 await service.open_tunnels()
+                self.started = self.last_output_time = self.pattern_began = self.now()
 
     async def ends_within(self, seconds: float) -> bool:
         """Whether the last process exits, or the machine fails, within that time."""

@@ -1,7 +1,6 @@
 """Before a case takes any device: its reasons to skip, its target and its model."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,9 +15,8 @@ from harness.backends.backend import (
     find_backend,
 )
 from harness.backends.base import Runtime
-from harness.backends.host import gpus
 from harness.core import cache
-from harness.core.compat.builds import compiler_notes, cuda_of_driver, cuda_of_number
+from harness.core.compat.builds import compiler_notes
 from harness.core.compat.model_config import ModelFiles
 from harness.core.debug import debug
 from harness.core.errors import CannotRunHere, MachineError, UsageError
@@ -36,7 +34,6 @@ from harness.run.refusals import reason_to_launch, require_fitting_model
 from harness.run.remote_paths import needs_on_nodes
 from harness.run.results import ResultsFolder
 from harness.scenario.cases import Case
-from harness.scenario.schema import Scenario
 from harness.scenario.sections import sources_by_place
 from harness.scenario.settings import Settings
 from harness.targets.models import (
@@ -46,15 +43,13 @@ from harness.targets.models import (
     prepare_model,
     with_companions,
 )
-from harness.targets.nvidia_driver import Driver, DriverError, may_replace_libcuda
+from harness.targets.nvidia_driver import Driver, DriverError, driver_for
 from harness.targets.probe import missing_tools
 from harness.targets.remote_folder import copy_without_weights
 from harness.targets.resolve import Resolver
 
 Resolved = tuple[Target, Runtime]
 _PIN: TypeAdapter[Target | str] = TypeAdapter(Target | str)  # a text is why there is none
-
-_CONSUMER_GPUS = ("GeForce", "TITAN")
 
 
 def resolve_once(folder: Path, name: object, resolver: Resolver, driver: Driver) -> Resolved:
@@ -77,22 +72,6 @@ def resolve_once(folder: Path, name: object, resolver: Resolver, driver: Driver)
     if isinstance(target := _PIN.validate_json(file.read_bytes()), str):
         raise MachineError(target)
     return target, resolver.runtime_for(target)
-
-
-def driver_for(settings: Settings, device: str, scenario: Scenario | None = None) -> Driver:
-    """Returns what is known of the NVIDIA driver for the cases, before anything is fetched."""
-    if device != "cuda":
-        return Driver()
-    is_replaced = may_replace_libcuda(scenario)
-    if not find_backend(settings.runtime).is_this_host:  # the submitting host's own says nothing
-        cuda = cuda_of_driver(os.environ.get("UV_CUDA_DRIVER_VERSION", ""))
-        return Driver(cuda, is_replaced=is_replaced)
-    with suppress(MachineError):  # whoever needs a GPU reports that
-        gpu, number = gpus.visible_gpus()[0], gpus.driver_cuda()
-        cuda = cuda_of_number(number) if number else None
-        is_datacenter = not any(brand in gpu.name for brand in _CONSUMER_GPUS)
-        return Driver(cuda, gpu.uuid, is_datacenter, is_replaced)
-    return Driver()
 
 
 class Preparer:

@@ -1,17 +1,14 @@
 """The harness's copy on an SSH host. It does there what the local and docker runtimes do here.
 
-A connection either takes calls, and holds what they reserve, or carries one node's supervisor.
+It takes calls over one connection, and holds what they reserve until that ends.
 """
 
-import asyncio
 import base64
 import io
-import json
 import logging
 import os
 import shutil
 import signal
-import sys
 import tarfile
 import threading
 from contextlib import nullcontext, suppress
@@ -22,40 +19,33 @@ from typing import Any
 
 from harness.backends import local
 from harness.backends.agent.supervisor import scratch, survey
-from harness.backends.base import Channel, Runtime
+from harness.backends.base import Runtime
 from harness.backends.host import backend as this_host
 from harness.backends.host import gpus, leftovers
 from harness.backends.host.leases import Claim, Lease
 from harness.backends.ssh import link
 from harness.backends.ssh.connection import NEEDS, TARGET
+from harness.backends.ssh.node import runtime_for
 from harness.core import cache, downloads, errors
 from harness.core.errors import CannotRunHere, MachineError, UsageError
-from harness.core.plan import NodeNeeds, Snapshot
+from harness.core.plan import Snapshot
 from harness.core.target import Target
 from harness.core.target_spec import parse_spec
 from harness.core.text import logger
 from harness.run.interrupts import signals_interrupt
-from harness.run.preparer import driver_for
 from harness.scenario.sections import Model
 from harness.scenario.settings import Settings
 from harness.targets.eviction import evictable, keep_under
 from harness.targets.models import copy_or_link, folders_behind
+from harness.targets.nvidia_driver import driver_for
 from harness.targets.probe import missing_tools
 from harness.targets.resolve import Resolver
 from harness.targets.ssh_hosts import Recipe
 
 _EXPECTED_ERRORS = (MachineError, UsageError, CannotRunHere, OSError)
-_TICK = 0.1
-_KILL_PATIENCE = 40.0  # a supervisor tries for 30 s
 
 
 def main() -> None:
-    if job := os.environ.pop("VLLM_HARNESS_NODE", None):
-        try:
-            asyncio.run(_carry(json.loads(job)))
-        except _EXPECTED_ERRORS as error:
-            sys.exit(str(error))
-        return
     answers = os.dup(1)
     os.dup2(2, 1)  # whatever a library prints is no answer
     os.write(answers, link.HELLO)
@@ -154,7 +144,7 @@ class _Calls:
 
     def run_python(self, needs: dict[str, Any], script: str) -> str:
         asked = NEEDS.validate_python(needs)
-        return _runtime(asked).run_python(asked, script)
+        return runtime_for(asked).run_python(asked, script)
 
     def lease(self, claim: dict[str, Any], device: str) -> dict[str, Any]:
         asked, cores = Claim.model_validate(claim), sorted(os.sched_getaffinity(0))
@@ -227,54 +217,3 @@ def _fetch(place: str, snapshot: Snapshot) -> str:
     link_to = partial(shutil.copytree, folder, copy_function=copy_or_link)
     cache.build_once(_held_entry(place), lambda entry: link_to(entry / Path(place).name))
     return str(hub.hub_cache())
-
-
-def _runtime(needs: NodeNeeds) -> Runtime:
-    if not needs.image:
-        return local.LocalRuntime()
-    from harness.backends.docker import containers, engine  # the SDK is slow to import
-
-    return containers.DockerRuntime(engine.connect())
-
-
-async def _carry(job: dict[str, Any]) -> None:
-    """Joins a supervisor's streams to ours, for as long as the lease's holder lives."""
-    loop, needs = asyncio.get_running_loop(), NEEDS.validate_python(job["needs"])
-    requests = asyncio.StreamReader(limit=1 << 26)
-    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(requests), sys.stdin)
-    transport, protocol = await loop.connect_write_pipe(
-        lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), sys.stdout
-    )
-    transport.set_write_buffer_limits(0)
-    answers = asyncio.StreamWriter(transport, protocol, None, loop)
-    channel = await _runtime(needs).start(needs)
-    passing_in = asyncio.create_task(_pass_in(requests, channel))
-    passing_out = asyncio.create_task(_pass_out(channel, answers))
-    try:
-        while not (passing_out.done() or scratch.has_ended(job["holder"])):
-            await asyncio.wait([passing_out], timeout=_TICK)
-        if not passing_out.done():
-            print("the connection that held its lease has ended", file=sys.stderr)
-            transport.abort()  # nobody reads, and the supervisor must not wait for that
-            channel.end_input()
-            await asyncio.wait([passing_out], timeout=_KILL_PATIENCE)
-    finally:
-        passing_in.cancel()
-        passing_out.cancel()
-        await asyncio.wait([passing_in, passing_out])
-        sys.stderr.write(await channel.destroy())
-
-
-async def _pass_in(requests: asyncio.StreamReader, channel: Channel) -> None:
-    # By whole lines, since a container's channel sends pings of its own between them.
-    while (line := await requests.readline()).endswith(b"\n"):
-        channel.send(line)
-    channel.end_input()
-
-
-async def _pass_out(channel: Channel, answers: asyncio.StreamWriter) -> None:
-    async for data in channel.output():
-        if not answers.is_closing():
-            answers.write(data)
-            with suppress(ConnectionError):
-                await answers.drain()

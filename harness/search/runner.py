@@ -14,11 +14,11 @@ from harness.core.target import Target
 from harness.core.text import progress
 from harness.run.interrupts import signals_interrupt
 from harness.run.placement import PreparedCase, choose_device
-from harness.run.preparer import driver_for
 from harness.run.results import ResultsFolder
 from harness.run.session import Session
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
+from harness.targets.nvidia_driver import driver_for
 from harness.targets.resolve import Resolver
 
 

@@ -1,22 +1,33 @@
 """Choosing the build of vLLM that the NVIDIA driver runs, and refusing one that it cannot."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
+from harness.backends.backend import find_backend
 from harness.backends.base import Runtime
+from harness.backends.host import gpus
 from harness.core import downloads
 from harness.core.compat import builds
-from harness.core.compat.builds import COMPATIBILITY_VARIABLE, CUDA_12_VARIANT, NEWEST_CUDA
+from harness.core.compat.builds import (
+    COMPATIBILITY_VARIABLE,
+    CUDA_12_VARIANT,
+    NEWEST_CUDA,
+    cuda_of_driver,
+    cuda_of_number,
+)
 from harness.core.errors import MachineError, UnavailableError
 from harness.core.target import Target
 from harness.core.target_spec import Spec, SpecForm
 from harness.scenario.schema import Scenario
+from harness.scenario.settings import Settings
 from harness.targets.probe import ask_about_cuda
 
 # cuInit's errors for a forward-compatibility library that the driver, or the GPU, does not take.
 _NOT_COMPATIBLE = (803, 804)
+_CONSUMER_GPUS = ("GeForce", "TITAN")
 
 
 class DriverError(UnavailableError):
@@ -44,6 +55,22 @@ class Driver:
     def require(self, built: str, name: str, in_image: bool = False) -> None:
         if self.cuda and not self.may_run(built, in_image):
             raise DriverError(". ".join(builds.mismatch(self.cuda, built, name)))
+
+
+def driver_for(settings: Settings, device: str, scenario: Scenario | None = None) -> Driver:
+    """Returns what is known of the NVIDIA driver for the cases, before anything is fetched."""
+    if device != "cuda":
+        return Driver()
+    is_replaced = may_replace_libcuda(scenario)
+    if not find_backend(settings.runtime).is_this_host:  # the submitting host's own says nothing
+        cuda = cuda_of_driver(os.environ.get("UV_CUDA_DRIVER_VERSION", ""))
+        return Driver(cuda, is_replaced=is_replaced)
+    with suppress(MachineError):  # whoever needs a GPU reports that
+        gpu, number = gpus.visible_gpus()[0], gpus.driver_cuda()
+        cuda = cuda_of_number(number) if number else None
+        is_datacenter = not any(brand in gpu.name for brand in _CONSUMER_GPUS)
+        return Driver(cuda, gpu.uuid, is_datacenter, is_replaced)
+    return Driver()
 
 
 def variants_for(spec: Spec, driver: Driver, in_image: bool) -> list[str | None]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pydantic import BaseModel, ConfigDict
 
 from harness.backends.base import Runtime
-from harness.backends.ssh.connection import NotInstalled, connected
-from harness.backends.ssh.hosts import require_hosts
+from harness.backends.ssh.connection import NotInstalled
+from harness.backends.ssh.hosts import first_that_answers, require_hosts
 from harness.backends.ssh.runtime import UnreservedRuntime
 from harness.core import downloads
 from harness.core.errors import MachineError
@@ -43,7 +43,6 @@ class SshInstaller:
     def __init__(self, settings: Settings, device: str) -> None:
         require_hosts(settings)
         self._settings, self._device = settings, device
-        self._host: str | None = None
 
     def install(self, spec: Spec, patches: list[Patch], driver: Driver) -> tuple[Target, Runtime]:
         name, pins = str(spec), Pins(self._settings)
@@ -53,7 +52,7 @@ class SshInstaller:
                 name = pins.agree(f"{spec} on SSH hosts", lambda: self.fixed_name(spec))
         recipe = self._recipe(name, patches, driver.is_replaced)
         try:
-            with connected(self._settings, host := self._first_host()) as connection:
+            with first_that_answers(self._settings) as connection:
                 target = connection.target(recipe)
         except NotInstalled:
             version = spec.value if spec.form is SpecForm.RELEASE else Target.UNKNOWN_VERSION
@@ -61,28 +60,15 @@ class SshInstaller:
             raise downloads.NotInstalled(f"{spec}, on each host that lacks it", expected) from None
         if spec.form in (SpecForm.NIGHTLY, SpecForm.IMAGE):
             target = replace(target, spec=str(spec))
-        return replace(target, recipe=recipe), UnreservedRuntime(self._settings, host)
+        return replace(target, recipe=recipe), UnreservedRuntime(self._settings)
 
     def fixed_name(self, spec: Spec) -> str:
-        with connected(self._settings, self._first_host()) as connection:
+        with first_that_answers(self._settings) as connection:
             name = connection.call("fixed_name", recipe=self._recipe(str(spec), [], False))
         return str(parse_spec(name, is_here=False))
 
     def runtime_for(self, target: Target) -> Runtime:
-        return UnreservedRuntime(self._settings, self._first_host())
-
-    def _first_host(self) -> str:
-        if self._host is None:
-            errors = []
-            for host in self._settings.ssh_hosts:
-                try:
-                    with connected(self._settings, host):
-                        self._host = host
-                        return host
-                except MachineError as error:
-                    errors.append(str(error))
-            raise MachineError("; ".join(errors))
-        return self._host
+        return UnreservedRuntime(self._settings)
 
     def _recipe(self, vllm: str, patches: list[Patch], may_replace_libcuda: bool) -> str:
         settings = self._settings

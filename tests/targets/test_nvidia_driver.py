@@ -20,13 +20,18 @@ from harness.core.target import Target
 from harness.core.target_spec import parse_spec
 from harness.run import preparer
 from harness.run.placement import PreparedCase
-from harness.run.preparer import driver_for
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
 from harness.targets import wheels
 from harness.targets.containers import Containers
 from harness.targets.models import ReadyModel
-from harness.targets.nvidia_driver import Driver, DriverError, require_runs, variants_for
+from harness.targets.nvidia_driver import (
+    Driver,
+    DriverError,
+    driver_for,
+    require_runs,
+    variants_for,
+)
 from harness.targets.resolve import Resolver
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"

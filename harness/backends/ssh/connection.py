@@ -6,7 +6,7 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
@@ -184,14 +184,11 @@ def connected(settings: Settings, host: str, may_install: bool = True) -> Iterat
         yield connection
 
 
-def environment(settings: Settings) -> Mapping[str, str]:
-    return {**settings.ssh_env, "VLLM_HARNESS_SILENCE": str(link.SILENCE)}
-
-
 def _start(settings: Settings, host: str, stack: ExitStack) -> tuple[_Client, str | None]:
     """Returns the client and, if the host has no copy, what it said about that."""
+    env = {**settings.ssh_env, "VLLM_HARNESS_SILENCE": str(link.SILENCE)}
     for attempt in range(1, _TRIES + 1):
-        client = _Client(settings, host, install.start_script(environment(settings)), stack)
+        client = _Client(settings, host, install.start_script(env, "harness.run.ssh_agent"), stack)
         with Wait(f"connecting to {host}"):
             mark, rest = client.first_of(link.HELLO, install.ABSENT)
         if mark:

@@ -1,14 +1,15 @@
 """The hosts of `ssh-hosts`: what each has, and which of them cannot be used."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pydantic import TypeAdapter
 
-from harness.backends.ssh.connection import NotInstalled, connected
+from harness.backends.ssh.connection import Connection, NotInstalled, connected
 from harness.core import downloads
 from harness.core.errors import MachineError, UsageError
 from harness.core.gpus import Gpu
@@ -37,6 +38,21 @@ _MACHINE = TypeAdapter(Machine)
 def require_hosts(settings: Settings) -> None:
     if not settings.ssh_hosts:
         raise UsageError("the ssh runtime needs `ssh-hosts` in [tool.vllm-harness]")
+
+
+@contextmanager
+def first_that_answers(settings: Settings) -> Iterator[Connection]:
+    errors = []
+    with ExitStack() as stack:
+        for host in settings.ssh_hosts:
+            try:
+                connection = stack.enter_context(connected(settings, host))
+            except MachineError as error:
+                errors.append(str(error))
+            else:
+                yield connection
+                return
+    raise MachineError("; ".join(errors))
 
 
 def describe(settings: Settings, device: str, host: str, may_install: bool = True) -> Machine:

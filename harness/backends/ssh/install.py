@@ -19,16 +19,14 @@ ABSENT = b"vllm-harness is absent on "  # and then the machine's architecture
 UNPACKING = b"vllm-harness is unpacking\n"
 
 _PACKAGE = Path(__file__).parents[2]
-_AGENT = (
-    "import sys; sys.path.insert(0, sys.argv[1]); from harness.run.ssh_agent import main; main()"
-)
+_MAIN = "import sys; sys.path.insert(0, sys.argv[1]); from $module import main; main()"
 _PLACES = """
 root=${{VLLM_HARNESS_CACHE:-${{XDG_CACHE_HOME:-$HOME/.cache}}/vllm-harness}}/ssh
 packages=$root/packages-{packages} source=$root/source-{source}
 """
 _START = f"""
 if [ -x "$packages/bin/python" ] && [ -d "$source" ]; then
-    exec "$packages/bin/python" -I -c {shlex.quote(_AGENT)} "$source"
+    exec "$packages/bin/python" -I -c "{_MAIN}" "$source"
 fi
 echo "{ABSENT.decode()}$(uname -m) $([ -x "$packages/bin/python" ] && echo with-packages)"
 """
@@ -58,8 +56,8 @@ fi
 """
 
 
-def start_script(env: Mapping[str, str]) -> bytes:
-    return _script(env, _START)
+def start_script(env: Mapping[str, str], module: str) -> bytes:
+    return _script(env, f"module={module}{_START}")
 
 
 def install_script(env: Mapping[str, str]) -> bytes:

@@ -7,15 +7,14 @@ from functools import partial
 
 from harness.backends.base import Channel, Evicted
 from harness.backends.pipes import PipeChannel
-from harness.backends.ssh import install
+from harness.backends.ssh import install, node
 from harness.backends.ssh.connection import (
     LOST,
     Connection,
-    connected,
-    environment,
     last_words,
     ssh_command,
 )
+from harness.backends.ssh.hosts import first_that_answers
 from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.scenario.settings import Settings
@@ -38,11 +37,11 @@ class SshRuntime:
             holder.close()  # or the thread would wait out a download
             raise
         self.shares_shm |= job["shares_shm"]
-        env = {**environment(holder.settings), "VLLM_HARNESS_NODE": json.dumps(job)}
+        env = {**holder.settings.ssh_env, node.JOB: json.dumps(job)}
         command = ssh_command(holder.settings, holder.host)
         channel = await PipeChannel.open(command, partial(_explain, holder))
         try:
-            channel.send(install.start_script(env))
+            channel.send(install.start_script(env, node.__name__))
             await channel.greeting()  # until then, the shell would read what is sent
         except BaseException:
             await channel.destroy()
@@ -69,12 +68,12 @@ class UnreservedRuntime:
 
     name = "ssh"
 
-    def __init__(self, settings: Settings, host: str) -> None:
-        self._settings, self._host = settings, host
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
 
     async def start(self, needs: NodeNeeds) -> Channel:
-        raise MachineError(f"nothing can start on {self._host} without a lease")
+        raise MachineError("nothing can start on an SSH host without a lease")
 
     def run_python(self, needs: NodeNeeds, script: str) -> str:
-        with connected(self._settings, self._host) as connection:
+        with first_that_answers(self._settings) as connection:
             return connection.run_python(needs, script)
