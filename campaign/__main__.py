@@ -1,4 +1,4 @@
-"""python -m campaign. It needs root and dockerd, to mount small disks and to restart engines."""
+"""python -m campaign. It needs root, dockerd and sshd, for faults of disks, engines and links."""
 
 import argparse
 import re
@@ -29,7 +29,8 @@ def main() -> int:
     let_children_hear_signals()
     began, tally = time.monotonic(), Counter[str]()
     with_docker = any(trial.runtime == "docker" for trial in chosen)
-    with open_site(with_docker, options.keep) as site:
+    with_ssh = any(trial.runtime == "ssh" for trial in chosen)
+    with open_site(with_docker, options.keep, with_ssh) as site:
         pool = ThreadPoolExecutor(options.jobs)
         try:
             for trial, flaws in zip(chosen, pool.map(site.run, chosen), strict=True):

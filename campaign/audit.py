@@ -98,6 +98,7 @@ def _leftovers(runner: Runner) -> Iterator[str]:
         runner.clean()
     drafts = Path(runner.env["VLLM_HARNESS_CACHE"]).glob("environments/*.building-*")
     files = [*runner.temp.glob("vllm-harness-*"), *Path("/dev/shm").glob(f"*{runner.id}"), *drafts]
+    files += runner.hosts.in_shm(f"*{runner.id}") if runner.hosts else []
     yield from (f"left behind: {file}" for file in files)
     yield from (f"left behind: a container, {c['State']}" for c in runner.containers())
 

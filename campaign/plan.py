@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from campaign import ray_trials
+from campaign import ray_trials, ssh_trials
 from campaign.accidents import ACCIDENTS
 from campaign.roles import with_roles
 from campaign.trial import PASSES, Expected, Trial
@@ -65,8 +65,12 @@ def trials(seed: int) -> list[Trial]:
         for runtime, source in product(_RUNTIMES, (_of_ranks, _of_the_server, _of_the_world))
         for trial in source(runtime, chance)
     ]
+    on_hosts = list(
+        ssh_trials.trials((t for t in planned if t.runtime == "local"), random.Random(seed))
+    )
     planned += list(with_roles(planned, random.Random(seed)))
     planned += [t for runtime in _RUNTIMES for t in ray_trials.trials(runtime, chance, _of_a_rank)]
+    planned += on_hosts
     chance.shuffle(planned)
     return planned
 

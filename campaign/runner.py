@@ -15,6 +15,7 @@ import psutil
 
 from campaign.engine import Engine
 from campaign.trial import Trial
+from fixtures.ssh import Hosts
 
 PATIENCE = 120.0
 _COMMAND = str(Path(sys.executable).with_name("vllm-harness"))
@@ -31,6 +32,7 @@ class Runner(ExitStack):
         self.folder, self.double = site / self.id, site / "double"
         self.results, self.temp = self.folder / "disk/results", self.folder / "disk/tmp"
         self.target = f"python:{self.double}"
+        self.hosts: Hosts | None = None  # for the ssh runtime
         self.was_signalled = False
         self.was_killed = False  # so it could not wait for its servers to go, nor give a verdict
         self.mend: Callable[[], None] | None = None  # after which another run has to pass
@@ -50,6 +52,8 @@ class Runner(ExitStack):
         """`front` is the command, or pytest with xdist's workers."""
         self.cases = cases
         self.temp.mkdir(exist_ok=True)
+        if self.hosts:
+            self._configure(self.hosts)
         for number in range(cases):
             (self.folder / f"scenarios/c{number}{self.id}.yaml").write_text(self._scenario())
         options = {"device": "cpu", "runtime": self.trial.runtime, "results": self.results}
@@ -114,6 +118,12 @@ class Runner(ExitStack):
         marks = (self.id, f" {self.harness.pid} ")
         listed = self.engine.containers() if self.engine else []
         return [c for c in listed if any(mark in json.dumps(c["Labels"]) for mark in marks)]
+
+    def _configure(self, hosts: Hosts) -> None:
+        env = {name: self.env[name] for name in ("DOUBLE_ID", "TMPDIR", "VLLM_HARNESS_PORTS")}
+        env["VLLM_HARNESS_LEASES"] = f"/tmp/leases-{self.id}"  # which is each host's own
+        (self.folder / "pyproject.toml").write_text(hosts.table(runtime="ssh", **{"ssh-env": env}))
+        self.env |= hosts.variables
 
     def _scenario(self) -> str:
         keys: dict[str, Any] = {

@@ -8,20 +8,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from campaign import audit, ray_trials
+from campaign import audit, ray_trials, ssh_trials
 from campaign.accidents import ACCIDENTS
 from campaign.engine import Engine
 from campaign.runner import PATIENCE, Runner
 from campaign.trial import PASSES, Trial
 from fixtures.bundles import add_packages_for_roles, add_ray, add_torch, make_environment
+from fixtures.ssh import Hosts, private_hosts
 
 # Trials share no leases, or they would take turns on the cores. So each has ports of its own.
 _PORT_RANGES = [f"{low}-{low + 499}" for low in range(10_000, 20_000, 500)]
 
 
 class Site:
-    def __init__(self, folder: Path, engine: Engine | None, evidence: Path | None) -> None:
-        self._folder, self._engine, self._evidence = folder, engine, evidence
+    def __init__(
+        self, folder: Path, engine: Engine | None, hosts: Hosts | None, evidence: Path | None
+    ) -> None:
+        self._folder, self._engine, self._hosts, self._evidence = folder, engine, hosts, evidence
         self._ports: queue.Queue[str] = queue.Queue()
         for ports in _PORT_RANGES:
             self._ports.put(ports)
@@ -30,6 +33,7 @@ class Site:
         """The flaws that the trial shows in the harness."""
         ports, engine = self._ports.get(), self._engine if trial.runtime == "docker" else None
         with Runner(trial, self._folder, ports, engine) as runner:
+            runner.hosts = self._hosts if trial.runtime == "ssh" else None
             try:
                 flaws = _play(runner)
             except (RuntimeError, subprocess.TimeoutExpired) as error:
@@ -46,7 +50,7 @@ class Site:
 
 def _play(runner: Runner) -> list[str]:
     trial = runner.trial
-    accidents = ACCIDENTS | ray_trials.ACCIDENTS
+    accidents = ACCIDENTS | ray_trials.ACCIDENTS | ssh_trials.ACCIDENTS
     accidents[trial.accident].happen(runner) if trial.accident else runner.start()
     runner.harness.wait(PATIENCE)
     flaws = audit.flaws(runner, trial.expected)
@@ -60,7 +64,9 @@ def _play(runner: Runner) -> list[str]:
 
 
 @contextmanager
-def open_site(with_docker: bool, evidence: Path | None = None) -> Iterator[Site]:
+def open_site(
+    with_docker: bool, evidence: Path | None = None, with_ssh: bool = False
+) -> Iterator[Site]:
     """`evidence` gets the results of each trial that shows a flaw."""
     with ExitStack() as stack:
         # A short name, since the paths of sockets end at 107 bytes.
@@ -71,4 +77,5 @@ def open_site(with_docker: bool, evidence: Path | None = None) -> Iterator[Site]
         if engine:
             stack.callback(engine.close)
             engine.start()
-        yield Site(folder, engine, evidence)
+        hosts = stack.enter_context(private_hosts(folder)) if with_ssh else None
+        yield Site(folder, engine, hosts, evidence)

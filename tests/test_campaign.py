@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from campaign import ray_trials
+from campaign import ray_trials, ssh_trials
 from campaign.accidents import ACCIDENTS
 from campaign.plan import trials
 from campaign.site import open_site
@@ -31,6 +31,7 @@ SLICE = (
     "stale-server:load local",
     "cut-model:once local",
     "ray SIGKILL-to-raylet:load docker",
+    "SIGKILL-to-lease-holder:load ssh",
 )
 
 
@@ -39,7 +40,7 @@ def campaign():
     if os.geteuid() != 0 or not shutil.which("dockerd"):
         assert not os.environ.get("REQUIRE_DOCKER"), "the campaign needs root and dockerd"
         pytest.skip("the campaign needs root and dockerd")
-    with open_site(with_docker=True) as site:
+    with open_site(with_docker=True, with_ssh=True) as site:
         yield site
 
 
@@ -50,6 +51,7 @@ def test_a_seed_gives_the_same_trials_and_they_cover_every_accident():
         None,
         *ACCIDENTS,
         *ray_trials.ACCIDENTS,
+        *ssh_trials.ACCIDENTS,
     }
 
 

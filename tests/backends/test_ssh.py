@@ -115,7 +115,7 @@ def test_gpus_are_leased_and_watched_on_their_hosts(bench, hosts):
         for host in HOSTS:
             files = hosts.path(host, "/tmp/vllm-harness-leases").glob("*.json")
             seen[host] = [gpu for file in files for gpu in json.loads(file.read_text())["held"]]
-        seen["commands"] = [" ".join(p.info["cmdline"]) for p in psutil.process_iter(["cmdline"])]
+        seen["commands"] = [str(p.info["cmdline"]) for p in psutil.process_iter(["cmdline"])]
 
     configure(bench, hosts, **{"ssh-env": {"SOME_TOKEN": "a-token-for-the-hosts"}})
     keys = {"nodes": 2, "parallel": {"dp": 2, "tp": 2}, "timeouts": {"stall": 5}}
@@ -145,8 +145,9 @@ def test_a_wheel_a_patch_and_a_hub_model_get_to_a_host_without_them(bench, hosts
     (bench.folder / "fix.patch").write_text(PATCH)
     script = bench.scenario().with_name("look.py")
     script.write_text(
-        "import os, sys, vllm.patched\n"
+        "import sys, vllm.patched\n"
         "print(vllm.patched.WORD, open(sys.argv[1] + '/model.safetensors').read())\n"
+        "vllm.LLM(model=sys.argv[1])\n"
     )
     keys = {"model": "acme/small", "parallel": {}, "script": ["look.py", "{model}"]}
     index = partial(IndexHandler, directory=bench.folder / "site")

@@ -50,6 +50,7 @@ _ADVICE = {
     "Permission denied (": "it takes none of your keys, and the harness cannot type a password",
 }
 _EXIT_PATIENCE = 5.0
+_said: set[str] = set()
 
 
 class NotInstalled(Exception):
@@ -80,7 +81,10 @@ class Connection:
         self._link.send({"call": function, **arguments})
         while message := self._link.receive():
             if "progress" in message:
-                progress(f"  {self.host}: {message['progress'].strip()}")
+                text = f"  {self.host}: {message['progress'].strip()}"
+                if text not in _said:  # each connection finds its vLLM anew
+                    progress(text)
+                _said.add(text)
             elif "missing" in message:
                 expected = TARGET.validate_python(message["expected"])
                 what = message["missing"] and f"on {self.host}, {message['missing']}"
