@@ -128,8 +128,9 @@ def test_gpus_are_leased_and_watched_on_their_hosts(bench, hosts):
     manifest = attempt.manifest
     uuids = [gpu["uuid"] for gpu in manifest["gpus"]]
     assert (seen["h1"] + seen["h2"], len(set(uuids))) == (uuids, 4)
-    assert manifest["gpus_watched"] == uuids
-    assert [list(one["bytes"]) for one in events(attempt.folder, "gpu-memory")][-1] == uuids
+    memory = {one["when"]: list(one["bytes"]) for one in events(attempt.folder, "gpu-memory")}
+    assert memory == dict.fromkeys(("before", "peak", "after"), uuids)
+    assert manifest["driver_cuda"] == "13.0"
     envs = [node["env"] for node in manifest["nodes"]]
     assert [env["CUDA_VISIBLE_DEVICES"] for env in envs] == ["0,1", "2,3"]
     assert [env["VLLM_HOST_IP"] for env in envs] == list(HOSTS.values())

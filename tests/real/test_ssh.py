@@ -81,4 +81,4 @@ def test_the_cuda_build_passes_with_a_gpu_on_each_host(hosts, start, tmp_path):
     verdict, manifest, _ = ending(harness, tmp_path)
     assert (verdict["outcome"], verdict["checks"]) == ("passed", ALL_PASSED)
     assert [gpu["index"] for gpu in manifest["gpus"]] == [0, 2]
-    assert manifest["gpus_watched"] == [gpu["uuid"] for gpu in manifest["gpus"]]
+    assert manifest["driver_cuda"] == "13.0"  # from NVML, through a supervisor
