@@ -9,6 +9,10 @@ from tests.support import ALL_PASSED, REPOSITORY
 ABORT, WAIT, RESET, KEEP, RELOAD, ZEROING = 0, 2, 4, 5, 6, 9  # the steps' numbers
 REJECTED = "error in mid-stream: Generation is paused. Please retry after it resumes."
 OPEN_TEXT = "The text of requests that were open during a step is not compared"
+UNSEEN = (
+    "vLLM does not log a reload on 1 of 2 ranks, so a skip there is not seen; "
+    "it would be with reset_weights before the reload"
+)
 
 
 @pytest.fixture
@@ -30,7 +34,7 @@ def load(run, pattern):
 
 def test_healthy_steps_pass_with_their_figures(run):
     verdict = run.verdict()
-    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT])
+    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT, UNSEEN])
     met = [(one.step, one.open_requests, one.aborted) for one in verdict.steps]
     assert (met[ABORT], met[WAIT]) == (("pause: abort", 4, 4), ("pause: wait", 4, 0))
     assert (met[RELOAD], round(verdict.steps[RELOAD].seconds, 1)) == (("reload_weights", 4, 0), 7.4)
@@ -142,10 +146,28 @@ def test_an_abort_on_one_engine_does_not_vouch_for_another(run, engine, later, h
     assert (run.verdict().outcome == "failed") == has_failed
 
 
+def test_each_rank_that_would_log_its_reload_has_to(run):
+    """As on the CPU, where each of a node's DP engines has a local rank 0."""
+    rank, log = run.process("rank1"), "INFO 12-31 05:02:18 [some.py:1] "
+    run.says(rank, log + "world_size=2 rank=1 local_rank=0 ", at=run.first("listening").time)
+    first, last = (e.time for e in run.all("step") if e.fields["step"] == "reload_weights")
+    reloaded = log + "Reloading and processing weights took 1.00 seconds"
+    cause = run.says(rank, reloaded, at=last).verdict().root_cause
+    assert cause.message.endswith("during load 4: rank 1 has not logged a reload")
+    verdict = run.says(rank, reloaded, at=first).verdict()
+    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT])
+
+
+def test_a_reload_of_weights_that_were_gone_is_shown_on_every_rank(run):
+    for event in (run.all("step-began")[RELOAD], run.all("step")[RELOAD]):
+        event.fields.update(step="reset_prefix_cache")
+    assert UNSEEN not in run.verdict().evidence_notes
+
+
 def test_an_adapter_of_during_is_noted_as_not_compared(run):
     for event in (run.all("step-began")[RESET], run.all("step")[RESET]):
         event.fields["step"] = {"load_adapter": "own=./own"}
-    assert "while an adapter of `during` is loaded" in run.verdict().evidence_notes[-1]
+    assert "while an adapter of `during` is loaded" in run.verdict().evidence_notes[1]
 
 
 def test_a_hang_names_its_step_and_a_known_failure_lists_those_never_taken(run):

@@ -60,6 +60,7 @@ def test_every_step_of_the_cpu_passes_on_a_healthy_server(bench, keys):
     ("fault", "load", "kind", "words"),
     [
         ("bad-reload", during(*RELOAD), "wrong-output", "on DP engine 1"),
+        ("skips-reload:1", before("reload_weights"), "step-failed", "rank 1 has not logged"),
         ("fails-resume", before("pause", "resume"), "step-failed", "/resume answered HTTP 500"),
         ("leaky-pause", before("pause", "resume"), "step-failed", "did not stop generation"),
         ("ignores-unload_lora_adapter", before(*ADAPTER), "step-failed", "is still serving"),
@@ -80,7 +81,7 @@ def test_each_api_server_of_an_external_balancer_takes_the_steps(bench, keys):
     assert events(attempt.folder, "step")[0]["states"] == [True, True]
     run = Edited(attempt.folder)
     run.without_lines("Reloading and processing weights", node=1)
-    assert "no rank on node 1 has logged a reload" in run.verdict().root_cause.message
+    assert "rank 1 has not logged a reload" in run.verdict().root_cause.message
 
 
 @pytest.mark.slow

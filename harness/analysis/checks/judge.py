@@ -160,8 +160,7 @@ def _judge_launch(
     verdict.evidence_notes += [problem.message for problem in unproven if problem not in causes]
     verdict.known_findings, verdict.stand_ins = known_findings, stand_ins
     verdict.load = list(speed.load_figures(run).values())
-    verdict.steps = steps.step_figures(run)
-    verdict.evidence_notes += steps.step_notes(run)
+    steps.add_steps(verdict, run)
     verdict.under_load = under_load.under_load_figures(run)
     verdict.evidence_notes += under_load.under_load_notes(run)
     verdict.memory = leaks.memory_figures(run)

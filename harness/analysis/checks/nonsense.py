@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from harness.analysis.checks.outputs import answers_in, has_a_sampler
+from harness.analysis.checks.outputs import answers_in, is_simulated
 from harness.analysis.checks.problem import Problem
-from harness.analysis.checks.recorded_run import RecordedRun
+from harness.analysis.checks.recorded_run import RecordedRun, answering_flags
 from harness.core.kinds import Kind
 from harness.core.logprobs import LOOP_TOKENS, has_nan, loop_in, steps_of
-from harness.core.recording.format import RequestEvent
+from harness.core.recording.format import Manifest, RequestEvent
 from harness.core.recording.reader import Recording
 from harness.core.text import shorten
 
@@ -17,9 +17,15 @@ _LEAST_REPEATS = 4
 
 
 def has_real_outputs(run: RecordedRun) -> bool:
-    flags = run.answering_flags
-    is_dummy = run.manifest.get("model", {}).get("dummy_weights")
-    return has_a_sampler(run) and not (is_dummy or flags.get("load-format") == "dummy")
+    return why_no_real_outputs(run.manifest) is None
+
+
+def why_no_real_outputs(manifest: Manifest) -> str | None:
+    if is_simulated(manifest):
+        return "the GPUs are simulated"
+    is_dummy = manifest.get("model", {}).get("dummy_weights")
+    is_dummy = is_dummy or answering_flags(manifest).get("load-format") == "dummy"
+    return "the weights are dummy" if is_dummy else None
 
 
 def nonsense_problems(run: RecordedRun) -> Iterator[Problem]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness.analysis.checks.crashes import has_crashed
+from harness.analysis.checks.nonsense import why_no_real_outputs
 from harness.analysis.checks.problem import Problem
-from harness.analysis.checks.recorded_run import RecordedRun, not_shown
-from harness.core.compat.flags import canonical_flag
+from harness.analysis.checks.recorded_run import RecordedRun, answering_flags, not_shown
 from harness.core.compat.markers import PROMPT_TOKEN_SOURCES_METRIC
 from harness.core.compat.offloading import is_most_of
 from harness.core.kinds import Kind
@@ -27,17 +27,12 @@ _ALTERNATIVES = 5  # that a request for log-probabilities asks for
 
 def why_not_compared(manifest: Manifest) -> str | None:
     """Says why the answers before and after the eviction cannot be compared, if they cannot."""
-    flags = _flags(manifest)
-    if manifest["model"]["dummy_weights"] or flags.get("load-format") == "dummy":
-        return "the weights are dummy"
-    if any("simulated GPUs" in stand_in for stand_in in manifest["stand_ins"]):
-        return "the GPUs are simulated"
-    is_limited = str(flags.get("max-logprobs")) in map(str, range(_ALTERNATIVES))
+    if why := why_no_real_outputs(manifest):
+        return why
+    is_limited = str(answering_flags(manifest).get("max-logprobs")) in map(
+        str, range(_ALTERNATIVES)
+    )
     return f"max-logprobs is below {_ALTERNATIVES}" if is_limited else None
-
-
-def _flags(manifest: Manifest) -> dict[str, object]:
-    return {canonical_flag(name): value for name, value in manifest["scenario"]["args"].items()}
 
 
 @dataclass
@@ -104,7 +99,7 @@ def _not_loaded(run: RecordedRun, prompt: _Prompt) -> Problem | None:
         return not_shown(run, Problem(Kind.KV_TRANSFER, time, message), "offloading", looked_for)
     if is_most_of(last["cached"] + last["loaded"], tokens):
         return unchecked(f"after the reset, the prefix cache{where} still had the prompt")
-    second, flags = fields["before"][-1], _flags(run.manifest)
+    second, flags = fields["before"][-1], run.answering_flags
     caches = flags.get("enable-prefix-caching", not flags.get("no-enable-prefix-caching"))
     if caches and not is_most_of(second.get("cached", 0) + second.get("loaded", 0), tokens):
         return unchecked(

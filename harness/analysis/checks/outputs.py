@@ -9,7 +9,7 @@ from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun
 from harness.core.kinds import Kind
 from harness.core.logprobs import Step, has_nan, lead, match, other_text, steps_of
-from harness.core.recording.format import EventKind, RequestEvent
+from harness.core.recording.format import EventKind, Manifest, RequestEvent
 from harness.core.recording.reader import Recording
 from harness.core.response import IMPOSSIBLE
 from harness.core.verdict import Check, OutputFigures
@@ -74,7 +74,11 @@ def _has_negative_ids(answer: RequestEvent) -> bool:
 
 def has_a_sampler(run: RecordedRun) -> bool:
     """Whether tokens were really sampled. On simulated GPUs the sampler computes nothing."""
-    return not any("simulated GPUs" in stand_in for stand_in in run.manifest["stand_ins"])
+    return not is_simulated(run.manifest)
+
+
+def is_simulated(manifest: Manifest) -> bool:
+    return any("simulated GPUs" in stand_in for stand_in in manifest["stand_ins"])
 
 
 def _impossible_numbers(run: RecordedRun, answers: Sequence[RequestEvent]) -> Iterator[Problem]:

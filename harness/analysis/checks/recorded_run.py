@@ -178,10 +178,7 @@ class RecordedRun:
 
     @property
     def answering_flags(self) -> dict[str, Any]:
-        """The `args` of the server that generates, which with roles is a decoder."""
-        keys = self.scenario_keys
-        args = (keys_of_role(keys, DECODE) if keys.get("roles") else keys)["args"]
-        return {canonical_flag(name): value for name, value in args.items()}
+        return answering_flags(self.manifest)
 
     @cached_property
     def pooling_api(self) -> str | None:
@@ -244,6 +241,13 @@ class RecordedRun:
     def _time_of(self, kind: TypedKind[..., Fields]) -> float:
         event = self.recording.first(kind)
         return event.time if event else math.inf
+
+
+def answering_flags(manifest: Manifest) -> dict[str, Any]:
+    """Returns the `args` of the server that generates, which with roles is a decoder."""
+    keys = manifest["scenario"]
+    args = (keys_of_role(keys, DECODE) if keys.get("roles") else keys)["args"]
+    return {canonical_flag(name): value for name, value in args.items()}
 
 
 def asks_for_reference(manifest: Manifest, *sections: str) -> bool:

@@ -7,17 +7,18 @@ from functools import cached_property
 from re import Pattern
 
 from harness.analysis.checks.crashes import has_crashed
+from harness.analysis.checks.nonsense import has_real_outputs, why_no_real_outputs
 from harness.analysis.checks.outputs import has_a_sampler, largest_difference
 from harness.analysis.checks.problem import Problem
 from harness.analysis.checks.recorded_run import RecordedRun, not_shown
 from harness.analysis.checks.taken_steps import TakenStep, sent_at, taken_steps
+from harness.analysis.logs.roster import Process
 from harness.core.compat import markers
-from harness.core.compat.flags import canonical_flag
 from harness.core.kinds import Kind
 from harness.core.logprobs import has_nan, match, or_rounding, other_text, steps_of
-from harness.core.recording.format import EventKind, Line, RequestEvent, StepFields, StepPurpose
+from harness.core.recording.format import EventKind, RequestEvent, StepFields, StepPurpose
 from harness.core.text import counted, megabytes
-from harness.core.verdict import StepFigures
+from harness.core.verdict import StepFigures, Verdict
 from harness.scenario.sections import Outputs
 from harness.scenario.steps import (
     LOAD_ADAPTER,
@@ -28,6 +29,7 @@ from harness.scenario.steps import (
     RESUME,
     SLEEP,
     WAKE_UP,
+    ServerState,
 )
 
 CHANGED_OUTPUTS = "outputs differ from those before the steps"
@@ -41,24 +43,22 @@ _CHUNKS_AFTER_ABORT, _SECONDS_AFTER_ABORT = 64, 0.25
 
 def step_problems(run: RecordedRun) -> Iterator[Problem]:
     """Finds steps that failed or had no effect, and outputs that they have changed."""
-    return (problem for _, problem in _StepChecks(run).problems() if _counts(problem, run))
+    found = (problem for _, problem in _StepChecks(run).problems())
+    return (problem for problem in found if not (problem.is_unchecked and _is_explored(run)))
 
 
-def step_notes(run: RecordedRun) -> list[str]:
-    """Says what could not be shown and does not fail the case, and where vLLM broke off."""
+def add_steps(verdict: Verdict, run: RecordedRun) -> None:
+    """Adds each step's figures, and what could not be shown and does not fail the case."""
     checks = _StepChecks(run)
-    notes = [problem.message for _, problem in checks.problems() if not _counts(problem, run)]
-    if checks.taken and (why := checks.why_outputs_say_little):
+    verdict.steps = [checks.figures(one, one.end) for one in checks.taken if one.end]
+    notes = verdict.evidence_notes
+    if _is_explored(run):
+        notes += [problem.message for _, problem in checks.problems() if problem.is_unchecked]
+    if checks.taken and (why := why_no_real_outputs(run.manifest)):
         notes.append(f"Whether the steps kept the weights is not checked: {why}")
     else:
-        notes += checks.not_compared()
+        notes += [*checks.not_compared(), *checks.unseen_reloads()]
     notes += [f"The run ended in the step {checks.name(s)}" for s in checks.taken if not s.end]
-    return notes
-
-
-def step_figures(run: RecordedRun) -> list[StepFigures]:
-    checks = _StepChecks(run)
-    return [checks.figures(one, one.end) for one in checks.taken if one.end]
 
 
 def pattern_with_failed_step(run: RecordedRun, message: str) -> int | None:
@@ -76,9 +76,9 @@ def unchecked(run: RecordedRun) -> Iterator[str]:
         yield f"{counted(len(left), 'step')}, from {left[0].name} on"
 
 
-def _counts(problem: Problem, run: RecordedRun) -> bool:
-    """One of an exploration's many patterns may be over before its steps."""
-    return not (problem.is_unchecked and run.manifest.get("load_seconds"))
+def _is_explored(run: RecordedRun) -> bool:
+    """One of an exploration's many patterns may be over before its steps, which is only a note."""
+    return bool(run.manifest.get("load_seconds"))
 
 
 class _StepChecks:
@@ -139,17 +139,18 @@ class _StepChecks:
                 "as they are with one of `before`"
             )
 
-    @cached_property
-    def why_outputs_say_little(self) -> str | None:
-        if not has_a_sampler(self._run):
-            return "on simulated GPUs, answers have no meaning"
-        is_dummy = self._run.manifest["model"]["dummy_weights"]
-        is_dummy |= self._flags.get("load-format") == "dummy"
-        return "dummy weights make all outputs alike" if is_dummy else None
-
-    @cached_property
-    def _flags(self) -> dict[str, object]:
-        return {canonical_flag(k): value for k, value in self._run.scenario_keys["args"].items()}
+    def unseen_reloads(self) -> Iterator[str]:
+        """A rank that still has its weights can skip a reload without changing any output."""
+        holders, state = self._run.roster.holders, ServerState()
+        for one in self.taken:
+            if one.step.name == RELOAD_WEIGHTS and one.has_worked and state.has_weights:
+                logged = self._reloaders(one)
+                if unseen := sum(p.local_rank != 0 and p not in logged for p in holders):
+                    yield (
+                        f"vLLM does not log a reload on {unseen} of {len(holders)} ranks, so a "
+                        "skip there is not seen; it would be with reset_weights before the reload"
+                    )
+            state = one.state
 
     def _where(self, one: TakenStep) -> str:
         which = f"load {one.place['pattern'] + 1}" if len(self._run.loads) > 1 else "the load"
@@ -301,27 +302,28 @@ class _StepChecks:
         lines = self._run.recording.lines()
         texts = [line.text for line in lines if line.time <= self._run.ready and "GiB" in line.text]
         # With a number of blocks, the cache is smaller than the memory that is there for it.
-        of_cache = markers.KV_CACHE_GIB[: 1 if "num-gpu-blocks-override" in self._flags else None]
+        has_blocks = "num-gpu-blocks-override" in self._run.answering_flags
+        of_cache = markers.KV_CACHE_GIB[: 1 if has_blocks else None]
         return (_least([markers.WEIGHTS_GIB], texts) + _least(of_cache, texts)) * (1 << 30)
 
-    @cached_property
-    def _reloads(self) -> list[Line]:
-        lines = self._run.recording.lines()
-        return [line for line in lines if markers.WEIGHTS_RELOADED.search(line.text)]
-
-    def _no_reload(self, one: TakenStep) -> Iterator[Problem]:
+    def _reloaders(self, one: TakenStep) -> set[Process]:
+        """Returns the processes that have logged this reload."""
         later = (other for other in self.taken if other.step == one.step)
         limit = next((other.began for other in later if other.began > one.began), math.inf)
-        logged = {line.node for line in self._reloads if one.began <= line.time < limit}
-        # Each API server gets the call, and only the first rank of its node logs the reload.
-        called = {event.fields["node"] for event in self._run.recording.all(EventKind.API_SERVER)}
+        return {who for who, time in self._run.detector.reloads if one.began <= time < limit}
+
+    def _no_reload(self, one: TakenStep) -> Iterator[Problem]:
+        """Each rank logs it whose local rank is 0. On GPUs, a node usually has only one."""
+        roster, logged = self._run.roster, self._reloaders(one)
+        silent = [p for p in roster.holders if p.local_rank == 0 and p not in logged]
         if not logged:
             failure = self._failure(one, "has no effect", "no rank has logged a reload")
             yield not_shown(self._run, failure, "the reload", "line that tells of it")
-        elif silent := called - logged:
-            where = f"on node {min(silent)}"
-            failure = self._failure(one, "has no effect", f"no rank {where} has logged a reload")
-            yield not_shown(self._run, failure, "the reload", f"line {where} that tells of it")
+        elif silent:
+            rank = roster.rank(silent[0])
+            who = roster.label(silent[0]) if rank is None else f"rank {rank}"
+            failure = self._failure(one, "has no effect", f"{who} has not logged a reload")
+            yield not_shown(self._run, failure, "the reload", f"line of {who} that tells of it")
 
     def _idle_adapter(self, one: TakenStep) -> Iterator[Problem]:
         gaps = defaultdict(list)
@@ -358,7 +360,7 @@ class _StepChecks:
                 f"{first.fields['prompt'] + 1}{_on_engine(first)}: {flaw}"
             )
             return Problem(Kind.WRONG_OUTPUT, first.time, message)
-        if not (self.why_outputs_say_little or any(is_telling for *_, is_telling in compared)):
+        if has_real_outputs(self._run) and not any(is_telling for *_, is_telling in compared):
             why = "the model is sure of no token, so nothing could fail; lower outputs.tolerance"
             return self._unchecked(one, why)
         return None

@@ -36,6 +36,7 @@ class Detector:
         self.evidence = TopologyEvidence()
         self.timeline = timeline or Timeline()
         self.exits: list[Exit] = []  # of the processes that vLLM cannot do without
+        self.reloads: list[tuple[Process, float]] = []  # who has logged one, and when
         self.has_crashed = False  # meaningful only until the server is asked to stop
         self.has_fatal_error = False  # in the log
         self.rules = rules
@@ -57,6 +58,8 @@ class Detector:
         for part in parse_line(line.text):
             process = self.roster.see_line(line, part)
             self.evidence.feed(part, process)
+            if part.level == "INFO" and markers.WEIGHTS_RELOADED.match(part.message):
+                self.reloads.append((process, line.time))
             reader = self._readers.get(process)
             if reader is None:
                 reader = FindingReader(process, self.rules, self._findings, self.timeline)

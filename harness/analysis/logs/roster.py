@@ -27,6 +27,7 @@ class Process:
     drives: int | None = None  # offline, the DP engine whose `LLM` it holds
     loads_model: bool = False
     announced: tuple[int, int] | None = None  # a rank, and the size of the world that it is in
+    local_rank: int | None = None  # as it has announced it
     torch_rank: int | None = None
     is_shared: bool = False  # several ranks print under this one prefix
     is_unsigned: bool = False  # it stands for all output that does not say who wrote it
@@ -221,6 +222,8 @@ class Roster:
                 # Under DP a rank first announces its place within its engine.
                 if known is None or size >= known[1]:
                     process.announced = (rank, size)
+                if local := found.groupdict().get("local"):
+                    process.local_rank = int(local)
 
     def _rank_within_engine(self, process: Process) -> int | None:
         size, name = self.topology.ranks_per_engine, process.name

@@ -35,7 +35,10 @@ KV_CACHE_GIB = (
 REJECTED_WHILE_PAUSED = re.compile(r"Generation is paused\. Please retry")  # in an answer
 
 RANK_ANNOUNCEMENTS = (
-    re.compile(r"(?:Adjusting )?world_size=(?P<size>[1-9]\d{0,4}) rank=(?P<rank>\d{1,5}) "),
+    re.compile(
+        r"(?:Adjusting )?world_size=(?P<size>[1-9]\d{0,4}) rank=(?P<rank>\d{1,5}) "
+        r"(?:local_rank=(?P<local>\d{1,5}))?"
+    ),
     re.compile(r"rank (?P<rank>\d{1,5}) in world size (?P<size>[1-9]\d{0,4}) is assigned as DP"),
 )
 # Any process that imports vLLM may say this, such as a trainer's.
