@@ -7,6 +7,7 @@ from harness.core.recording.format import Event
 from tests.support import ALL_PASSED, REPOSITORY
 
 QUEUE = "ray-actor-leaves-its-queue"
+DP_BACKEND = "INFO 01-01 00:00:00 [utils.py:1] Starting ray-based data parallel backend"
 
 
 @pytest.fixture
@@ -74,9 +75,24 @@ def test_an_actor_that_outlives_vllm_is_a_leak_and_the_cluster_around_it_is_not(
 @pytest.mark.parametrize(("has_dp_backend", "shutdown"), [(True, "passed"), (False, "failed")])
 def test_sigkill_to_an_actor_is_excused_only_under_the_dp_back_end(run, has_dp_backend, shutdown):
     if has_dp_backend:
-        line = "INFO 01-01 00:00:00 [utils.py:1] Starting ray-based data parallel backend"
-        run.says(run.top(), line, at=1)
+        run.says(run.top(), DP_BACKEND, at=1)
     assert run.exits(run.process("rank0"), -9).verdict().checks["shutdown"] == shutdown
+
+
+@pytest.mark.parametrize("code", [-9, 1])
+@pytest.mark.parametrize(
+    ("to", "after", "shutdown"),
+    [("server", 0.2, "passed"), ("server", 2, "failed"), ("group", 2, "passed")],
+)
+def test_the_dp_back_end_ends_its_actors_only_after_its_api_servers(run, code, to, after, shutdown):
+    """The actors of this run are gone 0.4 s after the signal."""
+    signal, server = run.first("signal"), {"node": 0, "pid": 99999}
+    signal.fields["to"] = to
+    title = {"ppid": run.top().pid, "title": "VLLM::APIServer_1"}
+    run.events.append(Event(run.first("listening").time, "process", server | title))
+    run.events.append(Event(signal.time + after, "exit", server | {"code": 0}))
+    run.says(run.top(), DP_BACKEND, at=1).exits(run.process("rank0"), code)
+    assert run.verdict().checks["shutdown"] == shutdown
 
 
 def test_a_killed_rank_is_the_cause_even_if_its_node_reports_it_late(run):

@@ -1,5 +1,6 @@
 """What is known already: vLLM's own shutdown flaws, and a scenario's `known_failure`."""
 
+import math
 import re
 import signal
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ _KILLS_WORKERS = re.compile(r"^\[shutdown\] Executor: |resorting to SIGKILL")
 # Seconds: 5 for each of the TP, DP and EP communicators, and vLLM's own 5 for the rest.
 _TEARDOWN_WITH_GRAPHS = 20
 _EARLIEST_KILL = 3.0  # seconds; vLLM waits for 4 first, so an earlier kill is somebody else's
+_SEEN_LATE = 1.0  # seconds by which a busy node can report an exit
 _ENGINE_EXIT = 5  # seconds that an engine may need once its workers have gone
 
 
@@ -127,9 +129,22 @@ def _hits_output_task(problem: Problem, process: Process, run: RecordedRun) -> b
 def _hits_ray_actor(problem: Problem, process: Process, run: RecordedRun) -> bool:
     parents_titles = process.parent.titles if process.parent else []
     is_raylets = any(title.partition(" ")[0].endswith("/raylet") for title in parents_titles)
-    if process.daemon:  # the raylet's agents
+    if process.daemon or _ended_before_its_turn(process, run):  # a daemon is the raylet's agent
         return False
     return is_raylets or (process.name is not None and process.name.is_ray_worker)
+
+
+def _ended_before_its_turn(actor: Process, run: RecordedRun) -> bool:
+    """With Ray as its DP back end, vLLM waits for its API servers, and then kills the actors.
+
+    That can be at once, so no fixed time tells vLLM's kill from somebody else's.
+    """
+    was_signalled_itself = run.stop is not None and run.stop.get("to") == "group"
+    if was_signalled_itself or not run.detector.evidence.has_ray_dp_backend:
+        return False
+    ends = {exit.process: exit.time for exit in run.detector.exits}
+    servers = (p for p in ends if p.role is Role.API_SERVER and not p.is_top)
+    return any(ends[server] - _SEEN_LATE > ends.get(actor, math.inf) for server in servers)
 
 
 def _hits_file_of_killed_actor(problem: Problem, process: Process, run: RecordedRun) -> bool:
