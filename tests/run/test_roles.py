@@ -218,6 +218,17 @@ class TestRouter:
         attempt = run(decode={"replicas": 2}, router=own_router(bench, *faults), **keys)
         assert attempt.verdict.outcome == outcome, describe(attempt)
 
+    @slow
+    def test_its_failure_is_excused_only_once_no_pair_is_left(self, run, bench):
+        keys = {"router": own_router(bench), "fault": {"kill": "decode"}}
+        stored = Edited(run({"replicas": 2}, {"replicas": 2}, **keys).folder)
+        last = [r for r in stored.all("request") if r.fields["stage"] == "retry"][-1]
+        last.fields.update(stage="survivor", error="through the router: HTTP 502")
+        for node, outcome in ((0, "failed"), (1, "passed")):  # of the prefiller that stops
+            for process in (one for one in stored.processes if one.node == node):
+                stored.exits(process, 0, at=last.time)
+            assert stored.verdict().outcome == outcome
+
 
 class TestFaults:
     def test_a_killed_prefiller_comes_back_and_the_time_is_reported(self, run):
@@ -277,6 +288,12 @@ class TestFaults:
         verdict = run(decode="leaves-with-peer", fault={"kill": "prefill"}).verdict
         assert verdict.outcome == "passed"
         assert "decode0 stopped by itself after the fault" in verdict.evidence_notes
+
+    @slow
+    def test_a_restart_that_has_no_peer_left_does_not_pass(self, run):
+        verdict = run(decode="leaves-with-peer", fault={"kill": "prefill", "restart": True}).verdict
+        assert verdict.outcome == "error"
+        assert "a transfer with prefill0-restarted" in verdict.root_cause.message
 
     @slow
     def test_a_victim_that_does_not_end_after_losing_a_rank_fails(self, run):

@@ -248,8 +248,11 @@ def _death(exit: Exit, run: RecordedRun, errors: list[Problem]) -> Problem | Non
 
 
 def _stops_as_a_whole(run: RecordedRun) -> bool:
-    """Whether a server that has lost its peer ends by itself, rather than losing a process."""
-    return not run.was_running_at(run.signalled)
+    """Whether a server that has lost its peer ends by itself, rather than losing a process.
+
+    A router may not, since it is there to outlast the servers.
+    """
+    return not (run.was_running_at(run.signalled) or (run.server and run.server.is_router))
 
 
 def _has_survived(error: Problem, exit: Exit, run: RecordedRun) -> bool:

@@ -50,7 +50,14 @@ def transfer_problems(run: RecordedRun) -> Iterator[Problem]:
 
 def block_problems(run: RecordedRun) -> Iterator[Problem]:
     """Finds blocks and requests that a server still holds when the connector's lease is over."""
-    for event in run.recording.all(EventKind.HELD_BLOCKS):
+    events = run.recording.all(EventKind.HELD_BLOCKS)
+    looked_at = {event.fields["server"] for event in events if event.time <= run.load_done}
+    for one in run.servers if run.load_done < math.inf else ():
+        name = one.server.name if one.server and one.was_running_at(run.load_done) else None
+        if name not in (None, ROUTER, *looked_at):
+            message = f"the blocks of {name} are not checked: no gauges of the load are on record"
+            yield Problem(Kind.MACHINE, run.load_done, message, is_machine=True, is_unchecked=True)
+    for event in events:
         held, server = event.fields, run.server_named(event.fields["server"])
         if (message := _held(event, run)) and (held["requests"] or _has_a_lease(run)):
             problem = Problem(Kind.RESOURCE_LEAK, event.time, message, server=server)
@@ -90,17 +97,24 @@ def _of_decoders(run: RecordedRun, event: Event[TransfersFields]) -> list[Engine
     return [e for e in event.fields["engines"] if run.server_named(e["server"]).is_decoder]
 
 
+def has_recomputed(engine: EngineTransferFields, uses_nixl: bool, is_long: bool) -> bool:
+    """Whether a decode engine did not fetch its prompts. Long ones are new to every cache.
+
+    NIXL brings all of a prompt, at most without its last token. Others move whole chunks, so only
+    long prompts say anything.
+    """
+    if is_long and engine["cached"] and not engine["transferred"]:
+        return True
+    if uses_nixl:
+        return engine["computed"] > engine["prompts"]
+    return is_long and engine["computed"] > max(engine["transferred"], engine["prompts"])
+
+
 def _recomputed(run: RecordedRun, event: Event[TransfersFields]) -> Iterator[Problem]:
-    """NIXL brings all of a prompt, at most without its last token. Others move whole chunks."""
     over = event.fields["over"]
     for engine in _of_decoders(run, event):
         server, computed = run.server_named(engine["server"]), engine["computed"]
-        if _described(run, server)["uses_nixl"]:
-            is_wrong = computed > engine["prompts"]
-        else:  # so only long prompts say anything
-            is_wrong = over != "load" and computed > max(engine["transferred"], engine["prompts"])
-        is_cached = over != "load" and engine["cached"] and not engine["transferred"]
-        if is_wrong or is_cached:
+        if has_recomputed(engine, _described(run, server)["uses_nixl"], is_long=over != "load"):
             tokens = engine["transferred"] + engine["cached"] + computed
             message = (
                 f"a decoder computes prompts itself; {_who(server, engine)} fetched "
