@@ -61,6 +61,14 @@ def test_without_the_pattern_the_result_says_that_nothing_was_checked(bench):
     assert any(note.startswith("KV offloading: not checked") for note in verdict.stand_ins)
 
 
+@pytest.mark.parametrize(
+    ("connector", "is_named"),
+    [("UMBPStoreConnector", True), ("MooncakeStoreConnector", True), ("MooncakeConnector", False)],
+)
+def test_that_is_said_of_each_connector_with_a_store(connector, is_named):
+    assert offloads({"kv-transfer-config": {"kv_connector": connector}}) == is_named
+
+
 def edited(change, version=None):
     """Real vLLM's healthy run, with a change to the event of its last prompt."""
     recording = Edited(RECORDED, version)

@@ -12,7 +12,7 @@ RESET_PREFIX_CACHE = "/reset_prefix_cache"
 _SIZE = "kv-offloading-size"
 # The connectors that keep KV for later requests, and those from outside vLLM, which may.
 _WITH_A_STORE = re.compile(
-    r"Offload|LMCache|MooncakeStore|FlexKV|HF3FS|ExampleConnector|SharedStorage|module.path"
+    r"Offload|LMCache|StoreConnector|FlexKV|HF3FS|ExampleConnector|SharedStorage|module.path"
 )
 
 
