@@ -7,7 +7,6 @@ too. Resetting the prefix cache evicts them at once, and the store has to hold o
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -17,14 +16,13 @@ from harness.core.compat.offloading import RESET_PREFIX_CACHE, is_most_of
 from harness.core.compat.transfer import CACHED, COMPUTED, TRANSFERRED
 from harness.core.recording.format import EventKind, RequestEvent, SendingFields
 from harness.run.deployment import Deployment
+from harness.run.load.polling import COUNTER_PATIENCE, poll
 from harness.run.load.sender import send_batch
 from harness.scenario.requests import Batch, Request
 
 if TYPE_CHECKING:
     from harness.run.load.client import Client
 
-_POLL = 0.05
-_COUNTER_PATIENCE = 5.0
 # Seconds. A connector stores in the background, and holds the blocks until it is done.
 _BEFORE_RESETS = (0.0, 0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
 _BEFORE_REPEATS = (0.0, 1.0, 4.0)
@@ -124,14 +122,16 @@ class Offloader:
         if not (answer := await self.send(prompt.request)):
             return False
         sending = SendingFields(number=answer.fields["number"])
-        deadline = time.monotonic() + _COUNTER_PATIENCE
-        while before and not answer.fields["error"] and time.monotonic() < deadline:
+
+        async def gains() -> dict[str, int]:
+            """Gives nothing until the whole prompt is counted."""
             now = await self._sources(engine) or before
-            gains = {source: now[source] - before[source] for source in before}
-            if sum(gains.values()) >= prompt.tokens:
-                sending["cached"], sending["loaded"] = gains[CACHED], gains[TRANSFERRED]
-                break
-            await asyncio.sleep(_POLL)
+            own = {source: now[source] - before[source] for source in before}
+            return own if sum(own.values()) >= prompt.tokens else {}
+
+        is_counted = before and not answer.fields["error"]
+        if is_counted and (counts := await poll(gains, bool, COUNTER_PATIENCE)):
+            sending["cached"], sending["loaded"] = counts[CACHED], counts[TRANSFERRED]
         prompt.sendings.append(sending)
         return True
 

@@ -106,6 +106,7 @@ class Preparer:
         self._resolved: dict[str | None, tuple[Target, Runtime] | MachineError] = {}
         self._refused: dict[tuple[str | None, Driver], DriverError] = {}
         self._adding: dict[tuple[str, ...], Preparer] = {}
+        self._runs_ray: dict[tuple[str, str | None], bool] = {}
         self._warned: set[str] = set()
         self._tasks = TaskChecker()
 
@@ -150,7 +151,7 @@ class Preparer:
         chosen = choose_model(case, device, settings.tiny)
         self._require_of(target, case)
         if scenario.uses_ray and device == "cpu" and target.packages:
-            requirements.require_ray_on_cpu(target, runtime)
+            self._require_ray_on_cpu(target, runtime)
         roles, has_stand_in = case.by_role, chosen != scenario.model
         options = [requirements.options_for(target, one.scenario, has_stand_in) for one in roles]
         target = self._with_tools(target, runtime, case)
@@ -187,6 +188,13 @@ class Preparer:
         for server in (role.scenario for role in case.by_role):
             mode = requirements.mode_on(self._device, server)
             requirements.require_features(version, server, mode, share_gpu, has_roles)
+
+    def _require_ray_on_cpu(self, target: Target, runtime: Runtime) -> None:
+        """Asks each target once, since that imports its vLLM."""
+        if (key := (target.python, target.image_id)) not in self._runs_ray:
+            self._runs_ray[key] = requirements.runs_ray_on_cpu(target, runtime)
+        if not self._runs_ray[key]:
+            raise CannotRunHere(f"vLLM {target.version} does not run Ray on the CPU")
 
     def _require_of(self, target: Target, case: Case) -> None:
         self._require_features(target.version, case)

@@ -166,11 +166,10 @@ def require_ray_cluster(target: Target, scenario: Scenario, node_per_rank: bool)
         raise CannotRunHere(f"vLLM {target.version} cannot spread a DP engine over Ray's nodes")
 
 
-def require_ray_on_cpu(target: Target, runtime: Runtime) -> None:
+def runs_ray_on_cpu(target: Target, runtime: Runtime) -> bool:
     """Asks the target itself, since a patch or a plugin can give the CPU a resource of Ray's."""
     needs = NodeNeeds(target.spec, target.python, target.image_id, read_only=target.mounts)
-    if "key='GPU'" not in runtime.run_python(needs, _RAY_DEVICE_KEY):
-        raise CannotRunHere(f"vLLM {target.version} does not run Ray on the CPU")
+    return "key='GPU'" in runtime.run_python(needs, _RAY_DEVICE_KEY)
 
 
 def packages_for_roles(scenario: Scenario, target: Target) -> list[str]:

@@ -23,7 +23,6 @@ class Endpoint:
     """One API server of a running service."""
 
     service: RunningService
-    node: int  # among all of the launch
     engines: range  # the DP ranks that it reaches
     client: Client
 
@@ -65,7 +64,7 @@ class RoutingClient(Client):
         super().__init__(deployment.frontend.local_port, plan.served_name, plan.api_key)
         self._has_router = deployment.frontend.role == ROUTER
         self.endpoints = [
-            Endpoint(service, service.first_node + one.node, one.engines, client)
+            Endpoint(service, one.engines, client)
             for service in deployment.services
             for one in service.plan.api_servers
             for client in [Client(service.local_ports[one.port], plan.served_name, plan.api_key)]

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import cycle, islice, product
 from typing import Literal
 
+from harness.analysis.checks.transfers import has_recomputed
 from harness.core.compat import markers, transfer
 from harness.core.recording.format import (
     EngineTransferFields,
@@ -21,6 +22,7 @@ from harness.core.response import Response
 from harness.core.topology import DECODE, PREFILL
 from harness.run.deployment import Deployment, RunningService
 from harness.run.load import patterns
+from harness.run.load.polling import COUNTER_PATIENCE, POLL, poll
 from harness.run.routing import Endpoint, Route, RoutingClient, of_role, routes_to
 from harness.scenario.requests import Request
 from harness.scenario.schema import Scenario
@@ -30,8 +32,6 @@ _MOST_PAIRS = 64
 _WARM_BATCH = 3
 _COMPARED = 2  # of the prompts of `outputs`
 _RETRY_AFTER = 0.5  # seconds
-_POLL = 0.05
-_COUNTER_PATIENCE = 5.0
 _STEP_EVERY = 1.0  # seconds
 LEASE_GRACE = 10.0  # seconds for an engine to notice that a lease has ended
 _ROUNDING = 1e-9
@@ -104,10 +104,10 @@ class Transfers:
                 has_reached = not is_due or any(
                     one["prompts"] for one in engines if server and one["server"] == server.name
                 )
-                of_decoders = (one for one in engines if one["server"].startswith(DECODE))
-                has_fetched = all(
-                    one["computed"] <= max(one["prompts"], one["transferred"])
-                    for one in of_decoders
+                with_nixl = {one.name: one.plan.uses_nixl for one in self._deployment.services}
+                has_fetched = not any(
+                    has_recomputed(one, with_nixl[one["server"]], is_long=True)
+                    for one in _of_decoders(engines)
                 )
                 if is_last or (has_reached and has_fetched):
                     self._deployment.record(EventKind.TRANSFERS, over="router", engines=engines)
@@ -156,14 +156,15 @@ class Transfers:
 
     async def _gains(self, before: _Counts, prompts: int) -> list[EngineTransferFields]:
         """Waits until the decoders have counted so many more prompts, since counters trail."""
-        deadline = time.monotonic() + _COUNTER_PATIENCE
-        while True:
+
+        async def gains() -> list[EngineTransferFields]:
             now = await self._read()
-            gains = [_fields(*key, now[key] - before.get(key, Counter())) for key in now]
-            counted = sum(one["prompts"] for one in gains if one["server"].startswith(DECODE))
-            if counted >= prompts or time.monotonic() > deadline:
-                return gains
-            await asyncio.sleep(_POLL)
+            return [_fields(*key, now[key] - before.get(key, Counter())) for key in now]
+
+        def has_all(engines: list[EngineTransferFields]) -> bool:
+            return sum(one["prompts"] for one in _of_decoders(engines)) >= prompts
+
+        return await poll(gains, has_all, COUNTER_PATIENCE)
 
     async def wait_for_blocks(self, services: Sequence[RunningService]) -> bool:
         """Waits for as long as the longest lease, until these servers hold no request's blocks."""
@@ -228,7 +229,7 @@ class Transfers:
                 if not await self.step_engines(service, "gauges"):
                     return False
                 stepped = time.monotonic()
-            await asyncio.sleep(4 * _POLL)
+            await asyncio.sleep(4 * POLL)
         self._deployment.record(
             EventKind.HELD_BLOCKS,
             server=service.name,
@@ -274,6 +275,10 @@ async def _counts_of(endpoint: Endpoint) -> _Counts:
         if name and (engine := sample.labels.get("engine", "")).isdecimal():
             found[endpoint.service.name, int(engine)][name] += int(sample.value)
     return {key: counts for key, counts in found.items() if counts.keys() >= _SOURCES.keys()}
+
+
+def _of_decoders(engines: list[EngineTransferFields]) -> list[EngineTransferFields]:
+    return [one for one in engines if one["server"].startswith(DECODE)]
 
 
 def _fields(server: str, engine: int, counts: Counter[str]) -> EngineTransferFields:

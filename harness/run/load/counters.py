@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -12,11 +11,10 @@ from harness.core.compat.markers import (
     GENERATED_TOKENS_METRIC,
     HTTP_RESPONSES,
 )
+from harness.run.load.polling import POLL, poll
 
 if TYPE_CHECKING:
     from harness.run.load.client import Client
-
-_POLL = 0.05
 
 
 class Counters:
@@ -32,32 +30,30 @@ class Counters:
 
     async def read(self, metric: str, engine: int | None, expected: int = 0) -> int | None:
         """Reads one engine's count or the total, once it reaches `expected`. None if absent."""
-        deadline = time.monotonic() + self._patience
-        while True:
+
+        async def count() -> int | None:
             counts = await self._client.by_engine(metric)
-            count = sum(counts.values()) if counts and engine is None else counts.get(engine or 0)
-            if (count or 0) >= expected or time.monotonic() > deadline:
-                return count
-            await asyncio.sleep(_POLL)
+            return sum(counts.values()) if counts and engine is None else counts.get(engine or 0)
+
+        return await poll(count, lambda now: (now or 0) >= expected, self._patience)
 
     async def generated(self, engine: int | None, expected: int = 0) -> int:
         return await self.read(self.tokens_metric, engine, expected) or 0
 
     async def gains(self, before: dict[int, int], expected: int) -> list[int]:
         """Gives the tokens that each engine has generated since, or nothing if unknown."""
-        deadline = time.monotonic() + self._patience
-        while True:
+
+        async def gains() -> list[int]:
             now = await self.by_engine()
             if now.keys() != before.keys() or sorted(now) != [*range(len(now))]:
                 return []
-            gains = [now[engine] - before[engine] for engine in sorted(now)]
-            if all(gains) or sum(gains) >= expected or time.monotonic() > deadline:
-                return gains
-            await asyncio.sleep(_POLL)
+            return [now[engine] - before[engine] for engine in sorted(now)]
+
+        return await poll(gains, lambda now: all(now) or sum(now) >= expected, self._patience)
 
     async def responses(self) -> Counter[str] | None:
         """Counts responses by class, such as `5xx`, and under `error` the streams that failed."""
-        await asyncio.sleep(_POLL)  # a response is counted after it has been sent
+        await asyncio.sleep(POLL)  # a response is counted after it has been sent
         samples = await self._client.samples(HTTP_RESPONSES, FINISHED_REQUESTS_METRIC)
         counts: Counter[str] = Counter()
         for sample in samples or ():
@@ -81,5 +77,5 @@ class Counters:
         earlier = None
         while (total := await self.generated(None, expected=1)) != earlier:
             earlier = total
-            await asyncio.sleep(5 * _POLL)
+            await asyncio.sleep(5 * POLL)
         return total
