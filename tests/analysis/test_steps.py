@@ -1,5 +1,7 @@
 """The checks of steps, on a recording of real vLLM and on what it would be with a fault."""
 
+from copy import deepcopy
+
 import pytest
 
 from fixtures.edited import Edited
@@ -146,16 +148,33 @@ def test_an_abort_on_one_engine_does_not_vouch_for_another(run, engine, later, h
     assert (run.verdict().outcome == "failed") == has_failed
 
 
-def test_each_rank_that_would_log_its_reload_has_to(run):
-    """As on the CPU, where each of a node's DP engines has a local rank 0."""
-    rank, log = run.process("rank1"), "INFO 12-31 05:02:18 [some.py:1] "
-    run.says(rank, log + "world_size=2 rank=1 local_rank=0 ", at=run.first("listening").time)
-    first, last = (e.time for e in run.all("step") if e.fields["step"] == "reload_weights")
-    reloaded = log + "Reloading and processing weights took 1.00 seconds"
-    cause = run.says(rank, reloaded, at=last).verdict().root_cause
-    assert cause.message.endswith("during load 4: rank 1 has not logged a reload")
-    verdict = run.says(rank, reloaded, at=first).verdict()
+@pytest.fixture
+def dp2():
+    """Two DP engines on one node, and an adapter that moves log-probabilities by up to 0.39."""
+    run = Edited(REPOSITORY / "fixtures/recordings/unhealthy/cpu-0.32.0-dp2-weak-adapter")
+    run.manifest["scenario"]["outputs"]["tolerance"] = 0.1
+    return run
+
+
+def test_each_engine_of_a_node_has_to_log_its_reload(dp2):
+    verdict = dp2.verdict()
     assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT])
+    dp2.without_lines("processing weights took 0.44")
+    assert dp2.verdict().root_cause.message.endswith("rank 1 has not logged a reload")
+
+
+def test_a_weak_adapter_counts_only_under_a_lower_tolerance(dp2):
+    dp2.manifest["scenario"]["outputs"]["tolerance"] = 0.5
+    assert "0.39 apart; if it is that weak, lower" in dp2.verdict().root_cause.message
+
+
+def test_no_tolerance_lets_rounding_pass_for_an_adapters_effect(dp2):
+    dp2.manifest["scenario"]["outputs"]["tolerance"] = 0
+    for answer in requests(dp2, purpose="adapter", engine=1):
+        (plain,) = requests(dp2, purpose="baseline", engine=1, prompt=answer["prompt"])
+        answer |= {"logprobs": deepcopy(plain["logprobs"]), "text": plain["text"]}
+        answer["logprobs"][0]["logprob"] -= 1e-7
+    assert "on DP engine 1 are the base model's" in dp2.verdict().root_cause.message
 
 
 def test_a_reload_of_weights_that_were_gone_is_shown_on_every_rank(run):

@@ -49,5 +49,7 @@ def test_an_adapter_comes_and_goes_on_each_dp_engine(real, tmp_path):
         "args": {"max-model-len": 256, "max-loras": 2},
         "load": [BUSY | {"before": adapter, "during": RELOAD}],
     }
-    (tmp_path / "case.yaml").write_text(json.dumps(keys | KEYS))
+    # In so few tokens, this adapter moves log-probabilities by 0.39.
+    keys |= KEYS | {"outputs": KEYS["outputs"] | {"tolerance": 0.1}}
+    (tmp_path / "case.yaml").write_text(json.dumps(keys))
     assert verdict_of(real, "case.yaml")["checks"] == ALL_PASSED

@@ -29,9 +29,8 @@ def why_not_compared(manifest: Manifest) -> str | None:
     """Says why the answers before and after the eviction cannot be compared, if they cannot."""
     if why := why_no_real_outputs(manifest):
         return why
-    is_limited = str(answering_flags(manifest).get("max-logprobs")) in map(
-        str, range(_ALTERNATIVES)
-    )
+    most = answering_flags(manifest).get("max-logprobs")
+    is_limited = str(most) in map(str, range(_ALTERNATIVES))
     return f"max-logprobs is below {_ALTERNATIVES}" if is_limited else None
 
 

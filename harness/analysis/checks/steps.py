@@ -326,31 +326,42 @@ class _StepChecks:
             yield not_shown(self._run, failure, "the reload", f"line of {who} that tells of it")
 
     def _idle_adapter(self, one: TakenStep) -> Iterator[Problem]:
-        gaps = defaultdict(list)
+        pairs = defaultdict(list)
         for answer in self._after(one, "adapter"):
             if has_nan(answer):
                 how = f"log-probabilities{_on_engine(answer)} are NaN"
                 yield self._failure(one, "left an adapter that does not work", how)
                 return
             if plain := self._baseline.get(_key(answer)):
-                gaps[_on_engine(answer)].append(largest_difference(answer, plain))
-        if gaps and not has_a_sampler(self._run):
+                pairs[_on_engine(answer)].append((answer, plain))
+        if pairs and not has_a_sampler(self._run):
             yield self._unchecked(one, "on simulated GPUs, an adapter cannot change an answer")
-        elif idle := [
-            (where, max(own)) for where, own in gaps.items() if max(own) <= _LEAST_EFFECT
-        ]:
-            how = f"its answers{idle[0][0]} are the base model's, with log-probabilities at most "
-            yield self._failure(
-                one, "left an adapter without effect", f"{how}{idle[0][1]:.2f} apart"
-            )
+            return
+        for where, own in pairs.items():
+            if not any(self._has_changed(*pair) for pair in own):
+                gap = max(largest_difference(*pair) for pair in own)
+                how = f"its answers{where} are the base model's, with log-probabilities at most "
+                how += f"{gap:.2f} apart"
+                how += "; if it is that weak, lower outputs.tolerance" if round(gap, 2) else ""
+                yield self._failure(one, "left an adapter without effect", how)
+                return
+
+    def _has_changed(self, answer: RequestEvent, plain: RequestEvent) -> bool:
+        """A lower tolerance lowers the bar, since the base model's answers are held to it too."""
+        gap, tolerance = largest_difference(answer, plain), self._tolerance
+        is_beyond = gap > tolerance and _compare(answer, plain, tolerance)[0] is not None
+        return gap > _LEAST_EFFECT or is_beyond
+
+    @property
+    def _tolerance(self) -> float:
+        keys = self._run.scenario_keys.get("outputs")
+        return float(keys["tolerance"]) if keys else Outputs().tolerance
 
     def _changed_outputs(self, one: TakenStep) -> Problem | None:
         answers = [a for a in self._after(one, "outputs") if _key(a) in self._baseline]
         if not (answers and has_a_sampler(self._run)):
             return None
-        keys = self._run.scenario_keys.get("outputs")
-        tolerance = keys["tolerance"] if keys else Outputs().tolerance
-        compared = [(a, *_compare(a, self._baseline[_key(a)], tolerance)) for a in answers]
+        compared = [(a, *_compare(a, self._baseline[_key(a)], self._tolerance)) for a in answers]
         if wrong := [(answer, flaw) for answer, flaw, _ in compared if flaw]:
             first, flaw = wrong[0]
             steps = ", ".join(str(own.step) for own in self._since_last_outputs(one))
