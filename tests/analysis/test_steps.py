@@ -159,7 +159,7 @@ def dp2():
 def test_each_engine_of_a_node_has_to_log_its_reload(dp2):
     verdict = dp2.verdict()
     assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT])
-    dp2.without_lines("processing weights took 0.44")
+    dp2.without_lines("processing weights took 0.53")
     assert dp2.verdict().root_cause.message.endswith("rank 1 has not logged a reload")
 
 
