@@ -55,8 +55,8 @@ def block_problems(run: RecordedRun) -> Iterator[Problem]:
     for one in run.servers if run.load_done < math.inf else ():
         name = one.server.name if one.server and one.was_running_at(run.load_done) else None
         if name not in (None, ROUTER, *looked_at):
-            message = f"the blocks of {name} are not checked: no gauges of the load are on record"
-            yield Problem(Kind.MACHINE, run.load_done, message, is_machine=True, is_unchecked=True)
+            why = f"the blocks of {name} are not checked: no gauges of the load are on record"
+            yield Problem(Kind.MACHINE, run.load_done, why, is_machine=True, is_unchecked=True)
     for event in events:
         held, server = event.fields, run.server_named(event.fields["server"])
         if (message := _held(event, run)) and (held["requests"] or _has_a_lease(run)):
