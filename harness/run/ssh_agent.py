@@ -110,6 +110,7 @@ class _Calls:
         with downloads.only_noted() if is_dry_run else nullcontext():
             spec = parse_spec(asked.vllm)
             target, _ = self._resolved[recipe] = resolver.install(spec, asked.patches, driver)
+        asked.require_same(_here(target))
         if evictable() - before:
             keep_under(settings.cache_limit)
         return TARGET.dump_python(_here(target), mode="json")

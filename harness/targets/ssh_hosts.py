@@ -35,6 +35,27 @@ class Recipe(BaseModel):
     vllm: str
     patches: list[Patch] = []
     may_replace_libcuda: bool = False
+    expected: dict[str, str | None] | None = None  # the facts of what the first host made of it
+
+    def require_same(self, target: Target) -> None:
+        """The recording names one vLLM, and every node gets the same command."""
+        own = _facts(target)
+        first = self.expected or own
+        for name in first | own:
+            if own.get(name) != first.get(name):
+                difference = f"{name} is {own.get(name)}, and not {first.get(name)}"
+                raise MachineError(f"it differs from what the run began with: {difference}")
+
+
+def _facts(target: Target) -> dict[str, str | None]:
+    is_derived = target.additions or target.patches or target.mounts  # each host builds its own
+    return {
+        "vLLM": target.version,
+        "its image": target.image_id and ("a derived one" if is_derived else target.image_id),
+        "its Python": target.python,
+        "its folder for sent files": target.files,
+        **target.packages,
+    }
 
 
 class SshInstaller:
@@ -53,24 +74,26 @@ class SshInstaller:
         recipe = self._recipe(name, patches, driver.is_replaced)
         try:
             with first_that_answers(self._settings) as connection:
-                target = connection.target(recipe)
+                target = connection.target(recipe.model_dump_json())
         except NotInstalled:
             version = spec.value if spec.form is SpecForm.RELEASE else Target.UNKNOWN_VERSION
             expected = replace(Target.expected(version, "<on the hosts>"), files="<on the hosts>")
             raise downloads.NotInstalled(f"{spec}, on each host that lacks it", expected) from None
         if spec.form in (SpecForm.NIGHTLY, SpecForm.IMAGE):
             target = replace(target, spec=str(spec))
-        return replace(target, recipe=recipe), UnreservedRuntime(self._settings)
+        recipe.expected = _facts(target)
+        return replace(target, recipe=recipe.model_dump_json()), UnreservedRuntime(self._settings)
 
     def fixed_name(self, spec: Spec) -> str:
         with first_that_answers(self._settings) as connection:
-            name = connection.call("fixed_name", recipe=self._recipe(str(spec), [], False))
+            recipe = self._recipe(str(spec), [], False).model_dump_json()
+            name = connection.call("fixed_name", recipe=recipe)
         return str(parse_spec(name, is_here=False))
 
     def runtime_for(self, target: Target) -> Runtime:
         return UnreservedRuntime(self._settings)
 
-    def _recipe(self, vllm: str, patches: list[Patch], may_replace_libcuda: bool) -> str:
+    def _recipe(self, vllm: str, patches: list[Patch], may_replace_libcuda: bool) -> Recipe:
         settings = self._settings
         keys = settings.model_dump(mode="json", by_alias=True, include=_OF_A_TARGET)
         # Without `vllm`, a host may fall back on a third party's build for the CPU.
@@ -83,4 +106,4 @@ class SshInstaller:
             vllm=vllm,
             patches=patches,
             may_replace_libcuda=may_replace_libcuda,
-        ).model_dump_json()
+        )

@@ -194,7 +194,9 @@ def test_a_host_with_another_vllm_is_not_taken_for_the_first(bench, hosts):
         record.write_text(record.read_text().replace("0.32.0", version))
     verdict = bench.run(options={"vllm": f"python:{HOME}/env"}, nodes=2).verdict
     assert verdict.outcome == "error"
-    assert "h2 differs from the first host: vLLM is 0.31.0 there" in verdict.root_cause.message
+    assert (
+        "h2: it differs from what the run began with: vLLM is 0.31.0" in verdict.root_cause.message
+    )
 
 
 @pytest.mark.slow

@@ -26,7 +26,6 @@ from harness.core import cache
 from harness.core.errors import CannotRunHere, MachineError
 from harness.core.gpus import Gpu
 from harness.core.plan import Allocation
-from harness.core.target import Target
 from harness.core.text import counted, progress
 from harness.core.waiting import Wait
 from harness.scenario.cases import Case
@@ -199,7 +198,7 @@ class SshBackend(Backend):
                         opened[one.host] = connections.enter_context(
                             connected(self.settings, one.host)
                         )
-                        _require_same(opened[one.host], needs.target)
+                        opened[one.host].target(needs.target.recipe or "")
                     except MachineError as error:
                         self._leave_out(one.host, error)
                 if len(opened) < len(chosen) or opened.keys() & self._left_out.keys():
@@ -270,24 +269,3 @@ class SshBackend(Backend):
 def _deliver(opened: dict[str, Connection], needs: CaseNeeds, host: str) -> None:
     for launch in needs.launches:
         opened[host].deliver(launch)
-
-
-def _require_same(connection: Connection, target: Target) -> None:
-    """The recording names one vLLM, and every node gets the same command."""
-    assert target.recipe
-    own = connection.target(target.recipe)
-    is_derived = target.additions or target.patches or target.mounts  # each host builds its own
-    theirs, ours = (
-        {
-            "vLLM": one.version,
-            "image": bool(one.image_id) if is_derived else one.image_id,
-            "Python": one.python,
-            "cache": one.files,
-            **one.packages,
-        }
-        for one in (own, target)
-    )
-    for name in ours | theirs:
-        if theirs.get(name) != ours.get(name):
-            difference = f"{name} is {theirs.get(name)} there, and {ours.get(name)} on the first"
-            raise MachineError(f"{connection.host} differs from the first host: {difference}")

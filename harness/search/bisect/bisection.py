@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from harness.backends.backend import find_backend
 from harness.core.errors import UsageError
 from harness.core.target_spec import Spec, SpecForm
 from harness.core.text import counted, duration, progress
@@ -177,7 +178,8 @@ class Bisection:
     def _first_candidates(self) -> Candidates:
         options, settings = self._options, self._settings
         nightly = wheels.index_of(Spec(SpecForm.NIGHTLY), self._device, settings.wheel_index)
-        candidates = first_candidates(options, self._repo, nightly)
+        is_here = not find_backend(self._settings.runtime).sends_files
+        candidates = first_candidates(options, self._repo, nightly, is_here)
         for name in candidates.names if candidates.kind == "version" else candidates.names[-1:]:
             if not options.no_install:  # options that cannot go with it are refused here
                 target = target_of(name, options)

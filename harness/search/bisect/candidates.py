@@ -126,11 +126,11 @@ class Candidates:
 
 
 def first_candidates(
-    options: BisectOptions, repo: Repository | None, nightly_index: str
+    options: BisectOptions, repo: Repository | None, nightly_index: str, is_here: bool
 ) -> Candidates:
     """Returns the candidates of the first stage, between the ends that the user named."""
     if options.versions:
-        return _listed(options)
+        return _listed(options, is_here)
     ends = _Ends(options, repo, nightly_index)
     older, newer = (None if end is None else ends.resolve(end) for end in options.ends)
     if repo and any(is_commit(end or "") for end in (older, newer)):
@@ -182,14 +182,14 @@ def _swapped(older: str, newer: str) -> UsageError:
     )
 
 
-def _listed(options: BisectOptions) -> Candidates:
+def _listed(options: BisectOptions, is_here: bool) -> Candidates:
     """Returns the candidates of `--versions`, cut to the ends."""
 
     def meaning(name: str) -> str:
         if options.no_install:
             return name
         try:
-            return str(parse_spec(target_of(name, options)))
+            return str(parse_spec(target_of(name, options), is_here))
         except UsageError as error:
             raise UsageError(str(error).replace("--vllm", "--versions", 1)) from None
 
