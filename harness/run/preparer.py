@@ -1,7 +1,6 @@
 """Before a case takes any device: its reasons to skip, its target and its model."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,9 +15,8 @@ from harness.backends.backend import (
     find_backend,
 )
 from harness.backends.base import Runtime
-from harness.backends.host import gpus
 from harness.core import cache
-from harness.core.compat.builds import compiler_notes, cuda_of_driver, cuda_of_number
+from harness.core.compat.builds import compiler_notes
 from harness.core.compat.model_config import ModelFiles
 from harness.core.debug import debug
 from harness.core.errors import CannotRunHere, MachineError, UsageError
@@ -36,7 +34,6 @@ from harness.run.refusals import reason_to_launch, require_fitting_model
 from harness.run.remote_paths import needs_on_nodes
 from harness.run.results import ResultsFolder
 from harness.scenario.cases import Case
-from harness.scenario.schema import Scenario
 from harness.scenario.sections import sources_by_place
 from harness.scenario.settings import Settings
 from harness.targets.models import (
@@ -46,15 +43,13 @@ from harness.targets.models import (
     prepare_model,
     with_companions,
 )
-from harness.targets.nvidia_driver import Driver, DriverError, may_replace_libcuda
+from harness.targets.nvidia_driver import Driver, DriverError, driver_for
 from harness.targets.probe import missing_tools
 from harness.targets.remote_folder import copy_without_weights
 from harness.targets.resolve import Resolver
 
 Resolved = tuple[Target, Runtime]
 _PIN: TypeAdapter[Target | str] = TypeAdapter(Target | str)  # a text is why there is none
-
-_CONSUMER_GPUS = ("GeForce", "TITAN")
 
 
 def resolve_once(folder: Path, name: object, resolver: Resolver, driver: Driver) -> Resolved:
@@ -79,22 +74,6 @@ def resolve_once(folder: Path, name: object, resolver: Resolver, driver: Driver)
     return target, resolver.runtime_for(target)
 
 
-def driver_for(settings: Settings, device: str, scenario: Scenario | None = None) -> Driver:
-    """Returns what is known of the NVIDIA driver for the cases, before anything is fetched."""
-    if device != "cuda":
-        return Driver()
-    is_replaced = may_replace_libcuda(scenario)
-    if not find_backend(settings.runtime).is_this_host:  # the submitting host's own says nothing
-        cuda = cuda_of_driver(os.environ.get("UV_CUDA_DRIVER_VERSION", ""))
-        return Driver(cuda, is_replaced=is_replaced)
-    with suppress(MachineError):  # whoever needs a GPU reports that
-        gpu, number = gpus.visible_gpus()[0], gpus.driver_cuda()
-        cuda = cuda_of_number(number) if number else None
-        is_datacenter = not any(brand in gpu.name for brand in _CONSUMER_GPUS)
-        return Driver(cuda, gpu.uuid, is_datacenter, is_replaced)
-    return Driver()
-
-
 class Preparer:
     """Checks that a case can run, and fetches its target and its model."""
 
@@ -108,6 +87,7 @@ class Preparer:
         self._resolved: dict[str | None, tuple[Target, Runtime] | MachineError] = {}
         self._refused: dict[tuple[str | None, Driver], DriverError] = {}
         self._adding: dict[tuple[str, ...], Preparer] = {}
+        self._runs_ray: dict[tuple[str, str | None], bool] = {}
         self._warned: set[str] = set()
         self._tasks = TaskChecker()
 
@@ -153,7 +133,7 @@ class Preparer:
         chosen = choose_model(case, device, settings.tiny)
         self._require_of(target, case)
         if scenario.uses_ray and device == "cpu" and target.packages:
-            requirements.require_ray_on_cpu(target, runtime)
+            self._require_ray_on_cpu(target, runtime)
         roles, has_stand_in = case.by_role, chosen != scenario.model
         options = [requirements.options_for(target, one.scenario, has_stand_in) for one in roles]
         target = self._with_tools(target, runtime, case)
@@ -197,6 +177,13 @@ class Preparer:
         for server in (role.scenario for role in case.by_role):
             mode = requirements.mode_on(self._device, server)
             requirements.require_features(version, server, mode, share_gpu, has_roles)
+
+    def _require_ray_on_cpu(self, target: Target, runtime: Runtime) -> None:
+        """Asks each target once, since that imports its vLLM."""
+        if (key := (target.python, target.image_id)) not in self._runs_ray:
+            self._runs_ray[key] = requirements.runs_ray_on_cpu(target, runtime)
+        if not self._runs_ray[key]:
+            raise CannotRunHere(f"vLLM {target.version} does not run Ray on the CPU")
 
     def _require_of(self, target: Target, case: Case) -> None:
         self._require_features(target.version, case)

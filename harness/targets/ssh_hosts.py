@@ -6,8 +6,8 @@ from dataclasses import replace
 from pydantic import BaseModel, ConfigDict
 
 from harness.backends.base import Runtime
-from harness.backends.ssh.connection import NotInstalled, connected
-from harness.backends.ssh.hosts import require_hosts
+from harness.backends.ssh.connection import NotInstalled
+from harness.backends.ssh.hosts import first_that_answers, require_hosts
 from harness.backends.ssh.runtime import UnreservedRuntime
 from harness.core import downloads
 from harness.core.errors import MachineError
@@ -35,6 +35,27 @@ class Recipe(BaseModel):
     vllm: str
     patches: list[Patch] = []
     may_replace_libcuda: bool = False
+    expected: dict[str, str | None] | None = None  # the facts of what the first host made of it
+
+    def require_same(self, target: Target) -> None:
+        """The recording names one vLLM, and every node gets the same command."""
+        own = _facts(target)
+        first = self.expected or own
+        for name in first | own:
+            if own.get(name) != first.get(name):
+                difference = f"{name} is {own.get(name)}, and not {first.get(name)}"
+                raise MachineError(f"it differs from what the run began with: {difference}")
+
+
+def _facts(target: Target) -> dict[str, str | None]:
+    is_derived = target.additions or target.patches or target.mounts  # each host builds its own
+    return {
+        "vLLM": target.version,
+        "its image": target.image_id and ("a derived one" if is_derived else target.image_id),
+        "its Python": target.python,
+        "its folder for sent files": target.files,
+        **target.packages,
+    }
 
 
 class SshInstaller:
@@ -43,7 +64,6 @@ class SshInstaller:
     def __init__(self, settings: Settings, device: str) -> None:
         require_hosts(settings)
         self._settings, self._device = settings, device
-        self._host: str | None = None
 
     def install(self, spec: Spec, patches: list[Patch], driver: Driver) -> tuple[Target, Runtime]:
         name, pins = str(spec), Pins(self._settings)
@@ -53,38 +73,27 @@ class SshInstaller:
                 name = pins.agree(f"{spec} on SSH hosts", lambda: self.fixed_name(spec))
         recipe = self._recipe(name, patches, driver.is_replaced)
         try:
-            with connected(self._settings, host := self._first_host()) as connection:
-                target = connection.target(recipe)
+            with first_that_answers(self._settings) as connection:
+                target = connection.target(recipe.model_dump_json())
         except NotInstalled:
             version = spec.value if spec.form is SpecForm.RELEASE else Target.UNKNOWN_VERSION
             expected = replace(Target.expected(version, "<on the hosts>"), files="<on the hosts>")
             raise downloads.NotInstalled(f"{spec}, on each host that lacks it", expected) from None
         if spec.form in (SpecForm.NIGHTLY, SpecForm.IMAGE):
             target = replace(target, spec=str(spec))
-        return replace(target, recipe=recipe), UnreservedRuntime(self._settings, host)
+        recipe.expected = _facts(target)
+        return replace(target, recipe=recipe.model_dump_json()), UnreservedRuntime(self._settings)
 
     def fixed_name(self, spec: Spec) -> str:
-        with connected(self._settings, self._first_host()) as connection:
-            name = connection.call("fixed_name", recipe=self._recipe(str(spec), [], False))
+        with first_that_answers(self._settings) as connection:
+            recipe = self._recipe(str(spec), [], False).model_dump_json()
+            name = connection.call("fixed_name", recipe=recipe)
         return str(parse_spec(name, is_here=False))
 
     def runtime_for(self, target: Target) -> Runtime:
-        return UnreservedRuntime(self._settings, self._first_host())
+        return UnreservedRuntime(self._settings)
 
-    def _first_host(self) -> str:
-        if self._host is None:
-            errors = []
-            for host in self._settings.ssh_hosts:
-                try:
-                    with connected(self._settings, host):
-                        self._host = host
-                        return host
-                except MachineError as error:
-                    errors.append(str(error))
-            raise MachineError("; ".join(errors))
-        return self._host
-
-    def _recipe(self, vllm: str, patches: list[Patch], may_replace_libcuda: bool) -> str:
+    def _recipe(self, vllm: str, patches: list[Patch], may_replace_libcuda: bool) -> Recipe:
         settings = self._settings
         keys = settings.model_dump(mode="json", by_alias=True, include=_OF_A_TARGET)
         # Without `vllm`, a host may fall back on a third party's build for the CPU.
@@ -97,4 +106,4 @@ class SshInstaller:
             vllm=vllm,
             patches=patches,
             may_replace_libcuda=may_replace_libcuda,
-        ).model_dump_json()
+        )
