@@ -52,14 +52,14 @@ def test_two_engines_pass_as_two_containers_of_one_job(tmp_path, monkeypatch):
     (tmp_path / "pyproject.toml").write_text(
         '[tool.vllm-harness]\nslurm-containers = "apptainer"\n'
     )
-    scenario = tmp_path / "boxed.yaml"
+    (scenario := tmp_path / "scenarios/boxed.yaml").parent.mkdir()
     scenario.write_text(f"extends: {REPOSITORY}/scenarios/two_nodes.yaml\nmounts: [/usr]\n")
     monkeypatch.chdir(tmp_path)
     options = ("--runtime", "slurm", "--vllm", f"image:{image}", "--device", "cpu", "--json")
     with private_slurm() as slurm:
         for name, value in (slurm.variables | VARIABLES).items():
             monkeypatch.setenv(name, value)
-        done = execute(COMMAND, "run", f"{scenario}[dp2-eager]", *options)
+        done = execute(COMMAND, "run", "boxed[dp2-eager]", *options)
         print(done.stderr)
         assert (len(slurm.jobs()), slurm.live_jobs()) == (1, [])
     (attempt,) = json.loads(done.stdout)["attempts"]

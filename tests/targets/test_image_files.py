@@ -1,7 +1,9 @@
 """Which file an image's name leads to. A script stands in for the converter."""
 
+import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +15,7 @@ from harness.core import cache
 from harness.core.errors import MachineError, UnavailableError, UsageError
 from harness.core.plan import NodeNeeds
 from harness.core.target import Target
-from harness.targets import registry
+from harness.targets import overlay_script, registry
 from harness.targets.image_files import PyxisImages
 from harness.targets.registry import Reference
 from harness.targets.resolve import Resolver
@@ -144,3 +146,29 @@ def test_pyxis_is_told_of_gpus_and_refuses_a_path_that_it_would_split():
     assert [step.env["NVIDIA_VISIBLE_DEVICES"] for step in steps] == ["all", "void"]
     with pytest.raises(MachineError, match="cannot mount /a,b"):
         step_for("pyxis", NodeNeeds(**vars(needs) | {"read_only": ("/a,b",)}), [], False)
+
+
+def test_a_package_hides_its_old_files_and_none_of_its_neighbours(tmp_path, monkeypatch, capsys):
+    def install(site, record, *files):
+        name, version = record.split("-")
+        files = (*files, f"{record}.dist-info/METADATA")
+        for file in files:
+            (site / file).parent.mkdir(parents=True, exist_ok=True)
+            (site / file).write_text(f"Name: {name}\nVersion: {version}\n")
+        (site / f"{record}.dist-info/RECORD").write_text("".join(f"{f},,\n" for f in files))
+
+    site, new = tmp_path / "site", tmp_path / "new"
+    install(site, "nccl-1", "nvidia/__init__.py", "nvidia/nccl/old.so", "dropped.py")
+    install(site, "cublas-1", "nvidia/cublas/own.so")
+    install(new, "nccl-2", "nvidia/nccl/new.so")
+    install(new, "extra-1", "extra/__init__.py")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(overlay_script, "sysconfig", SimpleNamespace(get_path=lambda _: str(site)))
+    overlay_script.place_packages(str(new))
+
+    places = {name: name for name in ("nvidia/nccl", "extra", "extra-1.dist-info")}
+    places["nccl-1.dist-info"] = "nccl-2.dist-info"
+    assert json.loads(capsys.readouterr().out) == {
+        "places": {f"{site}/{place}": name for place, name in places.items()},
+        "left": [f"{site}/dropped.py"],
+    }
