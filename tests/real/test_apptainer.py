@@ -15,7 +15,7 @@ from fixtures.slurm import private_slurm
 from harness.backends.apptainer import write_skeleton
 from harness.scenario.settings import Settings
 from harness.targets.resolve import Resolver
-from tests.support import ALL_PASSED, COMMAND, REPOSITORY, execute
+from tests.support import ALL_PASSED, COMMAND, execute
 
 pytestmark = pytest.mark.real_vllm
 
@@ -53,13 +53,13 @@ def test_two_engines_pass_as_two_containers_of_one_job(tmp_path, monkeypatch):
         '[tool.vllm-harness]\nslurm-containers = "apptainer"\n'
     )
     (scenario := tmp_path / "scenarios/boxed.yaml").parent.mkdir()
-    scenario.write_text(f"extends: {REPOSITORY}/scenarios/two_nodes.yaml\nmounts: [/usr]\n")
+    scenario.write_text("model: tiny-dense\nparallel: {dp: 2}\nnodes: 2\nmounts: [/usr]\n")
     monkeypatch.chdir(tmp_path)
     options = ("--runtime", "slurm", "--vllm", f"image:{image}", "--device", "cpu", "--json")
     with private_slurm() as slurm:
         for name, value in (slurm.variables | VARIABLES).items():
             monkeypatch.setenv(name, value)
-        done = execute(COMMAND, "run", "boxed[dp2-eager]", *options)
+        done = execute(COMMAND, "run", "boxed", *options)
         print(done.stderr)
         assert (len(slurm.jobs()), slurm.live_jobs()) == (1, [])
     (attempt,) = json.loads(done.stdout)["attempts"]
