@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from harness.analysis.checks.judge import judge
+from harness.analysis.checks.running_server import detector_of_logs
 from harness.analysis.log_files.lines import Splitter
 from harness.analysis.logs.detector import Detector
 from harness.analysis.logs.rules import RuleBook
@@ -38,7 +39,9 @@ def judge_again(
             f"{folder} is a damaged recording ({type(error).__name__}: {error}); "
             "its combined.log can still be diagnosed"
         ) from error
-    if split:
+    if split and "url" in recording.manifest:
+        _split(recording, detector_of_logs(recording.manifest, rules), split)
+    elif split:
         _split(
             recording, detector_for(attempt.topology, servers_in(attempt.manifest), rules), split
         )

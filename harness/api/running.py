@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     vllm: str
     runtime: BackendName
     device: Literal["cuda", "cpu"]
+    url: str
     tiny: bool
     share_gpu: bool
     strict: bool

@@ -26,6 +26,10 @@ def dry_run(options: Namespace, cases: Sequence[Case], sides: dict[str | None, S
     """Prints what each case would start on each side of a comparison, or on the only vLLM."""
     for settings in sides.values():
         load_rules(settings.rules)  # as a run would, to find their mistakes
+    if (only := sides.get(None)) and only.url:
+        from harness.cli.running_server import dry_run_at  # slow to import
+
+        return dry_run_at(options, cases, only)
     runs = {side: DryRun(settings) for side, settings in sides.items()}
     show = progress if options.json else print
     described: list[dict[str, Any]] = []

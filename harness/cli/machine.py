@@ -15,7 +15,7 @@ from harness.core.text import printable, progress
 from harness.doctor.machine import DoctorLine, examine
 from harness.doctor.self_test import TargetTests, write_archive
 from harness.scenario.options import BACKENDS
-from harness.scenario.settings import Settings
+from harness.scenario.settings import Settings, require_launches
 
 _NEEDED_FOR_TRIALS = ("device", *BACKENDS, "leases", "target", "results", "all-reduce")
 _GPU_TEST_SECONDS = 9 * 60  # which leaves a minute for the last stop and the archive
@@ -43,7 +43,13 @@ def clean(options: Namespace) -> int:
 
 def doctor(options: Namespace) -> int:
     settings = common.settings(options)
-    if options.gpu_test:
+    if options.gpu_test or options.self_test:
+        require_launches(settings, "this test")
+    if settings.url:
+        from harness.cli.running_server import examine_server  # slow to import
+
+        findings = _shown(examine_server(settings), options)
+    elif options.gpu_test:
         findings = _gpu_test(options, settings, options.gpu_test)
     else:
         findings = _shown(_findings(options, settings), options)

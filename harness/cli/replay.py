@@ -12,7 +12,7 @@ from harness.repro.replay import source
 from harness.repro.replay.pinning import replay_spec, require_whole
 from harness.repro.replay.source import Replay, is_replayable, read_replay
 from harness.run.manifest import made_by
-from harness.scenario.settings import Settings
+from harness.scenario.settings import Settings, require_launches
 from harness.scenario.writing import as_yaml, keys_of
 
 
@@ -27,7 +27,7 @@ def open_replay(
         return None
     if len(names) > 1:
         raise UsageError("a recording or a bundle is replayed by itself; name nothing beside it")
-    own = common.settings(options)
+    require_launches(own := common.settings(options), "a replay")
     scratch = scratch or own.results / "replay" / "unpacked"
     replay = read_replay(names[0], scratch)
     require_whole(replay)

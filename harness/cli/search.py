@@ -18,7 +18,7 @@ from harness.repro.replay.source import Replay
 from harness.run.manifest import describe_topology
 from harness.scenario.cases import Case
 from harness.scenario.catalogue import select_cases
-from harness.scenario.settings import Settings
+from harness.scenario.settings import Settings, require_launches
 from harness.scenario.values import seconds
 from harness.search.bisect.bisection import Bisection
 from harness.search.bisect.candidates import BisectOptions
@@ -64,7 +64,8 @@ def case_and_settings(options: Namespace) -> tuple[Case, Settings, Replay | None
     """Returns the case and the settings of a scenario, a recording or a bundle."""
     if opened := open_replay([options.scenario], options):
         return replace(opened[0].case, further_loads=()), opened[1], opened[0]
-    return one_case(options), common.settings(options), None
+    require_launches(settings := common.settings(options), "a search")
+    return one_case(options), settings, None
 
 
 def one_case(options: Namespace) -> Case:
@@ -84,7 +85,7 @@ def one_case(options: Namespace) -> Case:
 
 def bisect(options: Namespace) -> int:
     _refuse_contradictions(options)
-    settings = common.settings(options)
+    require_launches(settings := common.settings(options), "a search")
     if options.run and settings.deadline:
         options.max_time = min(settings.deadline, max_seconds(options) or settings.deadline)
     load_rules(settings.rules)

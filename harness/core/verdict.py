@@ -310,6 +310,7 @@ class Verdict:
     known_findings: list[KnownFinding] = field(default_factory=list)
     shutdown_failures: list[ShutdownFailure] = field(default_factory=list)  # if nothing else failed
     stand_ins: list[str] = field(default_factory=list)
+    not_run: dict[str, str] = field(default_factory=dict)  # with --url, each with its reason
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -256,7 +256,10 @@ def command_for(change: CaseChange, project: Project) -> str | None:
     repeat = 1
     if rate and 0 < rate.failures < rate.runs:
         repeat = math.ceil(math.log(0.05, 1 - rate.failures / rate.runs))
-    command = recorded_spec(seen, project).command("run", _name(seen, project))
+    spec = recorded_spec(seen, project)
+    if url := seen.manifest.get("url"):
+        spec = spec.without("vllm", "runtime", "device").replace(url=url)
+    command = spec.command("run", _name(seen, project))
     if repeat > 1:
         command += f" --repeat {repeat}"
     scenario = seen.manifest["scenario"]
@@ -274,4 +277,4 @@ def _name(seen: Observation, project: Project) -> str:
     is_elsewhere = file.is_file() and not project.owns(file)
     if is_elsewhere and not file.resolve().is_relative_to(bundled_folder().resolve()):
         return str(file)
-    return seen.case
+    return seen.case.removesuffix(f" at {seen.run.index.url}")

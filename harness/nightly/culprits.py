@@ -125,6 +125,8 @@ def _traits(seen: Observation) -> list[str]:
 def ends_of(change: CaseChange) -> Ends | str:
     """Returns the last good and the first bad vLLM, or the reason why they cannot be bisected."""
     good, bad = (point and point.build for point in (change.last_good, change.since))
+    if change.since and change.since.last.run.index.url:
+        return "the harness did not launch this server, so it cannot try another vLLM in its place"
     if not (good and bad):
         return "no earlier run in this setting passed"
     if bad.patches:

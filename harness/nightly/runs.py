@@ -57,7 +57,19 @@ class Index(BaseModel):
     selected: list[str] = []
     in_all_shards: list[str] | None = None
     comparison: bool = False  # of two vLLMs, with another load than its scenarios' own
+    url: str | None = None  # of the running server that it tested
     attempts: list[IndexEntry]
+
+    @model_validator(mode="after")
+    def _apart_from_full_runs(self) -> Self:
+        """Under a name of its own, a partial run can neither fix, repeat nor replace a full one."""
+        if self.url:
+            at = f" at {self.url}"
+            self.selected = [case + at for case in self.selected]
+            self.in_all_shards = self.in_all_shards and [case + at for case in self.in_all_shards]
+            for entry in self.attempts:
+                entry.case += at
+        return self
 
 
 @dataclass(eq=False)

@@ -87,6 +87,8 @@ def _model(model: ModelFields) -> str:
 
 def _hardware(manifest: Manifest) -> str:
     """Names the GPU models, or the CPU. The driver is left out, since it may cause a regression."""
+    if url := manifest.get("url"):
+        return f"the running server at {url}"
     gpus = Counter(gpu["name"] for gpu in manifest.get("gpus") or ())
     parts = [f"{count} x {name}" for name, count in sorted(gpus.items())]
     parts = parts or [f"{manifest.get('host', {}).get('architecture', '')} {manifest['device']}"]
@@ -98,6 +100,9 @@ def _hardware(manifest: Manifest) -> str:
 def traits_of(manifest: Manifest) -> Iterator[str]:
     """Yields what failing cases may share, the most useful first. Each reads well after "all"."""
     keys, servers = manifest["scenario"], manifest.get("servers")
+    if url := manifest.get("url"):  # the scenario need not say how that server runs
+        yield from (f"at {url}", f"on vLLM {manifest['target']['version']}")
+        return
     if not servers:
         yield from _traits_of_server(manifest)
         return

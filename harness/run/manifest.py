@@ -21,6 +21,7 @@ from harness.core.recording.format import (
     TargetFields,
     TopologyFields,
 )
+from harness.core.server_url import ServerUrl
 from harness.core.target import Target
 from harness.core.topology import Topology
 from harness.run.spec import RunSpec
@@ -53,6 +54,8 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
     }
     if not case.load_seconds:
         del described["load_seconds"]
+    if settings.url:
+        described["url"] = ServerUrl.parse(settings.url).base
     return described
 
 

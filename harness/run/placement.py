@@ -8,6 +8,7 @@ from harness.backends.backend import (
     find_backend,
 )
 from harness.backends.base import Runtime
+from harness.core.server_url import UNKNOWN
 from harness.core.target import Target
 from harness.scenario.cases import Case
 from harness.scenario.settings import Settings
@@ -44,4 +45,6 @@ def backend_for(settings: Settings, device: str) -> Backend:
 
 
 def choose_device(settings: Settings) -> str:
+    if settings.url:  # this host's says nothing about the server's
+        return settings.device or UNKNOWN
     return settings.device or find_backend(settings.runtime).default_device()

@@ -112,6 +112,8 @@ class Preparer:
     def share(self, case: Case) -> int:
         """Returns the case's share of the capacity, or skips it without fetching anything."""
         settings, device = self._settings, self._device
+        if settings.url:
+            return 0
         chosen = choose_model(case, device, settings.tiny)
         for role in case.by_role:
             requirements.require_setting(role.scenario, chosen, device, settings.share_gpu)

@@ -2,25 +2,31 @@
 
 import json
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 
 import aiohttp
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from harness.backends.agent.supervisor.loopback import LOOPBACK
 from harness.core.compat.transfer import for_prefiller
 from harness.core.topology import PREFILL
+from harness.run.load.client import Client
 from harness.run.routing import RoutingClient, hand_over
 
 _LARGEST_REQUEST = 1 << 30
 
 
+def proxy_for(client: RoutingClient) -> AbstractAsyncContextManager[int]:
+    return on_loopback(partial(_forward, client))
+
+
 @asynccontextmanager
-async def proxy_for(client: RoutingClient) -> AsyncIterator[int]:
+async def on_loopback(handler: Handler) -> AsyncIterator[int]:
     """Serves on a loopback port, which it yields. A client that hangs up ends its request."""
     app = web.Application(client_max_size=_LARGEST_REQUEST)
-    app.router.add_route("*", "/{path:.*}", partial(_forward, client))
+    app.router.add_route("*", "/{path:.*}", handler)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:
@@ -32,7 +38,7 @@ async def proxy_for(client: RoutingClient) -> AsyncIterator[int]:
 
 async def _forward(client: RoutingClient, request: web.Request) -> web.StreamResponse:
     if not client.accepts(request.headers.get("Authorization")):
-        return _error(401, "Unauthorized")
+        return error_response(401, "Unauthorized")
     data = await request.read()
     is_work = request.method == "POST" and request.path.endswith("/completions")
     # Whoever asks for metrics twice must meet the same server.
@@ -42,24 +48,35 @@ async def _forward(client: RoutingClient, request: web.Request) -> web.StreamRes
             body = dict(await request.json())
             handover = await hand_over(prefiller, request.path, for_prefiller(body))
             if handover.error and not handover.error.startswith("HTTP 4"):
-                return _error(502, f"in the {PREFILL} step: {handover.error}")
+                return error_response(502, f"in the {PREFILL} step: {handover.error}")
             data = json.dumps(body | handover.keys).encode()
+    return (await pass_on(decoder.endpoint.client, request, data, decoder.name))[0]
+
+
+async def pass_on(
+    client: Client, request: web.Request, data: bytes, name: str
+) -> tuple[web.StreamResponse, bool]:
+    """Gives the answer of the server with this name, and whether that sent all that was wanted."""
     kind = {"Content-Type": request.headers.get("Content-Type", "application/json")}
     response = web.StreamResponse()
     try:
-        async with decoder.endpoint.client.send(request.method, request.path_qs, data, kind) as got:
+        async with client.send(request.method, request.path_qs, data, kind) as got:
             response.set_status(got.status)
             response.headers["Content-Type"] = got.headers.get("Content-Type", "text/plain")
             await response.prepare(request)
             async for part in got.content.iter_any():
-                await response.write(part)
+                try:
+                    await response.write(part)
+                except ConnectionError:  # the program has hung up, which is not the server's fault
+                    break
     except (aiohttp.ClientError, OSError) as error:
         if not response.prepared:
-            return _error(502, f"the connection to {decoder.name} broke: {error}")
+            return error_response(502, f"the connection to {name} broke: {error}"), False
         if request.transport:  # so that the program sees a broken answer too
             request.transport.abort()
-    return response
+        return response, False
+    return response, True
 
 
-def _error(status: int, message: str) -> web.Response:
+def error_response(status: int, message: str) -> web.Response:
     return web.json_response({"error": {"message": message, "code": status}}, status=status)

@@ -61,7 +61,7 @@ class ResultsFolder:
         results = cls(folder.parent)
         results.folder, results.shared = folder, folder / ".running"
         index = json.loads((folder / INDEX).read_text())
-        results._run = {key: index[key] for key in _OF_THE_RUN}
+        results._run = {key: index[key] for key in (*_OF_THE_RUN, "url") if key in index}
         return results
 
     @property
@@ -71,6 +71,10 @@ class ResultsFolder:
     def note_all_shards(self, cases: list[str]) -> None:
         """Records every shard's cases, so that a report notices one that no shard ran."""
         self._run["in_all_shards"] = cases
+
+    def note_url(self, url: str) -> None:
+        """Marks a run against a running server, which a history keeps apart from full ones."""
+        self._run["url"] = url
 
     def begin(self, selected: list[str], shard: tuple[int, int] | None, night: str | None) -> None:
         """Writes the index with the selected cases, so that a killed run says what it left out."""

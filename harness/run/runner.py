@@ -1,8 +1,10 @@
 """Runs one case from start to finish. `Runner.run` shows all of the steps in order."""
 
 import json
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from harness.analysis.checks.judge import judge, parts_owed
 from harness.analysis.logs.rules import load_rules
@@ -27,7 +29,7 @@ from harness.run.environment import masker_for
 from harness.run.evidence.gpu_monitor import set_aside_failed_gpus
 from harness.run.follow_ups import FollowUps
 from harness.run.interrupts import DeferredInterrupt, suppress_deadline
-from harness.run.launcher import Launcher, ReservedCase, describe_error
+from harness.run.launcher import Launcher, OpenRecording, ReservedCase, describe_error
 from harness.run.parts import parts_of
 from harness.run.placement import PreparedCase
 from harness.run.preparer import Preparer
@@ -74,11 +76,14 @@ class Runner:
                         launcher.record(case, folder) as launch,
                         launch.interruptible,
                     ):
-                        prepared = self.preparer.prepare(case)
-                        parts = self._prepare_parts(prepared)
-                        reserved = self._reserve(prepared, devices, alone=bool(first_try))
-                        launch.recorder.event(EventKind.PLACED)
-                        launcher.deploy(prepared, reserved, launch, client)
+                        if self._settings.url:
+                            self._use_running_server(case, launch, client)
+                        else:
+                            prepared = self.preparer.prepare(case)
+                            parts = self._prepare_parts(prepared)
+                            reserved = self._reserve(prepared, devices, alone=bool(first_try))
+                            launch.recorder.event(EventKind.PLACED)
+                            launcher.deploy(prepared, reserved, launch, client)
                     # Before the release, so that no other case is given a GPU that has failed.
                     devices.callback(set_aside_failed_gpus, folder, self._quarantine)
                     if reserved and parts and not interrupt.is_pending:
@@ -126,6 +131,16 @@ class Runner:
                 append(attempt.folder / EVENTS, json.dumps(event).encode() + b"\n")
                 self._judge(attempt, Recording(attempt.folder))
         self._add_to_results(attempt)
+
+    def _use_running_server(
+        self, case: Case, launch: OpenRecording, client: ExternalClient | None
+    ) -> None:
+        from harness.run.running_server.exercise import exercise  # slow to import
+
+        # xdist's workers take turns, or each would be another client of the server to the rest.
+        shared = self.results.shared
+        with FileLock(shared / "server.lock") if shared else nullcontext():
+            exercise(case, self._settings, self._rules, launch, client)
 
     def _new_attempt(self, case: Case) -> Attempt:
         described = manifest.describe_case(case, self._settings, self._device)

@@ -54,7 +54,7 @@ class ServingStages(Stages):
         if scenario.shutdown.when == "startup":
             return await self._stop_during_startup()
         client = self._client = await self._open_client()
-        traffic = Traffic(deployment, client, self._case)
+        traffic = self._new_traffic()
         traffic.stepper.monitor = self._monitor
         if not await self._start(self._prove_ready(traffic)):
             return None
@@ -103,6 +103,9 @@ class ServingStages(Stages):
         if not self._scenario.router:
             deployment.proxy_port = await self._open.enter_async_context(proxy_for(routing))
         return routing
+
+    def _new_traffic(self) -> Traffic:
+        return Traffic(self._deployment, self._client, self._case)
 
     async def _serve(self, load: Awaitable[bool], traffic: Traffic) -> bool:
         return await self._unless_stalled(load, traffic.waiting_since, lambda: traffic.in_flight)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from harness.analysis.reports.attempt import Attempt
 from harness.backends.backend import Backend
 from harness.core.errors import CannotRunHere, MachineError, UsageError
+from harness.core.server_url import ServerUrl
 from harness.core.verdict import Outcome
 from harness.run.interrupts import signals_interrupt, suppress_deadline
 from harness.run.order import Queue, QueuedCase, expected_seconds
@@ -44,6 +45,8 @@ class Session:
         settings = self._settings
         if settings.shard:
             self.results.note_all_shards([*in_all_shards])
+        if settings.url:
+            self.results.note_url(ServerUrl.parse(settings.url).base)
         self.results.begin([case.id for case in cases], settings.shard, settings.night)
 
     @property
@@ -56,14 +59,14 @@ class Session:
 
     def most_at_once(self) -> int:
         with suppress(MachineError):
-            return self._preparer.backend.most_at_once()
+            return 1 if self._settings.url else self._preparer.backend.most_at_once()
         return 1
 
     def queue(self, cases: Sequence[Case]) -> Queue:
         """Queues the cases. One that cannot start takes no share, and says why when it is run."""
         capacity, jobs = 1, []
         with suppress(MachineError):
-            capacity = self._preparer.backend.capacity()
+            capacity = 1 if self._settings.url else self._preparer.backend.capacity()
         for number, seconds in enumerate(expected_seconds(cases, self._settings.results)):
             share = 0
             with suppress(CannotRunHere, MachineError, UsageError):

@@ -26,6 +26,7 @@ class Affects(Enum):
     TARGET = auto()  # which vLLM runs, and in what
     CASE = auto()  # how a case is run and judged
     REPORT = auto()  # what is gathered after a failure, and where recordings go
+    SERVER = auto()  # a server that is tested in place of a launch, which no search can use
     WHOLE_RUN = auto()  # which cases run and how often; searches do not take these
 
 
@@ -118,6 +119,27 @@ OPTIONS = (
         "cuda|cpu",
         ("cuda", "cpu"),
         in_api=True,
+    ),
+    Option(
+        "url",
+        "test the server that is running there, and start none",
+        "URL",
+        affects=Affects.SERVER,
+        in_api=True,
+    ),
+    Option(
+        "server-log",
+        "with --url: follow the server's log in this file; can be repeated",
+        "LOG",
+        affects=Affects.SERVER,
+        collects="server_logs",
+    ),
+    Option(
+        "server-log-command",
+        "with --url: follow what this prints, such as 'kubectl logs -f POD'; can be repeated",
+        "COMMAND",
+        affects=Affects.SERVER,
+        collects="server_log_commands",
     ),
     Option("tiny", "use each scenario's stand-in model on a GPU too", in_api=True),
     Option(

@@ -13,10 +13,13 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, Va
 
 from harness.core.compat.versions import CPU_RELEASE
 from harness.core.errors import UsageError
+from harness.core.server_url import ServerUrl
 from harness.core.text import did_you_mean
-from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, BackendName, Option
+from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, Affects, BackendName, Option
 from harness.scenario.project import DEFAULT_FOLDER, Project
 from harness.scenario.values import Duration, seconds
+
+_OF_A_LAUNCH = ("share-gpu", "share-compile-cache", "launch-anyway", "core-dumps", "known-good")
 
 
 class _Table(BaseModel):
@@ -72,6 +75,9 @@ class Settings(_Table):
     dependencies_as_of: date | None = None
     runtime: BackendName | None = None
     device: Literal["cuda", "cpu"] | None = None
+    url: Annotated[str | None, Field(repr=False)] = None  # it may hold a password
+    server_logs: Annotated[list[str], Field(alias="server-log")] = []
+    server_log_commands: Annotated[list[str], Field(alias="server-log-command")] = []
     tiny: bool = False
     share_gpu: bool = False
     share_compile_cache: bool = False
@@ -107,7 +113,29 @@ def load_settings(project: Project, options: Mapping[str, Any]) -> Settings:
 
     values = _anchored(settings, project)
     values |= {name: value for name, value in options.items() if value is not None}
-    return settings.model_copy(update=parse_options(values))
+    return _for_url(settings.model_copy(update=parse_options(values)), options)
+
+
+def _for_url(settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """With --url, a launch's options are mistakes. Those in the table are for other runs."""
+    if not settings.url:
+        for option in OPTIONS:
+            if option.affects is Affects.SERVER and given.get(option.attribute):
+                raise UsageError(f"{option.flag} needs --url; a launch records its own log")
+        return settings
+    of_a_launch = [o for o in OPTIONS if o.affects is Affects.TARGET or o.name in _OF_A_LAUNCH]
+    if flags := [option.flag for option in of_a_launch if given.get(option.attribute)]:
+        raise UsageError(f"--url tests a server as it is, so it cannot go with {', '.join(flags)}")
+    defaults = {o.attribute: Settings.model_fields[o.attribute].default for o in of_a_launch}
+    return settings.model_copy(update=defaults)
+
+
+def require_launches(settings: Settings, command: str) -> None:
+    if settings.url:
+        raise UsageError(
+            f"{command} has to launch servers of its own, so it cannot use the one at --url; "
+            "name a vLLM for it in place of the URL"
+        )
 
 
 def _anchored(settings: Settings, project: Project) -> dict[str, Any]:
@@ -120,6 +148,8 @@ def _anchored(settings: Settings, project: Project) -> dict[str, Any]:
             value = project.root / value
         elif option.metavar == "TARGET" and value.startswith("python:"):
             value = f"python:{project.root / Path(value.removeprefix('python:')).expanduser()}"
+        elif option.metavar == "LOG":
+            value = [str(project.root / name) for name in value]
         values[option.attribute] = value
     if (fallback := settings.cpu_fallback) and fallback.constraints:
         constraints = project.root / fallback.constraints
@@ -180,6 +210,17 @@ def _addition(text: str) -> str:
     return str(requirement)
 
 
+def _url(text: str) -> str:
+    ServerUrl.parse(text)
+    return text
+
+
+def _filled(texts: list[str]) -> list[str]:
+    if not all(text.strip() for text in texts):
+        raise ValueError("it has an empty value")
+    return list(dict.fromkeys(texts))
+
+
 # For a better message than pydantic's. Any other option is parsed by its type in `Settings`.
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "additions": lambda texts: sorted(map(_addition, texts)),
@@ -189,6 +230,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "retries": partial(_count, "retries", 0),
     "deadline": seconds,
     "shard": _shard,
+    "url": _url,
+    "server_logs": lambda names: [str(Path(name).absolute()) for name in _filled(names)],
+    "server_log_commands": _filled,
 }
 
 

@@ -18,7 +18,7 @@ from harness.run.preparer import driver_for
 from harness.run.results import ResultsFolder
 from harness.run.session import Session
 from harness.scenario.cases import Case
-from harness.scenario.settings import Settings
+from harness.scenario.settings import Settings, require_launches
 from harness.targets.resolve import Resolver
 
 
@@ -36,6 +36,7 @@ class TrialRunner:
         backend: Backend | None = None,
     ) -> None:
         """Raises UsageError for settings that cannot work. Touches nothing yet."""
+        require_launches(settings, "a search")
         self._session = Session(trial_settings(settings), results, backend)
         self.results = self._session.results
 

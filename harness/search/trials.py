@@ -57,6 +57,7 @@ _TRIAL = TypeAdapter(Trial)
 Prepare = Callable[[], Callable[[BugFilter], Trial]]
 _PAUSES = (1.0, 10.0)  # before the second and the third try, for a passing fault to pass
 _NO_BEARING = {"vllm", "results", "scenarios", "cache-limit", "rules", "device", *OF_A_WHOLE_RUN}
+_NO_BEARING |= {"server-log", "server-log-command"}
 
 
 class Journal:

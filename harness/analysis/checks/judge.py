@@ -22,6 +22,7 @@ from harness.analysis.checks import (
     ray_cluster,
     requests,
     role_faults,
+    running_server,
     shutdown,
     speed,
     startup,
@@ -60,6 +61,7 @@ CHECKS: dict[Callable[[RecordedRun], Iterable[Problem]], Check | None] = {
     crashes.crash_problems: BY_TIME,  # an illegal memory access also fails its own status
     startup.timeout_problems: BY_TIME,
     startup.topology_problems: Check.STARTUP,
+    running_server.server_problems: Check.LOAD,
     ray_cluster.placement_problems: Check.STARTUP,
     requests.request_problems: BY_TIME,
     requests.pattern_problems: BY_TIME,
@@ -135,7 +137,10 @@ def _judge_launch(
             outcome=Outcome.SKIPPED, reason=skipped.fields["reason"], stand_ins=stand_ins
         )
 
-    run = RecordedRun(recording, rules, reference)
+    if "url" in recording.manifest:
+        run: RecordedRun = running_server.RunningServerRun(recording, rules)
+    else:
+        run = RecordedRun(recording, rules, reference)
     problems, known_findings = _set_aside_known_findings(_run_checks(run), run)
     unproven = [p for p in problems if p.kind is Kind.UNPROVEN or p.is_unchecked]
     problems = [problem for problem in problems if problem not in unproven]
@@ -193,6 +198,8 @@ def _judge_launch(
         )
     if verdict.is_unexpected_failure and not unproven:
         verdict.shutdown_failures = known.shutdown_failures(causes, problems, run)
+    if isinstance(run, running_server.RunningServerRun):
+        running_server.add_not_run(verdict, run)
     return verdict
 
 
@@ -227,6 +234,8 @@ def _faults(run: RecordedRun, has_problems: bool) -> list[Problem]:
     if not recording.first(EventKind.CLOSED):
         faults.append((Kind.INTERRUPTED, "the recording breaks off"))
     is_whole = all(_completed(run).values()) and _ended_as_planned(run)
+    if not run.is_launch:
+        is_whole = run.load_done < math.inf and recording.first(EventKind.COUNTERS) is not None
     if not (faults or has_problems or is_whole):
         faults.append((Kind.MACHINE, "the run ended early, and the recording does not show why"))
     return [
@@ -261,6 +270,8 @@ def _completed(run: RecordedRun) -> dict[Check, bool]:
 
 def _statuses(run: RecordedRun, problems: list[Problem], is_error: bool) -> dict[Check, Status]:
     """Returns the verdict's four statuses: startup, load, shutdown and illegal memory access."""
+    if isinstance(run, running_server.RunningServerRun):
+        return running_server.statuses(run, problems, is_error)
     checks = dict.fromkeys(Check, Status.NOT_RUN)
     if not run.recording.first(EventKind.SPAWNED):
         return checks

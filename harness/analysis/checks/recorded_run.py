@@ -61,7 +61,7 @@ class RecordedRun:
         self.nodes = range(len(self.manifest.get("nodes", ())))
         self.peer_fault: float | None = None  # the time at which another server had its fault
 
-        self.detector = detector_for(self.topology, servers, rules)
+        self.detector = self._new_detector(rules)
         self.last_line_before_stop: Line | None = None
         self.last_lines: dict[Process, Line] = {}
         for item in recording.replay():
@@ -75,6 +75,9 @@ class RecordedRun:
         self._whole = self
         described = zip(self.manifest.get("servers", ()), self.detector.detectors, strict=False)
         self._servers = [self._of_one_server(*pair) for pair in described]
+
+    def _new_detector(self, rules: RuleBook) -> Detector:
+        return detector_for(self.topology, servers_in(self.manifest), rules)
 
     def _read(self, recording: Recording) -> None:
         self.recording = recording
@@ -106,6 +109,11 @@ class RecordedRun:
         own.detector, own.roster = detector, detector.roster
         own.peer_fault = self.signalled if self.has_fault and not own.has_fault else None
         return own
+
+    @property
+    def is_launch(self) -> bool:
+        """False with --url, where somebody else has started the server."""
+        return "url" not in self.manifest
 
     @property
     def has_roles(self) -> bool:

@@ -155,6 +155,8 @@ def _uncounted_tokens(
     run: RecordedRun, load: Load, done: Event[PatternDoneFields], requests: list[RequestEvent]
 ) -> Problem | None:
     """Checks the patterns whose work shows only in the server's token counter."""
+    if done.fields.get("lacks_counter") and not run.is_launch:
+        return None  # the verdict lists it as not run
     if load.pattern == "command" and done.fields["code"] == 0 and not done.fields["tokens"]:
         verb = "pooled" if load.is_pooling else "generated"
         message = f"the load's command succeeded, but vLLM {verb} nothing"
@@ -286,6 +288,7 @@ def server_error_problems(run: RecordedRun) -> Iterator[Problem]:
             found
             for found in run.detector.findings
             if found.rule and found.rule.name == "server-error" and began <= found.time < ended
+            if run.is_launch  # else they may be another client's, and `responses` is exact
         ]
         if logged or responses.get("5xx"):
             how = "answered with HTTP 5xx or an internal error"

@@ -38,6 +38,8 @@ def limit_problems(run: RecordedRun) -> Iterator[Problem]:
 
 def _finished(run: RecordedRun) -> list[Event[PatternDoneFields]]:
     events = run.recording.all(EventKind.PATTERN_DONE)
+    if not run.is_launch:  # a command's tokens may not be told from other clients'
+        events = [done for done in events if not done.fields.get("lacks_counter")]
     return [done for done in events if done.fields.get("code", 0) == 0]
 
 

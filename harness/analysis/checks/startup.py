@@ -41,7 +41,7 @@ def topology_problems(run: RecordedRun) -> Iterator[Problem]:
     """
     yield from _engines(run)
     yield from strayed_rank_problems(run)
-    for own in run.servers:
+    for own in run.servers if run.is_launch else ():
         for problem in () if own.server and own.server.is_router else _of_a_server(own):
             problem.server = own.server
             yield problem

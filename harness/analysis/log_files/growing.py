@@ -50,6 +50,13 @@ class GrowingSource(Source):
         """Has the next call yield all that was passed on, and no more. See `MOST_KEPT`."""
         self._is_rewound = True
 
+    def skip_to_end(self) -> None:
+        """Leaves out what a file holds now."""
+        if self._file is not None:
+            self._offset = os.fstat(self._file).st_size
+            compared = min(self._offset, _COMPARED)
+            self._last_bytes = os.pread(self._file, compared, self._offset - compared)
+
     def end_line(self) -> None:
         """Has the next call yield the half line too, since no more of it is expected."""
         self._is_line_over = self.has_half_a_line

@@ -53,6 +53,7 @@ class Attempt:
             "device": manifest["device"],
             "runtime": manifest.get("runtime"),
             "stand_ins": "; ".join(self.verdict.stand_ins) or None,
+            "not_run": ", ".join(self.verdict.not_run) or None,
             "known_findings": ", ".join(f.name for f in self.verdict.known_findings) or None,
             "unexpected_pass": "true" if self.verdict.unexpected_pass else None,
             **{f"check.{check}": status for check, status in self.verdict.checks.items()},

@@ -7,9 +7,9 @@ from io import BytesIO
 from junitparser import Error, Failure, JUnitXml, Properties, Property, Skipped, TestCase, TestSuite
 
 from harness.analysis.reports.attempt import Attempt
-from harness.analysis.reports.terminal import describe, headline
+from harness.analysis.reports.terminal import describe, headline, not_run_in_words
 from harness.core.text import printable
-from harness.core.verdict import Outcome
+from harness.core.verdict import Outcome, Verdict
 
 
 def junit_xml(attempts: Sequence[Attempt], unfinished: Sequence[str] = ()) -> str:
@@ -19,10 +19,23 @@ def junit_xml(attempts: Sequence[Attempt], unfinished: Sequence[str] = ()) -> st
     for attempt in attempts:
         numbers[attempt.case] += 1
         cases.append(attempt_case(attempt, numbers[attempt.case], {}))
+        cases += not_run_cases(attempt.case, attempt.verdict, numbers[attempt.case])
     for name in unfinished:
         cases.append(bare_case(name, 1, 0.0, {}))
         cases[-1].result = [Error("the run has not come this far", "interrupted")]
     return as_xml(cases)
+
+
+def not_run_cases(case_id: str, verdict: Verdict, number: int) -> list[TestCase]:
+    """Returns a skipped test case for what --url left out, since CI shows no text of a pass."""
+    if not verdict.not_run:
+        return []
+    case = bare_case(case_id, number, 0.0, {})
+    case.name = f"{case.name}: the rest"
+    skipped = Skipped(printable(not_run_in_words(verdict)), "not-run")
+    skipped.text = printable("\n".join(map(": ".join, verdict.not_run.items())))
+    case.result = [skipped]
+    return [case]
 
 
 def as_xml(cases: Iterable[TestCase]) -> str:

@@ -58,6 +58,10 @@ def headline(attempt: Attempt) -> str:
     return printable(part + summary(cause) if cause else attempt.verdict.reason or "")
 
 
+def not_run_in_words(verdict: Verdict) -> str:
+    return f"not run: {', '.join(verdict.not_run)}"
+
+
 def describe(attempt: Attempt) -> str:
     """Returns the full report on one attempt."""
     verdict = attempt.verdict
@@ -66,6 +70,8 @@ def describe(attempt: Attempt) -> str:
         return printable(f"{title}: {verdict.reason}")
     if verdict.root_cause:
         title += f": {headline(attempt)}"
+    elif verdict.not_run:
+        title += f" in part; {not_run_in_words(verdict)}"
     details = (f"  {line}" for line in _details(attempt))
     return printable(
         "\n".join([title, *details, *excusing_rules(verdict), *acknowledgement(attempt)])
@@ -75,6 +81,8 @@ def describe(attempt: Attempt) -> str:
 def tally(attempts: Sequence[Attempt]) -> str:
     """Counts the attempts by outcome, in one line."""
     words = {"XFAIL": "known to fail", "XPASS": "passed unexpectedly"}
+    is_partial = any(attempt.verdict.not_run for attempt in attempts)
+    words |= {"PASSED": "passed in part"} if is_partial else {}
     counts = Counter(status_word(attempt.verdict) for attempt in attempts)
     return ", ".join(f"{count} {words.get(word, word.lower())}" for word, count in counts.items())
 
@@ -120,7 +128,10 @@ def _details(attempt: Attempt) -> Iterator[str]:
         mode = how.get(entrypoint, entrypoint)
         setting = f"{layout_of(manifest)}, {mode}, {manifest['device']}, {nodes}"
         built = " with ".join([target["spec"], *target.get("additions", ())])
+        if "url" in manifest:
+            setting = f"already running, with {manifest['model']['name']}"
         yield row("ran", f"vLLM {target['version']} ({built}), {setting}")
+    yield from (row("not run", f"{name}: {why}") for name, why in verdict.not_run.items())
     yield from (row("stand-in", note) for note in verdict.stand_ins)
     yield from (row("override", note) for note in manifest.get("overrides", []))
     if not verdict.expected:

@@ -197,6 +197,15 @@ class ServerFields(TypedDict):
     kv_lease: float | None  # seconds for which it keeps blocks that nobody fetches, if known
 
 
+class RunningServerFields(TypedDict):
+    """A server that somebody else had started, as it was before the load."""
+
+    engines: list[int]  # the DP engines in its /metrics; none if that does not show them
+    was_busy: bool  # whether it had requests
+    logs: list[str]  # the files and commands that were followed
+    left_out: dict[str, str]  # the reason for each part of the scenario that was not run
+
+
 class GpuWatchFields(TypedDict, total=False):
     """The manifest's fields that are added once NVML watches the GPUs."""
 
@@ -226,7 +235,7 @@ class Manifest(OptionFields, GpuWatchFields):
     started: str  # the time in UTC, in ISO 8601
     case: str  # its id
     file: NotRequired[_Validated[str]]  # the scenario's path
-    device: _Validated[str]  # cuda or cpu
+    device: _Validated[str]  # cuda or cpu; with --url also unknown
     topology: _Validated[TopologyFields]  # the parallel sizes
     scenario: _Validated[dict[str, Any]]  # its resolved keys, as scenario/schema.py has them
     seed: int  # the scenario's
@@ -234,6 +243,7 @@ class Manifest(OptionFields, GpuWatchFields):
     made_by: NotRequired[MadeByFields]  # so that a bundle can leave these names out
     host: NotRequired[_Validated[HostFields]]  # the machine; under Slurm, the job's first
     stand_ins: list[str]  # a sentence for each thing that stands in for the real one
+    url: NotRequired[_Validated[str]]  # of --url, without its user and password
     # The rest is absent if the case never got as far as a launch.
     job: NotRequired[str | None]  # under Slurm, its id
     target: NotRequired[_Validated[TargetFields]]  # the vLLM that ran
@@ -244,6 +254,7 @@ class Manifest(OptionFields, GpuWatchFields):
     driver: NotRequired[str | None]  # the version of NVIDIA's driver
     nodes: NotRequired[list[NodeFields]]  # the head is the first
     servers: NotRequired[list[ServerFields]]  # with roles; `topology` is then a decoder's
+    running_server: NotRequired[RunningServerFields]  # with --url; `scenario` is what was run
     overrides: NotRequired[list[str]]  # a sentence for each departure from the scenario
 
 
@@ -667,6 +678,30 @@ class LoadDoneFields(TypedDict):
     corrupted: NotRequired[int]  # requests with NaN in their logits, by vLLM's count
 
 
+class CountersFields(TypedDict):
+    """Whether a running server's counters are of this run's requests, and of no others."""
+
+    sent: int  # requests of this run, and of the programs that it ran
+    finished: int  # meanwhile, by the server's count
+    doubt: str | None  # why /metrics is not that of the one server that answered
+
+
+class NotSentFields(TypedDict):
+    """A request of the user's own client that could have changed a running server."""
+
+    call: str  # its method and its path
+
+
+class FollowedLogFields(TypedDict):
+    """One log of a running server, at the end of the run."""
+
+    name: str  # the file or the command
+    lines: int  # that came during the run
+    has_end_mark: bool  # whether it shows the run's last request
+    ending: str | None  # how its command ended, if that was before the run did
+    writers: dict[str, str]  # by a node's number in lines.tsv, its pod, container or log
+
+
 WaitStage = Literal["startup", "load", "shutdown", "collective"]
 
 
@@ -904,6 +939,9 @@ class EventKind:
     NEXT_LOAD = TypedKind("next-load", NextLoadFields)
     LOAD_CUT = TypedKind("load-cut", LoadCutFields)  # an exploration's time ran out
     LOAD_DONE = TypedKind("load-done", LoadDoneFields)  # the load and its checks are over
+    COUNTERS = TypedKind("counters", CountersFields)  # with --url, after the load
+    NOT_SENT = TypedKind("not-sent", NotSentFields)  # with --url
+    FOLLOWED_LOG = TypedKind("followed-log", FollowedLogFields)  # with --url
     GAVE_UP = TypedKind("gave-up", GaveUpFields)  # the run stopped waiting for something
     COMPILING = TypedKind("compiling", CompilingFields)  # a stall was excused
     CPU_WAIT = TypedKind("cpu-wait", CpuWaitFields)  # how long a node's processes waited for a CPU

@@ -8,7 +8,7 @@ from typing import Any
 from junitparser import Error, Failure, Skipped, TestCase
 
 from harness.analysis.reports.failures import summary
-from harness.analysis.reports.junit import as_xml, attempt_case, bare_case
+from harness.analysis.reports.junit import as_xml, attempt_case, bare_case, not_run_cases
 from harness.core.text import printable
 from harness.core.verdict import Outcome
 from harness.nightly.changes import CaseChange, command_for
@@ -41,6 +41,7 @@ def _test_cases(report: NightReport) -> Iterator[TestCase]:
         for seen in change.point.attempts:
             numbers[seen.case] += 1
             yield _attempt(seen, numbers[seen.case], change, extra)
+            yield from not_run_cases(seen.case, seen.verdict, numbers[seen.case])
     for change in report.changes:
         if report.max_slowdown:  # also when it passes, so that CI sees a slowdown end
             yield from _speed_case(change, numbers)

@@ -115,6 +115,11 @@ def _read(folder: Path) -> Replay:
         check_format(folder)
     manifest = read_manifest(folder)
     check_manifest(manifest)
+    if "url" in manifest:
+        raise UsageError(
+            f"{folder} is of a server that was already running, so it has no launch to repeat or "
+            "to bundle; run its scenario, again with --url, or with --vllm to reproduce it"
+        )
     if "target" not in manifest:
         raise UsageError(f"{folder} never got as far as a launch; run its scenario instead")
     case = _bundled_case(folder) if is_bundle else _recorded_case(folder, manifest)

@@ -43,15 +43,15 @@ class Reply(NamedTuple):
 
 
 class Client:
-    """An HTTP client for one server on loopback."""
+    """An HTTP client for one server, at a port of loopback or at a URL."""
 
-    def __init__(self, port: int, model: str, api_key: str | None) -> None:
+    def __init__(self, where: int | str, model: str, api_key: str | None) -> None:
+        self._url = where if isinstance(where, str) else f"http://{LOOPBACK}:{where}"
         self._model, self._has_key = model, bool(api_key)
         # A burst takes a socket for each request, and the usual soft limit is 1024.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._session = aiohttp.ClientSession(
-            f"http://{LOOPBACK}:{port}",
             # No reuse: the server may close an idle connection just as a request goes out.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=None),
@@ -69,7 +69,7 @@ class Client:
     async def served_models(self) -> list[str] | None:
         """Lists the server's models, or gives None while nothing answers."""
         try:
-            async with self._session.get("/v1/models", timeout=_QUICK) as response:
+            async with self._session.get(f"{self._url}/v1/models", timeout=_QUICK) as response:
                 if response.status in (401, 403):  # waiting would not help
                     cause = "refuses the API key" if self._has_key else "wants an API key"
                     raise MachineError(f"the server {cause}; give it as `api-key` under `args`")
@@ -81,7 +81,7 @@ class Client:
 
     async def longest_context(self) -> int | None:
         try:
-            async with self._session.get("/v1/models", timeout=_QUICK) as response:
+            async with self._session.get(f"{self._url}/v1/models", timeout=_QUICK) as response:
                 return int((await response.json())["data"][0]["max_model_len"])
         except (*_NETWORK_ERRORS, ValueError, LookupError, TypeError):
             return None
@@ -100,7 +100,7 @@ class Client:
     async def samples(self, *metrics: str) -> list[Sample] | None:
         """Reads the samples of these metrics, or gives None if /metrics does not answer."""
         try:
-            async with self._session.get("/metrics", timeout=_QUICK) as response:
+            async with self._session.get(f"{self._url}/metrics", timeout=_QUICK) as response:
                 response.raise_for_status()
                 rows = (await response.text()).splitlines()
             text = "".join(f"{row}\n" for row in rows if row.startswith(metrics))
@@ -112,8 +112,9 @@ class Client:
         self, method: str, path: str, *, params: dict[str, str] | None = None, json: Any = None
     ) -> list[Reply]:
         """Sends a call to every API server, and waits as long as it takes for their replies."""
+        url = self._url + path
         try:
-            async with self._session.request(method, path, params=params, json=json) as response:
+            async with self._session.request(method, url, params=params, json=json) as response:
                 return [Reply(response.status, await response.text(errors="replace"))]
         except _NETWORK_ERRORS as error:
             return [Reply(0, f"the connection broke: {error or type(error).__name__}")]
@@ -193,14 +194,14 @@ class Client:
         self, method: str, path: str, data: bytes, headers: Mapping[str, str]
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Passes another program's request on."""
-        return self._session.request(method, path, data=data or None, headers=headers)
+        return self._session.request(method, self._url + path, data=data or None, headers=headers)
 
     @asynccontextmanager
     async def _posted(
         self, path: str, body: Mapping[str, Any], engine: int | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         pin = {} if engine is None else {"X-data-parallel-rank": str(engine)}
-        async with self._session.post(path, json=body, headers=pin) as response:
+        async with self._session.post(self._url + path, json=body, headers=pin) as response:
             if response.status != 200:
                 raise _Refused(f"HTTP {response.status}: {await response.text(errors='replace')}")
             yield response

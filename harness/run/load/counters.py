@@ -78,8 +78,10 @@ class Counters:
 
     async def settled_total(self) -> int:
         """Waits until the token count is steady, so that a command gets no earlier tokens."""
-        earlier = None
+        earlier, deadline = None, time.monotonic() + 2 * self._patience
         while (total := await self.generated(None, expected=1)) != earlier:
+            if time.monotonic() > deadline:  # a server with other clients is never steady
+                break
             earlier = total
             await asyncio.sleep(5 * _POLL)
         return total

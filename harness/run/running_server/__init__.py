@@ -1,0 +1,1 @@
+"""Testing a server that somebody else has started, for --url."""
