@@ -14,11 +14,20 @@ import pytest
 from fixtures.simulated_gpus import simulate
 from harness.backends.host.ports import free_block
 from harness.core.compat.versions import NEWEST_CHECKED
+from harness.core.topology import Topology
+from harness.scenario.project import find_project
+from harness.scenario.sections import Model
+from harness.scenario.settings import load_settings
+from harness.targets import hub
+from harness.targets.resolve import Resolver
+from harness.targets.tiny_models import tiny_model
 from tests.support import COMMAND, wait_until
 
 KEY = "key-of-the-canary"
 LOAD = {"requests": 4, "prompt_tokens": 16, "output_tokens": 8}
 SOAK = {"pattern": "soak", "duration": "60s", "concurrency": 2, "output_tokens": 32}
+ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+ON_THE_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 PARTLY = {"startup": "not-run", "load": "passed", "shutdown": "not-run"}
 
 
@@ -28,26 +37,25 @@ def write(folder, keys):
 
 
 @contextmanager
-def started_by_hand(folder, keys, options, env):
-    """A dry run installs nothing, so doctor does. It then gives the command for this machine."""
-    subprocess.run([COMMAND, "doctor", "--quick", *options], env=env, cwd=folder)
-    dry = [COMMAND, "run", write(folder, keys), "--dry-run", "--json", *options]
-    (case,) = json.loads(subprocess.check_output(dry, env=env, cwd=folder))["cases"]
-    (node,) = case["launches"][0]["nodes"]
-    words, port, log = node["command"], free_block(), folder / "server.log"
-    for flag, value in (("--port", str(port)), ("--served-model-name", "canary")):
-        words[words.index(flag) + 1] = value
-    own = {name: value for name, value in node["env"].items() if "<" not in value}
+def started_by_hand(folder, vllm, device, arguments, env):
+    settings = load_settings(find_project(folder), {"vllm": vllm, "runtime": "local"})
+    target, _ = Resolver(settings, device).resolve()
+    port, log = free_block(), folder / "server.log"
+    words = [target.executable, "serve", *arguments, "--enforce-eager"]
+    words += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "canary"]
+    env = os.environ | ON_LOOPBACK | env | {"VLLM_API_KEY": KEY, "VLLM_CACHE_ROOT": str(folder)}
     with log.open("ab") as output:
-        top = psutil.Popen(
-            words, env=env | own | {"VLLM_API_KEY": KEY}, stdout=output, stderr=output, cwd=folder
-        )
+        top = psutil.Popen(words, env=env, stdout=output, stderr=output, cwd=folder)
     family = [top]
     try:
         wait_until(lambda: top.poll() is not None or b"startup complete" in log.read_bytes(), 600)
         family += top.children(recursive=True)
         yield SimpleNamespace(url=f"http://127.0.0.1:{port}", log=log, family=family)
     finally:
+        if top.poll() is None:
+            family += top.children(recursive=True)
+            top.terminate()  # so that it leaves nothing in /dev/shm
+            psutil.wait_procs([top], 10)
         for process in family:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -106,8 +114,9 @@ def lose_a_rank_under_load(server, folder, keys, title):
 @pytest.mark.real_vllm
 def test_a_healthy_server_passes_and_stays_and_one_that_loses_a_rank_fails(tmp_path):
     keys = {"model": "openai-community/gpt2", "parallel": {"tp": 2}, "timeouts": {"stall": 180}}
-    options = ("--vllm", "community-cpu:0.32.0", "--runtime", "local", "--device", "cpu")
-    with started_by_hand(tmp_path, keys, options, dict(os.environ)) as server:
+    model = hub.download(Model(name=keys["model"]), None, None)
+    arguments, env = [model, "-tp", "2"], ON_THE_CPU | {"OMP_NUM_THREADS": "1"}
+    with started_by_hand(tmp_path, "community-cpu:0.32.0", "cpu", arguments, env) as server:
         outputs = {"tokens": 4, "prompts": ["Monday, Tuesday,", "1, 2, 3,"], "under_load": "fail"}
         whole = keys | {"load": LOAD, "outputs": outputs, "fault": {"kill": 1}}
         code, verdict = ending_of(start_run(server, tmp_path, whole, "--server-log", server.log))
@@ -128,11 +137,12 @@ def test_a_healthy_server_passes_and_stays_and_one_that_loses_a_rank_fails(tmp_p
 @pytest.mark.cuda_build
 def test_each_engine_of_the_cuda_build_is_counted_and_a_lost_one_fails(tmp_path):
     (tmp_path / "driver").mkdir()
-    env = os.environ | simulate(tmp_path / "driver")
+    env = simulate(tmp_path / "driver")
     keys = {"model": "tiny-moe", "mode": "eager", "timeouts": {"stall": 180}}
     launched = keys | {"parallel": {"dp": 2, "ep": True}}
-    options = ("--vllm", NEWEST_CHECKED, "--runtime", "local")
-    with started_by_hand(tmp_path, launched, options, env) as server:
+    model = tiny_model("tiny-moe", Topology(dp=2, ep=True), 512)
+    arguments = [model, "-dp", "2", "--enable-expert-parallel", "--load-format", "dummy"]
+    with started_by_hand(tmp_path, NEWEST_CHECKED, "cuda", arguments, env) as server:
         wait_until(lambda: server.log.read_bytes().count(b"startup complete") == 2, 300)
         loads = [LOAD, LOAD | {"pattern": "one_rank", "dp_rank": 1}]
         run = start_run(server, tmp_path, launched | {"load": loads}, "--server-log", server.log)
