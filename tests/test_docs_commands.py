@@ -29,6 +29,7 @@ CANNOT_RUN = {
     "--repo ": "It needs vLLM's repository, and a build of each commit",
     "--with nvidia-": "It installs from the package index",
     "-m fixtures.simulated_gpus": "It installs vLLM's CUDA wheel; .ci/run runs it",
+    " --url ": "It needs a running server; test_running_server.py starts them",
     "--gpu-test": "It needs a GPU; test_preflight.py runs it on the double",
     "--self-test": "It plants its faults in real vLLM's worker",
 }

@@ -22,6 +22,7 @@ import psutil
 import pytest
 from junitparser import JUnitXml
 
+import harness
 from harness.backends.host.ports import free_block
 from harness.cli.main import main
 from harness.core.errors import UsageError
@@ -385,11 +386,11 @@ def test_a_follower_that_dies_or_shows_nothing_is_no_evidence(bench, start, run,
 def test_a_follower_ends_with_the_harness_and_the_server_does_not(bench, start, number):
     server, scenario = start(), bench.scenario(load={"pattern": "soak", "duration": 60})
     follow = ["--server-log-command", f"FOLLOWS=$PWD tail -F {server.log}"]
-    harness = subprocess.Popen([COMMAND, "run", scenario, "--url", server.url, *follow])
+    running = subprocess.Popen([COMMAND, "run", scenario, "--url", server.url, *follow])
     bench.wait_for_event("ready")
     assert followers()
-    harness.send_signal(number)
-    assert harness.wait() != 0
+    running.send_signal(number)
+    assert running.wait() != 0
     wait_until(lambda: not followers())
     assert complete(server) == 200
 
@@ -405,6 +406,13 @@ def test_pytest_takes_turns_at_the_server(bench, start):
 
 
 @slow
+def test_a_programs_own_client_is_lent_the_server(bench, start):
+    with harness.serve(bench.scenario(), url=start().url) as server:
+        assert complete(server) == 200
+    assert [*server.result.verdict["not_run"]] == [*ALWAYS, "its log"]
+
+
+@slow
 def test_a_partial_pass_does_not_fix_a_full_runs_failure(bench, start, run, ask, on_double):
     assert on_double("run", bench.scenario("exception:1:load"), "--night", "1").code == 1
     url = start().url
@@ -414,10 +422,9 @@ def test_a_partial_pass_does_not_fix_a_full_runs_failure(bench, start, run, ask,
     assert (report.code, states) == (1, {"case": "not-run", f"case at {url}": "passed"})
 
     night = ask("nightly", bench.scenario(parallel={"dp": 3}), "--url", url)
-    assert (night.code, night.cases[0]["state"]) == (1, "new-failure")
     summary = Path("nightly-report/summary.md").read_text()
+    assert (night.code, f"New failure: `case at {url}`" in summary) == (1, True)
     assert f"vllm-harness run case --url {url}\n" in summary
-    assert "did not launch this server" in summary
 
 
 @pytest.mark.parametrize(

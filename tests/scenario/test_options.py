@@ -27,6 +27,9 @@ SAMPLES = {
     "DATE": ("2025-09-13", date(2025, 9, 13)),
     "DURATION": ("2m", 120.0),
     "N": (3, 3),
+    "URL": ("http://canary:8000", "http://canary:8000"),
+    "LOG": (["/var/log/vllm.log"], ["/var/log/vllm.log"]),
+    "COMMAND": (["docker logs -f vllm"], ["docker logs -f vllm"]),
     "I/N": ("2/3", (2, 3)),
 }
 each_option = pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.name)
@@ -78,11 +81,15 @@ def test_the_command_pytest_and_the_table_agree(option, tmp_path, monkeypatch, p
     monkeypatch.chdir(tmp_path)
     written, held = sample(option, tmp_path)
     words = [] if written is True else written if isinstance(written, list) else [str(written)]
-    parsed = pytestconfig._parser.parse_known_args([option.pytest_flag, *words])
+    url = {"url": SAMPLES["URL"][0]} if option.name.startswith("server-log") else {}
+    own, pytests = (
+        [f"{prefix}url={text}" for text in url.values()] for prefix in ("--", "--vllm-")
+    )
+    parsed = pytestconfig._parser.parse_known_args([option.pytest_flag, *words, *pytests])
     config = Namespace(getoption=vars(parsed).get)
-    from_table = load_settings(Project(tmp_path, {option.name: written}), {})
+    from_table = load_settings(Project(tmp_path, {option.name: written} | url), {})
     assert getattr(from_table, option.attribute) == held != getattr(Settings(), option.attribute)
-    assert common.settings(_parser().parse_args(["run", option.flag, *words])) == from_table
+    assert common.settings(_parser().parse_args(["run", option.flag, *words, *own])) == from_table
     assert settings_of(config, Project(tmp_path, None)) == from_table
 
 

@@ -160,7 +160,8 @@ def statuses(run: RunningServerRun, problems: list[Problem], is_error: bool) -> 
 
 def add_not_run(verdict: Verdict, run: RunningServerRun) -> None:
     """Lists all that a launch would have checked, and this run has not."""
-    verdict.unexpected_pass = False  # the known failure may be in what was not run
+    if verdict.unexpected_pass:  # the known failure may be in what was not run
+        verdict.unexpected_pass, verdict.reason = False, None
     if not (server := run.manifest.get("running_server")):
         return
     verdict.not_run = OUT_OF_SIGHT | server["left_out"]

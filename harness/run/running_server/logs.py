@@ -148,7 +148,7 @@ class ServerLogs:
         if self._seen:
             await mark(self._end)
         while self._seen and (now := time.monotonic()) - began < _FOR_A_MARK:
-            is_behind = any(seen.marks == {self._start} for seen in self._seen.values())
+            is_behind = any(map(self._is_behind, self._seen))
             if has_failed:  # the server may be past answering
                 if now - self._last_line > _QUIET_AFTER_FAILURE:
                     break
@@ -171,6 +171,10 @@ class ServerLogs:
         closing = (command.close() for command in self._commands)
         for fault in filter(None, await asyncio.gather(*closing, return_exceptions=True)):
             raise fault
+
+    def _is_behind(self, source: Source) -> bool:
+        has_ended = isinstance(source, CommandOutput) and source.ending
+        return self._seen[source].marks == {self._start} and not has_ended
 
     async def _skip_backlogs(self, mark: Mark) -> None:
         began = time.monotonic()

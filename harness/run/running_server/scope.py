@@ -38,7 +38,7 @@ def scope_of(case: Case) -> Scope:
         changes["outputs"] = whole.outputs.model_copy(update={"reference": None})
     if whole.accuracy:
         changes["accuracy"] = whole.accuracy.without_reference()
-    has_growth = any(part.limits.memory_growth for part in (whole, *whole.load))
+    has_growth = whole.limits.memory_growth or any(x.limits.memory_growth for x in whole.load)
     for name, reason, is_asked in (
         ("the steps", "they would change the server", whole.steps),
         ("the fault", _SIGNALS, whole.fault),
