@@ -185,7 +185,8 @@ def test_a_rank_that_fails_under_the_load_is_named_by_the_log(start, run):
     ("fault", "keys", "kind"),
     [
         ("sigkill:1:load", {}, "request-failed"),
-        ("hang:1:load", {"timeouts": {"stall": 1}}, "hang"),
+        ("hang:1:load", {"timeouts": {"stall": 0.5}}, "hang"),
+        ("hang:1:first-request", {"timeouts": {"startup": 0.5}}, "hang"),
         ("idle-engine", {}, "wrong-topology"),
         ("counts-errors", {}, "request-failed"),
         ("leak-blocks", {}, "resource-leak"),

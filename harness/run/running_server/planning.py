@@ -85,7 +85,8 @@ def plan_for(scope: Scope, facts: ServerFacts, settings: Settings, url: ServerUr
         overrides=overrides,
         stand_ins=stand_ins,
     )
-    model = ReadyModel(served.root, folder, is_dummy, must_accept_drafts=checks_drafts)
+    name = own.name if is_own else served.root
+    model = ReadyModel(name, folder, is_dummy, must_accept_drafts=checks_drafts)
     scope = Scope(replace(case, scenario=scenario), left_out)
     return ServerPlan(scope, plan, model, served.context, device)
 

@@ -7,6 +7,7 @@ from harness.analysis.checks.running_server import has_other_engines
 from harness.core.compat.markers import FINISHED_REQUESTS_METRIC
 from harness.core.recording.format import EventKind, PatternCounts, read_manifest
 from harness.core.text import shorten
+from harness.core.waiting import Wait
 from harness.run.deployment import Deployment
 from harness.run.load import patterns
 from harness.run.load.command import ClientCommand
@@ -104,8 +105,14 @@ class RunningServerStages(ServingStages):
         return traffic
 
     async def _start(self, proof: Awaitable[bool], lag: Callable[[], float] = lambda: 0) -> bool:
-        """The server is up, so its first tokens get no longer than any others."""
-        return await self._serve(proof, self._traffic)
+        """A server that has just been rolled out may still compile for its first request."""
+        began, limit = self._deployment.now(), self._scenario.timeouts.startup
+        try:
+            with Wait("waiting for the first tokens"):
+                return await self._unless_crashed(proof, lambda: began + limit)
+        except TimeoutError:
+            self._give_up(stage="startup", seconds=limit)
+            return False
 
     async def _prove_ready(self, traffic: Traffic) -> bool:
         probes = [patterns.probe(self._scenario.load, engine) for engine in traffic.pins]
