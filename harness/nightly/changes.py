@@ -277,4 +277,4 @@ def _name(seen: Observation, project: Project) -> str:
     is_elsewhere = file.is_file() and not project.owns(file)
     if is_elsewhere and not file.resolve().is_relative_to(bundled_folder().resolve()):
         return str(file)
-    return seen.case.removesuffix(f" at {seen.run.index.url}")
+    return seen.case.removesuffix(f" at {seen.manifest.get('url')}")
