@@ -6,14 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from harness.backends import local
-from harness.backends.docker import engine
+from harness.backends.host.leftovers import remove_abandoned
 from harness.cli import common
-from harness.core import cache
-from harness.core.errors import MachineError
 from harness.core.text import printable, progress
 from harness.doctor.machine import DoctorLine, examine
 from harness.doctor.self_test import TargetTests, write_archive
+from harness.run.placement import backend_for, choose_device
 from harness.scenario.options import BACKENDS
 from harness.scenario.settings import Settings, require_launches
 
@@ -22,21 +20,15 @@ _GPU_TEST_SECONDS = 9 * 60  # which leaves a minute for the last stop and the ar
 
 
 def clean(options: Namespace) -> int:
-    try:
-        client = engine.connect()
-    except MachineError:
-        progress("No Docker engine can be reached, so no container was looked for.")
-        containers = []
-    else:
-        containers = engine.remove_abandoned_containers(client)
-    abandoned = local.abandoned_folders()
-    processes = [pid for folder in abandoned for pid in local.remove(folder)]
-    folders = [*map(str, abandoned + cache.remove_abandoned_drafts())]
+    containers, processes, folders = remove_abandoned()
+    settings = common.settings(options)
+    remote = backend_for(settings, choose_device(settings)).clean()
     if options.json:
-        common.print_json({"containers": containers, "processes": processes, "folders": folders})
+        found = {"containers": containers, "processes": processes, "folders": folders}
+        common.print_json(found | ({"remote": remote} if remote else {}))
     else:
         done = [f"ended process {pid}" for pid in processes]
-        done += [f"removed {name}" for name in containers + folders]
+        done += [f"removed {name}" for name in containers + folders + remote]
         print(printable("\n".join(done) or "nothing to remove"))
     return 0
 

@@ -1,6 +1,7 @@
 """Runs one case from start to finish. `Runner.run` shows all of the steps in order."""
 
 import json
+from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
@@ -79,9 +80,9 @@ class Runner:
                         if self._settings.url:
                             self._use_running_server(case, launch, client)
                         else:
-                            prepared = self.preparer.prepare(case)
+                            prepared, alone = self.preparer.prepare(case), bool(first_try)
                             parts = self._prepare_parts(prepared)
-                            reserved = self._reserve(prepared, devices, alone=bool(first_try))
+                            reserved = self._reserve(prepared, devices, alone, parts.values())
                             launch.recorder.event(EventKind.PLACED)
                             launcher.deploy(prepared, reserved, launch, client)
                     # Before the release, so that no other case is given a GPU that has failed.
@@ -187,10 +188,15 @@ class Runner:
             attempt.verdict = _not_recorded(describe_error(error))
 
     def _reserve(
-        self, prepared: PreparedCase, devices: ExitStack, alone: bool = False
+        self,
+        prepared: PreparedCase,
+        devices: ExitStack,
+        alone: bool = False,
+        parts: Iterable[PreparedCase] = (),
     ) -> ReservedCase:
         """Waits for the case's devices, which stay reserved until `devices` is closed."""
-        reservation = devices.enter_context(self.preparer.backend.reserve(prepared.needs(alone)))
+        needs = prepared.needs(alone, parts)
+        reservation = devices.enter_context(self.preparer.backend.reserve(needs))
         return ReservedCase(prepared, reservation)
 
     def _run_alone(self, case: Case, first: Attempt) -> Attempt:
@@ -205,7 +211,10 @@ def _must_run_alone(attempt: Attempt, reserved: ReservedCase) -> bool:
     had_neighbours = reserved.reservation.had_neighbours
     if not (attempt.folder and attempt.verdict.is_unexpected_failure and had_neighbours):
         return False
-    return _may_blame_a_neighbours_file(Recording(attempt.folder), attempt.verdict)
+    # Another machine's back end tells of neighbours only if they shared /dev/shm.
+    is_elsewhere = bool(reserved.reservation.allocation.hosts)
+    may_blame = _may_blame_a_neighbours_file(Recording(attempt.folder), attempt.verdict)
+    return may_blame and (is_elsewhere or not local.has_private_shm())
 
 
 def _may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool:
@@ -216,7 +225,7 @@ def _may_blame_a_neighbours_file(recording: Recording, verdict: Verdict) -> bool
         return False
     unowned = tuple(f"/dev/shm/{file['name']} " for file in left.fields["shm"] if not file["ours"])
     causes = verdict.causes
-    return all(c.message.startswith(unowned) for c in causes) and not local.has_private_shm()
+    return all(c.message.startswith(unowned) for c in causes)
 
 
 def _not_recorded(cause: str) -> Verdict:

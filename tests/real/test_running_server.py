@@ -154,4 +154,5 @@ def test_each_engine_of_the_cuda_build_is_counted_and_a_lost_one_fails(tmp_path)
         assert (code, verdict["root_cause"]["kind"]) == (1, "wrong-topology")
 
         code, verdict = lose_a_rank_under_load(server, tmp_path, keys, "Worker_DP1")
-        assert (code, verdict["checks"]["load"], verdict["root_cause"]["rank"]) == (1, "failed", 1)
+        assert (code, verdict["checks"]["load"]) == (1, "failed")
+        assert verdict["root_cause"]["rank"] == 1

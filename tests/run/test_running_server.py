@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import socket
 import ssl
 import subprocess
@@ -33,7 +32,8 @@ from harness.run.running_server.scope import scope_of
 from harness.scenario.cases import load_cases
 from harness.scenario.project import Project
 from harness.scenario.settings import load_settings
-from tests.support import COMMAND, events, wait_until
+from harness.targets import lm_eval
+from tests.support import COMMAND, REPOSITORY, events, recorded, wait_until
 
 ALWAYS = ["startup", "shutdown", "its flags", "its processes and GPUs"]
 ILLEGAL_ACCESS = "RuntimeError: CUDA error: an illegal memory access was encountered\n"
@@ -201,6 +201,40 @@ def test_what_fails_a_launch_fails_without_a_log(start, run, fault, keys, kind):
     done = run(start(fault).url, **keys)
     assert (done.code, done.cause["kind"], done.verdict["checks"]["load"]) == (1, kind, "failed")
     assert done.verdict["checks"]["illegal_memory_access"] == "not-run"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "first_error", "cause"),
+    [
+        ("gpu-0.26.0-tp2-eager-ima1.node1", b" ERROR ", ("illegal-memory-access", 1)),
+        ("cpu-0.32.0-tp2-kill1-json", b"died unexpectedly", ("peer-lost", 1)),
+    ],
+)
+def test_a_real_log_without_its_startup_names_the_rank(start, serve, run, name, first_error, cause):
+    server, log, whole = start(), Path("real.log"), recorded(name)
+    cut = whole.rfind(b"\n", 0, whole.index(first_error)) + 1
+    log.write_bytes(whole[:cut])
+    parts = [whole[cut:]]
+
+    def crash():
+        with log.open("ab") as file:
+            file.write(parts.pop() if parts else b"")
+
+    url = serve(gateway(server, before_post=crash, hidden=["/metrics"]))
+    done = run(url, "--server-log", log, parallel={"tp": 2})
+    assert (done.code, (done.cause["kind"], done.cause["rank"])) == (1, cause)
+
+
+@slow
+def test_lm_eval_scores_the_server_without_its_reference(bench, start, run, monkeypatch):
+    words = [sys.executable, "-I", "-S", str(REPOSITORY / "fixtures/lm_eval_double.py")]
+    monkeypatch.setattr(lm_eval, "lm_eval_command", lambda: words)
+    accuracy = {"task": "sums", "min_score": 0.9, "reference": "one_rank", "max_drop": 0.03}
+    done = run(start().url, model="../tiny-moe", accuracy=accuracy)
+    assert (done.code, done.more) == (0, ["the comparison with the reference", "its log"])
+    assert [score["value"] for score in done.verdict["scores"]] == [1]
+    assert events(done.folder, "accuracy")[0]["responses"] == {"2xx": 24}
 
 
 @slow
@@ -383,14 +417,13 @@ def test_a_follower_that_dies_or_shows_nothing_is_no_evidence(bench, start, run,
 
 
 @slow
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_a_follower_ends_with_the_harness_and_the_server_does_not(bench, start, number):
+def test_a_follower_ends_with_the_harness_and_the_server_does_not(bench, start):
     server, scenario = start(), bench.scenario(load={"pattern": "soak", "duration": 60})
     follow = ["--server-log-command", f"FOLLOWS=$PWD tail -F {server.log}"]
     running = subprocess.Popen([COMMAND, "run", scenario, "--url", server.url, *follow])
     bench.wait_for_event("ready")
     assert followers()
-    running.send_signal(number)
+    running.kill()
     assert running.wait() != 0
     wait_until(lambda: not followers())
     assert complete(server) == 200

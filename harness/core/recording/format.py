@@ -256,6 +256,7 @@ class Manifest(OptionFields, GpuWatchFields):
     servers: NotRequired[list[ServerFields]]  # with roles; `topology` is then a decoder's
     running_server: NotRequired[RunningServerFields]  # with --url; `scenario` is what was run
     overrides: NotRequired[list[str]]  # a sentence for each departure from the scenario
+    moved: NotRequired[dict[str, str]]  # by this host's path, that of a file on other machines
 
 
 # events.jsonl. `EventKind`, below, says which kind of event has which of these.

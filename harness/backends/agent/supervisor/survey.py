@@ -22,17 +22,19 @@ _BLOCK = 16  # offline DP counts on from its master port
 
 
 def main() -> None:
-    asked, name = json.loads(sys.argv[2]), os.environ["SLURMD_NODENAME"]
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        boot_id = file.read().strip()
+    print("survey", json.dumps(describe(json.loads(sys.argv[2]))))
+
+
+def describe(asked: dict[str, Any]) -> dict[str, Any]:
+    name, trial = asked.get("name") or os.environ["SLURMD_NODENAME"], asked.get("in_private_shm")
     facts: dict[str, Any] = {
         "name": name,
         "cores": sorted(os.sched_getaffinity(0)),
         "kernel": os.uname().release,
         "architecture": os.uname().machine,
-        "boot_id": boot_id,
+        **identity(),
         "ports": _free_ports(asked["port_blocks"] * _BLOCK),
-        "has_private_shm": _succeeds([*asked["in_private_shm"], sys.executable, "-V"]),
+        "has_private_shm": trial and _succeeds([*trial, sys.executable, "-V"]),
         "granted": os.environ.get("CUDA_VISIBLE_DEVICES"),
     }
     peers = [address for node, address in asked["addresses"].items() if node != name]
@@ -44,7 +46,12 @@ def main() -> None:
     if asked["wants_gpus"]:
         facts.update(nvidia.report(), **cuda.driver())
         facts["missing_tools"] = cuda.missing_tools(asked["search_paths"])
-    print("survey", json.dumps(facts))
+    return facts
+
+
+def identity() -> dict[str, str]:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return {"boot_id": file.read().strip(), "network": os.readlink("/proc/self/ns/net")}
 
 
 def _free_ports(count: int) -> list[int]:
