@@ -399,21 +399,26 @@ def test_a_follower_that_dies_or_shows_nothing_is_no_evidence(bench, start, run,
     assert (done.code, events(done.folder, "request")) == (3, [])
 
     until_the_load = "until grep -qs '\"load\"' results/*/*/events.jsonl; do sleep 0.02; done"
-    follow = f"tail -F {server.log} & {until_the_load}"
-    done = run(server.url, "--server-log-command", follow, load={"pattern": "soak", "duration": 2})
+    follow = f"tail -F {server.log} | grep --line-buffered =start & {until_the_load}"
+    done = run(server.url, "--server-log-command", follow)
     assert (done.code, done.verdict["checks"]["illegal_memory_access"]) == (3, "not-run")
     assert "ended before the run did" in done.cause["message"]
 
     assert "there is no file" in run(server.url, "--server-log", "none.log").cause["message"]
     (bench.folder / "other.log").write_text("")
     monkeypatch.setattr(logs, "_FOR_A_MARK", 0.3)
-    for option, log, lack in (
-        ("--server-log", "other.log", "its log"),
-        ("--server-log-command", "while echo chatter; do sleep 0.2; done", "a part of its log"),
-    ):
-        done = run(server.url, option, log, load={"pattern": "soak", "duration": 0.5})
-        assert (done.code, done.more) == (0, [lack])
+    for option, log in (("--server-log", "other.log"), ("--server-log-command", "sleep 600")):
+        done = run(server.url, option, log)
+        assert (done.code, done.more) == (0, ["its log"])
         assert done.verdict["checks"]["illegal_memory_access"] == "not-run"
+
+
+@slow
+def test_a_log_without_the_runs_own_requests_cannot_pass(start, run):
+    server = start("no-access-log print-model")
+    done = run(server.url, "--server-log", server.log)
+    assert (done.code, done.more) == (0, ["a part of its log"])
+    assert done.verdict["checks"]["illegal_memory_access"] == "not-run"
 
 
 @slow

@@ -130,9 +130,9 @@ def _is_same(own: Model, served: ServedModel) -> bool:
     if own.is_tiny:
         return folders[-1].startswith(name)
     in_hub_cache = f"models--{name.replace('/', '--')}" in folders
-    is_folder = served.root.startswith(("/", "."))
+    is_hub_id = "/" in served.root and not served.root.startswith(("/", "."))
     last = [folder for folder in folders if folder][-1:]
-    return in_hub_cache or (is_folder and last == [name.rpartition("/")[2]])
+    return in_hub_cache or (not is_hub_id and last == [name.rpartition("/")[2]])
 
 
 def _with_engines(scenario: Scenario, engines: list[int], overrides: list[str]) -> Scenario:
