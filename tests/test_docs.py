@@ -137,7 +137,7 @@ def test_every_command_option_and_setting_is_on_its_page():
         assert missing(own, *PAGES_BY_COMMAND.get(name, ["running"])) == []
     shown = "".join(block.text for block in blocks("toml"))
     settings = {key for key in keys_of(Settings) if f"--{key}" not in shared}
-    assert [key for key in missing(settings, "options", "targets") if key not in shown] == []
+    assert [key for key in missing(settings, "options", "targets", "ssh") if key not in shown] == []
 
 
 def test_every_outcome_and_field_of_bisect_is_on_its_page(scripted):

@@ -16,7 +16,8 @@ from fixtures.bundles import image_archive, publish_wheel
 from fixtures.index import IndexHandler
 from fixtures.simulated_gpus import simulate
 from fixtures.ssh import HOME, HOSTS, SWITCH
-from harness.backends.ssh import link
+from harness.analysis.reports.terminal import describe
+from harness.backends.ssh import connection, link
 from harness.core.errors import UsageError
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
@@ -211,3 +212,19 @@ def test_an_image_runs_in_the_hosts_own_docker(bench, hosts):
         assert attempt.manifest["target"]["image_id"] == client.images.get("localhost/double:1").id
         assert f"/dev/shm has {3 << 30} bytes" in (attempt.folder / "combined.log").read_text()
         assert client.api.containers(all=True) == []
+
+
+@pytest.mark.slow
+def test_a_login_that_hangs_is_an_error(bench, hosts, monkeypatch):
+    monkeypatch.setattr(connection, "LOGIN_PATIENCE", 1)
+    hosts.path("h1", f"{HOME}/.bashrc").write_text("read; cat >/dev/null; exit")
+    configure(bench, hosts, **FIRST_HOST)
+    assert "its login hangs" in bench.run().verdict.root_cause.message
+
+
+@pytest.mark.slow
+def test_a_case_that_the_hosts_can_never_hold_is_skipped(bench, hosts):
+    roles = {"prefill": {"nodes": 2, "parallel": {"dp": 2}}, "decode": {}}
+    attempt = bench.run(parallel={}, roles=roles)
+    assert attempt.verdict.outcome == "skipped"
+    assert "needs 3 hosts, and ssh-hosts has 2" in describe(attempt)

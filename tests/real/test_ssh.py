@@ -25,14 +25,16 @@ def hosts():
 
 
 @pytest.fixture
-def start(hosts, tmp_path, monkeypatch):
+def start(hosts, tmp_path, monkeypatch, request):
     def start(vllm, device, **keys):
         Resolver(Settings(vllm=vllm, runtime="local"), device).resolve()  # the hosts reach no index
         env = {"VLLM_HARNESS_CACHE": cache_folder()}
         (tmp_path / "pyproject.toml").write_text(hosts.table(**{"ssh-env": env}))
         (tmp_path / "case.yaml").write_text(json.dumps(TWO_ENGINES | keys))
         options = ("--runtime", "ssh", "--vllm", vllm, "--device", device, "--json")
-        return subprocess.Popen([COMMAND, "run", "case.yaml", *options], stdout=subprocess.PIPE)
+        harness = subprocess.Popen([COMMAND, "run", "case.yaml", *options], stdout=subprocess.PIPE)
+        request.addfinalizer(harness.kill)
+        return harness
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", hosts.variables["PATH"])

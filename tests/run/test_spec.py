@@ -63,7 +63,7 @@ def manifest(settings, case):
     changes = {"additions": tuple(settings.additions), "patches": (patch,)}
     target = Target(settings.vllm, settings.vllm, "python", "vllm", {}, **changes)
     model = ReadyModel("tiny-moe", "", True, stands_in_for="team/moe")
-    plan = SimpleNamespace(mode="eager", nodes=[], servers=[], overrides=[], stand_ins=[])
+    plan = SimpleNamespace(mode="eager", nodes=[], servers=[], overrides=[], stand_ins=[], moved={})
     allocation = Allocation(settings.device, [], [], [], "moe")
     described = describe_case(case, settings, settings.device)
     whole = describe_launch(described, target, settings.runtime, model, allocation, plan)

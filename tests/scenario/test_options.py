@@ -19,6 +19,7 @@ from harness.scenario.settings import Settings, load_settings
 ONLY_IN_THE_TABLE = {
     *("scenarios", "wheel_index", "image_repository", "slurm_options", "cpu_fallback"),
     *("dump_limit", "log_limit", "cache_limit"),
+    *("ssh_hosts", "ssh_options", "ssh_runtime", "ssh_env"),
 }
 # By metavar, so that most new options need no line here: as it is written, and as it is held.
 SAMPLES = {

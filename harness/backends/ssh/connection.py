@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,6 +30,7 @@ from harness.scenario.settings import Settings
 NEEDS = TypeAdapter(NodeNeeds)
 TARGET = TypeAdapter(Target)
 LOST = 255  # ssh's exit code for its own errors
+LOGIN_PATIENCE = 120.0
 
 # These come first, since ssh takes the first value that it is given.
 _OPTIONS = {
@@ -153,10 +155,15 @@ class _Client:
 
     def first_of(self, *marks: bytes) -> tuple[bytes | None, str]:
         """Returns the mark that comes first, and the rest of its line. A login may print before."""
-        for line in self.output:
-            for mark in marks:
-                if mark in line:
-                    return mark, line.partition(mark)[2].decode(errors="replace")
+        # sshd goes on answering while a login hangs, as it does on a lost home folder.
+        (timer := threading.Timer(LOGIN_PATIENCE, self.process.kill)).start()
+        try:
+            for line in self.output:
+                for mark in marks:
+                    if mark in line:
+                        return mark, line.partition(mark)[2].decode(errors="replace")
+        finally:
+            timer.cancel()
         return None, ""
 
     def said(self) -> str:
@@ -201,7 +208,11 @@ def _start(settings: Settings, host: str, stack: ExitStack) -> tuple[_Client, st
             break
         time.sleep(random.random() * attempt)
     advice = next((text for words, text in _ADVICE.items() if words in said), "")
-    cause = f"{advice.format(host=host)} ({said})" if advice else said or "it said nothing"
+    cause = (
+        f"{advice.format(host=host)} ({said})"
+        if advice
+        else said or "its login hangs, or starts no shell"
+    )
     raise MachineError(f"cannot use {host} through SSH: {cause}")
 
 

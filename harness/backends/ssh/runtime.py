@@ -9,6 +9,7 @@ from harness.backends.base import Channel, Evicted
 from harness.backends.pipes import PipeChannel
 from harness.backends.ssh import install, node
 from harness.backends.ssh.connection import (
+    LOGIN_PATIENCE,
     LOST,
     Connection,
     last_words,
@@ -18,6 +19,8 @@ from harness.backends.ssh.hosts import first_that_answers
 from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.scenario.settings import Settings
+
+_CONTAINER_PATIENCE = 300.0
 
 
 class SshRuntime:
@@ -42,7 +45,8 @@ class SshRuntime:
         channel = await PipeChannel.open(command, partial(_explain, holder))
         try:
             channel.send(install.start_script(env, node.__name__))
-            await channel.greeting()  # until then, the shell would read what is sent
+            async with asyncio.timeout(LOGIN_PATIENCE + _CONTAINER_PATIENCE):
+                await channel.greeting()  # until then, the shell would read what is sent
         except BaseException:
             await channel.destroy()
             raise
