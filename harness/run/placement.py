@@ -10,6 +10,7 @@ from harness.backends.backend import (
 )
 from harness.backends.base import Runtime
 from harness.core.plan import NodeNeeds
+from harness.core.server_url import UNKNOWN
 from harness.core.target import Target
 from harness.run.node_checks import needs_of
 from harness.run.remote_paths import needs_on_nodes
@@ -54,4 +55,6 @@ def backend_for(settings: Settings, device: str) -> Backend:
 
 
 def choose_device(settings: Settings) -> str:
+    if settings.url:  # this host's says nothing about the server's
+        return settings.device or UNKNOWN
     return settings.device or find_backend(settings.runtime).default_device()
