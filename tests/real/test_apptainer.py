@@ -48,7 +48,7 @@ def _link_or_copy(old, new):
 
 def test_two_engines_pass_as_two_containers_of_one_job(tmp_path, monkeypatch):
     require_apptainer()
-    image = os.environ.get("VLLM_SIF") or build_image(tmp_path)
+    image = build_image(tmp_path)
     (tmp_path / "pyproject.toml").write_text(
         '[tool.vllm-harness]\nslurm-containers = "apptainer"\n'
     )

@@ -11,6 +11,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from harness.backends.base import SUPERVISOR_FOLDER, Channel, Evicted, supervisor_command
@@ -213,7 +214,7 @@ class SlurmRuntime:
         sending = Step(["/bin/sh", "-c", _INTO_PIPE, "sh", pipe], step.paths, step.env)
         channel = await PipeChannel.open(
             _srun(self._job, hosts, step, ["/bin/sh", "-c", _FROM_PIPE, "sh", pipe]),
-            self._explain,
+            partial(self._explain, needs),
             step.env,
             sending=_srun(self._job, hosts, sending),
         )
@@ -221,8 +222,12 @@ class SlurmRuntime:
             await _await_greeting(channel)
         return channel
 
-    def _explain(self, code: int, errors: str) -> str:
+    def _explain(self, needs: NodeNeeds, code: int, errors: str) -> str:
         self._job.require_undisturbed()
+        if code != 0:  # the supervisor may not have ended vLLM
+            command = supervisor_command(needs.python, agent_folder(needs), "sweep")
+            with suppress(MachineError):
+                run_step(self._job, [needs.host or self._head], self._step(needs, command), 120)
         if _OUT_OF_MEMORY.search(errors):
             cause = "a process was killed at its memory limit; raise --mem in slurm-options"
             raise Evicted(f"Slurm cut job {self._job.id} short: {cause}")
