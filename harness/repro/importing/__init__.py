@@ -1,1 +1,1 @@
-"""From a command, a log or a bug report to a scenario. Nothing in the text is run."""
+"""From a log or a bug report to what it says about vLLM. Nothing in the text is run."""

@@ -1,0 +1,1 @@
+"""Shell scripts, parsed by tree-sitter and followed as bash would, but never run."""
