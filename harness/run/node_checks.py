@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from harness.core.errors import MachineError
 from harness.core.plan import NodeNeeds
 from harness.core.target import Target
 from harness.core.target_spec import SpecForm
+from harness.core.text import with_paths
+from harness.run.remote_paths import needs_on_nodes
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
 from harness.scenario.sections import Container, sources_by_place
@@ -36,24 +38,26 @@ def stand_ins(scenario: Scenario, target: Target) -> list[str]:
     asked, given, notes = scenario.container, container_for(scenario, target), []
     if asked.image and target.spec != f"{SpecForm.IMAGE}:{asked.image}":
         notes.append(f"image: {target.spec}, not {asked.image}")
-    if lost := [k for k in ("entrypoint", "user", "ipc") if getattr(asked, k) != getattr(given, k)]:
+    keys = (key for key in Container.model_fields if key != "image")
+    if lost := [key for key in keys if getattr(asked, key) != getattr(given, key)]:
         where = "another image" if target.image_id else "none"
         notes.append(f"container: {where}, so without its {', '.join(lost)}")
     return notes
 
 
 def needs_of(name: str, case: Case, target: Target, model: ReadyModel) -> NodeNeeds:
-    """Returns a node's image, mounts and user, but no devices."""
+    """Returns a node's image, mounts and privileges, but no GPUs or cores."""
     container = container_for(case.scenario, target)
-    return NodeNeeds(
-        name=name,
-        python=target.python,
-        image=target.image_id,
+    return replace(
+        target.node_needs(name),
         shm_bytes=int(case.scenario.shm_size),
         read_only=tuple(sorted({*target.mounts, *model.mounts})),
         placed=sources_by_place(case.scenario.mounts, case.file.parent),
         user=container.user,
         has_host_ipc=container.ipc == "host",
+        devices=tuple(container.devices),
+        capabilities=tuple(container.capabilities),
+        ulimits=container.ulimits,
     )
 
 
@@ -62,9 +66,7 @@ def with_real_paths(value: Any, case: Case, target: Target) -> Any:
     sources = sources_by_place(case.scenario.mounts, case.file.parent)
     if target.image_id or not sources:
         return value
-    places = "|".join(map(re.escape, sorted(sources, key=len, reverse=True)))
-    path = re.compile(rf"""(?:^|(?<=[=:,"'\s]))(?:{places})(?=$|[/:,"'\s])""")
-    return with_texts(value, lambda text: path.sub(lambda found: sources[found[0]], text))
+    return with_texts(value, lambda text: with_paths(text, sources))
 
 
 def require_mounts(case: Case) -> None:
@@ -74,20 +76,21 @@ def require_mounts(case: Case) -> None:
 
 
 def check_container(case: Case, target: Target, model: ReadyModel, runtime: Runtime) -> None:
-    """Starts a container without devices, to see that its user can read and run what vLLM needs."""
+    """Starts a container without GPUs, to see that its user can read and run what vLLM needs."""
     scenario = case.scenario
     if not target.image_id or not (
         scenario.container != Container() or scenario.mounts or model.companions
     ):
         return
-    needs = needs_of(f"{case.id} check", case, target, model)
+    needs, moved = needs_on_nodes(needs_of(f"{case.id} check", case, target, model), target, model)
+    whole = [with_paths(path, moved) for path in (model.folder, *model.companions.values())]
     entrypoint = container_for(scenario, target).entrypoint
     asked = {
-        "whole": [model.folder, *model.companions.values()],
+        "whole": [path for path in whole if path not in needs.fetched],
         "present": list(needs.placed),
         "program": entrypoint[0] if entrypoint else target.executable,
     }
     script = f"{_CHECK.read_text()}\nmain({asked!r})"
-    printed = runtime.run_python(needs, script)
+    printed = runtime.run_python(replace(needs, fetched={}), script)
     if faults := json.loads(printed.strip().rpartition("\n")[2]):
         raise MachineError(f"in the container of {target.image_name}, {faults[0]}")
