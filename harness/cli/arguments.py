@@ -104,9 +104,11 @@ def add_pipeline(init: ArgumentParser) -> None:
 
 def add_import(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", metavar="FILE", help="a command, a log or a bug report; - for stdin")
+    add("file", metavar="FILE", help="a deployment file, a script, a log or a report; - for stdin")
     add("--model", metavar="NAME", help="this model, in place of what the text names")
     add("--nth", type=int, metavar="N", help="which of the text's commands, from 1")
+    supplies = "a value that the text leaves open; may be repeated"
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help=supplies)
 
 
 def add_shrink(parser: ArgumentParser) -> None:

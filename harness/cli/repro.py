@@ -1,5 +1,6 @@
 """vllm-harness import and bundle"""
 
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,14 +10,13 @@ from pathlib import Path
 from harness.analysis.diagnose import open_source
 from harness.cli import common
 from harness.core.errors import MachineError, UsageError
-from harness.core.recording.secrets import Masker
-from harness.core.text import counted, printable, progress, shorten
+from harness.core.text import counted, printable, progress
 from harness.repro.bundle.packing import GITHUB_ATTACHMENT_LIMIT, ISSUE, bundle_of
-from harness.repro.importing.draft import Draft
-from harness.repro.importing.launch import UNKNOWN
-from harness.repro.importing.report import BugReport, read_report
+from harness.repro.importing.report import read_report
 from harness.repro.replay.source import read_replay
 from harness.run.results import folder_name
+from harness.scenario.importing.account import Account
+from harness.scenario.importing.draft import Draft
 from harness.scenario.writing import as_yaml
 
 _KEYS = {"topology": "parallel"}
@@ -24,27 +24,28 @@ _KEYS = {"topology": "parallel"}
 
 def import_(options: Namespace) -> int:
     folder = Path.cwd() if options.file == "-" else Path(options.file).parent
+    for setting in (one for one in options.set if not re.match(r"(?:\w+|@)=", one)):
+        raise UsageError(f"--set {setting.partition('=')[0]}: write it as NAME=VALUE")
+    values = dict(setting.split("=", 1) for setting in options.set)
     with ExitStack() as files:
-        report = read_report(open_source(options.file, files), folder.resolve(), options.nth)
-    draft = Draft(report, options.model)
-    masker = Masker(report.secrets)
-
-    def safe(text: str) -> str:
-        return shorten(masker.text(text.replace(UNKNOWN, "?")), 500)
-
+        source = open_source(options.file, files)
+        account = read_report(source, folder.resolve(), options.nth, values)
+    draft = Draft(account, options.model)
     marks = {
         _KEYS.get(k, k): f"NOT IN THE TEXT: the {k}. Assumed: {v}" for k, v in draft.missing.items()
     }
-    scenario = as_yaml(draft.keys, [*map(safe, _heading(report, draft))], marks)
+    scenario = as_yaml(draft.keys, [*_heading(account, draft)], marks)
+    unresolved = [*dict.fromkeys(map(str, draft.gaps))]
     if options.json:
         common.print_json(
             {
                 "scenario": scenario,
-                "version": report.version,
-                "failure": report.failure and safe(report.failure),
+                "version": account.version,
+                "failure": account.failure and draft.safe(account.failure),
                 "missing": [*draft.missing],
-                "assumed": [*map(safe, draft.assumed)],
-                "left_out": [*map(safe, draft.left_out)],
+                "assumed": draft.assumed,
+                "left_out": [*unresolved, *draft.left_out],
+                "unresolved": unresolved,
             }
         )
     else:
@@ -52,20 +53,31 @@ def import_(options: Namespace) -> int:
     if draft.missing:
         unknown = "; ".join(f"the {what} (assumed: {used})" for what, used in draft.missing.items())
         progress(f"The text does not give {unknown}. Fill that in before you trust a pass.")
-    return 1 if draft.missing else 0
+    if draft.gaps:
+        names = ", ".join(dict.fromkeys(gap.name for gap in draft.gaps))
+        progress(f"Not resolved: {names}. The scenario may test something else; see its heading.")
+    if draft.open_variables:
+        progress(
+            f"To supply values: {' '.join(f'--set {name}=…' for name in draft.open_variables)}"
+        )
+    return 1 if draft.missing or draft.gaps else 0
 
 
-def _heading(report: BugReport, draft: Draft) -> Iterator[str]:
-    yield f"Imported from {report.launch.source}."
-    if report.others:
-        sources = ", ".join(other.source for other in report.others[:5])
-        yield f"The text has {counted(len(report.others), 'other command')}, for --nth: {sources}"
-    if report.version:
-        yield f"Reported on vLLM {report.version}"
-    if report.failure:
-        yield f"Reported failure: {report.failure}"
+def _heading(account: Account, draft: Draft) -> Iterator[str]:
+    yield draft.safe(f"Imported from {account.deployment.source}.")
+    if others := account.others:
+        sources = draft.safe(", ".join(other.source for other in others[:5]))
+        yield f"The text has {counted(len(others), 'other command')}, for --nth: {sources}"
+    if account.version:
+        yield f"Reported on vLLM {account.version}"
+    if account.failure:
+        yield f"Reported failure: {draft.safe(account.failure)}"
+    yield from dict.fromkeys(f"NOT RESOLVED: {gap}" for gap in draft.gaps)
     yield from (f"Assumed: {text}" for text in draft.assumed)
-    yield from (f"Left out: {text}" for text in draft.left_out)
+    names: dict[str, list[str]] = {}
+    for name, _, cause in (note.partition(": ") for note in draft.left_out):
+        names.setdefault(cause, []).append(name)
+    yield from (f"Left out: {', '.join(alike)}: {cause}" for cause, alike in names.items())
 
 
 def bundle(options: Namespace) -> int:

@@ -39,6 +39,10 @@ def validate(options: Namespace) -> int:
     )
     for warning in dict.fromkeys(warnings):
         progress(warning)
+    for file, base in {case.file: case.base for case in cases if case.base}.items():
+        for what, notes in (("assumed", base["assumed"]), ("left out", base["left_out"])):
+            for note in notes:
+                progress(f"{file}: {what}: {note}")
     if options.json:
         return _print_resolved(cases)
     for file, count in Counter(case.file for case in cases).items():

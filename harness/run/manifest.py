@@ -53,6 +53,8 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
     }
     if not case.load_seconds:
         del described["load_seconds"]
+    if case.base:
+        described["base"] = case.base
     return described
 
 

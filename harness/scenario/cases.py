@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from harness.core.cache import digest
+from harness.core.recording.format import BaseFields
 from harness.core.text import did_you_mean, shorten
 from harness.scenario.consistency import conflicts
 from harness.scenario.document import Document, KeyPath, Mistake, ScenarioError
@@ -64,6 +65,7 @@ class Case:
     load_seconds: float | None = None
     # For a search: each follows on the same server, for as long as no check has found a problem.
     further_loads: tuple[list[Load], ...] = ()
+    base: BaseFields | None = None  # what was read from the deployment file that it extends
 
     @property
     def by_role(self) -> list["Case"]:
@@ -98,6 +100,9 @@ def load_cases(file: Path) -> list[Case]:
     for labels, document in expand(read_extended(file)):
         if len(mistakes) >= _MOST_MISTAKES:
             break
+        if gaps := document.gaps_of_base():
+            mistakes += gaps
+            continue
         try:
             scenario = Scenario.model_validate(document.data)
         except ValidationError as error:
@@ -111,7 +116,7 @@ def load_cases(file: Path) -> list[Case]:
             fix = "drop the repeat" if duplicate.scenario == scenario else _NAME_APART
             cause = f"two cases are called {case_id}; {fix}"
             mistakes.append(document.mistake((next(keys, "mode"),), cause))
-        cases[case_id] = Case(case_id, file, scenario)
+        cases[case_id] = Case(case_id, file, scenario, base=document.base and document.base.fields)
     if mistakes:
         raise ScenarioError(mistakes)
     return list(cases.values())

@@ -1,12 +1,13 @@
 """A YAML file as plain values that remember their lines."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.core.errors import UsageError
+from harness.core.recording.format import BaseFields
 from harness.core.recording.secrets import Masker
 from harness.scenario.values import written_secrets
 
@@ -34,6 +35,15 @@ class ScenarioError(UsageError):
         super().__init__("\n".join(map(str, sorted(set(mistakes)))))
 
 
+class Base(NamedTuple):
+    """The deployment file that a scenario extends."""
+
+    file: Path
+    fields: BaseFields
+    # What it leaves open, each with the keys of which the scenario has to set one.
+    gaps: list[tuple[str, list[KeyPath]]]
+
+
 @dataclass
 class Document:
     """A scenario file's keys as plain data, with the file and line of each."""
@@ -41,6 +51,7 @@ class Document:
     file: Path
     data: dict[str, Any]
     lines: dict[KeyPath, tuple[Path, int]] = field(default_factory=dict)
+    base: Base | None = None
 
     @cached_property
     def masker(self) -> Masker:
@@ -61,6 +72,15 @@ class Document:
     def error(self, path: KeyPath, cause: str) -> ScenarioError:
         return ScenarioError([self.mistake(path, cause)])
 
+    def gaps_of_base(self) -> list[Mistake]:
+        """Returns what the deployment file leaves open, and no scenario has set since."""
+        if not self.base:
+            return []
+        own = {path for path, (file, _) in self.lines.items() if file != self.base.file}
+        return [
+            self.mistake(("extends",), gap) for gap, keys in self.base.gaps if not own & {*keys}
+        ]
+
     def extended_by(self, child: "Document") -> "Document":
         """Returns this document with the keys of one that extends it merged in."""
 
@@ -69,7 +89,7 @@ class Document:
             return any(path[:n] in child.lines for n, part in enumerate(path) if type(part) is int)
 
         lines = {path: line for path, line in self.lines.items() if not is_replaced(path)}
-        return Document(child.file, merged(self.data, child.data), lines | child.lines)
+        return Document(child.file, merged(self.data, child.data), lines | child.lines, self.base)
 
     def overlaid(self, target: KeyPath, value: Any, source: KeyPath) -> "Document":
         """A copy in which `value`, which the file has at `source`, is merged in at `target`."""
@@ -80,7 +100,7 @@ class Document:
             for path, line in self.lines.items()
             if path[: len(source)] == source
         }
-        return Document(self.file, merged(self.data, value), self.lines | moved)
+        return replace(self, data=merged(self.data, value), lines=self.lines | moved)
 
 
 def merged(base: Any, overlay: Any) -> Any:

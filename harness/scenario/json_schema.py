@@ -18,7 +18,7 @@ _GROWTH = "The most that any process or GPU may grow after the warm-up, such as 
 
 DESCRIPTIONS = {
     "Scenario": {
-        "extends": "A file beside this one, or a bundled scenario, to start from.",
+        "extends": "A scenario, bundled or beside this one, or a deployment file to start from.",
         "matrix": "Keys such as parallel.tp, each with a list. Each combination is a case.",
         "variants": "More cases: names, each with the keys that differ.",
         "format": "The version of this format.",
@@ -272,8 +272,14 @@ def json_schema() -> _Schema:
     scenario = definitions.pop("Scenario")["properties"]
     axes = _axes(root["properties"], definitions)
     variant = _closed({key: {"$ref": f"#/properties/{key}"} for key in [*scenario, "matrix"]})
+    deployment = {
+        "file": _TEXT | {"description": "A compose file, a manifest, a script or the like."},
+        "nth": {"type": "integer", "minimum": 1, "description": "Which of its deployments."},
+        "set": {"type": "object", "description": "The values that it leaves open, by name."},
+        "ignore": {"type": "array", "description": "What it leaves open, to run without."},
+    }
     expanding = {
-        "extends": _TEXT,
+        "extends": _either(_TEXT, _closed(deployment)),
         "matrix": axes,
         "variants": {"type": "object", "additionalProperties": _either(variant, _NULL)},
     }

@@ -16,7 +16,7 @@ _SECTION = re.compile(
     rb"(?:.|\n[ \t#-])*?"
     rb"\b(?:[dtpe]p|eager|graph|(?:prompt|output).tokens|max.model.len|max.num.seqs|stall)\b)"
 )
-_BASE = re.compile(rb"""\n["']?extends["']? *: *["']?([\w./-]+)""")
+_BASE = re.compile(rb"""\n["']?extends["']? *:\s*(?:\{? *file *: *)?["']?([\w./-]+)""")
 
 
 def is_surely_scenario(file: Path | str) -> bool:
@@ -28,7 +28,7 @@ def is_surely_scenario(file: Path | str) -> bool:
     if _is_spelled_out(text):
         return True
     base = _BASE.search(text)
-    return bool(base and _is_scenario_base(os.fsdecode(base[1]), Path(file).parent))
+    return bool(base and _is_scenario_base(os.fsdecode(base[1]), Path(file).parent, text))
 
 
 def _is_spelled_out(text: bytes) -> bool:
@@ -49,10 +49,12 @@ def _has_only_our_keys(text: bytes) -> bool:
     return all(get_close_matches(key, ours, cutoff=0.75) for key in keys)
 
 
-def _is_scenario_base(name: str, folder: Path) -> bool:
+def _is_scenario_base(name: str, folder: Path, child: bytes) -> bool:
     for file in (folder / f"{name}{suffix}" for suffix in ("", *SCENARIO_SUFFIXES)):
         if os.access(file, os.R_OK) and file.is_file():
-            return _is_spelled_out(searchable_yaml(file, _HEAD))
+            text = searchable_yaml(file, _HEAD)
+            may_deploy_vllm = b"vllm" in text.lower() or _SECTION.search(child)
+            return _is_spelled_out(text) or bool(may_deploy_vllm and _has_only_our_keys(child))
     from harness.scenario.inheritance import bundled_folder  # slow to import
 
     return any(file.stem == name for file in bundled_folder().rglob("*.yaml"))

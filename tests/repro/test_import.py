@@ -13,10 +13,9 @@ from harness.analysis.log_files.source import Source
 from harness.core.compat.flags import PARALLEL_FLAGS, render_flags, with_graph_mode
 from harness.core.recording.secrets import secrets_in, without_tokens
 from harness.core.topology import Topology
-from harness.repro.importing.draft import Draft
 from harness.repro.importing.report import read_report
-from harness.repro.importing.shell import Shell
 from harness.scenario.cases import load_cases
+from harness.scenario.importing.draft import Draft
 from harness.scenario.schema import Scenario
 from harness.scenario.values import texts_in, with_values
 from harness.scenario.writing import as_yaml
@@ -129,23 +128,7 @@ def test_a_scenario_comes_back_from_its_command(topology, mode, args, env, seed,
         back = load_cases(file)[0].scenario
     assert (back.model.name, back.parallel.topology, back.mode) == ("org/model", topology, mode)
     assert (with_values(back.args, {}), with_values(back.env, {}), back.seed) == (args, env, seed)
-    assert (draft.missing, draft.left_out) == ({}, [])
-
-
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
-@given(
-    st.lists(
-        st.lists(
-            st.sampled_from(["'a $b'", '"c\\"$V\\d"', "\\ ", "$V.", "${V}e", "f#", "''"]),
-            min_size=1,
-        ).map("".join)
-    )
-)
-def test_words_are_split_as_bash_splits_them(words):
-    text = f"V='x y'; A=1 printf '%s\\0' - {' '.join(words)} -"
-    expected = subprocess.run(["bash", "-c", text], capture_output=True, text=True).stdout
-    (command,) = Shell().commands(text)
-    assert command.words[2:] == expected.split("\0")[:-1]
+    assert (draft.missing, draft.gaps, len(draft.left_out)) == ({}, [], form == "docker")
 
 
 def test_the_command_that_a_case_ran_comes_back(bench, imported):

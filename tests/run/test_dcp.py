@@ -18,11 +18,11 @@ from harness.core.errors import CannotRunHere
 from harness.core.recording.format import Event
 from harness.core.topology import Topology
 from harness.nightly.setting import traits_of
-from harness.repro.importing.draft import Draft
 from harness.repro.importing.report import read_report
 from harness.run.requirements import require_features, require_setting
 from harness.scenario.cases import load_cases
 from harness.scenario.document import ScenarioError
+from harness.scenario.importing.draft import Draft
 from harness.scenario.schema import Scenario
 from harness.scenario.writing import with_topology
 from harness.search.explore.draws import SetUp, set_ups

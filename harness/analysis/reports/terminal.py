@@ -121,6 +121,9 @@ def _details(attempt: Attempt) -> Iterator[str]:
         setting = f"{layout_of(manifest)}, {mode}, {manifest['device']}, {nodes}"
         built = " with ".join([target["spec"], *target.get("additions", ())])
         yield row("ran", f"vLLM {target['version']} ({built}), {setting}")
+    if base := manifest.get("base"):
+        names = ", ".join(note.partition(": ")[0] for note in base["left_out"])
+        yield row("base", ", without ".join(filter(None, (next(iter(base["files"])), names))))
     yield from (row("stand-in", note) for note in verdict.stand_ins)
     yield from (row("override", note) for note in manifest.get("overrides", []))
     if not verdict.expected:

@@ -85,6 +85,16 @@ class MadeByFields(TypedDict):
     host: str  # the name of the machine that ran the harness
 
 
+class BaseFields(TypedDict):
+    """What was read from the deployment file that a scenario extends."""
+
+    source: str  # which part of the file, in words
+    files: dict[str, str]  # a digest of each file's text, by its path from the scenario
+    keys: dict[str, Any]  # as a scenario has them, before the scenario's own were merged in
+    assumed: list[str]  # a sentence for each guess
+    left_out: list[str]  # each setting that is not among `keys`, and why
+
+
 class HostFields(TypedDict):
     """The machine that ran the harness."""
 
@@ -230,6 +240,7 @@ class Manifest(OptionFields, GpuWatchFields):
     topology: _Validated[TopologyFields]  # the parallel sizes
     scenario: _Validated[dict[str, Any]]  # its resolved keys, as scenario/schema.py has them
     seed: int  # the scenario's
+    base: NotRequired[BaseFields]  # if it extends a deployment file
     load_seconds: NotRequired[float]  # in an exploration, the time for the load
     made_by: NotRequired[MadeByFields]  # so that a bundle can leave these names out
     host: NotRequired[_Validated[HostFields]]  # the machine; under Slurm, the job's first

@@ -3,9 +3,10 @@
 import ast
 import io
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,23 @@ from harness.core.compat.flags import DCP_FLAG, PARALLEL_FLAGS, is_unset
 from harness.core.compat.versions import in_range
 from harness.core.errors import UsageError
 from harness.core.pooling import EMBEDDINGS, SCORE
-from harness.core.recording.secrets import secrets_in, without_tokens
-from harness.core.text import ANSI_ESCAPE, counted
-from harness.repro.importing.commands import fill_in_config, launches_in, load_in
-from harness.repro.importing.launch import UNKNOWN, UNREAD, ImportedLaunch
-from harness.repro.importing.shell import Shell
+from harness.core.recording.secrets import without_tokens
+from harness.core.text import ANSI_ESCAPE
+from harness.repro.importing.prose import read_prose
+from harness.scenario.importing.account import Account, account_of, deployments_in, nth_of
+from harness.scenario.importing.commands import Commands
+from harness.scenario.importing.formats import read_embedded, read_file, why_not_understood
+from harness.scenario.importing.inputs import Inputs
+from harness.scenario.importing.launch import ImportedLaunch
+from harness.scenario.importing.server import VLLMS_IMAGE
+from harness.scenario.importing.shape import Deployment, deployments_of
+from harness.scenario.importing.unknowns import UNKNOWN, without_marks
 
 _ARGUMENTS = re.compile(r"non-default args: \{|\bargs: (?P<all>Namespace)\(")
-_CALL = re.compile(r"(?m)^[ \t]*(?:[\w.]+ *= *|return )?(?:vllm\.)?LLM\(")
+_CALL_OF = r"(?m)^[ \t]*(?:[\w.]+ *= *|return )?(?:[\w.]+\()?(?:vllm\.)?(%s)\("
+_CALL = re.compile(_CALL_OF % "LLM|AsyncEngineArgs|EngineArgs")
+_PASSES_ON = re.compile(r"def (\w+)\([^()]*\*\*(\w+)[^()]*\)")
+_BLOCK = re.compile(r"^ *```[\w-]* *\n(.*?)^ *```", re.S | re.M)
 _CONSTANT = re.compile(r"(?m)^[ \t]*(\w+)(?:: *\w+)? += +(['\"][^'\"\n]*['\"]|[\d.]+|True|False)")
 _VARIABLE = re.compile(r"""os\.environ\[['"](\w+)['"]\] *= *['"]([^'"\n]*)['"]""")
 _ENUM = re.compile(r"<(\w+)\.(\w+): ([^>]*)>")
@@ -41,9 +51,6 @@ _AS_ASKED = (
     *("decode-context-parallel-size", "quantization"),
 )
 _LONGEST = 100_000
-
-
-VLLMS_IMAGE = re.compile(r"(?:docker\.io/)?vllm/vllm-openai(?::v?(?P<version>\d+\.\d[\w.]*)|:\w+)?")
 _STATED_VERSION = re.compile(
     r"(?i)vllm(?: version *: *|==| +version +| +v)(\d+\.\d+\.\d[\w.+]{0,60})"
 )
@@ -57,21 +64,6 @@ _ASKED = re.compile(
     r"(?:POST |:\d{2,5}|--endpoint[ =])(?:/v\d)?(?:/chat)?/(completions|embeddings|score|rerank)\b"
     r"|--backend[ =](?:openai|vllm)-(embeddings|rerank)"
 )
-
-
-@dataclass
-class BugReport:
-    """What a command, a log or an issue's text says about a run of vLLM."""
-
-    launch: ImportedLaunch
-    others: list[ImportedLaunch]
-    version: str | None
-    failure: str | None
-    load: dict[str, Any] | None
-    secrets: set[str]
-    shown: dict[str, Any]  # flags that the log proves, for those that the launch lacks
-    guessed: dict[str, Any]  # the least that its ranks need
-    pooling_api: str | None = None  # if the text shows a pooling model
 
 
 def arguments_in(text: str, version: str | None) -> ImportedLaunch | None:
@@ -114,28 +106,41 @@ def config_in(text: str) -> ImportedLaunch | None:
 
 
 def calls_in(text: str) -> Iterator[ImportedLaunch]:
-    """Reads each `LLM(...)` call in the text's Python code."""
-    if not (calls := [*_CALL.finditer(text)]):
+    """Reads each call in the text's Python code that makes an engine, also through a helper."""
+    if not _CALL.search(text):
         return
     constants = {name: _value(value, {}) for name, value in _CONSTANT.findall(text)}
-    env = _VARIABLE.findall(text)
-    for found in calls:
-        code = re.sub(r"(?m)(?:^|\s)# .*", "", text[found.end() : found.end() + _LONGEST])
-        values, is_closed = _settings(
-            re.sub(r"^(?=\s*[^\s=,)*]+\s*[,)])", "model=", code), constants
-        )
-        is_whole = "**" not in code.partition(")")[0]
-        is_in_traceback = re.search(
-            r'File ".*\n$', text[max(0, found.start() - 500) : found.start()]
-        )
-        if (
-            is_closed
-            and not is_in_traceback
-            and (not is_whole or {*map(str, values.values())} - {UNKNOWN})
-        ):
-            flags = {flag: value for flag, value in values.items() if value is not None}
-            source = f"the LLM(...) at line {_line(text, found)}"
-            yield ImportedLaunch(source, flags, dict(env), is_whole=is_whole, is_offline=True)
+    env, helpers = dict(_VARIABLE.findall(text)), dict[str, ImportedLaunch]()
+    for found in _CALL.finditer(text):
+        if not (launch := _call(text, found, constants)):
+            continue
+        launch.env = dict(env)
+        around = _PASSES_ON.findall(text[max(0, found.start() - 2000) : found.start()])[-1:]
+        passed = around and re.match(rf"[^)]*\*\*{around[0][1]}\b", text[found.end() :][:2000])
+        if passed and re.search(_CALL_OF % around[0][0], text):
+            helpers[around[0][0]] = launch
+        elif not launch.is_whole or {*map(str, launch.flags.values())} - {UNKNOWN}:
+            yield launch
+    for name, inner in helpers.items():
+        for found in re.finditer(_CALL_OF % name, text):
+            if launch := _call(text, found, constants):
+                flags = inner.flags | launch.flags
+                yield replace(launch, flags=flags, env=dict(env), is_offline=inner.is_offline)
+
+
+def _call(text: str, found: re.Match[str], constants: dict[str, Any]) -> ImportedLaunch | None:
+    code = re.sub(r"(?m)(?:^|\s)# .*", "", text[found.end() : found.end() + _LONGEST])
+    values, is_closed = _settings(re.sub(r"^(?=\s*[^\s=,)*]+\s*[,)])", "model=", code), constants)
+    before = text[max(0, found.start() - 500) : found.start()]
+    if not is_closed or re.search(r'File ".*\n$', before):  # a traceback shows only a part
+        return None
+    flags = {flag: value for flag, value in values.items() if value is not None}
+    source, is_whole = (
+        f"the {found[1]}(...) at line {_line(text, found)}",
+        "**" not in code.partition(")")[0],
+    )
+    # An asynchronous engine is a server's.
+    return ImportedLaunch(source, flags, is_whole=is_whole, is_offline="Async" not in found[1])
 
 
 def _asked_for(flag: str, value: Any, launch: ImportedLaunch) -> Any:
@@ -194,59 +199,79 @@ def _line(text: str, found: re.Match[str]) -> int:
     return text.count("\n", 0, found.start()) + 1
 
 
-def read_report(source: Source, folder: Path, nth: int | None) -> BugReport:
-    """Reads a text. `nth` chooses among its commands, and `folder` may hold a `--config` file."""
+def read_report(
+    source: Source, folder: Path, nth: int | None, values: Mapping[str, str] | None = None
+) -> Account:
+    """Reads a text. `nth` chooses among its commands, and `folder` has the files that it names."""
     content = bytearray()
     for block in source.blocks():
         content += block
         if len(content) > _LARGEST:
             raise UsageError(f"{source.name} is over 200 MiB; give its start and its error")
     text = re.sub(r"\r\n?", "\n", ANSI_ESCAPE.sub("", content.decode(errors="replace")))
-    text = text.replace("\0", "")
-    verdict, roster = judge_logs([Source(source.name, io.BytesIO(content))], built_in_rules())
+    text, commands = without_marks(text), Commands(Inputs(folder, values))
+    # Output that was pasted below a script makes it a report.
+    is_report = bool(_ARGUMENTS.search(text) or markers.ENGINE_CONFIG.search(text))
+    if is_report or not read_file(text, source.name, commands):
+        return _read_prose(text, Source(source.name, io.BytesIO(content)), commands, nth)
+    if not (deployments := deployments_in(commands, [])):
+        raise _refusal(text, source.name, commands)
+    chosen = nth_of(deployments, 1 if nth is None else nth, source.name)
+    account = account_of(chosen, deployments, commands, nth is not None)
+    account.pooling_api = _pooling_api(text)
+    return account
+
+
+def _refusal(text: str, name: str, commands: Commands) -> UsageError:
+    cause = why_not_understood(text, name, commands)
+    return UsageError(f"{name} has no command or log of vLLM{'; ' * bool(cause)}{cause}")
+
+
+def _read_prose(text: str, source: Source, commands: Commands, nth: int | None) -> Account:
+    verdict, roster = judge_logs([source], built_in_rules())
     stated = _STATED_VERSION.search(text) or VLLMS_IMAGE.search(text)
     version = verdict.vllm_version or (stated and stated[1] and stated[1].rstrip(".")) or None
 
-    shell = Shell()
-    commands = [*shell.commands(text)]
-    logged = [*filter(None, (arguments_in(text, version), config_in(text)))]
-    for launch in logged:
+    blocks = [block[1] for block in _BLOCK.finditer(text)]
+    read_prose(_without_deployments(text, commands), commands)
+    for manifest in commands.manifests:
+        read_embedded(manifest, commands)
+    commands.launches += calls_in(text)
+    written = deployments_in(commands, blocks)
+    launches = [*filter(None, (arguments_in(text, version), config_in(text)))]
+    for launch in launches:
         launch.is_offline = bool(_OFFLINE.search(text)) and not _SERVER.search(text)
-    written = [*launches_in(commands), *calls_in(text)]
-    for one in written:
-        if one.flags.pop(UNREAD, False):
-            one.is_whole = False
-            one.left_out.append("words of the command that the text does not spell out")
-    written = [
-        one for n, one in enumerate(written) if one.flags not in (x.flags for x in written[:n])
-    ]
-    if nth is not None and not 1 <= nth <= len(written):
-        raise UsageError(f"--nth {nth}: {source.name} has {counted(len(written), 'command')}")
+        commands.inputs.note_secrets(launch.flags)
+    logged = [one for launch in launches for one in deployments_of([launch], commands)]
     if not (written or logged or verdict.root_cause or any(p.name for p in roster.processes)):
-        broken = (
-            f"; a quote at line {shell.unreadable[0]} is never closed" if shell.unreadable else ""
-        )
-        raise UsageError(f"{source.name} has no command or log of vLLM{broken}")
-    whole = [one for one in (*written[:1], *logged) if one.is_whole]
-    launch = (
-        written[nth - 1]
-        if nth
-        else [*whole, *written, *logged, ImportedLaunch("a log", is_whole=False)][0]
-    )
-    fill_in_config(launch, text, folder)
-    launch.left_out += [f"line {n}: a quote is never closed" for n in shell.unreadable[:3]]
-    shown, guessed = _of_ranks(roster, text)
-    for one in reversed(logged):
+        raise _refusal(text, source.name, commands)
+    whole = [one for one in (*written[:1], *logged) if one.servers[0].is_whole]
+    chosen = [*whole, *written, *logged, Deployment([ImportedLaunch("a log", is_whole=False)])][0]
+    chosen = chosen if nth is None else nth_of(written, nth, source.name)
+    chosen.servers[0].left_out += map(str, commands.unreadable[:3])
+
+    account = account_of(chosen, written, commands, nth is not None)
+    account.is_report, account.version, account.pooling_api = True, version, _pooling_api(text)
+    shown, account.guessed = _of_ranks(roster, text)
+    for one in reversed(launches):
         wanted = ("model", "enforce-eager", *PARALLEL_FLAGS, DCP_FLAG)
         shown |= {k: v for k, v in one.flags.items() if k in wanted}
     if version and in_range(version, _BEFORE_DP_AND_EP):
         shown = {"data-parallel-size": 1, "enable-expert-parallel": False} | shown
-    failure = without_tokens(summary(verdict.root_cause)) if verdict.root_cause else None
-    others = [one for one in written if one is not launch]
-    secrets = secrets_in(shell.variables.values) | secrets_in(launch.flags) | secrets_in(launch.env)
-    secrets = {secret for secret in secrets if UNKNOWN not in secret}
-    load, api = load_in(commands), _pooling_api(text)
-    return BugReport(launch, others, version, failure, load, secrets, shown, guessed, api)
+    account.shown = shown
+    account.failure = without_tokens(summary(verdict.root_cause)) if verdict.root_cause else None
+    return account
+
+
+def _without_deployments(text: str, commands: Commands) -> str:
+    """Reads the code blocks that are deployment files, and blanks them."""
+
+    def read(block: re.Match[str]) -> str:
+        found = len(commands.launches)
+        read_embedded(textwrap.dedent(block[1]), commands)
+        return "\n" * block[0].count("\n") if len(commands.launches) > found else block[0]
+
+    return _BLOCK.sub(read, text)
 
 
 def _pooling_api(text: str) -> str | None:

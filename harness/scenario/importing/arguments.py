@@ -41,7 +41,7 @@ def parse_arguments(
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns a command's flags, and the words that belong to none, other than its model."""
     groups: list[tuple[str, list[str]]] = [("", [])]
-    for word in (part for word in words for part in _apart(_TYPESET_DASHES.sub("--", word))):
+    for word in (part for one in words for part in _apart(_TYPESET_DASHES.sub("--", one))):
         if found := _OPTIMISATION.fullmatch(word):
             groups += [("O", [found[1]]), ("", [])]
         elif found := _FLAG.fullmatch(word):

@@ -26,12 +26,26 @@ _SERVER_MODULE = re.compile(r"vllm\.entrypoints\.[\w.]*(?:api|grpc)_server|(?:.*
 _OTHER_SERVERS = re.compile(r"dynamo\.vllm(?:\.main)?|vllm-serve|huggingfaceserver")
 _OFFLINE_EXAMPLE = re.compile(r"(?:.*/)?data_parallel\w*\.py")
 _OTHER_NAMES = {
-    **{"dp-size": "data-parallel-size", "tp-size": "tensor-parallel-size"},
-    **{"model-id": "model", "model-name": "served-model-name", "vllm-model-impl": "model-impl"},
+    "dp-size": "data-parallel-size",
+    "tp-size": "tensor-parallel-size",
+    "model-id": "model",
+    "model-name": "served-model-name",
+    "vllm-model-impl": "model-impl",
 }
 _OF_LIBRARIES = (
     *("VLLM_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "CUDA_", "OMP_", "RAY_", "TRITON_", "HF_"),
-    *("FLASHINFER_", "NVSHMEM_", "UCX_", "NIXL_", "LMCACHE_", "FI_", "HIP_", "HSA_", "LD_", "PYTHON"),
+    *(
+        "FLASHINFER_",
+        "NVSHMEM_",
+        "UCX_",
+        "NIXL_",
+        "LMCACHE_",
+        "FI_",
+        "HIP_",
+        "HSA_",
+        "LD_",
+        "PYTHON",
+    ),
     *("APPTAINER", "SINGULARITY"),
 )
 _SHELLS = ("sh", "bash", "zsh", "dash", "ash")
@@ -118,7 +132,11 @@ class Commands:
                 launch.left_out.append(f"{name}: it is for the script itself")
         launch.env |= command.own_env
         for name in shell.variables.values.keys() - shell.variables.used - launch.env.keys():
-            if bears_on_vllm(name) and shell.variables.values[name] and name not in around.variables:
+            if (
+                bears_on_vllm(name)
+                and shell.variables.values[name]
+                and name not in around.variables
+            ):
                 launch.left_out.append(f"{name}: it is not exported")
         found = len(self.launches)
         self.read_command(command.words, launch, command.stdin)
@@ -175,11 +193,17 @@ class Commands:
     ) -> bool:
         """Returns False for a word that is no program of interest."""
         program, action = PurePath(word).name, "".join(rest[:1])
-        is_vllm = program == "vllm" or word.startswith("vllm.entrypoints.cli") or MARK.fullmatch(word)
+        is_vllm = (
+            program == "vllm" or word.startswith("vllm.entrypoints.cli") or MARK.fullmatch(word)
+        )
         if is_vllm and action == "serve":
             # Without a flag or a path, it is a sentence about the command.
-            is_command = any(re.match("--?[A-Za-z]", one) or {"/", UNKNOWN} & {*one} for one in rest)
-            if (is_command or launch.image or (not place and len(rest) == 2)) and "--help" not in rest:
+            is_command = any(
+                re.match("--?[A-Za-z]", one) or {"/", UNKNOWN} & {*one} for one in rest
+            )
+            if (
+                is_command or launch.image or (not place and len(rest) == 2)
+            ) and "--help" not in rest:
                 self.add(launch, rest[1:])
         elif (is_vllm and rest[:2] == ["bench", "serve"]) or program == "benchmark_serving.py":
             self.loads += [load_of(rest)] if any(one.startswith("--") for one in rest) else []
@@ -190,7 +214,9 @@ class Commands:
         elif _OFFLINE_EXAMPLE.fullmatch(word):
             launch.is_whole, launch.is_offline = False, True
             self.add(launch, rest, program)
-        elif program in ("docker", "podman", "nerdctl") and "run" in rest[:2] and action != "compose":
+        elif (
+            program in ("docker", "podman", "nerdctl") and "run" in rest[:2] and action != "compose"
+        ):
             self._within(containers.from_docker(rest[rest.index("run") + 1 :], launch, self.inputs))
         elif program in ("apptainer", "singularity") and action in ("exec", "run"):
             self._within(containers.from_apptainer(action, rest[1:], launch, self.inputs))
@@ -272,7 +298,7 @@ class Commands:
             what = in_words(" ".join(strays))
             cause = f"the text does not give {what}" if what else "it belongs to no flag"
             name = "words of the command" if what else repr(" ".join(strays)[:80])
-            launch.gaps.append(Gap(name, cause))
+            launch.gaps.append(Gap(name, cause, marks=" ".join(strays)))
         if program:
             without_own_flags(launch, program)
         self.inputs.note_secrets(launch.flags | launch.env)

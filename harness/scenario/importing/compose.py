@@ -15,13 +15,27 @@ from harness.scenario.importing.launch import Gap, ImportedLaunch, Mount, count
 from harness.scenario.importing.unknowns import unknown, variable_of
 from harness.scenario.values import with_texts
 
-_REFERENCE = re.compile(r"\$(?:\$|(?P<bare>[A-Za-z_]\w*)|\{(?P<name>\w+)(?P<sign>:?[-+?])?)", re.ASCII)
+_REFERENCE = re.compile(
+    r"\$(?:\$|(?P<bare>[A-Za-z_]\w*)|\{(?P<name>\w+)(?P<sign>:?[-+?])?)", re.ASCII
+)
 _DEFAULT_NAME = re.compile(r"(?:docker-)?compose\.ya?ml")
 _AS_OPTIONS = {
-    **{"shm_size": "--shm-size", "ipc": "--ipc", "user": "--user"},
-    **{"cap_add": "--cap-add", "devices": "--device"},
+    "shm_size": "--shm-size",
+    "ipc": "--ipc",
+    "user": "--user",
+    "cap_add": "--cap-add",
+    "devices": "--device",
 }
-_READ = ("image", "entrypoint", "command", "environment", "env_file", "volumes", "ulimits", "configs")
+_READ = (
+    "image",
+    "entrypoint",
+    "command",
+    "environment",
+    "env_file",
+    "volumes",
+    "ulimits",
+    "configs",
+)
 _REPLACED_WHOLE = ("command", "entrypoint")
 _MOST_BASES = 10
 
@@ -35,7 +49,9 @@ def read_compose(document: dict[str, Any], file_name: str, commands: Commands) -
     inputs, variables = commands.inputs, dict[str, str]()
     for name, (value, is_literal) in (inputs.variables_of(".env") or {}).items():
         variables[name] = (value or "") if is_literal else _filled(value or "", variables, inputs)
-    services = {name: _extended(one, document, inputs) for name, one in document["services"].items()}
+    services = {
+        name: _extended(one, document, inputs) for name, one in document["services"].items()
+    }
     if _DEFAULT_NAME.fullmatch(file_name):  # compose merges this one in unasked
         override = inputs.text_of(re.sub(r"(?=\.ya?ml)", ".override", file_name))
         for name, one in mapping(at(override, "services")).items():
@@ -139,7 +155,9 @@ def _read_variables(
             known = {key: value for key, value in given.items() if value is not None} | variables
             given[name] = text if is_literal or text is None else _filled(text, known, inputs)
     for name, value in (given | _environment(service.get("environment"))).items():
-        launch.env[name] = _filled(f"${name}", variables, inputs) if value is None else as_text(value)
+        launch.env[name] = (
+            _filled(f"${name}", variables, inputs) if value is None else as_text(value)
+        )
 
 
 def _read_files(

@@ -61,7 +61,9 @@ def split_options(words: Sequence[str], switch: re.Pattern[str]) -> tuple[Option
 def _may_be_options(words: list[str]) -> bool:
     """Whether an unknown word stands for options, and not for the image."""
     found = MARK.fullmatch(words[0])
-    is_named = found and re.search(r"(?i)(?:arg|opt|option|flag|mount|bind|env)s?\b|\+-", found["name"])
+    is_named = found and re.search(
+        r"(?i)(?:arg|opt|option|flag|mount|bind|env)s?\b|\+-", found["name"]
+    )
     return bool(is_named and words[1:])
 
 
@@ -233,7 +235,8 @@ def job_variables(options: Options, launch: ImportedLaunch) -> Mapping[str, str]
         **dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), gpus),
         **dict.fromkeys(("NODEID", "PROCID", "LOCALID"), 0),
         "GPUS": total,
-        "NTASKS": count(given.get("--ntasks", given.get("-n"))) or (tasks and nodes and tasks * nodes),
+        "NTASKS": count(given.get("--ntasks", given.get("-n")))
+        or (tasks and nodes and tasks * nodes),
         "NTASKS_PER_NODE": tasks,
         "CPUS_PER_TASK": count(given.get("--cpus-per-task", given.get("-c"))),
     }

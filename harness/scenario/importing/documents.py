@@ -16,7 +16,9 @@ from harness.scenario.importing.unknowns import with_placeholders_marked
 
 _MOST_VALUES, _MOST_LEVELS = 500_000, 100
 _SEPARATOR = re.compile(r"(?m)^(?=---(?:\s|$))")
-_STARTS_LIKE_YAML = re.compile(r"""(?:\s*+#.*+|\s*+---)*+\s*+(?:- +)?(?:[{\[]|["']?[\w./-]+["']? *:\s)""")
+_STARTS_LIKE_YAML = re.compile(
+    r"""(?:\s*+#.*+|\s*+---)*+\s*+(?:- +)?(?:[{\[]|["']?[\w./-]+["']? *:\s)"""
+)
 
 
 class NotYaml(Exception):

@@ -7,7 +7,14 @@ from typing import Any
 from harness.scenario.importing.arguments import flags_by_name, is_known
 from harness.scenario.importing.commands import STARTS_VLLM, Commands
 from harness.scenario.importing.compose import is_compose, read_compose
-from harness.scenario.importing.documents import NotYaml, at, documents_in, mapping, mapping_in, within
+from harness.scenario.importing.documents import (
+    NotYaml,
+    at,
+    documents_in,
+    mapping,
+    mapping_in,
+    within,
+)
 from harness.scenario.importing.inputs import MOST_MIB, Inputs
 from harness.scenario.importing.kubernetes import Pods, objects_in
 from harness.scenario.importing.launch import Gap, ImportedLaunch
@@ -24,10 +31,10 @@ _LOOKS = {
     r"(?m)^kind: *(?:Kustomization|Component)\b|^resources:\n *- [\w./-]+$": (
         "a kustomization; give the output of `kubectl kustomize`"
     ),
-    r"(?m)^apiVersion: v[12]\n(?:.*\n)*?(?:appV|v)ersion:": f"a Helm chart's description; {_RENDER}",
+    r"(?m)^apiVersion: v[12]\n(?:.*\n)*?(?:appV|v)ersion:": f"a Chart.yaml; {_RENDER}",
     r"(?m)^releases:": "a helmfile; give the output of `helmfile template`",
     r"(?m)^kind: *(?:HelmRelease|Application)$": f"an object that names a chart; {_RENDER}",
-    r"(?m)^FROM +\S+": "a Dockerfile; give the `docker run`, compose file or manifest that starts it",
+    r"(?m)^FROM +\S+": "a Dockerfile; give the command or the manifest that starts its image",
     r'(?m)^(?:resource|module) +"': "Terraform; give the manifest or the command that it applies",
     r"\{%-? *\w+": "a Jinja template; give the file that it renders",
     r"sglang|trtllm|text-generation-(?:inference|launcher)": "for another server than vLLM",
@@ -57,7 +64,9 @@ def read_file(text: str, name: str, commands: Commands) -> bool:
         read_documents(documents, PurePath(name).name, commands)
         if not commands.launches and PurePath(name).suffix not in (".md", ".txt", ".log"):
             _read_any_yaml(documents, commands)
-        return bool(commands.launches) or any(at(one, "kind") or is_compose(one) for one in documents)
+        return bool(commands.launches) or any(
+            at(one, "kind") or is_compose(one) for one in documents
+        )
     while commands.manifests:
         read_embedded(commands.manifests.pop(0), commands)
     return True
@@ -78,7 +87,10 @@ def read_documents(documents: list[Any], file_name: str, commands: Commands) -> 
     for document in objects:
         if is_compose(document):
             read_compose(document, file_name, commands)
-        elif str(at(document, "kind")).endswith("Runtime") and at(document, "metadata.name") in runtimes:
+        elif (
+            str(at(document, "kind")).endswith("Runtime")
+            and at(document, "metadata.name") in runtimes
+        ):
             continue  # it is a part of the object that names it
         elif not read_layouts(document, objects, commands):
             pods.read_object(document)
@@ -124,7 +136,9 @@ def fill_in_config(launch: ImportedLaunch, inputs: Inputs, blocks: list[str]) ->
         launch.assumed.append(f"a code block in the text is {shown(name)}")
     else:
         launch.is_whole = False
-        launch.gaps.append(Gap("--config", f"put {shown(PurePath(name).name)} beside the text, as YAML"))
+        launch.gaps.append(
+            Gap("--config", f"put {shown(PurePath(name).name)} beside the text, as YAML")
+        )
     launch.flags = flags | launch.flags
     inputs.note_secrets(flags)
 

@@ -28,7 +28,7 @@ class Inputs:
 
         Any other text may be anybody's, so it gets no file from outside its `folder`.
         """
-        self.folder, self._values, self._seen_from = folder, dict(values or {}), seen_from
+        self.folder, self._values, self.seen_from = folder, dict(values or {}), seen_from
         self.read: dict[Path, str] = {}
         self.written: dict[str, str] = {}  # by a script's here-documents
         self.defaulted: dict[str, None] = {}  # variables that were taken to be unset
@@ -56,7 +56,9 @@ class Inputs:
     def on_host(self, path: str) -> str:
         """Returns a path that starts beside the text as the scenario has to write it."""
         whole = os.path.normpath(self.folder / path)
-        return os.path.join(".", os.path.relpath(whole, self._seen_from)) if self._seen_from else whole
+        return (
+            os.path.join(".", os.path.relpath(whole, self.seen_from)) if self.seen_from else whole
+        )
 
     def text_of(self, name: str, launch: ImportedLaunch | None = None) -> str | None:
         """Returns a file as the launch would see it, or else one of its name beside the text."""
@@ -67,7 +69,7 @@ class Inputs:
         if base and (same := [text for path, text in known.items() if PurePath(path).name == base]):
             return same[-1]
         for file in self._candidates(name, launch) if UNKNOWN not in base else ():
-            is_allowed = self._seen_from or Path(os.path.realpath(file)).is_relative_to(self.folder)
+            is_allowed = self.seen_from or Path(os.path.realpath(file)).is_relative_to(self.folder)
             if is_allowed and os.path.isfile(file):
                 self.read[file] = without_marks(read_text(file, "file", MOST_MIB))
                 return self.read[file]
@@ -76,7 +78,7 @@ class Inputs:
     def _candidates(self, name: str, launch: ImportedLaunch | None) -> Iterator[Path]:
         mounts = launch.mounts if launch else {}
         if mounted := mounted_from(name, {place: one.source for place, one in mounts.items()}):
-            yield self.folder / mounted
+            yield (self.seen_from or self.folder) / os.path.expanduser(mounted)
         if not (launch and launch.image and os.path.isabs(name)):  # that one is the image's
             yield self.folder / name
         yield self.folder / PurePath(name).name

@@ -13,7 +13,9 @@ from harness.scenario.importing.unknowns import secret, unknown, with_placeholde
 
 _REFERENCE = re.compile(r"\$\$(?=\()|\$\((?P<name>[A-Za-z_][\w.-]*)\)")
 # As for envsubst. A kubelet fills in neither.
-_LEFT_TO_A_TOOL = re.compile(r"\$\{(?P<name>\w+)(?::?[-=](?P<default>[^{}]*))?\}|\$(?P<bare>[A-Z_]\w+)")
+_LEFT_TO_A_TOOL = re.compile(
+    r"\$\{(?P<name>\w+)(?::?[-=](?P<default>[^{}]*))?\}|\$(?P<bare>[A-Z_]\w+)"
+)
 _GPUS = re.compile(r"[\w.]+/(?:gpu|gaudi|tpu)")
 # Where each kind has the number of pods that make one server, and the number of such servers.
 _GROUP_SIZES = ("spec.leaderWorkerTemplate.size", "spec.completions")
@@ -23,7 +25,10 @@ _OF_A_CONTAINER = ("name", "image", "command", "args", "env", "envFrom", "volume
 def objects_in(documents: Sequence[Any]) -> list[Any]:
     """Unpacks the lists that `kubectl get` prints."""
     is_list = [str(at(one, "kind")).endswith("List") for one in documents]
-    parts = (listed(at(d, "items")) if is_it else [d] for d, is_it in zip(documents, is_list, strict=True))
+    parts = (
+        listed(at(d, "items")) if is_it else [d]
+        for d, is_it in zip(documents, is_list, strict=True)
+    )
     return [one for part in parts for one in part]
 
 
@@ -81,7 +86,9 @@ class Pods:
             launch.left_out.append(f"{at(one, 'name')}: a scenario runs no other container")
         command, args = ([*map(as_text, listed(spec.get(key)))] for key in ("command", "args"))
         # In a script, $A is the shell's to expand.
-        script = next((n + 1 for n, w in enumerate(command + args) if re.fullmatch(r"-\w*c", w)), -1)
+        script = next(
+            (n + 1 for n, w in enumerate(command + args) if re.fullmatch(r"-\w*c", w)), -1
+        )
         words = [
             self.filled(word, launch, is_script=place == script)
             for place, word in enumerate(command + args)

@@ -15,9 +15,10 @@ class Gap(NamedTuple):
     name: str  # of the flag, variable or file
     cause: str
     key: KeyPath = ()  # a scenario that sets this key closes the gap
+    marks: str = ""  # of the values that would close it
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.cause}"
+        return f"{self.name}: {self.cause}" if self.cause else self.name
 
 
 class Mount(NamedTuple):

@@ -1,4 +1,4 @@
-"""Files that give a server's settings by name. Where each tool has them is data, in layouts.yaml."""
+"""Files that give a server's settings by name. layouts.yaml says where each tool has them."""
 
 import json
 import re
@@ -26,7 +26,7 @@ _SIDECAR = re.compile(r"(?i)proxy|sidecar|router|exporter|tokenizer")
 
 @dataclass(frozen=True)
 class Layout:
-    """Where one tool's files have a server's settings. Of several paths, the first present counts."""
+    """Where one tool's files have a server's settings. Of several paths, the first found counts."""
 
     name: str
     servers: Paths  # all of these
@@ -145,7 +145,9 @@ class _Server:
             launch.image = pods.filled(as_text(image) + (f":{as_text(tag)}" if tag else ""))
         for entries in self._all(layout.env):
             pods.read_variables(entries, launch)
-        launch.env |= {name: secret(name) for name, at_ in layout.secrets.items() if self._first(at_)}
+        launch.env |= {
+            name: secret(name) for name, at_ in layout.secrets.items() if self._first(at_)
+        }
         for bind in listed(self._first(layout.binds)):
             containers.add_mount(launch, as_text(bind), commands.inputs, is_bind=True)
         if size := self._first(layout.shm_size):
@@ -173,7 +175,9 @@ class _Server:
             for one in settings:
                 flags |= self._flags_of(with_texts(one, pods.filled), launch)
             launch.flags = flags
-            own_words = [] if container.entrypoint or layout.is_container_idle else container.command
+            own_words = (
+                [] if container.entrypoint or layout.is_container_idle else container.command
+            )
             commands.add(launch, [*own_words, *words])
         for one in commands.launches[found:]:
             if layout.program:
@@ -198,7 +202,9 @@ class _Server:
         elif layout.variables and (engines := count(flags.get(_DP))):
             flags[_LOCAL_DP] = max(1, engines // (count(nodes) or 1))
         pods.join_group(launch, nodes)
-        launch.variables |= {name: as_text(flags.get(flag, 1)) for name, flag in layout.variables.items()}
+        launch.variables |= {
+            name: as_text(flags.get(flag, 1)) for name, flag in layout.variables.items()
+        }
 
     def _container_spec(self, objects: Sequence[Any]) -> dict[str, Any]:
         layout = self._layout
@@ -206,7 +212,9 @@ class _Server:
         spec = dict(next((one for one in specs if not _SIDECAR.search(str(one.get("name")))), {}))
         if name := layout.inherits and self._first([layout.inherits["name"]]):
             titles = [f"{kind} {name}" for kind in layout.inherits["kinds"]]
-            for base in (at(one, "spec.containers.0") for one in objects if title_of(one) in titles):
+            for base in (
+                at(one, "spec.containers.0") for one in objects if title_of(one) in titles
+            ):
                 joined = {k: [*listed(at(base, k)), *listed(spec.get(k))] for k in ("args", "env")}
                 spec = mapping(base) | spec | joined
         if command := self._first(layout.command):
@@ -237,7 +245,9 @@ class _Server:
 
     def _flags_of(self, settings: Any, launch: ImportedLaunch) -> dict[str, Any]:
         """Returns a mapping's flags. Its other keys are the tool's, unless all are passed on."""
-        taken = {path.rpartition(".")[2] for path in self._read if path not in self._layout.settings}
+        taken = {
+            path.rpartition(".")[2] for path in self._read if path not in self._layout.settings
+        }
         flags = flags_by_name({k: v for k, v in mapping(settings).items() if k not in taken})
         if self._layout.program:
             return flags
@@ -264,7 +274,7 @@ def _split(text: str) -> list[str]:
     parts = []
     for word in (one for one in words if one.strip() != "\\"):
         try:
-            parts += [word] if re.match(r'(?:[\w.-]+=)?[{\[]', word) else shlex.split(word)
+            parts += [word] if re.match(r"(?:[\w.-]+=)?[{\[]", word) else shlex.split(word)
         except ValueError:
             parts.append(word)
     return parts

@@ -44,7 +44,9 @@ def deployments_of(launches: list[ImportedLaunch], commands: Commands) -> list[D
     deployments = [*_paired(servers)]
     for server in (one.servers[0] for one in deployments if len(one.servers) == 1):
         if server.replicas > 1:
-            server.left_out.append(f"{server.replicas} replicas: they share nothing, so one is tested")
+            server.left_out.append(
+                f"{server.replicas} replicas: they share nothing, so one is tested"
+            )
     return deployments
 
 
@@ -58,7 +60,9 @@ def _role_of(launch: ImportedLaunch, by_port: dict[str, str]) -> str | None:
         return None
     for name in (config, *reversed(launch.names)):
         words = {role: KV_ROLES[role] for role in KV_ROLES}
-        named = [r for r, kv in words.items() if kv in name or (name != config and r in name.lower())]
+        named = [
+            r for r, kv in words.items() if kv in name or (name != config and r in name.lower())
+        ]
         if len(named) == 1:
             return named[0]
         if name == config and (role := by_port.get(str(launch.flags.get("port")))):
@@ -87,7 +91,9 @@ def _with_workers(launches: list[ImportedLaunch]) -> list[ImportedLaunch]:
         alike = [
             head
             for head in heads
-            if all(head.flags.get(key) == worker.flags.get(key) for key in ("model", *PARALLEL_FLAGS))
+            if all(
+                head.flags.get(key) == worker.flags.get(key) for key in ("model", *PARALLEL_FLAGS)
+            )
             or (worker.is_worker and head.source == worker.source)
             if head.role == worker.role or not worker.role
         ]
@@ -108,7 +114,9 @@ def _with_replicas(launches: list[ImportedLaunch]) -> list[ImportedLaunch]:
         is_told_apart = launch.role or not _transfer_config(launch)
         shared = {k: v for k, v in launch.env.items() if not re.search("PORT|DEVICES|HOST", k)}
         port = None if is_told_apart else launch.flags.get("port")
-        key = json.dumps([launch.role, _settings(launch), shared, port, launch.image], sort_keys=True)
+        key = json.dumps(
+            [launch.role, _settings(launch), shared, port, launch.image], sort_keys=True
+        )
         first = servers.setdefault(key, launch)
         places = [(one.flags.get("port"), one.env, one.names[:1]) for one in (first, launch)]
         if launch.condition or first.condition:  # both sides of a branch start the same
@@ -140,7 +148,9 @@ def _can_pair(first: ImportedLaunch, second: ImportedLaunch) -> bool:
     if first.flags.get("model") != second.flags.get("model") and not (first.role and second.role):
         return False
     if first.role or second.role:
-        can_both = all(one.role or one.can_transfer or _transfer_config(one) for one in (first, second))
+        can_both = all(
+            one.role or one.can_transfer or _transfer_config(one) for one in (first, second)
+        )
         return can_both and first.role != second.role
     have_nixl = all("Nixl" in _transfer_config(one) for one in (first, second))
     return have_nixl and first.flags.get("port") != second.flags.get("port")
@@ -161,7 +171,7 @@ def _count_nodes(launch: ImportedLaunch, ray_workers: list[str]) -> None:
         nodes = dp // each if dp % each == 0 else dp + 1  # which no scenario can have
     elif isinstance(group, str) or (group is None and UNKNOWN in f"{given}{local}"):
         cause = f"the text does not give {in_words(f'{group}{given}{local}') or 'their number'}"
-        launch.gaps.append(Gap("the nodes", cause, ("nodes",)))
+        launch.gaps.append(Gap("the nodes", cause, ("nodes",), f"{group}{given}{local}"))
         return
     else:
         nodes = group or 1

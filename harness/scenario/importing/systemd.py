@@ -13,9 +13,15 @@ _SETTING = re.compile(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*)")
 _REFERENCE = re.compile(r"\$\$|%%|\$\{(?P<name>\w+)\}|%(?P<specifier>[A-Za-z])")
 # A Podman quadlet's keys, as the options of `podman run`.
 _OF_A_QUADLET = {
-    **{"Environment": "--env", "EnvironmentFile": "--env-file", "Volume": "--volume"},
-    **{"ShmSize": "--shm-size", "AddDevice": "--device", "AddCapability": "--cap-add"},
-    **{"Ulimit": "--ulimit", "User": "--user", "Entrypoint": "--entrypoint"},
+    "Environment": "--env",
+    "EnvironmentFile": "--env-file",
+    "Volume": "--volume",
+    "ShmSize": "--shm-size",
+    "AddDevice": "--device",
+    "AddCapability": "--cap-add",
+    "Ulimit": "--ulimit",
+    "User": "--user",
+    "Entrypoint": "--entrypoint",
 }
 
 
@@ -35,7 +41,9 @@ def read_unit(text: str, commands: Commands) -> None:
                 words += _split(value)
             elif key in _OF_A_QUADLET:
                 words += [f"{_OF_A_QUADLET[key]}={one}" for one in _split(value)]
-        commands.read_command([*words, image, *_split(dict(settings).get("Exec", ""))], launch, None)
+        commands.read_command(
+            [*words, image, *_split(dict(settings).get("Exec", ""))], launch, None
+        )
         return
     for key, value in sorted(settings, key=lambda setting: setting[0] == "EnvironmentFile"):
         if key == "Environment":

@@ -204,7 +204,8 @@ class Shell:
             if part.type == "variable_assignment":
                 names.append(self._assign(part, is_local))
                 continue
-            for word in self._words.fields(node, [part]) if part.type != "comment" else ():
+            words = self._words.fields(node, [part]) if part.type != "comment" else []
+            for word in words:
                 if found := ASSIGNMENT.fullmatch(word):
                     variables.set(word := found[1], [found[2]])
                 elif UNKNOWN in word and keyword == "export":
@@ -237,8 +238,7 @@ class Shell:
         if left is is_or:
             return left
         goes_on = conditions.negated(left) if is_or else left
-        right = self._branch(goes_on, partial(self._run, second, redirections), lambda: is_or)
-        return right
+        return self._branch(goes_on, partial(self._run, second, redirections), lambda: is_or)
 
     def _if(self, clauses: list[Node]) -> Status:
         if not clauses:
@@ -438,7 +438,9 @@ class Shell:
                 return name != "false"
             case ["test", *rest] | ["[", *rest, "]"]:
                 return conditions.tested(rest, variables)
-            case ["exit", code] if code != "0" and not (self._conditions or self._output is not None):
+            case ["exit", code] if code != "0" and not (
+                self._conditions or self._output is not None
+            ):
                 return False  # a check of the arguments, which the real run must have passed
             case ["exit", *_] if self.reads_every_branch and not self._conditions:
                 pass

@@ -11,7 +11,8 @@ from harness.scenario.importing.unknowns import unknown
 
 _QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*+"|(?<![^\s])#[^\n]*"""
 _LAID_OUT = re.compile(
-    rf"""{_QUOTED}|(?P<continued>\\[ \t]+(?=\n))|\\.|(?P<odd_space>\xa0)"""
+    rf"""{_QUOTED}|(?P<continued>\\[ \t]+(?=\n))|(?P<space>\\ (?!\s*-))|\\.|(?P<odd_space>\xa0)"""
+    r"""|\$(?P<name>[A-Za-z_]\w*+|[1-9@*])|`(?P<output>[^`\n]*)`"""
     r"""|(?<![<\w])<(?P<placeholder>[A-Za-z][\w./-]*(?: [\w./-]+){0,5})>(?!>)""",
     re.DOTALL,
 )
@@ -23,12 +24,19 @@ def _parser() -> Parser:
 
 
 def parse(text: str) -> Node:
-    return _parser().parse(_LAID_OUT.sub(_as_meant, text).encode(errors="replace") + b"\n").root_node
+    return (
+        _parser().parse(_LAID_OUT.sub(_as_meant, text).encode(errors="replace") + b"\n").root_node
+    )
 
 
 def _as_meant(found: re.Match[str]) -> str:
     if found["placeholder"]:  # a shell would take <model> for two redirections
         return unknown(f"the:placeholder {found['placeholder']}")
+    # The grammar misreads these three in some places, and reads what they stand for.
+    if (command := found["output"]) is not None:
+        return f"$( {command})" if command.strip()[:1] not in ("", "#") else "$(:)"
+    if found["name"] or found["space"]:
+        return f"${{{found['name']}}}" if found["name"] else "' '"
     return "\\" if found["continued"] else " " if found["odd_space"] else found[0]
 
 

@@ -1,9 +1,9 @@
 """A shell's variables, and what is left of them after a branch that may or may not be taken."""
 
-import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from harness.scenario.importing.inputs import Inputs
 from harness.scenario.importing.unknowns import UNKNOWN, depending_on, unknown, variable_of
@@ -76,6 +76,7 @@ class Variables:
 
 
 def _common_start(lists: list[list[str]], cause: str) -> list[str]:
-    start = list(os.path.commonprefix(lists))
+    columns = takewhile(lambda column: len({*column}) == 1, zip(*lists, strict=False))
+    start = [column[0] for column in columns]
     rest = " ".join(word for words in lists for word in words[len(start) :])
     return [*start, depending_on(cause, _FLAG.findall(rest))]

@@ -19,14 +19,26 @@ _IN_HERE_DOCUMENT = re.compile(r"\\\n|\\([\\$`])")
 _SUBSTITUTIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
 _LONGEST_RANGE, _LONGEST_TRIMMED = 1024, 2000
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
-    **{"+": operator.add, "-": operator.sub, "*": operator.mul},
-    **{"/": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)},
-    **{"%": lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1)},
-    **{"**": lambda a, b: int(a ** min(b, 64)), "<<": lambda a, b: a << min(b, 64)},
-    **{">>": operator.rshift, "&": operator.and_, "|": operator.or_, "^": operator.xor},
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    **{"==": operator.eq, "!=": operator.ne},
-    **{"&&": lambda a, b: bool(a and b), "||": lambda a, b: bool(a or b), ",": lambda _, b: b},
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
+    "%": lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1),
+    "**": lambda a, b: int(a ** min(b, 64)),
+    "<<": lambda a, b: a << min(b, 64),
+    ">>": operator.rshift,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "&&": lambda a, b: bool(a and b),
+    "||": lambda a, b: bool(a or b),
+    ",": lambda _, b: b,
 }
 
 

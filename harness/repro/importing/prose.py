@@ -1,0 +1,116 @@
+"""The shell commands among a report's sentences and logs."""
+
+import re
+from collections.abc import Iterator
+
+from harness.analysis.log_files.wrappers import log_starts_at
+from harness.scenario.importing import containers
+from harness.scenario.importing.commands import STARTS_VLLM, Commands, bears_on_vllm
+from harness.scenario.importing.launch import Gap, ImportedLaunch
+from harness.scenario.importing.shell.syntax import parse
+
+_PROMPT = re.compile(r"\s*(?:\([\w.-]+\) )?(?:\S{0,200}@[^$#\n]{1,200}[$#] |[$%>+\u276f] |!)?\s*")
+_OF_INTEREST = re.compile(
+    rf"{STARTS_VLLM.pattern}|vllm\s+bench\s|\bray start\s|^(?:export |unset |[A-Za-z_]\w*\+?=)"
+    r"|(?:data_parallel\w*|benchmark_serving|api_server)\.py |^--[a-z]|^(?:srun|cat|source) \S"
+    r"|^(?:if|for|while) .*; *(?:then|do)\b|^case .* in$|^\w+ ?\(\) ?\{|^\[\[? .*\] *(?:&&|\|\|)"
+    r"|(?:apptainer|singularity) (?:exec|run) |\.(?:py|sh) .*--[a-z]|^kubectl .*<<"
+)
+_INLINE_CODE = re.compile(r"(?<!`)(`+)([^`\n]+)\1")
+_NEXT_FLAG = re.compile(r"[^\S\n]*--?[A-Za-z]")
+_TYPESET = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"})
+_MOST_LINES, _LONGEST_COMMAND, _MOST_UNREADABLE = 300, 100_000, 20
+
+
+def read_prose(text: str, commands: Commands) -> None:
+    around, options = ImportedLaunch(""), containers.batch_options(text)
+    containers.take_slurm_options(options, around, commands.inputs)
+    around.variables |= containers.job_variables(options, around)
+    shell, lines, end = commands.shell(around), text.split("\n"), 0
+    variables, as_good_as_exported = shell.variables, list[str]()
+    for number, line in enumerate(lines):
+        if line.lstrip().startswith("```") and line.count("`") < 6:
+            for name in as_good_as_exported:
+                variables.exported.pop(name, None)
+            as_good_as_exported, shell.gaps = [], []
+        if number < end:
+            continue
+        code = line[found.end() :] if (found := _PROMPT.match(line)) else line
+        code = re.sub(r"^command: +(?=--)", "", code)
+        is_code = (
+            code.endswith("\\") or _OF_INTEREST.search(code) or _is_call(code, shell.functions)
+        )
+        # vLLM's own messages suggest commands too.
+        if (
+            not (is_code or "`--" in code)
+            or code.startswith("#")
+            or log_starts_at(line) is not None
+        ):
+            continue
+        passages = _inline_commands(line)
+        if is_code and not passages and len(commands.unreadable) < _MOST_UNREADABLE:
+            passage, length = _statement(code, lines[number + 1 : number + _MOST_LINES])
+            passages, end = [passage] if length else [], number + length
+            if not length and STARTS_VLLM.search(code):
+                gap = Gap(f"a quote at line {number + 1} is never closed", "")
+                commands.unreadable.append(gap)
+            elif not length:
+                commands.unreadable += [Gap(f"line {number + 1}", "it cannot be read")] * (
+                    "=" in code
+                )
+        for passage in passages:
+            # In a report, a line that sets one of vLLM's variables means to export it.
+            name = re.match(r"\w*", passage)
+            if name and bears_on_vllm(name[0]) and name[0] not in variables.exported:
+                as_good_as_exported.append(name[0])
+                variables.exported[name[0]] = None
+            commands.end_passage()
+            shell.read(passage, number + 1)
+
+
+def _is_call(code: str, functions: dict[str, object]) -> bool:
+    return bool(functions) and code.partition(" ")[0] in functions
+
+
+def _statement(first: str, rest: list[str]) -> tuple[str, int]:
+    """Returns the shortest run of lines that is a whole statement, and their number, or 0."""
+    for text, length in _beginnings(first, rest):
+        if len(text) > _LONGEST_COMMAND:
+            break
+        if re.match(r"[^'\"]*[\u201c\u2018]", text):  # an editor has curled its quotes
+            text = text.translate(_TYPESET)
+        if not parse(text).has_error:
+            return text, length
+    return "", 0
+
+
+def _beginnings(text: str, rest: list[str]) -> Iterator[tuple[str, int]]:
+    for length, line in enumerate(rest, 1):
+        is_continued = text.rstrip(" \t").endswith("\\")
+        if line.lstrip().startswith("```"):
+            yield text.rstrip(" \t\\"), length
+            return
+        # People leave the backslashes out when they lay a command out for reading, and comment it.
+        if _NEXT_FLAG.match(line) and not re.search(r"<<|\(\s*$|^\w+\+?=\(", text):
+            text = re.sub(r"(?:\s*\\)?(?:[ \t]+# [^'\"\n]*)?[ \t]*\Z", "", text) + " \\"
+        elif not is_continued:
+            yield text, length
+        elif line.lstrip().startswith("#"):
+            continue
+        text += "\n" + line
+    yield text.rstrip(" \t\\"), len(rest) + 1
+
+
+def _inline_commands(line: str) -> list[str]:
+    """Returns the commands in a sentence's code spans.
+
+    Flags in other spans may belong to the command or may be a workaround, so `$@` marks it as
+    incomplete.
+    """
+    if re.match(r"\s*(?:[A-Za-z_]\w*=|docker run -)", line):  # its backticks are a value's own
+        return []
+    spans = [span[2] for span in _INLINE_CODE.finditer(line)]
+    commands = [span for span in spans if _OF_INTEREST.search(span)]
+    if any(span.startswith("-") for span in spans):
+        return [f"{span} $@" if "vllm" in span else span for span in commands]
+    return commands
