@@ -14,7 +14,20 @@ from harness.scenario.importing.unknowns import MARK
 
 START = "V='x y'; E=; N=3; P=/a/b.c.d; L=(p 'q r'); set -- one 'two 2'; unset U\n"
 PIECES = [
-    *("'a $b'", '"c\\"$V\\d"', "\\ .", "$V.", "${V}e", ".f#", "''", '""', "$E", '"$E"', "$1", '"$2"'),
+    *(
+        "'a $b'",
+        '"c\\"$V\\d"',
+        "\\ .",
+        "$V.",
+        "${V}e",
+        ".f#",
+        "''",
+        '""',
+        "$E",
+        '"$E"',
+        "$1",
+        '"$2"',
+    ),
     *('"$@"', "$*", '"$*"', "$#", '"${L[@]}"', "${L[1]}", "${#L[@]}", '"${L[*]}"', '"${@:2}"'),
     *("${U:-d e}", '"${U:-d e}"', "${E-no}", "${E:-$N}", '${V:+-f "$V"}', "${U:+no}", "${#V}"),
     *("${P##*/}", "${P%.*}", "${P%%.*}", "${P#/}", "${P/b/z}", "${V^^}", "${P:1:3}", "$'t\\tu'"),
@@ -35,7 +48,7 @@ STATEMENTS = [
     'g() { echo "<$1>"; }; V=$(g "$N")',
     "(N=100; V=lost)",
     "eval 'N=$((N - 1))'",
-    "read -ra L <<< \"$V\"",
+    'read -ra L <<< "$V"',
     "V=$(cat <<END\nline $N \\$N\nEND\n)",
     "declare -A M=([k]=v); V=${M[k]}",
 ]
@@ -95,7 +108,11 @@ def test_a_given_value_fills_only_what_is_open():
 
 
 @pytest.mark.parametrize(
-    "text", ["f() { f; f; f; f; }; f", "for a in {1..999}; do for b in {1..999}; do " * 2 + ":" + "; done" * 4]
+    "text",
+    [
+        "f() { f; f; f; f; }; f",
+        "for a in {1..999}; do for b in {1..999}; do " * 2 + ":" + "; done" * 4,
+    ],
 )
 @pytest.mark.slow
 def test_an_endless_script_is_refused(text):

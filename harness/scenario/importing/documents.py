@@ -14,7 +14,7 @@ from harness.scenario.importing.arguments import typed_value
 from harness.scenario.importing.inputs import MOST_MIB
 from harness.scenario.importing.unknowns import with_placeholders_marked
 
-_MOST_VALUES, _MOST_LEVELS = 500_000, 100
+_MOST_VALUES, _MOST_LEVELS = 100_000, 100
 _SEPARATOR = re.compile(r"(?m)^(?=---(?:\s|$))")
 _STARTS_LIKE_YAML = re.compile(
     r"""(?:\s*+#.*+|\s*+---)*+\s*+(?:- +)?(?:[{\[]|["']?[\w./-]+["']? *:\s)"""

@@ -21,9 +21,11 @@ from harness.scenario.importing.launch import Gap, ImportedLaunch
 from harness.scenario.importing.layouts import read_layouts
 from harness.scenario.importing.systemd import is_unit, read_unit
 from harness.scenario.importing.unknowns import shown, with_placeholders_marked
+from harness.scenario.schema import Scenario
 
 _SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".sub", ".pbs", ".job")
 _SHEBANG = re.compile(r"\s*#!.*\b(?:ba|z|da|k)?sh\b|(?:\s*+#(?!SBATCH).*+)*+\s*#SBATCH")
+_A_SCENARIOS_ALONE = Scenario.model_fields.keys() - {"model", "seed"}
 _RENDER = "give the output of `helm template`"
 # What a text without a launch may be, and what to give instead. The first that matches counts.
 _LOOKS = {
@@ -119,6 +121,7 @@ def config_flags(document: Any) -> dict[str, Any]:
     flags = flags_by_name(mapping(document))
     known = [name for name in flags if is_known(name)]
     is_config = {*known} - {"model", "seed"} and len(known) >= 0.75 * len(flags)
+    is_config = is_config and not mapping(document).keys() & _A_SCENARIOS_ALONE
     return flags if is_config and not isinstance(flags.get("model"), dict) else {}
 
 

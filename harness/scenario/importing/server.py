@@ -18,7 +18,6 @@ from harness.core.compat.flags import (
     why_variable_is_reserved,
 )
 from harness.core.compat.options import WITHOUT_GRAPHS, backend_in, unknown_flags
-from harness.core.compat.versions import NEWEST_CHECKED, in_range
 from harness.core.recording.secrets import (
     DISTINCTIVE_LENGTH,
     is_secrets_name,
@@ -49,7 +48,7 @@ _AN_ADDRESS = re.compile(
     r"(?i)(?:.*_)?(?:PROXY|IFNAME|IP|PORT|HOST|HOSTNAME|ADDR|ADDRESS|OFFLINE)|USER|LOGNAME"
     rf"|(?:HIP|ROCR|HABANA)_VISIBLE_\w+|{'|'.join(COMPILE_CACHES)}"
 )
-_A_FOLDER = re.compile(r"\w*(?:PATH|HOME|_CACHE|DIR|_ROOT)|download-dir")
+_A_FOLDER = re.compile(r"(?!\w*(?:ABLE|USE|SKIP)_)\w*(?:PATH|HOME|_CACHE|DIR|_ROOT)")
 _SECRET, _OF_THAT_MACHINE = "a secret", "it belongs to that machine"
 _CUDAGRAPH_MODE = "compilation-config.cudagraph_mode"
 _MAY_HOLD_CODE = re.compile(r"(?:site|dist)-packages|\.(?:py|so|json|jinja2?|ya?ml)$")
@@ -155,7 +154,7 @@ class ServerDraft:
         elif asked == "none" or any(type(level) is int and level == 0 for level in levels):
             self.keys["mode"] = "eager"
             self.launch.assumed.append("eager mode, the nearest to a server without CUDA graphs")
-        elif backend in WITHOUT_GRAPHS and in_range(NEWEST_CHECKED, WITHOUT_GRAPHS[backend]):
+        elif backend in WITHOUT_GRAPHS and "dp" in self.keys["parallel"]:
             self.launch.assumed.append(f"no `mode`, since vLLM has no CUDA graphs with {backend}")
         elif asked in GRAPH_MODES:
             self.keys["mode"] = asked

@@ -9,6 +9,7 @@ from pathlib import PurePath
 
 from tree_sitter import Node
 
+from harness.core.errors import UsageError
 from harness.scenario.importing.inputs import Inputs
 from harness.scenario.importing.launch import Gap, count
 from harness.scenario.importing.shell import conditions
@@ -72,8 +73,11 @@ class Shell:
     def read(self, text: str, first_line: int = 1) -> None:
         root, self._line = parse(text), first_line
         self._errors = [*errors_in(root)]
-        with suppress(_Jump):
-            self._run(root)
+        try:
+            with suppress(_Jump):
+                self._run(root)
+        except RecursionError:
+            raise UsageError("the text's shell code is nested too deeply") from None
         self._note_errors(root.end_byte)
 
     def call(self, name: str, arguments: list[str]) -> Status:
