@@ -12,7 +12,7 @@ from harness.scenario.importing.shell.syntax import parse
 _PROMPT = re.compile(r"\s*(?:\([\w.-]+\) )?(?:\S{0,200}@[^$#\n]{1,200}[$#] |[$%>+\u276f] |!)?\s*")
 _OF_INTEREST = re.compile(
     rf"{STARTS_VLLM.pattern}|vllm\s+bench\s|\bray start\s|^(?:export |unset |[A-Za-z_]\w*\+?=)"
-    r"|(?:data_parallel\w*|benchmark_serving|api_server)\.py |^--[a-z]|^(?:srun|cat|source) \S"
+    r"|(?:data_parallel\w*|benchmark_serving|api_server)\.py |^--[a-z]|^(?:srun|cat|source|(?:sudo )?tee) \S"
     r"|^(?:if|for|while) .*; *(?:then|do)\b|^case .* in$|^\w+ ?\(\) ?\{|^\[\[? .*\] *(?:&&|\|\|)"
     r"|(?:apptainer|singularity) (?:exec|run) |\.(?:py|sh) .*--[a-z]|^kubectl .*<<"
 )

@@ -26,7 +26,12 @@ from harness.core.text import ANSI_ESCAPE
 from harness.repro.importing.prose import read_prose
 from harness.scenario.importing.account import Account, account_of, deployments_in, nth_of
 from harness.scenario.importing.commands import Commands
-from harness.scenario.importing.formats import read_embedded, read_file, why_not_understood
+from harness.scenario.importing.formats import (
+    read_embedded,
+    read_file,
+    read_here_documents,
+    why_not_understood,
+)
 from harness.scenario.importing.inputs import Inputs
 from harness.scenario.importing.launch import ImportedLaunch
 from harness.scenario.importing.server import VLLMS_IMAGE
@@ -234,8 +239,7 @@ def _read_prose(text: str, source: Source, commands: Commands, nth: int | None) 
 
     blocks = [block[1] for block in _BLOCK.finditer(text)]
     read_prose(_without_deployments(text, commands), commands)
-    for manifest in commands.manifests:
-        read_embedded(manifest, commands)
+    read_here_documents(commands)
     commands.launches += calls_in(text)
     written = deployments_in(commands, blocks)
     launches = [*filter(None, (arguments_in(text, version), config_in(text)))]

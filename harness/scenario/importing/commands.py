@@ -75,6 +75,7 @@ class Commands:
         self.ray_workers: list[str] = []  # for each `ray start --address`, its open branch
         self.roles_by_port: dict[str, str] = {}  # as a router's command has them
         self.unreadable: list[Gap] = []
+        self._running: dict[str, ImportedLaunch] = {}  # containers, by name
         self._level = 0
         self._is_after_a_launch = False
 
@@ -214,10 +215,10 @@ class Commands:
         elif _OFFLINE_EXAMPLE.fullmatch(word):
             launch.is_whole, launch.is_offline = False, True
             self.add(launch, rest, program)
-        elif (
-            program in ("docker", "podman", "nerdctl") and "run" in rest[:2] and action != "compose"
-        ):
-            self._within(containers.from_docker(rest[rest.index("run") + 1 :], launch, self.inputs))
+        elif program in ("docker", "podman", "nerdctl") and action in ("run", "exec"):
+            self._within(
+                containers.from_docker(action, rest[1:], launch, self.inputs, self._running)
+            )
         elif program in ("apptainer", "singularity") and action in ("exec", "run"):
             self._within(containers.from_apptainer(action, rest[1:], launch, self.inputs))
         elif program in ("srun", "sbatch"):

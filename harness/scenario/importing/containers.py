@@ -73,16 +73,38 @@ def enter(launch: ImportedLaunch, image: str) -> None:
     launch.env, launch.variables, launch.image = {}, {}, image
 
 
-def from_docker(words: Sequence[str], launch: ImportedLaunch, inputs: Inputs) -> Container | None:
-    """Reads the words after `docker run`."""
+def from_docker(
+    action: str,
+    words: Sequence[str],
+    launch: ImportedLaunch,
+    inputs: Inputs,
+    running: dict[str, ImportedLaunch],
+) -> Container | None:
+    """Reads the words after `docker run`, which adds to `running`, or after `docker exec`."""
     options, rest = split_options(words, DOCKER_SWITCH)
     options = [(_DOCKER_SHORT.get(name, name), value) for name, value in options]
     if not rest:
         return None
-    outer, entrypoint = launch.variables | launch.env, None
+    outer = launch.variables | launch.env
+    entrypoint: list[str] | None = None
     passed = {value.partition("=")[0] for name, value in options if name == "--env"}
     launch.env = {name: value for name, value in launch.env.items() if name not in passed}
     enter(launch, rest[0])
+    if action == "exec":
+        entrypoint, launch.image = [], unknown("the:image of the running container")
+        # Its name may be a command's output, so the only one will do.
+        if started := running.get(
+            rest[0], next(iter(running.values())) if len(running) == 1 else None
+        ):
+            own = started.copy()
+            launch.image, launch.env, launch.mounts, launch.keys = (
+                own.image,
+                own.env,
+                own.mounts,
+                own.keys,
+            )
+            launch.left_out += own.left_out
+            launch.gaps += own.gaps
     for name, value in sorted(options, key=lambda option: option[0] != "--env-file"):
         if name == "--entrypoint":
             entrypoint = value.split()
@@ -91,6 +113,8 @@ def from_docker(words: Sequence[str], launch: ImportedLaunch, inputs: Inputs) ->
             launch.env[variable] = text if is_given else outer.get(variable, unknown(variable))
         else:
             take_option(launch, name, value, inputs)
+    if action == "run":
+        running[dict(options).get("--name", "")] = launch.copy()
     return Container(launch, entrypoint, rest[1:])
 
 
@@ -152,7 +176,16 @@ def add_mount(launch: ImportedLaunch, text: str, inputs: Inputs, is_bind: bool =
     source = re.sub(f"^(?:{unknown('PWD')}|{unknown('cmd:pwd')})", ".", source)
     source = inputs.on_host(source) if source.startswith(".") else source
     is_read_only = "ro" in re.split("[,+]", "".join(rest[1:]))
-    launch.mounts[place.rstrip("/") or "/"] = Mount(source, is_read_only)
+    take_mount(launch, place.rstrip("/") or "/", Mount(source, is_read_only))
+
+
+def take_mount(launch: ImportedLaunch, place: str, mount: Mount) -> None:
+    if place == "/dev/shm":
+        launch.left_out.append("/dev/shm: each container gets its own")
+    elif re.fullmatch(r"/dev/(?:infiniband|gdrdrv|kfd|dri|cxi).*", place) and mount.source == place:
+        launch.container["devices"] = [*launch.container.get("devices", ()), place]
+    else:
+        launch.mounts[place] = mount
 
 
 def from_apptainer(

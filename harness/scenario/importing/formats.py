@@ -1,6 +1,7 @@
 """Telling what kind of file a text is, and handing it to the reader of that kind."""
 
 import re
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -69,17 +70,26 @@ def read_file(text: str, name: str, commands: Commands) -> bool:
         return bool(commands.launches) or any(
             at(one, "kind") or is_compose(one) for one in documents
         )
-    while commands.manifests:
-        read_embedded(commands.manifests.pop(0), commands)
+    read_here_documents(commands)
     return True
 
 
+def read_here_documents(commands: Commands) -> None:
+    """Reads what a script applies, and the files that it writes if it starts nothing itself."""
+    written = [] if commands.launches else [*commands.inputs.written.values()]
+    for text in [*commands.manifests, *written]:
+        read_embedded(text, commands)
+
+
 def read_embedded(text: str, commands: Commands) -> None:
-    """Reads the YAML of a here-document or a code block, if it is that of a deployment."""
-    try:
-        read_documents(documents_in(text), "", commands)
-    except NotYaml:
-        return
+    """Reads a here-document or a code block, if it is a deployment file."""
+    if is_unit(text):
+        read_unit(text, commands)
+    elif _SHEBANG.match(text) and text in commands.inputs.written.values():
+        commands.read_script(text, ImportedLaunch("a script that the text writes"))
+    else:
+        with suppress(NotYaml):
+            read_documents(documents_in(text), "", commands)
 
 
 def read_documents(documents: list[Any], file_name: str, commands: Commands) -> None:

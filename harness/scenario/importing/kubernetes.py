@@ -162,7 +162,7 @@ class Pods:
             source = f"the volume {name}"
             if path := self.filled(as_text(at(volume, "hostPath.path"))):
                 source = f"{path.rstrip('/')}/{below}" if below else path
-            launch.mounts[place] = Mount(source, mount.get("readOnly") is True)
+            containers.take_mount(launch, place, Mount(source, mount.get("readOnly") is True))
             launch.files |= dict(self._files_of(volume, place, below))
 
     def _files_of(self, volume: Any, place: str, below: str) -> Iterator[tuple[str, str]]:

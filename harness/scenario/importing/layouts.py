@@ -20,6 +20,7 @@ from harness.scenario.values import with_texts
 
 Paths = Sequence[str]
 _DP, _LOCAL_DP = "data-parallel-size", "data-parallel-size-local"
+_OWN_VALUE = re.compile(r'((?<=//)")?\{\{-? *\.Values\.([\w.]+) *-?\}\}(?(1)")')
 # What may stand in a list of containers beside vLLM's.
 _SIDECAR = re.compile(r"(?i)proxy|sidecar|router|exporter|tokenizer")
 
@@ -87,6 +88,7 @@ def read_layouts(document: Any, objects: Sequence[Any], commands: Commands) -> b
     """Reads a document's servers, and returns False if it has none in a known layout."""
     found = len(commands.launches)
     for layout in (one for one in layouts() if one.describes(document)):
+        document = _with_own_values(document)
         for path in layout.servers:
             for key, own in all_at(document, path):
                 server = _Server(layout, document, key, mapping(own), commands)
@@ -95,6 +97,16 @@ def read_layouts(document: Any, objects: Sequence[Any], commands: Commands) -> b
         if len(commands.launches) > found:
             return True
     return False
+
+
+def _with_own_values(values: Any) -> Any:
+    """Fills in where a chart's values refer to each other, as `{{ .Values.model.name }}`."""
+
+    def value(found: re.Match[str]) -> str:
+        given = at(values, found[2])
+        return found[0] if isinstance(given, dict | list | None) else as_text(given)[:1000]
+
+    return with_texts(values, lambda text: _OWN_VALUE.sub(value, text))
 
 
 class _Server:
@@ -258,7 +270,7 @@ class _Server:
 
     def _note_the_rest(self, launch: ImportedLaunch, settings: list[Any]) -> None:
         for path in self._layout.derived:
-            if self._first([path]):
+            if self._first([path]) not in (None, False, 0, "0", [], {}):
                 cause = "the flags that it adds are not known; give the pods that it makes"
                 launch.gaps.append(Gap(path.removeprefix("/"), cause))
         read = {path.removeprefix("/spec.").partition(".")[0] for path in self._read}

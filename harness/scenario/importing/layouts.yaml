@@ -22,7 +22,7 @@
   replicas: [replicaCount]
   gpus_per_node: [requestGPU]
   role: [lmcacheConfig.kvRole, name]
-  derived: [lmcacheConfig.enabled]
+  derived: [lmcacheConfig.enabled, vllmConfig.v0]
   assumed: the chart adds no flags of its own; `helm template` shows them all
 
 - name: production-stack's VLLMRuntime

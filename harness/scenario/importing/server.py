@@ -40,12 +40,14 @@ from harness.scenario.schema import Scenario
 from harness.scenario.values import texts_in, with_texts
 from harness.scenario.writing import Keys, with_key
 
-VLLMS_IMAGE = re.compile(r"(?:docker\.io/)?vllm/vllm-openai(?::v?(?P<version>\d+\.\d[\w.]*)|:\w+)?")
+VLLMS_IMAGE = re.compile(
+    r"(?:docker\.io/)?vllm/vllm-openai(?::v?(?P<version>\d+\.\d[\w.]*)|:latest|:nightly)?"
+)
 _SNAPSHOT = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?")
 _HUB_ID = re.compile(r"\w[\w.-]*(?:/[\w.-]+)?")
 _FOR_ACCESS = ("api-key", "hf-token", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY")
 _AN_ADDRESS = re.compile(
-    r"(?i)(?:.*_)?(?:PROXY|IFNAME|IP|PORT|HOST|HOSTNAME|ADDR|ADDRESS|OFFLINE)|USER|LOGNAME"
+    r"(?i)(?:.*_)?(?:PROXY|IFNAME|IP|PORT|HOST|HOSTNAME|ADDR|ADDRESS|OFFLINE)|USER|LOGNAME|CC|CXX"
     rf"|(?:HIP|ROCR|HABANA)_VISIBLE_\w+|{'|'.join(COMPILE_CACHES)}"
 )
 _A_FOLDER = re.compile(r"(?!\w*(?:ABLE|USE|SKIP)_)\w*(?:PATH|HOME|_CACHE|DIR|_ROOT)")

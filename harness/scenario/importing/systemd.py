@@ -27,7 +27,8 @@ _OF_A_QUADLET = {
 
 def is_unit(text: str) -> bool:
     has_section = re.search(r"(?m)^\[(?:Service|Container)\][ \t]*$", text)
-    return bool(has_section and re.match(r"(?:\s*+[#;].*+)*+\s*\[", text))
+    is_quoted = has_section and re.search("```|<<", text[: has_section.start()])
+    return bool(has_section and not is_quoted and re.search(r"(?m)^(?:ExecStart|Image) *=", text))
 
 
 def read_unit(text: str, commands: Commands) -> None:
