@@ -37,11 +37,10 @@ from harness.core.target_spec import Spec, SpecForm
 from harness.core.text import counted
 from harness.run.evidence.instruments import py_spy
 from harness.run.placement import choose_device
-from harness.run.preparer import driver_for
 from harness.scenario.catalogue import select_cases
 from harness.scenario.project import Project
 from harness.scenario.settings import Settings
-from harness.targets.nvidia_driver import Driver, variants_for
+from harness.targets.nvidia_driver import Driver, driver_for, variants_for
 from harness.targets.probe import missing_tools, probe
 from harness.targets.resolve import Resolver
 
@@ -90,6 +89,9 @@ def examine(project: Project, settings: Settings) -> Iterator[DoctorLine]:
     if not backend.is_this_host:
         of_the_host = ("device", "docker", "leases", "tools", "shm")
         questions = {name: ask for name, ask in questions.items() if name not in of_the_host}
+    elif backend.containers_share_host:
+        del questions["docker"], questions["shm"]
+    if "docker" not in questions:
         questions = {str(settings.runtime): lambda: backend(settings, device).examine()} | questions
     for name, ask in questions.items():
         try:
@@ -176,6 +178,7 @@ def _takes_image(spec: Spec, settings: Settings) -> bool:
     if spec.form is SpecForm.PYTHON or containers is ContainerUse.NEVER:
         return False
     is_certain = spec.form is SpecForm.IMAGE or containers is ContainerUse.ONLY_IMAGES
+    is_certain |= find_backend(settings.runtime).containers_share_host
     return is_certain or _docker("cpu", is_needed=False)[0] == "ok"
 
 

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 # The places to run, by their names for --runtime. Each is imported only when it is used.
 BACKENDS = {
+    "apptainer": "harness.backends.apptainer:ApptainerBackend",
     "docker": "harness.backends.host.backend:DockerBackend",
     "local": "harness.backends.host.backend:LocalBackend",
     "slurm": "harness.backends.slurm.backend:SlurmBackend",
+    "ssh": "harness.backends.ssh.backend:SshBackend",
 }
 DEFAULT_BACKEND = "harness.backends.host.backend:HostBackend"
 if TYPE_CHECKING:
@@ -188,7 +190,7 @@ OPTIONS = (
     ),
     Option(
         "base-image",
-        "the image for a wheel or python: target under Docker (default: this host's /usr)",
+        "the image for a wheel or python: target in a container (default: this host's /usr)",
         "REF",
         affects=Affects.TARGET,
     ),

@@ -9,10 +9,19 @@ from typing import Annotated, Any, Literal
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
 from harness.core.compat.versions import CPU_RELEASE
 from harness.core.errors import UsageError
+from harness.core.target_spec import is_image_file
 from harness.core.text import did_you_mean
 from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, BackendName, Option
 from harness.scenario.project import DEFAULT_FOLDER, Project
@@ -59,6 +68,12 @@ def _shard(value: Any) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def _ssh_host(name: str) -> str:
+    if not re.fullmatch(r"[^\s,-][^\s,]*", name := name.strip()):
+        raise ValueError(f"'{name}' is not one host as ssh takes it, such as gpu1 or me@gpu1")
+    return name
+
+
 def _budget(value: Any) -> float:
     return 0.0 if str(value) in ("0", "0.0", "0s") else seconds(value)
 
@@ -94,6 +109,11 @@ class Settings(_Table):
     wheel_index: str = "https://wheels.vllm.ai"
     image_repository: str = "vllm/vllm-openai"
     slurm_options: list[str] = []
+    slurm_containers: Literal["apptainer", "pyxis"] | None = None
+    ssh_hosts: list[Annotated[str, AfterValidator(_ssh_host)]] = []
+    ssh_options: list[str] = []
+    ssh_runtime: Literal["docker", "local"] | None = None
+    ssh_env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
     cache_limit: ByteSize = ByteSize(50 * 10**9)
     cpu_fallback: Annotated[CpuFallback | None, BeforeValidator(_fallback)] = BUNDLED_FALLBACK
 
@@ -120,6 +140,10 @@ def _anchored(settings: Settings, project: Project) -> dict[str, Any]:
             value = project.root / value
         elif option.metavar == "TARGET" and value.startswith("python:"):
             value = f"python:{project.root / Path(value.removeprefix('python:')).expanduser()}"
+        elif option.metavar in ("TARGET", "REF"):
+            name = value.removeprefix("image:")
+            if is_image_file(name):
+                value = value.removesuffix(name) + str(project.root / Path(name).expanduser())
         values[option.attribute] = value
     if (fallback := settings.cpu_fallback) and fallback.constraints:
         constraints = project.root / fallback.constraints
