@@ -39,5 +39,5 @@ def test_an_imported_file_passes_without_editing(run, file):
 
 def test_a_scenario_runs_a_change_to_the_file_that_it_extends(run, tmp_path):
     compose = tmp_path / "compose.yaml"
-    compose.write_text(compose.read_text().replace("${SHARDS:-1}", "${SHARDS:-2}"))
-    assert "world_size=2 rank=1 " in run("extends: compose.yaml\nload: {requests: 4}\n")
+    compose.write_text(compose.read_text().replace("--max-num-seqs 4", "--max-num-seqs 6"))
+    assert "'max_num_seqs': 6" in run("extends: compose.yaml\nload: {requests: 4}\n")

@@ -49,19 +49,31 @@ def test_each_kind_of_file_gives_its_scenario(row, tmp_path):
 
 OPEN = "@OPEN@"  # a variable that nothing sets
 FLAGS = {
-    **{"max-num-seqs": "7", "dtype": "auto", "port": "81", "download-dir": "/x", "seed": "5"},
-    **{"tensor-parallel-size": "4", "pipeline-parallel-size": "3", "data-parallel-size": "2"},
-    **{"chat-template": "/data/t", "api-key": "k3y-k3y-k3y", "my-plugins": "on", "revision": "r9"},
-    **{"prefill-context-parallel-size": "2", "hf-overrides": '{"a": 1}', "master-port": "82"},
+    "max-num-seqs": "7",
+    "dtype": "auto",
+    "port": "81",
+    "download-dir": "/x",
+    "seed": "5",
+    "tensor-parallel-size": "4",
+    "pipeline-parallel-size": "3",
+    "data-parallel-size": "2",
+    "chat-template": "/data/t",
+    "api-key": "k3y-k3y-k3y",
+    "my-plugins": "on",
+    "revision": "r9",
+    "prefill-context-parallel-size": "2",
+    "hf-overrides": '{"a": 1}',
+    "master-port": "82",
     **dict.fromkeys(("disable-log-stats", "enable-expert-parallel", "enforce-eager"), ""),
 }
 VARIABLES = {
-    **{"NCCL_ALGO": "Ring", "MY_OWN": "a b", "HF_HOME": "/hf", "CUDA_VISIBLE_DEVICES": "0"},
-    **{
-        "VLLM_DISABLE_COMPILE_CACHE": "1",
-        "VLLM_LOGGING_LEVEL": "ERROR",
-        "MY_PASSWORD": "pa55-pa55",
-    },
+    "NCCL_ALGO": "Ring",
+    "MY_OWN": "a b",
+    "HF_HOME": "/hf",
+    "CUDA_VISIBLE_DEVICES": "0",
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "MY_PASSWORD": "pa55-pa55",
 }
 # These say nothing about what is tested, or are for whoever runs the scenario to set.
 MAY_BE_OPEN = {"port", "download-dir", "master-port", "api-key"}
@@ -71,7 +83,8 @@ AS_KEYS = {
         f"{long}-parallel-size": ("parallel", f"{long[0]}p")
         for long in ("tensor", "data", "pipeline")
     },
-    **{"enable-expert-parallel": ("parallel", "ep"), "revision": ("model", "revision")},
+    "enable-expert-parallel": ("parallel", "ep"),
+    "revision": ("model", "revision"),
 }
 
 

@@ -38,7 +38,8 @@ def extending(tmp_path):
 
 
 def test_the_file_is_read_each_time_and_the_scenario_adds_to_it(extending):
-    own = "extends: ../deploy/compose.yaml\nargs: {max_num_seqs: 9}\nload: {requests: 3}\nmode: [eager, graph]"
+    own = "extends: ../deploy/compose.yaml\nargs: {max_num_seqs: 9}\n"
+    own += "load: {requests: 3}\nmode: [eager, graph]"
     eager, _ = load_cases(extending(own))
     assert (eager.id, eager.scenario.parallel.tp) == ("prod[eager]", 2)
     assert eager.scenario.args == {"max-num-seqs": 9, "chat-template": "/templates/a"}
@@ -108,10 +109,10 @@ def test_mistakes(extending, more, base, cause):
         load_cases(extending(f"extends: {{file: ../deploy/compose.yaml{more}}}", base))
 
 
+@pytest.mark.slow
 def test_a_recording_keeps_what_was_read_and_outlives_the_file(
-    extending, on_double, ask, bench, monkeypatch, tmp_path
+    extending, on_double, ask, bench, tmp_path
 ):
-    monkeypatch.setenv("DOUBLE_FAULTS", "exception:1:load")
     compose = COMPOSE.replace(" --chat-template /templates/a", "")
     compose = compose.replace("NCCL_ALGO=Ring", "'DOUBLE_FAULTS=exception:1:load'")
     (attempt,) = on_double("run", extending(compose=compose)).attempts
@@ -121,6 +122,8 @@ def test_a_recording_keeps_what_was_read_and_outlives_the_file(
     assert "HF_TOKEN: a secret" in base["left_out"]
     assert not any(SECRET.encode() in one.read_bytes() for one in folder.rglob("*.*"))
     shutil.rmtree(tmp_path / "deploy")
+    (again,) = ask("run", folder).attempts
+    assert again["verdict"]["root_cause"]["kind"] == "python-exception"
     with zipfile.ZipFile(ask("bundle", folder).bundle) as bundle:
         scenario = bundle.read("scenario.yaml").decode()
     assert ("extends" in scenario, "max-num-seqs: 7" in scenario) == (False, True)

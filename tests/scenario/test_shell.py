@@ -47,6 +47,7 @@ STATEMENTS = [
     'f() { local N=7 V; V=in; P="$1$N"; return; P=no; }; f "$E"',
     'g() { echo "<$1>"; }; V=$(g "$N")',
     "(N=100; V=lost)",
+    "V=$(printf '%s-%d,' a 1 \"$P\" $N)",
     "eval 'N=$((N - 1))'",
     'read -ra L <<< "$V"',
     "V=$(cat <<END\nline $N \\$N\nEND\n)",
@@ -94,6 +95,7 @@ def test_a_script_gives_the_words_that_bash_gives(statements, words):
         ('if [ -z "$A" ]; then A=4; fi', "4"),
         ('A="-x 1"; [ -n "$B" ] && A="$A -y"', "-x 1 ?"),
         ("cd /x && A=1", "1"),
+        ("A=1; if [ -f /x ]; then A=$(echo 1); fi", "1"),
         ('A=1; while getopts a: o; do A=$OPTARG; done; for o in "$@"; do A=$o; done', "1"),
     ],
 )

@@ -119,8 +119,8 @@ def bundle_of(replay: Replay, to_redact: list[str], zip_name: str) -> Bundle:
     redactor = _redactor(replay, to_redact, [*texts.values()])
     texts = {name: redactor.text(text) for name, text in texts.items()}
 
-    private = ("made_by", "base")  # the latter names parts of a deployment that never ran here
-    manifest = redactor.value({k: v for k, v in replay.manifest.items() if k not in private})
+    unshared = ("made_by", "base")  # the latter names parts of a deployment that never ran here
+    manifest = redactor.value({k: v for k, v in replay.manifest.items() if k not in unshared})
     verdict = redactor.value(json.loads((replay.folder / VERDICT).read_bytes()))
     around = _around(texts[COMBINED_LOG], redactor.text(deciding))
     script_case, redacted = redactor.value(standalone.case()), read_verdict(deepcopy(verdict))

@@ -1,7 +1,7 @@
 """The shell commands among a report's sentences and logs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from harness.analysis.log_files.wrappers import log_starts_at
 from harness.scenario.importing import containers
@@ -12,14 +12,16 @@ from harness.scenario.importing.shell.syntax import parse
 _PROMPT = re.compile(r"\s*(?:\([\w.-]+\) )?(?:\S{0,200}@[^$#\n]{1,200}[$#] |[$%>+\u276f] |!)?\s*")
 _OF_INTEREST = re.compile(
     rf"{STARTS_VLLM.pattern}|vllm\s+bench\s|\bray start\s|^(?:export |unset |[A-Za-z_]\w*\+?=)"
-    r"|(?:data_parallel\w*|benchmark_serving|api_server)\.py |^--[a-z]|^(?:srun|cat|source|(?:sudo )?tee) \S"
+    r"|(?:data_parallel\w*|benchmark_serving|api_server)\.py |^--[a-z]"
+    r"|^(?:srun|cat|source|(?:sudo )?tee) \S"
     r"|^(?:if|for|while) .*; *(?:then|do)\b|^case .* in$|^\w+ ?\(\) ?\{|^\[\[? .*\] *(?:&&|\|\|)"
-    r"|(?:apptainer|singularity) (?:exec|run) |\.(?:py|sh) .*--[a-z]|^kubectl .*<<"
+    r"|(?:apptainer|singularity) (?:exec|run) |\.(?:py|sh) .{0,200}--[a-z]|^kubectl .*<<"
 )
 _INLINE_CODE = re.compile(r"(?<!`)(`+)([^`\n]+)\1")
 _NEXT_FLAG = re.compile(r"[^\S\n]*--?[A-Za-z]")
 _TYPESET = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"})
 _MOST_LINES, _LONGEST_COMMAND, _MOST_UNREADABLE = 300, 100_000, 20
+_MOST_STATEMENTS = 3000
 
 
 def read_prose(text: str, commands: Commands) -> None:
@@ -28,6 +30,7 @@ def read_prose(text: str, commands: Commands) -> None:
     around.variables |= containers.job_variables(options, around)
     shell, lines, end = commands.shell(around), text.split("\n"), 0
     variables, as_good_as_exported = shell.variables, list[str]()
+    read = 0
     for number, line in enumerate(lines):
         if line.lstrip().startswith("```") and line.count("`") < 6:
             for name in as_good_as_exported:
@@ -60,15 +63,19 @@ def read_prose(text: str, commands: Commands) -> None:
                 )
         for passage in passages:
             # In a report, a line that sets one of vLLM's variables means to export it.
-            name = re.match(r"\w*", passage)
-            if name and bears_on_vllm(name[0]) and name[0] not in variables.exported:
-                as_good_as_exported.append(name[0])
-                variables.exported[name[0]] = None
+            name = re.split(r"\+?=", passage, maxsplit=1)[0]
+            if name.isidentifier() and bears_on_vllm(name) and name not in variables.exported:
+                as_good_as_exported.append(name)
+                variables.exported[name] = None
             commands.end_passage()
             shell.read(passage, number + 1)
+        read += len(passages)
+        if read > _MOST_STATEMENTS:  # as in the trace of a shell
+            commands.unreadable.insert(0, Gap(f"commands after line {number + 1}", "too many"))
+            return
 
 
-def _is_call(code: str, functions: dict[str, object]) -> bool:
+def _is_call(code: str, functions: Collection[str]) -> bool:
     return bool(functions) and code.partition(" ")[0] in functions
 
 

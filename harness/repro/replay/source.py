@@ -126,6 +126,8 @@ def _read(folder: Path) -> Replay:
 
 def _bundled_case(folder: Path) -> Case:
     first, *others = load_cases(folder / SCENARIO)
+    if first.base:  # which could read any file of this machine
+        raise UsageError(f"a bundle's {SCENARIO} cannot extend a deployment file")
     if others:
         raise UsageError(f"a bundle has one case, and {SCENARIO} has {1 + len(others)}")
     return first

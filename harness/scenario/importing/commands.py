@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from harness.core.compat.flags import COMPILE_CACHES
+from harness.core.recording.secrets import without_tokens
 from harness.core.topology import DECODE, PREFILL
 from harness.scenario.importing import containers
 from harness.scenario.importing.arguments import are_vllms, is_known, load_of, parse_arguments
@@ -115,8 +116,8 @@ class Commands:
 
     def _from_shell(self, command: ShellCommand, shell: Shell, around: ImportedLaunch) -> None:
         if _CHANGES_VLLM.match(line := " ".join(command.words)) and around.image:
-            note = f"{shown(line)[:80]}: a scenario runs only vLLM; see --with and --patch"
-            around.left_out.append(note)
+            name = without_tokens(shown(line))[:80]
+            around.left_out.append(f"{name}: a scenario runs only vLLM; see --with and --patch")
         launch = around.copy()
         launch.source = launch.source or f"the command at line {command.line}"
         launch.condition = command.condition or launch.condition
@@ -159,7 +160,8 @@ class Commands:
         program = PurePath("".join(command[:1])).name
         if _NO_SERVERS_IMAGE.search(image) or program in (*_SHELLS, "sleep", "tail", "ray"):
             return
-        if re.fullmatch(r"python[\d.]*|vllm|hf|huggingface-cli|.*\.sh", program):
+        has_action = program != "serve" and all(map(str.isalpha, [*command, "", ""][:2]))
+        if has_action or re.fullmatch(r"python[\d.]*|vllm|hf|huggingface-cli|.*\.sh", program):
             return
         if "vllm" in image.lower() or are_vllms(command):
             if "vllm-openai" not in image:
@@ -181,7 +183,7 @@ class Commands:
                     launch.env[found[1]] = found[2]
                     continue
                 wrappers = [one for one in words[:place] if not _START_UNCHANGED.fullmatch(one)]
-                note = f"{shown(' '.join(wrappers))[:80]}: it only wraps vLLM"
+                note = f"{shown(''.join(wrappers[:1]))[:80]}: it and its options only wrap vLLM"
                 launch.left_out += [note] if wrappers else []
                 if self._read_program(word, words[place + 1 :], launch, stdin, place):
                     return
@@ -232,7 +234,8 @@ class Commands:
         elif program in ("kubectl", "oc") and stdin:
             self.manifests.append(stdin)
         elif program in _SHELLS and (code := _code_in(rest, stdin)):
-            self.read_script(code[0], launch, code[1:] if code[1:] or launch.image else None)
+            launch.variables |= {"0": code[1]} if code[1:] else {}
+            self.read_script(code[0], launch, code[2:])
         elif program == "ssh" and stdin:
             self.read_script(stdin, launch)
         elif place and STARTS_VLLM.search(word):  # as for tmux or su
@@ -322,12 +325,11 @@ def without_own_flags(launch: ImportedLaunch, program: str) -> None:
 
 
 def _code_in(words: list[str], stdin: str | None) -> list[str]:
-    """Returns the code that a shell is given, and then its arguments."""
+    """Returns the code that a shell is given, and then its `$0` and its arguments."""
     for place, word in enumerate(words):
         if re.fullmatch(r"-[a-z]*c[a-z]*", word):
             rest = words[place + 1 :]
-            rest = rest[1:] if rest[:1] == ["--"] else rest
-            return [*rest[:1], *rest[2:]]
+            return rest[1:] if rest[:1] == ["--"] else rest
         if not word.startswith("-") and not re.fullmatch(r"-[a-z]*o", words[place - 1]):
             return []
     return [stdin] if stdin else []

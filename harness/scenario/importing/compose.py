@@ -110,15 +110,15 @@ def _closing_brace(text: str, start: int) -> int:
 
 
 def _extended(service: Any, document: Any, inputs: Inputs, level: int = 0) -> dict[str, Any]:
-    service = dict(mapping(service))
-    if not (base := service.pop("extends", None)):
-        return service
+    own = dict(mapping(service))
+    if not (base := own.pop("extends", None)):
+        return own
     name, file = (base, None) if isinstance(base, str) else (at(base, "service"), at(base, "file"))
     document = mapping_in(inputs.text_of(str(file)) or "") if file else document
     found = mapping(at(document, "services")).get(str(name))
     if found is None or level == _MOST_BASES:
-        return service | {"extends": str(file or name)}
-    return _merged(_extended(found, document, inputs, level + 1), service)
+        return own | {"extends": str(file or name)}
+    return _merged(_extended(found, document, inputs, level + 1), own)
 
 
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,9 @@ def documents_in(text: str) -> list[Any]:
             if not re.search(r"(?m)^kind: CustomResourceDefinition$", part):
                 yaml = YAML(typ="safe", pure=True)
                 yaml.composer.warn_double_anchors = False
-                source = part.replace("\t", " ") if part.lstrip().startswith(("{", "[")) else part
+                # kubectl and compose take tabs at a line's end, and JSON takes them anywhere.
+                is_json = part.lstrip().startswith(("{", "["))
+                source = re.sub(r"\t" if is_json else r"(?m)\t[ \t]*+(?=#|$)", " ", part)
                 documents += [converter.plain(root, 0) for root in yaml.compose_all(source)]
         except (YAMLError, ValueError, AssertionError, OverflowError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)

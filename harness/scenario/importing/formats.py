@@ -30,6 +30,7 @@ _A_SCENARIOS_ALONE = Scenario.model_fields.keys() - {"model", "seed"}
 _RENDER = "give the output of `helm template`"
 # What a text without a launch may be, and what to give instead. The first that matches counts.
 _LOOKS = {
+    r"\A#!.*sh\b": "a script that does not start vLLM itself; give the one that does, or its log",
     r"\{\{-? *(?:\.Values|\.Release|include|if|range|with|define)\b": f"a Helm template; {_RENDER}",
     r"(?m)^kind: *(?:Kustomization|Component)\b|^resources:\n *- [\w./-]+$": (
         "a kustomization; give the output of `kubectl kustomize`"
@@ -47,7 +48,6 @@ _LOOKS = {
         "a Python program without a plain `LLM(...)`; give the log of its start"
     ),
     r"(?m)^(?:replicaCount|image|nameOverride):": f"the values of an unknown chart; {_RENDER}",
-    r"\A#!": "a script that does not start vLLM itself; give the one that does, or its log",
 }
 
 

@@ -17,8 +17,8 @@ _LEFT_TO_A_TOOL = re.compile(
     r"\$\{(?P<name>\w+)(?::?[-=](?P<default>[^{}]*))?\}|\$(?P<bare>[A-Z_]\w+)"
 )
 _GPUS = re.compile(r"[\w.]+/(?:gpu|gaudi|tpu)")
-# Where each kind has the number of pods that make one server, and the number of such servers.
-_GROUP_SIZES = ("spec.leaderWorkerTemplate.size", "spec.completions")
+# What the kinds call the number of pods that make one server.
+_GROUP_SIZES = ("size", "podGroupSize", "completions")
 _OF_A_CONTAINER = ("name", "image", "command", "args", "env", "envFrom", "volumeMounts")
 
 
@@ -48,17 +48,24 @@ class Pods:
         }
 
     def read_object(self, document: Any) -> None:
-        size = next(filter(None, (at(document, path) for path in _GROUP_SIZES)), None)
         for path, pod in within(document):
             if not isinstance(mapping(pod).get("containers"), list):
                 continue
+            # What holds a pod says how many there are, the nearest first.
+            above = [at(document, ".".join(path[:n])) for n in reversed(range(len(path)))]
             launch = ImportedLaunch(f"the {title_of(document) or 'pod'}")
-            labels = mapping(at(document, ".".join((*path[:-1], "metadata", "labels"))))
-            launch.names = [as_text(at(document, "metadata.name")), *map(as_text, labels.values())]
-            launch.replicas = count(at(document, "spec.replicas")) or 1
-            launch.is_worker = "workerTemplate" in path and bool(
-                at(document, "spec.leaderWorkerTemplate.leaderTemplate")
+            for one in reversed(above):
+                names = [at(one, "name"), at(one, "metadata.name")]
+                names += mapping(at(one, "metadata.labels")).values() if one is above[0] else ()
+                launch.names += map(as_text, names)
+            launch.replicas = count(_nearest(above, "replicas")) or 1
+            launch.is_worker = "workerGroupSpecs" in path or (
+                "workerTemplate" in path and _nearest(above, "leaderTemplate") is not None
             )
+            size = _nearest(above, *_GROUP_SIZES)
+            if "headGroupSpec" in path:
+                groups = listed(_nearest(above, "workerGroupSpecs"))
+                size = 1 + sum(count(at(group, "replicas")) or 0 for group in groups)
             self.join_group(launch, size)
             for container in pod["containers"]:
                 self._commands.read_container(self.container(mapping(container), pod, launch))
@@ -79,7 +86,7 @@ class Pods:
         self._read_volumes(spec, pod, launch)
         self._read_privileges(spec, pod, launch)
         resources = mapping(at(spec, "resources.requests")) | mapping(at(spec, "resources.limits"))
-        launch.gpus_per_node = gpus_in(resources) or launch.gpus_per_node
+        launch.gpus_per_node = _gpus_in(resources) or launch.gpus_per_node
         others = (key for key in spec if key not in (*_OF_A_CONTAINER, "securityContext"))
         launch.left_out += [f"{key}: {containers.NO_SUCH_KEY}" for key in others]
         for one in listed(at(pod, "initContainers")):
@@ -185,7 +192,11 @@ class Pods:
         launch.left_out += [f"securityContext.{key}: {containers.NO_SUCH_KEY}" for key in context]
 
 
-def gpus_in(resources: Any) -> int | None:
+def _nearest(holders: list[Any], *keys: str) -> Any:
+    return next((one[key] for one in map(mapping, holders) for key in keys if key in one), None)
+
+
+def _gpus_in(resources: Any) -> int | None:
     named = mapping(resources).items()
     return next((count(n) for key, n in named if key == "gpu" or _GPUS.fullmatch(key)), None)
 

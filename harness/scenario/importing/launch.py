@@ -59,7 +59,8 @@ class ImportedLaunch:
 
     def copy(self) -> "ImportedLaunch":
         fields = {name: copy.copy(value) for name, value in vars(self).items()}
-        return ImportedLaunch(**fields | {"keys": copy.deepcopy(self.keys)})
+        fields["keys"] = copy.deepcopy(self.keys)
+        return ImportedLaunch(**fields)
 
     @property
     def container(self) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Layout:
     shm_size: Paths = ()
     nodes: Paths = ()  # of each replica
     all_nodes: Paths = ()  # of all replicas together
-    fills_nodes: bool = False  # it takes as many nodes as its ranks need
+    fills_nodes: Paths = ()  # with one of these, it takes as many nodes as its ranks need
     gpus_per_node: Paths = ()
     replicas: Paths = ()
     role: Paths = ()  # all of these may name it
@@ -147,7 +147,7 @@ class _Server:
         launch = ImportedLaunch(f"{label} in {title}" if is_named else title)
         launch.assumed += [layout.assumed] if layout.assumed else []
         launch.is_whole, launch.can_transfer = layout.is_whole, layout.can_transfer
-        launch.fills_nodes = layout.fills_nodes
+        launch.fills_nodes = self._first(layout.fills_nodes) is not None
         named = {name: self._first(paths) for name, paths in layout.flags.items()}
         flags = with_texts(flags_by_name(named), pods.filled)
         self._read_group(launch, flags, pods)
@@ -249,7 +249,7 @@ class _Server:
         """Returns the first of the model's names that needs none of the cluster's storage."""
         names = [as_text(one) for one in self._all(self._layout.model) if not isinstance(one, dict)]
         for name in names:
-            if found := re.fullmatch(r"hf://(.*)|pvc\+hf://.*/([^/]+/[^/]+)", name):
+            if found := re.fullmatch(r"hf:(?://)?(.*)|pvc\+hf://.*/([^/]+/[^/]+)", name):
                 return found[1] or found[2]
             if "://" not in name and (name is names[0] or "/" in name):
                 return name
@@ -283,7 +283,7 @@ class _Server:
 def _split(text: str) -> list[str]:
     """Splits arguments at white space and unquotes them, but leaves bare JSON as it is."""
     words = re.findall(r"""(?:'[^']*'|"(?:[^"\\]|\\.)*+"|\\.|\S)+""", text, re.DOTALL)
-    parts = []
+    parts: list[str] = []
     for word in (one for one in words if one.strip() != "\\"):
         try:
             parts += [word] if re.match(r"(?:[\w.-]+=)?[{\[]", word) else shlex.split(word)

@@ -21,6 +21,7 @@
   shm_size: [shmSize]
   replicas: [replicaCount]
   gpus_per_node: [requestGPU]
+  fills_nodes: [raySpec.headNode]
   role: [lmcacheConfig.kvRole, name]
   derived: [lmcacheConfig.enabled, vllmConfig.v0]
   assumed: the chart adds no flags of its own; `helm template` shows them all
@@ -118,7 +119,7 @@
   flags: {served-model-name: [model_loading_config.model_id]}
   env: [runtime_env.env_vars]
   replicas: [deployment_config.autoscaling_config.min_replicas, deployment_config.num_replicas]
-  fills_nodes: true
+  fills_nodes: [engine_kwargs]
   role: ["{key}"]
   assumed: "`vllm serve` in place of Ray Serve, which has its own front end"
 

@@ -24,6 +24,7 @@ from harness.core.recording.secrets import (
     secrets_in,
     without_tokens,
 )
+from harness.core.target_spec import is_image_file
 from harness.scenario.consistency import conflicts
 from harness.scenario.document import KeyPath
 from harness.scenario.importing.account import Account
@@ -174,7 +175,7 @@ class ServerDraft:
         name = next(
             (n for n in names if isinstance(n, str) and n.strip() and UNKNOWN not in n), None
         )
-        if name is None or name.strip("<>[].") != name.strip(".") or "${" in name:
+        if name is None or re.search(r"^[<\[]|[>\]]$|^\.{3}|\$\{", name):
             name = self.missing[MODEL] = (
                 "tiny-moe" if "ep" in self.keys["parallel"] else "tiny-dense"
             )
@@ -273,13 +274,14 @@ class ServerDraft:
             return _OF_THAT_MACHINE
         return None
 
-    @staticmethod
-    def _with_references(name: str, value: Any) -> Any:
+    def _with_references(self, name: str, value: Any) -> Any:
         """Writes `${NAME}` for each secret that the text refers to, and escapes any other."""
 
         def reference(found: re.Match[str]) -> str:
             variable = found["name"] if found["secret"] else variable_of(found[0]) or ""
-            is_secret = found["secret"] or is_secrets_name(variable) or _is_for_access(name)
+            is_secret = found["secret"] or is_secrets_name(variable)
+            # A stranger's report must not put the reader's secrets into just any flag.
+            is_secret = _is_for_access(name) or (is_secret and not self._account.is_report)
             return f"${{{variable}}}" if is_secret and variable.isidentifier() else found[0]
 
         return with_texts(value, lambda text: MARK.sub(reference, text.replace("${", "$${")))
@@ -287,7 +289,7 @@ class ServerDraft:
     @staticmethod
     def _why_not_secret(name: str, value: Any) -> str | None:
         is_reference = all(
-            re.fullmatch(r"\$\{\w+\}", str(one)) for one in [*texts_in(value)] or [0]
+            re.fullmatch(r"\$\{\w+\}", str(one)) for one in [*texts_in(value)] or [""]
         )
         is_secret = _is_for_access(name) and not (is_reference or isinstance(value, bool))
         return _SECRET if is_secret else None
@@ -319,6 +321,8 @@ class ServerDraft:
         elif self._account.is_report and VLLMS_IMAGE.fullmatch(image):
             launch.left_out.append(f"{image}: it is vLLM's own, so --vllm chooses the release")
         else:
+            if is_image_file(image):
+                image = os.path.normpath(self._account.inputs.folder / os.path.expanduser(image))
             self.keys = with_key(self.keys, ("container", "image"), image)
         if "shm_size" not in self.keys and "ipc" not in self.keys.get("container", {}):
             launch.assumed.append("a /dev/shm of 16 GiB, since the text gives no size")

@@ -39,10 +39,15 @@ def deployments_of(launches: list[ImportedLaunch], commands: Commands) -> list[D
     for launch in launches:
         launch.role = launch.role or _role_of(launch, commands.roles_by_port)
     servers = _with_replicas(_with_workers(launches))
-    for server in servers:
-        _count_nodes(server, commands.ray_workers)
     deployments = [*_paired(servers)]
+    for one in deployments:
+        for server in one.servers:
+            _count_nodes(server, commands.ray_workers, has_roles=len(one.servers) > 1)
     for server in (one.servers[0] for one in deployments if len(one.servers) == 1):
+        if server.role and _transfer_config(server):
+            server.assumed.append(
+                f"the {server.role} server alone, since the text has no other role"
+            )
         if server.replicas > 1:
             server.left_out.append(
                 f"{server.replicas} replicas: they share nothing, so one is tested"
@@ -156,7 +161,7 @@ def _can_pair(first: ImportedLaunch, second: ImportedLaunch) -> bool:
     return have_nixl and first.flags.get("port") != second.flags.get("port")
 
 
-def _count_nodes(launch: ImportedLaunch, ray_workers: list[str]) -> None:
+def _count_nodes(launch: ImportedLaunch, ray_workers: list[str], has_roles: bool) -> None:
     """Sets `nodes` from vLLM's own flags, or else from the job, the group of pods or Ray."""
     flags = launch.flags
     dp, tp, pp = (count(flags.get(name, 1)) for name in [*PARALLEL_FLAGS][:3])
@@ -182,9 +187,13 @@ def _count_nodes(launch: ImportedLaunch, ray_workers: list[str]) -> None:
             nodes = 1
     if isinstance(group, int) and nodes and nodes < group:
         launch.left_out.append(f"{group - nodes} of {group} nodes: one server's ranks need no more")
+    gpus = (launch.gpus_per_node or 0) * (nodes or 1)
+    if dp and tp and pp and 0 < gpus < dp * tp * pp and not is_native:
+        cause = f"the text has GPUs for {gpus} of {dp * tp * pp} ranks"
+        launch.gaps.append(Gap("the nodes", cause, ("nodes",)))
     if not nodes or nodes == 1:
         return
     launch.keys["nodes"] = nodes
-    if not is_native and dp == 1 and _EXECUTOR not in flags and _DP_BACKEND not in flags:
+    if not (is_native or has_roles or dp != 1 or {_EXECUTOR, _DP_BACKEND} & flags.keys()):
         flags[_EXECUTOR] = "ray"
         launch.assumed.append("Ray, since no flag of vLLM's own spreads the engine over the nodes")

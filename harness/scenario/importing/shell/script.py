@@ -68,6 +68,7 @@ class Shell:
         self._jumps: list[tuple[str, Values, str]] = []  # taken on one side of an open branch
         self._calls: list[tuple[str, Values]] = []  # each with the values that `local` hides
         self._output: list[str] | None = None
+        self._printing_within = 0  # of the open branches, how many lie around that output
         self._in_test = self._exports_all = False
 
     def read(self, text: str, first_line: int = 1) -> None:
@@ -353,18 +354,20 @@ class Shell:
             variables.values, variables.exported = values, exported
 
     def _output_of(self, node: Node) -> str:
-        outer, self._output = self._output, []
+        outer, self._output = (self._output, self._printing_within), []
+        self._printing_within = len(self._conditions)
         try:
             if node.child_by_field_name("redirect"):  # $(<file)
                 return unknown("the:text of a file")
             self._in_subshell(node.named_children)
             return "".join(self._output).rstrip("\n")
         finally:
-            self._output = outer
+            self._output, self._printing_within = outer
 
     def _print(self, text: str) -> None:
         if self._output is not None:
-            self._output.append(unknown("the:output of a branch") if self._conditions else text)
+            is_certain = len(self._conditions) <= self._printing_within
+            self._output.append(text if is_certain else unknown("the:output of a branch"))
 
     def _redirected(self, node: Node, outer: Sequence[Node]) -> Status:
         own = [one for one in node.named_children if one.type.endswith("_redirect")]
@@ -385,10 +388,10 @@ class Shell:
         used = set(self.variables.used)
         words, stdin, target = self._words.fields(node, parts), None, ""
         for one in redirections:
-            first, *more = one.children_by_field_name("destination") or [None]
-            words += self._words.fields(one, [part for part in more if part])
-            if first and re.match(r"[1&]?>(?!&)", text_of(one)):
-                target = self._words.text(first)
+            after = one.children_by_field_name("destination")  # a file, and then more arguments
+            words += self._words.fields(one, after[1:])
+            if after and (sign := re.match(r"[1&]?>(>?)(?!&)", text_of(one))):
+                target = sign[1] + self._words.text(after[0])
             stdin = self._input_of(one) or stdin
         self._note_errors(max(one.end_byte for one in (node, *redirections)))
         if words[:1] in (["echo"], ["printf"]):
@@ -450,9 +453,9 @@ class Shell:
                 pass
             case ["break" | "continue" | "return" | "exit" as name, *code]:
                 raise _Jump(name, code in ([], ["0"]))
-            case ["shift", *rest] if (arguments := variables.get(ARGUMENTS)) is not None:
-                if not any(variable_of(one) == ARGUMENTS for one in arguments[:1]):
-                    variables.set(ARGUMENTS, arguments[count("".join(rest) or 1) :])
+            case ["shift", *rest] if (given := variables.get(ARGUMENTS)) is not None:
+                if not any(variable_of(one) == ARGUMENTS for one in given[:1]):
+                    variables.set(ARGUMENTS, given[count("".join(rest) or 1) :])
             case ["set", "--", *rest]:
                 variables.set(ARGUMENTS, rest)
             case ["set", *options]:
@@ -471,10 +474,12 @@ class Shell:
             case ["read" | "mapfile" | "readarray" as name, *rest]:
                 self._read(name, rest, stdin, env.get("IFS", " \t\n"))
                 return unknown(f"cmd:{name}") if self._in_test else True
-            case ["printf", "-v", name, *_]:
-                variables.set(name, [unknown("cmd:printf")])
-            case ["cat"] | ["tee", _] if stdin is not None:
-                self._write(stdin, target if words == ["cat"] else words[1])
+            case ["printf", "-v", name, form, *values]:
+                variables.set(name, [_formatted(form, values)])
+            case ["printf", form, *values]:
+                self._write(_formatted(form, values), target)
+            case ["cat"] | ["tee", _] | ["sudo", "tee", _] if stdin is not None:
+                self._write(stdin, target if words == ["cat"] else words[-1])
             case ["echo", *rest]:
                 self._remark = " ".join(rest)
                 self._write(" ".join(w for w in rest if w not in ("-n", "-e")) + "\n", target)
@@ -488,13 +493,14 @@ class Shell:
         return True
 
     def _write(self, text: str, target: str) -> None:
+        """Keeps what goes to a file. A `>` before its name appends."""
+        written, name = self._inputs.written, target.removeprefix(">")
         if not target:
             self._print(text)
-        elif target in self._inputs.written or self._conditions:
-            # It may be appended or replaced, and either side of a branch may have written it.
-            self._inputs.written[target] = self._inputs.written.get(target, "")[:100_000] + text
+        elif self._conditions and written.get(name, text) != text:
+            written[name] = self._conditions[-1]
         else:
-            self._inputs.written[target] = text
+            written[name] = (written.get(name, "")[:100_000] if name != target else "") + text
 
     def _source(self, name: str) -> None:
         if _SETS_UP_A_SHELL.search(name):
@@ -514,6 +520,15 @@ class Shell:
             return
         for name in names:
             self.variables.set(name, [unknown(f"{name}+")])
+
+
+def _formatted(form: str, values: list[str]) -> str:
+    """Gives printf's output for %s and %d. The format is used again while values are left."""
+    places = len(re.findall("%[sd]", form))
+    if re.search(r"%[^sd]|\\[^n]", form) or len(form) * len(values) > 100_000:
+        return unknown("cmd:printf")
+    rounds, rest = max(1, -(-len(values) // places)) if places else 1, iter(values)
+    return re.sub("%[sd]", lambda _: next(rest, ""), form.replace("\\n", "\n") * rounds)
 
 
 def _truth(number: int | str) -> Status:

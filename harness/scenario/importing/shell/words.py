@@ -128,7 +128,7 @@ class Words:
 
     def _substituted(self, node: Node, is_quoted: bool) -> Iterator[_Piece]:
         if node.type == "command_substitution":
-            result: list[str] | list[_Piece] = [self._output_of(node)]
+            result: Sequence[str | _Piece] = [self._output_of(node)]
         elif node.type == "arithmetic_expansion":
             result = [str(self.number(node))]
         else:
