@@ -57,15 +57,15 @@ def read_file(text: str, name: str, commands: Commands) -> bool:
         return False
     if is_unit(text):
         read_unit(text, commands)
-    elif _SHEBANG.match(text) or PurePath(name).suffix in _SCRIPTS:
+    elif _SHEBANG.match(text) or PurePath(name).suffix.lower() in _SCRIPTS:
         commands.read_script(text, ImportedLaunch(""))
     else:
         try:
             documents = documents_in(text)
         except NotYaml:
-            return PurePath(name).suffix in (".yaml", ".yml", ".tpl")
+            return PurePath(name).suffix.lower() in (".yaml", ".yml", ".tpl")
         read_documents(documents, PurePath(name).name, commands)
-        if not commands.launches and PurePath(name).suffix not in (".md", ".txt", ".log"):
+        if not commands.launches and PurePath(name).suffix.lower() not in (".md", ".txt", ".log"):
             _read_any_yaml(documents, commands)
         return bool(commands.launches) or any(
             at(one, "kind") or is_compose(one) for one in documents
@@ -160,7 +160,9 @@ def why_not_understood(text: str, name: str, commands: Commands) -> str:
     """Says what a text without a launch seems to be, and what to give instead."""
     start = text[: MOST_MIB << 20]
     looks = next((what for sign, what in _LOOKS.items() if re.search(sign, start[:200_000])), None)
-    if PurePath(name).suffix in (".yaml", ".yml", ".json") and "template" not in (looks or ""):
+    if PurePath(name).suffix.lower() in (".yaml", ".yml", ".json") and "template" not in (
+        looks or ""
+    ):
         if len(text) > len(start):
             return f"it is larger than the limit of {MOST_MIB} MiB"
         try:

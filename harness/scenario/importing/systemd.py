@@ -9,7 +9,7 @@ from harness.scenario.importing.commands import Commands
 from harness.scenario.importing.launch import ImportedLaunch
 from harness.scenario.importing.unknowns import unknown
 
-_SETTING = re.compile(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*)")
+_SETTING = re.compile(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*\S|)")
 _REFERENCE = re.compile(r"\$\$|%%|\$\{(?P<name>\w+)\}|%(?P<specifier>[A-Za-z])")
 # A Podman quadlet's keys, as the options of `podman run`.
 _OF_A_QUADLET = {

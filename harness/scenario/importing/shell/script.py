@@ -156,7 +156,7 @@ class Shell:
                 for part in parts:
                     status = self._run(part, redirections if part == parts[-1] else ())
                 self._output = output
-                self._print(unknown(f"cmd:{text_of(parts[0]).split()[0]}"))
+                self._print(unknown(f"cmd:{text_of(node).partition(' ')[0]}"))
                 return status
             case "subshell":
                 return self._in_subshell(parts)
