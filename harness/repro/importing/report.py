@@ -239,6 +239,7 @@ def _read_prose(text: str, source: Source, commands: Commands, nth: int | None) 
 
     blocks = [block[1] for block in _BLOCK.finditer(text)]
     read_prose(_without_deployments(text, commands), commands)
+    commands.launches.sort(key=lambda launch: launch.line)
     read_here_documents(commands)
     commands.launches += calls_in(text)
     written = deployments_in(commands, blocks)
@@ -273,6 +274,8 @@ def _without_deployments(text: str, commands: Commands) -> str:
     def read(block: re.Match[str]) -> str:
         found = len(commands.launches)
         read_embedded(textwrap.dedent(block[1]), commands)
+        for launch in commands.launches[found:]:
+            launch.line = _line(text, block)
         return "\n" * block[0].count("\n") if len(commands.launches) > found else block[0]
 
     return _BLOCK.sub(read, text)

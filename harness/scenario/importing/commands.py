@@ -120,6 +120,7 @@ class Commands:
             around.left_out.append(f"{name}: a scenario runs only vLLM; see --with and --patch")
         launch = around.copy()
         launch.source = launch.source or f"the command at line {command.line}"
+        launch.line = launch.line or command.line
         launch.condition = command.condition or launch.condition
         launch.names += command.names
         launch.gaps += shell.gaps

@@ -84,8 +84,9 @@ class _Converter:
         self._characters += len(node.value)
         if str(node.tag).endswith(":null") or node.tag == "!reset":
             return None
-        typed = node.value if getattr(node, "style", None) else typed_value(node.value)
-        return typed if as_text(typed) == node.value or type(typed) is bool else node.value
+        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        typed = text if getattr(node, "style", None) else typed_value(text)
+        return typed if as_text(typed) == text or type(typed) is bool else text
 
 
 def as_text(value: Any) -> str:

@@ -40,6 +40,7 @@ class ImportedLaunch:
     # False if the text may show only some of the flags, so that a missing one proves nothing.
     is_whole: bool = True
     is_offline: bool = False
+    line: int = 0  # of a report, whose launches are counted in their order
     condition: str = ""  # the mark of an open branch that it lies in
     image: str | None = None
     mounts: dict[str, Mount] = field(default_factory=dict)  # by the path inside
