@@ -203,3 +203,20 @@ def test_a_file_that_is_not_understood_is_told_what_it_seems(ask, tmp_path, name
     (tmp_path / name).write_text(text)
     found = ask("import", tmp_path / name)
     assert (found.code, cause in found.progress) == (2, True), found.progress
+
+
+@pytest.mark.parametrize(
+    ("line", "unresolved"),
+    [
+        ("source .venv/bin/activate; . ~/.bashrc; . /etc/profile.d/modules.sh", []),
+        ("source profiles/heron.env", ["heron.env"]),
+        ("export $(cat .env | xargs)", ["export ?"]),
+        ("export VLLM_DP_SIZE=4", ["VLLM_DP_SIZE"]),
+        ("if [ -f x ]; then export NCCL_ALGO=Ring; fi", ["NCCL_ALGO"]),
+        ("A=(", ["line 1"]),
+    ],
+)
+def test_what_may_change_the_server_before_it_starts(tmp_path, line, unresolved):
+    draft = drafted(f"{line}\nvllm serve a/b -O3".replace("(\n", "(1 ;)\n"), "run.sh", tmp_path)
+    assert [*dict.fromkeys(gap.name for gap in draft.gaps)] == unresolved
+    assert draft.keys["args"] == {"optimization-level": 3}

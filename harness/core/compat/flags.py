@@ -49,6 +49,9 @@ PARALLEL_FLAGS = {
 # It is not among those, since a scenario may give it under `args` alone.
 DCP_FLAG = "decode-context-parallel-size"
 
+# In these releases, -O3 sets --compilation-config.
+BEFORE_OPTIMIZATION_LEVEL = "<0.12"
+
 GRAPH_MODES = {"piecewise": "PIECEWISE", "full": "FULL"}
 
 _ADDRESS = "the harness serves plain HTTP on a fresh loopback port; remove it"

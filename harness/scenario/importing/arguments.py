@@ -43,7 +43,7 @@ def parse_arguments(
     groups: list[tuple[str, list[str]]] = [("", [])]
     for word in (part for one in words for part in _apart(_TYPESET_DASHES.sub("--", one))):
         if found := _OPTIMISATION.fullmatch(word):
-            groups += [("O", [found[1]]), ("", [])]
+            groups += [("optimization-level" if found[1].isdigit() else "O", [found[1]]), ("", [])]
         elif found := _FLAG.fullmatch(word):
             name = long_name(found[1], known)
             groups += [(name, [])] if found[2] is None else [(name, [found[2]]), ("", [])]

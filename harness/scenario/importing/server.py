@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.core.compat.flags import (
+    BEFORE_OPTIMIZATION_LEVEL,
     COMPILE_CACHES,
     DCP_FLAG,
     GRAPH_MODES,
@@ -18,6 +19,7 @@ from harness.core.compat.flags import (
     why_variable_is_reserved,
 )
 from harness.core.compat.options import WITHOUT_GRAPHS, backend_in, unknown_flags
+from harness.core.compat.versions import in_range
 from harness.core.recording.secrets import (
     DISTINCTIVE_LENGTH,
     is_secrets_name,
@@ -118,6 +120,9 @@ class ServerDraft:
             self.launch.left_out.append("--enable-expert-parallel: one rank shares no experts")
         sizes = {key: size for key, size in parallel.items() if size != 1}
         self.keys["parallel"] = sizes | ({"ep": True} if has_ep and can_share else {})
+        if self.launch.env.get("VLLM_DP_SIZE", str(parallel["dp"])) != str(parallel["dp"]):
+            cause = "it gives other engines than the flags do"
+            self.launch.gaps.append(Gap("VLLM_DP_SIZE", cause, ("parallel", "dp")))
         if unknown:
             self.missing[TOPOLOGY] = ", ".join(unknown)
         self._load_balancing()
@@ -147,6 +152,13 @@ class ServerDraft:
 
     def _mode(self) -> None:
         is_eager, flags = self._take("enforce-eager", bool, False, ("mode",)), self._flags
+        version = self._account.version
+        if (
+            version
+            and in_range(version, BEFORE_OPTIMIZATION_LEVEL)
+            and "optimization-level" in flags
+        ):
+            flags.setdefault("compilation-config", flags.pop("optimization-level"))
         config = flags.get("compilation-config")
         nested = config.get("cudagraph_mode") if isinstance(config, dict) else None
         asked = str(flags.get(_CUDAGRAPH_MODE, nested or "")).lower()

@@ -22,7 +22,10 @@ from harness.scenario.importing.unknowns import MARK, UNKNOWN, shown, unknown, v
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
 # In `a && b`, any other command is taken to succeed.
 _PROBES = ("grep", "command", "which", "type", "hash", "pgrep", "curl", "nc", "nvidia-smi", "ls")
-_SETS_UP_A_SHELL = re.compile(r"activate|conda|mamba|bashrc|profile|modules?\b|lmod|spack|/etc/")
+_SETS_UP_A_SHELL = re.compile(
+    r"(?:^|/)(?:activate|(?:conda|mamba|setup-env)\.sh|\.?(?:bash[._]?)?(?:rc|profile)|bashrc)$"
+    r"|/profile\.d/|/init/(?:ba)?sh$"
+)
 _MOST_ROUNDS, _MOST_CALLS = 128, 12
 
 
