@@ -30,7 +30,7 @@ pytest_plugins = ["fixtures.manual"]
 
 LANGUAGES = {"yaml", "toml", "json", "jsonl", "python", "sh", "console"}
 # Each has a test below, but for the first, which is the input of a command.
-TEXTS = {"report.md", "recording", "hang"}
+TEXTS = {"compose.yaml", "recording", "hang"}
 PAGES_BY_COMMAND = {
     "run": ["running", "comparing", "bundles"],
     "doctor": ["doctor"],
@@ -149,6 +149,7 @@ def test_every_outcome_and_field_of_bisect_is_on_its_page(scripted):
 def test_scenarios_load_and_have_the_cases_that_the_text_names(tmp_path):
     (tmp_path / "repro.py").touch()
     ids = set()
+    (tmp_path / "compose.yaml").write_text(text_block("compose.yaml"))
     for block in blocks("yaml"):
         (file := tmp_path / "moe.yaml").write_text(block.text)
         ids |= {case.id for case in load_cases(file) if "matrix:" in block.text}

@@ -25,13 +25,23 @@ def with_server(keys: Keys, role: str, server: Keys) -> Keys:
         name: {key: value for key, value in keys["roles"][name].items() if key not in ROLE_KEYS}
         for name in servers
     }
+    common, own = split_common(servers)
+    joined |= common
+    roles = {name: roles[name] | own[name] for name in servers}
+    return joined | {"roles": roles}
+
+
+def split_common(servers: dict[str, Keys]) -> tuple[Keys, dict[str, Keys]]:
+    """Returns the keys that both roles' servers have in common, and the rest of each."""
+    shared: Keys = {}
+    roles: dict[str, Keys] = {name: {} for name in servers}
     for key in ROLE_KEYS:
         first, second = values = [one.get(key) for one in servers.values()]
         common = first if first == second else None
         if key in _BY_ENTRY:
             common = {k: v for k, v in (first or {}).items() if (second or {}).get(k) == v}
             values = [{k: v for k, v in (own or {}).items() if k not in common} for own in values]
-        joined |= {key: common} if common else {}
+        shared |= {key: common} if common else {}
         for name, value in zip(servers, values, strict=True):
             roles[name] |= {key: value} if value and value != common else {}
-    return joined | {"roles": roles}
+    return shared, roles

@@ -8,7 +8,14 @@ from pathlib import PurePath
 from harness.scenario.importing.inputs import Inputs
 from harness.scenario.importing.launch import Gap, ImportedLaunch, Mount, count
 from harness.scenario.importing.shell.script import ASSIGNMENT
-from harness.scenario.importing.unknowns import MARK, UNKNOWN, in_words, shown, unknown
+from harness.scenario.importing.unknowns import (
+    MARK,
+    UNKNOWN,
+    in_words,
+    shown,
+    split_at_colons,
+    unknown,
+)
 
 Options = list[tuple[str, str]]
 
@@ -168,7 +175,7 @@ def variables_from(
 
 def add_mount(launch: ImportedLaunch, text: str, inputs: Inputs, is_bind: bool = False) -> None:
     """Reads SOURCE:PLACE:OPTIONS. One path alone is a bind, or else an anonymous volume."""
-    source, *rest = re.split(f":(?![^{UNKNOWN}]*[\ufdd1\ufdd2])", text)
+    source, *rest = split_at_colons(text)
     place = rest[0] if rest else source
     source = source if rest or is_bind else "an anonymous volume"
     # Whoever runs the scenario has a home of their own, and starts beside the text.
@@ -274,4 +281,4 @@ def job_variables(options: Options, launch: ImportedLaunch) -> Mapping[str, str]
         "CPUS_PER_TASK": count(given.get("--cpus-per-task", given.get("-c"))),
     }
     known = {f"SLURM_{name}": str(value) for name, value in values.items() if value is not None}
-    return {name: value for name, value in known.items() if options}
+    return known if options else {}

@@ -9,12 +9,14 @@ from harness.core.errors import UsageError
 from harness.core.pooling import PATHS
 from harness.core.recording.secrets import Masker, without_tokens
 from harness.core.text import shorten
+from harness.core.topology import DECODE, PREFILL
 from harness.scenario.document import KeyPath
 from harness.scenario.importing.account import Account
 from harness.scenario.importing.launch import Gap, ImportedLaunch
 from harness.scenario.importing.server import ServerDraft, first_mistake
 from harness.scenario.importing.unknowns import shown, variables_in
 from harness.scenario.load import for_api
+from harness.scenario.role_writing import split_common
 from harness.scenario.roles import ROLE_KEYS
 from harness.scenario.writing import Keys, with_key
 
@@ -85,20 +87,13 @@ class Draft:
             if pair[0].get(key, keys.get(key)) != keys.get(key):
                 cause = "it differs from the decoder's, and a scenario has one for both"
                 self._notes.gaps.append(Gap(f"the prefiller's {key}", cause, (key,)))
-        roles: list[Keys] = [{"replicas": one.launch.replicas} for one in (prefill, decode)]
-        roles = [role if role["replicas"] > 1 else {} for role in roles]
-        for key in ROLE_KEYS:
-            first, second = values = [own.get(key) for own in pair]
-            # Sizes are clearer with their role, even where they are the same.
-            common = first if first == second and key not in ("parallel", "nodes") else None
-            if key in _BY_ENTRY:
-                common = {k: v for k, v in (first or {}).items() if (second or {}).get(k) == v}
-                values = [
-                    {k: v for k, v in (own or {}).items() if k not in common} for own in values
-                ]
-            keys |= {key: common} if common else {}
-            for role, value in zip(roles, values, strict=True):
-                role |= {key: value} if value and value != common else {}
+        servers = {PREFILL: prefill, DECODE: decode}
+        common, roles = split_common({role: one.keys for role, one in servers.items()})
+        # Sizes are clearer with their role, even where they are the same.
+        sizes = {key: common.pop(key) for key in ("parallel", "nodes") if key in common}
+        for role, one in servers.items():
+            replicas = {"replicas": one.launch.replicas} if one.launch.replicas > 1 else {}
+            roles[role] = replicas | sizes | roles[role]
         config = decode.keys["args"].get(TRANSFER_FLAG)
         if not config:
             self._notes.assumed.append("NIXL as the connector")
@@ -106,7 +101,7 @@ class Draft:
             self._notes.assumed.append(
                 "the connector works with the harness's router; see `router`"
             )
-        return keys | {"roles": {"prefill": roles[0], "decode": roles[1]}}
+        return keys | common | {"roles": roles}
 
     def _load(self) -> None:
         sections = (self.keys, *self.keys.get("roles", {}).values())

@@ -32,6 +32,11 @@ def objects_in(documents: Sequence[Any]) -> list[Any]:
     return [one for part in parts for one in part]
 
 
+def in_bytes(quantity: str) -> str:
+    """Writes a quantity such as 2Gi as a scenario does."""
+    return re.sub(r"(?<=[iKMGT])$", "B", quantity)
+
+
 def title_of(document: Any) -> str:
     return " ".join(filter(None, (as_text(at(document, key)) for key in ("kind", "metadata.name"))))
 
@@ -164,7 +169,7 @@ class Pods:
             place = self.filled(as_text(mount.get("mountPath"))).rstrip("/")
             volume = volumes.get(name, {})
             if place == "/dev/shm" and (size := at(volume, "emptyDir.sizeLimit")):
-                launch.keys["shm_size"] = re.sub(r"(?<=[iKMGT])$", "B", self.filled(as_text(size)))
+                launch.keys["shm_size"] = in_bytes(self.filled(as_text(size)))
                 continue
             source = f"the volume {name}"
             if path := self.filled(as_text(at(volume, "hostPath.path"))):

@@ -13,7 +13,7 @@ from harness.scenario.importing import containers
 from harness.scenario.importing.arguments import flags_by_name, is_known
 from harness.scenario.importing.commands import Commands, without_own_flags
 from harness.scenario.importing.documents import all_at, as_text, at, documents_in, listed, mapping
-from harness.scenario.importing.kubernetes import Pods, title_of
+from harness.scenario.importing.kubernetes import Pods, in_bytes, title_of
 from harness.scenario.importing.launch import Gap, ImportedLaunch, count
 from harness.scenario.importing.unknowns import UNKNOWN, secret
 from harness.scenario.values import with_texts
@@ -141,56 +141,32 @@ class _Server:
 
     def read(self, pods: Pods, objects: Sequence[Any]) -> None:
         layout, commands = self._layout, self._commands
-        label = as_text(self._own.get("name") or self._own.get("test_name") or self._key)
-        title = f"the {title_of(self._document)}" if at(self._document, "kind") else layout.name
-        is_named = label and not label.isdigit() and label not in ("spec", "vllm")
-        launch = ImportedLaunch(f"{label} in {title}" if is_named else title)
-        launch.assumed += [layout.assumed] if layout.assumed else []
-        launch.is_whole, launch.can_transfer = layout.is_whole, layout.can_transfer
-        launch.fills_nodes = self._first(layout.fills_nodes) is not None
         named = {name: self._first(paths) for name, paths in layout.flags.items()}
-        flags = with_texts(flags_by_name(named), pods.filled)
+        flags, launch = with_texts(flags_by_name(named), pods.filled), self._launch(pods)
         self._read_group(launch, flags, pods)
-        spec = self._container_spec(objects)
-        if launch.image is None and (image := self._first(layout.image)):
-            tag = self._first(layout.tag)
-            launch.image = pods.filled(as_text(image) + (f":{as_text(tag)}" if tag else ""))
-        for entries in self._all(layout.env):
-            pods.read_variables(entries, launch)
-        launch.env |= {
-            name: secret(name) for name, at_ in layout.secrets.items() if self._first(at_)
-        }
-        for bind in listed(self._first(layout.binds)):
-            containers.add_mount(launch, as_text(bind), commands.inputs, is_bind=True)
-        if size := self._first(layout.shm_size):
-            launch.keys["shm_size"] = re.sub(r"(?<=[iKMGT])$", "B", as_text(size))
         pod = {key: self._first(paths) for key, paths in layout.pod.items()}
-        container = pods.container(spec, pod, launch)
-        script, words = self._first(layout.script), [*self._words(pods, container.launch)]
-        settings = [*self._all(layout.settings)]
-        model = pods.filled(self._model())
-        self._note_the_rest(launch := container.launch, settings)
+        container = pods.container(self._container_spec(objects), pod, launch)
+        if layout.is_container_idle:
+            container.entrypoint, container.command = None, []
+        launch, script = container.launch, as_text(self._first(layout.script))
+        container.command += self._words(pods, launch)
+        settings, model = [*self._all(layout.settings)], pods.filled(self._model())
+        self._note_the_rest(launch, settings)
 
         found = len(commands.launches)
         if script:
             launch.is_closed = bool(launch.image)
-            commands.read_script(pods.filled(as_text(script), launch, is_script=True), launch, [])
-        elif container.entrypoint and not layout.is_container_idle:
-            container.command += words
+            commands.read_script(pods.filled(script, launch, is_script=True), launch, [])
+        elif container.entrypoint or (layout.is_command_needed and container.command):
             commands.read_container(container)
-        elif layout.is_command_needed:
-            commands.read_container(container) if container.command else None
         if len(commands.launches) == found and not layout.is_command_needed:
-            if (script or container.entrypoint) and not layout.is_container_idle:
-                launch.is_whole = False
-                launch.gaps.append(Gap("its command", "no start of vLLM can be found in it"))
             for one in settings:
                 flags |= self._flags_of(with_texts(one, pods.filled), launch)
             launch.flags = flags
-            own_words = (
-                [] if container.entrypoint or layout.is_container_idle else container.command
-            )
-            commands.add(launch, [*own_words, *words])
+            if has_own_command := script or container.entrypoint:
+                launch.is_whole = False
+                launch.gaps.append(Gap("its command", "no start of vLLM can be found in it"))
+            commands.add(launch, [] if has_own_command else container.command)
         for one in commands.launches[found:]:
             if layout.program:
                 without_own_flags(one, layout.program)
@@ -199,10 +175,33 @@ class _Server:
             if model and (not given or UNKNOWN in given or is_fetched):
                 one.flags["model"] = model
 
+    def _launch(self, pods: Pods) -> ImportedLaunch:
+        """Starts a launch with what the layout has outside of any container."""
+        layout = self._layout
+        label = as_text(self._own.get("name") or self._own.get("test_name") or self._key)
+        title = f"the {title_of(self._document)}" if at(self._document, "kind") else layout.name
+        is_named = label and not label.isdigit() and label not in ("spec", "vllm")
+        launch = ImportedLaunch(f"{label} in {title}" if is_named else title)
+        launch.assumed += [layout.assumed] if layout.assumed else []
+        launch.is_whole, launch.can_transfer = layout.is_whole, layout.can_transfer
+        if image := self._first(layout.image):
+            tag = self._first(layout.tag)
+            launch.image = pods.filled(as_text(image) + (f":{as_text(tag)}" if tag else ""))
+        for entries in self._all(layout.env):
+            pods.read_variables(entries, launch)
+        for name, paths in layout.secrets.items():
+            launch.env |= {name: secret(name)} if self._first(paths) else {}
+        for bind in listed(self._first(layout.binds)):
+            containers.add_mount(launch, as_text(bind), self._commands.inputs, is_bind=True)
+        if size := self._first(layout.shm_size):
+            launch.keys["shm_size"] = in_bytes(as_text(size))
+        return launch
+
     def _read_group(self, launch: ImportedLaunch, flags: dict[str, Any], pods: Pods) -> None:
         layout = self._layout
         launch.names = [*map(as_text, reversed([*self._all(layout.role)]))]
         launch.replicas = count(self._first(layout.replicas)) or 1
+        launch.fills_nodes = self._first(layout.fills_nodes) is not None
         launch.gpus_per_node = count(self._first(layout.gpus_per_node))
         nodes, local = self._first(layout.nodes), count(flags.get(_LOCAL_DP))
         if in_all := count(self._first(layout.all_nodes)):

@@ -64,9 +64,8 @@ def _role_of(launch: ImportedLaunch, by_port: dict[str, str]) -> str | None:
     if not (config or launch.can_transfer):
         return None
     for name in (config, *reversed(launch.names)):
-        words = {role: KV_ROLES[role] for role in KV_ROLES}
         named = [
-            r for r, kv in words.items() if kv in name or (name != config and r in name.lower())
+            r for r, kv in KV_ROLES.items() if kv in name or (name != config and r in name.lower())
         ]
         if len(named) == 1:
             return named[0]

@@ -55,6 +55,11 @@ def _in_words(name: str) -> str:
     return said + (f" (which decides {flags.replace('+', ', ')})" if flags else "")
 
 
+def split_at_colons(text: str) -> list[str]:
+    """Splits a text, but none of its marks."""
+    return re.split(f":(?![^{UNKNOWN}]*[{_END}{_END_OF_SECRET}])", text)
+
+
 def with_placeholders_marked(text: str) -> str:
     """Marks what a template or a reader was to fill in: `{{ size }}`, or a whole `<model>`."""
     return _TEMPLATE.sub(lambda one: unknown(f"the:placeholder {(one[1] or one[2]).strip()}"), text)
