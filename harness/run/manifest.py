@@ -21,6 +21,7 @@ from harness.core.recording.format import (
     TargetFields,
     TopologyFields,
 )
+from harness.core.server_url import ServerUrl
 from harness.core.target import Target
 from harness.core.topology import Topology
 from harness.run.spec import RunSpec
@@ -55,6 +56,8 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
         del described["load_seconds"]
     if case.base:
         described["base"] = case.base
+    if settings.url:
+        described["url"] = ServerUrl.parse(settings.url).base
     return described
 
 

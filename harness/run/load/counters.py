@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -74,8 +75,10 @@ class Counters:
 
     async def settled_total(self) -> int:
         """Waits until the token count is steady, so that a command gets no earlier tokens."""
-        earlier = None
+        earlier, deadline = None, time.monotonic() + 2 * self._patience
         while (total := await self.generated(None, expected=1)) != earlier:
+            if time.monotonic() > deadline:  # a server with other clients is never steady
+                break
             earlier = total
             await asyncio.sleep(5 * POLL)
         return total
