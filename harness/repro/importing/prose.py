@@ -1,7 +1,7 @@
 """The shell commands among a report's sentences and logs."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from harness.analysis.log_files.wrappers import log_starts_at
 from harness.scenario.importing import containers
@@ -17,6 +17,7 @@ _OF_INTEREST = re.compile(
     r"|^(?:if|for|while) .*; *(?:then|do)\b|^case .* in$|^\w+ ?\(\) ?\{|^\[\[? .*\] *(?:&&|\|\|)"
     r"|(?:apptainer|singularity) (?:exec|run) |\.(?:py|sh) .{0,200}--[a-z]|^kubectl .*<<"
 )
+_JSON_RECORD = re.compile(r'\{.*"(?:message|log|msg)": ?"')
 _INLINE_CODE = re.compile(r"(?<!`)(`+)([^`\n]+)\1")
 _NEXT_FLAG = re.compile(r"[^\S\n]*--?[A-Za-z]")
 _TYPESET = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"})
@@ -36,22 +37,16 @@ def read_prose(text: str, commands: Commands) -> None:
             for name in as_good_as_exported:
                 variables.exported.pop(name, None)
             as_good_as_exported, shell.gaps = [], []
-        if number < end:
+        if number < end or _is_logged(line):  # vLLM's own messages suggest commands too
             continue
         code = line[found.end() :] if (found := _PROMPT.match(line)) else line
         code = re.sub(r"^command: +(?=--)", "", code)
-        is_code = (
-            code.endswith("\\") or _OF_INTEREST.search(code) or _is_call(code, shell.functions)
-        )
-        # vLLM's own messages suggest commands too.
-        if (
-            not (is_code or "`--" in code)
-            or code.startswith("#")
-            or log_starts_at(line) is not None
-        ):
+        is_call = code.partition(" ")[0] in shell.functions
+        is_code = is_call or code.endswith("\\") or _OF_INTEREST.search(code)
+        if not is_code or code.startswith("#"):
             continue
         passages = _inline_commands(line)
-        if is_code and not passages and len(commands.unreadable) < _MOST_UNREADABLE:
+        if not passages and len(commands.unreadable) < _MOST_UNREADABLE:
             passage, length = _statement(code, lines[number + 1 : number + _MOST_LINES])
             passages, end = [passage] if length else [], number + length
             if not length and STARTS_VLLM.search(code):
@@ -75,8 +70,8 @@ def read_prose(text: str, commands: Commands) -> None:
             return
 
 
-def _is_call(code: str, functions: Collection[str]) -> bool:
-    return bool(functions) and code.partition(" ")[0] in functions
+def _is_logged(line: str) -> bool:
+    return bool(_JSON_RECORD.match(line)) or log_starts_at(line) is not None
 
 
 def _statement(first: str, rest: list[str]) -> tuple[str, int]:
@@ -94,7 +89,7 @@ def _statement(first: str, rest: list[str]) -> tuple[str, int]:
 def _beginnings(text: str, rest: list[str]) -> Iterator[tuple[str, int]]:
     for length, line in enumerate(rest, 1):
         is_continued = text.rstrip(" \t").endswith("\\")
-        if line.lstrip().startswith("```"):
+        if line.lstrip().startswith("```") or _is_logged(line):
             yield text.rstrip(" \t\\"), length
             return
         # People leave the backslashes out when they lay a command out for reading, and comment it.

@@ -16,7 +16,7 @@ _REFERENCE = re.compile(r"\$\$(?=\()|\$\((?P<name>[A-Za-z_][\w.-]*)\)")
 _LEFT_TO_A_TOOL = re.compile(
     r"\$\{(?P<name>\w+)(?::?[-=](?P<default>[^{}]*))?\}|\$(?P<bare>[A-Z_]\w+)"
 )
-_GPUS = re.compile(r"[\w.]+/(?:gpu|gaudi|tpu)")
+_GPUS = re.compile(r"[\w.]+/gpu")
 # What the kinds call the number of pods that make one server.
 _GROUP_SIZES = ("size", "podGroupSize", "completions")
 _OF_A_CONTAINER = ("name", "image", "command", "args", "env", "envFrom", "volumeMounts")
