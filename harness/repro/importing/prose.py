@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 from harness.analysis.log_files.wrappers import log_starts_at
 from harness.scenario.importing import containers
@@ -18,6 +19,7 @@ _OF_INTEREST = re.compile(
     r"|(?:apptainer|singularity) (?:exec|run) |\.(?:py|sh) .{0,200}--[a-z]|^kubectl .*<<"
 )
 _JSON_RECORD = re.compile(r'\{.*"(?:message|log|msg)": ?"')
+_OF_A_CONTAINER = re.compile(r"[ -]*(?:env|environment|env_file|envFrom|image):")
 _INLINE_CODE = re.compile(r"(?<!`)(`+)([^`\n]+)\1")
 _NEXT_FLAG = re.compile(r"[^\S\n]*--?[A-Za-z]")
 _TYPESET = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"})
@@ -63,11 +65,25 @@ def read_prose(text: str, commands: Commands) -> None:
                 as_good_as_exported.append(name)
                 variables.exported[name] = None
             commands.end_passage()
+            before = len(commands.launches)
             shell.read(passage, number + 1)
+            if commands.launches[before:] and _is_within_yaml(lines, number):
+                cause = "it is no whole file, so only the command was read; give the file"
+                commands.launches[before].gaps.append(Gap("the YAML around the command", cause))
         read += len(passages)
         if read > _MOST_STATEMENTS:  # as in the trace of a shell
             commands.unreadable.insert(0, Gap(f"commands after line {number + 1}", "too many"))
             return
+
+
+def _is_within_yaml(lines: list[str], number: int) -> bool:
+    """Whether a line's code block or paragraph has the variables or the image of a container."""
+    sides = (
+        reversed(lines[max(0, number - _MOST_LINES) : number]),
+        lines[number : number + _MOST_LINES],
+    )
+    near = (takewhile(lambda line: line.strip()[:3] not in ("", "```"), side) for side in sides)
+    return any(_OF_A_CONTAINER.match(line) for side in near for line in side)
 
 
 def _is_logged(line: str) -> bool:
