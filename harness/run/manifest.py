@@ -54,6 +54,8 @@ def describe_case(case: Case, settings: Settings, device: str) -> Manifest:
     }
     if not case.load_seconds:
         del described["load_seconds"]
+    if case.base:
+        described["base"] = case.base
     if settings.url:
         described["url"] = ServerUrl.parse(settings.url).base
     return described

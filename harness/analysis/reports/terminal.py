@@ -131,6 +131,9 @@ def _details(attempt: Attempt) -> Iterator[str]:
         if "url" in manifest:
             setting = f"already running, with {manifest['model']['name']}"
         yield row("ran", f"vLLM {target['version']} ({built}), {setting}")
+    if base := manifest.get("base"):
+        names = ", ".join(note.partition(": ")[0] for note in base["left_out"])
+        yield row("base", ", without ".join(filter(None, (next(iter(base["files"])), names))))
     yield from (row("not run", f"{name}: {why}") for name, why in verdict.not_run.items())
     yield from (row("stand-in", note) for note in verdict.stand_ins)
     yield from (row("override", note) for note in manifest.get("overrides", []))
