@@ -1,0 +1,1 @@
+"""Cases as Jobs on a Kubernetes cluster."""
