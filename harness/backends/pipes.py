@@ -71,6 +71,12 @@ class PipeChannel:
             line = await self._stdout.readline()
             self._is_greeted = not line or line.endswith(HELLO)
 
+    def cut(self) -> None:
+        """Gives up a connection that would otherwise only fall silent."""
+        for client in {self._sender, self._receiver}:
+            with suppress(ProcessLookupError):
+                client.kill()
+
     async def output(self) -> AsyncIterator[bytes]:
         await self.greeting()
         while data := await self._stdout.read(_BUFFER):

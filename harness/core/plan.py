@@ -76,6 +76,7 @@ class Allocation:
     job: str | None = None
     missing_tools: tuple[str, ...] = ()  # the compilers that any of `hosts` lacks
     other_ranks: int = 0  # of the case's other servers, where all share one GPU
+    shares_container: bool = False  # a host is a container, in which each node sees all GPUs
 
     @property
     def is_simulated(self) -> bool:

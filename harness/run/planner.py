@@ -228,7 +228,8 @@ def default_env(
         }
     # Indices, since vLLM before 0.24 cannot read UUIDs. A container numbers its GPUs from 0.
     gpus = allocation.gpus
-    indices = range(len(gpus)) if target.image_id else [gpu.index for gpu in gpus]
+    has_own_container = target.image_id and not allocation.shares_container
+    indices = range(len(gpus)) if has_own_container else [gpu.index for gpu in gpus]
     return env | {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, indices)),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 # The places to run, by their names for --runtime. Each is imported only when it is used.
 BACKENDS = {
     "docker": "harness.backends.host.backend:DockerBackend",
+    "kubernetes": "harness.backends.kubernetes.backend:KubernetesBackend",
     "local": "harness.backends.host.backend:LocalBackend",
     "slurm": "harness.backends.slurm.backend:SlurmBackend",
 }

@@ -1,5 +1,6 @@
 """One run's settings: options over `[tool.vllm-harness]` over defaults."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import date
@@ -93,6 +94,12 @@ class Settings(_Table):
     scenarios: list[str] = [DEFAULT_FOLDER]
     wheel_index: str = "https://wheels.vllm.ai"
     image_repository: str = "vllm/vllm-openai"
+    kubernetes_context: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None = None
+    kubernetes_namespace: Annotated[str, Field(pattern=r"^[a-z0-9-]{1,63}$")] | None = None
+    kubernetes_pod_template: Path | None = None
+    kubernetes_gpu_resource: Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+$")] = "nvidia.com/gpu"
+    kubernetes_gpus_per_node: Annotated[int, Field(strict=True, ge=1)] = 8
+    kubernetes_at_once: Annotated[int, Field(strict=True, ge=1)] = 16
     slurm_options: list[str] = []
     cache_limit: ByteSize = ByteSize(50 * 10**9)
     cpu_fallback: Annotated[CpuFallback | None, BeforeValidator(_fallback)] = BUNDLED_FALLBACK
@@ -121,6 +128,8 @@ def _anchored(settings: Settings, project: Project) -> dict[str, Any]:
         elif option.metavar == "TARGET" and value.startswith("python:"):
             value = f"python:{project.root / Path(value.removeprefix('python:')).expanduser()}"
         values[option.attribute] = value
+    if template := settings.kubernetes_pod_template:
+        values["kubernetes_pod_template"] = project.root / os.path.expanduser(template)
     if (fallback := settings.cpu_fallback) and fallback.constraints:
         constraints = project.root / fallback.constraints
         if not constraints.is_file():

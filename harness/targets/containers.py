@@ -59,7 +59,7 @@ def image_with(
             downloads.before_installing(what, expected)
             progress(f"Adding {what} to a copy of {base.name}")
             with tempfile.TemporaryDirectory() as folder:
-                _fetch_what_is_missing(found, additions, Path(folder))
+                fetch_what_is_missing(found, additions, Path(folder))
                 script = Path(__file__).with_name("replace_script.py").read_text()
                 with Wait("building the image"):
                     derive(client, base, [found.python, "-c", script, INSIDE], folder, name)
@@ -67,7 +67,7 @@ def image_with(
     return images.ensure_image(client, name)
 
 
-def _fetch_what_is_missing(found: EnvironmentInfo, additions: Sequence[str], folder: Path) -> None:
+def fetch_what_is_missing(found: EnvironmentInfo, additions: Sequence[str], folder: Path) -> None:
     # With a placeholder for each of the image's packages, uv keeps all those that fit.
     for name, version in found.packages.items():
         record = folder / f"{name.replace('-', '_')}-{version}.dist-info"

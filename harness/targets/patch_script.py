@@ -63,9 +63,13 @@ def write(root: str, files: "dict[str, str | None]") -> None:
 
 
 def write_from(file_name: str) -> None:
-    root = os.path.dirname(package_folder())
     with open(file_name) as file:
-        write(root, json.load(file))
+        write_into_own(json.load(file))
+
+
+def write_into_own(files: "dict[str, str | None]") -> None:
+    root = os.path.dirname(package_folder())
+    write(root, files)
     pin(sysconfig.get_path("purelib"), root)
 
 

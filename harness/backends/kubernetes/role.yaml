@@ -7,7 +7,7 @@ metadata:
 rules:
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, get, list, patch, delete]  # patch moves the deadline while the harness lives
+    verbs: [create, get, list, watch, patch, delete]  # patch keeps moving the deadline
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, patch]  # patch changes the image, for a reference or a comparison

@@ -269,6 +269,7 @@ def _redactor(replay: Replay, to_redact: list[str], texts: list[str]) -> Redacto
     for host in filter(None, hosts):
         redactor.know("host", host)
         redactor.know("host", host.partition(".")[0])
+        redactor.know("host", host.partition("/")[0])  # a pod's machine
     base_image = manifest.get("base_image")
     images = (target.get("image_name"), replay.case.scenario.container.image, base_image)
     for text in (json.dumps(manifest), *(f"image:{image}" for image in images), *texts):

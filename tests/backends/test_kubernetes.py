@@ -1,0 +1,93 @@
+"""The test double on a real API server that enforces the shipped Role and the baseline standard.
+
+A stand-in takes the kubelet's place, unless REAL_KUBELET is set.
+"""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from fixtures.kubernetes import private_kubernetes
+from fixtures.kubernetes.project import NEW, OLD, project_on
+from harness.doctor.machine import examine
+from harness.scenario.project import find_project
+from tests.support import ALL_PASSED, judge_again
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with private_kubernetes() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def project(cluster, bench, monkeypatch):
+    with project_on(cluster, bench, monkeypatch) as project:
+        yield project
+
+
+def doctors_line(bench):
+    line = next(examine(find_project(bench.folder), bench.settings(vllm=NEW, device="cuda")))
+    assert line.name == "kubernetes"
+    return line.status, line.detail
+
+
+def test_two_pods_pass_and_then_run_their_reference_from_another_image(project, bench):
+    (bench.folder / "template.jinja").write_text("{{ messages }}")
+    attempt = project.run(nodes=2, outputs={"reference": OLD}, mounts=["../template.jinja:/opt/t"])
+    assert (attempt.verdict.outcome, attempt.verdict.checks) == ("passed", ALL_PASSED)
+    own, reference = (
+        json.loads((attempt.folder / part / "manifest.json").read_text())
+        for part in (".", "reference")
+    )
+    assert (own["runtime"], own["job"]) == ("kubernetes", reference["job"])
+    assert [one["target"]["version"] for one in (own, reference)] == ["0.32.0", "0.31.0"]
+    assert "0.31.0" in (attempt.folder / "reference/server.log").read_text()
+    hosts = [node["host"] for node in own["nodes"]]
+    assert len(set(hosts)) == 2
+    assert hosts == [node["host"] for node in reference["nodes"]]
+    assert judge_again(attempt.folder).outcome == "passed"
+
+
+def test_a_deleted_pod_is_an_error_and_no_secret_was_in_its_spec(project, cluster, monkeypatch):
+    monkeypatch.setenv("GATEWAY_KEY", "a-key-of-ours")
+    monkeypatch.setenv("HF_TOKEN", "hf_letmein123")
+
+    def delete():
+        stored = cluster("get", "jobs,pods,events", "-o", "json")
+        assert "vllm-harness/job" in stored
+        assert not any(secret in stored for secret in ("a-key-of-ours", "hf_letmein123"))
+        cluster("delete", "pod", project.pods()[1], "--wait=false")
+
+    verdict = project.disturbed(delete, env={"VLLM_API_KEY": "${GATEWAY_KEY}"}).verdict
+    assert (verdict.outcome, "failed" in verdict.checks.values()) == ("error", False)
+    assert verdict.root_cause.message.endswith(" was deleted")
+
+
+def test_a_pending_pod_shows_why_and_goes_with_a_killed_harness(project, bench, cluster):
+    project.template(nodeSelector={"gpu": "none-has-it"})
+    with project.start("run", bench.scenario(), stderr=subprocess.PIPE) as harness:
+        assert any("didn't match Pod's node affinity/selector" in line for line in harness.stderr)
+        assert len(cluster.left()) == 2
+        harness.send_signal(signal.SIGKILL)
+    cluster.wait(lambda: not cluster.left())
+
+
+def test_the_role_is_enforced_and_doctor_names_what_it_lacks(project, bench, cluster):
+    assert doctors_line(bench)[0] == "ok"
+    for words in (["get", "secrets"], ["get", "nodes"], ["get", "pods", "--namespace=default"]):
+        assert (
+            "Forbidden" in subprocess.run(["kubectl", *words], capture_output=True).stderr.decode()
+        )
+    project.template(volumes=[{"name": "host", "hostPath": {"path": "/tmp"}}])
+    status, detail = doctors_line(bench)
+    assert (status, "hostPath volumes" in detail) == ("warning", True)
+    assert 'violates PodSecurity "baseline' in project.run().verdict.root_cause.message
+    with (bench.folder / "pyproject.toml").open("a") as file:
+        file.write('kubernetes-namespace = "default"\n')
+    status, detail = doctors_line(bench)
+    assert (status, "create jobs" in detail, "create pods/exec" in detail) == ("error", True, True)
