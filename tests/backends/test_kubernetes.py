@@ -38,7 +38,7 @@ def doctors_line(bench):
 
 def test_two_pods_pass_and_then_run_their_reference_from_another_image(project, bench):
     (bench.folder / "template.jinja").write_text("{{ messages }}")
-    attempt = project.run(nodes=2, outputs={"reference": OLD}, mounts=["../template.jinja:/opt/t"])
+    attempt = project.run(model="../model", nodes=2, outputs={"reference": OLD}, mounts=["../template.jinja:/opt/t"])
     assert (attempt.verdict.outcome, attempt.verdict.checks) == ("passed", ALL_PASSED)
     own, reference = (
         json.loads((attempt.folder / part / "manifest.json").read_text())

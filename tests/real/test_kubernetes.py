@@ -97,6 +97,7 @@ def test_a_patch_and_an_added_package_reach_the_pods_and_leave_no_trace(project,
     attempt = project.run(
         options={"patch": patch, "additions": ["extra==1.0"]},
         container={"entrypoint": ["python3", "-c", start, "serve"]},
+        model="../model",
         outputs={"reference": NEW},
     )
     assert "has True True" in (require_pass(attempt).folder / "server.log").read_text()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import glob
 import json
 import os
@@ -25,8 +26,10 @@ def prepare(asked: dict[str, Any]) -> None:
         set_limits(asked["ulimits"])
     except ValueError as error:
         sys.exit(str(error))
-    if asked["signal"]:
-        open(asked["signal"], "w").close()
+    if signal := asked["signal"]:
+        # The container ends once it can lock this file, which is when this process has ended.
+        fcntl.flock(os.open(f"{signal}.new", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
+        os.rename(f"{signal}.new", signal)
     report_oom_kills()
 
 

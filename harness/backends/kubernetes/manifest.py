@@ -24,10 +24,11 @@ LEASE = 120  # seconds from each renewal to the Job's deadline
 _TIME_TO_LIVE = 60  # in which a harness that lives reads why the Job has ended
 # A container's first process: it reaps orphans, and has to ask for SIGTERM to get it.
 _UNTIL = (
-    "import os, signal, sys, time\n"
+    "import fcntl, os, signal, sys, time\n"
     "signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
     "signal.signal(signal.SIGTERM, lambda *_: os._exit(143))\n"
-    "while not os.path.exists(sys.argv[1]): time.sleep(0.2)"
+    "while not os.path.exists(sys.argv[1]): time.sleep(0.2)\n"
+    "fcntl.flock(open(sys.argv[1]), fcntl.LOCK_SH)"
 )
 _NOT_TO_BE_MOVED = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
