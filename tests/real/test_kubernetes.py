@@ -124,7 +124,7 @@ def test_what_a_container_asks_for_reaches_the_pod_or_is_refused(project, bench)
 
 
 def test_a_comparison_keeps_its_pods_for_both_images(project, bench):
-    words = ("run", bench.scenario(), "--vllm", OLD, "--vllm", NEW, "--max-launches", "2")
+    words = ("run", bench.scenario(), "--vllm", OLD, "--vllm", NEW, "--max-launches", "2", "--repeat", "2")
     done = execute(*bench.command(*words))
     assert done.returncode in (0, 4), done.stdout + done.stderr
     found = [
