@@ -31,6 +31,7 @@ pytest_plugins = ["fixtures.manual"]
 LANGUAGES = {"yaml", "toml", "json", "jsonl", "python", "sh", "console"}
 # Each has a test below, but for the first, which is the input of a command.
 TEXTS = {"report.md", "recording", "hang"}
+TEXTS |= {"pod.yaml"}  # test_kubernetes.py gives it to a real API server
 PAGES_BY_COMMAND = {
     "run": ["running", "comparing", "bundles"],
     "doctor": ["doctor"],

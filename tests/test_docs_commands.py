@@ -26,6 +26,7 @@ CANNOT_RUN = {
     "-m fuzz.": "It needs atheris, and takes ten minutes",
     "--device cuda": "It needs a GPU; test_nightly.py runs the script on the CPU",
     "--runtime slurm": "It needs a cluster; test_slurm.py starts one",
+    "--runtime kubernetes": "It needs a cluster; test_kubernetes.py starts one",
     "--repo ": "It needs vLLM's repository, and a build of each commit",
     "--with nvidia-": "It installs from the package index",
     "-m fixtures.simulated_gpus": "It installs vLLM's CUDA wheel; .ci/run runs it",

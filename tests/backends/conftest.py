@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from fixtures.kubernetes import private_kubernetes
+from fixtures.kubernetes.project import NEW, project_on
 from fixtures.slurm import private_slurm
 from fixtures.ssh import HOSTS, private_hosts
 from tests.support import wait_until
@@ -51,6 +53,23 @@ def hosts(ssh_hosts, bench, monkeypatch):
         ssh_hosts.link(host, "up")
         ssh_hosts.export(host)
     wait_until(lambda: ssh_hosts.left() == [], 20)
+
+
+@pytest.fixture(scope="session")
+def kubernetes():
+    with private_kubernetes() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def pods(kubernetes, bench, monkeypatch):
+    with project_on(kubernetes, bench, monkeypatch) as project:
+        yield project
+
+
+@pytest.fixture
+def on_kubernetes(pods):
+    return Place("kubernetes", pods.cluster.left, {"vllm": NEW})
 
 
 @pytest.fixture

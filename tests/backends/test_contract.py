@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 # By fixture, the tests with which it takes turns on its services.
 PLACES = {"local": "local", "docker": "docker", "slurm": "slurm", "ssh": "ssh"}
+PLACES |= {"kubernetes": "kubernetes"}
 TWO_NODES = {"name": "contract", "nodes": 2}
 ENDLESS = {"pattern": "soak", "duration": 600, "concurrency": 2, "output_tokens": 4}
 SECRET = "a-key-of-the-contract"

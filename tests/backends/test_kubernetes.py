@@ -9,25 +9,13 @@ import subprocess
 
 import pytest
 
-from fixtures.kubernetes import private_kubernetes
-from fixtures.kubernetes.project import NEW, OLD, project_on
+from fixtures.kubernetes.project import NEW, OLD
+from fixtures.manual import blocks
 from harness.doctor.machine import examine
 from harness.scenario.project import find_project
 from tests.support import ALL_PASSED, judge_again
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with private_kubernetes() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def project(cluster, bench, monkeypatch):
-    with project_on(cluster, bench, monkeypatch) as project:
-        yield project
 
 
 def doctors_line(bench):
@@ -36,9 +24,11 @@ def doctors_line(bench):
     return line.status, line.detail
 
 
-def test_two_pods_pass_and_then_run_their_reference_from_another_image(project, bench):
+def test_two_pods_pass_and_then_run_their_reference_from_another_image(pods, bench):
     (bench.folder / "template.jinja").write_text("{{ messages }}")
-    attempt = project.run(model="../model", nodes=2, outputs={"reference": OLD}, mounts=["../template.jinja:/opt/t"])
+    attempt = pods.run(
+        model="../local", nodes=2, outputs={"reference": OLD}, mounts=["../template.jinja:/opt/t"]
+    )
     assert (attempt.verdict.outcome, attempt.verdict.checks) == ("passed", ALL_PASSED)
     own, reference = (
         json.loads((attempt.folder / part / "manifest.json").read_text())
@@ -46,48 +36,50 @@ def test_two_pods_pass_and_then_run_their_reference_from_another_image(project, 
     )
     assert (own["runtime"], own["job"]) == ("kubernetes", reference["job"])
     assert [one["target"]["version"] for one in (own, reference)] == ["0.32.0", "0.31.0"]
-    assert "0.31.0" in (attempt.folder / "reference/server.log").read_text()
+    assert "0.31.0" in (attempt.folder / "reference/combined.log").read_text()
     hosts = [node["host"] for node in own["nodes"]]
     assert len(set(hosts)) == 2
     assert hosts == [node["host"] for node in reference["nodes"]]
     assert judge_again(attempt.folder).outcome == "passed"
 
 
-def test_a_deleted_pod_is_an_error_and_no_secret_was_in_its_spec(project, cluster, monkeypatch):
+def test_a_deleted_pod_is_an_error_and_no_secret_was_in_its_spec(pods, kubernetes, monkeypatch):
     monkeypatch.setenv("GATEWAY_KEY", "a-key-of-ours")
     monkeypatch.setenv("HF_TOKEN", "hf_letmein123")
 
     def delete():
-        stored = cluster("get", "jobs,pods,events", "-o", "json")
+        stored = kubernetes("get", "jobs,pods,events", "-o", "json")
         assert "vllm-harness/job" in stored
         assert not any(secret in stored for secret in ("a-key-of-ours", "hf_letmein123"))
-        cluster("delete", "pod", project.pods()[1], "--wait=false")
+        kubernetes("delete", "pod", pods.pods()[1], "--wait=false")
 
-    verdict = project.disturbed(delete, env={"VLLM_API_KEY": "${GATEWAY_KEY}"}).verdict
+    verdict = pods.disturbed(delete, env={"VLLM_API_KEY": "${GATEWAY_KEY}"}).verdict
     assert (verdict.outcome, "failed" in verdict.checks.values()) == ("error", False)
     assert verdict.root_cause.message.endswith(" was deleted")
 
 
-def test_a_pending_pod_shows_why_and_goes_with_a_killed_harness(project, bench, cluster):
-    project.template(nodeSelector={"gpu": "none-has-it"})
-    with project.start("run", bench.scenario(), stderr=subprocess.PIPE) as harness:
+def test_a_pending_pod_shows_why_and_goes_with_a_killed_harness(pods, bench, kubernetes):
+    pods.template(nodeSelector={"gpu": "none-has-it"})
+    with pods.start("run", bench.scenario(), stderr=subprocess.PIPE) as harness:
         assert any("didn't match Pod's node affinity/selector" in line for line in harness.stderr)
-        assert len(cluster.left()) == 2
+        assert len(kubernetes.left()) == 2
         harness.send_signal(signal.SIGKILL)
-    cluster.wait(lambda: not cluster.left())
+    kubernetes.wait(lambda: not kubernetes.left())
 
 
-def test_the_role_is_enforced_and_doctor_names_what_it_lacks(project, bench, cluster):
+def test_the_role_is_enforced_and_doctor_names_what_it_lacks(pods, bench, kubernetes):
+    (example,) = (block for block in blocks("text") if block.name == "pod.yaml")
+    (bench.folder / "pod.yaml").write_text(example.text)
     assert doctors_line(bench)[0] == "ok"
     for words in (["get", "secrets"], ["get", "nodes"], ["get", "pods", "--namespace=default"]):
         assert (
             "Forbidden" in subprocess.run(["kubectl", *words], capture_output=True).stderr.decode()
         )
-    project.template(volumes=[{"name": "host", "hostPath": {"path": "/tmp"}}])
+    pods.template(volumes=[{"name": "host", "hostPath": {"path": "/tmp"}}])
     status, detail = doctors_line(bench)
     assert (status, "hostPath volumes" in detail) == ("warning", True)
-    assert 'violates PodSecurity "baseline' in project.run().verdict.root_cause.message
-    with (bench.folder / "pyproject.toml").open("a") as file:
+    assert 'violates PodSecurity "baseline' in pods.run().verdict.root_cause.message
+    with (bench.folder / "pypods.toml").open("a") as file:
         file.write('kubernetes-namespace = "default"\n')
     status, detail = doctors_line(bench)
     assert (status, "create jobs" in detail, "create pods/exec" in detail) == ("error", True, True)

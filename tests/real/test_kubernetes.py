@@ -1,4 +1,4 @@
-"""Kubernetes beyond what CI has time for. It is meant for REAL_KUBELET=1, which starts a kubelet."""
+"""Kubernetes beyond what CI has time for. With REAL_KUBELET=1, it runs on a real kubelet."""
 
 import json
 import re
@@ -97,11 +97,11 @@ def test_a_patch_and_an_added_package_reach_the_pods_and_leave_no_trace(project,
     attempt = project.run(
         options={"patch": patch, "additions": ["extra==1.0"]},
         container={"entrypoint": ["python3", "-c", start, "serve"]},
-        model="../model",
+        model="../local",
         outputs={"reference": NEW},
     )
-    assert "has True True" in (require_pass(attempt).folder / "server.log").read_text()
-    assert "has False True" in (attempt.folder / "reference/server.log").read_text()
+    assert "has True True" in (require_pass(attempt).folder / "combined.log").read_text()
+    assert "has False True" in (attempt.folder / "reference/combined.log").read_text()
     project.template(container={"securityContext": {"runAsUser": 1000}})
     require_pass(project.run())
     assert "user 1000 cannot change the image's" in error_of(project.run("", {"patch": patch}))
@@ -113,7 +113,7 @@ def test_what_a_container_asks_for_reaches_the_pod_or_is_refused(project, bench)
     (bench.folder / "a/b").write_text("sent")
     container = {"entrypoint": [*start, "sh", "serve"], "user": "1000", "ulimits": {"nofile": 999}}
     attempt = require_pass(project.run(container=container, mounts=["../a:/opt/a"]))
-    assert "user 1000 files 999 sent" in (attempt.folder / "server.log").read_text()
+    assert "user 1000 files 999 sent" in (attempt.folder / "combined.log").read_text()
     for keys, words in (
         ({"container": {"devices": ["/dev/infiniband"]}}, "has no /dev/infiniband; a pod gets"),
         ({"container": {"user": "1000", "ulimits": {"memlock": -1}}}, "capability IPC_LOCK"),
@@ -124,7 +124,18 @@ def test_what_a_container_asks_for_reaches_the_pod_or_is_refused(project, bench)
 
 
 def test_a_comparison_keeps_its_pods_for_both_images(project, bench):
-    words = ("run", bench.scenario(), "--vllm", OLD, "--vllm", NEW, "--max-launches", "2", "--repeat", "2")
+    words = (
+        "run",
+        bench.scenario(),
+        "--vllm",
+        OLD,
+        "--vllm",
+        NEW,
+        "--max-launches",
+        "2",
+        "--repeat",
+        "2",
+    )
     done = execute(*bench.command(*words))
     assert done.returncode in (0, 4), done.stdout + done.stderr
     found = [
