@@ -143,7 +143,7 @@ def _adding(found: EnvironmentInfo, additions: Sequence[str]) -> str:
         cache.digest([found.packages, found.python_version, additions]),
     )
     progress(f"Adding {what} to the image's pods")
-    cache.hold(entry := cache.entry_path("environments", f"for-pods-{key}"))
+    cache.hold(entry := cache.entry_path("sent", f"with-{key}"))
     folder = cache.build_once(entry, lambda draft: fetch_what_is_missing(found, additions, draft))
     if not any(file.is_file() and file.name != ".lock" for file in folder.rglob("*")):
         return _with_script(None, "")  # the image has them all

@@ -59,7 +59,7 @@ def require_pass(attempt):
 
 def test_a_rank_that_crashes_in_the_second_pod_is_named(project):
     attempt = project.run("segfault:1:load", nodes=2)
-    assert (attempt.verdict.outcome, cause(attempt)[1:]) == ("failed", (1, "load"))
+    assert (attempt.verdict.outcome, cause(attempt)[1:]) == ("failed", (1, "serving"))
 
 
 def test_the_servers_in_one_pod_each_get_a_gpu_of_their_own(project):

@@ -66,12 +66,12 @@ def fetch(place: str, snapshot: dict[str, Any], spare_cache: str, endpoint: str 
     if not {"HF_HOME", "HF_HUB_CACHE"} & {*os.environ} and not _is_on_a_volume(home):
         os.environ["HF_HOME"] = spare_cache  # which outlasts a change of the image
     try:
-        import huggingface_hub
+        from huggingface_hub import constants, snapshot_download
 
-        cache = huggingface_hub.constants.HF_HUB_CACHE
+        cache = constants.HF_HUB_CACHE
         folder = f"{cache}/models--{name.replace('/', '--')}/snapshots/{snapshot['commit']}"
         if absent := [file for file in files if not os.path.exists(f"{folder}/{file}")]:
-            huggingface_hub.snapshot_download(
+            snapshot_download(
                 name,
                 revision=snapshot["commit"],
                 allow_patterns=list(map(glob.escape, absent)),

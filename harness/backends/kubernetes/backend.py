@@ -25,9 +25,9 @@ from harness.backends.kubernetes.kubectl import Object
 from harness.backends.kubernetes.manifest import FILES, OWNER, RENEWED, JobShape
 from harness.backends.kubernetes.runtime import Namespace, Pods
 from harness.backends.kubernetes.template import shares_hub_cache
-from harness.backends.survey import Report, allocation_from, question, require_drivers
+from harness.backends.survey import Report, allocation_from, placeholders, question, require_drivers
 from harness.core.errors import CannotRunHere, MachineError, UsageError
-from harness.core.plan import Allocation, Host, NodeNeeds
+from harness.core.plan import Allocation, NodeNeeds
 from harness.core.text import counted
 from harness.scenario.cases import Case
 from harness.scenario.schema import Scenario
@@ -91,21 +91,14 @@ class KubernetesBackend(Backend):
     def preview(self, case: Case) -> tuple[Allocation, str | None]:
         """Only a running Job has pods, so placeholders stand for them."""
         allocation, shape = super().preview(case)[0], self.shape(case.scenario)
-        cores = list(range(shape.ranks_per_pod + 1))
-        hosts = tuple(
-            Host(f"<pod {n}>", f"<address of pod {n}>", "<interface>", cores, "", "", str(n))
-            for n in range(shape.pods)
+        allocation = placeholders(
+            allocation, shape.pods, shape.gpus_per_pod, shape.ranks_per_pod + 1
         )
-        gpus = [
-            replace(allocation.gpus[0], index=n % shape.gpus_per_pod, uuid=f"gpu-{n}")
-            for n in range(shape.pods * shape.gpus_per_pod)
-        ]
         words = [*self._namespace.kubectl.as_configured, "create", "--filename=-"]
         asked = f"a Job of {counted(shape.pods, 'pod')}"
         if shape.gpus_per_pod:
             asked += f", each with {self.settings.kubernetes_gpu_resource}: {shape.gpus_per_pod}"
-        allocation = replace(allocation, gpus=gpus, cores=cores, hosts=hosts, shares_container=True)
-        return allocation, f"{shlex.join(words)}  # {asked}"
+        return replace(allocation, shares_container=True), f"{shlex.join(words)}  # {asked}"
 
     def examine(self) -> tuple[Literal["ok", "warning", "error"], str]:
         client, warnings = self._namespace.kubectl, list[str]()

@@ -68,7 +68,7 @@ class Job:
         self._size: int = manifest["spec"]["parallelism"]
         self._purpose: str = manifest["metadata"]["annotations"]["vllm-harness/for"]
         self._is_waiting = True
-        self._started: tuple[str | None, float] = (None, time.monotonic())
+        self._started: tuple[str | None, float] = (None, time.time())
 
     def wait_for(self, container: str, old: Collection[str] = ()) -> None:
         """Waits until the container runs in every pod, under an id that is not among `old`."""
@@ -148,7 +148,7 @@ class Job:
         return not all(map(states.has_ended, self.kubectl.items("pods", selector)))
 
     def _renew(self) -> None:
-        seconds = math.ceil(time.monotonic() - self._started[1]) + LEASE
+        seconds = math.ceil(time.time() - self._started[1]) + LEASE
         change = {
             "metadata": {"annotations": renewed_now()},
             "spec": {"activeDeadlineSeconds": seconds},
@@ -182,7 +182,7 @@ class Job:
         job = next((one for one in found if one["kind"] == "Job"), None)
         # The deadline counts from the start, which a queue puts off.
         if job and (start := job.get("status", {}).get("startTime")) != self._started[0]:
-            self._started = start, time.monotonic()
+            self._started = start, time.time()
         return job, [one for one in found if one["kind"] == "Pod"]
 
     def _events(self, late: list[Object]) -> list[Object]:

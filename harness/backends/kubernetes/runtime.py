@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -222,9 +222,11 @@ class Pods:
         self.job.require_undisturbed(0 if has_finished else _STATUS_LAG)
         if not (has_finished or _ITS_OWN_EXIT in errors):
             raise Evicted(f"the connection to pod {pod.name} broke: {kubectl.last_words(errors)}")
-        count = _last_number(self.run(pod, _calling("report_oom_kills")))
-        before, self._oom_kills[pod.name] = self._oom_kills[pod.name], count
-        if count > before:
+        before = self._oom_kills[pod.name]
+        with suppress(MachineError):  # one more exec must not cost a whole launch its verdict
+            self._oom_kills[pod.name] = _last_number(self.run(pod, _calling("report_oom_kills")))
+        self.job.require_in_use()
+        if self._oom_kills[pod.name] > before:
             cause = "ran out of memory, and lost a process; raise its limit in the pod template"
             raise Evicted(f"pod {pod.name} {cause}")
         return kubectl.last_words(errors)
