@@ -19,7 +19,8 @@ WITH_MODELS = """
 spec:
   volumes: [{name: models, persistentVolumeClaim: {claimName: models}}]
   affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [
-    {matchExpressions: [{key: a, operator: Exists}]}, {matchExpressions: [{key: b, operator: Exists}]}
+    {matchExpressions: [{key: a, operator: Exists}]},
+    {matchExpressions: [{key: b, operator: Exists}]}
   ]}}}
   containers:
     - {name: proxy, image: proxy}

@@ -12,13 +12,13 @@ import pytest
 
 from fixtures.bundles import publish_wheel
 from fixtures.hub import Hub
-from fixtures.kubernetes import HAS_KUBELET, WITH_HUB, private_kubernetes, serving
+from fixtures.kubernetes import HAS_KUBELET, REPOSITORY, WITH_HUB, private_kubernetes, serving
 from fixtures.kubernetes.project import ENDLESS, NEW, OLD, project_on
 from fixtures.roles import with_roles
 from harness.backends.kubernetes import job, manifest
 from harness.backends.kubernetes.backend import KubernetesBackend
 from harness.core.plan import NodeNeeds
-from tests.support import cause, execute
+from tests.support import COMMAND, cause, execute
 
 pytestmark = pytest.mark.real_vllm
 with_kubelet = pytest.mark.skipif(not HAS_KUBELET, reason="needs REAL_KUBELET=1")
@@ -70,26 +70,58 @@ def test_the_servers_in_one_pod_each_get_a_gpu_of_their_own(project):
     assert "asked for 2 whole GPUs, and nvidia-smi shows it 8" in error_of(project.run("", CUDA))
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_pods_fetch_a_gated_model_and_this_host_no_weights(
-    project, bench, cluster, serve, monkeypatch, device
+    project, bench, cluster, serve, monkeypatch
 ):
     monkeypatch.setenv("HF_ENDPOINT", serve(Hub))
     monkeypatch.setenv("HF_TOKEN", "hf_letmein123")
+    command = bench.command("run", bench.scenario(model="gated/b", nodes=2), "--vllm", NEW)
     with serving(cluster.node.listening_socket(), Hub) as hub:
-        project.template(
-            container={"env": [WITH_HUB, {"name": "HF_ENDPOINT", "value": f"http://{hub}"}]}
-        )
-        words = ("run", bench.scenario(model="gated/b", nodes=2), "--device", device)
-        done = execute(*bench.command(*words, "--vllm", NEW))
+        env = [WITH_HUB, {"name": "HF_ENDPOINT", "value": f"http://{hub}"}]
+        project.template(container={"env": env})
+        done = execute(*command)
     assert done.returncode == 0, done.stdout + done.stderr
     assert list(bench.folder.glob("hub/**/config.json"))
     assert not list(bench.folder.glob("hub/**/*.safetensors"))
-    done = execute(*bench.command(*words, "--vllm", NEW))
+    done = execute(*command)
     assert (done.returncode, "cannot fetch gated/b" in done.stdout) == (3, True), done.stdout
 
 
-def test_a_patch_and_an_added_package_reach_the_pods_and_leave_no_trace(project, bench, site):
+def test_a_shared_cache_is_filled_once_by_a_pod_without_gpus(
+    project, bench, cluster, serve, monkeypatch
+):
+    held = []
+
+    class Watched(Hub):
+        def do_GET(self):
+            if self.path.endswith(".safetensors"):
+                held.append("nvidia.com/gpu" in cluster("get", "pods", "-o", "jsonpath={..limits}"))
+            super().do_GET()
+
+    access = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    folder = {"path": str(cluster.folder / "models"), "type": "DirectoryOrCreate"}
+    for kind, spec in (
+        ("PersistentVolume", {"capacity": {"storage": "1Gi"}, "hostPath": folder}),
+        ("PersistentVolumeClaim", {"resources": {"requests": {"storage": "1Gi"}}}),
+    ):
+        described = {"apiVersion": "v1", "kind": kind, "metadata": {"name": "models"}}
+        cluster("create", "--filename=-", given=described | {"spec": spec | access})
+    monkeypatch.setenv("HF_ENDPOINT", serve(Hub))
+    with serving(cluster.node.listening_socket(), Watched) as hub:
+        env = {"HF_ENDPOINT": f"http://{hub}", "HF_HOME": "/models"}
+        project.template(
+            container={
+                "env": [WITH_HUB, *({"name": name, "value": env[name]} for name in env)],
+                "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+            },
+            volumes=[{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+        )
+        words = ("run", bench.scenario(model="a/b", nodes=2), "--vllm", NEW, "--device", "cuda")
+        done = execute(*bench.command(*words))
+    assert (done.returncode, held) == (0, [False]), done.stdout + done.stderr
+
+
+def test_a_patch_and_an_added_package_reach_the_pods_and_leave_no_trace(site, project, bench):
     publish_wheel(site / "pypi", "extra", "1.0")
     (patch := bench.folder / "fix.patch").write_text(PATCH)
     start = "import importlib.util as u, os, sys; print('has', bool(u.find_spec('vllm.added')), "
@@ -147,10 +179,10 @@ def test_a_comparison_keeps_its_pods_for_both_images(project, bench):
 
 def test_a_bisection_goes_from_image_to_image(project, bench):
     scenario = bench.scenario("segfault:1:load@0.32.0")
-    words = ("bisect", scenario, "--good", OLD, "--bad", NEW, "--device", "cpu", "--json")
-    done = execute(bench.command()[0], *words)
+    images = ("--image-template", f"{REPOSITORY}:v{{version}}", "--versions", "0.31.0,0.32.0")
+    done = execute(COMMAND, "bisect", scenario, *images, "--device", "cpu", "--json")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "0.32.0" in done.stdout
+    assert json.loads(done.stdout)["first_bad"] == "0.32.0"
 
 
 def test_xdist_a_night_and_doctor_run_in_pods(project, bench):
