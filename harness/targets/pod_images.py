@@ -63,7 +63,8 @@ class PodImages:
             can_move = is_nightly or (spec.form is SpecForm.IMAGE and "@" not in name)
             own = target.image_id or ""
             # Another shard may have been quicker.
-            if not (can_move and "@" in own) or (digest := pins.agree(name, lambda: own)) == own:
+            digest = pins.agree(name, lambda: own) if can_move and "@" in own else own
+            if digest == own:
                 return target, self._namespace
         return self._look_into(spec, name, digest), self._namespace
 

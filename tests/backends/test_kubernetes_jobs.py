@@ -48,6 +48,7 @@ def pod_spec(template, shape, avoided=(), **needs):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("", "is a Pod's `metadata` and `spec`"),
         ("kind: Deployment", "is a Pod's `metadata` and `spec`"),
         ("nodeSelector: {a: b}", "is a Pod's `metadata` and `spec`"),
         ("spec: {containers: [{image: mine}]}", "remove `image`, since --vllm names it"),
@@ -101,7 +102,7 @@ def test_a_mount_is_sent_or_on_a_volume_or_refused(template):
 def test_only_a_cache_that_other_machines_see_is_filled_beforehand(template):
     own = WITH_MODELS.replace("persistentVolumeClaim: {claimName: models}", "emptyDir: {}")
     elsewhere = WITH_MODELS.replace("/data/hf", "/database")
-    found = [shares_hub_cache(template(text)) for text in (WITH_MODELS, own, elsewhere, "")]
+    found = [shares_hub_cache(template(text)) for text in (WITH_MODELS, own, elsewhere, "spec: {}")]
     assert found == [True, False, False, False]
 
 

@@ -299,10 +299,11 @@ def test_after_the_loss_of_all_its_processes_a_job_goes_by_itself(project, bench
 
 @with_kubelet
 def test_a_lost_node_is_an_error(project, cluster):
-    kubelet = cluster.node.kubelet()
-    try:
-        attempt = project.disturbed(kubelet.suspend)
-    finally:
-        kubelet.resume()
-    assert "the node n1, which no longer answers" in error_of(attempt)
-    cluster.wait(lambda: not cluster.left())
+    def silence():
+        (kubelet := cluster.node.kubelet()).suspend()
+        try:
+            cluster.wait(lambda: project.has_event("machine-error"), 200)
+        finally:
+            kubelet.resume()
+
+    assert "the node n1, which no longer answers" in error_of(project.disturbed(silence))

@@ -5,7 +5,8 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from harness.backends.kubernetes.kubectl import Object
 from harness.core.errors import UsageError
@@ -94,9 +95,11 @@ class _Template(_Part):
 def read_template(file: Path | None, gpu_resource: str) -> Object:
     """Returns a pod's `metadata` and `spec`, whose first container is vLLM's."""
     try:
-        document = YAML(typ="safe").load(read_text(file, "pod template", 1)) if file else None
+        document = (
+            YAML(typ="safe").load(read_text(file, "pod template", 1)) if file else {"spec": {}}
+        )
         _require_small(document)
-        template = _Template.model_validate(json.loads(json.dumps(document or {}, default=str)))
+        template = _Template.model_validate(json.loads(json.dumps(document, default=str)))
         return _checked(template.model_dump(exclude_unset=True), gpu_resource)
     except ValidationError as error:
         first = error.errors()[0]
