@@ -1,5 +1,7 @@
 """The checks of steps, on a recording of real vLLM and on what it would be with a fault."""
 
+from copy import deepcopy
+
 import pytest
 
 from fixtures.edited import Edited
@@ -9,6 +11,10 @@ from tests.support import ALL_PASSED, REPOSITORY
 ABORT, WAIT, RESET, KEEP, RELOAD, ZEROING = 0, 2, 4, 5, 6, 9  # the steps' numbers
 REJECTED = "error in mid-stream: Generation is paused. Please retry after it resumes."
 OPEN_TEXT = "The text of requests that were open during a step is not compared"
+UNSEEN = (
+    "vLLM does not log a reload on 1 of 2 ranks, so a skip there is not seen; "
+    "it would be with reset_weights before the reload"
+)
 
 
 @pytest.fixture
@@ -30,7 +36,7 @@ def load(run, pattern):
 
 def test_healthy_steps_pass_with_their_figures(run):
     verdict = run.verdict()
-    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT])
+    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT, UNSEEN])
     met = [(one.step, one.open_requests, one.aborted) for one in verdict.steps]
     assert (met[ABORT], met[WAIT]) == (("pause: abort", 4, 4), ("pause: wait", 4, 0))
     assert (met[RELOAD], round(verdict.steps[RELOAD].seconds, 1)) == (("reload_weights", 4, 0), 7.4)
@@ -142,10 +148,45 @@ def test_an_abort_on_one_engine_does_not_vouch_for_another(run, engine, later, h
     assert (run.verdict().outcome == "failed") == has_failed
 
 
+@pytest.fixture
+def dp2():
+    """Two DP engines on one node, and an adapter that moves log-probabilities by up to 0.39."""
+    run = Edited(REPOSITORY / "fixtures/recordings/unhealthy/cpu-0.32.0-dp2-weak-adapter")
+    run.manifest["scenario"]["outputs"]["tolerance"] = 0.1
+    return run
+
+
+def test_each_engine_of_a_node_has_to_log_its_reload(dp2):
+    verdict = dp2.verdict()
+    assert (verdict.checks, verdict.evidence_notes) == (ALL_PASSED, [OPEN_TEXT])
+    dp2.without_lines("processing weights took 0.53")
+    assert dp2.verdict().root_cause.message.endswith("rank 1 has not logged a reload")
+
+
+def test_a_weak_adapter_counts_only_under_a_lower_tolerance(dp2):
+    dp2.manifest["scenario"]["outputs"]["tolerance"] = 0.5
+    assert "0.39 apart; if it is that weak, lower" in dp2.verdict().root_cause.message
+
+
+def test_no_tolerance_lets_rounding_pass_for_an_adapters_effect(dp2):
+    dp2.manifest["scenario"]["outputs"]["tolerance"] = 0
+    for answer in requests(dp2, purpose="adapter", engine=1):
+        (plain,) = requests(dp2, purpose="baseline", engine=1, prompt=answer["prompt"])
+        answer |= {"logprobs": deepcopy(plain["logprobs"]), "text": plain["text"]}
+        answer["logprobs"][0]["logprob"] -= 1e-7
+    assert "on DP engine 1 are the base model's" in dp2.verdict().root_cause.message
+
+
+def test_a_reload_of_weights_that_were_gone_is_shown_on_every_rank(run):
+    for event in (run.all("step-began")[RELOAD], run.all("step")[RELOAD]):
+        event.fields.update(step="reset_prefix_cache")
+    assert UNSEEN not in run.verdict().evidence_notes
+
+
 def test_an_adapter_of_during_is_noted_as_not_compared(run):
     for event in (run.all("step-began")[RESET], run.all("step")[RESET]):
         event.fields["step"] = {"load_adapter": "own=./own"}
-    assert "while an adapter of `during` is loaded" in run.verdict().evidence_notes[-1]
+    assert "while an adapter of `during` is loaded" in run.verdict().evidence_notes[1]
 
 
 def test_a_hang_names_its_step_and_a_known_failure_lists_those_never_taken(run):

@@ -61,7 +61,7 @@ class RecordedRun:
         self.nodes = range(len(self.manifest.get("nodes", ())))
         self.peer_fault: float | None = None  # the time at which another server had its fault
 
-        self.detector = detector_for(self.topology, servers, rules)
+        self.detector = self._new_detector(rules)
         self.last_line_before_stop: Line | None = None
         self.last_lines: dict[Process, Line] = {}
         for item in recording.replay():
@@ -75,6 +75,9 @@ class RecordedRun:
         self._whole = self
         described = zip(self.manifest.get("servers", ()), self.detector.detectors, strict=False)
         self._servers = [self._of_one_server(*pair) for pair in described]
+
+    def _new_detector(self, rules: RuleBook) -> Detector:
+        return detector_for(self.topology, servers_in(self.manifest), rules)
 
     def _read(self, recording: Recording) -> None:
         self.recording = recording
@@ -106,6 +109,11 @@ class RecordedRun:
         own.detector, own.roster = detector, detector.roster
         own.peer_fault = self.signalled if self.has_fault and not own.has_fault else None
         return own
+
+    @property
+    def is_launch(self) -> bool:
+        """False with --url, where somebody else has started the server."""
+        return "url" not in self.manifest
 
     @property
     def has_roles(self) -> bool:
@@ -178,10 +186,7 @@ class RecordedRun:
 
     @property
     def answering_flags(self) -> dict[str, Any]:
-        """The `args` of the server that generates, which with roles is a decoder."""
-        keys = self.scenario_keys
-        args = (keys_of_role(keys, DECODE) if keys.get("roles") else keys)["args"]
-        return {canonical_flag(name): value for name, value in args.items()}
+        return answering_flags(self.manifest)
 
     @cached_property
     def pooling_api(self) -> str | None:
@@ -244,6 +249,13 @@ class RecordedRun:
     def _time_of(self, kind: TypedKind[..., Fields]) -> float:
         event = self.recording.first(kind)
         return event.time if event else math.inf
+
+
+def answering_flags(manifest: Manifest) -> dict[str, Any]:
+    """Returns the `args` of the server that generates, which with roles is a decoder."""
+    keys = manifest["scenario"]
+    args = (keys_of_role(keys, DECODE) if keys.get("roles") else keys)["args"]
+    return {canonical_flag(name): value for name, value in args.items()}
 
 
 def asks_for_reference(manifest: Manifest, *sections: str) -> bool:

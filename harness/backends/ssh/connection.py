@@ -5,8 +5,9 @@ import random
 import re
 import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
@@ -29,6 +30,7 @@ from harness.scenario.settings import Settings
 NEEDS = TypeAdapter(NodeNeeds)
 TARGET = TypeAdapter(Target)
 LOST = 255  # ssh's exit code for its own errors
+LOGIN_PATIENCE = 120.0
 
 # These come first, since ssh takes the first value that it is given.
 _OPTIONS = {
@@ -50,6 +52,7 @@ _ADVICE = {
     "Permission denied (": "it takes none of your keys, and the harness cannot type a password",
 }
 _EXIT_PATIENCE = 5.0
+_said: set[str] = set()
 
 
 class NotInstalled(Exception):
@@ -80,7 +83,10 @@ class Connection:
         self._link.send({"call": function, **arguments})
         while message := self._link.receive():
             if "progress" in message:
-                progress(f"  {self.host}: {message['progress'].strip()}")
+                text = f"  {self.host}: {message['progress'].strip()}"
+                if text not in _said:  # each connection finds its vLLM anew
+                    progress(text)
+                _said.add(text)
             elif "missing" in message:
                 expected = TARGET.validate_python(message["expected"])
                 what = message["missing"] and f"on {self.host}, {message['missing']}"
@@ -149,10 +155,15 @@ class _Client:
 
     def first_of(self, *marks: bytes) -> tuple[bytes | None, str]:
         """Returns the mark that comes first, and the rest of its line. A login may print before."""
-        for line in self.output:
-            for mark in marks:
-                if mark in line:
-                    return mark, line.partition(mark)[2].decode(errors="replace")
+        # sshd goes on answering while a login hangs, as it does on a lost home folder.
+        (timer := threading.Timer(LOGIN_PATIENCE, self.process.kill)).start()
+        try:
+            for line in self.output:
+                for mark in marks:
+                    if mark in line:
+                        return mark, line.partition(mark)[2].decode(errors="replace")
+        finally:
+            timer.cancel()
         return None, ""
 
     def said(self) -> str:
@@ -184,14 +195,11 @@ def connected(settings: Settings, host: str, may_install: bool = True) -> Iterat
         yield connection
 
 
-def environment(settings: Settings) -> Mapping[str, str]:
-    return {**settings.ssh_env, "VLLM_HARNESS_SILENCE": str(link.SILENCE)}
-
-
 def _start(settings: Settings, host: str, stack: ExitStack) -> tuple[_Client, str | None]:
     """Returns the client and, if the host has no copy, what it said about that."""
+    env = {**settings.ssh_env, "VLLM_HARNESS_SILENCE": str(link.SILENCE)}
     for attempt in range(1, _TRIES + 1):
-        client = _Client(settings, host, install.start_script(environment(settings)), stack)
+        client = _Client(settings, host, install.start_script(env, "harness.run.ssh_agent"), stack)
         with Wait(f"connecting to {host}"):
             mark, rest = client.first_of(link.HELLO, install.ABSENT)
         if mark:
@@ -200,7 +208,11 @@ def _start(settings: Settings, host: str, stack: ExitStack) -> tuple[_Client, st
             break
         time.sleep(random.random() * attempt)
     advice = next((text for words, text in _ADVICE.items() if words in said), "")
-    cause = f"{advice.format(host=host)} ({said})" if advice else said or "it said nothing"
+    cause = (
+        f"{advice.format(host=host)} ({said})"
+        if advice
+        else said or "its login hangs, or starts no shell"
+    )
     raise MachineError(f"cannot use {host} through SSH: {cause}")
 
 
