@@ -13,7 +13,7 @@ from fixtures.kubernetes.project import NEW, OLD
 from fixtures.manual import blocks
 from harness.doctor.machine import examine
 from harness.scenario.project import find_project
-from tests.support import ALL_PASSED, judge_again
+from tests.support import ALL_PASSED, execute, judge_again
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kubernetes")]
 
@@ -63,6 +63,9 @@ def test_a_pending_pod_shows_why_and_goes_with_a_killed_harness(pods, bench, kub
     with pods.start("run", bench.scenario(), stderr=subprocess.PIPE) as harness:
         assert any("didn't match Pod's node affinity/selector" in line for line in harness.stderr)
         assert len(kubernetes.left()) == 2
+        # Without --stdin it goes to the API server, which lets it as far as the missing node.
+        done = execute("kubectl", "exec", *pods.pods(), "--", "true")
+        assert "does not have a host assigned" in done.stderr
         harness.send_signal(signal.SIGKILL)
     kubernetes.wait(lambda: not kubernetes.left())
 
@@ -72,14 +75,12 @@ def test_the_role_is_enforced_and_doctor_names_what_it_lacks(pods, bench, kubern
     (bench.folder / "pod.yaml").write_text(example.text)
     assert doctors_line(bench)[0] == "ok"
     for words in (["get", "secrets"], ["get", "nodes"], ["get", "pods", "--namespace=default"]):
-        assert (
-            "Forbidden" in subprocess.run(["kubectl", *words], capture_output=True).stderr.decode()
-        )
+        assert "Forbidden" in execute("kubectl", *words).stderr
     pods.template(volumes=[{"name": "host", "hostPath": {"path": "/tmp"}}])
     status, detail = doctors_line(bench)
     assert (status, "hostPath volumes" in detail) == ("warning", True)
     assert 'violates PodSecurity "baseline' in pods.run().verdict.root_cause.message
-    with (bench.folder / "pypods.toml").open("a") as file:
+    with (bench.folder / "pyproject.toml").open("a") as file:
         file.write('kubernetes-namespace = "default"\n')
     status, detail = doctors_line(bench)
     assert (status, "create jobs" in detail, "create pods/exec" in detail) == ("error", True, True)
