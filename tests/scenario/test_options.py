@@ -20,6 +20,8 @@ ONLY_IN_THE_TABLE = {
     *("scenarios", "wheel_index", "image_repository", "slurm_options", "cpu_fallback"),
     *("dump_limit", "log_limit", "cache_limit"),
     *("ssh_hosts", "ssh_options", "ssh_runtime", "ssh_env"),
+    *("kubernetes_context", "kubernetes_namespace", "kubernetes_pod_template"),
+    *("kubernetes_gpu_resource", "kubernetes_gpus_per_node", "kubernetes_at_once"),
 }
 # By metavar, so that most new options need no line here: as it is written, and as it is held.
 SAMPLES = {
