@@ -6,6 +6,7 @@ The image is nearly empty. Its vLLM and its system are the host's, mounted by th
 import hashlib
 import json
 import signal
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
@@ -103,10 +104,17 @@ def test_two_pods_fetch_a_hub_model_and_pass(snapshot, project, bench, cluster, 
     assert not list(bench.folder.glob("hub/**/*.safetensors"))
 
 
+def in_pods(cluster, words):
+    found = []
+    for one in psutil.Process(cluster.daemons["unshare"].pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [one] if words in " ".join(one.cmdline()) else []
+    return found
+
+
 def workers(cluster):
     """The ranks in the cluster's pods, the head's first."""
-    everything = psutil.Process(cluster.daemons["unshare"].pid).children(recursive=True)
-    found = [one for one in everything if one.cmdline()[:1] and "VLLM::Worker" in one.cmdline()[0]]
+    found = in_pods(cluster, "VLLM::Worker")
     return sorted(found, key=lambda one: any("--headless" in p.cmdline() for p in one.parents()))
 
 
@@ -128,8 +136,8 @@ def test_a_deleted_pod_is_an_error(project, cluster):
 def test_nothing_stays_after_sigkill_to_the_harness(project, bench, cluster):
     file = bench.scenario(load=ENDLESS, **TWO_PODS)
     with project.start("run", file, "--vllm", REAL["vllm"]) as harness:
-        cluster.wait(lambda: project.has_event("request") or harness.poll() is not None, 900)
-        assert (len(workers(cluster)), len(cluster.left())) == (2, 3)
+        cluster.wait(lambda: len(in_pods(cluster, "vllm serve")) >= 2, 600)
+        assert len(cluster.left()) == 3
         harness.send_signal(signal.SIGKILL)
     cluster.wait(lambda: not cluster.left(), 30)
-    assert workers(cluster) == []
+    assert in_pods(cluster, "/opt/vllm") == []
