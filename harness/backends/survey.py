@@ -1,4 +1,4 @@
-"""What other machines report of themselves, through supervisor/survey.py, as an allocation."""
+"""Making an allocation from other machines' answers to agent/supervisor/survey.py."""
 
 from dataclasses import fields, replace
 from ipaddress import ip_address

@@ -1,4 +1,4 @@
-"""A scenario's `container` and `mounts`, as far as its target can have them."""
+"""Which of a scenario's `container` and `mounts` apply to a target, and a check that they work."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What turns a job's step into a container, by Apptainer or by Pyxis."""
+"""Running a job's step in a container, with Apptainer or with Pyxis."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""All that a text says: its starts of vLLM, its version, its failure and its ranks."""
+"""Reading the input of `import`: its starts of vLLM, its version, its failure and its ranks."""
 
 import ast
 import io

@@ -1,4 +1,4 @@
-"""All that a text says about the deployment that a scenario is to be made of."""
+"""All that an imported text says about one deployment, before it becomes a scenario."""
 
 from dataclasses import dataclass, field
 from typing import Any

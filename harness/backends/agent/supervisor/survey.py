@@ -1,4 +1,4 @@
-"""What a node of a job has to offer, as one line of JSON. It runs once, before any supervisor."""
+"""Another machine's address, ports and GPUs, as JSON. It runs once, before any supervisor."""
 
 from __future__ import annotations
 
