@@ -122,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
     clean.add_argument("--runtime", **BY_ATTRIBUTE["runtime"].argparse_keywords())
     bisect = command("bisect", "search", "bisect", "find the first vLLM that has a bug")
     arguments.add_bisect(bisect)
-    importing = command("import", "repro", "import_", "make a scenario of a command or a report")
+    importing = command("import", "repro", "import_", "make a scenario of a deployment or a report")
     arguments.add_import(importing)
     shrink = command("shrink", "search", "shrink", "find the smallest case with the same failure")
     arguments.add_shrink(shrink)

@@ -219,9 +219,8 @@ class Preparer:
             return settings.vllm
         if find_backend(settings.runtime).container_use(settings) is ContainerUse.NEVER:
             cause = f"its image cannot use the {settings.runtime} runtime"
-            fix = (
-                "set slurm-containers" if settings.runtime == "slurm" else "use the docker runtime"
-            )
+            fixes = {"slurm": "set slurm-containers", "ssh": "remove ssh-runtime"}
+            fix = fixes.get(settings.runtime or "", "use the docker runtime")
             raise UsageError(f"{cause}; name a vLLM with --vllm, or {fix}")
         return f"{SpecForm.IMAGE}:{image}"
 

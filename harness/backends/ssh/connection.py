@@ -20,6 +20,7 @@ from harness.backends.ssh import install, link
 from harness.core import cache, downloads, errors
 from harness.core.debug import debug_command
 from harness.core.errors import MachineError
+from harness.core.lifetime import end_with_parent
 from harness.core.plan import NodeNeeds
 from harness.core.recording.secrets import Masker, secrets_in
 from harness.core.target import Target
@@ -142,6 +143,7 @@ class _Client:
                 stderr=self._errors,
                 bufsize=0,
                 start_new_session=True,  # out of reach of Ctrl-C, which is the harness's to handle
+                preexec_fn=end_with_parent,  # a signal can come before anything knows of it
             )
         except FileNotFoundError:
             raise MachineError("there is no `ssh` here; install OpenSSH's client") from None
