@@ -90,8 +90,10 @@ def _differences(verdict: dict[str, Any], expected: Expected) -> Iterator[str]:
 
 
 def _leftovers(runner: Runner) -> Iterator[str]:
-    deadline = time.monotonic() + (_AFTER_SIGKILL if runner.was_killed else 0)
+    deadline = time.monotonic() + _AFTER_SIGKILL
     while (running := _running(runner)) and time.monotonic() < deadline:
+        if not (runner.was_killed or _only_connections_are_left(runner)):
+            break
         time.sleep(0.1)
     yield from (f"left behind: {what}" for what in running)
     if runner.was_killed:  # what does not run may wait for `clean`
@@ -101,6 +103,13 @@ def _leftovers(runner: Runner) -> Iterator[str]:
     files += runner.hosts.in_shm(f"*{runner.id}") if runner.hosts else []
     yield from (f"left behind: {file}" for file in files)
     yield from (f"left behind: a container, {c['State']}" for c in runner.containers())
+
+
+def _only_connections_are_left(runner: Runner) -> bool:
+    """The harness's copy on an SSH host ends just after its connection. No node may."""
+    commands = [" ".join(one.info["cmdline"] or ()) for one in runner.processes()]
+    ours = ("StrictHostKeyChecking", "harness.run.ssh_agent")
+    return bool(runner.hosts) and all(any(w in command for w in ours) for command in commands)
 
 
 def _running(runner: Runner) -> list[str]:
