@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 # The places to run, by their names for --runtime. Each is imported only when it is used.
 BACKENDS = {
+    "apptainer": "harness.backends.apptainer:ApptainerBackend",
     "docker": "harness.backends.host.backend:DockerBackend",
     "kubernetes": "harness.backends.kubernetes.backend:KubernetesBackend",
     "local": "harness.backends.host.backend:LocalBackend",
@@ -212,7 +213,7 @@ OPTIONS = (
     ),
     Option(
         "base-image",
-        "the image for a wheel or python: target under Docker (default: this host's /usr)",
+        "the image for a wheel or python: target in a container (default: this host's /usr)",
         "REF",
         affects=Affects.TARGET,
     ),

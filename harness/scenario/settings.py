@@ -23,6 +23,7 @@ from pydantic import (
 from harness.core.compat.versions import CPU_RELEASE
 from harness.core.errors import UsageError
 from harness.core.server_url import ServerUrl
+from harness.core.target_spec import is_image_file
 from harness.core.text import did_you_mean
 from harness.scenario.options import BY_ATTRIBUTE, OPTIONS, Affects, BackendName, Option
 from harness.scenario.project import DEFAULT_FOLDER, Project
@@ -121,6 +122,7 @@ class Settings(_Table):
     kubernetes_gpus_per_node: Annotated[int, Field(strict=True, ge=1)] = 8
     kubernetes_at_once: Annotated[int, Field(strict=True, ge=1)] = 16
     slurm_options: list[str] = []
+    slurm_containers: Literal["apptainer", "pyxis"] | None = None
     ssh_hosts: list[Annotated[str, AfterValidator(_ssh_host)]] = []
     ssh_options: list[str] = []
     ssh_runtime: Literal["docker", "local"] | None = None
@@ -173,6 +175,10 @@ def _anchored(settings: Settings, project: Project) -> dict[str, Any]:
             value = project.root / value
         elif option.metavar == "TARGET" and value.startswith("python:"):
             value = f"python:{project.root / Path(value.removeprefix('python:')).expanduser()}"
+        elif option.metavar in ("TARGET", "REF"):
+            name = value.removeprefix("image:")
+            if is_image_file(name):
+                value = value.removesuffix(name) + str(project.root / Path(name).expanduser())
         elif option.metavar == "LOG":
             value = [str(project.root / name) for name in value]
         values[option.attribute] = value

@@ -18,7 +18,7 @@ from harness.scenario.settings import Settings, load_settings
 
 ONLY_IN_THE_TABLE = {
     *("scenarios", "wheel_index", "image_repository", "slurm_options", "cpu_fallback"),
-    *("dump_limit", "log_limit", "cache_limit"),
+    *("dump_limit", "log_limit", "cache_limit", "slurm_containers"),
     *("ssh_hosts", "ssh_options", "ssh_runtime", "ssh_env"),
     *("kubernetes_context", "kubernetes_namespace", "kubernetes_pod_template"),
     *("kubernetes_gpu_resource", "kubernetes_gpus_per_node", "kubernetes_at_once"),
