@@ -105,6 +105,8 @@ def _statement(first: str, rest: list[str]) -> tuple[str, int]:
 def _beginnings(text: str, rest: list[str]) -> Iterator[tuple[str, int]]:
     for length, line in enumerate(rest, 1):
         is_continued = text.rstrip(" \t").endswith("\\")
+        if is_continued:  # a shell's second prompt, or a quoted block
+            line = re.sub(r"^> (?=\s*(?:-|.*\\\s*$))", "", line)
         if line.lstrip().startswith("```") or _is_logged(line):
             yield text.rstrip(" \t\\"), length
             return

@@ -33,10 +33,10 @@ from harness.scenario.importing.formats import (
     why_not_understood,
 )
 from harness.scenario.importing.inputs import Inputs
-from harness.scenario.importing.launch import ImportedLaunch
+from harness.scenario.importing.launch import Gap, ImportedLaunch
 from harness.scenario.importing.server import VLLMS_IMAGE
 from harness.scenario.importing.shape import Deployment, deployments_of
-from harness.scenario.importing.unknowns import UNKNOWN, without_marks
+from harness.scenario.importing.unknowns import UNKNOWN, unknown, without_marks
 
 _ARGUMENTS = re.compile(r"non-default args: \{|\bargs: (?P<all>Namespace)\(")
 _CALL_OF = r"(?m)^[ \t]*(?:[\w.]+ *= *|return )?(?:[\w.]+\()?(?:vllm\.)?(%s)\("
@@ -44,7 +44,11 @@ _CALL = re.compile(_CALL_OF % "LLM|AsyncEngineArgs|EngineArgs")
 _PASSES_ON = re.compile(r"def (\w+)\([^()]*\*\*(\w+)[^()]*\)")
 _BLOCK = re.compile(r"^ *```[\w-]* *\n(.*?)^ *```", re.S | re.M)
 _CONSTANT = re.compile(r"(?m)^[ \t]*(\w+)(?:: *\w+)? += +(['\"][^'\"\n]*['\"]|[\d.]+|True|False)")
-_VARIABLE = re.compile(r"""os\.environ\[['"](\w+)['"]\] *= *['"]([^'"\n]*)['"]""")
+_VARIABLE = re.compile(
+    r"""(?m)^[ \t]*os\.(?:environ\[|environ\.setdefault\(|putenv\()['"](\w+)['"]"""
+    r"""(?:\] *=(?!=)|,) *(['"][^'"\n]*['"]|\w+(?=\)?[ \t]*$)|)"""
+)
+_MANY_VARIABLES = re.compile(r"(?m)^[ \t]*os\.environ(?:\.update\(| *\|=)")
 _ENUM = re.compile(r"<(\w+)\.(\w+): ([^>]*)>")
 _NO_FLAGS = ("subparser", "dispatch-function", "func", "command", "config", "model-tag")
 # Its dump has every field. These are the ones that people set.
@@ -115,11 +119,16 @@ def calls_in(text: str) -> Iterator[ImportedLaunch]:
     if not _CALL.search(text):
         return
     constants = {name: _value(value, {}) for name, value in _CONSTANT.findall(text)}
-    env, helpers = dict(_VARIABLE.findall(text)), dict[str, ImportedLaunch]()
+    env, helpers = dict[str, str](), dict[str, ImportedLaunch]()
+    for name, value in _VARIABLE.findall(text):
+        value = value[1:-1] if value.startswith(("'", '"')) else constants.get(value)
+        env[name] = value if isinstance(value, str) else unknown(name)
+    has_more = _MANY_VARIABLES.search(text)
     for found in _CALL.finditer(text):
         if not (launch := _call(text, found, constants)):
             continue
         launch.env = dict(env)
+        launch.gaps += [Gap("os.environ", "only single assignments are read")] if has_more else []
         around = _PASSES_ON.findall(text[max(0, found.start() - 2000) : found.start()])[-1:]
         passed = around and re.match(rf"[^)]*\*\*{around[0][1]}\b", text[found.end() :][:2000])
         if passed and re.search(_CALL_OF % around[0][0], text):

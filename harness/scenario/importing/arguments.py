@@ -55,7 +55,7 @@ def parse_arguments(
         own = _values_of(name, values)
         strays += [word for word in values[len(own) :] if word.strip() not in ("", "--")]
         name = re.sub(r"^O\b", "compilation-config", name)
-        typed = [*map(typed_value, own)] or [True]
+        typed = [word if _is_a_name(name) else typed_value(word) for word in own] or [True]
         if name.startswith("no-") and typed == [True]:
             flags[name.removeprefix("no-")] = False
         elif name.endswith("+") and name in flags:  # each adds to a list
@@ -67,6 +67,11 @@ def parse_arguments(
         # "$@" may hold the flags as well as the model.
         strays = strays if strays[0].startswith(f"{UNKNOWN}@") else strays[1:]
     return flags, strays
+
+
+def _is_a_name(flag: str) -> bool:
+    """Whether a value such as 1.10 is no number."""
+    return flag in ("model", "served-model-name") or flag.endswith("revision")
 
 
 def _apart(word: str) -> list[str]:
@@ -138,7 +143,8 @@ def flags_by_name(settings: Mapping[str, Any]) -> dict[str, Any]:
         elif value == "" and _SWITCH.fullmatch(name):
             flags[name] = True
         elif value not in (None, "", [], {}):
-            flags[name] = typed_value(value) if isinstance(value, str) else value
+            is_text = isinstance(value, str) and not _is_a_name(name)
+            flags[name] = typed_value(value) if is_text else value
     return flags
 
 

@@ -55,8 +55,11 @@ _START_UNCHANGED = re.compile(
     r"exec|env|sudo|nohup|setsid|time|command|stdbuf|uv|run|tini|dumb-init|-[-muE]?|-oL|-eL"
     r"|(?:.*/)?python[\d.]*|.*=.*"
 )
-_CHANGES_VLLM = re.compile(r"(?:.* )?(?:pip3? install|git apply|sed -i\S*)\b|patch ")
+_CHANGES_VLLM = re.compile(r"(?:.* )?(?:pip3? install|git apply|(?:docker|podman) cp)\b|patch ")
+_EDITS = re.compile(r"(?:.* )?sed -i")
+_GIVES_A_VARIABLE = ("-x", "-e", "-E", "--env", "--setenv", "-i", "--")
 _NO_SERVERS_IMAGE = re.compile(r"(?i)router|proxy|sidecar|-sim\b|bench|sglang|trt|frontend|webui")
+_WRAPPERS_SWITCH = re.compile(r"-[EHSbni]*|--(?:preserve-env|ignore-environment)")
 _MOST_LEVELS, _MOST_LAUNCHES = 8, 1024
 
 
@@ -115,7 +118,8 @@ class Commands:
                     shell.read(f"{name} {unknown(ARGUMENTS)}")
 
     def _from_shell(self, command: ShellCommand, shell: Shell, around: ImportedLaunch) -> None:
-        if _CHANGES_VLLM.match(line := " ".join(command.words)) and around.image:
+        line = " ".join(word for word in command.words if " " not in word)  # not a nested script
+        if _CHANGES_VLLM.match(line) or (_EDITS.match(line) and (around.image or ".py" in line)):
             name = without_tokens(shown(line))[:80]
             around.left_out.append(f"{name}: a scenario runs only vLLM; see --with and --patch")
         launch = around.copy()
@@ -123,6 +127,7 @@ class Commands:
         launch.line = launch.line or command.line
         launch.condition = command.condition or launch.condition
         launch.names += command.names
+        launch.folder = launch.path_of(command.folder) if command.folder else launch.folder
         launch.gaps += shell.gaps
         launch.env, launch.variables = {}, {}
         for name, value in command.exported.items():
@@ -143,7 +148,7 @@ class Commands:
                 launch.left_out.append(f"{name}: it is not exported")
         found = len(self.launches)
         self.read_command(command.words, launch, command.stdin)
-        if not command.words[0].startswith("--"):
+        if not command.words[0].startswith("-"):
             self._is_after_a_launch = len(self.launches) > found
 
     def end_passage(self) -> None:
@@ -180,9 +185,9 @@ class Commands:
         try:
             self._note_router(words)
             for place, word in enumerate(words):
-                if found := ASSIGNMENT.fullmatch(word):  # as after `env` or `sudo`
-                    launch.env[found[1]] = found[2]
+                if self._sets_variables(word, words[place - 1] if place else "", launch):
                     continue
+                _withhold_variables(word, words[place + 1 : place + 20], launch)
                 wrappers = [one for one in words[:place] if not _START_UNCHANGED.fullmatch(one)]
                 note = f"{shown(''.join(wrappers[:1]))[:80]}: it and its options only wrap vLLM"
                 launch.left_out += [note] if wrappers else []
@@ -191,6 +196,20 @@ class Commands:
                 del launch.left_out[len(launch.left_out) - bool(wrappers) :]
         finally:
             self._level -= 1
+
+    def _sets_variables(self, word: str, before: str, launch: ImportedLaunch) -> bool:
+        """Takes a variable that a wrapper such as `env` gives to its command."""
+        if before == "--env-file" or word.startswith("--env-file="):
+            file = word.removeprefix("--env-file=")
+            containers.take_option(launch, "--env-file", file, self.inputs)
+            return True
+        found = ASSIGNMENT.fullmatch(word.removeprefix("--setenv="))
+        if not found or (before and STARTS_VLLM.search(found[2].partition(" ")[2])):
+            return False  # the latter is a whole command, as for tmux
+        is_an_options = before.startswith("-") and before not in _GIVES_A_VARIABLE
+        if not is_an_options or found[1].isupper() or word.startswith("--"):
+            launch.env[found[1]] = found[2]
+        return True
 
     def _read_program(
         self, word: str, rest: list[str], launch: ImportedLaunch, stdin: str | None, place: int
@@ -243,7 +262,7 @@ class Commands:
             self.read_script(word, launch)
         elif word.endswith((".sh", ".bash", ".sbatch", ".slurm")):
             return self._read_called_script(word, rest, launch)
-        elif not place and word.startswith("--"):
+        elif not place and word.startswith("-" if self._is_after_a_launch else "--"):
             self._read_flags([word, *rest], launch)
         else:
             self._note_nodes(word, rest, launch)
@@ -274,7 +293,7 @@ class Commands:
         if STARTS_VLLM.search(line) or "bench" in name.lower() or not are_vllms(words):
             return False
         launch.is_whole = False
-        launch.gaps.append(Gap(name, "it may add flags and variables; put it beside the text"))
+        launch.gaps.append(Gap(name, f"it may add flags and variables; {self.inputs.advice(file)}"))
         self.add(launch, words, name)
         return True
 
@@ -298,6 +317,9 @@ class Commands:
         """Adds a launch with these arguments. `program` is what takes them in place of vLLM."""
         flags, strays = parse_arguments(words)
         launch.flags |= flags
+        if sum(word.partition("=")[0] == "--middleware" for word in words) > 1:
+            cause = "it is given several times, and a scenario has only the last"
+            launch.gaps.append(Gap("--middleware", cause, ("args", "middleware")))
         if strays:
             launch.is_whole = False
             what = in_words(" ".join(strays))
@@ -323,6 +345,22 @@ def without_own_flags(launch: ImportedLaunch, program: str) -> None:
     if _OTHER_SERVERS.fullmatch(program):
         launch.assumed.append(f"`vllm serve` in place of {program}, which has its own front end")
         launch.can_transfer = program.startswith("dynamo")
+
+
+def _withhold_variables(program: str, rest: list[str], launch: ImportedLaunch) -> None:
+    """Removes the variables that `env -u`, `env -i`, `sudo` and `ssh` keep from their command."""
+    if program not in ("env", "sudo", "ssh"):
+        return
+    options = containers.split_options(rest, _WRAPPERS_SWITCH)[0]
+    withheld = [*launch.env]
+    if program == "env" and not {"-i", "-", "--ignore-environment"} & dict(options).keys():
+        withheld = [value for name, value in options if name in ("-u", "--unset")]
+    for name, value in options if program == "sudo" else ():
+        if name == "--preserve-env" or re.fullmatch(r"-\w*E\w*", name):
+            withheld = [one for one in withheld if value and one not in value.split(",")]
+    for name in withheld:
+        if launch.env.pop(name, None) is not None:
+            launch.left_out.append(f"{name}: {program} does not pass it on")
 
 
 def _code_in(words: list[str], stdin: str | None) -> list[str]:

@@ -1,15 +1,17 @@
 """The services of a compose file, as `docker compose` would start them."""
 
+import copy
+import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from harness.core.errors import UsageError
 from harness.scenario.importing import containers
-from harness.scenario.importing.commands import Commands
-from harness.scenario.importing.documents import as_text, at, listed, mapping, mapping_in
+from harness.scenario.importing.commands import STARTS_VLLM, Commands
+from harness.scenario.importing.documents import Tagged, as_text, at, listed, mapping, mapping_in
 from harness.scenario.importing.inputs import Inputs
 from harness.scenario.importing.launch import Gap, ImportedLaunch, Mount, count
 from harness.scenario.importing.unknowns import unknown, variable_of
@@ -19,6 +21,7 @@ _REFERENCE = re.compile(
     r"\$(?:\$|(?P<bare>[A-Za-z_]\w*)|\{(?P<name>\w+)(?P<sign>:?[-+?])?)", re.ASCII
 )
 _DEFAULT_NAME = re.compile(r"(?:docker-)?compose\.ya?ml")
+_OVERRIDES = [f"{a}compose.override.{b}" for a in ("", "docker-") for b in ("yml", "yaml")]
 _AS_OPTIONS = {
     "shm_size": "--shm-size",
     "ipc": "--ipc",
@@ -35,6 +38,7 @@ _READ = (
     "volumes",
     "ulimits",
     "configs",
+    "working_dir",
 )
 _REPLACED_WHOLE = ("command", "entrypoint")
 _MOST_BASES = 10
@@ -49,27 +53,54 @@ def read_compose(document: dict[str, Any], file_name: str, commands: Commands) -
     inputs, variables = commands.inputs, dict[str, str]()
     for name, (value, is_literal) in (inputs.variables_of(".env") or {}).items():
         variables[name] = (value or "") if is_literal else _filled(value or "", variables, inputs)
-    services = {
-        name: _extended(one, document, inputs) for name, one in document["services"].items()
-    }
-    if _DEFAULT_NAME.fullmatch(file_name):  # compose merges this one in unasked
-        override = inputs.text_of(re.sub(r"(?=\.ya?ml)", ".override", file_name))
-        for name, one in mapping(at(override, "services")).items():
-            services[name] = _merged(services.get(name, {}), mapping(one))
+    services: dict[str, dict[str, Any]] = {}
+    layers = _layers(document, file_name, variables.get("COMPOSE_FILE", ""), inputs)
+    for layer in layers:
+        for name, one in mapping(layer.get("services")).items():
+            services[name] = _extended(one, layer, inputs, onto=services.get(name, {}))
+    included = [gap for layer in layers for gap in _included(layer, inputs)]
     # A service with profiles starts only when it is asked for.
     for name in sorted(services, key=lambda name: bool(services[name].get("profiles"))):
         defaulted, found = dict(inputs.defaulted), len(commands.launches)
         service = with_texts(services[name], lambda text: _filled(text, variables, inputs))
-        launch = ImportedLaunch(f"the service {name}", names=[name])
+        launch = ImportedLaunch(f"the service {name}", names=[name], gaps=[*included])
         _read_variables(service, launch, variables, inputs)
         _read_files(service, document, launch, inputs)
         _read_options(service, launch, inputs)
+        launch.folder = as_text(service.get("working_dir"))
         words = {key: _words(service.get(key), f"{name}'s {key}") for key in _REPLACED_WHOLE}
         commands.read_container(
             containers.Container(launch, words["entrypoint"], words["command"] or [])
         )
         if len(commands.launches) == found:
             inputs.defaulted = defaulted
+
+
+def _layers(
+    document: dict[str, Any], file_name: str, chosen: str, inputs: Inputs
+) -> list[dict[str, Any]]:
+    """Returns the files that compose merges unasked, in order. `chosen` is COMPOSE_FILE."""
+    names = [os.path.normpath(one) for one in re.split("[:;]", chosen)]
+    if file_name not in names:
+        overrides = _OVERRIDES if _DEFAULT_NAME.fullmatch(file_name) else []
+        names = [file_name, *[one for one in overrides if inputs.text_of(one) is not None][:1]]
+    layers = []
+    for name in names[: 10 * _MOST_BASES]:
+        text = None if name == file_name else inputs.text_of(name)
+        layer = document if name == file_name else mapping_in(text or "")
+        if layer is None and (text is None or re.search(r"(?m)^[ \t]*[^#\s-]", text)):
+            raise UsageError(f"compose merges {name} in, but it is not there or is not valid YAML")
+        layers.append(layer or {})
+    return layers
+
+
+def _included(document: dict[str, Any], inputs: Inputs) -> Iterator[Gap]:
+    for entry in listed(document.get("include")):
+        for file in map(as_text, listed(entry.get("path") if isinstance(entry, dict) else entry)):
+            text = inputs.text_of(file)
+            if text is None or STARTS_VLLM.search(text) or re.search("image:.*vllm", text):
+                cause = "it is included, and may start vLLM; give what `docker compose config` says"
+                yield Gap(file, cause)
 
 
 def _filled(text: str, variables: Mapping[str, str], inputs: Inputs) -> str:
@@ -109,25 +140,55 @@ def _closing_brace(text: str, start: int) -> int:
     return len(text)
 
 
-def _extended(service: Any, document: Any, inputs: Inputs, level: int = 0) -> dict[str, Any]:
-    own = dict(mapping(service))
-    if not (base := own.pop("extends", None)):
-        return own
+def _extended(
+    service: Any, document: Any, inputs: Inputs, onto: dict[str, Any], level: int = 0
+) -> dict[str, Any]:
+    """Merges a service, after whatever it extends, onto what earlier files have said."""
+    own = mapping(service)
+    if not (base := own.get("extends")):
+        return _merged(onto, own)
     name, file = (base, None) if isinstance(base, str) else (at(base, "service"), at(base, "file"))
-    document = mapping_in(inputs.text_of(str(file)) or "") if file else document
+    document = (mapping_in(inputs.text_of(str(file)) or "") or {}) if file else document
     found = mapping(at(document, "services")).get(str(name))
     if found is None or level == _MOST_BASES:
-        return own | {"extends": str(file or name)}
-    return _merged(_extended(found, document, inputs, level + 1), own)
+        return _merged(onto, own) | {"extends": str(file or name)}
+    if folder := os.path.dirname(str(file or "")):
+        document = {
+            "services": {k: _from(folder, v) for k, v in mapping(at(document, "services")).items()}
+        }
+        found = document["services"][str(name)]
+    inherited = _extended(found, document, inputs, onto, level + 1)
+    merged = {key: value for key, value in _merged(inherited, own).items() if key != "extends"}
+    return merged | {key: value for key, value in inherited.items() if key == "extends"}
+
+
+def _from(folder: str, service: Any) -> dict[str, Any]:
+    """Makes the paths of a service in another folder start beside the text."""
+
+    def moved(entry: Any, key: str) -> Any:
+        if isinstance(entry, dict):
+            return entry | ({key: moved(entry[key], key)} if key in entry else {})
+        path = as_text(entry)
+        is_relative = path.startswith(".") if key == "source" else not path.startswith(("~", "$"))
+        return os.path.join(".", folder, path) if is_relative else entry
+
+    own = copy.copy(mapping(service))
+    for name, key in (("volumes", "source"), ("env_file", "path")):
+        own[name] = [moved(entry, key) for entry in listed(own.get(name))]
+    if isinstance(own.get("extends"), dict):
+        own["extends"] = moved(own["extends"], "file")
+    return own
 
 
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(own, Tagged):
+        base = {key: value for key, value in base.items() if key not in own.replaced}
     merged = base | own
     for key in base.keys() & own.keys() - {*_REPLACED_WHOLE}:
         if own[key] is None:
             continue
         if key == "environment":
-            merged[key] = _environment(base[key]) | _environment(own[key])
+            merged[key] = _merged(_environment(base[key]), _environment(own[key]))
         elif isinstance(base[key], dict) and isinstance(own[key], dict):
             merged[key] = _merged(base[key], own[key])
         elif isinstance(base[key], list) or key == "env_file":

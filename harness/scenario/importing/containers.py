@@ -32,7 +32,7 @@ SLURM_SWITCH = re.compile(
     r"|oversubscribe|kill-on-bad-exit|preserve-env|parsable|wait|no-[\w-]+"
     r"|container-(?:mount-home|remap-root|writable|readonly|entrypoint))"
 )
-_DOCKER_SHORT = {"-e": "--env", "-v": "--volume", "-u": "--user"}
+_DOCKER_SHORT = {"-e": "--env", "-v": "--volume", "-u": "--user", "-w": "--workdir"}
 _THE_HARNESS_DECIDES = "the harness gives each container its GPUs, network and life cycle"
 _DECIDED = re.compile(
     r"-[ditPqp]+|--(?:rm|detach|interactive|tty|init|name|gpus|runtime|publish|network|net|restart)"
@@ -118,8 +118,9 @@ def from_docker(
         elif name == "--env":
             variable, is_given, text = value.partition("=")
             launch.env[variable] = text if is_given else outer.get(variable, unknown(variable))
-        else:
+        elif name != "--workdir":
             take_option(launch, name, value, inputs)
+    launch.folder = dict(options).get("--workdir", "")
     if action == "run":
         running[dict(options).get("--name", "")] = launch.copy()
     return Container(launch, entrypoint, rest[1:])
@@ -167,8 +168,8 @@ def take_option(launch: ImportedLaunch, name: str, value: str, inputs: Inputs) -
 def variables_from(
     file: str, launch: ImportedLaunch, inputs: Inputs
 ) -> dict[str, tuple[str | None, bool]]:
-    if (variables := inputs.variables_of(file)) is None:
-        cause = "its variables are not known; put it beside the text"
+    if (variables := inputs.variables_of(file, launch)) is None:
+        cause = f"its variables are not known; {inputs.advice(file)}"
         launch.gaps.append(Gap(shown(PurePath(file).name), cause))
     return variables or {}
 
@@ -178,6 +179,7 @@ def add_mount(launch: ImportedLaunch, text: str, inputs: Inputs, is_bind: bool =
     source, *rest = split_at_colons(text)
     place = rest[0] if rest else source
     source = source if rest or is_bind else "an anonymous volume"
+    source = launch.path_of(source) if source.startswith(".") else source
     # Whoever runs the scenario has a home of their own, and starts beside the text.
     source = re.sub(f"^{unknown('HOME')}", "~", source)
     source = re.sub(f"^(?:{unknown('PWD')}|{unknown('cmd:pwd')})", ".", source)

@@ -21,6 +21,12 @@ _STARTS_LIKE_YAML = re.compile(
 )
 
 
+class Tagged(dict[str, Any]):
+    """A mapping in which compose's `!override` or `!reset` keeps some keys from being merged."""
+
+    replaced: frozenset[str]
+
+
 class NotYaml(Exception):
     """A text looks like YAML, and is none. The argument says where."""
 
@@ -70,7 +76,7 @@ class _Converter:
             return [self.plain(item, depth + 1) for item in node.value]
         if isinstance(node, MappingNode):
             merged: dict[str, Any] = {}
-            own = {}
+            own, replaced = {}, set()
             for key, item in node.value:
                 if isinstance(key, MappingNode):  # {{ size }} without quotes
                     return with_placeholders_marked("{{ of a template }}")
@@ -78,11 +84,17 @@ class _Converter:
                 if str(key.tag).endswith(":merge"):
                     for source in listed(value):
                         merged = mapping(source) | merged
-                else:
+                elif item.tag != "!reset":
                     own[str(key.value)] = value
-            return merged | own
+                if item.tag in ("!reset", "!override"):
+                    replaced.add(str(key.value))
+            if not replaced:
+                return merged | own
+            tagged = Tagged({k: v for k, v in merged.items() if k not in replaced} | own)
+            tagged.replaced = frozenset(replaced)
+            return tagged
         self._characters += len(node.value)
-        if str(node.tag).endswith(":null") or node.tag == "!reset":
+        if str(node.tag).endswith(":null"):
             return None
         text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         typed = text if getattr(node, "style", None) else typed_value(text)

@@ -56,7 +56,7 @@ def read_file(text: str, name: str, commands: Commands) -> bool:
     if len(text) > MOST_MIB << 20:
         return False
     if is_unit(text):
-        read_unit(text, commands)
+        read_unit(text, commands, PurePath(name).name)
     elif _SHEBANG.match(text) or PurePath(name).suffix.lower() in _SCRIPTS:
         commands.read_script(text, ImportedLaunch(""))
     else:
@@ -149,9 +149,8 @@ def fill_in_config(launch: ImportedLaunch, inputs: Inputs, blocks: list[str]) ->
         launch.assumed.append(f"a code block in the text is {shown(name)}")
     else:
         launch.is_whole = False
-        launch.gaps.append(
-            Gap("--config", f"put {shown(PurePath(name).name)} beside the text, as YAML")
-        )
+        cause = f"{shown(PurePath(name).name)} cannot be read as YAML; {inputs.advice(name)}"
+        launch.gaps.append(Gap("--config", cause))
     launch.flags = flags | launch.flags
     inputs.note_secrets(flags)
 

@@ -10,11 +10,12 @@ from dotenv.parser import parse_stream
 from harness.core.errors import UsageError
 from harness.core.recording.secrets import secrets_in
 from harness.core.text import read_text
-from harness.scenario.importing.launch import ImportedLaunch
-from harness.scenario.importing.unknowns import UNKNOWN, without_marks
+from harness.scenario.importing.launch import Gap, ImportedLaunch
+from harness.scenario.importing.unknowns import MARK, UNKNOWN, unknown, without_marks
 from harness.scenario.sections import mounted_from
 
 MOST_MIB = 4
+CHANGED = unknown("the:text that a program writes")
 _MOST_STEPS = 200_000
 
 
@@ -60,32 +61,71 @@ class Inputs:
             os.path.join(".", os.path.relpath(whole, self.seen_from)) if self.seen_from else whole
         )
 
-    def text_of(self, name: str, launch: ImportedLaunch | None = None) -> str | None:
-        """Returns a file as the launch would see it, or else one of its name beside the text."""
-        known = self.written | (launch.files if launch else {})
-        if name in known:
-            return known[name]
+    def write(self, name: str, text: str, appends: bool) -> None:
+        """Keeps what a script writes to a file."""
+        start = CHANGED if os.path.isfile(self.folder / name) else ""
+        before = self.written.pop(name, start)
+        self.written[name] = (before[:100_000] if appends else "") + text
+
+    def advice(self, name: str) -> str:
+        """Says what to do about a file that `text_of` did not give."""
         base = PurePath(name).name
-        if base and (same := [text for path, text in known.items() if PurePath(path).name == base]):
-            return same[-1]
-        for file in self._candidates(name, launch) if UNKNOWN not in base else ():
+        if any(PurePath(path).name == base for path in self.written):
+            return "the script changes it, so only a run knows its text"
+        return "put it beside the text"
+
+    def text_of(
+        self, name: str, launch: ImportedLaunch | None = None, is_outside: bool = False
+    ) -> str | None:
+        """Returns a file as the launch would see it, or else one of its name beside the text.
+
+        A file that `is_outside` is read by whatever starts the launch's container.
+        """
+        launch, base = launch or ImportedLaunch(""), PurePath(name).name
+        known, path = self.written | ({} if is_outside else launch.files), launch.path_of(name)
+        same = [one for one in known if base and PurePath(one).name == base]
+        exact = [one for one in same if os.path.normpath(one) == os.path.normpath(path)]
+        if same:
+            text = known[(exact or same)[-1]]
+            return None if CHANGED in text else text
+        if UNKNOWN in base:
+            return None
+        files = [*self._candidates(path, ImportedLaunch("") if is_outside else launch)]
+        for file in (*files, self.folder / base):
             is_allowed = self.seen_from or Path(os.path.realpath(file)).is_relative_to(self.folder)
             if is_allowed and os.path.isfile(file):
+                if file not in files and not MARK.fullmatch(os.path.dirname(name)):
+                    self._note_stand_in(path, files, launch)
                 self.read[file] = without_marks(read_text(file, "file", MOST_MIB))
                 return self.read[file]
         return None
 
-    def _candidates(self, name: str, launch: ImportedLaunch | None) -> Iterator[Path]:
-        mounts = launch.mounts if launch else {}
-        if mounted := mounted_from(name, {place: one.source for place, one in mounts.items()}):
-            yield (self.seen_from or self.folder) / os.path.expanduser(mounted)
-        if not (launch and launch.image and os.path.isabs(name)):  # that one is the image's
-            yield self.folder / name
-        yield self.folder / PurePath(name).name
+    @staticmethod
+    def _note_stand_in(path: str, files: list[Path], launch: ImportedLaunch) -> None:
+        base = PurePath(path).name
+        if ".." in PurePath(path).parts and any(map(os.path.isfile, files)):
+            cause = f"it is outside the text's folder, so the {base} beside the text was read"
+            launch.gaps.append(Gap(path, f"{cause}; `extends` reads the right one"))
+        else:
+            launch.assumed.append(f"the {base} beside the text is {path}")
 
-    def variables_of(self, name: str) -> dict[str, tuple[str | None, bool]] | None:
+    def _candidates(self, name: str, launch: ImportedLaunch) -> Iterator[Path]:
+        sources = {place: one.source for place, one in launch.mounts.items()}
+        if mounted := mounted_from(os.path.normpath(name), sources):
+            yield (self.seen_from or self.folder) / os.path.expanduser(mounted)
+        if not (launch.image and os.path.isabs(name)):  # that one is the image's
+            yield self.folder / os.path.expanduser(name)
+
+    def has_folder(self, path: str, launch: ImportedLaunch) -> bool:
+        """Whether this machine shows that the launch has such a folder."""
+        is_the_images = launch.image and not os.path.isabs(path)
+        return not is_the_images and any(map(os.path.isdir, self._candidates(path, launch)))
+
+    def variables_of(
+        self, name: str, launch: ImportedLaunch | None = None
+    ) -> dict[str, tuple[str | None, bool]] | None:
         """Reads a `.env` file as each name's value, and whether that is in single quotes."""
-        if (text := self.text_of(name)) is None:
+        if (text := self.text_of(name, launch, is_outside=True)) is None:
             return None
         variables = {}
         for entry in parse_stream(io.StringIO(text)):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from harness.scenario.importing import containers
@@ -41,18 +42,33 @@ def title_of(document: Any) -> str:
     return " ".join(filter(None, (as_text(at(document, key)) for key in ("kind", "metadata.name"))))
 
 
+def namespace_of(document: Any) -> str:
+    return as_text(at(document, "metadata.namespace"))
+
+
 class Pods:
     """Reads pod templates, with the ConfigMaps and Secrets of the same input."""
 
     def __init__(self, objects: Sequence[Any], commands: Commands) -> None:
         self._commands, self._inputs = commands, commands.inputs
-        self._data = {
-            title_of(one): mapping(one.get("data")) | mapping(one.get("stringData"))
-            for one in objects
-            if at(one, "kind") in ("ConfigMap", "Secret")
-        }
+        self._objects: dict[str, dict[str, dict[str, Any]]] = {}  # by title, then by namespace
+        self.namespace = ""  # of the object that is being read
+        for one in objects:
+            if at(one, "kind") in ("ConfigMap", "Secret"):
+                data = mapping(one.get("data")) | mapping(one.get("stringData"))
+                self._objects.setdefault(title_of(one), {})[namespace_of(one)] = data
+
+    def _data(self, title: str) -> dict[str, Any] | None:
+        """Returns a ConfigMap or a Secret. An object without a namespace may be put in any."""
+        found = self._objects.get(title, {})
+        is_only_one = len(found) == 1 and not self.namespace
+        return (
+            next(iter(found.values())) if is_only_one else found.get(self.namespace, found.get(""))
+        )
 
     def read_object(self, document: Any) -> None:
+        self.namespace, launches = namespace_of(document), self._commands.launches
+        first, ray_workers = len(launches), []
         for path, pod in within(document):
             if not isinstance(mapping(pod).get("containers"), list):
                 continue
@@ -72,8 +88,14 @@ class Pods:
                 groups = listed(_nearest(above, "workerGroupSpecs"))
                 size = 1 + sum(count(at(group, "replicas")) or 0 for group in groups)
             self.join_group(launch, size)
-            for container in pod["containers"]:
-                self._commands.read_container(self.container(mapping(container), pod, launch))
+            found = len(launches)
+            own = [self.container(mapping(one), pod, launch) for one in pod["containers"]]
+            for container in own:
+                self._commands.read_container(container)
+            if launch.is_worker and not any(one.is_whole for one in launches[found:]):
+                ray_workers += own[:1]
+        for head, worker in product(launches[first:], ray_workers):
+            head.note_further_node(worker.launch)
 
     def join_group(self, launch: ImportedLaunch, size: Any) -> None:
         """Makes a launch the leader of so many pods, or one of their workers."""
@@ -92,7 +114,9 @@ class Pods:
         self._read_privileges(spec, pod, launch)
         resources = mapping(at(spec, "resources.requests")) | mapping(at(spec, "resources.limits"))
         launch.gpus_per_node = _gpus_in(resources) or launch.gpus_per_node
-        others = (key for key in spec if key not in (*_OF_A_CONTAINER, "securityContext"))
+        launch.folder = as_text(spec.get("workingDir"))
+        read = (*_OF_A_CONTAINER, "securityContext", "workingDir")
+        others = (key for key in spec if key not in read)
         launch.left_out += [f"{key}: {containers.NO_SUCH_KEY}" for key in others]
         for one in listed(at(pod, "initContainers")):
             launch.left_out.append(f"{at(one, 'name')}: a scenario runs no other container")
@@ -141,7 +165,7 @@ class Pods:
             if "secretKeyRef" in origin:
                 launch.env[name] = secret(name)
             elif reference := mapping(origin.get("configMapKeyRef")):
-                data = self._data.get(f"ConfigMap {reference.get('name')}", {})
+                data = self._data(f"ConfigMap {reference.get('name')}") or {}
                 value = data.get(as_text(reference.get("key")), self._inputs.value(name))
                 launch.env[name] = unknown(name) if value is None else as_text(value)
             elif origin:
@@ -155,11 +179,12 @@ class Pods:
         is_secret, prefix = "secretRef" in source, as_text(source.get("prefix"))
         reference = mapping(source.get("secretRef" if is_secret else "configMapRef"))
         title = f"{'Secret' if is_secret else 'ConfigMap'} {reference.get('name')}"
-        for key, value in self._data.get(title, {}).items():
+        data = self._data(title)
+        for key, value in (data or {}).items():
             launch.env[prefix + key] = secret(prefix + key) if is_secret else as_text(value)
-        if title not in self._data and is_secret:
+        if data is None and is_secret:
             launch.left_out.append(f"{title}: it is not in the input; add what vLLM needs to `env`")
-        elif title not in self._data:
+        elif data is None:
             launch.gaps.append(Gap(title, "its variables are not known; add it to the input"))
 
     def _read_volumes(self, spec: dict[str, Any], pod: Any, launch: ImportedLaunch) -> None:
@@ -178,7 +203,7 @@ class Pods:
             launch.files |= dict(self._files_of(volume, place, below))
 
     def _files_of(self, volume: Any, place: str, below: str) -> Iterator[tuple[str, str]]:
-        data = self._data.get(f"ConfigMap {at(volume, 'configMap.name')}", {})
+        data = self._data(f"ConfigMap {at(volume, 'configMap.name')}") or {}
         items = map(mapping, listed(at(volume, "configMap.items")))
         paths = {as_text(one.get("key")): as_text(one.get("path")) for one in items}
         for key, path in (paths or {key: key for key in data}).items():

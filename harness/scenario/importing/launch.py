@@ -1,6 +1,8 @@
 """One start of vLLM, as far as a text tells of it."""
 
 import copy
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -42,6 +44,7 @@ class ImportedLaunch:
     is_offline: bool = False
     line: int = 0  # of a report, whose launches are counted in their order
     condition: str = ""  # the mark of an open branch that it lies in
+    folder: str = ""  # the working directory; a relative one starts beside the text
     image: str | None = None
     mounts: dict[str, Mount] = field(default_factory=dict)  # by the path inside
     files: dict[str, str] = field(default_factory=dict)  # the text of a ConfigMap's, by path
@@ -62,6 +65,17 @@ class ImportedLaunch:
         fields = {name: copy.copy(value) for name, value in vars(self).items()}
         fields["keys"] = copy.deepcopy(self.keys)
         return ImportedLaunch(**fields)
+
+    def path_of(self, name: str) -> str:
+        """Returns a path as seen from the text's own folder."""
+        return name if name.startswith("~") else os.path.join(self.folder, name)
+
+    def note_further_node(self, worker: "ImportedLaunch", flags: Sequence[str] = ()) -> None:
+        """Lists what a worker has, and this head has not."""
+        names = [*flags, *(name for name, one in worker.env.items() if self.env.get(name) != one)]
+        names += [place for place, one in worker.mounts.items() if self.mounts.get(place) != one]
+        names += ["the image"] if worker.image not in (None, self.image) else []
+        self.left_out += [f"{name} of a further node: each gets the head's" for name in names]
 
     @property
     def container(self) -> dict[str, Any]:

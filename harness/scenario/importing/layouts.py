@@ -13,7 +13,7 @@ from harness.scenario.importing import containers
 from harness.scenario.importing.arguments import flags_by_name, is_known
 from harness.scenario.importing.commands import Commands, without_own_flags
 from harness.scenario.importing.documents import all_at, as_text, at, documents_in, listed, mapping
-from harness.scenario.importing.kubernetes import Pods, in_bytes, title_of
+from harness.scenario.importing.kubernetes import Pods, in_bytes, namespace_of, title_of
 from harness.scenario.importing.launch import Gap, ImportedLaunch, count
 from harness.scenario.importing.unknowns import UNKNOWN, secret
 from harness.scenario.values import with_texts
@@ -141,6 +141,7 @@ class _Server:
 
     def read(self, pods: Pods, objects: Sequence[Any]) -> None:
         layout, commands = self._layout, self._commands
+        pods.namespace = namespace_of(self._document)
         named = {name: self._first(paths) for name, paths in layout.flags.items()}
         flags, launch = with_texts(flags_by_name(named), pods.filled), self._launch(pods)
         self._read_group(launch, flags, pods)
@@ -173,7 +174,10 @@ class _Server:
             given = as_text(one.flags.get("model"))
             is_fetched = layout.model_at and given.startswith(layout.model_at)
             if model and (not given or UNKNOWN in given or is_fetched):
-                one.flags["model"] = model
+                pinned = re.fullmatch(r"([\w.-]+/[\w.-]+):([\w.-]+)", model)  # as after hf://
+                one.flags |= (
+                    {"model": pinned[1], "revision": pinned[2]} if pinned else {"model": model}
+                )
 
     def _launch(self, pods: Pods) -> ImportedLaunch:
         """Starts a launch with what the layout has outside of any container."""

@@ -198,8 +198,8 @@ class ServerDraft:
             cause = "a scenario takes a hub id or a folder; see --model"
             self.launch.gaps.append(Gap(without_tokens(name), cause, ("model",)))
             name = self._mounted_model(f"/path/to/{PurePath(name.partition('?')[0]).name}")
-        elif not _HUB_ID.fullmatch(name):
-            name = self._mounted_model(name)
+        else:
+            name = self._hub_id_or_folder(name, is_the_texts=not chosen)
         self.keys["model"] = {"name": name}
         if revision and chosen:
             self.launch.left_out.append("--revision: it is that of the text's own model")
@@ -210,6 +210,17 @@ class ServerDraft:
         if self._flags.get("load-format") == "dummy":
             del self._flags["load-format"]
             self.keys["model"] |= {} if name.startswith("tiny-") else {"weights": "dummy"}
+
+    def _hub_id_or_folder(self, name: str, is_the_texts: bool) -> str:
+        """As in vLLM, a folder in the working directory comes before a hub id of its name."""
+        launch, inputs = self.launch, self._account.inputs
+        path = os.path.normpath(launch.path_of(name)) if is_the_texts and launch.folder else name
+        if not _HUB_ID.fullmatch(name) or (is_the_texts and inputs.has_folder(path, launch)):
+            return self._mounted_model(path)
+        is_mounted = any(PurePath(path).is_relative_to(place) for place in launch.mounts)
+        if path != name and (is_mounted or "/" not in name):
+            launch.assumed.append(f"{name} is a hub id, and no folder in {launch.folder}")
+        return name
 
     def _mounted_model(self, path: str) -> str:
         """Mounts a model's folder, so that it need exist only where the case runs."""

@@ -107,8 +107,7 @@ def _with_workers(launches: list[ImportedLaunch]) -> list[ImportedLaunch]:
         head = next((one for one in alike if one.source == worker.source), alike[0])
         head.condition, own = "", _settings(head)
         differing = [f"--{k}" for k, v in _settings(worker).items() if own.get(k) != v]
-        differing += [name for name, value in worker.env.items() if head.env.get(name) != value]
-        head.left_out += [f"{name} of a further node: each gets the head's" for name in differing]
+        head.note_further_node(worker, differing)
     return heads
 
 

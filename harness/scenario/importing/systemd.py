@@ -2,12 +2,13 @@
 
 import re
 import shlex
+from collections import defaultdict
 
 from harness.core.errors import UsageError
 from harness.scenario.importing import containers
 from harness.scenario.importing.commands import Commands
 from harness.scenario.importing.launch import ImportedLaunch
-from harness.scenario.importing.unknowns import unknown
+from harness.scenario.importing.unknowns import secret, unknown
 
 _SETTING = re.compile(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*\S|)")
 _REFERENCE = re.compile(r"\$\$|%%|\$\{(?P<name>\w+)\}|%(?P<specifier>[A-Za-z])")
@@ -16,6 +17,8 @@ _OF_A_QUADLET = {
     "Environment": "--env",
     "EnvironmentFile": "--env-file",
     "Volume": "--volume",
+    "Mount": "--mount",
+    "WorkingDir": "--workdir",
     "ShmSize": "--shm-size",
     "AddDevice": "--device",
     "AddCapability": "--cap-add",
@@ -31,21 +34,15 @@ def is_unit(text: str) -> bool:
     return bool(has_section and not is_quoted and re.search(r"(?m)^(?:ExecStart|Image) *=", text))
 
 
-def read_unit(text: str, commands: Commands) -> None:
-    text = re.sub(r"(?m)^[ \t]*[#;].*\n", "", text)
-    settings = _SETTING.findall(re.sub(r"\\[ \t]*\n", " ", text))
+def read_unit(text: str, commands: Commands, file_name: str = "") -> None:
     launch, inputs = ImportedLaunch("the unit's command", is_closed=True), commands.inputs
-    if image := dict(settings).get("Image"):
-        words = ["podman", "run"]
-        for key, value in settings:
-            if key == "PodmanArgs":
-                words += _split(value)
-            elif key in _OF_A_QUADLET:
-                words += [f"{_OF_A_QUADLET[key]}={one}" for one in _split(value)]
-        commands.read_command(
-            [*words, image, *_split(dict(settings).get("Exec", ""))], launch, None
-        )
+    drop_ins = sorted((inputs.folder / f"{file_name}.d").glob("*.conf")) if file_name else []
+    texts = [text, *(inputs.text_of(f"{file_name}.d/{one.name}") or "" for one in drop_ins)]
+    sections = _sections("\n".join([*texts, ""]))
+    if "Image" in dict(sections["Container"]):
+        _read_quadlet(sections["Container"], launch, commands)
         return
+    settings = sections["Service"]
     for key, value in sorted(settings, key=lambda setting: setting[0] == "EnvironmentFile"):
         if key == "Environment":
             entries = (_specified(word, {}).partition("=") for word in _split(value))
@@ -54,6 +51,15 @@ def read_unit(text: str, commands: Commands) -> None:
             containers.take_option(launch, "--env-file", _specified(value.lstrip("-"), {}), inputs)
         elif key.startswith("Limit"):
             launch.left_out.append(f"{key}: a scenario sets limits only for a container")
+        elif key in ("ExecStartPre", "PassEnvironment", "BindPaths", "BindReadOnlyPaths"):
+            launch.left_out.append(f"{key}: {containers.NO_SUCH_KEY}")
+    for entry in (
+        one for key, value in settings if key == "UnsetEnvironment" for one in _split(value)
+    ):
+        name, has_value, value = entry.partition("=")
+        if not has_value or launch.env.get(name) == value:
+            launch.env.pop(name, None)
+    launch.folder = dict(settings).get("WorkingDirectory", "").lstrip("-").replace("%h", "~")
     launch.is_closed = not launch.gaps
     for start in (value for key, value in settings if key == "ExecStart" and value):
         words = []
@@ -65,6 +71,38 @@ def read_unit(text: str, commands: Commands) -> None:
             else:
                 words.append(_specified(word, known))
         commands.read_command(words, launch.copy(), None)
+
+
+def _sections(text: str) -> defaultdict[str, list[tuple[str, str]]]:
+    """Returns each section's settings. An empty one takes back all of its name before it."""
+    text = re.sub(r"\\[ \t]*\n", " ", re.sub(r"(?m)^[ \t]*[#;].*\n", "", text))
+    parts = re.split(r"(?m)^[ \t]*\[(\w+)\][ \t]*$", text)
+    bodies, sections = defaultdict[str, str](str), defaultdict[str, list[tuple[str, str]]](list)
+    for name, body in zip(parts[1::2], parts[2::2], strict=True):
+        bodies[name] += body
+    for name, body in bodies.items():
+        settings = [*enumerate(_SETTING.findall(body))]
+        reset = {key: place for place, (key, value) in settings if not value}
+        sections[name] = [one for place, one in settings if place > reset.get(one[0], -1)]
+    return sections
+
+
+def _read_quadlet(
+    settings: list[tuple[str, str]], launch: ImportedLaunch, commands: Commands
+) -> None:
+    words, last = ["podman", "run"], dict(settings)
+    for key, value in settings:
+        source, *rest = value.split(",")
+        if key == "PodmanArgs":
+            words += _split(value)
+        elif key in _OF_A_QUADLET:
+            words += [f"{_OF_A_QUADLET[key]}={_specified(one, {})}" for one in _split(value)]
+        elif key == "Secret" and "type=env" in rest:
+            name = next((one[7:] for one in rest if one.startswith("target=")), source)
+            words.append(f"--env={name}={secret(name)}")
+        elif key not in ("Image", "Exec"):
+            launch.left_out.append(f"{key}: {containers.NO_SUCH_KEY}")
+    commands.read_command([*words, last["Image"], *_split(last.get("Exec", ""))], launch, None)
 
 
 def _specified(word: str, known: dict[str, str | None]) -> str:

@@ -1,5 +1,6 @@
 """Following a script from statement to statement. Where a branch is open, both sides are read."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,14 +11,14 @@ from pathlib import PurePath
 from tree_sitter import Node
 
 from harness.core.errors import UsageError
-from harness.scenario.importing.inputs import Inputs
+from harness.scenario.importing.inputs import CHANGED, Inputs
 from harness.scenario.importing.launch import Gap, count
 from harness.scenario.importing.shell import conditions
 from harness.scenario.importing.shell.conditions import Status
 from harness.scenario.importing.shell.syntax import errors_in, parse, text_of
 from harness.scenario.importing.shell.variables import ARGUMENTS, Values, Variables
 from harness.scenario.importing.shell.words import Words
-from harness.scenario.importing.unknowns import MARK, UNKNOWN, shown, unknown, variable_of
+from harness.scenario.importing.unknowns import MARK, UNKNOWN, in_words, shown, unknown, variable_of
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
 # In `a && b`, any other command is taken to succeed.
@@ -25,6 +26,11 @@ _PROBES = ("grep", "command", "which", "type", "hash", "pgrep", "curl", "nc", "n
 _SETS_UP_A_SHELL = re.compile(
     r"(?:^|/)(?:activate|(?:conda|mamba|setup-env)\.sh|\.?(?:bash[._]?)?(?:rc|profile)|bashrc)$"
     r"|/profile\.d/|/init/(?:ba)?sh$"
+)
+_PRINTS_A_SHELLS_SET_UP = re.compile(r"conda|mamba|pyenv|pixi|spack|brew|lmod|module|ssh-agent")
+# These write the file that they name last.
+_WRITES = re.compile(
+    r"(?:sudo )?(?:cp|mv|ln|tee|install|(?:sed|yq|perl)(?= (?:.* )?-(?:-?\w?i)))\b"
 )
 _MOST_ROUNDS, _MOST_CALLS = 128, 12
 
@@ -40,6 +46,7 @@ class ShellCommand:
     condition: str  # the mark of an open branch around it
     names: list[str]  # its function, the comment before it and its log file
     stdin: str | None
+    folder: str  # where `cd` has led, or else ""
 
 
 class _Jump(Exception):
@@ -216,13 +223,17 @@ class Shell:
             for word in words:
                 if found := ASSIGNMENT.fullmatch(word):
                     variables.set(word := found[1], [found[2]])
+                elif word in (":=", "?=", "+=", "=") and names:  # as in a Makefile
+                    self.gaps.append(Gap(names[-1], "it cannot be read as a shell's code"))
                 elif UNKNOWN in word and keyword == "export":
                     self.gaps.append(Gap(f"export {shown(word)}", "its variables are not known"))
                 elif is_local or ("a" in options.lower() and word not in variables.values):
                     self._hide(word)
                     variables.set(word, [])
                 names.append(word)
-        if keyword == "export" or "x" in options:
+        if keyword == "export" and "n" in options:
+            variables.exported = {name: None for name in variables.exported if name not in names}
+        elif keyword == "export" or "x" in options:
             variables.exported |= dict.fromkeys(filter(str.isidentifier, names))
 
     def _test(self, node: Node) -> Status:
@@ -414,12 +425,41 @@ class Shell:
         line = self._line + (0 if self._is_nested else node.start_point.row)
         condition = "".join(self._conditions[-1:])
         exported = self.variables.environment
-        self._on_command(ShellCommand(line, words, env, exported, condition, names, stdin))
+        self._on_command(
+            ShellCommand(line, words, env, exported, condition, names, stdin, self._folder)
+        )
+        self._note_writes(words, target)
         result = unknown(f"cmd:{PurePath(words[0]).name}")
         self._print(result)
         if words[0] == "exec" and words[1:] and not self.reads_every_branch:
             raise _Jump("exit", True)
         return result if self._in_test or words[0] in _PROBES else True
+
+    def _note_writes(self, words: list[str], target: str) -> None:
+        """Marks the files that a program writes, so that no stale text is read in their place."""
+        is_same_file = len({PurePath(word).name for word in words[-2:]}) == 1  # only moved
+        files = [
+            target,
+            words[-1] if _WRITES.match(" ".join(words[:20])) and not is_same_file else "",
+        ]
+        for file in filter(None, files):
+            self._write(CHANGED, file)
+
+    @property
+    def _folder(self) -> str:
+        folder = "".join(self.variables.values.get("PWD", ())).replace(unknown("PWD"), ".")
+        return "" if UNKNOWN in folder else folder
+
+    def _change_folder(self, path: str) -> None:
+        """A folder that is not known is taken for the script's own."""
+        values, start = self.variables.values, unknown("PWD")
+        path = path.replace(unknown("cmd:dirname"), start).replace(unknown("HOME"), "~")
+        if path.startswith("-") or UNKNOWN in path.removeprefix(start):
+            values.pop("PWD", None)
+        elif path.startswith((start, "~")):
+            values["PWD"] = [path]
+        else:
+            values["PWD"] = [os.path.join("".join(values.get("PWD", start)), path)[:5000]]
 
     def _input_of(self, redirection: Node) -> str | None:
         parts = {one.type: one for one in redirection.children}
@@ -468,6 +508,16 @@ class Shell:
             case ["getopts", *_]:
                 self._inputs.defaulted[ARGUMENTS] = None
                 return bool(variables.get(ARGUMENTS)) and unknown("cmd:getopts")
+            case ["cd" | "pushd", *_, path]:
+                self._change_folder(path)
+            case ["cd" | "popd"]:
+                self._change_folder("-")
+            case ["pwd"] if "PWD" in variables.values:
+                self._print(variables.text("PWD"))
+            case ["eval", code] if MARK.fullmatch(code):
+                if not _PRINTS_A_SHELLS_SET_UP.search(code):
+                    cause = f"it may set variables, and the text does not give {in_words(code)}"
+                    self.gaps.append(Gap("eval", cause, marks=code))
             case ["eval", *rest]:
                 added = [one for one in env if one not in variables.exported]
                 variables.exported |= dict.fromkeys(added)
@@ -497,21 +547,20 @@ class Shell:
 
     def _write(self, text: str, target: str) -> None:
         """Keeps what goes to a file. A `>` before its name appends."""
-        written, name = self._inputs.written, target.removeprefix(">")
         if not target:
             self._print(text)
-        elif self._conditions and written.get(name, text) != text:
-            written[name] = self._conditions[-1]
-        else:
-            written[name] = (written.get(name, "")[:100_000] if name != target else "") + text
+            return
+        name = os.path.join(self._folder, target.removeprefix(">"))
+        is_open = self._conditions and self._inputs.written.get(name, text) != text
+        self._inputs.write(name, CHANGED if is_open else text, appends=target.startswith(">"))
 
     def _source(self, name: str) -> None:
         if _SETS_UP_A_SHELL.search(name):
             return
-        if (text := self._read_file(name)) is not None:
+        if (text := self._read_file(os.path.join(self._folder, name))) is not None:
             self._until("return", partial(self._run_text, text, name))
         else:
-            cause = "it may set variables; put it beside the text"
+            cause = f"it may set variables; {self._inputs.advice(name)}"
             self.gaps.append(Gap(shown(PurePath(name).name), cause))
 
     def _read(self, command: str, words: list[str], stdin: str | None, separators: str) -> None:

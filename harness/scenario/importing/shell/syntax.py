@@ -11,7 +11,8 @@ from harness.scenario.importing.unknowns import unknown
 
 _QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*+"|(?<![^\s])#[^\n]*"""
 _LAID_OUT = re.compile(
-    rf"""{_QUOTED}|(?P<continued>\\[ \t]+(?=\n))|(?P<space>\\ (?!\s*-))|\\.|(?P<odd_space>\xa0)"""
+    rf"""{_QUOTED}|(?P<ended>\\[ \t]*(?=\n[ \t]*\n))"""
+    r"""|(?P<continued>\\[ \t]+(?=\n))|(?P<space>\\ (?!\s*-))|\\.|(?P<odd_space>\xa0)"""
     r"""|\$(?P<name>[A-Za-z_]\w*+|[1-9@*])|`(?P<output>[^`\n]*)`"""
     r"""|(?<![<\w])<(?P<placeholder>[A-Za-z][\w./-]*(?: [\w./-]+){0,5})>(?!>)""",
     re.DOTALL,
@@ -32,6 +33,8 @@ def parse(text: str) -> Node:
 def _as_meant(found: re.Match[str]) -> str:
     if found["placeholder"]:  # a shell would take <model> for two redirections
         return unknown(f"the:placeholder {found['placeholder']}")
+    if found["ended"]:  # a blank line ends a command, which the grammar does not know
+        return ""
     # The grammar misreads these three in some places, and reads what they stand for.
     if (command := found["output"]) is not None:
         return f"$( {command})" if command.strip()[:1] not in ("", "#") else "$(:)"
