@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 BACKENDS = {
     "apptainer": "harness.backends.apptainer:ApptainerBackend",
     "docker": "harness.backends.host.backend:DockerBackend",
+    "kubernetes": "harness.backends.kubernetes.backend:KubernetesBackend",
     "local": "harness.backends.host.backend:LocalBackend",
     "slurm": "harness.backends.slurm.backend:SlurmBackend",
     "ssh": "harness.backends.ssh.backend:SshBackend",

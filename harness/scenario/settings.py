@@ -1,5 +1,6 @@
 """One run's settings: options over `[tool.vllm-harness]` over defaults."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import date
@@ -114,6 +115,12 @@ class Settings(_Table):
     scenarios: list[str] = [DEFAULT_FOLDER]
     wheel_index: str = "https://wheels.vllm.ai"
     image_repository: str = "vllm/vllm-openai"
+    kubernetes_context: Annotated[str, Field(pattern=r"^[^\x00]+$")] | None = None
+    kubernetes_namespace: Annotated[str, Field(pattern=r"^[a-z0-9-]{1,63}$")] | None = None
+    kubernetes_pod_template: Path | None = None
+    kubernetes_gpu_resource: Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+$")] = "nvidia.com/gpu"
+    kubernetes_gpus_per_node: Annotated[int, Field(strict=True, ge=1)] = 8
+    kubernetes_at_once: Annotated[int, Field(strict=True, ge=1)] = 16
     slurm_options: list[str] = []
     slurm_containers: Literal["apptainer", "pyxis"] | None = None
     ssh_hosts: list[Annotated[str, AfterValidator(_ssh_host)]] = []
@@ -175,6 +182,8 @@ def _anchored(settings: Settings, project: Project) -> dict[str, Any]:
         elif option.metavar == "LOG":
             value = [str(project.root / name) for name in value]
         values[option.attribute] = value
+    if template := settings.kubernetes_pod_template:
+        values["kubernetes_pod_template"] = project.root / os.path.expanduser(template)
     if (fallback := settings.cpu_fallback) and fallback.constraints:
         constraints = project.root / fallback.constraints
         if not constraints.is_file():
