@@ -218,3 +218,9 @@ def test_changes_to_vllm_are_listed(read):
     script = "git apply a.patch\ndocker run -d --name v vllm:1 sleep inf\ndocker cp a.py v:/a.py\n"
     notes = read(script + "docker exec v vllm serve a/b").left_out
     assert {"git apply a.patch", "docker cp a.py v:/a.py"} <= {n.split(": ")[0] for n in notes}
+
+
+def test_a_script_past_the_limit_is_not_read_as_a_report(ask, tmp_path):
+    (tmp_path / "run.sh").write_text("vllm serve a/b\n" + "#" * (4 << 20))
+    found = ask("import", tmp_path / "run.sh")
+    assert (found.code, "limit of 4 MiB" in found.progress) == (2, True)

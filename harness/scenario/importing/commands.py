@@ -184,16 +184,17 @@ class Commands:
         self._level += 1
         try:
             self._note_router(words)
+            notes: list[str] = []  # of the first wrapper
             for place, word in enumerate(words):
                 if self._sets_variables(word, words[place - 1] if place else "", launch):
                     continue
                 _withhold_variables(word, words[place + 1 : place + 20], launch)
-                wrappers = [one for one in words[:place] if not _START_UNCHANGED.fullmatch(one)]
-                note = f"{shown(''.join(wrappers[:1]))[:80]}: it and its options only wrap vLLM"
-                launch.left_out += [note] if wrappers else []
+                launch.left_out += notes
                 if self._read_program(word, words[place + 1 :], launch, stdin, place):
                     return
-                del launch.left_out[len(launch.left_out) - bool(wrappers) :]
+                del launch.left_out[len(launch.left_out) - len(notes) :]
+                if not (notes or _START_UNCHANGED.fullmatch(word)):
+                    notes = [f"{shown(word)[:80]}: it and its options only wrap vLLM"]
         finally:
             self._level -= 1
 

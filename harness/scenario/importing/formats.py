@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
+from harness.core.errors import UsageError
 from harness.scenario.importing.arguments import flags_by_name, is_known
 from harness.scenario.importing.commands import STARTS_VLLM, Commands
 from harness.scenario.importing.compose import is_compose, read_compose
@@ -54,6 +55,8 @@ _LOOKS = {
 def read_file(text: str, name: str, commands: Commands) -> bool:
     """Reads a deployment file or a script. Returns False for a text that is neither."""
     if len(text) > MOST_MIB << 20:
+        if PurePath(name).suffix.lower() in (".yaml", ".yml", *_SCRIPTS):
+            raise UsageError(f"{name} is larger than the limit of {MOST_MIB} MiB")
         return False
     if is_unit(text):
         read_unit(text, commands, PurePath(name).name)

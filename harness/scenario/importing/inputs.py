@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 
 from dotenv.parser import parse_stream
@@ -70,7 +70,7 @@ class Inputs:
     def advice(self, name: str) -> str:
         """Says what to do about a file that `text_of` did not give."""
         base = PurePath(name).name
-        if any(PurePath(path).name == base for path in self.written):
+        if _named(base, self.written):
             return "the script changes it, so only a run knows its text"
         return "put it beside the text"
 
@@ -83,7 +83,7 @@ class Inputs:
         """
         launch, base = launch or ImportedLaunch(""), PurePath(name).name
         known, path = self.written | ({} if is_outside else launch.files), launch.path_of(name)
-        same = [one for one in known if base and PurePath(one).name == base]
+        same = _named(base, known)
         exact = [one for one in same if os.path.normpath(one) == os.path.normpath(path)]
         if same:
             text = known[(exact or same)[-1]]
@@ -136,3 +136,8 @@ class Inputs:
                 variables[entry.key] = (entry.value, is_literal)
         self.note_secrets({key: value for key, (value, _) in variables.items()})
         return variables
+
+
+def _named(base: str, paths: Iterable[str]) -> list[str]:
+    end = f"/{base}"
+    return [path for path in paths if base and (path == base or path.endswith(end))]
