@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
+from harness.core.errors import UsageError
 from harness.scenario.importing.arguments import flags_by_name, is_known
 from harness.scenario.importing.commands import STARTS_VLLM, Commands
 from harness.scenario.importing.compose import is_compose, read_compose
@@ -54,9 +55,11 @@ _LOOKS = {
 def read_file(text: str, name: str, commands: Commands) -> bool:
     """Reads a deployment file or a script. Returns False for a text that is neither."""
     if len(text) > MOST_MIB << 20:
+        if PurePath(name).suffix.lower() in (".yaml", ".yml", *_SCRIPTS):
+            raise UsageError(f"{name} is larger than the limit of {MOST_MIB} MiB")
         return False
     if is_unit(text):
-        read_unit(text, commands)
+        read_unit(text, commands, PurePath(name).name)
     elif _SHEBANG.match(text) or PurePath(name).suffix.lower() in _SCRIPTS:
         commands.read_script(text, ImportedLaunch(""))
     else:
@@ -149,9 +152,8 @@ def fill_in_config(launch: ImportedLaunch, inputs: Inputs, blocks: list[str]) ->
         launch.assumed.append(f"a code block in the text is {shown(name)}")
     else:
         launch.is_whole = False
-        launch.gaps.append(
-            Gap("--config", f"put {shown(PurePath(name).name)} beside the text, as YAML")
-        )
+        cause = f"{shown(PurePath(name).name)} cannot be read as YAML; {inputs.advice(name)}"
+        launch.gaps.append(Gap("--config", cause))
     launch.flags = flags | launch.flags
     inputs.note_secrets(flags)
 
