@@ -5,12 +5,14 @@ import io
 import os
 import tarfile
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 
 from harness.core import cache
 
 MOST_BYTES = 200 * 10**6  # of one file or folder
 MOST_FILES = 5000
+_SAMPLE = 1 << 16  # bytes at the end of a file of weights
 _LEFT_OUT = {"__pycache__", ".git", ".venv"}
 LIMIT = f"{MOST_BYTES // 10**6} MB and {MOST_FILES:,} files"
 
@@ -23,11 +25,28 @@ def place_for(root: str, path: str | Path) -> str | None:
     state, size = [], 0
     for name, file in _files(Path(path)):
         status = file.stat()
-        state.append((name, status.st_size, status.st_mtime_ns, status.st_mode))
+        # `cp -p`, tar and rsync keep the mtime, and new weights have the size of the old.
+        state.append((name, status.st_size, status.st_ctime_ns, status.st_ino))
         size += status.st_size
         if size > MOST_BYTES or len(state) > MOST_FILES:
             return None
     return f"{root}/{cache.digest([str(path), state])}/{Path(path).name}" if state else None
+
+
+def marks(path: Path) -> dict[str, str]:
+    """Describes the first files of something that is too large to send, by their names."""
+    return {name: mark_of(file) for name, file in islice(_files(path), MOST_FILES)}
+
+
+def mark_of(file: Path) -> str:
+    """Tells code, models and adapters apart. Other files, such as logs, may rightly differ."""
+    has_weights = file.suffix == ".safetensors"
+    if not (has_weights or file.name.endswith((".py", ".sh", "config.json"))):
+        return ""
+    with file.open("rb") as content:
+        size = content.seek(0, os.SEEK_END)
+        content.seek(max(0, size - _SAMPLE) if has_weights else 0)
+        return f"{size} {hashlib.file_digest(content, 'sha256').hexdigest()}"
 
 
 def content_digest(path: Path) -> str:

@@ -48,6 +48,7 @@ class Target:
     # For nodes that do not see this host's files: their folder for those that they are sent.
     files: str | None = None
     recipe: str | None = None  # in a back end's own words, how another node gets the same vLLM
+    code: str | None = None  # a digest of its Python files, where each node has its own
 
     def node_needs(self, name: str) -> NodeNeeds:
         """Returns what a node needs to run this vLLM's Python, without devices or a model."""

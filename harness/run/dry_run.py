@@ -12,6 +12,7 @@ from harness.backends.local import LocalRuntime
 from harness.core import downloads
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.plan import Allocation, NodePlan
+from harness.core.recording.secrets import secrets_in
 from harness.core.target import Target
 from harness.core.target_spec import SpecForm
 from harness.run import manifest
@@ -106,7 +107,8 @@ class DryRun:
             except (MachineError, UsageError, OSError) as error:
                 found |= {"outcome": ERROR, "reason": str(error)}
         found["downloads"] = [download._asdict() for download in noted]
-        masked: dict[str, Any] = masker_for(case.scenario).value(found)
+        secrets = secrets_in(self._settings.ssh_env)
+        masked: dict[str, Any] = masker_for(case.scenario, secrets).value(found)
         return masked
 
     def _launches(self, case: Case) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from harness.core.compat.flags import COMPILE_CACHES, why_variable_is_reserved
 from harness.core.errors import MachineError
 from harness.core.recording.secrets import DISTINCTIVE_LENGTH, Masker, secrets_in
 from harness.scenario.schema import Scenario
+from harness.scenario.settings import Settings
 from harness.scenario.values import with_values, written_secrets
 
 _FORWARDED_PREFIXES = ("VLLM_", "NCCL_", "GLOO_", "TORCH_", "PYTORCH_")
@@ -37,6 +38,12 @@ def forwarded_variables(host: Mapping[str, str]) -> dict[str, str]:
     if token := _hub_token(host):
         forwarded["HF_TOKEN"] = token
     return forwarded
+
+
+def variables_for_nodes(settings: Settings) -> dict[str, str]:
+    """Gives the forwarded variables of this process and, over those, of `ssh-env`."""
+    given = settings.ssh_env if settings.runtime == "ssh" else {}
+    return forwarded_variables(os.environ | {k: v for k, v in given.items() if is_forwarded(k)})
 
 
 def masker_for(scenario: Scenario | None = None, also: Iterable[str] = ()) -> Masker:

@@ -1,12 +1,11 @@
 """The whole plan of one launch, for a real run and for a dry one."""
 
-import os
 from dataclasses import replace
 
 from harness.backends.backend import gpu_count
 from harness.core import cache
 from harness.core.plan import Allocation, Plan
-from harness.run.environment import forwarded_variables
+from harness.run.environment import variables_for_nodes
 from harness.run.evidence.instruments import instrumented
 from harness.run.placement import PreparedCase
 from harness.run.planner import make_plan
@@ -32,7 +31,7 @@ def plan_launch(
         shared_compile_cache=str(compiled) if settings.share_compile_cache else None,
     )
     planner = plan_roles if scenario.roles else make_plan
-    plan = planner(case, target, prepared.model, allocation, forwarded_variables(os.environ))
+    plan = planner(case, target, prepared.model, allocation, variables_for_nodes(settings))
     used = {uuid for node in plan.nodes for uuid in node.needs.gpu_uuids}
     allocation = replace(allocation, gpus=[gpu for gpu in allocation.gpus if gpu.uuid in used])
     plan = instrumented(plan, scenario.parallel.topology, settings.core_dumps)

@@ -21,6 +21,7 @@ from harness.core.compat.versions import reuses_address
 from harness.core.errors import CannotRunHere, MachineError, ModelRulesOut, UsageError
 from harness.core.plan import Allocation, Plan
 from harness.core.recording.format import DUMPS, MANIFEST, EventKind, MachineErrorFields, Manifest
+from harness.core.recording.secrets import secrets_in
 from harness.core.recording.writer import Recorder
 from harness.core.text import progress
 from harness.core.topology import Topology
@@ -101,7 +102,7 @@ class Launcher:
         raised again. `until` is a deadline for this launch alone.
         """
         described = manifest.describe_case(case, self._settings, self._device)
-        recorder = Recorder(folder, masker_for(case.scenario))
+        recorder = Recorder(folder, masker_for(case.scenario, secrets_in(self._settings.ssh_env)))
         recorder.write_manifest(described)
         try:
             yield OpenRecording(recorder, described, self._interruptible(case, until))

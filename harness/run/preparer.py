@@ -1,6 +1,5 @@
 """Before a case takes any device: its reasons to skip, its target and its model."""
 
-import os
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,7 +25,7 @@ from harness.core.target_spec import SpecForm
 from harness.core.text import progress
 from harness.run import node_checks, requirements
 from harness.run.accuracy import Evaluation, TaskChecker
-from harness.run.environment import api_key_for, forwarded_variables, hub_token_for
+from harness.run.environment import api_key_for, hub_token_for, variables_for_nodes
 from harness.run.load.command import require_programs
 from harness.run.parts import ExtraLaunch
 from harness.run.placement import PreparedCase
@@ -126,7 +125,7 @@ class Preparer:
         """Fetches what the case needs, unless there is a reason to skip or refuse it."""
         settings, scenario, device = self._settings, case.scenario, self._device
         self.share(case)
-        api_key_for(scenario, forwarded_variables(os.environ))  # every secret has to be usable
+        api_key_for(scenario, variables_for_nodes(settings))  # every secret has to be usable
         if not find_backend(settings.runtime).sends_files:  # else the nodes may have them
             node_checks.require_mounts(case)
         target, runtime = self.target_for(case, vllm)

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.backends import local
+from harness.backends import local, sending
 from harness.backends.agent.supervisor import scratch, survey
 from harness.backends.base import Runtime
 from harness.backends.host import backend as this_host
@@ -31,7 +31,8 @@ from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.plan import Snapshot
 from harness.core.target import Target
 from harness.core.target_spec import parse_spec
-from harness.core.text import logger
+from harness.core.text import logger, progress
+from harness.run.environment import is_forwarded
 from harness.run.interrupts import signals_interrupt
 from harness.scenario.sections import Model
 from harness.scenario.settings import Settings
@@ -40,7 +41,7 @@ from harness.targets.models import copy_or_link, folders_behind
 from harness.targets.nvidia_driver import driver_for
 from harness.targets.probe import missing_tools
 from harness.targets.resolve import Resolver
-from harness.targets.ssh_hosts import Recipe
+from harness.targets.ssh_hosts import Recipe, with_code
 
 _EXPECTED_ERRORS = (MachineError, UsageError, CannotRunHere, OSError)
 
@@ -109,7 +110,9 @@ class _Calls:
         driver = replace(driver_for(settings, asked.device), is_replaced=asked.may_replace_libcuda)
         with downloads.only_noted() if is_dry_run else nullcontext():
             spec = parse_spec(asked.vllm)
-            target, _ = self._resolved[recipe] = resolver.install(spec, asked.patches, driver)
+            target, runtime = resolver.install(spec, asked.patches, driver)
+        target = with_code(spec, target, runtime)
+        self._resolved[recipe] = target, runtime
         asked.require_same(_here(target))
         if evictable() - before:
             keep_under(settings.cache_limit)
@@ -127,6 +130,13 @@ class _Calls:
             (folder / "sent").rename(folder / Path(place).name)
 
         cache.build_once(_held_entry(place), write)
+
+    def compare(self, path: str, marks: dict[str, str]) -> None:
+        """Refuses this host's own copy of what was too large to send, if it is another."""
+        for name, mark in marks.items():
+            if (file := Path(path, name)).is_file() and sending.mark_of(file) != mark:
+                cause = f"{path} is over {sending.LIMIT}, and so is not sent"
+                raise MachineError(f"{file} differs from your machine's; {cause}")
 
     def complete(self, needs: dict[str, Any]) -> Any:
         """Fetches a node's models, and returns its needs with all that a container has to mount."""
@@ -173,10 +183,15 @@ class _Calls:
             found["missing_tools"] = missing_tools(runtime, needs, asked["search_paths"])
         return found
 
-    def node(self, needs: dict[str, Any]) -> dict[str, Any]:
+    def node(self, needs: dict[str, Any], given: list[str]) -> dict[str, Any]:
         """Returns the job of the connection that is to carry a node under this one's lease."""
         shares_shm = not (needs["image"] or local.has_private_shm())
-        return {"needs": needs, "holder": scratch.own_identity(), "shares_shm": shares_shm}
+        # They would change the case without being on record. The hub's only say where it is.
+        unset = sorted(n for n in os.environ if is_forwarded(n) and not n.startswith("HF_"))
+        if lost := ", ".join(name for name in unset if name not in given):
+            progress(f"Warning: vLLM does not get {lost} from the login; use ssh-env for that")
+        holder = scratch.own_identity()
+        return {"needs": needs, "holder": holder, "shares_shm": shares_shm, "unset": unset}
 
     def clean(self) -> list[str]:
         removed = leftovers.remove_abandoned()
@@ -197,6 +212,8 @@ def _held_entry(place: str) -> Path:
     if entry != Path(place).parent:
         fix = "give all hosts one VLLM_HARNESS_CACHE in ssh-env"
         raise MachineError(f"its cache is {cache.cache_folder()}, unlike the first host's; {fix}")
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    entry.parent.chmod(0o700)  # any user may read the files within, since an image chooses its own
     cache.hold(entry)
     return entry
 

@@ -23,6 +23,15 @@ _OF_A_TARGET = {
     *("wheel_index", "image_repository", "cache_limit"),
 }
 _MOVING = (SpecForm.LATEST, SpecForm.NIGHTLY, SpecForm.IMAGE)
+_CODE = """
+import hashlib, importlib.util, pathlib, sys
+sys.path[:] = filter(None, sys.path)
+digest = hashlib.sha256()
+for folder in importlib.util.find_spec("vllm").submodule_search_locations:
+    for file in sorted(filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*.py"))):
+        digest.update(bytes(file.relative_to(folder)) + b"\\0" + file.read_bytes())
+print("\\n" + digest.hexdigest()[:12])
+"""
 
 
 class Recipe(BaseModel):
@@ -55,7 +64,16 @@ def _facts(target: Target) -> dict[str, str | None]:
         "its Python": target.python,
         "its folder for sent files": target.files,
         **target.packages,
+        "the digest of vLLM's Python files": target.code,
     }
+
+
+def with_code(spec: Spec, target: Target, runtime: Runtime) -> Target:
+    """Adds `code` to the user's own build, whose version stays the same when it is edited."""
+    if spec.form not in (SpecForm.PYTHON, SpecForm.IMAGE):
+        return target
+    printed = runtime.run_python(target.node_needs(target.spec), _CODE)
+    return replace(target, code=printed.split()[-1])
 
 
 class SshInstaller:

@@ -1,6 +1,7 @@
 """The test double on two hosts with real sshd. test_contract.py has what all back ends do."""
 
 import json
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,12 @@ import psutil
 import pytest
 
 from fixtures import hub
-from fixtures.bundles import image_archive, publish_wheel
+from fixtures.bundles import add_ray, image_archive, publish_wheel
 from fixtures.index import IndexHandler
 from fixtures.simulated_gpus import simulate
 from fixtures.ssh import HOME, HOSTS, SWITCH
 from harness.analysis.reports.terminal import describe
+from harness.backends import sending
 from harness.backends.ssh import connection, link
 from harness.core.errors import UsageError
 from harness.run.session import Session
@@ -198,6 +200,81 @@ def test_a_host_with_another_vllm_is_not_taken_for_the_first(bench, hosts):
     assert (
         "h2: it differs from what the run began with: vLLM is 0.31.0" in verdict.root_cause.message
     )
+
+
+def own_copies(bench, hosts, name):
+    """Gives each host its own double, and returns where this machine sees them."""
+    copies = [hosts.path(host, f"{HOME}/{name}") for host in HOSTS]
+    for own in copies:
+        shutil.copytree(bench.double, own, symlinks=True)
+        script = own / "bin/vllm"
+        script.write_text(script.read_text().replace(str(bench.double), f"{HOME}/{name}"))
+    return copies
+
+
+@pytest.mark.slow
+def test_a_host_with_an_edited_vllm_of_the_same_version_is_not_used(bench, hosts):
+    edited = own_copies(bench, hosts, "edited")[1]
+    with next(edited.glob("lib/*/site-packages/vllm/model.py")).open("a") as file:
+        file.write("FIXED = True\n")
+    verdict = bench.run(options={"vllm": f"python:{HOME}/edited"}, nodes=2).verdict
+    assert verdict.outcome == "error"
+    assert "the digest of vLLM's Python files is" in verdict.root_cause.message
+
+
+@pytest.mark.slow
+def test_ray_spans_the_hosts(bench, hosts):
+    for own in own_copies(bench, hosts, "ray"):
+        add_ray(own)
+    keys = {"parallel": {"tp": 2}, "nodes": 2, "args": {"distributed-executor-backend": "ray"}}
+    attempt = bench.run(options={"vllm": f"python:{HOME}/ray"}, **keys)
+    assert attempt.verdict.checks == ALL_PASSED
+
+
+@pytest.mark.slow
+def test_variables_are_recorded_or_left_out_and_secrets_stay_private(bench, hosts):
+    env = {"NCCL_IB_DISABLE": "1", "VLLM_API_KEY": "key-of-the-hosts", "A_TOKEN": "hosts-t0ken"}
+    configure(bench, hosts, **{"ssh-env": env} | FIRST_HOST)
+    hosts.export("h1", VLLM_ATTENTION_BACKEND="FLASHINFER")
+    attempt = bench.run("print-env", parallel={})
+
+    assert attempt.verdict.checks == ALL_PASSED
+    assert attempt.manifest["nodes"][0]["env"]["NCCL_IB_DISABLE"] == "1"
+    files = filter(os.path.isfile, (bench.folder / "results").rglob("*"))
+    written = "".join(file.read_text() for file in files)
+    assert "env A_TOKEN=[masked]" in written
+    for word in ("VLLM_ATTENTION_BACKEND", "key-of-the-hosts", "hosts-t0ken"):
+        assert word not in written
+    assert hosts.path("h1", f"{HOME}/.cache/vllm-harness/sent").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.slow
+def test_a_hosts_older_script_does_not_run_in_place_of_one_too_large_to_send(bench, hosts):
+    configure(bench, hosts, **FIRST_HOST)
+    (script := bench.scenario().with_name("repro.py")).write_text("raise SystemExit(1)\n")
+    with script.with_name("prompts.bin").open("w") as file:
+        file.truncate(sending.MOST_BYTES + 1)
+    (theirs := hosts.path("h1", script)).parent.mkdir(parents=True)
+    theirs.write_text("import sys, vllm\nvllm.LLM(model=sys.argv[1])\n")
+    keys = {"model": "tiny-dense", "script": ["repro.py", "{model}"]}
+    (file := script.with_name("case.yaml")).write_text(json.dumps(keys))
+
+    verdict = Session(bench.settings()).run(*load_cases(file)).verdict
+    assert verdict.outcome == "error"
+    assert f"{script} differs from your machine's" in verdict.root_cause.message
+    shutil.copy(theirs, script)
+    assert Session(bench.settings()).run(*load_cases(file)).verdict.outcome == "passed"
+
+
+def test_new_weights_with_the_old_size_and_time_are_told_apart(tmp_path):
+    weights, seen = tmp_path / "model/model.safetensors", []
+    weights.parent.mkdir()
+    for content in ("old", "new"):
+        (draft := tmp_path / "draft").write_text(content)
+        os.utime(draft, (0, 0))
+        draft.rename(weights)
+        seen.append((sending.place_for("/sent", weights.parent), sending.mark_of(weights)))
+    assert all(old != new for old, new in zip(*seen, strict=True))
 
 
 @pytest.mark.slow

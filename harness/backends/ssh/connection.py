@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock
@@ -66,8 +67,11 @@ def ssh_command(settings: Settings, host: str) -> list[str]:
 
 
 def last_words(errors: str, settings: Settings) -> str:
-    masked = Masker(secrets_in(settings.ssh_env)).text(errors)
-    return " ".join(masked.strip().splitlines()[-6:])[-800:]
+    return " ".join(_masked(errors, settings).strip().splitlines()[-6:])[-800:]
+
+
+def _masked(text: str, settings: Settings) -> str:
+    return Masker(secrets_in(settings.ssh_env)).text(text)
 
 
 class Connection:
@@ -83,10 +87,7 @@ class Connection:
         self._link.send({"call": function, **arguments})
         while message := self._link.receive():
             if "progress" in message:
-                text = f"  {self.host}: {message['progress'].strip()}"
-                if text not in _said:  # each connection finds its vLLM anew
-                    progress(text)
-                _said.add(text)
+                self._say(message["progress"].strip())
             elif "missing" in message:
                 expected = TARGET.validate_python(message["expected"])
                 what = message["missing"] and f"on {self.host}, {message['missing']}"
@@ -94,7 +95,7 @@ class Connection:
             elif "error" in message:
                 known = vars(errors).get(message["kind"])
                 kind = known if isinstance(known, type) else MachineError
-                raise kind(f"on {self.host}: {message['error']}")
+                raise kind(f"on {self.host}: {_masked(message['error'], self.settings)}")
             else:
                 return message["result"]
         silence = f"it was silent for {link.SILENCE:.0f} s"
@@ -111,7 +112,12 @@ class Connection:
     def deliver(self, needs: NodeNeeds) -> dict[str, Any]:
         """Gets a node's vLLM and files to the host, and returns the needs as it takes them."""
         assert needs.recipe
-        image, asked = self.target(needs.recipe).image_id, NEEDS.dump_python(needs, mode="json")
+        target = self.target(needs.recipe)
+        image, asked = target.image_id, NEEDS.dump_python(needs, mode="json")
+        for path in sorted({*needs.read_only, *needs.placed.values()} - {*target.mounts}):
+            if path not in needs.sent and (marks := sending.marks(Path(path))):
+                self._say(f"Warning: {path} is over {sending.LIMIT}, so the host's own is used")
+                self.call("compare", path=path, marks=marks)
         for place in self.call("lacking", places=list(needs.sent)):
             packed = sending.archive({"sent": needs.sent[place]})
             self.call("unpack", place=place, archive=base64.b64encode(packed).decode())
@@ -125,6 +131,12 @@ class Connection:
         """The copy takes the end of its input for the harness's death, and so ends all it does."""
         self._client.process.kill()
         self._link.join()
+
+    def _say(self, text: str) -> None:
+        text = f"  {self.host}: {_masked(text, self.settings)}"
+        if text not in _said:  # each connection finds its vLLM anew
+            progress(text)
+        _said.add(text)
 
 
 class _Client:

@@ -38,6 +38,8 @@ def runtime_for(needs: NodeNeeds) -> Runtime:
 async def _carry(job: dict[str, Any]) -> None:
     """The node lasts only as long as the process that holds its lease."""
     loop, needs = asyncio.get_running_loop(), TypeAdapter(NodeNeeds).validate_python(job["needs"])
+    for name in job["unset"]:
+        os.environ.pop(name, None)
     requests = asyncio.StreamReader(limit=1 << 26)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(requests), sys.stdin)
     transport, protocol = await loop.connect_write_pipe(

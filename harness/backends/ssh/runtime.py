@@ -34,8 +34,9 @@ class SshRuntime:
 
     async def start(self, needs: NodeNeeds) -> Channel:
         holder = self._holder(needs)
+        ask = partial(holder.call, "node", given=list(holder.settings.ssh_env))
         try:
-            job = await asyncio.to_thread(lambda: holder.call("node", needs=holder.deliver(needs)))
+            job = await asyncio.to_thread(lambda: ask(needs=holder.deliver(needs)))
         except asyncio.CancelledError:
             holder.close()  # or the thread would wait out a download
             raise
