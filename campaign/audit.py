@@ -108,7 +108,7 @@ def _leftovers(runner: Runner) -> Iterator[str]:
 def _only_connections_are_left(runner: Runner) -> bool:
     """The harness's copy on an SSH host ends just after its connection. No node may."""
     commands = [" ".join(one.info["cmdline"] or ()) for one in runner.processes()]
-    ours = ("StrictHostKeyChecking", "harness.run.ssh_agent")
+    ours = ("StrictHostKeyChecking", "harness.run.ssh_host")
     return bool(runner.hosts) and all(any(w in command for w in ours) for command in commands)
 
 

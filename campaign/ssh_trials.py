@@ -17,7 +17,7 @@ _OF_ANY_RUN = ("-to-command", "-to-pool:", "-to-pytest", "-at-random", "-between
 # Words in the command line of each process that a node depends on.
 _PROCESSES = {
     "ssh": "StrictHostKeyChecking",
-    "lease-holder": "harness.run.ssh_agent",
+    "lease-holder": "harness.run.ssh_host",
     "carrier": "harness.backends.ssh.node",
     "remote-supervisor": "from supervisor.main",
 }

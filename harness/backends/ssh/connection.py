@@ -76,7 +76,7 @@ def _masked(text: str, settings: Settings) -> str:
 
 
 class Connection:
-    """Calls the functions of run/ssh_agent.py. What they hold lasts until this is closed."""
+    """Calls the functions of run/ssh_host.py. What they hold lasts until this is closed."""
 
     def __init__(self, settings: Settings, host: str, client: "_Client") -> None:
         self.settings, self.host, self._client = settings, host, client
@@ -213,7 +213,7 @@ def _start(settings: Settings, host: str, stack: ExitStack) -> tuple[_Client, st
     """Returns the client and, if the host has no copy, what it said about that."""
     env = {**settings.ssh_env, "VLLM_HARNESS_SILENCE": str(link.SILENCE)}
     for attempt in range(1, _TRIES + 1):
-        client = _Client(settings, host, install.start_script(env, "harness.run.ssh_agent"), stack)
+        client = _Client(settings, host, install.start_script(env, "harness.run.ssh_host"), stack)
         with Wait(f"connecting to {host}"):
             mark, rest = client.first_of(link.HELLO, install.ABSENT)
         if mark:
