@@ -26,9 +26,9 @@ def hosts():
 
 @pytest.fixture
 def start(hosts, tmp_path, monkeypatch, request):
-    def start(vllm, device, **keys):
+    def start(vllm, device, env=None, **keys):
         Resolver(Settings(vllm=vllm, runtime="local"), device).resolve()  # the hosts reach no index
-        env = {"VLLM_HARNESS_CACHE": cache_folder()}
+        env = {"VLLM_HARNESS_CACHE": cache_folder(), **(env or {})}
         (tmp_path / "pyproject.toml").write_text(hosts.table(**{"ssh-env": env}))
         (tmp_path / "case.yaml").write_text(json.dumps(TWO_ENGINES | keys))
         options = ("--runtime", "ssh", "--vllm", vllm, "--device", device, "--json")
@@ -78,8 +78,9 @@ def test_a_cut_link_is_an_error_and_leaves_nothing_running(hosts, start, tmp_pat
 @pytest.mark.cuda_build
 def test_the_cuda_build_passes_with_a_gpu_on_each_host(hosts, start, tmp_path):
     (folder := hosts.folder / "driver").mkdir()
-    hosts.simulate_gpus(simulate(folder))
-    harness = start(NEWEST_CHECKED, "cuda", parallel={"dp": 2, "ep": True})
+    hosts.simulate_gpus(driver := simulate(folder))
+    for_vllm = {name: value for name, value in driver.items() if name.startswith("VLLM_")}
+    harness = start(NEWEST_CHECKED, "cuda", for_vllm, parallel={"dp": 2, "ep": True})
     verdict, manifest, _ = ending(harness, tmp_path)
     assert (verdict["outcome"], verdict["checks"]) == ("passed", ALL_PASSED)
     assert [gpu["index"] for gpu in manifest["gpus"]] == [0, 2]
