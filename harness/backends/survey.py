@@ -4,13 +4,14 @@ from dataclasses import fields, replace
 from ipaddress import ip_address
 from typing import Any
 
-from harness.backends.backend import CaseNeeds
+from harness.backends.backend import CaseNeeds, fitting_gpus
 from harness.core.compat import builds
-from harness.core.errors import MachineError
+from harness.core.errors import CannotRunHere, MachineError
 from harness.core.gpus import Gpu, is_busy
 from harness.core.plan import Allocation, Host
 from harness.core.text import counted
 from harness.scenario.ports import port_blocks
+from harness.scenario.settings import Settings
 
 Report = dict[str, Any]
 
@@ -76,6 +77,17 @@ def require_drivers(reports: list[Report], needs: CaseNeeds) -> None:
                 f"node {report['name']}: {cause}. {fix} With UV_CUDA_DRIVER_VERSION={version}, "
                 "the harness chooses a build for that driver before it submits a job."
             )
+
+
+def require_fitting_gpus(
+    needs: CaseNeeds, allocation: Allocation, settings: Settings, fix: str
+) -> None:
+    """Skips a case whose GPUs are too small or too old, which a scheduler cannot know."""
+    try:
+        fitting_gpus(needs.case.scenario, allocation.gpus, settings)
+    except CannotRunHere as reason:
+        given = f"it was given {allocation.gpus[0].name} on {allocation.hosts[0].name}"
+        raise CannotRunHere(f"{reason}: {given}; {fix}") from None
 
 
 def _granted(report: Report, count: int) -> list[Gpu]:

@@ -109,7 +109,7 @@ def describe_launch(
 
 
 def _recorded(part: Target | ReadyModel) -> dict[str, Any]:
-    left_out = ("vocabulary", "files", "recipe", "code", "remote")
+    left_out = ("vocabulary", "files", "recipe", "code", "shares_host", "remote")
     return {name: value for name, value in asdict(part).items() if name not in left_out}
 
 

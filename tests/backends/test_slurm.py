@@ -193,7 +193,7 @@ def test_a_folder_that_the_nodes_do_not_share_is_named(bench, slurm, monkeypatch
     [
         ([], {"parallel": {"tp": 4}}, "skipped", "needs 1 node with 4 GPUs, and Slurm has 0"),
         ([], {"parallel": {"dp": 3}, "nodes": 3}, "skipped", "needs 3 nodes with 1 GPU"),
-        ([], {"requires": {"gpu_memory": "141GB"}}, "skipped", "Slurm gave it Simulated GPU"),
+        ([], {"requires": {"gpu_memory": "141GB"}}, "skipped", "it was given Simulated GPU"),
         (["-p", "gone"], {}, "error", "no partition gone, only main, urgent"),
         (["--constraint=h9000"], {}, "error", "Invalid feature"),
         (["--time=21"], {}, "error", "will never start job"),

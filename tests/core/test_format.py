@@ -62,7 +62,7 @@ def test_mypy_finds_each_wrong_key_and_type(tmp_path):
     ],
 )
 def test_what_is_recorded_whole_has_the_declared_fields(written, declared):
-    not_recorded = {"vocabulary", "vectors", "recipe", "remote"}
+    not_recorded = {"vocabulary", "vectors", "recipe", "code", "shares_host", "remote"}
     not_recorded |= {"files"} if written is Target else set()
     names = {field.name for field in fields(written)} - not_recorded
     assert names == set(declared.__annotations__)

@@ -11,7 +11,7 @@ from harness.core.cache import cache_folder
 from harness.core.compat.versions import NEWEST_CHECKED
 from harness.scenario.settings import Settings
 from harness.targets.resolve import Resolver
-from tests.support import ALL_PASSED, COMMAND, wait_until
+from tests.support import ALL_PASSED, COMMAND, REPOSITORY, wait_until
 
 CPU = ("community-cpu:0.19.1", "cpu")
 TWO_ENGINES = {"model": "tiny-moe", "parallel": {"dp": 2}, "nodes": 2, "mode": "eager"}
@@ -19,7 +19,7 @@ TWO_ENGINES = {"model": "tiny-moe", "parallel": {"dp": 2}, "nodes": 2, "mode": "
 
 @pytest.fixture(scope="module")
 def hosts():
-    with private_hosts() as hosts:
+    with private_hosts(REPOSITORY / "fixtures") as hosts:
         yield hosts
         wait_until(lambda: hosts.left() == [])
 

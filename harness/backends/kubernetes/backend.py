@@ -17,7 +17,6 @@ from harness.backends.backend import (
     CaseNeeds,
     ContainerUse,
     Reservation,
-    fitting_gpus,
 )
 from harness.backends.kubernetes import kubectl, states
 from harness.backends.kubernetes.job import OF_THE_HARNESS, Pod, deletion
@@ -25,7 +24,14 @@ from harness.backends.kubernetes.kubectl import Object
 from harness.backends.kubernetes.manifest import FILES, OWNER, RENEWED, JobShape
 from harness.backends.kubernetes.runtime import Namespace, Pods
 from harness.backends.kubernetes.template import shares_hub_cache
-from harness.backends.survey import Report, allocation_from, placeholders, question, require_drivers
+from harness.backends.survey import (
+    Report,
+    allocation_from,
+    placeholders,
+    question,
+    require_drivers,
+    require_fitting_gpus,
+)
 from harness.core.errors import CannotRunHere, MachineError, UsageError
 from harness.core.plan import Allocation, NodeNeeds
 from harness.core.text import counted
@@ -83,7 +89,8 @@ class KubernetesBackend(Backend):
             allocation = allocation_from(reports, shape.gpus_per_pod, pods.job.name)
             if allocation.gpus:
                 require_drivers(reports, needs)
-                self._require_fitting_gpus(needs.case.scenario, allocation)
+                fix = "select others in the pod template"
+                require_fitting_gpus(needs, allocation, self.settings, fix)
             pods.fetch(own)
             allocation = replace(allocation, node_per_rank=self.settings.share_gpu)
             yield Reservation(replace(allocation, shares_container=True), pods)
@@ -141,13 +148,6 @@ class KubernetesBackend(Backend):
                     )
                 except MachineError:
                     yield f"{verb} {rule['resources'][0]}"
-
-    def _require_fitting_gpus(self, scenario: Scenario, allocation: Allocation) -> None:
-        try:
-            fitting_gpus(scenario, allocation.gpus, self.settings)
-        except CannotRunHere as reason:
-            given = f"it was given {allocation.gpus[0].name} in {allocation.hosts[0].name}"
-            raise CannotRunHere(f"{reason}: {given}; select others in the pod template") from None
 
 
 def _survey(pods: Pods, needs: CaseNeeds, gpus: int) -> list[Report]:

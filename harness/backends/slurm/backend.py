@@ -15,7 +15,6 @@ from harness.backends.backend import (
     CaseNeeds,
     ContainerUse,
     Reservation,
-    fitting_gpus,
 )
 from harness.backends.base import SUPERVISOR_FOLDER, supervisor_command
 from harness.backends.slurm import cluster
@@ -29,7 +28,14 @@ from harness.backends.slurm.job import (
     run_step,
     submitted,
 )
-from harness.backends.survey import Report, allocation_from, placeholders, question, require_drivers
+from harness.backends.survey import (
+    Report,
+    allocation_from,
+    placeholders,
+    question,
+    require_drivers,
+    require_fitting_gpus,
+)
 from harness.core.errors import CannotRunHere, MachineError
 from harness.core.plan import Allocation
 from harness.core.target import Target
@@ -114,7 +120,7 @@ class SlurmBackend(Backend):
             allocation = allocation_from(reports, shape.gpus_per_node, job.id)
             if allocation.gpus:
                 require_drivers(reports, needs)
-                self._require_fitting_gpus(case.scenario, allocation)
+                require_fitting_gpus(needs, allocation, settings, "ask for others in slurm-options")
             allocation = replace(allocation, node_per_rank=settings.share_gpu)
             with_private_shm = [(r["name"], in_image) for r in reports if r["has_private_shm"]]
             runtime = SlurmRuntime(job, allocation.hosts[0].name, with_private_shm, engine)
@@ -153,14 +159,6 @@ class SlurmBackend(Backend):
             asked = counted(nodes, "node") + (f" with {counted(gpus, 'GPU')}" if gpus else "")
             raise CannotRunHere(f"needs {asked}, and Slurm has {len(fitting)}")
         return fitting
-
-    def _require_fitting_gpus(self, scenario: Scenario, allocation: Allocation) -> None:
-        """Skips a case whose GPUs are too small or too old, which Slurm cannot know beforehand."""
-        try:
-            fitting_gpus(scenario, allocation.gpus, self.settings)
-        except CannotRunHere as reason:
-            given = f"Slurm gave it {allocation.gpus[0].name} on {allocation.hosts[0].name}"
-            raise CannotRunHere(f"{reason}: {given}; ask for others in slurm-options") from None
 
 
 def _examine_pyxis() -> str:
