@@ -79,7 +79,8 @@ class Workbench:
 
     def wait_for_event(self, kind):
         def find():
-            files = self.folder.glob("results/*/*/events.jsonl")
+            # Not the hidden draft of a recording, which is renamed at any moment.
+            files = self.folder.glob("results/[!.]*/[!.]*/events.jsonl")
             return next((f.parent for f in files if f'"kind": "{kind}"' in f.read_text()), None)
 
         return wait_until(find)

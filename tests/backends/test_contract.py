@@ -90,9 +90,11 @@ def test_a_lost_supervisor_is_an_error(bench, place):
 def test_nothing_outlives_a_killed_harness(bench, place):
     bench.scenario(load=ENDLESS, **TWO_NODES)
     with subprocess.Popen(bench.command("run", "contract", *place.flags)) as harness:
-        folder = bench.wait_for_event("ready")
-        assert bench.processes()
-        harness.send_signal(signal.SIGKILL)
+        try:
+            folder = bench.wait_for_event("ready")
+            assert bench.processes()
+        finally:
+            harness.send_signal(signal.SIGKILL)
     wait_until(lambda: not (place.left() or bench.processes()))
     assert json.loads((folder / "verdict.json").read_text())["outcome"] == "error"
 
