@@ -46,6 +46,7 @@ class NodeNeeds:
     # are then the node's paths too, and it must have those that are not sent.
     sent: Mapping[str, str] = field(default_factory=dict)  # this host's file or folder
     fetched: Mapping[str, Snapshot] = field(default_factory=dict)
+    image_digest: str | None = None  # that of the target
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class Allocation:
     missing_tools: tuple[str, ...] = ()  # the compilers that any of `hosts` lacks
     other_ranks: int = 0  # of the case's other servers, where all share one GPU
     shares_container: bool = False  # a host is a container, in which each node sees all GPUs
+    pod_variables: Mapping[str, object] = field(
+        default_factory=dict
+    )  # a pod template's, as written
 
     @property
     def is_simulated(self) -> bool:

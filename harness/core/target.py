@@ -53,7 +53,9 @@ class Target:
     def node_needs(self, name: str) -> NodeNeeds:
         """Returns what a node needs to run this vLLM's Python, without devices or a model."""
         needs = NodeNeeds(name, self.python, self.image_id, read_only=self.mounts)
-        return replace(needs, shares_host=self.shares_host, recipe=self.recipe)
+        return replace(
+            needs, shares_host=self.shares_host, recipe=self.recipe, image_digest=self.image_digest
+        )
 
     @classmethod
     def expected(cls, version: str, prefix: object, image: str | None = None) -> Self:

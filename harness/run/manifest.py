@@ -89,6 +89,8 @@ def describe_launch(
                 "cores": len(head.cores),
             },
         }
+    if allocation.pod_variables:
+        described = described | {"pod_variables": dict(allocation.pod_variables)}
     if moved := {here: there for here, there in plan.moved.items() if here != there}:
         described = described | {"moved": moved}
     if plan.servers:

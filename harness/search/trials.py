@@ -25,7 +25,7 @@ from harness.core.errors import (
 )
 from harness.core.recording.format import require_readable, write_atomically
 from harness.core.recording.secrets import Masker, secrets_in
-from harness.core.text import counted, progress
+from harness.core.text import counted, progress, read_text
 from harness.core.verdict import Check
 from harness.run.children import side_by_side
 from harness.run.environment import forwarded_variables
@@ -195,10 +195,12 @@ def _lock(folder: Path) -> AbstractContextManager[object]:
 
 def circumstances(settings: Settings) -> list[object]:
     """Returns all that bears on a trial, beside its subject and its vLLM."""
+    template = settings.runtime == "kubernetes" and settings.kubernetes_pod_template
     return [
         {k: v for k, v in forwarded_variables(os.environ).items() if not secrets_in({k: v})},
         _settings_for_journal(settings),
         [choose_device(settings), settings.rules and settings.rules.read_bytes().hex()],
+        *([read_text(template, "pod template", 1)] if template else []),
     ]
 
 

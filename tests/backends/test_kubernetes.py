@@ -26,6 +26,8 @@ def doctors_line(bench):
 
 def test_two_pods_pass_and_then_run_their_reference_from_another_image(pods, bench):
     (bench.folder / "template.jinja").write_text("{{ messages }}")
+    variables = {"env": [{"name": "VLLM_ATTENTION_BACKEND", "value": "FLASHINFER"}]}
+    pods.template(container=variables)
     attempt = pods.run(
         model="../local", nodes=2, outputs={"reference": OLD}, mounts=["../template.jinja:/opt/t"]
     )
@@ -36,6 +38,7 @@ def test_two_pods_pass_and_then_run_their_reference_from_another_image(pods, ben
     )
     assert (own["runtime"], own["job"]) == ("kubernetes", reference["job"])
     assert [one["target"]["version"] for one in (own, reference)] == ["0.32.0", "0.31.0"]
+    assert own["pod_variables"] == reference["pod_variables"] == variables
     assert "0.31.0" in (attempt.folder / "reference/combined.log").read_text()
     hosts = [node["host"] for node in own["nodes"]]
     assert len(set(hosts)) == 2

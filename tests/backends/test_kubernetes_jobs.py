@@ -1,18 +1,24 @@
 """Pod templates, the Jobs made of them, and what their states mean. No cluster is asked."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from harness.backends.base import Evicted
 from harness.backends.kubernetes import job as jobs
 from harness.backends.kubernetes import states
 from harness.backends.kubernetes.backend import KubernetesBackend
 from harness.backends.kubernetes.manifest import FILES, JobShape, job_manifest
+from harness.backends.kubernetes.runtime import Pods
 from harness.backends.kubernetes.template import read_template, shares_hub_cache
 from harness.core.errors import CannotRunHere, MachineError, UnavailableError, UsageError
 from harness.core.plan import NodeNeeds
+from harness.core.target import Target
 from harness.run.session import Session
 from harness.scenario.cases import load_cases
+from harness.search.trials import circumstances
 
 GPU = "nvidia.com/gpu"
 WITH_MODELS = """
@@ -191,3 +197,36 @@ def test_pods_that_wait_for_their_peers_give_way_and_those_without_a_place_wait(
     now[0] += 601
     with pytest.raises(jobs.PartlyPlaced):
         patience.check(a_job(), [a_pod(), unplaced], [unplaced], [], "")
+
+
+def pods_of(*image_ids, answer=lambda script: "0"):
+    pods = [jobs.Pod(f"p{n}", f"n{n}", "", "vllm:1", one, "") for n, one in enumerate(image_ids)]
+    own = Pods(SimpleNamespace(pods=pods, cause=None), "vllm:1")
+    own.run = lambda pod, script, **_: answer(script)
+    return own
+
+
+def test_a_patch_whose_exec_ends_without_an_answer_does_not_count_as_applied():
+    recipe = json.dumps({"sent": {}, "scripts": ["write_the_patch()"]})
+    needs = NodeNeeds("case", "python3", "vllm:1", recipe=recipe)
+    pods_of("sha256:a").prepare(needs)
+    cut_off = pods_of("sha256:a", answer=lambda script: "" if "write_the_patch" in script else "0")
+    with pytest.raises(Evicted, match="broke before its answer"):
+        cut_off.prepare(needs)
+
+
+def test_a_node_with_another_image_under_the_same_name_is_an_error():
+    target = replace(Target.expected("1", "/opt", "vllm:1"), image_digest="sha256:a")
+    pods_of("sha256:a", "import@sha256:a").prepare(target.node_needs("case"))
+    with pytest.raises(MachineError, match="node n1 has vllm:1 as sha256:b"):
+        pods_of("sha256:a", "sha256:b").prepare(target.node_needs("case"))
+
+
+def test_a_search_does_not_resume_from_the_trials_of_another_template(bench):
+    (file := bench.folder / "pod.yaml").write_text("spec: {}")
+    (bench.folder / "pyproject.toml").write_text(
+        '[tool.vllm-harness]\nruntime = "kubernetes"\nkubernetes-pod-template = "pod.yaml"\n'
+    )
+    before = circumstances(bench.settings())
+    file.write_text(WITH_MODELS)
+    assert circumstances(bench.settings()) != before

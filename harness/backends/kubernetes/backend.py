@@ -23,7 +23,7 @@ from harness.backends.kubernetes.job import OF_THE_HARNESS, Pod, deletion
 from harness.backends.kubernetes.kubectl import Object
 from harness.backends.kubernetes.manifest import FILES, OWNER, RENEWED, JobShape
 from harness.backends.kubernetes.runtime import Namespace, Pods
-from harness.backends.kubernetes.template import shares_hub_cache
+from harness.backends.kubernetes.template import shares_hub_cache, variables_of
 from harness.backends.survey import (
     Report,
     allocation_from,
@@ -93,6 +93,7 @@ class KubernetesBackend(Backend):
                 require_fitting_gpus(needs, allocation, self.settings, fix)
             pods.fetch(own)
             allocation = replace(allocation, node_per_rank=self.settings.share_gpu)
+            allocation = replace(allocation, pod_variables=variables_of(self._namespace.template))
             yield Reservation(replace(allocation, shares_container=True), pods)
 
     def preview(self, case: Case) -> tuple[Allocation, str | None]:

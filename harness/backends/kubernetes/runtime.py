@@ -109,12 +109,16 @@ class Pods:
         is_other = self._recipe not in (None, needs.recipe)
         if self._is_spoilt or is_other or needs.image != self._image:
             self._restart(needs.image or "")
+        self._require_image(needs)
         recipe = json.loads(needs.recipe) if needs.recipe else {"sent": {}, "scripts": []}
         self._send(replace(needs, sent={**needs.sent, **recipe["sent"]}), CONTAINER)
         if needs.recipe != self._recipe:
             self._is_spoilt = True
             for script in recipe["scripts"]:
-                self.in_each(partial(self.run, script=script, python=needs.python))
+                # kubectl can exit with 0 when its connection breaks, so only an answer tells.
+                run = partial(self.run, script=f"{script}\nprint('\\n0')", python=needs.python)
+                for printed in self.in_each(run):
+                    _last_number(printed)
             self._recipe, self._is_spoilt = needs.recipe, False
         self.fetch(needs)
 
@@ -178,6 +182,17 @@ class Pods:
                     self.job.cause = self.job.cause or str(error) or "interrupted"  # ends them
                 raise
         return [future.result() for future in futures]
+
+    def _require_image(self, needs: NodeNeeds) -> None:
+        """An image that goes by its name can be another on each machine, and at any time."""
+        if not needs.image_digest or "@" in (needs.image or ""):
+            return
+        for pod in self.job.pods:
+            if (found := pod.image_id.rpartition("@")[2]) != needs.image_digest:
+                raise MachineError(
+                    f"node {pod.machine} has {needs.image} as {found}, but the run began with "
+                    f"{needs.image_digest}; load the same image into every node, or use a registry"
+                )
 
     def _send(self, needs: NodeNeeds, container: str) -> None:
         paths = {f"{FILES}/supervisor": str(SUPERVISOR_FOLDER), **needs.sent}

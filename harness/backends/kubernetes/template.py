@@ -149,6 +149,12 @@ def _checked(template: Object, gpu_resource: str) -> Object:
     }
 
 
+def variables_of(template: Object) -> Object:
+    """Returns the `env` and `envFrom` of vLLM's container, which only refer to any secret."""
+    container = template["spec"]["containers"][0]
+    return {key: container[key] for key in ("env", "envFrom") if container.get(key)}
+
+
 def mount_with(template: Object, path: str) -> Object | None:
     """Returns the innermost of the template's mounts that holds this path."""
     mounts: list[Object] = template["spec"]["containers"][0].get("volumeMounts", [])

@@ -257,6 +257,7 @@ class Manifest(OptionFields, GpuWatchFields):
     url: NotRequired[_Validated[str]]  # of --url, without its user and password
     # The rest is absent if the case never got as far as a launch.
     job: NotRequired[str | None]  # under Slurm, its id
+    pod_variables: NotRequired[dict[str, object]]  # the pod template's `env` and `envFrom`
     target: NotRequired[_Validated[TargetFields]]  # the vLLM that ran
     runtime: NotRequired[_Validated[str]]  # such as local or docker
     mode: NotRequired[_Validated[str]]  # such as eager or graph
