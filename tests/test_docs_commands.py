@@ -27,6 +27,7 @@ CANNOT_RUN = {
     "--device cuda": "It needs a GPU; test_nightly.py runs the script on the CPU",
     "--runtime slurm": "It needs a cluster; test_slurm.py starts one",
     "--runtime kubernetes": "It needs a cluster; test_kubernetes.py starts one",
+    "--runtime apptainer": "It needs Apptainer, which test_apptainer.py sets up",
     "--repo ": "It needs vLLM's repository, and a build of each commit",
     "--with nvidia-": "It installs from the package index",
     "-m fixtures.simulated_gpus": "It installs vLLM's CUDA wheel; .ci/run runs it",
