@@ -47,7 +47,8 @@ def compare_with_bare_script(run: list[str], pairs: int, folder: Path) -> None:
         return seconds, seconds - (lives[-1] - lives[0])
 
     def without(_: int) -> tuple[float, float]:
-        seconds, printed = timed([sys.executable, str(bare), str(manifest), stop])
+        # Without -P, the bisect.py beside it would hide the standard library's.
+        seconds, printed = timed([sys.executable, "-P", str(bare), str(manifest), stop])
         return seconds, seconds - float(printed)
 
     with_harness(0)  # installs the target, and warms the page cache
