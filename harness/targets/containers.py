@@ -125,12 +125,6 @@ class Containers:
         self._client = engine.connect()
         self._runtime = DockerRuntime(self._client)
 
-    def official_target(
-        self, spec: Spec, device: str, variant: str | None
-    ) -> tuple[Target, Runtime]:
-        name = images.official_image_name(spec, device, self._settings.image_repository, variant)
-        return self.image_target(spec, name)
-
     def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:
         image = self._image_of_the_night(spec, name)
         found = probe(self._runtime, NodeNeeds(f"the image {name}", "python3", image.id))

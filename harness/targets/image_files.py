@@ -60,12 +60,6 @@ class _ImageFiles(ABC):
     def _convert(self, image: Reference, file: Path) -> None:
         """Pulls an image by its digest, and writes it as that file."""
 
-    def official_target(
-        self, spec: Spec, device: str, variant: str | None
-    ) -> tuple[Target, Runtime]:
-        name = official_image_name(spec, device, self._settings.image_repository, variant)
-        return self.image_target(spec, name)
-
     def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:
         version = spec.value if spec.form is SpecForm.RELEASE else Target.UNKNOWN_VERSION
         expected = Target.expected(version, "<in the image>", name)

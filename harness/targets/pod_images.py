@@ -47,12 +47,6 @@ class PodImages:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._namespace = settings, Namespace(settings)
 
-    def official_target(
-        self, spec: Spec, device: str, variant: str | None
-    ) -> tuple[Target, Runtime]:
-        name = official_image_name(spec, device, self._settings.image_repository, variant)
-        return self.image_target(spec, name)
-
     def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:
         version = spec.value if spec.form is SpecForm.RELEASE else Target.UNKNOWN_VERSION
         expected = replace(Target.expected(version, "<in the image>", name), files=FILES)

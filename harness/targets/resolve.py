@@ -35,12 +35,8 @@ _ENVIRONMENTS = (SpecForm.PYTHON, SpecForm.COMMUNITY_CPU)
 class ImageSource(Protocol):
     """Turns images into targets for one container engine. It is made from the settings."""
 
-    def official_target(
-        self, spec: Spec, device: str, variant: str | None
-    ) -> tuple[Target, Runtime]:
-        """Gives vLLM's own image, or raises UnavailableError if there is none."""
-
-    def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]: ...
+    def image_target(self, spec: Spec, name: str) -> tuple[Target, Runtime]:
+        """Raises UnavailableError if there is no such image."""
 
     def with_digest(self, spec: Spec, device: str) -> str:
         """Returns an image's name with the digest that its tag has now."""
@@ -234,9 +230,12 @@ class Resolver:
         return get(spec, driver, last)
 
     def _official_image(self, spec: Spec, driver: Driver, variant: str | None) -> _Found:
+        from harness.backends.docker.images import official_image_name  # the SDK is slow to import
+
         if spec.form is SpecForm.COMMIT and not variant:  # its wheel tells its age without a pull
             driver.require(NEWEST_CUDA, f"the image of {spec}", in_image=True)
-        target, runtime = self._containers.official_target(spec, self._device, variant)
+        name = official_image_name(spec, self._device, self._settings.image_repository, variant)
+        target, runtime = self._containers.image_target(spec, name)
         require_runs(target, runtime, driver)
         return _Found(replace(target, variant=variant), runtime)
 
