@@ -79,9 +79,8 @@ class Allocation:
     missing_tools: tuple[str, ...] = ()  # the compilers that any of `hosts` lacks
     other_ranks: int = 0  # of the case's other servers, where all share one GPU
     shares_container: bool = False  # a host is a container, in which each node sees all GPUs
-    pod_variables: Mapping[str, object] = field(
-        default_factory=dict
-    )  # a pod template's, as written
+    # A pod template's, as written.
+    pod_variables: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def is_simulated(self) -> bool:

@@ -201,7 +201,7 @@ class SshBackend(Backend):
                         opened[one.host].target(needs.target.recipe or "")
                     except MachineError as error:
                         self._leave_out(one.host, error)
-                if len(opened) < len(chosen) or opened.keys() & self._left_out.keys():
+                if any(one.host in self._left_out for one in chosen):
                     continue
                 with Wait("getting the case's files to its hosts"):
                     done = ask_each(opened, partial(_deliver, opened, needs))
@@ -213,7 +213,7 @@ class SshBackend(Backend):
 
     @contextmanager
     def _chosen(self, needs: CaseNeeds, spread: Spread) -> Iterator[list[Machine]]:
-        """Takes the hosts with most room. Until the block ends, other cases count that as gone."""
+        """Chooses a case's hosts. Until the block ends, other cases count its share as taken."""
         fitting = self._fitting(needs.case.scenario)[1]
         if len(fitting) == spread.nodes:
             yield fitting
